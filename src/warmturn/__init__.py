@@ -1,0 +1,1 @@
+"""An inference server on which an agent's history is computed once."""

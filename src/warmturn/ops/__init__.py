@@ -1,0 +1,1 @@
+"""Stateful and hot operators. They know tensors and spans, and no model family."""

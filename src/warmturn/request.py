@@ -1,0 +1,106 @@
+"""What goes into the engine and what comes out, in tokens."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Literal, NamedTuple, Protocol
+
+from warmturn.errors import WarmturnError
+from warmturn.spec import Tokens
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+class Mark(NamedTuple):
+    """A place where a later prompt may part from this one, after `position` tokens.
+
+    Marks are thinned with distance from the tip. An anchor is not: it is the end of the tools or
+    of the system prompt, the place where the template will rewrite history, or a client's mark.
+    """
+
+    position: int
+    anchor: bool = False
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: Tokens
+    marks: tuple[Mark, ...] = ()
+    # Prompts with different salts share nothing.
+    salt: str = ""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to choose tokens. The defaults sample the model's own distribution."""
+
+    max_tokens: int | None = None  # None, or too many, means until the context is full
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    logprobs: int | None = None  # how many alternatives to report; None reports nothing
+    stop_tokens: frozenset[int] = frozenset()  # the caller includes the model's end tokens
+
+
+class Token(NamedTuple):
+    """A chosen token. Log probabilities are the model's, before penalties and temperature."""
+
+    id: int
+    logprob: float | None = None
+    top: tuple[tuple[int, float], ...] = ()
+
+
+class Cause(StrEnum):
+    """Why a prompt token was computed."""
+
+    NEW = "new"
+    CHANGED = "changed"
+    NO_SNAPSHOT = "no_snapshot"
+    EVICTED = "evicted"
+    DAMAGED = "damaged"
+    SLOW_TIER = "slow_tier"
+    REBUILT = "rebuilt"
+    LAST_TOKEN = "last_token"
+    PREEMPTED = "preempted"
+
+
+@dataclass
+class Reuse:
+    """Where one prompt's state came from. Restored and computed tokens add up to the prompt."""
+
+    # The longest prefix that this salt has sent before, as far as the cache remembers.
+    matched: int = 0
+    restored: dict[str, int] = field(default_factory=dict)  # by tier
+    computed: dict[Cause, int] = field(default_factory=dict)
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(self.restored.values())
+
+
+class Outcome(NamedTuple):
+    reason: FinishReason
+    reuse: Reuse
+
+
+class Listener(Protocol):
+    """Receives one request's output, on the engine's thread, so it must not block."""
+
+    def token(self, token: Token) -> bool:
+        """Take the next token, a stop token included. Return True to end the reply here."""
+
+    def finish(self, outcome: Outcome | WarmturnError) -> None:
+        """Called exactly once, last."""
+
+
+@dataclass(eq=False)
+class Request:
+    prompt: Prompt
+    sampling: Sampling
+    listener: Listener

@@ -1,0 +1,61 @@
+"""The engine's settings, as the command line and the Python API give them."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from warmturn.errors import ConfigError
+
+_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+def parse_size(size: int | str) -> int:
+    """Return the bytes in a size such as `4GiB`, `500MB` or `0`."""
+    found = _SIZE.fullmatch(str(size))
+    if not found:
+        raise ConfigError(f"{size!r} is not a size: write one such as 4GiB, 500MB or 0")
+    number, prefix, binary = found.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return int(float(number) * (1024 if binary else 1000) ** power)
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:.4g} TiB"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Budgets are in bytes. None takes a default that suits the machine and the model."""
+
+    device: str = "auto"
+    dtype: str = "auto"
+    device_cache: int | None = None
+    disk_cache: int | None = None
+    cache_dir: Path | None = None
+    # The most tokens in a prompt and its reply.
+    max_context: int | None = None
+    # The token budget of one step.
+    step_tokens: int | None = None
+    # Decode-only steps between two prefill steps, while any request is decoding.
+    decode_interval: int = 4
+    max_running: int = 32
+    max_queue: int = 1024
+
+    def __post_init__(self) -> None:
+        least = {
+            "device_cache": 1,
+            "disk_cache": 0,
+            "max_context": 2,
+            "step_tokens": 1,
+            "decode_interval": 0,
+            "max_running": 1,
+            "max_queue": 1,
+        }
+        for name, bound in least.items():
+            value = getattr(self, name)
+            if value is not None and value < bound:
+                raise ConfigError(f"{name} must be at least {bound}, not {value}")
