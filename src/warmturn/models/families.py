@@ -1,0 +1,61 @@
+"""The families that warmturn serves. Others can run without an error and be wrong, so this is an
+allowlist: add a family only together with its test against transformers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from warmturn.errors import ModelError
+from warmturn.models.mixers import DeltaNet, InterleavedDeltaNet, Mamba2, Mixer, ShortConv
+
+
+@dataclass(frozen=True)
+class Family:
+    """Names in transformers' modelling code."""
+
+    # What its class names begin with: there is a `{prefix}ForCausalLM` and a `{prefix}Attention`.
+    prefix: str
+    # Its kinds of layer, besides full attention.
+    layers: tuple[str, ...] = ()
+    # Its recurrent classes, without the prefix, and what replaces each.
+    mixers: Mapping[str, type[Mixer]] = field(default_factory=dict)
+    # Where a multimodal checkpoint keeps the text weights, unless transformers knows that.
+    renames: Mapping[str, str] = field(default_factory=dict)
+
+
+_SLIDING, _LINEAR = "sliding_attention", "linear_attention"
+_QWEN3_5 = Family("Qwen3_5", (_LINEAR,), {"GatedDeltaNet": DeltaNet})
+_QWEN3_5_MOE = Family("Qwen3_5Moe", (_LINEAR,), {"GatedDeltaNet": DeltaNet})
+_GEMMA3 = Family(
+    "Gemma3",
+    (_SLIDING,),
+    renames={
+        r"^language_model\.model\.": "model.",
+        r"^language_model\.lm_head\.": "lm_head.",
+        r"^model\.language_model\.": "model.",
+    },
+)
+
+# By `model_type`.
+FAMILIES = {
+    "gemma3": _GEMMA3,
+    "gemma3_text": _GEMMA3,
+    "gpt_oss": Family("GptOss", (_SLIDING,)),
+    "granitemoehybrid": Family("GraniteMoeHybrid", (_LINEAR,), {"MambaLayer": Mamba2}),
+    "lara_mini": Family("LaraMini", (_SLIDING, _LINEAR), {"GatedDeltaNet": DeltaNet}),
+    "lfm2": Family("Lfm2", ("conv",), {"ShortConv": ShortConv}),
+    "llama": Family("Llama"),
+    "nemotron_h": Family("NemotronH", (_LINEAR, "mlp", "moe"), {"Mamba2Mixer": Mamba2}),
+    "qwen3": Family("Qwen3", (_SLIDING,)),
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5_MOE,
+    "qwen3_5_moe_text": _QWEN3_5_MOE,
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_next": Family("Qwen3Next", (_LINEAR,), {"GatedDeltaNet": InterleavedDeltaNet}),
+}
+
+
+def family_of(model_type: object) -> Family:
+    if isinstance(model_type, str) and model_type in FAMILIES:
+        return FAMILIES[model_type]
+    names = ", ".join(name for name in FAMILIES if not name.endswith("_text"))
+    raise ModelError(f"the model family {model_type!r} is not supported; these are: {names}")

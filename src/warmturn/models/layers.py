@@ -1,0 +1,111 @@
+"""Puts a stock model's attention, projections and experts on a back end."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from warmturn.errors import ModelError
+from warmturn.models.families import Family
+from warmturn.ops.backend import Backend
+from warmturn.ops.batch import Batch
+from warmturn.ops.linear import Projection
+
+# Arguments that reach attention from the trunk, and have no bearing on its result.
+_PASSED_ALONG = frozenset({"position_ids", "use_cache", "cache"})
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    *,
+    batch: Batch,
+    backend: Backend,
+    scaling: float,
+    sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
+    **others: object,
+) -> tuple[Tensor, None]:
+    for name, given in (others | {"attention_mask": mask}).items():
+        if name not in _PASSED_ALONG and (isinstance(given, Tensor) or given):
+            raise ModelError(f"attention with the argument {name!r} is not supported")
+    q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
+    out = backend.attention(
+        batch, module.layer_idx, q, k, v, scale=scaling, window=sliding_window or 0, sinks=s_aux
+    )
+    return out[None], None
+
+
+class Linear(nn.Module):
+    def __init__(self, project: Projection) -> None:
+        super().__init__()
+        self.project = project
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.project(x)
+
+
+class Experts(nn.Module):
+    """Sorts the tokens by expert, and runs each chosen expert once."""
+
+    def __init__(self, stock: Any, backend: Backend) -> None:
+        super().__init__()
+        self.activate = stock._apply_gate if stock.has_gate else stock.act_fn
+        self.up = self._take(stock, "gate_up_proj" if stock.has_gate else "up_proj", backend)
+        self.down = self._take(stock, "down_proj", backend)
+
+    @staticmethod
+    def _take(stock: Any, name: str, backend: Backend) -> list[Projection]:
+        weights = getattr(stock, name)
+        delattr(stock, name)  # the back end may keep them in a layout of its own
+        biases = getattr(stock, f"{name}_bias") if stock.has_bias else [None] * len(weights)
+        pairs = zip(weights.mT if stock.is_transposed else weights, biases, strict=True)
+        return [backend.projection(weight, bias) for weight, bias in pairs]
+
+    def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        experts, order = chosen.flatten().sort(stable=True)
+        used, counts = experts.unique_consecutive(return_counts=True)
+        inputs = x[order // chosen.shape[1]].split(counts.tolist())
+        outputs = [
+            self.down[expert](self.activate(self.up[expert](rows)))
+            for expert, rows in zip(used.tolist(), inputs, strict=True)
+        ]
+        by_token = torch.cat(outputs)[order.argsort()].unflatten(0, chosen.shape)
+        return (by_token * shares[..., None]).sum(1).to(x.dtype)
+
+
+def is_experts(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("Experts")
+
+
+def _is_matrix(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_experts(module)
+
+
+def replace_mixers(stock: nn.Module, family: Family, backend: Backend) -> None:
+    for name, module in list(stock.named_modules()):
+        if mixer := family.mixers.get(type(module).__name__.removeprefix(family.prefix)):
+            stock.set_submodule(name, mixer(module, backend))
+
+
+def replace_stateless(stock: Any, backend: Backend) -> None:
+    embedding = stock.get_input_embeddings().weight
+    # Hold names only, so that each old weight is freed as soon as it is replaced.
+    for name in [name for name, each in stock.named_modules() if _is_matrix(each)]:
+        module = stock.get_submodule(name)
+        if isinstance(module, nn.Linear):
+            tied = module.weight is embedding
+            project = backend.projection(module.weight, module.bias, tied=tied)
+            stock.set_submodule(name, Linear(project))
+        else:
+            stock.set_submodule(name, Experts(module, backend))
+
+
+def replace_attention(stock: Any) -> None:
+    # transformers builds no mask for an implementation that has registered no mask function.
+    AttentionInterface.register("warmturn", _attend)
+    stock.config._attn_implementation = "warmturn"

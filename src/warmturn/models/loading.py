@@ -1,0 +1,118 @@
+"""Loads a checkpoint through transformers, and moves it onto warmturn's operators."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from warmturn.errors import ConfigError, ModelError
+from warmturn.models import layers
+from warmturn.models.config import Config, read_config
+from warmturn.models.files import weight_files
+from warmturn.models.fingerprint import fingerprint, stamp
+from warmturn.models.model import Model
+from warmturn.models.shape import spec_of
+from warmturn.ops.backend import Arithmetic, choose_backend
+
+_GATES = ["A_log", "dt_bias", "mixer.D", "mamba.D"]
+_NOT_TEXT = [r"(^|\.)(visual|vision_tower|multi_modal_projector|mtp)\."]
+
+
+def load_model(
+    folder: Path,
+    device: str = "auto",
+    dtype: str = "auto",
+    digests: Path | None = None,
+    *,
+    arithmetic: Arithmetic | None = None,
+) -> Model:
+    """`digests` is a folder in which to remember the hashes of weight files.
+
+    `arithmetic` overrides how a CPU multiplies 16-bit weights.
+    """
+    config = read_config(folder / "config.json")
+    config.require_loadable()
+    place, dtype_name = _device(device), config.dtype(dtype)
+    torch_dtype = getattr(torch, dtype_name)
+    backend = choose_backend(place, torch_dtype, arithmetic)
+    files = weight_files(folder)
+    try:
+        stamps = [stamp(file) for file in files]
+        identity = fingerprint(config, files, dtype_name, backend.name, digests)
+        stock = _load_stock(folder, config, torch_dtype).requires_grad_(False).to(place)
+        if stamps != [stamp(file) for file in files]:
+            raise ModelError(f"the weights in {folder} changed while they were loading")
+    except OSError as error:
+        raise ModelError(f"cannot read the weights in {folder}: {error}") from error
+
+    weight_bytes = sum(weight.nbytes for weight in stock.parameters())
+    layers.replace_mixers(stock, config.family, backend)
+    layers.replace_stateless(stock, backend)
+    layers.replace_attention(stock)
+    return Model(
+        spec=spec_of(stock, config, dtype_name),
+        device=place,
+        dtype=torch_dtype,
+        vocab_size=config.text.vocab_size,
+        context_length=config.context_length,
+        fingerprint=identity,
+        weight_bytes=weight_bytes,
+        backend=backend,
+        network=stock,
+    )
+
+
+def _device(name: str) -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    try:
+        device = (accelerator or torch.device("cpu")) if name == "auto" else torch.device(name)
+    except RuntimeError as error:
+        raise ConfigError(f"{name!r} is not a device: try auto, cpu, cuda or cuda:1") from error
+    if device.type == "cpu":
+        return torch.device("cpu")
+    present = accelerator is not None and accelerator.type == device.type
+    if not present or (device.index or 0) >= torch.accelerator.device_count():
+        raise ConfigError(f"the device {name!r} is not available on this machine")
+    return torch.device(device.type, device.index or 0)
+
+
+def _load_stock(folder: Path, config: Config, dtype: torch.dtype) -> Any:
+    base = config.stock_class
+    # transformers reads these from the class, and finds a layout's conversions by the class's name.
+    settings = {
+        "__module__": base.__module__,
+        "_keep_in_fp32_modules_strict": [*(base._keep_in_fp32_modules_strict or ()), *_GATES],
+        "_keep_in_fp32_modules": None,
+        "_keys_to_ignore_on_load_unexpected": _NOT_TEXT,
+    }
+    loader: Any = type(base.__name__, (base,), settings)
+    options: dict[str, Any] = {}
+    if config.quantization:
+        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+    try:
+        stock, report = loader.from_pretrained(
+            folder,
+            config=config.text,
+            dtype=dtype,
+            key_mapping=dict(config.family.renames) or None,
+            attn_implementation="eager",
+            experts_implementation="eager",
+            use_safetensors=True,
+            local_files_only=True,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **options,
+        )
+    except Exception as error:  # from transformers, safetensors or torch
+        raise ModelError(f"cannot load the weights in {folder}: {error}") from error
+    # transformers fills these with random numbers.
+    faults = {
+        "missing": report["missing_keys"],
+        "not of the shape that the config gives": [key for key, *_ in report["mismatched_keys"]],
+    }
+    for fault, keys in faults.items():
+        if keys:
+            some = ", ".join(sorted(keys)[:3])
+            raise ModelError(f"weights in {folder} are {fault}: {some} ({len(keys)} in all)")
+    return stock.eval()

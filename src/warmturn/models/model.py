@@ -1,0 +1,49 @@
+"""A loaded model, and its one operation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from warmturn.ops.backend import Backend
+from warmturn.ops.batch import Batch
+from warmturn.ops.memory import Memory
+from warmturn.plan import Span
+from warmturn.spec import StateSpec
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """Holds weights and no state: all of that is in the `Memory` given to `forward`."""
+
+    spec: StateSpec
+    device: torch.device
+    dtype: torch.dtype
+    vocab_size: int
+    context_length: int
+    # State may pass between two models only if their fingerprints are equal.
+    fingerprint: str
+    weight_bytes: int
+    backend: Backend
+    network: nn.Module = field(repr=False)
+
+    @torch.inference_mode()
+    def forward(self, spans: Sequence[Span], memory: Memory) -> Tensor:
+        """Advance each span's state, and return float32 logits [sum(span.logits), vocab]."""
+        if not spans:
+            return torch.empty(0, self.vocab_size, dtype=torch.float32, device=self.device)
+        batch = Batch(spans, memory, self.device)
+        tokens = np.concatenate([span.tokens for span in spans])
+        positions = np.concatenate([np.arange(span.start, span.end) for span in spans])
+        wanted = [np.arange(-span.logits, 0) + row + len(span.tokens) for row, span in batch]
+        logits: Tensor = self.network(
+            input_ids=batch.indices(tokens)[None],
+            position_ids=batch.indices(positions)[None],
+            logits_to_keep=batch.indices(np.concatenate(wanted)),
+            use_cache=False,
+            batch=batch,
+            backend=self.backend,
+        ).logits
+        return logits[0].float()

@@ -1,0 +1,72 @@
+"""What a model keeps and what it costs, read from its modules. Neither needs the weights."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from warmturn.errors import ModelError
+from warmturn.models.config import Config, read_config
+from warmturn.models.files import find_config
+from warmturn.models.layers import is_experts, replace_mixers
+from warmturn.models.mixers import Mixer
+from warmturn.ops.backend import Backend
+from warmturn.spec import DType, Part, StateClass, StateSpec
+
+
+class Cost(NamedTuple):
+    """A token at depth d takes about `2 * parameters + attention_flops * d` FLOPs."""
+
+    # Those that one token uses, without the embedding and the output head.
+    parameters: int
+    # Of the full attention layers. Window layers stop growing with depth, and are left out.
+    attention_flops: int
+
+
+def read_spec(name_or_folder: str, dtype: str = "auto") -> StateSpec:
+    config = read_config(find_config(name_or_folder))
+    stock = _skeleton(config)
+    replace_mixers(stock, config.family, Backend())
+    return spec_of(stock, config, config.dtype(dtype))
+
+
+def read_cost(name_or_folder: str) -> Cost:
+    config = read_config(find_config(name_or_folder))
+    stock = _skeleton(config)
+    parameters = 0
+    for module in stock.base_model.modules():
+        count = sum(weight.numel() for weight in module.parameters(recurse=False))
+        if is_experts(module):
+            parameters += count // module.num_experts * config.text.num_experts_per_tok
+        elif module is not stock.get_input_embeddings():
+            parameters += count
+    full = [module for module in _attention_layers(stock, config) if not _window(module)]
+    return Cost(parameters, sum(4 * config.text.num_attention_heads * m.head_dim for m in full))
+
+
+def spec_of(stock: Any, config: Config, dtype: DType) -> StateSpec:
+    """`stock` has had its mixers replaced."""
+    parts = [part for each in stock.modules() if isinstance(each, Mixer) for part in each.parts()]
+    window = 0
+    for module in _attention_layers(stock, config):
+        window = _window(module) or window
+        kind = StateClass.WINDOW if _window(module) else StateClass.FULL
+        shape = (config.text.num_attention_heads // module.num_key_value_groups, module.head_dim)
+        parts += [Part(module.layer_idx, name, kind, shape, dtype) for name in ("k", "v")]
+    return StateSpec(tuple(sorted(parts, key=lambda part: part.layer)), window)
+
+
+def _skeleton(config: Config) -> Any:
+    try:
+        with torch.device("meta"):
+            return config.stock_class(config.text)
+    except Exception as error:  # modelling code raises what it likes on sizes that do not fit
+        raise ModelError(f"the config does not describe a valid model: {error}") from error
+
+
+def _attention_layers(stock: Any, config: Config) -> list[Any]:
+    name = f"{config.family.prefix}Attention"
+    return [module for module in stock.modules() if type(module).__name__ == name]
+
+
+def _window(attention: Any) -> int:
+    return getattr(attention, "sliding_window", None) or 0

@@ -1,0 +1,107 @@
+"""The operators that a model runs on. Another chip or kernel library is another back end."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from warmturn.ops import attention, linear, recurrent
+from warmturn.ops.batch import Batch
+from warmturn.ops.linear import Projection
+from warmturn.ops.recurrent import Gates
+
+# "native" multiplies in the weights' own type, and "widened" in float32.
+Arithmetic = Literal["native", "widened"]
+
+
+class Backend:
+    """Plain torch, for any device. A subclass overrides what it can do faster.
+
+    Activations are packed: their first dimension runs over the batch's tokens.
+    """
+
+    # Goes into the fingerprint. Back ends that round differently must differ in it.
+    name = "torch"
+
+    def __init__(self) -> None:
+        self._kernel = attention.in_float32_tiles(attention.plain)
+
+    def projection(self, weight: Tensor, bias: Tensor | None, *, tied: bool = False) -> Projection:
+        """Prepare `x @ weight.T + bias`. A tied weight has another user, so a copy costs memory."""
+        return linear.direct(weight, bias)
+
+    def attention(
+        self,
+        batch: Batch,
+        layer: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        scale: float,
+        window: int = 0,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Store k and v in the layer's pages, then attend causally. All are [tokens, heads, dim].
+
+        `sinks` holds a score for each head, which takes a share of the softmax and adds nothing.
+        """
+        return attention.paged_attention(self._kernel, batch, layer, q, k, v, scale, window, sinks)
+
+    def conv(
+        self, batch: Batch, states: Tensor, x: Tensor, taps: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        """A depthwise causal convolution of x [tokens, channels] by taps [width, channels].
+
+        `states` is [slots, width - 1, channels]: the latest inputs. It also receives the captures.
+        """
+        return recurrent.causal_conv(batch, states, x, taps, bias)
+
+    def scan(
+        self, batch: Batch, states: Tensor, q: Tensor, k: Tensor, v: Tensor, gates: Gates
+    ) -> Tensor:
+        """For each token: S *= decay; S += outer(k, u); yield q @ S.
+
+        u is v, or beta * (v - k @ S) under the delta rule. Heads of v may share a head of q and k.
+        `states` is [slots, heads, key dim, value dim], and also receives the captures.
+        """
+        return recurrent.linear_scan(batch, states, q, k, v, gates)
+
+
+class CpuBackend(Backend):
+    def __init__(self, dtype: torch.dtype, arithmetic: Arithmetic | None = None) -> None:
+        capable = _has_arithmetic(dtype)
+        self._widen = dtype != torch.float32 and (
+            arithmetic == "widened" if arithmetic else not capable
+        )
+        self._pack = capable and dtype != torch.float32
+        self.name = "cpu-widened" if self._widen else "cpu-native"
+        flash = attention.flash_cpu
+        self._kernel = attention.in_float32_tiles(flash) if self._widen else flash
+
+    def projection(self, weight: Tensor, bias: Tensor | None, *, tied: bool = False) -> Projection:
+        if self._widen:
+            return linear.widened(weight, bias)
+        if self._pack and not tied:
+            return linear.packed(weight, bias)
+        return linear.direct(weight, bias)
+
+
+def _has_arithmetic(dtype: torch.dtype) -> bool:
+    """Whether this CPU multiplies in `dtype`, and oneDNN is there and allowed to use that."""
+    if dtype == torch.float32:
+        return True
+    if not torch.backends.mkldnn.is_available():
+        return False
+    has = torch.cpu.get_capabilities().get
+    if dtype == torch.bfloat16:
+        found = has("avx512_bf16") or has("amx_bf16") or has("bf16")
+        return bool(found and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    found = has("avx512_fp16") or has("amx_fp16")
+    return bool(found and torch.ops.mkldnn._is_mkldnn_fp16_supported())
+
+
+def choose_backend(
+    device: torch.device, dtype: torch.dtype, arithmetic: Arithmetic | None = None
+) -> Backend:
+    return CpuBackend(dtype, arithmetic) if device.type == "cpu" else Backend()

@@ -1,0 +1,38 @@
+"""One step's spans, packed into one row of tokens."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import accumulate
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from warmturn.ops.memory import Memory
+from warmturn.plan import Span
+
+T = TypeVar("T")
+
+
+class Batch:
+    """Lives for one step, and remembers the metadata that the step's layers share."""
+
+    def __init__(self, spans: Sequence[Span], memory: Memory, device: torch.device) -> None:
+        self.spans, self.memory, self.device = spans, memory, device
+        self._offsets = list(accumulate((len(span.tokens) for span in spans), initial=0))
+        self._shared: dict[Hashable, Any] = {}
+
+    def __iter__(self) -> Iterator[tuple[int, Span]]:
+        """Each span, after the packed row of its first token."""
+        return zip(self._offsets, self.spans, strict=False)
+
+    def indices(self, values: ArrayLike) -> Tensor:
+        return torch.from_numpy(np.asarray(values, dtype=np.int64)).to(self.device)
+
+    def shared(self, build: Callable[..., T], *args: Hashable) -> T:
+        """Return `build(self, *args)`, computed for the first layer that asks."""
+        key = (build, *args)
+        if key not in self._shared:
+            self._shared[key] = build(self, *args)
+        return cast(T, self._shared[key])

@@ -1,0 +1,129 @@
+"""Tiny stock models of every family, with weights on which lost state shows in the logits."""
+
+import copy
+
+import torch
+import transformers
+
+WINDOW = 16
+
+_FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
+_COMMON = {
+    "vocab_size": 128,
+    "hidden_size": 64,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_DENSE = {"intermediate_size": 96}
+_HEAD = {"head_dim": 16}
+_WINDOW = {"sliding_window": WINDOW}
+_DELTA = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+}
+_SPARSE = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+}
+
+
+def _layers(*kinds):
+    return {"layer_types": list(kinds), "num_hidden_layers": len(kinds)}
+
+
+_HYBRID = _layers(_LINEAR, _FULL, _LINEAR, _FULL)
+_WINDOWED = _HEAD | _DENSE | _WINDOW | _layers(_SLIDING, _FULL, _SLIDING, _FULL)
+_CONFIGS = {
+    "llama": _DENSE | {"num_hidden_layers": 2},
+    "qwen3": _HEAD | _DENSE | {"num_hidden_layers": 2},
+    "qwen3_5": _HEAD | _DENSE | _DELTA | _HYBRID,
+    "qwen3_5_moe": _HEAD | _SPARSE | _DELTA | _HYBRID,
+    "qwen3_next": _HEAD | _DENSE | _SPARSE | _DELTA | _HYBRID,
+    "gemma3": _WINDOWED | {"query_pre_attn_scalar": 24},
+    "gpt_oss": _WINDOWED
+    | {"num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 131072},
+    "lfm2": _DENSE | _layers("conv", _FULL, "conv", _FULL) | {"block_multiple_of": 16},
+    "lara_mini": _HEAD
+    | _SPARSE
+    | _DELTA
+    | _WINDOW
+    | _layers(_LINEAR, _SLIDING, _LINEAR, _FULL, _SLIDING),
+    "granitemoehybrid": _DENSE
+    | _HYBRID
+    | {
+        "num_local_experts": 4,
+        "shared_intermediate_size": 32,
+        "mamba_n_heads": 8,
+        "mamba_d_state": 8,
+        "mamba_chunk_size": 16,
+        "attention_multiplier": 0.2,
+        "logits_scaling": 1.5,
+    },
+    "nemotron_h": _HEAD
+    | _DENSE
+    | {
+        "layers_block_type": [_LINEAR, "moe", _FULL, _LINEAR, "mlp", _FULL],
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 8,
+        "n_groups": 2,
+        "chunk_size": 16,
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 32,
+        "moe_shared_expert_intermediate_size": 32,
+    },
+}
+FAMILIES = tuple(_CONFIGS)
+
+
+def config(family, **overrides):
+    kind = f"{family}_text" if family in ("qwen3_5", "qwen3_5_moe", "gemma3") else family
+    fields = copy.deepcopy(_COMMON | _CONFIGS[family] | overrides)
+    return transformers.AutoConfig.for_model(kind, **fields)
+
+
+@torch.no_grad()
+def sensitise(model, seed=0):
+    """Give matrices unit gain and recurrent layers a long memory. Stock weights have neither."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, weight in model.named_parameters():
+        noise = torch.randn(weight.shape, generator=generator)
+        if name.endswith("A_log"):
+            weight.copy_(-2.7 + 0.5 * noise)
+        elif name.endswith("dt_bias"):
+            weight.copy_(-2 + 0.1 * noise)
+        elif weight.ndim == 1:
+            weight.add_(0.1 * noise)
+        else:
+            weight.copy_(noise / weight.shape[-1] ** 0.5)
+    return model
+
+
+def build(family, seed=0, **overrides):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        model = transformers.AutoModelForCausalLM.from_config(
+            config(family, **overrides), dtype=torch.float32
+        )
+    return sensitise(model.eval(), seed)
+
+
+def save(family, folder, seed=0, **overrides):
+    model = build(family, seed, **overrides)
+    model.save_pretrained(folder)
+    return model
+
+
+@torch.no_grad()
+def oracle(model, tokens):
+    """The logits after every token, from one untouched forward."""
+    ids = torch.tensor([[int(token) for token in tokens]])
+    return model(input_ids=ids, use_cache=False).logits[0].float()
