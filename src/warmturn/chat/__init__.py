@@ -1,0 +1,1 @@
+"""Turns conversations into marked prompts, and tokens back into text."""

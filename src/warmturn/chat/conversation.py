@@ -1,0 +1,34 @@
+"""The one form that every API dialect's history takes before it is rendered."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    # Text only where the client's arguments were not a JSON object.
+    arguments: Mapping[str, Any] | str
+    id: str | None = None
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Role
+    parts: tuple[str, ...] = ()  # the content's text, in the blocks in which it came
+    reasoning: str | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: tuple[Message, ...]
+    # Each is {"type": "function", "function": {"name": ...}}, with keys in the client's order.
+    tools: tuple[Mapping[str, Any], ...] = ()
+    # Further variables for the template, such as `enable_thinking`.
+    variables: Mapping[str, Any] = field(default_factory=dict)
