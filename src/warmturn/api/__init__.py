@@ -1,0 +1,1 @@
+"""The one generation path, which the routes and the Python API share."""

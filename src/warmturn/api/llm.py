@@ -1,0 +1,124 @@
+"""The Python API."""
+
+import weakref
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import fields
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, Literal, Self, overload
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from warmturn.api.generation import Deliver, Event, Generation
+from warmturn.api.messages import History
+from warmturn.api.options import Options, validate
+from warmturn.api.results import Chunk, Result, collect
+from warmturn.api.service import Service, split_prompts
+from warmturn.errors import ConfigError, WarmturnError
+from warmturn.settings import Settings, parse_size
+
+Stream = Generator[Chunk, None, None]
+_Messages = Sequence[Mapping[str, Any]]
+_Prompts = str | Sequence[int] | Sequence[str | Sequence[int]]
+
+
+class _KnownOptions(Options):
+    model_config = ConfigDict(extra="forbid")
+
+
+class LLM:
+    """A model served in this process, with the same cache as `warmturn serve`.
+
+    `model` is a Hugging Face id or a folder. `settings` are that command's engine flags, such as
+    `dtype="float32"` or `disk_cache="4GiB"`. Calls from several threads are batched together.
+    """
+
+    def __init__(self, model: str | Path, **settings: Any) -> None:
+        self._service = Service(model, _read_settings(settings))
+        # Also closes when this object is collected, or the interpreter exits.
+        self._close = weakref.finalize(self, self._service.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End what is running and write the cache to disk."""
+        self._close()
+
+    @overload
+    def chat(
+        self, messages: _Messages, *, stream: Literal[False] = False, **options: Any
+    ) -> Result: ...
+    @overload
+    def chat(self, messages: _Messages, *, stream: Literal[True], **options: Any) -> Stream: ...
+    def chat(self, messages: _Messages, *, stream: bool = False, **options: Any) -> Result | Stream:
+        """Reply to messages in OpenAI's form.
+
+        `options` are `tools`, `chat_template_kwargs` and those of `complete`.
+        """
+        extras = {name: options.pop(name, None) for name in ("tools", "chat_template_kwargs")}
+        conversation = validate(History, {"messages": messages, **extras}).conversation()
+        start = partial(self._service.chat, conversation, validate(_KnownOptions, options))
+        return self._run(start, stream)
+
+    @overload
+    def complete(
+        self, prompt: _Prompts, *, stream: Literal[False] = False, **options: Any
+    ) -> Result: ...
+    @overload
+    def complete(self, prompt: _Prompts, *, stream: Literal[True], **options: Any) -> Stream: ...
+    def complete(
+        self, prompt: _Prompts, *, stream: bool = False, **options: Any
+    ) -> Result | Stream:
+        """Continue a text, a list of token ids, or each of a list of those.
+
+        `options` are `max_tokens`, `temperature`, `top_p`, `top_k`, `min_p`, `presence_penalty`,
+        `frequency_penalty`, `repetition_penalty`, `logit_bias`, `seed`, `stop`, `n`, `cache_salt`
+        and `logprobs` (how many alternatives to report).
+        """
+        known = validate(_KnownOptions, options)
+        return self._run(partial(self._service.complete, split_prompts(prompt), known), stream)
+
+    def _run(self, start: Callable[[Deliver], Generation], stream: bool) -> Result | Stream:
+        chunks = self._stream(start)
+        next(chunks)  # so that bad input raises here, and closing an unread stream cancels it
+        if stream:
+            return chunks
+        try:
+            return collect(chunks)
+        finally:
+            chunks.close()
+
+    def _stream(self, start: Callable[[Deliver], Generation]) -> Stream:
+        events: SimpleQueue[Event] = SimpleQueue()
+        generation = start(events.put)
+        try:
+            yield Chunk(0, "")
+            while True:
+                event = events.get()
+                if isinstance(event, WarmturnError):
+                    raise event
+                yield event
+                if event.usage:
+                    return
+        finally:
+            generation.cancel()
+
+
+def _read_settings(given: dict[str, Any]) -> Settings:
+    known = [field.name for field in fields(Settings)]
+    if unknown := given.keys() - known:
+        raise ConfigError(f"{min(unknown)} is not a setting: choose from {', '.join(known)}")
+    for name in ("device_cache", "disk_cache"):
+        if isinstance(given.get(name), str):
+            given[name] = parse_size(given[name])
+    try:
+        return TypeAdapter(Settings).validate_python(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        message = first["msg"].removeprefix("Value error, ")
+        raise ConfigError(": ".join([*map(str, first["loc"]), message])) from None

@@ -1,0 +1,89 @@
+"""What a caller may ask of a generation, and the limits on it."""
+
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from warmturn.errors import RequestError
+from warmturn.request import Sampling
+
+MAX_REPLIES = 128  # bounds n, a list of prompts, and their product
+MAX_TOP_LOGPROBS = 20
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 256
+MAX_LOGIT_BIASES = 1024
+MAX_SALT_LENGTH = 256
+
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+_Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+class Fields(BaseModel):
+    """Input in which null means absent, and unknown fields are ignored."""
+
+    model_config = ConfigDict(allow_inf_nan=False, frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            raise ValueError("must be an object")
+        return {name: value for name, value in data.items() if value is not None}
+
+
+class Options(Fields):
+    """None takes the model's default. The engine checks the sampling fields' ranges."""
+
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+    logprobs: TopLogprobs | None = None
+    n: int = Field(1, ge=1, le=MAX_REPLIES)
+    stop: list[_Stop] = Field([], max_length=MAX_STOPS, fail_fast=True)
+    cache_salt: str = Field("", max_length=MAX_SALT_LENGTH)
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _list_one_stop(cls, stop: Any) -> Any:
+        return ([stop] if stop else []) if isinstance(stop, str) else stop
+
+    @field_validator("top_k")
+    @classmethod
+    def _minus_one_is_off(cls, top_k: int) -> int:
+        return 0 if top_k == -1 else top_k
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _count_biases_first(cls, biases: Any) -> Any:
+        if isinstance(biases, Mapping) and len(biases) > MAX_LOGIT_BIASES:
+            raise ValueError(f"must have at most {MAX_LOGIT_BIASES} entries")
+        return biases
+
+    def sampling(self, defaults: Sampling, reply: int) -> Sampling:
+        """How to sample reply number `reply` to a prompt. The first uses the seed as it is."""
+        given = {field.name: getattr(self, field.name, None) for field in fields(Sampling)}
+        if self.seed is not None:
+            given["seed"] = (self.seed + reply * 0x9E3779B97F4A7C15) % 2**64
+        changes: dict[str, Any] = {name: v for name, v in given.items() if v is not None}
+        return replace(defaults, **changes)
+
+
+def validate(model: type[_Model], data: Any) -> _Model:
+    """Validate `data`, or raise a RequestError that names the first field at fault."""
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        param = ".".join(ascii(part).strip("'")[:64] for part in first["loc"])
+        message = first["msg"].removeprefix("Value error, ")
+        raise RequestError(f"{param or 'the request'}: {message}", param or None) from None

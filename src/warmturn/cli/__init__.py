@@ -1,0 +1,36 @@
+"""The `warmturn` command. Each subcommand is a module that imports heavy code only when it runs."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from warmturn.cli.serve import serve
+from warmturn.errors import WarmturnError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(serve)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"warmturn {version('warmturn')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """An inference server on which an agent's history is computed once."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="warmturn")
+    except WarmturnError as error:
+        sys.exit("warmturn: " + " ".join(str(error).split()))

@@ -1,0 +1,86 @@
+"""OpenAI Completions."""
+
+from typing import Any
+
+from warmturn.api.generation import Deliver, Generation
+from warmturn.api.options import Options, validate
+from warmturn.api.results import Chunk, Logprob
+from warmturn.api.service import Service, split_prompts
+from warmturn.server.openai import Json, OpenAIExchange, Streaming, finite, unsupported
+
+# Every other byte of UTF-8 begins a character.
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+
+
+class _Body(Streaming):
+    """The fields that only this dialect has."""
+
+    prompt: Any
+    max_tokens: int = 16
+    echo: bool = False
+    best_of: int = 1
+    suffix: str = ""
+    response_format: dict[str, Any] = Field({"type": "text"})
+
+    def check(self, options: Options) -> None:
+        if self.echo and options.logprobs is not None:
+            raise unsupported("echo", "echo with logprobs")
+        if self.best_of not in (1, options.n):
+            raise unsupported("best_of", "a best_of other than n")
+        if self.suffix:
+            raise unsupported("suffix", "suffix")
+        if self.response_format.get("type") != "text":
+            raise unsupported("response_format", 'a response_format other than "text"')
+
+
+class Completion(OpenAIExchange):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, service: Service, model: str, data: Any) -> None:
+        body = validate(_Body, data)
+        super().__init__(model, body)
+        self._service = service
+        self._options = validate(Options, data | {"max_tokens": body.max_tokens})
+        body.check(self._options)
+        self._prompts = split_prompts(body.prompt)
+        self._echo = body.echo
+        self._texts: list[str] = []
+        self._offsets: dict[int, int] = {}  # of the next token, for each choice that has begun
+
+    def start(self, deliver: Deliver) -> Generation:
+        generation = self._service.complete(self._prompts, self._options, deliver)
+        needed = self._echo or self._options.logprobs is not None
+        decode = self._service.tokenizer.decode
+        self._texts = [
+            prompt if isinstance(prompt, str) else decode(prompt) if needed else ""
+            for prompt in self._prompts
+        ]
+        return generation
+
+    def choice(self, chunk: Chunk) -> Json:
+        prompt = self._texts[chunk.index // self._options.n]
+        echo = prompt if self._echo and chunk.index not in self._offsets else ""
+        offsets = [self._offsets.get(chunk.index, len(prompt))]
+        for token in chunk.logprobs:
+            offsets.append(offsets[-1] + len(token.utf8.translate(None, _CONTINUATION_BYTES)))
+        self._offsets[chunk.index] = offsets.pop()
+        logprobs = {
+            "tokens": [_name(token) for token in chunk.logprobs],
+            "token_logprobs": [finite(token) for token in chunk.logprobs],
+            "top_logprobs": [
+                {_name(other): finite(other) for other in (*token.top, token)}
+                for token in chunk.logprobs
+            ],
+            "text_offset": offsets,
+        }
+        wanted = self._options.logprobs is not None
+        return {"text": echo + chunk.text, "logprobs": logprobs if wanted else None}
+
+
+def _name(token: Logprob) -> str:
+    """Tokens are keys here, so parts of characters must not all become one replacement mark."""
+    try:
+        return token.utf8.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.utf8)
