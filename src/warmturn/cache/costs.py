@@ -1,0 +1,32 @@
+"""What computing and loading cost on this machine, learned from the work that it does."""
+
+from warmturn.cache.config import CacheConfig
+
+_MEMORY = 0.95  # the weight that earlier measurements keep at each new one
+
+
+class Rate:
+    """Seconds per unit of work, with each measurement weighted by its size."""
+
+    def __init__(self, work: float, seconds: float) -> None:
+        self._work, self._seconds = work, seconds
+        self.cost = seconds / work
+
+    def observe(self, work: float, seconds: float) -> None:
+        self._work = self._work * _MEMORY + work
+        self._seconds = self._seconds * _MEMORY + seconds
+        self.cost = self._seconds / self._work
+
+
+class Costs:
+    def __init__(self, config: CacheConfig) -> None:
+        self.prefill = Rate(10, 0.01)
+        # By tier: reading one byte.
+        self.load = [Rate(1, 0), *(Rate(tier.rate * 0.1, 0.1) for tier in config.lower)]
+
+    def compute(self, start: int, end: int) -> float:
+        """Seconds to compute positions `start` to `end`."""
+        return (end - start) * self.prefill.cost
+
+    def observe_prefill(self, ranges: list[tuple[int, int]], seconds: float) -> None:
+        self.prefill.observe(sum(end - start for start, end in ranges), seconds)

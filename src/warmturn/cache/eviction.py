@@ -1,0 +1,106 @@
+"""Keeps every tier within its budget, in the order that the policy gives."""
+
+from heapq import heapify, heappop, heappush
+from itertools import count
+from math import inf
+
+from warmturn.cache.holdings import Holdings
+from warmturn.cache.nodes import Node, Point
+from warmturn.cache.pages import PagePool
+from warmturn.cache.policy import Policy
+from warmturn.cache.transfers import Transfers
+from warmturn.cache.tree import Tree
+from warmturn.commands import DEVICE
+
+
+class Ranking:
+    """One tier's nodes by score. Only those that changed or expired are scored again."""
+
+    def __init__(self, tier: int, changed: dict[Node, None], policy: Policy) -> None:
+        self._tier, self._changed, self._policy = tier, changed, policy
+        self._serials = count()
+        self._current: dict[Node, int] = {}  # heap entries with another serial are outdated
+        self._order: list[tuple[float, int, int, Point]] = []
+        self._expiry: list[tuple[float, int, Node]] = []
+
+    def lowest(self, now: float) -> Point | None:
+        while self._expiry and self._expiry[0][0] <= now:
+            _, serial, node = heappop(self._expiry)
+            if self._current.get(node) == serial:
+                self._changed[node] = None
+        for node in self._changed:
+            self._rank(node, now)
+        self._changed.clear()
+        if len(self._order) + len(self._expiry) > 8 * len(self._current) + 256:
+            self._compact()
+        while self._order:
+            _, _, serial, point = self._order[0]
+            if self._current.get(point.node) == serial:
+                return point
+            heappop(self._order)
+        return None
+
+    def _rank(self, node: Node, now: float) -> None:
+        choice = self._policy.choose(node, self._tier, now) if node.points else None
+        if choice is None:
+            self._current.pop(node, None)
+            return
+        self._current[node] = serial = next(self._serials)
+        heappush(self._order, (choice.score, -choice.point.position, serial, choice.point))
+        if choice.expires < inf:
+            heappush(self._expiry, (choice.expires, serial, node))
+
+    def _compact(self) -> None:
+        self._order = [e for e in self._order if self._current.get(e[3].node) == e[2]]
+        self._expiry = [e for e in self._expiry if self._current.get(e[2]) == e[1]]
+        heapify(self._order)
+        heapify(self._expiry)
+
+
+class Evictor:
+    def __init__(
+        self, pool: PagePool, tree: Tree, transfers: Transfers, holdings: Holdings, policy: Policy
+    ) -> None:
+        self._pool, self._transfers, self._holdings = pool, transfers, holdings
+        self._policy = policy
+        self._rankings = [Ranking(t, changed, policy) for t, changed in enumerate(tree.changed)]
+
+    def make_room(self, pages: int, now: float) -> None:
+        """Evict until `pages` are free or will be when their stores end, if that can be done."""
+        while self._pool.free + self._pool.leaving < pages and self._evict(DEVICE, now):
+            pass
+
+    def store_ahead(self, pages: int, now: float) -> None:
+        """Keep `pages` free for growth, at the expense of finished requests alone."""
+        while self._pool.free + self._pool.leaving < pages:
+            point = self._rankings[DEVICE].lowest(now)
+            if point is None or point.node.visit is None or point.node.visit.stop is None:
+                return
+            self._evict(DEVICE, now)
+
+    def claim(self, pages: int, now: float) -> bool:
+        """Free `pages` at once, giving up stores if they stand in the way."""
+        if self._pool.free < pages:
+            self.make_room(pages, now)
+            if self._pool.free + self._pool.leaving >= pages:
+                self._transfers.revoke_stores(pages)
+        return self._pool.free >= pages
+
+    def fit_lower_tiers(self, now: float) -> None:
+        transfers = self._transfers
+        for tier in range(1, len(self._rankings)):
+            while transfers.wanted[tier] > transfers.capacity[tier] and self._evict(tier, now):
+                pass
+
+    def _evict(self, tier: int, now: float) -> bool:
+        point = self._rankings[tier].lowest(now)
+        if point is None:
+            return False
+        below = tier + 1
+        if below < len(self._rankings) and self._policy.demotes(point, below, now):
+            self._holdings.store(point, below)
+        if tier == DEVICE and point.pins:
+            self._holdings.drop_snapshot(point, tier)
+        else:
+            self._holdings.drop(point, tier)
+        return True

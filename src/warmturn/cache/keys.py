@@ -1,0 +1,72 @@
+"""Names stored objects, by one SHA-256 chain over the model, the salt and every token so far.
+
+A key does not depend on how the tree happens to be split.
+"""
+
+import hashlib
+
+import numpy as np
+
+from warmturn.cache.nodes import Node
+from warmturn.commands import Record
+from warmturn.layout import Layout
+from warmturn.spec import StateClass, Tokens
+
+_VERSION = b"warmturn keys 1"
+
+
+def root_key(fingerprint: str, salt: str) -> bytes:
+    parts = (_VERSION, fingerprint.encode(), salt.encode(errors="surrogatepass"))
+    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).digest()
+
+
+def extent_record(node: Node, start: int, end: int, layout: Layout) -> Record:
+    """Describe the full KV of a range inside `node`."""
+    tokens = node.tokens[start - node.start : end - node.start].copy()
+    return _record(node, _extent_key(node, start), StateClass.FULL, start, end, tokens, layout)
+
+
+def snapshot_records(node: Node, position: int, layout: Layout) -> list[Record]:
+    """Describe the parts of a snapshot at a position in `node`."""
+    parent, tokens = _extent_key(node, position), np.empty(0, np.int32)
+    starts = {StateClass.WINDOW: layout.window_start(position), StateClass.RECURRENT: position}
+    return [
+        _record(node, parent, kind, starts[kind], position, tokens, layout)
+        for kind in layout.snapshot_kinds
+    ]
+
+
+def _record(
+    node: Node,
+    parent: bytes,
+    kind: StateClass,
+    start: int,
+    end: int,
+    tokens: Tokens,
+    layout: Layout,
+) -> Record:
+    key = hashlib.sha256(_prefix_digest(node, end) + f"{kind}:{start}".encode()).digest()
+    nbytes = layout.object_bytes(kind, end - start)
+    return Record(key, node.root, parent, kind, start, end, tokens, nbytes)
+
+
+def _extent_key(node: Node, position: int) -> bytes:
+    """The key of the stored KV that holds the token before `position`; for 0, the root's."""
+    extents = node.holder(position).extents
+    keys = (blob.record.key for blob in reversed(extents) if blob.record.start < position)
+    return next(keys, node.root)
+
+
+def _prefix_digest(node: Node, position: int) -> bytes:
+    """Hash the path up to `position`, going on from the nearest running hash that is kept."""
+    below = []
+    while node.parent is not None and (node.chain is None or node.chain[0] > position):
+        below.append(node)
+        node = node.parent
+    at, chain = node.chain or (0, hashlib.sha256(node.root))
+    for step in (node, *reversed(below)):
+        until = min(step.end, position)
+        chain = chain.copy()
+        chain.update(step.tokens[at - step.start : until - step.start].astype("<i4").tobytes())
+        step.chain, at = (until, chain), until
+    return chain.digest()

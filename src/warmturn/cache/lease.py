@@ -1,0 +1,81 @@
+"""One request's hold on the cache, from its arrival to its end."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from warmturn.cache.nodes import Node, Point, Visit
+from warmturn.cache.pages import Handles
+from warmturn.commands import DEVICE, Copy
+from warmturn.request import Cause, Reuse
+from warmturn.spec import Tokens
+
+
+@dataclass(slots=True, eq=False)
+class Hit:
+    """The cheapest way to resume on a path."""
+
+    path: list[Node]
+    tiers: int  # the mask of tiers that may be read
+    reach: list[int]  # by tier: how far full KV reaches on the path
+    known: int  # how far the path has ever been computed
+    position: int = 0  # full KV is reused up to here
+    start: int = 0  # computing starts here: earlier than `position` if windows are rebuilt
+    point: Point | None = None  # whose snapshot to use
+    snapshot_tier: int = DEVICE
+    load_seconds: float = 0.0
+    passed_over: int = 0  # a deeper hit lay here, in a tier too slow to be worth it
+
+    @property
+    def on_device(self) -> int:
+        """How much of its full KV needs no load."""
+        return min(self.position, self.reach[DEVICE])
+
+
+@dataclass(slots=True, eq=False)
+class Lease:
+    visit: Visit
+    buffer: Tokens
+    length: int  # of the prompt and the reply so far
+    node: Node  # the path to here holds the first `inserted` tokens
+    inserted: int
+    marks: tuple[int, ...]
+    # Up to here, tokens that the tree lacked stand in for those of an earlier prompt.
+    replaces: int
+    # Where it left an earlier prompt, if that was far from that one's end.
+    fork: int
+
+    # The rest is the sequence's state, while it is admitted.
+    full: Handles
+    window: Handles
+    window_start: int = 0
+    slot: int = -1
+    position: int = 0  # tokens that the state has taken in
+    hit: Hit | None = None
+    pin: Point | None = None  # its latest point, which keeps the tree's copy of its KV
+    captures: list[int] = field(default_factory=list)  # ascending
+
+    # While its state is being loaded: the copies, and the pages of its recurrent snapshot.
+    loads: set[Copy] = field(default_factory=set)
+    snapshot: Handles | None = None
+    deadline: float = 0.0
+    # A load that would have reached this position failed, for this cause.
+    lost: tuple[int, Cause] | None = None
+    blocked_since: float | None = None  # it has been waiting for stores to free pages
+
+    reuse: Reuse | None = None  # set when it first runs
+    furthest: int = 0  # the position that it had reached when it was last preempted
+
+    @property
+    def tokens(self) -> Tokens:
+        return self.buffer[: self.length]
+
+    @property
+    def admitted(self) -> bool:
+        return self.hit is not None
+
+    def append(self, token: int) -> None:
+        if self.length == len(self.buffer):
+            self.buffer = np.concatenate((self.buffer, np.empty(self.length // 8 + 256, np.int32)))
+        self.buffer[self.length] = token
+        self.length += 1

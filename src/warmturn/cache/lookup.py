@@ -1,0 +1,104 @@
+"""Finds where a sequence resumes, and says why the rest must be computed."""
+
+from functools import partial
+
+from warmturn.cache.costs import Costs
+from warmturn.cache.lease import Hit, Lease
+from warmturn.cache.nodes import Node
+from warmturn.cache.transfers import top_tier
+from warmturn.commands import DEVICE
+from warmturn.layout import Layout
+from warmturn.request import Cause, Reuse
+from warmturn.spec import StateClass
+
+# A deeper hit is given up only to save more seconds than this: estimates are rough, and a load
+# leaves the device free for other requests.
+_WORTH_SKIPPING = 0.25
+
+
+def find_hit(path: list[Node], limit: int, tiers: int, layout: Layout, costs: Costs) -> Hit:
+    """The deepest resume point up to `limit` in `tiers`, unless another is clearly quicker."""
+    reach, known = [0] * len(costs.load), 0
+    for node in path:
+        if known < node.start:
+            break
+        known = node.known
+        for tier, end in enumerate(node.reach):
+            if reach[tier] == node.start:
+                reach[tier] = end
+    found = partial(Hit, path, tiers, reach, known)
+    token_bytes = layout.token_bytes[StateClass.FULL]
+
+    def load_seconds(position: int) -> float:
+        seconds = 0.0
+        for tier, first, last in sources(reach, tiers, position):
+            seconds += (last - first) * token_bytes * costs.load[tier].cost
+        return seconds
+
+    # Each tier offers its deepest snapshot, and its deepest KV if the rest can be rebuilt.
+    options, searching = [], tiers if layout.snapshot_kinds else 0
+    for node in reversed(path):
+        if not searching:
+            break
+        for point in reversed(node.points):
+            if point.whole & searching and point.position <= limit:
+                tier, at = top_tier(point.whole & tiers), point.position
+                seconds = load_seconds(at) + layout.snapshot_bytes(at) * costs.load[tier].cost
+                options.append(found(at, at, point, tier, seconds))
+                searching &= (1 << tier) - 1
+    if layout.replay_tokens is not None:
+        for tier, end in enumerate(reach):
+            at = min(end, limit)
+            if tiers >> tier & 1 and at > layout.replay_tokens:
+                start = at - layout.replay_tokens
+                options.append(found(at, start, load_seconds=load_seconds(at)))
+    if not options:
+        return found()
+
+    def seconds_left(hit: Hit) -> float:
+        return hit.load_seconds + costs.compute(hit.start, limit)
+
+    deepest = max(options, key=lambda hit: (hit.start, -hit.load_seconds))
+    quickest = min((*options, found()), key=seconds_left)
+    if seconds_left(deepest) - seconds_left(quickest) > _WORTH_SKIPPING:
+        quickest.passed_over = deepest.start
+        return quickest
+    return deepest
+
+
+def sources(reach: list[int], tiers: int, end: int) -> list[tuple[int, int, int]]:
+    """Which tier supplies which positions of the full KV before `end`."""
+    ranges, first = [], 0
+    for tier, last in enumerate(reach):
+        last = min(last, end)
+        if tiers >> tier & 1 and last > first:
+            ranges.append((tier, first, last))
+            first = last
+    return ranges
+
+
+def explain(lease: Lease, hit: Hit, names: tuple[str, ...]) -> Reuse:
+    """Give every token of the prompt a tier or a cause."""
+    length = lease.length
+    reuse = Reuse(matched=min(hit.known, length))
+    for tier, first, last in sources(hit.reach, hit.tiers, hit.start):
+        # KV that was on the device is credited to the tier that made it usable.
+        name = names[hit.snapshot_tier if tier == DEVICE else tier]
+        reuse.restored[name] = reuse.restored.get(name, 0) + last - first
+    old = min(reuse.matched, length - 1)
+    lost_at, lost_cause = lease.lost or (0, Cause.DAMAGED)
+    at = hit.start
+    for until, cause in (
+        (hit.position, Cause.REBUILT),
+        (lost_at, lost_cause),
+        (hit.passed_over, Cause.SLOW_TIER),
+        (min(max(hit.reach), old), Cause.NO_SNAPSHOT),
+        (old, Cause.EVICTED),
+        (reuse.matched, Cause.LAST_TOKEN),
+        (min(lease.replaces, length), Cause.CHANGED),
+        (length, Cause.NEW),
+    ):
+        if until > at:
+            reuse.computed[cause] = reuse.computed.get(cause, 0) + until - at
+            at = until
+    return reuse

@@ -1,0 +1,105 @@
+"""What the prefix tree is made of. Sets of tiers are bit masks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from warmturn.cache.pages import Handles
+from warmturn.commands import Record
+from warmturn.spec import Tokens
+
+if TYPE_CHECKING:
+    from hashlib import _Hash
+
+
+@dataclass(slots=True, eq=False)
+class Visit:
+    """One request's passage through the tree: all that eviction knows about a session."""
+
+    node: Node  # where it ends
+    length: int  # of its prompt
+    time: float  # when it came, then when it ended
+    anchors: frozenset[int] = frozenset()
+    # Why its reply ended. None while it waits or runs.
+    stop: str | None = None
+    # A later request went on from its end.
+    continued: bool = False
+    # Since when its history has had turns that the durable tier lacks.
+    unsaved_since: float | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Blob:
+    """An object of the lower tiers, and where it stands in each."""
+
+    record: Record
+    # The node that holds the first token of a range of full KV, or a snapshot's point.
+    owner: Node | Point
+    wanted: int = 0
+    present: int = 0
+    writing: int = 0
+    readers: dict[int, int] = field(default_factory=dict)  # copies that read it, by tier
+
+
+@dataclass(slots=True, eq=False)
+class Point:
+    """A claim on the full KV before `position`, with the snapshot that resumes there.
+
+    Points are all that is ever evicted: a tier keeps KV just as far as its points reach.
+    """
+
+    node: Node
+    position: int
+    # The tiers that keep the KV before it, and those of them that have its snapshot too.
+    held: int = 0
+    whole: int = 0
+    # Its snapshot, on the device and below.
+    state: Handles | None = None
+    window: Handles | None = None
+    blobs: tuple[Blob, ...] = ()
+    pins: int = 0
+    # How many prompts have left an earlier one here, far from that one's end.
+    forks: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """An unbranched run of tokens, from `start` to `end`."""
+
+    parent: Node | None
+    root: bytes
+    start: int
+    end: int
+    tokens: Tokens
+    # Its device pages, from the block of `start`. Each holds its block from the block's first
+    # token, so on a path a child's first page stands in for its parent's last.
+    pages: Handles
+    # By tier: how far full KV reaches (`start` if there is none), and how many children have any.
+    reach: list[int]
+    branches: list[int]
+    # How far it has ever been computed.
+    known: int
+    children: dict[int, Node] = field(default_factory=dict)
+    points: list[Point] = field(default_factory=list)  # ascending, above `start`
+    # Stored full KV, in order. A split may leave the first one beginning in an ancestor.
+    extents: list[Blob] = field(default_factory=list)
+    visit: Visit | None = None  # the latest to pass through
+    leases: int = 0  # requests that end here
+    chain: tuple[int, _Hash] | None = None  # the running hash at some position
+
+    def path(self) -> list[Node]:
+        """The nodes from below the root down to this one."""
+        nodes, node = [], self
+        while node.parent is not None:
+            nodes.append(node)
+            node = node.parent
+        nodes.reverse()
+        return nodes
+
+    def holder(self, position: int) -> Node:
+        """The node on the way here that holds the token before `position`; for 0, the root."""
+        node = self
+        while node.start >= position and node.parent is not None:
+            node = node.parent
+        return node

@@ -1,0 +1,43 @@
+"""What eviction asks of a policy, and the baseline that answers by age alone."""
+
+from math import inf
+from typing import NamedTuple
+
+from warmturn.cache.nodes import Node, Point, Visit
+from warmturn.commands import DEVICE
+
+
+class Choice(NamedTuple):
+    """The point that a node would give up first. The lowest score in a tier goes first."""
+
+    score: float
+    point: Point
+    expires: float = inf  # when the score must be worked out again
+
+
+class Policy:
+    """Least recently used, from the tip of a history back, with every victim sent a tier down."""
+
+    def arrive(self, visit: Visit, previous: Visit | None, matched: int) -> None:
+        """A request came. Its first `matched` tokens are those of `previous`."""
+
+    def finish(self, visit: Visit) -> None:
+        """A request ended."""
+
+    def choose(self, node: Node, tier: int, now: float) -> Choice | None:
+        assert node.visit is not None
+        for point in reversed(node.points):
+            if evictable(point, tier):
+                return Choice(inf if node.visit.stop is None else node.visit.time, point)
+        return None
+
+    def demotes(self, point: Point, tier: int, now: float) -> bool:
+        """Whether a point that is evicted from the tier above is worth writing to `tier`."""
+        return True
+
+
+def evictable(point: Point, tier: int) -> bool:
+    """A running request pins the KV before its latest point, but not that point's snapshot."""
+    if tier == DEVICE and point.pins:
+        return point.state is not None
+    return bool(point.held >> tier & 1)

@@ -1,0 +1,137 @@
+"""Gives a sequence the state of its hit: shared from the device, or loaded from below."""
+
+import numpy as np
+
+from warmturn.cache.config import CacheConfig
+from warmturn.cache.holdings import Holdings
+from warmturn.cache.lease import Hit, Lease
+from warmturn.cache.lookup import sources
+from warmturn.cache.nodes import Blob, Node
+from warmturn.cache.pages import Handles, PagePool, no_pages
+from warmturn.cache.transfers import Transfers
+from warmturn.cache.tree import Tree
+from warmturn.commands import DEVICE, ClonePages, Command, Copy, RestoreState
+from warmturn.plan import PageTable
+from warmturn.spec import StateClass
+
+
+class Restorer:
+    def __init__(
+        self,
+        config: CacheConfig,
+        pool: PagePool,
+        tree: Tree,
+        transfers: Transfers,
+        holdings: Holdings,
+        commands: list[Command],
+    ) -> None:
+        self._layout, self._pool, self._tree = config.layout, pool, tree
+        self._transfers, self._holdings, self._commands = transfers, holdings, commands
+        self.loading: dict[Copy, Lease] = {}
+
+    def borrow(self, lease: Lease, hit: Hit) -> None:
+        """Take hold of all that the device has of the hit, so that making room spares it."""
+        if hit.on_device:
+            lease.full = self._pool.share(self._holdings.table(hit.path, hit.on_device))
+            point = self._tree.point(lease.node, hit.on_device)
+            self._holdings.hold(point, lease.full)
+            self._holdings.pin(lease, point)
+        if hit.point and hit.point.state is not None and hit.point.window is not None:
+            lease.snapshot = self._pool.share(hit.point.state)
+            lease.window = self._pool.share(hit.point.window)
+
+    def pages_needed(self, hit: Hit, length: int) -> int:
+        """New pages that `fill` takes for a sequence of `length` tokens."""
+        layout = self._layout
+        pages = (layout.blocks(length) - hit.on_device // layout.page_tokens) * layout.full_columns
+        if hit.snapshot_tier == DEVICE:
+            return pages + layout.window_columns
+        return pages + layout.state_pages + self._window_rows(hit.position) * layout.window_columns
+
+    def fill(self, lease: Lease, hit: Hit, length: int) -> None:
+        """Complete the borrowed tables with pages of the sequence's own, and start its loads."""
+        layout = self._layout
+        rows = layout.blocks(length) - hit.on_device // layout.page_tokens
+        lease.full = self._branch(lease.full, hit.on_device, rows)
+        lease.window_start = layout.window_start(hit.start) if hit.point else hit.start
+        if hit.snapshot_tier == DEVICE:
+            partial = len(lease.window) and hit.start % layout.page_tokens
+            lease.window = self._branch(lease.window, hit.start, 1 if partial else 0)
+        elif hit.point:
+            lease.snapshot = self._pool.take(layout.state_pages, 1)
+            lease.window = self._pool.take(self._window_rows(hit.start), layout.window_columns)
+            for blob in hit.point.blobs:
+                record = blob.record
+                table = lease.window if record.kind is StateClass.WINDOW else lease.snapshot
+                pages = self._pool.resolve(table)
+                self._load(lease, blob, hit.snapshot_tier, pages, record.start, record.end)
+        for tier, first, last in sources(hit.reach, hit.tiers, hit.position):
+            if tier != DEVICE:
+                self._load_range(lease, hit.path, tier, first, last)
+
+    def finish(self, lease: Lease, hit: Hit) -> None:
+        """All has arrived: put it in the tree for others, and in the sequence's slot."""
+        if hit.on_device < hit.position or hit.snapshot_tier != DEVICE:
+            point = self._tree.point(lease.node, hit.position)
+            self._holdings.hold(point, lease.full)
+            self._holdings.pin(lease, point)
+            if lease.snapshot is not None and not point.whole & 1 << DEVICE:
+                state, window = self._pool.share(lease.snapshot), self._pool.share(lease.window)
+                self._holdings.keep_snapshot(point, state, window)
+        if self._layout.state_pages and lease.slot >= 0:
+            pages = None if lease.snapshot is None else self._pool.resolve(lease.snapshot)
+            self._commands.append(RestoreState(lease.slot, pages))
+        self._drop_snapshot(lease)
+
+    def give_back(self, lease: Lease) -> None:
+        """Let go of everything that the lease holds on the device."""
+        for copy in lease.loads:
+            self._transfers.revoke(copy)
+            del self.loading[copy]
+        lease.loads.clear()
+        self._drop_snapshot(lease)
+        self._pool.drop(lease.full)
+        self._pool.drop(lease.window)
+        lease.full = no_pages(self._layout.full_columns)
+        lease.window = no_pages(self._layout.window_columns)
+        self._holdings.pin(lease, None)
+
+    def _drop_snapshot(self, lease: Lease) -> None:
+        if lease.snapshot is not None:
+            self._pool.drop(lease.snapshot)
+            lease.snapshot = None
+
+    def _window_rows(self, position: int) -> int:
+        layout = self._layout
+        return layout.blocks(position) - layout.window_start(position) // layout.page_tokens
+
+    def _branch(self, shared: Handles, end: int, rows: int) -> Handles:
+        """Follow a table that is filled up to `end` with new `rows`, copying a part-filled page."""
+        own = self._pool.take(rows, shared.shape[1])
+        if len(shared) and end % self._layout.page_tokens:
+            last, shared = shared[-1:], shared[:-1]
+            if last.size:
+                resolve = self._pool.resolve
+                self._commands.append(ClonePages(resolve(last), resolve(own[:1])))
+                self._pool.drop(last)
+        return np.concatenate((shared, own))
+
+    def _load_range(self, lease: Lease, path: list[Node], tier: int, first: int, last: int) -> None:
+        # An extent that a split left in several nodes is read once, as far as this path shares it.
+        ends: dict[Blob, int] = {}
+        for node in path:
+            if node.end > first and node.start < last:
+                for blob in node.extents:
+                    if blob.record.end > first and blob.record.start < last:
+                        ends[blob] = min(blob.record.end, node.end, last)
+        table, size = self._pool.resolve(lease.full), self._layout.page_tokens
+        for blob, end in ends.items():
+            start = max(first, blob.record.start)
+            self._load(lease, blob, tier, table[start // size : -(-end // size)], start, end)
+
+    def _load(
+        self, lease: Lease, blob: Blob, tier: int, pages: PageTable, first: int, last: int
+    ) -> None:
+        copy = self._transfers.load(blob, tier, pages, first, last)
+        lease.loads.add(copy)
+        self.loading[copy] = lease

@@ -1,0 +1,61 @@
+"""Keeps the durable tier current, so that a restart or a crash loses little."""
+
+from collections import deque
+
+from warmturn.cache.config import CacheConfig
+from warmturn.cache.holdings import Holdings
+from warmturn.cache.nodes import Visit
+from warmturn.cache.transfers import Transfers
+from warmturn.cache.tree import Tree
+
+_LONGEST_UNSAVED = 30.0  # seconds: a session that never pauses is still saved this often
+_BACKLOG = 4096  # turns
+
+
+class Saver:
+    def __init__(
+        self, tier: int, config: CacheConfig, tree: Tree, transfers: Transfers, holdings: Holdings
+    ) -> None:
+        self._tier, self._config = tier, config
+        self._tree, self._transfers, self._holdings = tree, transfers, holdings
+        self.unsaved: deque[Visit] = deque(maxlen=_BACKLOG)
+        self._credit, self._credited = float(config.save_burst), 0.0
+
+    def note(self, visit: Visit) -> None:
+        """A turn has ended."""
+        if visit.unsaved_since is None:
+            visit.unsaved_since = visit.time
+        if visit.time - visit.unsaved_since > _LONGEST_UNSAVED and self._credit > 0:
+            self._save(visit)
+        else:
+            self.unsaved.append(visit)
+
+    def save_due(self, now: float) -> None:
+        """Save the turns that no next turn has overtaken, while the credit lasts."""
+        config = self._config
+        self._credit += (now - self._credited) * config.save_rate
+        self._credit, self._credited = min(self._credit, config.save_burst), now
+        while self.unsaved and self._credit > 0:
+            if self.unsaved[0].time + config.save_delay > now:
+                return
+            if not (visit := self.unsaved.popleft()).continued:
+                self._save(visit)
+
+    def save_all(self) -> None:
+        """Save every point, the most recently used first."""
+        self.unsaved.clear()
+        nodes = [(node.visit.time, node.end, node) for node in self._tree if node.visit]
+        for _, _, node in sorted(nodes, key=lambda entry: entry[:2], reverse=True):
+            for point in reversed(node.points):
+                self._holdings.store(point, self._tier)
+
+    def _save(self, visit: Visit) -> None:
+        visit.unsaved_since = None
+        wanted = self._transfers.wanted
+        for node in reversed(visit.node.path()):
+            for point in reversed(node.points):
+                if self._credit > 0:
+                    before = wanted[self._tier]
+                    self._holdings.store(point, self._tier)
+                    self._credit -= wanted[self._tier] - before
+        self._holdings.thin(visit)

@@ -1,0 +1,173 @@
+"""Copies between tiers: which objects each lower tier has, and which are on their way."""
+
+from warmturn.cache.config import CacheConfig
+from warmturn.cache.costs import Costs
+from warmturn.cache.ledger import Ledger
+from warmturn.cache.nodes import Blob, Node, Point
+from warmturn.cache.pages import Handles, PagePool
+from warmturn.commands import DEVICE, Command, Copied, Copy, Delete, Fault, Record, Revoke
+from warmturn.plan import PageTable
+
+
+class Transfers:
+    """Brings each tier's contents in line with what is wanted of it.
+
+    A copy holds its source, so a store outlives the eviction of what it reads. It starts once its
+    source is there and its target has room, so no tier ever exceeds its budget.
+    """
+
+    def __init__(
+        self,
+        config: CacheConfig,
+        pool: PagePool,
+        ledger: Ledger,
+        costs: Costs,
+        commands: list[Command],
+    ) -> None:
+        self._pool, self._ledger, self._costs, self._commands = pool, ledger, costs, commands
+        self._names = config.tier_names
+        self.capacity = [0, *(tier.capacity for tier in config.lower)]
+        # Bytes by tier: wanted there, and really there or being written.
+        self.wanted = [0] * len(self._names)
+        self.used = [0] * len(self._names)
+        self.blobs: dict[bytes, Blob] = {}
+        self._queued: dict[Copy, Blob] = {}
+        self._started: dict[Copy, Blob] = {}
+        self._revoked: set[Copy] = set()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._queued or self._started)
+
+    def blob(self, record: Record, owner: Node | Point) -> Blob:
+        """The blob for `record`. One that is still on its way out of a tier is taken back."""
+        blob = self.blobs.setdefault(record.key, Blob(record, owner))
+        blob.owner = owner
+        return blob
+
+    def adopt(self, blob: Blob, tier: int) -> None:
+        """Count an object that an earlier process left in `tier`."""
+        blob.wanted |= 1 << tier
+        blob.present |= 1 << tier
+        self.wanted[tier] += blob.record.size
+        self.used[tier] += blob.record.size
+
+    def store(self, blob: Blob, tier: int, pages: Handles | None) -> None:
+        """Want `blob` in `tier`, read from its device `pages` or else from another tier."""
+        record, bit, others = blob.record, 1 << tier, blob.wanted
+        blob.wanted |= bit
+        self.wanted[tier] += record.size
+        if (blob.present | blob.writing) & bit:
+            return
+        blob.writing |= bit
+        if pages is None:
+            self._read(blob, Copy(record, top_tier(others), tier))
+        else:
+            ids = self._pool.begin_copy(pages)
+            self._queued[Copy(record, DEVICE, tier, ids, record.start, record.end)] = blob
+
+    def load(self, blob: Blob, tier: int, pages: PageTable, first: int, last: int) -> Copy:
+        """Copy into pages that the caller holds until the copy has ended or been revoked."""
+        copy = Copy(blob.record, tier, DEVICE, pages, first, last)
+        self._read(blob, copy)
+        return copy
+
+    def release(self, blob: Blob, tier: int) -> None:
+        if blob.wanted >> tier & 1:
+            blob.wanted ^= 1 << tier
+            self.wanted[tier] -= blob.record.size
+            self._tidy(blob, tier)
+
+    def revoke(self, copy: Copy) -> None:
+        """Take a copy's device pages back at once."""
+        if copy in self._revoked or (copy not in self._started and copy not in self._queued):
+            return
+        self._revoked.add(copy)
+        if copy in self._started:
+            self._commands.append(Revoke(copy))
+        if copy.source == DEVICE and copy.pages is not None:
+            self._pool.end_copy(copy.pages)
+
+    def revoke_stores(self, free: int) -> None:
+        """Give up stores, the newest first, until `free` pages are free."""
+        for copy in reversed([*self._started, *self._queued]):
+            if self._pool.free >= free or not self._pool.leaving:
+                return
+            if copy.source == DEVICE and not self._pool.holders[copy.pages].all():
+                self.revoke(copy)
+
+    def start_ready(self) -> list[Copied]:
+        """Start the copies that can start, and return those that never will."""
+        dropped = []
+        for copy, blob in list(self._queued.items()):
+            source, target = copy.source, copy.target
+            needless = target != DEVICE and not (
+                blob.wanted >> target & 1 or target in blob.readers
+            )
+            lost = source != DEVICE and not (blob.present | blob.writing) >> source & 1
+            if needless or lost or copy in self._revoked:
+                dropped.append(Copied(copy, 0.0, Fault.SLOW))
+            elif source != DEVICE and not blob.present >> source & 1:
+                continue
+            elif target == DEVICE or self.used[target] + blob.record.size <= self.capacity[target]:
+                self.used[target] += blob.record.size * (target != DEVICE)
+                self._commands.append(copy)
+                self._started[copy] = self._queued.pop(copy)
+        return dropped
+
+    def finish(self, done: Copied) -> Blob:
+        """Account for a copy that has ended, well or not."""
+        copy, seconds, fault = done
+        source, target, record = copy.source, copy.target, copy.record
+        started = copy in self._started
+        blob = self._started.pop(copy) if started else self._queued.pop(copy)
+        if copy in self._revoked:
+            self._revoked.remove(copy)
+        elif source == DEVICE and copy.pages is not None:
+            self._pool.end_copy(copy.pages)
+
+        if fault is None:
+            self._ledger.moved[record.kind, self._names[source], self._names[target]] += (
+                record.nbytes
+            )
+            if target == DEVICE:
+                self._costs.load[source].observe(record.size, seconds)
+        elif started:
+            at_fault = source if fault is Fault.DAMAGED or target == DEVICE else target
+            self._ledger.faults[self._names[at_fault], fault] += 1
+        if source != DEVICE:
+            blob.readers[source] -= 1
+            if not blob.readers[source]:
+                del blob.readers[source]
+            if fault is Fault.DAMAGED:
+                self._delete(blob, source)
+        if target != DEVICE:
+            blob.writing ^= 1 << target
+            if fault is None:
+                blob.present |= 1 << target
+            elif started:
+                self.used[target] -= record.size
+        self._tidy(blob, source or target)
+        self._tidy(blob, target or source)
+        return blob
+
+    def _read(self, blob: Blob, copy: Copy) -> None:
+        blob.readers[copy.source] = blob.readers.get(copy.source, 0) + 1
+        self._queued[copy] = blob
+
+    def _tidy(self, blob: Blob, tier: int) -> None:
+        if not blob.wanted >> tier & 1 and tier not in blob.readers:
+            self._delete(blob, tier)
+        if not (blob.wanted or blob.present or blob.writing or blob.readers):
+            self.blobs.pop(blob.record.key, None)
+
+    def _delete(self, blob: Blob, tier: int) -> None:
+        if blob.present >> tier & 1:
+            blob.present ^= 1 << tier
+            self.used[tier] -= blob.record.size
+            self._commands.append(Delete(tier, blob.record.key))
+
+
+def top_tier(tiers: int) -> int:
+    """The fastest tier in a mask."""
+    return (tiers & -tiers).bit_length() - 1

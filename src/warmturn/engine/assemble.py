@@ -1,0 +1,104 @@
+"""Turns settings into budgets that suit this machine, and budgets into a working step loop."""
+
+import logging
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from platformdirs import user_cache_path
+
+from warmturn.cache import Cache, CacheConfig, TierConfig
+from warmturn.commands import Copied, Fault
+from warmturn.engine.stepper import Stepper
+from warmturn.errors import ConfigError
+from warmturn.layout import Layout
+from warmturn.models import Model
+from warmturn.scheduler import Scheduler, SchedulerConfig, divide
+from warmturn.settings import Settings, format_size
+from warmturn.store import DevicePool, DiskTier, Store, Tier
+from warmturn.store.disk import stored_bytes
+
+log = logging.getLogger(__name__)
+
+GIB = 2**30
+_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def cache_dir(settings: Settings) -> Path:
+    return (settings.cache_dir or user_cache_path("warmturn")).expanduser()
+
+
+def assemble(
+    model: Model,
+    settings: Settings,
+    report: Callable[[Copied], None],
+    page_tokens: int = 32,
+    **tuning: Any,
+) -> Stepper:
+    """Build the cache, store and scheduler. `tuning` overrides constants of `CacheConfig`."""
+    layout = Layout(model.spec, page_tokens)
+    chunk = settings.step_tokens or (512 if model.device.type == "cpu" else 4096)
+    context = settings.max_context or model.context_length
+    if context > model.context_length:
+        raise ConfigError(f"max_context is {context}, but the model's is {model.context_length}")
+    budget = settings.device_cache or _default_device_cache(model)
+    capacity = divide(layout, budget, settings.max_running, chunk, context)
+    if capacity.context < context:
+        message = f"a device cache of {format_size(budget)} holds {capacity.context} tokens"
+        if settings.max_context:
+            raise ConfigError(f"{message}, fewer than max_context")
+        log.warning("%s, which limits the model's context of %d", message, context)
+    try:
+        pool = DevicePool(layout, capacity.pages, capacity.slots, model.device)
+    except RuntimeError as error:
+        raise ConfigError(f"no room for a device cache of {format_size(budget)}") from error
+
+    config = CacheConfig(layout, model.fingerprint, capacity.pages)
+    tiers: list[Tier] = []
+    disk, quota = _open_disk(settings, model.fingerprint)
+    if disk:
+        tiers.append(disk)
+        config = replace(config, lower=(*config.lower, TierConfig("disk", quota, durable=True)))
+    cache = Cache(replace(config, **tuning))
+    if cache.config.poison:
+        pool.poison()
+    if disk:
+        now = time.monotonic()
+        cache.recover(len(tiers), {record: now - age for record, age in disk.scan().items()})
+        if disk.damaged:
+            cache.ledger.faults["disk", Fault.DAMAGED] += disk.damaged
+            log.warning("removed %d damaged files from the disk cache", disk.damaged)
+    scheduler = Scheduler(SchedulerConfig(capacity, chunk, settings.decode_interval), cache)
+    return Stepper(model, scheduler, Store(pool, tiers, report))
+
+
+def _default_device_cache(model: Model) -> int:
+    if model.device.type != "cpu" and model.device.type != "mps":
+        free, total = torch.accelerator.get_memory_info(model.device)
+        return max(free // 2, free - max(3 * GIB, total // 10))  # the rest is for activations
+    # Memory that the whole machine shares. Weights that are mapped from disk count as available.
+    free = psutil.virtual_memory().available
+    if _CGROUP_LIMIT.exists() and (limit := _CGROUP_LIMIT.read_text().strip()).isdigit():
+        free = min(free, int(limit))
+    return max(GIB // 4, (free - model.weight_bytes - GIB) // 4)
+
+
+def _open_disk(settings: Settings, fingerprint: str) -> tuple[DiskTier | None, int]:
+    if settings.disk_cache == 0:
+        return None, 0
+    folder = cache_dir(settings)
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        room = shutil.disk_usage(folder).free + stored_bytes(folder)
+        quota = settings.disk_cache or min(64 * GIB, room // 4)
+        return DiskTier(folder, fingerprint, quota), quota
+    except OSError as error:
+        if settings.cache_dir:
+            raise ConfigError(f"cannot use the cache folder {folder}: {error.strerror}") from error
+        log.warning("serving without a disk cache, since %s is unusable: %s", folder, error)
+        return None, 0

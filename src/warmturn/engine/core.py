@@ -1,0 +1,143 @@
+"""The engine's thread, and the thread-safe way in."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from threading import Lock, Thread
+from typing import Any, Self
+
+from warmturn.commands import Copied
+from warmturn.engine.assemble import assemble, cache_dir
+from warmturn.engine.sampling import check_sampling
+from warmturn.errors import ContextOverflowError, OverloadedError, RequestError, WarmturnError
+from warmturn.models import Model, load_model
+from warmturn.request import Request
+from warmturn.settings import Settings, format_size
+
+log = logging.getLogger(__name__)
+
+_TICK = 0.1  # seconds between looks at the cache's timers while no step can run
+_FLUSH_SECONDS = 45.0
+_FLUSH_STALL = 10.0
+
+
+class Engine:
+    def __init__(self, model: Model, settings: Settings, **tuning: Any) -> None:
+        # Everything that the engine's thread must do comes through here.
+        self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self.stepper = assemble(model, settings, self._copied, **tuning)
+        self.vocab_size, self.context_length = model.vocab_size, self.stepper.context
+        self._max_queue = settings.max_queue
+        self._lock = Lock()
+        self._arriving: dict[Request, None] = {}  # submitted, and not yet the scheduler's
+        self._closing = False
+        self._thread = Thread(target=self._run, name="warmturn-engine", daemon=True)
+        self._thread.start()
+
+    @classmethod
+    def open(cls, folder: Path, settings: Settings) -> Self:
+        digests = None if settings.disk_cache == 0 else cache_dir(settings) / "digests"
+        return cls(load_model(folder, settings.device, settings.dtype, digests), settings)
+
+    @property
+    def healthy(self) -> bool:
+        return not self._closing
+
+    @property
+    def summary(self) -> str:
+        model, config = self.stepper.model, self.stepper.cache.config
+        slots = self.stepper.scheduler.config.capacity.slots
+        device = config.pages * config.layout.page_bytes + slots * config.layout.slot_bytes
+        sizes = zip(config.tier_names, (device, *(t.capacity for t in config.lower)), strict=True)
+        budgets = ", ".join(f"{name} cache {format_size(size)}" for name, size in sizes)
+        dtype = str(model.dtype).removeprefix("torch.")
+        return f"{dtype} on {model.device}, context {self.context_length}, {budgets}"
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Queue all of the requests, or raise and queue none."""
+        for request in requests:
+            self._check(request)
+        scheduler = self.stepper.scheduler
+        with self._lock:
+            if self._closing:
+                raise OverloadedError("the server is shutting down")
+            if len(self._arriving) + len(scheduler.waiting) + len(requests) > self._max_queue:
+                raise OverloadedError(f"the queue is full: it holds {self._max_queue} requests")
+            self._arriving.update(dict.fromkeys(requests))
+            self._inbox.put(partial(self._add, requests))
+
+    def cancel(self, request: Request) -> None:
+        self._inbox.put(partial(self.stepper.end, request, "cancelled"))
+
+    def close(self) -> None:
+        """End what runs, and write what the disk lacks."""
+        with self._lock:
+            self._closing = True
+        self._inbox.put(lambda: None)
+        self._thread.join()
+
+    def _check(self, request: Request) -> None:
+        tokens = request.prompt.tokens
+        if not len(tokens):
+            raise RequestError("the prompt is empty", "prompt")
+        if len(tokens) >= self.context_length:
+            raise ContextOverflowError(len(tokens), self.context_length - 1)
+        if tokens.min() < 0 or tokens.max() >= self.vocab_size:
+            raise RequestError(f"token ids must be from 0 to {self.vocab_size - 1}", "prompt")
+        check_sampling(request.sampling, self.vocab_size)
+
+    def _add(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            self.stepper.add(request)
+            with self._lock:
+                del self._arriving[request]
+
+    def _copied(self, done: Copied) -> None:
+        self._inbox.put(lambda: self.stepper.cache.copied(done, time.monotonic()))
+
+    def _run(self) -> None:
+        stepper = self.stepper
+        try:
+            while not self._closing:
+                ran = stepper.step()
+                self._receive(0 if ran else _TICK if stepper.leases or stepper.cache.busy else None)
+            self._receive(0)
+            for request in list(stepper.leases):
+                stepper.end(request, "cancelled")
+            self._flush()
+        except Exception as error:
+            # The cache's books can no longer be trusted, so nothing more is served or stored.
+            log.exception("the engine has stopped")
+            with self._lock:
+                self._closing = True
+            self._abandon(WarmturnError(f"the engine has stopped: {error!r}"))
+        finally:
+            stepper.store.close()
+
+    def _receive(self, timeout: float | None) -> bool:
+        """Do what other threads have asked, waiting up to `timeout` for the first."""
+        try:
+            self._inbox.get(timeout=timeout)()
+        except Empty:
+            return False
+        for _ in range(self._inbox.qsize()):
+            self._inbox.get()()
+        return True
+
+    def _flush(self) -> None:
+        cache, deadline = self.stepper.cache, time.monotonic() + _FLUSH_SECONDS
+        cache.save_all()
+        self.stepper.sync()
+        while cache.busy and time.monotonic() < deadline and self._receive(_FLUSH_STALL):
+            self.stepper.sync()
+        if cache.busy:
+            log.warning("the disk was too slow to save the whole cache")
+
+    def _abandon(self, error: WarmturnError) -> None:
+        for request in self._arriving | self.stepper.leases:
+            with suppress(Exception):
+                request.listener.finish(error)

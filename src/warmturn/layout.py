@@ -1,0 +1,110 @@
+"""How a model's state maps onto pages of one size, so that all three classes share one pool."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from warmturn.spec import Part, StateClass, StateSpec
+
+_ALIGN = 64
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The pool is `planes` arrays of token rows, and a page is `page_tokens` rows of each plane.
+
+    Each part of full KV has its own plane, so consecutive pages are one dense tensor to attention.
+    Window parts fill the same planes, in as many pages side by side (columns) as they need. A
+    recurrent snapshot is plain bytes, cut into pages.
+    """
+
+    spec: StateSpec
+    page_tokens: int = 32
+
+    @cached_property
+    def planes(self) -> int:
+        return len(self.spec.of(StateClass.FULL) or self.spec.of(StateClass.WINDOW)) or 1
+
+    @cached_property
+    def row_bytes(self) -> int:
+        sizes = [part.nbytes for part in self.spec.parts if part.kind is not StateClass.RECURRENT]
+        return max(sizes, default=1024)
+
+    @cached_property
+    def page_bytes(self) -> int:
+        return self.planes * self.page_tokens * self.row_bytes
+
+    @cached_property
+    def full_columns(self) -> int:
+        return ceil_div(len(self.spec.of(StateClass.FULL)), self.planes)
+
+    @cached_property
+    def window_columns(self) -> int:
+        return ceil_div(len(self.spec.of(StateClass.WINDOW)), self.planes)
+
+    @cached_property
+    def token_bytes(self) -> dict[StateClass, int]:
+        """What one token of each KV class takes in a stored object."""
+        kinds = (StateClass.FULL, StateClass.WINDOW)
+        return {kind: len(self.spec.of(kind)) * self.row_bytes for kind in kinds}
+
+    @cached_property
+    def state_offsets(self) -> dict[Part, int]:
+        """Where each recurrent part begins in a snapshot."""
+        offsets, end = {}, 0
+        for part in self.spec.of(StateClass.RECURRENT):
+            offsets[part] = end
+            end += ceil_div(part.nbytes, _ALIGN) * _ALIGN
+        return offsets
+
+    @cached_property
+    def state_bytes(self) -> int:
+        return max((at + part.nbytes for part, at in self.state_offsets.items()), default=0)
+
+    @cached_property
+    def state_pages(self) -> int:
+        return ceil_div(self.state_bytes, self.page_bytes)
+
+    @cached_property
+    def slot_bytes(self) -> int:
+        return self.state_pages * self.page_bytes
+
+    @cached_property
+    def snapshot_kinds(self) -> tuple[StateClass, ...]:
+        """The classes that a resume point needs besides full KV."""
+        return tuple(k for k in (StateClass.WINDOW, StateClass.RECURRENT) if self.spec.of(k))
+
+    @cached_property
+    def replay_tokens(self) -> int | None:
+        """Tokens to replay over full KV to rebuild all other state; None if no number will do.
+
+        Each window layer reaches `window - 1` tokens further back. Recurrent layers cannot take
+        part: the inexact first outputs of a replayed window would stay in their state.
+        """
+        if self.state_bytes:
+            return None
+        layers = {part.layer for part in self.spec.of(StateClass.WINDOW)}
+        return len(layers) * (self.spec.window - 1)
+
+    def blocks(self, tokens: int) -> int:
+        return -(-tokens // self.page_tokens)
+
+    def window_start(self, position: int) -> int:
+        """The first position whose window KV the token at `position` sees."""
+        return max(0, position - self.spec.window + 1) if self.window_columns else position
+
+    def window_pages(self, chunk: int) -> int:
+        """The most window pages that a sequence holds while it computes `chunk` tokens."""
+        return (self.blocks(self.spec.window + chunk) + 1) * self.window_columns
+
+    def object_bytes(self, kind: StateClass, tokens: int) -> int:
+        if kind is StateClass.RECURRENT:
+            return self.state_bytes
+        return self.token_bytes[kind] * tokens
+
+    def snapshot_bytes(self, position: int) -> int:
+        window = position - self.window_start(position)
+        return self.state_bytes + self.token_bytes[StateClass.WINDOW] * window

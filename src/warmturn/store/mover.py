@@ -1,0 +1,129 @@
+"""Carries out the cache's commands: those on the device at once, and the rest in the background."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from threading import Lock
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warmturn.commands import (
+    DEVICE,
+    ClonePages,
+    Command,
+    Copied,
+    Copy,
+    Delete,
+    Fault,
+    Poison,
+    RestoreState,
+    Revoke,
+    SaveState,
+)
+from warmturn.store.pool import DevicePool
+from warmturn.store.tier import Tier
+from warmturn.store.workers import Workers
+
+log = logging.getLogger(__name__)
+
+_READERS = 4
+_WARN_EVERY = 60.0  # seconds
+
+
+@dataclass(eq=False)
+class _Job:
+    copy: Copy
+    # Held while the job touches device pages, and never during I/O.
+    lock: Lock = field(default_factory=Lock)
+    revoked: bool = False
+
+
+class Store:
+    def __init__(
+        self, pool: DevicePool, tiers: Sequence[Tier], report: Callable[[Copied], None]
+    ) -> None:
+        """`report` is called from a background thread, once for each copy."""
+        self.pool, self._report = pool, report
+        self.tiers = dict(enumerate(tiers, 1))
+        self._readers = {tier: Workers("warmturn-read", _READERS) for tier in self.tiers}
+        self._writers = {tier: Workers("warmturn-write", 1) for tier in self.tiers}
+        self._jobs: dict[Copy, _Job] = {}
+        self._warned = -_WARN_EVERY
+
+    def execute(self, commands: Iterable[Command]) -> None:
+        for command in commands:
+            match command:
+                case Copy(source=source, target=target):
+                    job = self._jobs[command] = _Job(command)
+                    workers = self._readers[source] if target == DEVICE else self._writers[target]
+                    workers.submit(partial(self._run, job))
+                case Revoke(copy):
+                    if started := self._jobs.get(copy):
+                        with started.lock:
+                            started.revoked = True
+                case Delete(tier, key):
+                    self._writers[tier].submit(partial(self.tiers[tier].delete, key))
+                case ClonePages(source, target):
+                    self.pool.clone(source, target)
+                case SaveState(slot, pages):
+                    self.pool.save_state(slot, pages)
+                case RestoreState(slot, pages):
+                    self.pool.restore_state(slot, pages)
+                case Poison(pages):
+                    self.pool.poison(pages)
+
+    def close(self) -> None:
+        self.execute([Revoke(copy) for copy in list(self._jobs)])
+        for workers in (*self._readers.values(), *self._writers.values()):
+            workers.close(timeout=1.0)
+
+    def _run(self, job: _Job) -> None:
+        started = time.perf_counter()
+        fault = self._move(job)
+        del self._jobs[job.copy]
+        self._report(Copied(job.copy, time.perf_counter() - started, fault))
+
+    def _move(self, job: _Job) -> Fault | None:
+        copy, record = job.copy, job.copy.record
+        if job.revoked:
+            return Fault.SLOW
+        fault = Fault.UNWRITTEN
+        try:
+            if copy.source == DEVICE:
+                data = torch.empty(record.nbytes, dtype=torch.uint8)
+            else:
+                fault = Fault.DAMAGED
+                data = self.tiers[copy.source].read(record)
+                fault = Fault.UNWRITTEN
+            if copy.pages is not None and not self._exchange(job, data):
+                return Fault.SLOW
+            if copy.target != DEVICE:
+                self.tiers[copy.target].write(record, data)
+        except Exception as error:  # whatever a tier does, it costs no more than a miss
+            if time.monotonic() - self._warned > _WARN_EVERY:
+                self._warned = time.monotonic()
+                log.warning("a cache object is %s and will be recomputed: %r", fault, error)
+            return fault
+        return None
+
+    def _exchange(self, job: _Job, data: Tensor) -> bool:
+        """Copy between the device's pages and `data`, unless the job has been revoked."""
+        inward = job.copy.target == DEVICE
+        for paged, flat in self.pool.pieces(job.copy, data):
+            with job.lock:
+                if job.revoked:
+                    return False
+                _copy(paged, flat) if inward else _copy(flat, paged)
+        return True
+
+
+def _copy(target: Tensor, source: Tensor) -> None:
+    if target.is_cpu and source.is_cpu:
+        # torch would start a second team of threads, which slows the step that runs beside it.
+        np.copyto(target.numpy(), source.numpy())
+    else:
+        target.copy_(source)

@@ -1,0 +1,101 @@
+"""The device's memory: one pool of pages for all classes, and the running requests' slots."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warmturn.commands import Copy
+from warmturn.layout import Layout
+from warmturn.plan import PageTable
+from warmturn.spec import Part, StateClass
+
+_NAN = 0xFF  # repeated, this byte is NaN in every float type
+
+
+class DevicePool:
+    def __init__(self, layout: Layout, pages: int, slots: int, device: torch.device) -> None:
+        self.layout, self.device = layout, device
+        shape = (layout.planes, pages * layout.page_tokens, layout.row_bytes)
+        self._rows = torch.empty(shape, dtype=torch.uint8, device=device)
+        self._pages = self._rows.view(layout.planes, pages, -1)
+        self._slots = torch.empty((slots, layout.slot_bytes), dtype=torch.uint8, device=device)
+        # What operators see, by layer and name: typed views, and each KV part's table column.
+        self.tensors: dict[tuple[int, str], Tensor] = {}
+        self.columns: dict[tuple[int, str], int] = {}
+        for kind in (StateClass.FULL, StateClass.WINDOW):
+            for index, part in enumerate(layout.spec.of(kind)):
+                column, plane = divmod(index, layout.planes)
+                self.tensors[part.layer, part.name] = _view(self._rows[plane], 0, part)
+                self.columns[part.layer, part.name] = column
+        for part, offset in layout.state_offsets.items():
+            self.tensors[part.layer, part.name] = _view(self._slots, offset, part)
+
+    def clone(self, source: PageTable, target: PageTable) -> None:
+        for old, new in zip(source.ravel().tolist(), target.ravel().tolist(), strict=True):
+            self._pages[:, new] = self._pages[:, old]
+
+    def save_state(self, slot: int, pages: PageTable) -> None:
+        for paged, flat in self._state_pieces(pages, self._slots[slot]):
+            paged.copy_(flat)
+
+    def restore_state(self, slot: int, pages: PageTable | None) -> None:
+        if pages is None:
+            self._slots[slot].zero_()
+            return
+        for paged, flat in self._state_pieces(pages, self._slots[slot]):
+            flat.copy_(paged)
+
+    def poison(self, pages: PageTable | None = None) -> None:
+        """Fill some pages, or all memory, with NaN."""
+        if pages is None:
+            self._rows.fill_(_NAN)
+            self._slots.fill_(_NAN)
+        else:
+            self._pages.index_fill_(1, torch.from_numpy(pages.ravel()).to(self.device), _NAN)
+
+    def pieces(self, copy: Copy, data: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Pair the device's side of a copy with the same bytes in its object.
+
+        A KV object is [part, token, row], and a recurrent one is a slot's bytes.
+        """
+        record, pages, layout = copy.record, copy.pages, self.layout
+        assert pages is not None
+        if record.kind is StateClass.RECURRENT:
+            yield from self._state_pieces(pages, data)
+            return
+        if not record.nbytes:
+            return
+        size = layout.page_tokens
+        parts = data.view(-1, record.end - record.start, layout.row_bytes)
+        origin = copy.first - copy.first % size
+        for column, planes in enumerate(parts.split(layout.planes)):
+            for row, page, count in _runs(pages[:, column]):
+                begins = origin + row * size
+                first, last = max(copy.first, begins), min(copy.last, begins + count * size)
+                at = page * size + first - begins
+                yield (
+                    self._rows[: len(planes), at : at + last - first],
+                    planes[:, first - record.start : last - record.start],
+                )
+
+    def _state_pieces(self, pages: PageTable, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """A snapshot fills its pages' first plane, then their second, and so on."""
+        cell, runs = self._pages.shape[2], _runs(pages.ravel())
+        for plane, data in enumerate(flat[: self.layout.state_bytes].split(pages.size * cell)):
+            for row, page, count in runs:
+                piece = data[row * cell : (row + count) * cell]
+                yield self._pages[plane, page : page + count].view(-1)[: len(piece)], piece
+
+
+def _view(rows: Tensor, offset: int, part: Part) -> Tensor:
+    typed = rows[:, offset : offset + part.nbytes].view(getattr(torch, part.dtype))
+    return typed.unflatten(1, part.shape)
+
+
+def _runs(ids: PageTable) -> list[tuple[int, int, int]]:
+    """Runs of consecutive pages: each one's index in `ids`, first page and length."""
+    starts = [0, *(np.flatnonzero(np.diff(ids) != 1) + 1).tolist()]
+    ends = [*starts[1:], len(ids)]
+    return [(a, int(ids[a]), b - a) for a, b in zip(starts, ends, strict=True) if b > a]

@@ -1,0 +1,28 @@
+"""Background threads for I/O. They are daemons, so a hung drive cannot keep the process alive."""
+
+from collections.abc import Callable
+from queue import SimpleQueue
+from threading import Thread
+
+
+class Workers:
+    def __init__(self, name: str, count: int) -> None:
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._threads = [Thread(target=self._work, name=name, daemon=True) for _ in range(count)]
+        for thread in self._threads:
+            thread.start()
+
+    def submit(self, job: Callable[[], None]) -> None:
+        """Queue a job that does not raise."""
+        self._jobs.put(job)
+
+    def close(self, timeout: float) -> None:
+        """Stop after the queued jobs, waiting up to `timeout` seconds for each thread."""
+        for _ in self._threads:
+            self._jobs.put(None)
+        for thread in self._threads:
+            thread.join(timeout)
+
+    def _work(self) -> None:
+        while (job := self._jobs.get()) is not None:
+            job()
