@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from pydantic import Field
+
 from warmturn.api.generation import Deliver, Generation
 from warmturn.api.options import Options, validate
 from warmturn.api.results import Chunk, Logprob
