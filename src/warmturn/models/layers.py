@@ -10,6 +10,7 @@ from warmturn.errors import ModelError
 from warmturn.models.families import Family
 from warmturn.ops.backend import Backend
 from warmturn.ops.batch import Batch
+from warmturn.ops.host import release_freed_memory
 from warmturn.ops.linear import Projection
 
 # Arguments that reach attention from the trunk, and have no bearing on its result.
@@ -74,7 +75,7 @@ class Experts(nn.Module):
             self.down[expert](self.activate(self.up[expert](rows)))
             for expert, rows in zip(used.tolist(), inputs, strict=True)
         ]
-        by_token = torch.cat(outputs)[order.argsort()].unflatten(0, chosen.shape)
+        by_token: Tensor = torch.cat(outputs)[order.argsort()].unflatten(0, chosen.shape)
         return (by_token * shares[..., None]).sum(1).to(x.dtype)
 
 
@@ -103,6 +104,8 @@ def replace_stateless(stock: Any, backend: Backend) -> None:
             stock.set_submodule(name, Linear(project))
         else:
             stock.set_submodule(name, Experts(module, backend))
+        del module
+        release_freed_memory()
 
 
 def replace_attention(stock: Any) -> None:

@@ -1,10 +1,13 @@
 """Loads a checkpoint through transformers, and moves it onto warmturn's operators."""
 
+import copy
+import re
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
+from safetensors import safe_open
 
 from warmturn.errors import ConfigError, ModelError
 from warmturn.models import layers
@@ -14,9 +17,10 @@ from warmturn.models.fingerprint import fingerprint, stamp
 from warmturn.models.model import Model
 from warmturn.models.shape import spec_of
 from warmturn.ops.backend import Arithmetic, choose_backend
+from warmturn.ops.host import release_workers
 
 _GATES = ["A_log", "dt_bias", "mixer.D", "mamba.D"]
-_NOT_TEXT = [r"(^|\.)(visual|vision_tower|multi_modal_projector|mtp)\."]
+_NOT_TEXT = re.compile(r"(^|\.)(visual|vision_tower|multi_modal_projector|mtp)\.")
 
 
 def load_model(
@@ -40,7 +44,7 @@ def load_model(
     try:
         stamps = [stamp(file) for file in files]
         identity = fingerprint(config, files, dtype_name, backend.name, digests)
-        stock = _load_stock(folder, config, torch_dtype).requires_grad_(False).to(place)
+        stock = _load_stock(files, config, torch_dtype).requires_grad_(False).to(place)
         if stamps != [stamp(file) for file in files]:
             raise ModelError(f"the weights in {folder} changed while they were loading")
     except OSError as error:
@@ -50,6 +54,7 @@ def load_model(
     layers.replace_mixers(stock, config.family, backend)
     layers.replace_stateless(stock, backend)
     layers.replace_attention(stock)
+    release_workers()
     return Model(
         spec=spec_of(stock, config, dtype_name),
         device=place,
@@ -77,33 +82,45 @@ def _device(name: str) -> torch.device:
     return torch.device(device.type, device.index or 0)
 
 
-def _load_stock(folder: Path, config: Config, dtype: torch.dtype) -> Any:
+def _open_weights(files: list[Path], stack: ExitStack) -> dict[str, Any]:
+    """Lazy readers of the text model's tensors.
+
+    They copy. Mapped weights would count twice once repacked, and change if their file did.
+    """
+    weights: dict[str, Any] = {}
+    for file in files:
+        shard = stack.enter_context(safe_open(file, framework="pt", backend="pread"))
+        names = [name for name in shard.offset_keys() if not _NOT_TEXT.search(name)]
+        weights |= {name: shard.get_slice(name) for name in names}
+    return weights
+
+
+def _load_stock(files: list[Path], config: Config, dtype: torch.dtype) -> Any:
+    folder = files[0].parent
     base = config.stock_class
     # transformers reads these from the class, and finds a layout's conversions by the class's name.
     settings = {
         "__module__": base.__module__,
         "_keep_in_fp32_modules_strict": [*(base._keep_in_fp32_modules_strict or ()), *_GATES],
         "_keep_in_fp32_modules": None,
-        "_keys_to_ignore_on_load_unexpected": _NOT_TEXT,
     }
     loader: Any = type(base.__name__, (base,), settings)
-    options: dict[str, Any] = {}
+    text = copy.deepcopy(config.text)
     if config.quantization:
-        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+        text.quantization_config = {"quant_method": config.quantization, "dequantize": True}
     try:
-        stock, report = loader.from_pretrained(
-            folder,
-            config=config.text,
-            dtype=dtype,
-            key_mapping=dict(config.family.renames) or None,
-            attn_implementation="eager",
-            experts_implementation="eager",
-            use_safetensors=True,
-            local_files_only=True,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-            **options,
-        )
+        with ExitStack() as stack:
+            stock, report = loader.from_pretrained(
+                None,
+                state_dict=_open_weights(files, stack),
+                config=text,
+                dtype=dtype,
+                key_mapping=dict(config.family.renames) or None,
+                attn_implementation="eager",
+                experts_implementation="eager",
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
     except Exception as error:  # from transformers, safetensors or torch
         raise ModelError(f"cannot load the weights in {folder}: {error}") from error
     # transformers fills these with random numbers.

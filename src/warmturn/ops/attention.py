@@ -34,11 +34,12 @@ def plain(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) ->
 def in_float32_tiles(kernel: Kernel) -> Kernel:
     def run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Partial:
         q = q.float()
+        if mask is not None:  # a masked piece is small, and part of it could hide every key
+            return kernel(q, k.float(), v.float(), mask.float(), scale)
 
         def tile(first: int) -> Partial:
             keys = slice(first, first + paging.KEY_TILE)
-            part = None if mask is None else mask[:, keys].float()
-            return kernel(q, k[:, :, keys].float(), v[:, :, keys].float(), part, scale)
+            return kernel(q, k[:, :, keys].float(), v[:, :, keys].float(), None, scale)
 
         return reduce(_merge, map(tile, range(0, k.shape[2], paging.KEY_TILE)))
 

@@ -13,6 +13,9 @@ from warmturn.ops.recurrent import Gates
 # "native" multiplies in the weights' own type, and "widened" in float32.
 Arithmetic = Literal["native", "widened"]
 
+# A call into oneDNN costs more than a smaller matrix does.
+_WORTH_PACKING = 1 << 16
+
 
 class Backend:
     """Plain torch, for any device. A subclass overrides what it can do faster.
@@ -74,7 +77,7 @@ class CpuBackend(Backend):
         self._widen = dtype != torch.float32 and (
             arithmetic == "widened" if arithmetic else not capable
         )
-        self._pack = capable and dtype != torch.float32
+        self._pack = capable
         self.name = "cpu-widened" if self._widen else "cpu-native"
         flash = attention.flash_cpu
         self._kernel = attention.in_float32_tiles(flash) if self._widen else flash
@@ -82,18 +85,20 @@ class CpuBackend(Backend):
     def projection(self, weight: Tensor, bias: Tensor | None, *, tied: bool = False) -> Projection:
         if self._widen:
             return linear.widened(weight, bias)
-        if self._pack and not tied:
-            return linear.packed(weight, bias)
-        return linear.direct(weight, bias)
+        if self._pack and not tied and weight.numel() >= _WORTH_PACKING:
+            return linear.in_few_shapes(linear.packed(weight, bias))
+        project = linear.direct(weight, bias)
+        # torch gives 16-bit products to oneDNN by itself.
+        return project if weight.dtype == torch.float32 else linear.in_few_shapes(project)
 
 
 def _has_arithmetic(dtype: torch.dtype) -> bool:
-    """Whether this CPU multiplies in `dtype`, and oneDNN is there and allowed to use that."""
-    if dtype == torch.float32:
-        return True
+    """Whether oneDNN is there, and can use instructions that multiply in `dtype`."""
     if not torch.backends.mkldnn.is_available():
         return False
     has = torch.cpu.get_capabilities().get
+    if dtype == torch.float32:
+        return bool(has("avx2"))
     if dtype == torch.bfloat16:
         found = has("avx512_bf16") or has("amx_bf16") or has("bf16")
         return bool(found and torch.ops.mkldnn._is_mkldnn_bf16_supported())

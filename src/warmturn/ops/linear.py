@@ -1,5 +1,6 @@
 """Ways to multiply by a weight matrix. Each keeps one copy of it, at the width that it came in."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 
 import torch
@@ -11,6 +12,7 @@ Projection = Callable[[Tensor], Tensor]
 # Up to this many rows, reading the weights is the cost, and widening them would only add to it.
 _FEW_ROWS = 4
 _TILE_ELEMENTS = 1 << 20
+_ROW_COUNTS = (0, 1, 2, 4, 8, *range(16, 256, 16), *range(256, 513, 32))
 
 
 def direct(weight: Tensor, bias: Tensor | None) -> Projection:
@@ -18,10 +20,29 @@ def direct(weight: Tensor, bias: Tensor | None) -> Projection:
 
 
 def packed(weight: Tensor, bias: Tensor | None) -> Projection:
-    """For CPUs with 16-bit arithmetic: oneDNN's blocked layout is made once, not on each call."""
+    """For CPUs that multiply in the weights' type. oneDNN's blocked layout is made only once."""
     blocked = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 256)
     linear = torch.ops.mkldnn._linear_pointwise.default
     return lambda x: linear(x.contiguous(), blocked, bias, "none", [], "")
+
+
+def in_few_shapes(project: Projection) -> Projection:
+    """oneDNN builds and keeps a kernel for each shape that it meets, which costs time, and
+    megabytes for each new length of prompt. Pad or split the rows so that it meets few."""
+
+    def run(x: Tensor) -> Tensor:
+        count = x.numel() // x.shape[-1]
+        if count in _ROW_COUNTS:
+            return project(x)
+        rows = x.flatten(0, -2)
+        if count > _ROW_COUNTS[-1]:
+            out = torch.cat([run(part) for part in rows.split(_ROW_COUNTS[-1])])
+        else:
+            padding = _ROW_COUNTS[bisect_left(_ROW_COUNTS, count)] - count
+            out = project(F.pad(rows, (0, 0, 0, padding)))[:count]
+        return out.view(*x.shape[:-1], -1)
+
+    return run
 
 
 def widened(weight: Tensor, bias: Tensor | None) -> Projection:

@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from warmturn.ops.batch import Batch
 from warmturn.plan import Capture
 
-CHUNK = 64
+CHUNK = 32
 # A decay below exp(-30) becomes zero, so that no product is denormal, which CPUs do slowly.
 _LEAST_LOG_DECAY = -30.0
 # On a CPU, a state this big costs more to gather and scatter than to step where it lies.
@@ -111,7 +110,7 @@ def _step(state: Tensor, q: Tensor, k: Tensor, v: Tensor, gates: Gates) -> Tenso
 
 
 def _decay(log_decay: Tensor) -> Tensor:
-    return F.threshold_(log_decay, _LEAST_LOG_DECAY, -torch.inf).exp_()
+    return torch.threshold_(log_decay, _LEAST_LOG_DECAY, -torch.inf).exp_()
 
 
 def _chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, gates: Gates) -> Tensor:
