@@ -96,7 +96,7 @@ class Cache:
         needed += layout.window_pages(min(chunk, lease.length - hit.start)) + len(self.admitted)
         if not self._find_room(lease, needed, (len(captures) + 1) * layout.state_pages, now):
             self._restorer.give_back(lease)
-            if self.admitted or self.pool.leaving or not hit.position:
+            if self.admitted or lease.blocked_since is not None or not hit.position:
                 return False
             # Not even an empty pool has room for both the hit and the request.
             lease.lost = (hit.start, Cause.EVICTED)
@@ -222,7 +222,8 @@ class Cache:
         if lease is None or lease.hit is None:
             return
         if done.fault:
-            self._give_up(lease, Cause.DAMAGED, now)
+            cause = Cause.SLOW_TIER if done.fault is Fault.SLOW else Cause.DAMAGED
+            self._give_up(lease, cause, now)
             return
         del self._restorer.loading[copy]
         lease.loads.remove(copy)
@@ -259,6 +260,7 @@ class Cache:
         if pool.free < wanted:
             unlocked = pool.count - self._locked((*self.admitted, lease))
             if needed > unlocked:
+                lease.blocked_since = None
                 return False
             wanted = min(wanted, unlocked)
             self._evictor.make_room(wanted, now)

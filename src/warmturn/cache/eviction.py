@@ -19,23 +19,24 @@ class Ranking:
     def __init__(self, tier: int, changed: dict[Node, None], policy: Policy) -> None:
         self._tier, self._changed, self._policy = tier, changed, policy
         self._serials = count()
-        self._current: dict[Node, int] = {}  # heap entries with another serial are outdated
+        self._limit = 256
+        # An entry is outdated once its node has another serial.
         self._order: list[tuple[float, int, int, Point]] = []
         self._expiry: list[tuple[float, int, Node]] = []
 
     def lowest(self, now: float) -> Point | None:
         while self._expiry and self._expiry[0][0] <= now:
             _, serial, node = heappop(self._expiry)
-            if self._current.get(node) == serial:
+            if node.ranks.get(self._tier) == serial:
                 self._changed[node] = None
         for node in self._changed:
             self._rank(node, now)
         self._changed.clear()
-        if len(self._order) + len(self._expiry) > 8 * len(self._current) + 256:
+        if len(self._order) + len(self._expiry) > self._limit:
             self._compact()
         while self._order:
             _, _, serial, point = self._order[0]
-            if self._current.get(point.node) == serial:
+            if point.node.ranks.get(self._tier) == serial:
                 return point
             heappop(self._order)
         return None
@@ -43,18 +44,19 @@ class Ranking:
     def _rank(self, node: Node, now: float) -> None:
         choice = self._policy.choose(node, self._tier, now) if node.points else None
         if choice is None:
-            self._current.pop(node, None)
+            node.ranks.pop(self._tier, None)
             return
-        self._current[node] = serial = next(self._serials)
+        node.ranks[self._tier] = serial = next(self._serials)
         heappush(self._order, (choice.score, -choice.point.position, serial, choice.point))
         if choice.expires < inf:
             heappush(self._expiry, (choice.expires, serial, node))
 
     def _compact(self) -> None:
-        self._order = [e for e in self._order if self._current.get(e[3].node) == e[2]]
-        self._expiry = [e for e in self._expiry if self._current.get(e[2]) == e[1]]
+        self._order = [e for e in self._order if e[3].node.ranks.get(self._tier) == e[2]]
+        self._expiry = [e for e in self._expiry if e[2].ranks.get(self._tier) == e[1]]
         heapify(self._order)
         heapify(self._expiry)
+        self._limit = 256 + 4 * (len(self._order) + len(self._expiry))
 
 
 class Evictor:

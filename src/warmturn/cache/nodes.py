@@ -85,6 +85,7 @@ class Node:
     # Stored full KV, in order. A split may leave the first one beginning in an ancestor.
     extents: list[Blob] = field(default_factory=list)
     visit: Visit | None = None  # the latest to pass through
+    ranks: dict[int, int] = field(default_factory=dict)  # by tier: its entry in eviction's order
     leases: int = 0  # requests that end here
     chain: tuple[int, _Hash] | None = None  # the running hash at some position
 

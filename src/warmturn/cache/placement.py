@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Collection, Iterable
+from itertools import pairwise
 
 # A point goes once its loss costs a rewind no more than this share of the rewind's length.
 _THINNING = 0.25
@@ -10,7 +11,7 @@ _THINNING = 0.25
 def thin(positions: list[int], tip: int, protected: Collection[int]) -> list[int]:
     """Choose among ascending `positions`: O(log n) stay, and a rewind of d tokens costs O(d)."""
     kept, last = [], 0
-    for position, following in zip(positions, positions[1:], strict=False):
+    for position, following in pairwise(positions):
         if position - last > _THINNING * (tip - following) or position in protected:
             kept.append(position)
             last = position

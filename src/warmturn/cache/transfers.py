@@ -113,6 +113,9 @@ class Transfers:
                 self.used[target] += blob.record.size * (target != DEVICE)
                 self._commands.append(copy)
                 self._started[copy] = self._queued.pop(copy)
+        if self._queued and not (self._started or dropped):
+            # Each of them waits for room that another's source takes up.
+            dropped.append(Copied(next(iter(self._queued)), 0.0, Fault.SLOW))
         return dropped
 
     def finish(self, done: Copied) -> Blob:

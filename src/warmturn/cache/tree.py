@@ -120,6 +120,7 @@ class Tree:
             self._ghost_room += cost
             if not self._is_ghost(node):
                 continue
+            node.ranks.clear()
             for changed in self.changed:
                 changed.pop(node, None)
             if node.parent is None:

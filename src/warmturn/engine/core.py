@@ -61,6 +61,8 @@ class Engine:
         """Queue all of the requests, or raise and queue none."""
         for request in requests:
             self._check(request)
+        if len(requests) > self._max_queue:
+            raise RequestError(f"{len(requests)} replies exceed the queue's {self._max_queue}", "n")
         scheduler = self.stepper.scheduler
         with self._lock:
             if self._closing:

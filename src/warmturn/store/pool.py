@@ -91,7 +91,7 @@ class DevicePool:
 
 def _view(rows: Tensor, offset: int, part: Part) -> Tensor:
     typed = rows[:, offset : offset + part.nbytes].view(getattr(torch, part.dtype))
-    return typed.unflatten(1, part.shape)
+    return typed.view(len(rows), *part.shape)
 
 
 def _runs(ids: PageTable) -> list[tuple[int, int, int]]:

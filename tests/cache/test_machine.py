@@ -1,0 +1,74 @@
+"""Random interleavings of requests, cancels, late and failing copies, lost objects and crashes."""
+
+import random
+
+import integrity
+import pytest
+from shadow import SHAPES, Shadow
+
+
+class Machine:
+    def __init__(self, shape, seed):
+        self.rng = rng = random.Random(f"{shape} {seed}")
+        lower = rng.choice([(), (40,), (400,), (50, 150), (200, 2000)])
+        self.shadow = Shadow(
+            shape,
+            rng.choice([45, 70, 200]),
+            lower,
+            chunk=rng.choice([3, 16, 40]),
+            ghost_tokens=rng.choice([0, 1000, 10**6]),
+            save_delay=rng.choice([0, 1]),
+        )
+        self.histories = []
+
+    def send(self):
+        rng, shadow = self.rng, self.shadow
+        old = rng.choice(self.histories[-5:]).tokens.tolist() if self.histories else []
+        tokens = old[: rng.choice([0, len(old), len(old), rng.randint(0, len(old))])]
+        tokens += [rng.randrange(3) for _ in range(rng.choice([0, 1, 5, 30]))]
+        tokens = tokens[: min(120, shadow.context - 1)] or [0]
+        marks = sorted(rng.randint(0, len(tokens)) for _ in range(rng.randrange(4)))
+        if len(shadow.requests) < 6:
+            salt = rng.choice(["", "", "", "other"])
+            self.histories.append(shadow.send(tokens, rng.choice([1, 3, 25]), marks, salt))
+
+    def step(self):
+        self.shadow.step()
+
+    def cancel(self):
+        if self.shadow.requests:
+            self.shadow.end(self.rng.choice(list(self.shadow.requests)), "cancelled")
+
+    def copy(self):
+        for _ in range(self.rng.choice([1, 4, 30])):
+            if self.shadow.copies:
+                index = self.rng.randrange(len(self.shadow.copies))
+                self.shadow.finish_copy(index, fail=self.rng.random() < 0.02)
+
+    def lose(self):
+        if objects := self.rng.choice(self.shadow.objects):
+            del objects[self.rng.choice(list(objects))]
+
+    def pause(self):
+        self.shadow.now += self.rng.choice([1.5, 20])
+
+    def crash(self):
+        self.shadow.start()
+
+    def run(self, moves):
+        weights = {self.send: 15, self.step: 55, self.cancel: 2, self.copy: 20, self.lose: 1}
+        weights |= {self.pause: 4, self.crash: 0.5}
+        for move in self.rng.choices(list(weights), list(weights.values()), k=moves):
+            move()
+            integrity.check(self.shadow.cache)
+        self.shadow.settle()
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_no_state_is_wrong_no_page_is_reused_and_no_lease_leaks(shape):
+    tiers = set()
+    for seed in range(12):
+        machine = Machine(shape, seed)
+        machine.run(400)
+        tiers |= set(machine.shadow.cache.ledger.restored)
+    assert {"device", "disk"} <= tiers

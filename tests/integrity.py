@@ -1,0 +1,65 @@
+"""Recounts a cache's books from its tree and leases."""
+
+import numpy as np
+
+from warmturn.cache.tree import subtree
+
+
+def check(cache):
+    pool, transfers, layout = cache.pool, cache.transfers, cache.layout
+    tables, wanted = [], [set() for _ in cache.config.tier_names]
+    for lease in cache.admitted:
+        tables += [lease.full, lease.window, lease.snapshot]
+    for node in cache.tree:
+        tables.append(node.pages)
+        blocks = layout.blocks(node.reach[0]) - node.start // layout.page_tokens
+        assert len(node.pages) == (blocks if node.reach[0] > node.start else 0)
+        positions = [point.position for point in node.points]
+        assert positions == sorted(set(positions))
+        for point in node.points:
+            assert point.node is node and node.start < point.position <= node.end
+            assert point.held and not point.whole & ~point.held
+            assert point.pins == sum(lease.pin is point for lease in cache.admitted)
+            tables += [point.state, point.window]
+        for tier in range(len(wanted)):
+            wanted[tier] |= _check_tier(node, tier)
+
+    holders = np.zeros(pool.count, int)
+    for table in tables:
+        if table is not None:
+            np.add.at(holders, pool.resolve(table).ravel(), 1)
+    assert (holders == pool.holders).all()
+    assert pool.free == ((holders == 0) & (pool.copies == 0)).sum()
+    assert pool.leaving == ((holders == 0) & (pool.copies > 0)).sum()
+    for tier in range(1, len(wanted)):
+        assert wanted[tier] == {b for b in transfers.blobs.values() if b.wanted >> tier & 1}
+        assert transfers.wanted[tier] == sum(blob.record.size for blob in wanted[tier])
+        assert 0 <= transfers.used[tier] <= transfers.capacity[tier]
+
+
+def check_idle(cache):
+    """No request and no copy is left, and neither is anything that one held."""
+    check(cache)
+    assert not cache.admitted and not cache.transfers.busy
+    assert not cache.pool.copies.any()
+    assert not any(node.leases for node in cache.tree)
+    assert cache.transfers.used == cache.transfers.wanted
+    assert all(blob.present == blob.wanted != 0 for blob in cache.transfers.blobs.values())
+
+
+def _check_tier(node, tier):
+    """A tier has KV exactly as far as its points need it. Return the blobs that this takes."""
+    points = [point for point in node.points if point.held >> tier & 1]
+    below = [
+        child
+        for child in node.children.values()
+        if any(point.held >> tier & 1 for n in subtree(child) for point in n.points)
+    ]
+    assert node.branches[tier] == len(below)
+    reach = node.end if below else points[-1].position if points else node.start
+    assert node.reach[tier] == reach
+    if not tier or reach == node.start:
+        return set()
+    extents = [blob for blob in node.extents if blob.record.start < reach]
+    assert extents[0].record.start <= node.start and extents[-1].record.end >= reach
+    return {*extents, *(blob for p in points if p.whole >> tier & 1 for blob in p.blobs)}
