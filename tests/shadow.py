@@ -49,7 +49,9 @@ class Shadow:
             for name, size in zip(names, lower, strict=True)
         )
         small = {"interval": 8, "slack": 4, "near": 2, "object_bytes": 3 * layout.page_bytes}
-        self.config = CacheConfig(layout, "model", capacity.pages, tiers, poison=True, **small | tuning)
+        self.config = CacheConfig(
+            layout, "model", capacity.pages, tiers, poison=True, **small | tuning
+        )
         self.plan, self.policy = SchedulerConfig(capacity, chunk), policy
         self.context, self.now = capacity.context, 0.0
         self.objects = [{} for _ in self.config.tier_names]
