@@ -22,12 +22,20 @@ class Mark(NamedTuple):
     anchor: bool = False
 
 
+class Hints(NamedTuple):
+    """What a client says of a request. It steers eviction, and never decides a hit."""
+
+    session: str = ""
+    subagent: bool = False
+
+
 @dataclass(frozen=True)
 class Prompt:
     tokens: Tokens
     marks: tuple[Mark, ...] = ()
     # Prompts with different salts share nothing.
     salt: str = ""
+    hints: Hints = field(default_factory=Hints)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from warmturn.errors import ConfigError
 
+POLICIES = ("default", "lru")
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
@@ -34,6 +35,7 @@ class Settings:
     device: str = "auto"
     dtype: str = "auto"
     device_cache: int | None = None
+    host_cache: int = 0
     disk_cache: int | None = None
     cache_dir: Path | None = None
     # The most tokens in a prompt and its reply.
@@ -44,10 +46,15 @@ class Settings:
     decode_interval: int = 4
     max_running: int = 32
     max_queue: int = 1024
+    # Seconds that a request may wait for its first step.
+    queue_timeout: float = 600.0
+    policy: str = "default"
+    record_trace: Path | None = None
 
     def __post_init__(self) -> None:
         least = {
             "device_cache": 1,
+            "host_cache": 0,
             "disk_cache": 0,
             "max_context": 2,
             "step_tokens": 1,
@@ -59,3 +66,7 @@ class Settings:
             value = getattr(self, name)
             if value is not None and value < bound:
                 raise ConfigError(f"{name} must be at least {bound}, not {value}")
+        if not self.queue_timeout > 0:
+            raise ConfigError(f"queue_timeout must be above 0, not {self.queue_timeout}")
+        if self.policy not in POLICIES:
+            raise ConfigError(f"policy must be {' or '.join(POLICIES)}, not {self.policy!r}")

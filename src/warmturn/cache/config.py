@@ -1,6 +1,8 @@
 """The cache's sizes and constants. Distances are in tokens and times in seconds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import inf
+from typing import Self
 
 from warmturn.layout import Layout
 
@@ -23,6 +25,10 @@ class CacheConfig:
     fingerprint: str
     pages: int
     lower: tuple[TierConfig, ...] = ()
+    # The depth at which attention has doubled the cost of a token.
+    depth_scale: float = inf
+    # How many real tokens one token stands for. Only a simulation has more than one.
+    unit_tokens: int = 1
     # The distance from the tip of the first snapshot inside a long message. It doubles from there.
     interval: int = 512
     # A prompt that parts from an earlier one within this distance of its end continues it.
@@ -46,3 +52,19 @@ class CacheConfig:
     @property
     def tier_names(self) -> tuple[str, ...]:
         return ("device", *(tier.name for tier in self.lower))
+
+    def work(self, start: int, end: int) -> float:
+        """The cost of computing positions `start` to `end`, in tokens at depth 0."""
+        return (end - start) * (1 + (start + end) / 2 / self.depth_scale)
+
+    def scaled(self, unit_tokens: int) -> Self:
+        """The same cache, if each token stands for a block of `unit_tokens`."""
+        return replace(
+            self,
+            unit_tokens=unit_tokens,
+            depth_scale=self.depth_scale / unit_tokens,
+            interval=max(1, self.interval // unit_tokens),
+            slack=max(2, self.slack // unit_tokens),
+            near=max(1, self.near // unit_tokens),
+            ghost_tokens=self.ghost_tokens // min(unit_tokens, 4),
+        )

@@ -2,6 +2,7 @@
 
 from bisect import insort
 from collections.abc import Iterable
+from math import inf
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from warmturn.cache.nodes import Visit
 from warmturn.cache.pages import PagePool, no_pages
 from warmturn.cache.placement import place
 from warmturn.cache.policy import Policy
+from warmturn.cache.prefetch import Prefetcher
 from warmturn.cache.recovery import Recovery
 from warmturn.cache.restore import Restorer
 from warmturn.cache.saver import Saver
@@ -25,7 +27,9 @@ from warmturn.cache.tree import Tree
 from warmturn.commands import DEVICE, Command, Copied, Delete, Fault, Record, SaveState
 from warmturn.plan import Capture
 from warmturn.request import Cause, Prompt
+from warmturn.spec import Tokens
 
+_NO_SLOT = -1  # a prefetch is a lease that never runs
 _REST = 10.0  # seconds for which a tier is not read after a load from it timed out
 _RESERVE = 16  # over a lower tier, one page in this many is kept free by storing ahead of need
 
@@ -41,12 +45,15 @@ class Cache:
         self.pool = PagePool(config.pages, self._commands if config.poison else None)
         self.tree = Tree(config, self.pool)
         self.transfers = Transfers(config, self.pool, self.ledger, self.costs, self._commands)
-        self.holdings = Holdings(config, self.pool, self.tree, self.transfers)
+        self.holdings = Holdings(config, self.pool, self.tree, self.transfers, self.costs)
         parts = (self.tree, self.transfers, self.holdings)
-        self._evictor = Evictor(self.pool, *parts, self.policy)
+        self._prefetcher = Prefetcher(self.policy)
+        self._evictor = Evictor(self.pool, *parts, self.policy, self._prefetcher)
         self._restorer = Restorer(config, self.pool, *parts, self._commands)
         self._savers = [
-            Saver(tier, config, *parts) for tier, low in enumerate(config.lower, 1) if low.durable
+            Saver(tier, config, *parts, self.policy)
+            for tier, low in enumerate(config.lower, 1)
+            if low.durable
         ]
         self._resting = [0.0] * len(config.tier_names)  # until when
         self.admitted: dict[Lease, None] = {}
@@ -61,7 +68,7 @@ class Cache:
         previous = node.visit
         node = self.tree.extend(node, matched, tokens[matched:])
         anchors = frozenset(mark.position for mark in prompt.marks if mark.anchor)
-        visit = Visit(node, length, now, anchors)
+        visit = Visit(node, length, now, anchors, prompt.hints)
         marks = tuple(mark.position for mark in prompt.marks)
         replaces = fork = 0
         if previous is not None:
@@ -71,11 +78,13 @@ class Cache:
                 fork = self._snap(matched, marks)
             if 2 * matched >= previous.length:
                 replaces = previous.length
-        self.policy.arrive(visit, previous, matched)
+        for earlier in self.policy.arrive(visit, previous, matched):
+            self.tree.touch(earlier.node.path())
         node.leases += 1
-        self._pass_through(visit)
-        tables = no_pages(self.layout.full_columns), no_pages(self.layout.window_columns)
-        return Lease(visit, tokens, length, node, length, marks, replaces, fork, *tables)
+        self.tree.pass_through(visit)
+        lease = self._lease(visit, tokens, length)
+        lease.marks, lease.replaces, lease.fork = marks, replaces, fork
+        return lease
 
     def lookup(self, lease: Lease, now: float) -> Hit:
         tiers = sum(
@@ -173,25 +182,28 @@ class Cache:
     def release(self, lease: Lease, stop: str, now: float, keep: bool = True) -> None:
         """End a lease. `stop` says why its reply ended."""
         self.suspend(lease, now, keep)
-        visit, node = lease.visit, lease.node
-        visit.stop, visit.time = stop, now
-        node.leases -= 1
+        visit = lease.visit
+        visit.stop, visit.time, visit.reply = stop, now, lease.length - visit.length
+        lease.node.leases -= 1
+        visit.node = node = self.tree.prune(lease.node)
         for point in node.holder(lease.fork).points:
-            point.forks += point.position == lease.fork
+            if point.position == lease.fork:
+                point.count_fork(now)
         self.policy.finish(visit)
-        self._pass_through(visit)
+        self.tree.pass_through(visit)
         self.holdings.thin(visit)
         self.tree.retire(node)
         self.tree.forget_ghosts()
         for saver in self._savers:
-            saver.note(visit)
+            saver.note(visit, now)
 
     # The store's side
 
-    @property
-    def busy(self) -> bool:
-        """Whether `drain` will have more to do without a new request."""
-        return self.transfers.busy or any(saver.unsaved for saver in self._savers)
+    def wake_time(self) -> float:
+        """When `drain` next has work that only the passing of time brings."""
+        deadlines = (lease.deadline for lease in self.admitted if lease.loads)
+        saves = (saver.wake_time for saver in self._savers)
+        return min(self._prefetcher.wake_time, *deadlines, *saves, inf)
 
     def drain(self, now: float) -> list[Command]:
         """Do the background work that is due, and hand over every command so far."""
@@ -202,6 +214,9 @@ class Cache:
                 self._give_up(lease, Cause.SLOW_TIER, now)
             for saver in self._savers:
                 saver.save_due(now)
+            if self._prefetcher.wake_time <= now:
+                for visit in self._prefetcher.due(now, self._evictor.price(now)):
+                    self._prefetch(visit, now)
             self._evictor.store_ahead(self.pool.count // _RESERVE, now)
             self._evictor.fit_lower_tiers(now)
             while dropped := self.transfers.start_ready():
@@ -282,21 +297,39 @@ class Cache:
 
     def _begin(self, lease: Lease, hit: Hit) -> None:
         self._restorer.finish(lease, hit)
-        if lease.reuse is None:
+        if lease.slot == _NO_SLOT:
+            self.ledger.prefetched += hit.position - hit.on_device
+            self.suspend(lease, 0.0, keep=False)
+        elif lease.reuse is None:
             lease.reuse = explain(lease, hit, self.config.tier_names)
             self.ledger.admit(lease.reuse)
         elif lease.furthest > hit.start:
             self.ledger.computed[Cause.PREEMPTED] += lease.furthest - hit.start
 
+    def _prefetch(self, visit: Visit, now: float) -> None:
+        length = min(visit.node.end, visit.length + visit.reply)
+        lease = self._lease(visit, np.empty(0, np.int32), length + 1)
+        hit = self.lookup(lease, now)
+        if hit.on_device == hit.position and hit.snapshot_tier == DEVICE:
+            return
+        self._restorer.borrow(lease, hit)
+        needed = self._restorer.pages_needed(hit, hit.position + 1)
+        if needed < self.pool.count // 2 and not self.admitted:
+            self._evictor.store_ahead(needed, now)
+        if needed > self.pool.free:
+            self._restorer.give_back(lease)
+            return
+        self.admitted[lease] = None
+        lease.hit, lease.deadline = hit, now + self.config.patience + 2 * hit.load_seconds
+        self._restorer.fill(lease, hit, hit.position + 1)
+
+    def _lease(self, visit: Visit, tokens: Tokens, length: int) -> Lease:
+        tables = no_pages(self.layout.full_columns), no_pages(self.layout.window_columns)
+        return Lease(visit, tokens, length, visit.node, min(length, visit.node.end), *tables)
+
     def _give_up(self, lease: Lease, cause: Cause, now: float) -> None:
         lease.lost = max(lease.lost or (0, cause), (lease.position, cause))
         self.suspend(lease, now)
-
-    def _pass_through(self, visit: Visit) -> None:
-        path = visit.node.path()
-        for node in path:
-            node.visit = visit
-        self.tree.touch(path)
 
     def _publish(self, lease: Lease, position: int) -> bool:
         """Share the lease's full KV up to `position`, and pin it there."""
@@ -312,7 +345,7 @@ class Cache:
             node.leases += 1
             lease.node = lease.visit.node = node
             lease.inserted = position
-            self._pass_through(lease.visit)
+            self.tree.pass_through(lease.visit)
         point = self.tree.point(lease.node, position)
         self.holdings.hold(point, lease.full)
         self.holdings.pin(lease, point)

@@ -20,13 +20,22 @@ class Rate:
 
 class Costs:
     def __init__(self, config: CacheConfig) -> None:
-        self.prefill = Rate(10, 0.01)
+        self._config = config
+        self.prefill = Rate(10, 0.01 * config.unit_tokens)
         # By tier: reading one byte.
         self.load = [Rate(1, 0), *(Rate(tier.rate * 0.1, 0.1) for tier in config.lower)]
 
     def compute(self, start: int, end: int) -> float:
         """Seconds to compute positions `start` to `end`."""
-        return (end - start) * self.prefill.cost
+        return self._config.work(start, end) * self.prefill.cost
 
     def observe_prefill(self, ranges: list[tuple[int, int]], seconds: float) -> None:
-        self.prefill.observe(sum(end - start for start, end in ranges), seconds)
+        self.prefill.observe(sum(self._config.work(*span) for span in ranges), seconds)
+
+    def keeps_window(self, position: int, tier: int) -> bool:
+        """Whether writing a window to `tier` and reading it back is quicker than rebuilding it."""
+        layout = self._config.layout
+        if layout.replay_tokens is None:
+            return True
+        moving = 2 * layout.snapshot_bytes(position) * self.load[tier].cost
+        return moving <= self.compute(max(0, position - layout.replay_tokens), position)

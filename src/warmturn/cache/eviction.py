@@ -8,6 +8,7 @@ from warmturn.cache.holdings import Holdings
 from warmturn.cache.nodes import Node, Point
 from warmturn.cache.pages import PagePool
 from warmturn.cache.policy import Policy
+from warmturn.cache.prefetch import Prefetcher
 from warmturn.cache.transfers import Transfers
 from warmturn.cache.tree import Tree
 from warmturn.commands import DEVICE
@@ -41,6 +42,10 @@ class Ranking:
             heappop(self._order)
         return None
 
+    @property
+    def lowest_score(self) -> float:
+        return self._order[0][0]
+
     def _rank(self, node: Node, now: float) -> None:
         choice = self._policy.choose(node, self._tier, now) if node.points else None
         if choice is None:
@@ -61,10 +66,16 @@ class Ranking:
 
 class Evictor:
     def __init__(
-        self, pool: PagePool, tree: Tree, transfers: Transfers, holdings: Holdings, policy: Policy
+        self,
+        pool: PagePool,
+        tree: Tree,
+        transfers: Transfers,
+        holdings: Holdings,
+        policy: Policy,
+        prefetcher: Prefetcher,
     ) -> None:
         self._pool, self._transfers, self._holdings = pool, transfers, holdings
-        self._policy = policy
+        self._policy, self._prefetcher = policy, prefetcher
         self._rankings = [Ranking(t, changed, policy) for t, changed in enumerate(tree.changed)]
 
     def make_room(self, pages: int, now: float) -> None:
@@ -79,6 +90,11 @@ class Evictor:
             if point is None or point.node.visit is None or point.node.visit.stop is None:
                 return
             self._evict(DEVICE, now)
+
+    def price(self, now: float) -> float:
+        """The score of what the device would give up next."""
+        ranking = self._rankings[DEVICE]
+        return 0.0 if ranking.lowest(now) is None else ranking.lowest_score
 
     def claim(self, pages: int, now: float) -> bool:
         """Free `pages` at once, giving up stores if they stand in the way."""
@@ -99,8 +115,12 @@ class Evictor:
         if point is None:
             return False
         below = tier + 1
-        if below < len(self._rankings) and self._policy.demotes(point, below, now):
+        if below < len(self._rankings) and self._policy.stores(
+            point, below, self._holdings.costs, now
+        ):
             self._holdings.store(point, below)
+            if tier == DEVICE and point.node.visit and not point.node.branches[tier]:
+                self._prefetcher.watch(point.node.visit, now)
         if tier == DEVICE and point.pins:
             self._holdings.drop_snapshot(point, tier)
         else:

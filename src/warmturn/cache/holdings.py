@@ -8,6 +8,7 @@ from heapq import nlargest
 import numpy as np
 
 from warmturn.cache.config import CacheConfig
+from warmturn.cache.costs import Costs
 from warmturn.cache.keys import extent_record, snapshot_records
 from warmturn.cache.lease import Lease
 from warmturn.cache.nodes import Blob, Node, Point, Visit
@@ -23,8 +24,9 @@ _FORKS_KEPT = 4  # on one path: those taken most often, then the deepest
 
 class Holdings:
     def __init__(
-        self, config: CacheConfig, pool: PagePool, tree: Tree, transfers: Transfers
+        self, config: CacheConfig, pool: PagePool, tree: Tree, transfers: Transfers, costs: Costs
     ) -> None:
+        self.costs = costs
         self._layout, self._pool, self._tree, self._transfers = config.layout, pool, tree, transfers
         token_bytes = self._layout.token_bytes[StateClass.FULL]
         self._extent_tokens = max(1, config.object_bytes // max(1, token_bytes))
@@ -88,7 +90,7 @@ class Holdings:
                 table = self.table(point.node.path(), point.position)
             for node, end in short:
                 self._store_range(node, end, tier, table)
-        snapshot = snapshot and bool(point.whole)
+        snapshot = snapshot and bool(point.whole) and self.costs.keeps_window(point.position, tier)
         if snapshot and not point.whole >> tier & 1:
             if not any(blob.wanted for blob in point.blobs):
                 records = snapshot_records(point.node, point.position, self._layout)

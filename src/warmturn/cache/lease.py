@@ -39,15 +39,15 @@ class Lease:
     length: int  # of the prompt and the reply so far
     node: Node  # the path to here holds the first `inserted` tokens
     inserted: int
-    marks: tuple[int, ...]
-    # Up to here, tokens that the tree lacked stand in for those of an earlier prompt.
-    replaces: int
-    # Where it left an earlier prompt, if that was far from that one's end.
-    fork: int
-
-    # The rest is the sequence's state, while it is admitted.
     full: Handles
     window: Handles
+    marks: tuple[int, ...] = ()
+    # Up to here, tokens that the tree lacked stand in for those of an earlier prompt.
+    replaces: int = 0
+    # Where it left an earlier prompt, if that was far from that one's end.
+    fork: int = 0
+
+    # These and its page tables are the sequence's state, while it is admitted.
     window_start: int = 0
     slot: int = -1
     position: int = 0  # tokens that the state has taken in

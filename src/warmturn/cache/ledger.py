@@ -13,6 +13,7 @@ class Ledger:
     requests: int = 0
     generated: int = 0
     preemptions: int = 0
+    prefetched: int = 0  # tokens
     restored: Counter[str] = field(default_factory=Counter)  # tokens, by tier
     computed: Counter[Cause] = field(default_factory=Counter)  # tokens
     moved: Counter[tuple[StateClass, str, str]] = field(default_factory=Counter)  # bytes, from, to

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from math import exp
 from typing import TYPE_CHECKING
 
 from warmturn.cache.pages import Handles
 from warmturn.commands import Record
+from warmturn.request import Hints
 from warmturn.spec import Tokens
 
 if TYPE_CHECKING:
     from hashlib import _Hash
+
+    from warmturn.cache.sessions import History
+
+FORK_MEMORY = 600.0
 
 
 @dataclass(slots=True, eq=False)
@@ -21,12 +27,16 @@ class Visit:
     length: int  # of its prompt
     time: float  # when it came, then when it ended
     anchors: frozenset[int] = frozenset()
+    hints: Hints = field(default_factory=Hints)
+    reply: int = 0  # tokens
     # Why its reply ended. None while it waits or runs.
     stop: str | None = None
     # A later request went on from its end.
     continued: bool = False
     # Since when its history has had turns that the durable tier lacks.
     unsaved_since: float | None = None
+    watched: bool = False  # for prefetching
+    history: History | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -61,6 +71,17 @@ class Point:
     pins: int = 0
     # How many prompts have left an earlier one here, far from that one's end.
     forks: int = 0
+    # The same count, fading with time, as it stood at the last of them.
+    recent_forks: float = 0.0
+    forked_at: float = 0.0
+
+    def popularity(self, now: float) -> float:
+        """About how many forks it has had in the last `FORK_MEMORY` seconds."""
+        return self.recent_forks and self.recent_forks * exp((self.forked_at - now) / FORK_MEMORY)
+
+    def count_fork(self, now: float) -> None:
+        self.forks += 1
+        self.recent_forks, self.forked_at = self.popularity(now) + 1, now
 
 
 @dataclass(slots=True, eq=False)
@@ -85,6 +106,7 @@ class Node:
     # Stored full KV, in order. A split may leave the first one beginning in an ancestor.
     extents: list[Blob] = field(default_factory=list)
     visit: Visit | None = None  # the latest to pass through
+    onward: Node | None = None  # the child that it went on to
     ranks: dict[int, int] = field(default_factory=dict)  # by tier: its entry in eviction's order
     leases: int = 0  # requests that end here
     chain: tuple[int, _Hash] | None = None  # the running hash at some position

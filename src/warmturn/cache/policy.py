@@ -3,6 +3,7 @@
 from math import inf
 from typing import NamedTuple
 
+from warmturn.cache.costs import Costs
 from warmturn.cache.nodes import Node, Point, Visit
 from warmturn.commands import DEVICE
 
@@ -15,11 +16,19 @@ class Choice(NamedTuple):
     expires: float = inf  # when the score must be worked out again
 
 
+class Due(NamedTuple):
+    """When to load a session ahead of its return, and the score that it will have then."""
+
+    time: float
+    score: float
+
+
 class Policy:
     """Least recently used, from the tip of a history back, with every victim sent a tier down."""
 
-    def arrive(self, visit: Visit, previous: Visit | None, matched: int) -> None:
-        """A request came. Its first `matched` tokens are those of `previous`."""
+    def arrive(self, visit: Visit, previous: Visit | None, matched: int) -> list[Visit]:
+        """A request came, sharing `matched` tokens with `previous`. Return visits to rank again."""
+        return []
 
     def finish(self, visit: Visit) -> None:
         """A request ended."""
@@ -31,9 +40,13 @@ class Policy:
                 return Choice(inf if node.visit.stop is None else node.visit.time, point)
         return None
 
-    def demotes(self, point: Point, tier: int, now: float) -> bool:
-        """Whether a point that is evicted from the tier above is worth writing to `tier`."""
+    def stores(self, point: Point, tier: int, costs: Costs, now: float) -> bool:
+        """Whether a point is worth writing to `tier`."""
         return True
+
+    def due(self, visit: Visit, now: float) -> Due | None:
+        """When to bring back a session that has left the device, if its return can be foreseen."""
+        return None
 
 
 def evictable(point: Point, tier: int) -> bool:

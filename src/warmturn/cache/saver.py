@@ -1,10 +1,12 @@
 """Keeps the durable tier current, so that a restart or a crash loses little."""
 
 from collections import deque
+from math import inf
 
 from warmturn.cache.config import CacheConfig
 from warmturn.cache.holdings import Holdings
-from warmturn.cache.nodes import Visit
+from warmturn.cache.nodes import Point, Visit
+from warmturn.cache.policy import Policy
 from warmturn.cache.transfers import Transfers
 from warmturn.cache.tree import Tree
 
@@ -14,19 +16,32 @@ _BACKLOG = 4096  # turns
 
 class Saver:
     def __init__(
-        self, tier: int, config: CacheConfig, tree: Tree, transfers: Transfers, holdings: Holdings
+        self,
+        tier: int,
+        config: CacheConfig,
+        tree: Tree,
+        transfers: Transfers,
+        holdings: Holdings,
+        policy: Policy,
     ) -> None:
-        self._tier, self._config = tier, config
+        self._tier, self._config, self._policy = tier, config, policy
         self._tree, self._transfers, self._holdings = tree, transfers, holdings
         self.unsaved: deque[Visit] = deque(maxlen=_BACKLOG)
         self._credit, self._credited = float(config.save_burst), 0.0
 
-    def note(self, visit: Visit) -> None:
+    @property
+    def wake_time(self) -> float:
+        if not self.unsaved:
+            return inf
+        funded = self._credited + (1 - self._credit) / self._config.save_rate
+        return max(funded, self.unsaved[0].time + self._config.save_delay)
+
+    def note(self, visit: Visit, now: float) -> None:
         """A turn has ended."""
         if visit.unsaved_since is None:
             visit.unsaved_since = visit.time
         if visit.time - visit.unsaved_since > _LONGEST_UNSAVED and self._credit > 0:
-            self._save(visit)
+            self._save(visit, now)
         else:
             self.unsaved.append(visit)
 
@@ -39,7 +54,7 @@ class Saver:
             if self.unsaved[0].time + config.save_delay > now:
                 return
             if not (visit := self.unsaved.popleft()).continued:
-                self._save(visit)
+                self._save(visit, now)
 
     def save_all(self) -> None:
         """Save every point, the most recently used first."""
@@ -49,13 +64,19 @@ class Saver:
             for point in reversed(node.points):
                 self._holdings.store(point, self._tier)
 
-    def _save(self, visit: Visit) -> None:
+    def _save(self, visit: Visit, now: float) -> None:
         visit.unsaved_since = None
         wanted = self._transfers.wanted
         for node in reversed(visit.node.path()):
             for point in reversed(node.points):
-                if self._credit > 0:
+                if self._credit > 0 and self._is_worth_saving(point, now):
                     before = wanted[self._tier]
                     self._holdings.store(point, self._tier)
                     self._credit -= wanted[self._tier] - before
         self._holdings.thin(visit)
+
+    def _is_worth_saving(self, point: Point, now: float) -> bool:
+        above = point.held & (1 << self._tier) - 1
+        if not above or point.whole >> self._tier & 1:
+            return False
+        return self._policy.stores(point, self._tier, self._holdings.costs, now)

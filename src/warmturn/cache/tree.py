@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from warmturn.cache.config import CacheConfig
-from warmturn.cache.nodes import Node, Point
+from warmturn.cache.nodes import Node, Point, Visit
 from warmturn.cache.pages import PagePool, no_pages
 from warmturn.commands import DEVICE
 from warmturn.spec import Tokens
@@ -102,6 +102,23 @@ class Tree:
             node.parent.branches[tier] += change
             self.changed[tier][node.parent] = None
 
+    def pass_through(self, visit: Visit) -> None:
+        """Make `visit` the latest of every node on its path."""
+        onward, path = None, visit.node.path()
+        for node in reversed(path):
+            node.visit, node.onward, onward = visit, onward, node
+        self.touch(path)
+
+    def prune(self, node: Node) -> Node:
+        """Cut off a leaf's tokens that were never computed. Return the node that then ends it."""
+        if node.children or node.leases or node.known == node.end or node.parent is None:
+            return node
+        if node.known == node.start:
+            self._remove(node)
+            return node.parent
+        node.tokens, node.end = node.tokens[: node.known - node.start], node.known
+        return node
+
     def touch(self, nodes: Iterable[Node]) -> None:
         ranked = dict.fromkeys(node for node in nodes if node.points)
         for changed in self.changed:
@@ -120,14 +137,21 @@ class Tree:
             self._ghost_room += cost
             if not self._is_ghost(node):
                 continue
-            node.ranks.clear()
-            for changed in self.changed:
-                changed.pop(node, None)
-            if node.parent is None:
-                del self.roots[node.root]
-            else:
-                del node.parent.children[int(node.tokens[0])]
+            self._remove(node)
+            if node.parent is not None:
                 self.retire(node.parent)
+
+    def _remove(self, node: Node) -> None:
+        self._ghost_room += self._ghosts.pop(node, 0)
+        node.ranks.clear()
+        for changed in self.changed:
+            changed.pop(node, None)
+        if node.parent is None:
+            del self.roots[node.root]
+            return
+        del node.parent.children[int(node.tokens[0])]
+        if node.parent.onward is node:
+            node.parent.onward = None
 
     def _is_ghost(self, node: Node) -> bool:
         return not (node.children or node.leases or node.points)
@@ -144,7 +168,9 @@ class Tree:
         lower.parent.children[int(lower.tokens[0])] = upper
         lower.parent, lower.start, lower.tokens = upper, at, lower.tokens[at - start :].copy()
         upper.children[int(lower.tokens[0])] = lower
-        upper.visit = lower.visit
+        upper.visit, upper.onward = lower.visit, lower
+        if upper.parent is not None and upper.parent.onward is lower:
+            upper.parent.onward = upper
         if lower.chain is not None and lower.chain[0] <= at:
             upper.chain, lower.chain = lower.chain, None
 

@@ -20,7 +20,8 @@ from warmturn.settings import Settings, format_size
 
 log = logging.getLogger(__name__)
 
-_TICK = 0.1  # seconds between looks at the cache's timers while no step can run
+_TICK = 0.1  # seconds between looks at requests that wait
+_IDLE = 3600.0
 _FLUSH_SECONDS = 45.0
 _FLUSH_STALL = 10.0
 
@@ -106,7 +107,7 @@ class Engine:
         try:
             while not self._closing:
                 ran = stepper.step()
-                self._receive(0 if ran else _TICK if stepper.leases or stepper.cache.busy else None)
+                self._receive(0 if ran else self._idle_seconds())
             self._receive(0)
             for request in list(stepper.leases):
                 stepper.end(request, "cancelled")
@@ -120,7 +121,12 @@ class Engine:
         finally:
             stepper.store.close()
 
-    def _receive(self, timeout: float | None) -> bool:
+    def _idle_seconds(self) -> float:
+        """How long to wait for a message, when no step can run."""
+        longest = _TICK if self.stepper.leases else _IDLE
+        return min(longest, max(0.001, self.stepper.cache.wake_time() - time.monotonic()))
+
+    def _receive(self, timeout: float) -> bool:
         """Do what other threads have asked, waiting up to `timeout` for the first."""
         try:
             self._inbox.get(timeout=timeout)()
@@ -134,9 +140,9 @@ class Engine:
         cache, deadline = self.stepper.cache, time.monotonic() + _FLUSH_SECONDS
         cache.save_all()
         self.stepper.sync()
-        while cache.busy and time.monotonic() < deadline and self._receive(_FLUSH_STALL):
+        while cache.transfers.busy and time.monotonic() < deadline and self._receive(_FLUSH_STALL):
             self.stepper.sync()
-        if cache.busy:
+        if cache.transfers.busy:
             log.warning("the disk was too slow to save the whole cache")
 
     def _abandon(self, error: WarmturnError) -> None:

@@ -1,0 +1,36 @@
+"""Brings a session back to the device shortly before it is expected."""
+
+from collections.abc import Iterator
+from heapq import heappop, heappush
+from itertools import count
+from math import inf
+
+from warmturn.cache.nodes import Visit
+from warmturn.cache.policy import Policy
+
+_MARGIN = 4.0  # how many times its score must exceed that of what it would push out
+
+
+class Prefetcher:
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._serials = count()
+        self._watched: list[tuple[float, int, float, Visit]] = []
+
+    @property
+    def wake_time(self) -> float:
+        return self._watched[0][0] if self._watched else inf
+
+    def watch(self, visit: Visit, now: float) -> None:
+        """A visit's state is leaving the device for a lower tier. Each is fetched once at most."""
+        if not visit.watched and visit.stop is not None:
+            visit.watched = True
+            if due := self._policy.due(visit, now):
+                heappush(self._watched, (due.time, next(self._serials), due.score, visit))
+
+    def due(self, now: float, price: float) -> Iterator[Visit]:
+        """The visits to fetch now, if room on the device is worth `price`."""
+        while self._watched and self._watched[0][0] <= now:
+            _, _, score, visit = heappop(self._watched)
+            if not visit.continued and score > _MARGIN * price:
+                yield visit

@@ -1,0 +1,142 @@
+"""Links requests into sessions, and says what is known of each one that is away."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from enum import IntEnum
+from math import inf, log, log2
+
+from warmturn.cache.config import CacheConfig
+from warmturn.cache.nodes import Visit
+from warmturn.cache.returns import LEVELS, Absence, ReturnModel
+from warmturn.cache.rewinds import RewindModel
+
+_NAMED_SESSIONS = 16384
+_TRAITS = 8
+
+
+class Branch(IntEnum):
+    """What has happened to a history since its last reply."""
+
+    OPEN = 0
+    SIBLING = 1  # another prompt shared its head
+    REWOUND = 2  # a prompt went back into it
+    LEFT = 3  # its client said that a quite different prompt is the same session
+    CONTINUED = 4
+
+
+@dataclass(slots=True, eq=False)
+class History:
+    """What a session has done up to one visit."""
+
+    floor: int  # the tokens before this are not the session's own
+    added: int  # tokens of this prompt that the last one lacked
+    turns: int = 0
+    gap: float | None = None  # the logarithm of its last absence, and a running mean of those
+    mean_gap: float | None = None
+    last_stop: str | None = None
+    branch: Branch = Branch.OPEN
+    absence: Absence | None = None
+
+
+class Sessions:
+    def __init__(self, config: CacheConfig) -> None:
+        self._config = config
+        self.returns, self.rewinds = ReturnModel(_TRAITS), RewindModel()
+        self._stops: dict[str | None, int] = {}
+        self._named: OrderedDict[tuple[bytes, str], Visit] = OrderedDict()
+
+    def arrive(self, visit: Visit, previous: Visit | None, matched: int) -> list[Visit]:
+        """Take in a new request. Return the earlier visits whose outlook it has changed."""
+        visit.history = history = History(matched, visit.length - matched)
+        changed = []
+        if previous is not None and previous.history is not None:
+            before, now = previous.history, visit.time
+            own = previous.length - before.floor
+            branch = Branch.CONTINUED
+            if not previous.continued:
+                branch = Branch.REWOUND if 2 * (matched - before.floor) > own else Branch.SIBLING
+            if branch is not Branch.SIBLING:
+                self._follow(previous, visit, matched)
+            if branch is not Branch.SIBLING or previous.anchors:
+                self._observe_rewind(previous, matched, branch)
+            if branch is not Branch.SIBLING or before.branch is Branch.OPEN:
+                self._change(previous, branch, now)
+                changed.append(previous)
+            before.floor = max(before.floor, matched)
+        if visit.hints.session:
+            name = (visit.node.root, visit.hints.session)
+            last = self._named.pop(name, None)
+            self._named[name] = visit
+            if len(self._named) > _NAMED_SESSIONS:
+                self._named.popitem(last=False)
+            if last and last.history and last.history.branch <= Branch.SIBLING:
+                history.turns = max(history.turns, last.history.turns)
+                self._change(last, Branch.LEFT, visit.time)
+                changed.append(last)
+        return changed
+
+    def finish(self, visit: Visit, now: float) -> None:
+        history = visit.history
+        assert history is not None
+        if history.branch is not Branch.CONTINUED:
+            history.absence = self.returns.begin(visit.time, self._traits(visit, history), now)
+
+    def rate(self, visit: Visit, now: float) -> tuple[float, float]:
+        """Returns per second for which the visit's state is held, and until when that is so."""
+        absence = self.absence(visit)
+        return self.returns.index(absence, now) if absence else (0.0, inf)
+
+    def absence(self, visit: Visit) -> Absence | None:
+        if visit.history is None:  # found in storage after a restart
+            visit.history = History(0, 0, absence=Absence(visit.time, (0,)))
+        return visit.history.absence
+
+    def _follow(self, previous: Visit, visit: Visit, matched: int) -> None:
+        before, history = previous.history, visit.history
+        assert before is not None and history is not None
+        history.floor, history.turns = min(before.floor, matched), before.turns + 1
+        history.last_stop = previous.stop
+        history.gap = gap = log(1 + (visit.time - previous.time) * (previous.stop is not None))
+        history.mean_gap = gap if before.mean_gap is None else 0.8 * before.mean_gap + 0.2 * gap
+
+    def _observe_rewind(self, previous: Visit, matched: int, branch: Branch) -> None:
+        distance = previous.length - 1 - matched
+        if previous.reply > 1 and matched >= previous.length + previous.reply - 1:
+            self.rewinds.observe_reply()
+        elif distance > 0 and any(
+            0 <= matched - at < self._config.slack for at in previous.anchors
+        ):
+            self.rewinds.observe_anchor()
+        elif branch is not Branch.SIBLING:
+            self.rewinds.observe(distance)
+
+    def _change(self, visit: Visit, branch: Branch, now: float) -> None:
+        history = visit.history
+        assert history is not None
+        if history.absence is not None:
+            self.returns.end(history.absence, now, branch in (Branch.REWOUND, Branch.CONTINUED))
+        history.branch, history.absence = branch, None
+        if visit.stop is not None:
+            self.finish(visit, now)
+
+    def _traits(self, visit: Visit, history: History) -> tuple[int, ...]:
+        unit = self._config.unit_tokens
+        return (
+            history.branch + len(Branch) * visit.hints.subagent,
+            self._stop_level(visit.stop),
+            self._stop_level(history.last_stop),
+            0 if history.gap is None else _level(1 + 1.3 * history.gap),
+            0 if history.mean_gap is None else _level(2 * history.mean_gap - 1, 1),
+            _level(1.5 * log2(1 + history.turns)),
+            _level(log2(1 + visit.reply * unit / 16)),
+            _level(log2(1 + history.added * unit / 64)),
+        )
+
+    def _stop_level(self, stop: str | None) -> int:
+        if stop not in self._stops and len(self._stops) < LEVELS - 1:
+            self._stops[stop] = len(self._stops)
+        return self._stops.get(stop, LEVELS - 1)
+
+
+def _level(value: float, least: int = 0) -> int:
+    return min(max(int(value), least), LEVELS - 1)
