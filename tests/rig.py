@@ -36,6 +36,8 @@ def words(count, seed):
 class Turn:
     """A request and all that came of it."""
 
+    calls_tools = False
+
     def __init__(self, tokens, new, marks, salt, seed):
         marks = tuple(mark if isinstance(mark, Mark) else Mark(mark) for mark in marks)
         self.prompt, self.reply, self.logits, self.outcome = list(tokens), [], [], None

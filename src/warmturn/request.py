@@ -100,6 +100,10 @@ class Outcome(NamedTuple):
 class Listener(Protocol):
     """Receives one request's output, on the engine's thread, so it must not block."""
 
+    @property
+    def calls_tools(self) -> bool:
+        """Whether the reply so far calls a tool, which foretells a quick next turn."""
+
     def token(self, token: Token) -> bool:
         """Take the next token, a stop token included. Return True to end the reply here."""
 

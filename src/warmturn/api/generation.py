@@ -98,6 +98,10 @@ class _Reply:
         self._end_tokens = end_tokens
         self.tokens = 0
 
+    @property
+    def calls_tools(self) -> bool:
+        return False
+
     def token(self, token: Token) -> bool:
         self.tokens += 1
         if token.id in self._end_tokens:

@@ -199,6 +199,11 @@ class Cache:
 
     # The store's side
 
+    @property
+    def awaits_stores(self) -> bool:
+        """Whether pages or loads are held up until stores end."""
+        return bool(self.pool.leaving or self._restorer.loading)
+
     def wake_time(self) -> float:
         """When `drain` next has work that only the passing of time brings."""
         deadlines = (lease.deadline for lease in self.admitted if lease.loads)

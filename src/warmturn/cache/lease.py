@@ -46,6 +46,7 @@ class Lease:
     replaces: int = 0
     # Where it left an earlier prompt, if that was far from that one's end.
     fork: int = 0
+    turn: float = 0.0  # its place in the queue, as a time
 
     # These and its page tables are the sequence's state, while it is admitted.
     window_start: int = 0

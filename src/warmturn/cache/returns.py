@@ -33,6 +33,7 @@ class Absence:
     # expected seconds away before that.
     away: Curve | None = None
     held: Curve | None = None
+    index: tuple[float, float] = (0.0, -inf)
 
 
 class ReturnModel:
@@ -67,11 +68,14 @@ class ReturnModel:
 
     def index(self, absence: Absence, now: float) -> tuple[float, float]:
         """The most returns per second held that any plan to hold it gives, and until when."""
+        if now < absence.index[1]:
+            return absence.index
         away, held = self._curves(absence)
         bucket = _bucket(now - absence.since)
         gained = (away[bucket] - away[bucket + 1 :]) / (held[bucket + 1 :] - held[bucket] + 1e-12)
         expires = absence.since + EDGES[bucket + 1]
-        return float(gained.max()), expires if expires > now else inf
+        absence.index = float(gained.max()), expires if expires > now else inf
+        return absence.index
 
     def chance(self, absence: Absence, now: float) -> float:
         """That the session comes back at all."""

@@ -1,6 +1,7 @@
 """The default policy: one order for all classes, by expected compute saved per byte and second."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from math import inf
 
 from warmturn.cache.config import CacheConfig
@@ -33,48 +34,54 @@ class ValuePolicy(Policy):
         self.sessions.finish(visit, visit.time)
 
     def choose(self, node: Node, tier: int, now: float) -> Choice | None:
-        visit = node.visit
-        assert visit is not None
-        if not any(evictable(point, tier) for point in node.points):
-            return None
-        rate, expires = self.rate(visit, now)
-        lowest, victim = inf, None
-        for point, share, saved, size in self._stakes(node, tier):
-            uses = rate * share
-            if point.forks:
-                uses += point.popularity(now) / FORK_MEMORY
-                expires = min(expires, now + max(FORK_MEMORY, now - point.forked_at) / 2)
-            score = uses * saved / size
-            if score <= lowest and evictable(point, tier):
-                lowest, victim = score, point
+        lowest, victim, expires = inf, None, inf
+        for point, following, saved, size in self._stakes(node, tier):
+            # A point that frees nothing is a place to which KV can be trimmed, when it is the last.
+            if size and evictable(point, tier):
+                rate, until = self.demand(point, following, now)
+                expires = min(expires, until)
+                if (score := rate * saved / size) <= lowest:
+                    lowest, victim = score, point
         return None if victim is None else Choice(lowest, victim, expires)
 
-    def rate(self, visit: Visit, now: float) -> tuple[float, float]:
-        """Returns for each second that a visit's state is held, and until when that is so."""
-        return (_WANTED, inf) if visit.stop is None else self.sessions.rate(visit, now)
+    def demand(self, point: Point, following: int | None, now: float) -> tuple[float, float]:
+        """Uses of a point for each second that it is held, and until when that is so."""
+        visit = point.node.visit
+        assert visit is not None
+        rate, expires = (_WANTED, inf) if visit.stop is None else self.sessions.rate(visit, now)
+        if rate:
+            rate *= self._share(visit, point.position, following)
+        if point.forks:
+            rate += point.popularity(now) / FORK_MEMORY
+            expires = min(expires, now + max(FORK_MEMORY, now - point.forked_at) / 2)
+        return rate, expires
 
-    def stores(self, point: Point, tier: int, costs: Costs, now: float) -> bool:
+    def chance(self, point: Point, following: int | None, now: float) -> float:
+        """That a point is used at all, if it is kept."""
         visit = point.node.visit
         assert visit is not None
         absence = self.sessions.absence(visit)
-        chance = self.sessions.returns.chance(absence, now) if absence else visit.stop is None
-        above = max(above for above in range(tier) if point.held >> above & 1)
-        for candidate, share, saved, size in self._stakes(point.node, above):
+        returns = self.sessions.returns.chance(absence, now) if absence else visit.stop is None
+        return returns * self._share(visit, point.position, following) + point.popularity(now)
+
+    def stores(self, point: Point, tier: int, costs: Costs, now: float) -> bool:
+        above = (point.held & (1 << tier) - 1).bit_length() - 1
+        for candidate, following, saved, size in self._stakes(point.node, above):
             if candidate is point:
-                uses = chance * share + point.popularity(now)
-                return uses * saved * costs.prefill.cost > size * costs.load[tier].cost
+                gain = self.chance(point, following, now) * saved * costs.prefill.cost
+                return gain > size * costs.load[tier].cost
         return False
 
     def due(self, visit: Visit, now: float) -> Due | None:
         absence = self.sessions.absence(visit)
         time = absence and self.sessions.returns.peak(absence, now, _LIKELY)
-        if not time:
+        if not (absence and time):
             return None
         size = visit.length * self._token_bytes + self._layout.snapshot_bytes(visit.length)
-        rate, _ = self.sessions.rate(visit, time + 1e-3)
+        rate, _ = self.sessions.returns.index(replace(absence), time + 1e-3)
         return Due(time, rate * self._config.work(0, visit.length) / size)
 
-    def share(self, visit: Visit, position: int, following: int | None) -> float:
+    def _share(self, visit: Visit, position: int, following: int | None) -> float:
         """Of a visit's returns, those that resume at `position` if the next point is `following`."""
         rewinds, tip = self.sessions.rewinds, visit.length - 1
         share = rewinds.within(tip - position)
@@ -82,37 +89,31 @@ class ValuePolicy(Policy):
             share -= rewinds.within(tip - following)
         elif following is not None:
             share = 0.0
-        if any(position <= at < (following or inf) for at in visit.anchors):
-            share += rewinds.anchor_share
+        for anchor in visit.anchors:
+            if position <= anchor < (following or inf):
+                share += rewinds.anchor_share / len(visit.anchors)
         return share
 
-    def _stakes(self, node: Node, tier: int) -> Iterator[tuple[Point, float, float, int]]:
-        """For each point of a node: its share of returns, the work it saves, the bytes it holds."""
-        layout, visit, work = self._layout, node.visit, self._config.work
-        assert visit is not None
-        replay = layout.replay_tokens
+    def _stakes(self, node: Node, tier: int) -> Iterator[tuple[Point, int | None, float, int]]:
+        """Each point of a node, the next one's position, the work it saves and the bytes it holds."""
         held = [point for point in node.points if point.held >> tier & 1]
+        if not held:
+            return
+        layout, work, replay = self._layout, self._config.work, self._layout.replay_tokens
         resume, kept = _before(node, tier)
-        for index, point in enumerate(held):
+        followers = [*(point.position for point in held[1:]), _after(node, tier)]
+        frees_kv = not node.branches[tier] and not (tier == DEVICE and held[-1].pins)
+        for point, following in zip(held, followers, strict=True):
             at, whole = point.position, point.whole >> tier & 1
-            following = held[index + 1].position if index + 1 < len(held) else _after(node, tier)
             size = layout.snapshot_bytes(at) if whole else 0
             saved = work(resume, at) if whole else 0.0
-            if (
-                point is held[-1]
-                and not node.branches[tier]
-                and not (tier == DEVICE and point.pins)
-            ):
-                size += (at - kept) * self._token_bytes
+            if frees_kv and point is held[-1]:
+                size += max(1, (at - kept) * self._token_bytes)
                 if replay is not None:
-                    saved = work(max(resume, kept - replay), at if whole else at - replay)
+                    saved = max(0, work(max(resume, kept - replay), at if whole else at - replay))
             elif replay is not None:
                 saved = min(saved, work(max(0, at - replay), at))
-            if size:
-                yield point, self.share(visit, at, following), max(0.0, saved), size
-            elif not (tier == DEVICE and point.pins):
-                # It frees nothing, and is kept as a place to which KV can be trimmed.
-                yield point, 1.0, inf, 1
+            yield point, following, saved, size
             resume, kept = at if whole else resume, at
 
 

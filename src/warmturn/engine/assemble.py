@@ -12,7 +12,7 @@ import psutil
 import torch
 from platformdirs import user_cache_path
 
-from warmturn.cache import Cache, CacheConfig, TierConfig
+from warmturn.cache import Cache, CacheConfig, TierConfig, make_policy
 from warmturn.commands import Copied, Fault
 from warmturn.engine.stepper import Stepper
 from warmturn.errors import ConfigError
@@ -20,7 +20,7 @@ from warmturn.layout import Layout
 from warmturn.models import Model
 from warmturn.scheduler import Scheduler, SchedulerConfig, divide
 from warmturn.settings import Settings, format_size
-from warmturn.store import DevicePool, DiskTier, Store, Tier
+from warmturn.store import DevicePool, DiskTier, HostTier, Store, Tier
 from warmturn.store.disk import stored_bytes
 
 log = logging.getLogger(__name__)
@@ -38,6 +38,7 @@ def assemble(
     settings: Settings,
     report: Callable[[Copied], None],
     page_tokens: int = 32,
+    separate_host: bool = False,
     **tuning: Any,
 ) -> Stepper:
     """Build the cache, store and scheduler. `tuning` overrides constants of `CacheConfig`."""
@@ -47,6 +48,9 @@ def assemble(
     if context > model.context_length:
         raise ConfigError(f"max_context is {context}, but the model's is {model.context_length}")
     budget = settings.device_cache or _default_device_cache(model)
+    host = settings.host_cache
+    if model.device.type == "cpu" and not separate_host:
+        budget, host = budget + host, 0  # it is the same RAM, and the pool needs no copy
     capacity = divide(layout, budget, settings.max_running, chunk, context)
     if capacity.context < context:
         message = f"a device cache of {format_size(budget)} holds {capacity.context} tokens"
@@ -55,16 +59,18 @@ def assemble(
         log.warning("%s, which limits the model's context of %d", message, context)
     try:
         pool = DevicePool(layout, capacity.pages, capacity.slots, model.device)
+        tiers: list[Tier] = [HostTier(host, model.device)] if host else []
     except RuntimeError as error:
-        raise ConfigError(f"no room for a device cache of {format_size(budget)}") from error
+        raise ConfigError(f"no room for {format_size(budget + host)} of cache: {error}") from error
 
-    config = CacheConfig(layout, model.fingerprint, capacity.pages)
-    tiers: list[Tier] = []
+    lower = (TierConfig("host", host, rate=1e10),) if host else ()
+    config = CacheConfig(layout, model.fingerprint, capacity.pages, lower, model.cost.depth_scale)
     disk, quota = _open_disk(settings, model.fingerprint)
     if disk:
         tiers.append(disk)
         config = replace(config, lower=(*config.lower, TierConfig("disk", quota, durable=True)))
-    cache = Cache(replace(config, **tuning))
+    config = replace(config, **tuning)
+    cache = Cache(config, make_policy(settings.policy, config))
     if cache.config.poison:
         pool.poison()
     if disk:
@@ -73,8 +79,8 @@ def assemble(
         if disk.damaged:
             cache.ledger.faults["disk", Fault.DAMAGED] += disk.damaged
             log.warning("removed %d damaged files from the disk cache", disk.damaged)
-    scheduler = Scheduler(SchedulerConfig(capacity, chunk, settings.decode_interval), cache)
-    return Stepper(model, scheduler, Store(pool, tiers, report))
+    plan = SchedulerConfig(capacity, chunk, settings.decode_interval, settings.queue_timeout)
+    return Stepper(model, Scheduler(plan, cache), Store(pool, tiers, report))
 
 
 def _default_device_cache(model: Model) -> int:

@@ -138,6 +138,7 @@ class Engine:
 
     def _flush(self) -> None:
         cache, deadline = self.stepper.cache, time.monotonic() + _FLUSH_SECONDS
+        self.stepper.store.pace(gently=False)
         cache.save_all()
         self.stepper.sync()
         while cache.transfers.busy and time.monotonic() < deadline and self._receive(_FLUSH_STALL):

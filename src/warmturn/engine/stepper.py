@@ -8,7 +8,7 @@ from torch import Tensor
 
 from warmturn.cache import Lease
 from warmturn.engine.sampling import Sampler
-from warmturn.errors import WarmturnError
+from warmturn.errors import OverloadedError, WarmturnError
 from warmturn.models import Model
 from warmturn.ops.memory import Memory
 from warmturn.request import FinishReason, Outcome, Request, Reuse
@@ -51,8 +51,10 @@ class Stepper:
         if lease is None:
             return
         del self._replies[lease]
-        failed = isinstance(reason, WarmturnError)
-        self.scheduler.finish(lease, "cancelled" if failed else str(reason), time.monotonic(), keep)
+        stop = "cancelled" if isinstance(reason, WarmturnError) else str(reason)
+        if stop == "stop" and request.listener.calls_tools:
+            stop = "tool_use"
+        self.scheduler.finish(lease, stop, time.monotonic(), keep)
         try:
             if isinstance(reason, WarmturnError):
                 request.listener.finish(reason)
@@ -63,25 +65,30 @@ class Stepper:
 
     def step(self) -> bool:
         """Run the model once, if anything is ready. Return whether it ran."""
+        for lease in self.scheduler.overdue(time.monotonic()):
+            waited = f"{self.scheduler.config.queue_timeout:g} seconds"
+            error = OverloadedError(f"the server is too busy: the request waited over {waited}")
+            self.end(self._replies[lease].request, error)
         step = self.scheduler.schedule(time.monotonic())
         self.sync()
+        self.store.pace(gently=bool(step) and not self.cache.awaits_stores)
         if not step:
             return False
         started = time.monotonic()
         try:
             logits = self.model.forward([work.span for work in step], self._memory)
-        except Exception as error:
+        except Exception as failure:
             log.exception("a step failed")
             for work in step:
-                self._fail(work.lease, error)
+                self._fail(work.lease, failure)
             return True
         self.scheduler.complete(step, time.monotonic())
         for work, row in zip((work for work in step if work.span.logits), logits, strict=True):
             try:
                 self._emit(work.lease, row)
-            except Exception as error:
+            except Exception as failure:
                 log.exception("a request failed")
-                self._fail(work.lease, error)
+                self._fail(work.lease, failure)
         self._time_prefill(step, time.monotonic() - started)
         return True
 

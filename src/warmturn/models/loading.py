@@ -15,7 +15,7 @@ from warmturn.models.config import Config, read_config
 from warmturn.models.files import weight_files
 from warmturn.models.fingerprint import fingerprint, stamp
 from warmturn.models.model import Model
-from warmturn.models.shape import spec_of
+from warmturn.models.shape import cost_of, spec_of
 from warmturn.ops.backend import Arithmetic, choose_backend
 from warmturn.ops.host import release_workers
 
@@ -63,6 +63,7 @@ def load_model(
         context_length=config.context_length,
         fingerprint=identity,
         weight_bytes=weight_bytes,
+        cost=cost_of(config),
         backend=backend,
         network=stock,
     )

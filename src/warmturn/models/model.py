@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from warmturn.models.shape import Cost
 from warmturn.ops.backend import Backend
 from warmturn.ops.batch import Batch
 from warmturn.ops.memory import Memory
@@ -26,6 +27,7 @@ class Model:
     # State may pass between two models only if their fingerprints are equal.
     fingerprint: str
     weight_bytes: int
+    cost: Cost
     backend: Backend
     network: nn.Module = field(repr=False)
 

@@ -1,5 +1,6 @@
 """What a model keeps and what it costs, read from its modules. Neither needs the weights."""
 
+from math import inf
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,11 @@ class Cost(NamedTuple):
     # Of the full attention layers. Window layers stop growing with depth, and are left out.
     attention_flops: int
 
+    @property
+    def depth_scale(self) -> float:
+        """The depth at which attention has doubled a token's cost."""
+        return 2 * self.parameters / self.attention_flops if self.attention_flops else inf
+
 
 def read_spec(name_or_folder: str, dtype: str = "auto") -> StateSpec:
     config = read_config(find_config(name_or_folder))
@@ -30,7 +36,10 @@ def read_spec(name_or_folder: str, dtype: str = "auto") -> StateSpec:
 
 
 def read_cost(name_or_folder: str) -> Cost:
-    config = read_config(find_config(name_or_folder))
+    return cost_of(read_config(find_config(name_or_folder)))
+
+
+def cost_of(config: Config) -> Cost:
     stock = _skeleton(config)
     parameters = 0
     for module in stock.base_model.modules():

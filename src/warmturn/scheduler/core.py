@@ -1,6 +1,8 @@
 """Admission, the token budget and preemption."""
 
+from bisect import insort
 from dataclasses import dataclass
+from math import inf
 from typing import NamedTuple
 
 from warmturn.cache import Cache, Lease
@@ -11,12 +13,17 @@ from warmturn.plan import Capture, Span
 from warmturn.request import Prompt
 from warmturn.scheduler.budget import Capacity
 
+# A request that must load or compute its history yields to later ones whose history is resident:
+# for this many times the seconds that its own will take, but never for longer than the limit.
+_YIELD, _LONGEST_YIELD = 10.0, 60.0
+
 
 @dataclass(frozen=True)
 class SchedulerConfig:
     capacity: Capacity
     step_tokens: int
     decode_interval: int = 0
+    queue_timeout: float = inf
 
 
 class Work(NamedTuple):
@@ -30,7 +37,7 @@ class Scheduler:
 
     def __init__(self, config: SchedulerConfig, cache: Cache) -> None:
         self.config, self.cache = config, cache
-        self.waiting: list[Lease] = []
+        self.waiting: list[Lease] = []  # in the order of their turns
         self.running: list[Lease] = []  # oldest first
         self._slots = list(reversed(range(config.capacity.running)))
         # A waiting request may follow a running one, up to a position on their shared prefix.
@@ -40,8 +47,18 @@ class Scheduler:
 
     def add(self, prompt: Prompt, now: float) -> Lease:
         lease = self.cache.arrive(prompt, now)
-        self.waiting.append(lease)
+        lease.turn = now
+        if self.running:
+            hit = self.cache.lookup(lease, now)
+            cold = hit.load_seconds + self.cache.costs.compute(hit.start, lease.length)
+            lease.turn += min(_YIELD * cold, _LONGEST_YIELD, self.config.queue_timeout / 4)
+        insort(self.waiting, lease, key=lambda waiting: waiting.turn)
         return lease
+
+    def overdue(self, now: float) -> list[Lease]:
+        """The requests that have waited too long for their first step. The caller ends them."""
+        deadline = now - self.config.queue_timeout
+        return [lease for lease in self.waiting if lease.visit.time < deadline and not lease.reuse]
 
     def finish(self, lease: Lease, stop: str, now: float, keep: bool = True) -> None:
         """End a request, wherever it is. Without `keep`, its state is not trusted to be saved."""
@@ -179,6 +196,7 @@ class Scheduler:
 
     def _requeue(self, lease: Lease) -> None:
         self._vacate(lease)
+        lease.turn = -inf
         self.waiting.insert(0, lease)
 
     def _vacate(self, lease: Lease) -> None:

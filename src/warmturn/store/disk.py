@@ -59,8 +59,11 @@ class DiskTier:
         self._total = sum(self._sizes.values()) + sum(size for _, size in self._foreign)
         return ages
 
+    def buffer(self, record: Record) -> Tensor:
+        return torch.empty(record.nbytes, dtype=torch.uint8)
+
     def read(self, record: Record) -> Tensor:
-        data = torch.empty(record.nbytes, dtype=torch.uint8)
+        data = self.buffer(record)
         with self._path(record.key).open("rb") as file:
             format.read_state(file, os.fstat(file.fileno()).st_size, record, data.numpy())
         return data
@@ -90,6 +93,9 @@ class DiskTier:
     def delete(self, key: bytes) -> None:
         _remove(self._path(key))
         self._total -= self._sizes.pop(key, 0)
+
+    def close(self) -> None:
+        """No file stays open."""
 
     def _path(self, key: bytes) -> Path:
         return self._folder / f"{key.hex()}{_SUFFIX}"

@@ -5,10 +5,8 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from threading import Lock
+from threading import Event, Lock
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from warmturn.commands import (
@@ -24,6 +22,7 @@ from warmturn.commands import (
     Revoke,
     SaveState,
 )
+from warmturn.store.lanes import lane_for
 from warmturn.store.pool import DevicePool
 from warmturn.store.tier import Tier
 from warmturn.store.workers import Workers
@@ -31,12 +30,14 @@ from warmturn.store.workers import Workers
 log = logging.getLogger(__name__)
 
 _READERS = 4
+_WRITER_SHARE = 0.02  # of one core, while steps run on the CPU and nothing waits for a write
 _WARN_EVERY = 60.0  # seconds
 
 
 @dataclass(eq=False)
 class _Job:
     copy: Copy
+    after: object  # the work on the device that it must follow
     # Held while the job touches device pages, and never during I/O.
     lock: Lock = field(default_factory=Lock)
     revoked: bool = False
@@ -53,12 +54,23 @@ class Store:
         self._writers = {tier: Workers("warmturn-write", 1) for tier in self.tiers}
         self._jobs: dict[Copy, _Job] = {}
         self._warned = -_WARN_EVERY
+        self._lane = lane_for(pool.device)
+        self._last_load = dict.fromkeys(self.tiers, 0.0)  # when it ended
+        self._hurry = Event()
+        self._hurry.set()
+
+    def pace(self, gently: bool) -> None:
+        """Have writes leave the cores to the step, or go as fast as they can."""
+        if gently and self.pool.device.type == "cpu":
+            self._hurry.clear()
+        else:
+            self._hurry.set()
 
     def execute(self, commands: Iterable[Command]) -> None:
         for command in commands:
             match command:
                 case Copy(source=source, target=target):
-                    job = self._jobs[command] = _Job(command)
+                    job = self._jobs[command] = _Job(command, self._lane.mark())
                     workers = self._readers[source] if target == DEVICE else self._writers[target]
                     workers.submit(partial(self._run, job))
                 case Revoke(copy):
@@ -77,15 +89,26 @@ class Store:
                     self.pool.poison(pages)
 
     def close(self) -> None:
+        self._hurry.set()
         self.execute([Revoke(copy) for copy in list(self._jobs)])
         for workers in (*self._readers.values(), *self._writers.values()):
             workers.close(timeout=1.0)
+        for tier in self.tiers.values():
+            tier.close()
 
     def _run(self, job: _Job) -> None:
-        started = time.perf_counter()
-        fault = self._move(job)
-        del self._jobs[job.copy]
-        self._report(Copied(job.copy, time.perf_counter() - started, fault))
+        copy, started, busy = job.copy, time.perf_counter(), time.thread_time()
+        fault, ended = self._move(job), time.perf_counter()
+        if copy.target == DEVICE:
+            # Loads run side by side, so each is charged only the time since the last one ended.
+            started = max(started, self._last_load[copy.source])
+            self._last_load[copy.source] = ended
+        elif fault:
+            self.tiers[copy.target].delete(copy.record.key)
+        del self._jobs[copy]
+        self._report(Copied(copy, max(0.0, ended - started), fault))
+        if copy.target != DEVICE:
+            self._hurry.wait((time.thread_time() - busy) / _WRITER_SHARE)
 
     def _move(self, job: _Job) -> Fault | None:
         copy, record = job.copy, job.copy.record
@@ -94,7 +117,7 @@ class Store:
         fault = Fault.UNWRITTEN
         try:
             if copy.source == DEVICE:
-                data = torch.empty(record.nbytes, dtype=torch.uint8)
+                data = self.tiers[copy.target].buffer(record)
             else:
                 fault = Fault.DAMAGED
                 data = self.tiers[copy.source].read(record)
@@ -117,13 +140,6 @@ class Store:
             with job.lock:
                 if job.revoked:
                     return False
-                _copy(paged, flat) if inward else _copy(flat, paged)
+                target, source = (paged, flat) if inward else (flat, paged)
+                self._lane.copy(target, source, job.after)
         return True
-
-
-def _copy(target: Tensor, source: Tensor) -> None:
-    if target.is_cpu and source.is_cpu:
-        # torch would start a second team of threads, which slows the step that runs beside it.
-        np.copyto(target.numpy(), source.numpy())
-    else:
-        target.copy_(source)

@@ -17,6 +17,9 @@ class Tier(Protocol):
     Writes and deletes come from one thread, in order. The cache keeps the tier within its budget.
     """
 
+    def buffer(self, record: Record) -> Tensor:
+        """Memory to fill and pass to `write`. If it is not written, `delete` follows."""
+
     def read(self, record: Record) -> Tensor:
         """Return an object that the caller will not change, or raise."""
 
@@ -24,3 +27,5 @@ class Tier(Protocol):
         """Keep an object whole or not at all. The tier may keep `data` itself."""
 
     def delete(self, key: bytes) -> None: ...
+
+    def close(self) -> None: ...
