@@ -7,10 +7,12 @@ from typing import Annotated
 import typer
 
 from warmturn.cli.serve import serve
+from warmturn.cli.simulate import simulate
 from warmturn.errors import WarmturnError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
+app.command()(simulate)
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,0 +1,54 @@
+"""The options that `serve` and `simulate` share."""
+
+import re
+from math import isfinite
+from typing import Annotated, Any
+
+import typer
+
+from warmturn.errors import ConfigError
+
+
+def option(panel: str, text: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel=panel, **more)
+
+
+def _size(text: str) -> Any:
+    return option("Cache", text, metavar="SIZE")
+
+
+DeviceCache = Annotated[str | None, _size("Device memory for state, such as 4GiB.")]
+HostCache = Annotated[str | None, _size("Host RAM for state, below the device.")]
+DiskCache = Annotated[str | None, _size("Disk space for state. 0 turns it off.")]
+KvOffloadingSize = Annotated[
+    float | None, option("Cache", "vLLM's spelling of --host-cache, in GiB.", metavar="GIB")
+]
+Dtype = Annotated[str, option("Model", "auto, bfloat16, float16, or float32 (the reference).")]
+StepTokens = Annotated[int | None, option("Scheduling", "The most tokens computed in one step.")]
+MaxQueue = Annotated[int, option("Scheduling", "The most replies that may wait.")]
+QueueTimeout = Annotated[
+    float, option("Scheduling", "Seconds that a request may wait to start.", metavar="SECONDS")
+]
+DECODE_INTERVAL = option("Scheduling", "Decode-only steps between two prefill steps.")
+MAX_RUNNING = option("Scheduling", "The most replies computed at once.")
+
+
+def host_budget(host_cache: str | None, kv_offloading_size: float | None) -> str | None:
+    """The host budget, however it was spelled."""
+    if kv_offloading_size is None:
+        return host_cache
+    if host_cache is not None:
+        raise ConfigError("--host-cache and --kv-offloading-size are the same budget: give one")
+    if not isfinite(kv_offloading_size * 2**30) or kv_offloading_size < 0:
+        raise ConfigError(f"--kv-offloading-size must be 0 or more GiB, not {kv_offloading_size}")
+    return str(int(kv_offloading_size * 2**30))
+
+
+def parse_duration(text: str) -> float:
+    """Return the seconds in a duration such as `4h`, `1h30m` or `90`."""
+    part = r"(\d{1,9}(?:\.\d+)?)\s*(d|h|min|m|s|$)\s*"
+    text = text.strip().lower()
+    if not re.fullmatch(f"(?:{part})+", text):
+        raise ConfigError(f"{text!r} is not a duration: write one such as 4h, 30m or 90s")
+    units = {"d": 86400, "h": 3600, "m": 60, "min": 60}
+    return sum(float(number) * units.get(unit, 1) for number, unit in re.findall(part, text))

@@ -1,0 +1,131 @@
+"""`warmturn simulate`"""
+
+from math import inf
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from warmturn.cli import options
+from warmturn.cli.options import option
+from warmturn.errors import ConfigError
+from warmturn.settings import POLICIES, Settings, parse_size
+
+
+def simulate(
+    traces: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="TRACES", help="WEKA, Mooncake or recorded: files or folders."),
+    ] = None,
+    model: Annotated[
+        str | None, option("Model", "A Hugging Face id, a folder or a config.json.")
+    ] = None,
+    dtype: options.Dtype = Settings.dtype,
+    device_cache: options.DeviceCache = None,
+    host_cache: options.HostCache = None,
+    kv_offloading_size: options.KvOffloadingSize = None,
+    disk_cache: options.DiskCache = None,
+    policy: Annotated[str, option("Cache", "default, lru, or oracle.")] = Settings.policy,
+    spread: Annotated[
+        str, option("Workload", "Start the traces evenly over this long.", metavar="DURATION")
+    ] = "0s",
+    serial: Annotated[
+        bool, option("Workload", "Serve each request alone and at once.", "--serial")
+    ] = False,
+    subagents: Annotated[bool, option("Workload", "Replay sub-agents' requests.")] = True,
+    generate: Annotated[
+        int, option("Workload", "Make up this many sessions.", metavar="N", min=0, max=10**5)
+    ] = 0,
+    seed: Annotated[int, option("Workload", "Of the sessions that are made up.")] = 0,
+    step_tokens: options.StepTokens = None,
+    decode_interval: Annotated[int | None, options.DECODE_INTERVAL] = None,
+    max_running: Annotated[int | None, options.MAX_RUNNING] = None,
+    max_queue: options.MaxQueue = Settings.max_queue,
+    queue_timeout: options.QueueTimeout = Settings.queue_timeout,
+    tflops: Annotated[float, option("Machine", "Sustained compute.")] = 400,
+    memory_rate: Annotated[
+        str, option("Machine", "Device memory read in a second.", metavar="SIZE")
+    ] = "2.5TB",
+    host_rate: Annotated[
+        str, option("Machine", "Copied to or from the host in a second.", metavar="SIZE")
+    ] = "25GB",
+    disk_rate: Annotated[
+        str, option("Machine", "Read or written on disk in a second.", metavar="SIZE")
+    ] = "3GB",
+    as_json: Annotated[bool, option("Output", "Print JSON.", "--json")] = False,
+    report: Annotated[
+        Path | None, option("Output", "Write an HTML page with plots.", metavar="FILE")
+    ] = None,
+    target_hit_rate: Annotated[
+        str | None,
+        option("Output", "Find the budgets for a hit rate, such as 95%.", metavar="RATE"),
+    ] = None,
+    write_trace: Annotated[
+        Path | None, option("Output", "Save the sessions that are made up.", metavar="FILE")
+    ] = None,
+) -> None:
+    """Replay traces through the server's cache, without weights.
+
+    Give several budgets or policies, with commas between them, for a sweep.
+    """
+    from warmturn.cli.simulation import Sweep, load_trace, run, save_generated
+    from warmturn.sim.machine import Machine
+
+    if bool(traces) == bool(generate):
+        raise ConfigError("give either traces, or --generate with a number of sessions")
+    if write_trace and not generate:
+        raise ConfigError("--write-trace saves made-up sessions, so it needs --generate")
+    if model is None and not write_trace:
+        raise ConfigError("--model is missing: give a Hugging Face id, a folder or a config.json")
+    rates = tflops * 1e12, *map(parse_size, (memory_rate, host_rate, disk_rate))
+    if not all(0 < rate < inf for rate in rates):
+        raise ConfigError("--tflops and the machine's rates must be above 0")
+    given = {
+        "step_tokens": step_tokens,
+        "decode_interval": decode_interval,
+        "max_running": max_running,
+        "max_queue": max_queue,
+        "queue_timeout": queue_timeout,
+    }
+    sweep = Sweep(
+        device=_sizes(device_cache),
+        host=_sizes(options.host_budget(host_cache, kv_offloading_size)),
+        disk=_sizes(disk_cache),
+        policies=_policies(policy),
+        scheduling={name: value for name, value in given.items() if value is not None},
+        serial=serial,
+        machine=Machine(*rates),
+        target=None if target_hit_rate is None else _fraction(target_hit_rate),
+    )
+    seconds = options.parse_duration(spread)
+    if report and (report.is_dir() or not report.parent.is_dir()):
+        raise ConfigError(f"cannot write {report}: it is a folder, or its folder is missing")
+    if report and report.resolve() in [path.resolve() for path in traces or ()]:
+        raise ConfigError(f"the report would overwrite the trace {report}")
+    if write_trace:
+        save_generated(write_trace, generate, seed)
+    if model is not None:
+        trace = load_trace(traces or [], generate, seed, seconds, subagents)
+        run(trace, model, dtype, sweep, as_json, report)
+
+
+def _sizes(text: str | None) -> list[int]:
+    return [] if text is None else sorted({parse_size(size) for size in text.split(",")})
+
+
+def _policies(text: str) -> list[str]:
+    names = list(dict.fromkeys(name.strip().lower() for name in text.split(",")))
+    for name in names:
+        if name not in (*POLICIES, "oracle"):
+            raise ConfigError(f"policy must be {', '.join(POLICIES)} or oracle, not {name!r}")
+    return names
+
+
+def _fraction(text: str) -> float:
+    try:
+        value = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        value = inf
+    if not 0 < value <= 1:
+        raise ConfigError(f"{text!r} is not a hit rate: write one such as 0.95 or 95%")
+    return value

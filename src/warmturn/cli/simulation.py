@@ -1,0 +1,157 @@
+"""Runs what `warmturn simulate` was asked for, and shows its progress and results."""
+
+import gc
+import json
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import rich.box
+import rich.table
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import Progress
+
+from warmturn.errors import ConfigError
+from warmturn.settings import Settings
+from warmturn.sim import tables
+from warmturn.sim.formats import parse, read_traces
+from warmturn.sim.generate import generate
+from warmturn.sim.machine import Machine, Shape
+from warmturn.sim.replay import replay
+from warmturn.sim.result import Result
+from warmturn.sim.setup import Setup
+from warmturn.sim.sizing import enough, search
+from warmturn.sim.trace import Trace, merge
+
+_DEVICE = 32 * 2**30
+_LOG_EVERY = 10.0  # seconds between lines of progress, where there is no terminal for a bar
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """What the flags say. What they leave out is as a recording's server had it."""
+
+    device: list[int]
+    host: list[int]
+    disk: list[int]
+    policies: list[str]
+    scheduling: dict[str, Any]
+    serial: bool
+    machine: Machine
+    target: float | None
+
+    def __post_init__(self) -> None:
+        Settings(device_cache=min(self.device, default=None), **self.scheduling)  # checks them
+
+    def setups(self, trace: Trace) -> list[Setup]:
+        server, common = trace.server, {"serial": self.serial, "machine": self.machine}
+        device, host, disk = _DEVICE, 0, 0
+        recorded: dict[str, Any] = {}
+        if server:
+            device, host, disk = server.device_cache, server.host_cache, server.disk_cache
+            names = ("step_tokens", "decode_interval", "max_running")
+            recorded = {name: getattr(server, name) for name in names}
+        budgets = self.device or [device], self.host or [host], self.disk or [disk]
+        return [
+            Setup(device, host, disk, policy, **recorded | self.scheduling | common)
+            for policy, device, host, disk in product(self.policies, *budgets)
+        ]
+
+
+def save_generated(path: Path, sessions: int, seed: int) -> None:
+    try:
+        with path.open("xb") as file:
+            file.writelines(generate(sessions, seed))
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}") from error
+
+
+def load_trace(
+    paths: Sequence[Path], sessions: int, seed: int, spread: float, subagents: bool
+) -> Trace:
+    with _progress("Reading", sessions or None) as advance:
+        parts = read_traces(paths, advance)
+        for number, line in enumerate(generate(sessions, seed)):
+            parts += parse("generated", line, str(number))
+            advance()
+    name = ", ".join(path.name or str(path) for path in paths[:3]) + "..." * (len(paths) > 3)
+    return merge(name or f"{sessions} generated sessions (seed {seed})", parts, spread, subagents)
+
+
+def run(
+    trace: Trace, model: str, dtype: str, sweep: Sweep, as_json: bool, report: Path | None
+) -> None:
+    from warmturn.models import read_cost, read_spec
+
+    shape = Shape(model, read_spec(model, dtype), *read_cost(model))
+    gc.freeze()  # the trace and the libraries stay, so the collector need not walk them
+
+    def run_one(setup: Setup) -> Result:
+        with _progress(tables.label(setup), len(trace.turns)) as advance:
+            return replay(trace, shape, setup, advance)
+
+    results, target = [run_one(setup) for setup in sweep.setups(trace)], sweep.target
+    if target and len(results) == 1:
+        results += search(results[0], target, run_one)
+    if as_json:
+        print(json.dumps(_document(results, target), indent=2))
+    else:
+        _show(trace, model, results, target)
+    if report:
+        from warmturn.sim.report import render
+
+        try:
+            report.write_text(render(trace, model, results, target), "utf-8", "replace")
+        except OSError as error:
+            raise ConfigError(f"cannot write {report}: {error.strerror}") from error
+
+
+def _document(results: list[Result], target: float | None) -> dict[str, Any]:
+    document = results[0].to_json()
+    if len(results) > 1:
+        document["runs"] = [result.to_json() for result in results]
+    if target:
+        document["enough"] = [result.to_json() for result in enough(results, target)]
+    return document
+
+
+def _show(trace: Trace, model: str, results: list[Result], target: float | None) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(*tables.headline(trace, model, results[0]), sep="\n", soft_wrap=True)
+    details = tables.details(results[0]) if len(results) == 1 else []
+    for title, head, rows in (tables.overview(results), *details):
+        table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+        for number, name in enumerate(head):
+            table.add_column(name, justify="right" if number else "left", overflow="fold")
+        for row in rows:
+            table.add_row(*row)
+        console.print(f"\n{title}", style="bold")
+        console.print(table)
+    if target:
+        console.print("\n" + "\n  ".join(tables.answer(results, target)), soft_wrap=True)
+
+
+@contextmanager
+def _progress(title: str, total: int | None) -> Iterator[Callable[[], None]]:
+    """Yields what to call for each piece of work."""
+    console = Console(stderr=True, highlight=False)
+    if console.is_terminal:
+        with Progress(console=console, transient=True) as bar:
+            task = bar.add_task(escape(title), total=total)
+            yield lambda: bar.advance(task)
+        return
+    done, shown = 0, time.monotonic()
+
+    def advance() -> None:
+        nonlocal done, shown
+        done += 1
+        if time.monotonic() - shown > _LOG_EVERY:
+            shown = time.monotonic()
+            console.out(f"{title}: {done:,}" + (f" of {total:,}" if total else " files"))
+
+    yield advance

@@ -1,0 +1,45 @@
+"""The lines of a trace that `serve` records and `simulate` reads. See docs/simulate.md."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+VERSION = 1
+
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
+Positive = Annotated[int, Meta(ge=1, lt=2**31)]
+Bytes = Annotated[int, Meta(ge=0)]
+Seconds = Annotated[float, Meta(ge=0, le=1e13)]
+
+
+class Header(Struct, frozen=True):
+    """Written each time that a server starts."""
+
+    warmturn_trace: int  # the version
+    started: Seconds  # Unix time
+    device_cache: Bytes
+    host_cache: Bytes
+    disk_cache: Bytes
+    # The device's memory is the host's, so the two budgets are one pool.
+    unified: bool
+    page_tokens: Positive
+    step_tokens: Positive
+    decode_interval: Count
+    max_running: Positive
+
+
+class Entry(Struct, omit_defaults=True):
+    """Written when a request ends. Times count from the header's."""
+
+    arrived: Seconds
+    ended: Seconds
+    # The prompt, then the reply: the name of each run that they follow, and for how many tokens.
+    runs: Annotated[list[tuple[str, Positive]], Meta(min_length=1)]
+    prompt: Positive
+    stop: str
+    cached: Count | None  # None if it never ran
+    reached: Count  # how far its state had come
+    kept: bool = True
+    marks: list[tuple[Count, bool]] = []
+    session: str = ""
+    subagent: bool = False

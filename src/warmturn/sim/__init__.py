@@ -1,0 +1,1 @@
+"""Replays traces through the server's own cache and scheduler, with no tensors."""

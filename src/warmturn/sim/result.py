@@ -1,0 +1,117 @@
+"""What a replay found, in real tokens, bytes and seconds."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from warmturn.cache import Cache
+from warmturn.request import Cause, Reuse
+from warmturn.sim.setup import Setup
+from warmturn.sim.trace import Trace, Turn
+from warmturn.spec import StateClass
+
+
+class Served(NamedTuple):
+    reuse: Reuse
+    first_token: float | None  # seconds
+
+
+@dataclass(frozen=True)
+class Moved:
+    state: StateClass
+    source: str
+    target: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Result:
+    setup: Setup
+    hits: list[int]  # cached tokens, by request
+    prompt_tokens: int
+    ceiling: float
+    recorded_hit_rate: float | None
+    restored: dict[str, int]  # tokens, by tier
+    computed: dict[str, int]  # tokens, by cause
+    refused: dict[str, int]  # requests, by reason
+    preemptions: int
+    moved: list[Moved]
+    written: dict[str, int]  # bytes, by lower tier
+    # What one tier is written if it gets all new KV, and a snapshot at every turn.
+    every_turn_bytes: int
+    ttft: dict[str, float]  # seconds: the mean, and percentiles
+
+    @property
+    def hit_rate(self) -> float:
+        return sum(self.hits) / self.prompt_tokens
+
+    @property
+    def write_ratio(self) -> float | None:
+        baseline = self.every_turn_bytes * len(self.written)
+        return sum(self.written.values()) / baseline if baseline else None
+
+    def to_json(self) -> dict[str, Any]:
+        setup = self.setup
+        return {
+            "hit_rate": self.hit_rate,
+            "ceiling": self.ceiling,
+            "recorded_hit_rate": self.recorded_hit_rate,
+            "policy": setup.policy,
+            "device_cache": setup.device_cache,
+            "host_cache": setup.host_cache,
+            "disk_cache": setup.disk_cache,
+            "requests": len(self.hits),
+            "refused": self.refused,
+            "preemptions": self.preemptions,
+            "prompt_tokens": self.prompt_tokens,
+            "cached_tokens": sum(self.hits),
+            "restored_tokens": self.restored,
+            "computed_tokens": self.computed,
+            "moved": [asdict(each) for each in self.moved],
+            "written_bytes": self.written,
+            "every_turn_bytes": self.every_turn_bytes,
+            "write_ratio": self.write_ratio,
+            "ttft_seconds": self.ttft,
+        }
+
+
+def summarise(
+    trace: Trace, setup: Setup, cache: Cache, served: dict[Turn, Served], refused: Counter[str]
+) -> Result:
+    unit, layout, ledger = trace.unit, cache.layout, cache.ledger
+    computed = ledger.computed.copy()
+    if not trace.server:
+        # Each prompt's filler was computed last, and is no part of the trace.
+        order = (Cause.NEW, Cause.CHANGED, Cause.LAST_TOKEN)
+        computed.subtract(next(c for c in order if c in s.reuse.computed) for s in served.values())
+    written = dict.fromkeys(cache.config.tier_names[1:], 0)
+    for (_, _, target), size in ledger.moved.items():
+        if target in written:
+            written[target] += size
+    new = trace.total - trace.reusable + sum(turn.reply for turn in trace.turns if turn.live)
+    snapshots = sum(layout.snapshot_bytes(turn.length) for turn in trace.turns)
+    recorded = sum(turn.live.cached or 0 for turn in trace.turns if turn.live)
+    return Result(
+        setup=setup,
+        hits=[served[t].reuse.cached_tokens * unit if t in served else 0 for t in trace.turns],
+        prompt_tokens=trace.total * unit,
+        ceiling=trace.reusable / trace.total,
+        recorded_hit_rate=recorded / trace.total if trace.server else None,
+        restored={tier: ledger.restored[tier] * unit for tier in cache.config.tier_names},
+        computed={str(cause): computed[cause] * unit for cause in Cause if computed[cause]},
+        refused=dict(refused),
+        preemptions=ledger.preemptions,
+        moved=[Moved(*key, size) for key, size in sorted(ledger.moved.items())],
+        written=written,
+        every_turn_bytes=new * layout.token_bytes[StateClass.FULL] + snapshots,
+        ttft=_spread([s.first_token for s in served.values() if s.first_token is not None]),
+    )
+
+
+def _spread(values: list[float]) -> dict[str, float]:
+    if not values:
+        return {}
+    percentiles = {f"p{rank}": float(np.percentile(values, rank)) for rank in (50, 90, 99)}
+    return {"mean": float(np.mean(values)), **percentiles}
