@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 VERSION = 1
 
@@ -22,6 +22,8 @@ class Header(Struct, frozen=True):
     disk_cache: Bytes
     # The device's memory is the host's, so the two budgets are one pool.
     unified: bool
+    policy: str
+    dtype: str
     page_tokens: Positive
     step_tokens: Positive
     decode_interval: Count
@@ -40,6 +42,6 @@ class Entry(Struct, omit_defaults=True):
     cached: Count | None  # None if it never ran
     reached: Count  # how far its state had come
     kept: bool = True
-    marks: list[tuple[Count, bool]] = []
+    marks: list[tuple[Count, bool]] = field(default_factory=list)
     session: str = ""
     subagent: bool = False

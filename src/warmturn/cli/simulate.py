@@ -25,7 +25,7 @@ def simulate(
     host_cache: options.HostCache = None,
     kv_offloading_size: options.KvOffloadingSize = None,
     disk_cache: options.DiskCache = None,
-    policy: Annotated[str, option("Cache", "default, lru, or oracle.")] = Settings.policy,
+    policy: Annotated[str | None, option("Cache", "default, lru, or oracle.")] = None,
     spread: Annotated[
         str, option("Workload", "Start the traces evenly over this long.", metavar="DURATION")
     ] = "0s",
@@ -91,7 +91,7 @@ def simulate(
         device=_sizes(device_cache),
         host=_sizes(options.host_budget(host_cache, kv_offloading_size)),
         disk=_sizes(disk_cache),
-        policies=_policies(policy),
+        policies=[] if policy is None else _policies(policy),
         scheduling={name: value for name, value in given.items() if value is not None},
         serial=serial,
         machine=Machine(*rates),

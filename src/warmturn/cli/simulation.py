@@ -50,16 +50,17 @@ class Sweep:
 
     def setups(self, trace: Trace) -> list[Setup]:
         server, common = trace.server, {"serial": self.serial, "machine": self.machine}
-        device, host, disk = _DEVICE, 0, 0
+        device, host, disk, policy = _DEVICE, 0, 0, Settings.policy
         recorded: dict[str, Any] = {}
         if server:
             device, host, disk = server.device_cache, server.host_cache, server.disk_cache
+            policy = server.policy
             names = ("step_tokens", "decode_interval", "max_running")
             recorded = {name: getattr(server, name) for name in names}
         budgets = self.device or [device], self.host or [host], self.disk or [disk]
         return [
             Setup(device, host, disk, policy, **recorded | self.scheduling | common)
-            for policy, device, host, disk in product(self.policies, *budgets)
+            for policy, device, host, disk in product(self.policies or [policy], *budgets)
         ]
 
 
@@ -88,6 +89,8 @@ def run(
 ) -> None:
     from warmturn.models import read_cost, read_spec
 
+    if trace.server and dtype == "auto":
+        dtype = trace.server.dtype
     shape = Shape(model, read_spec(model, dtype), *read_cost(model))
     gc.freeze()  # the trace and the libraries stay, so the collector need not walk them
 

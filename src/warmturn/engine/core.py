@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from warmturn.commands import Copied
 from warmturn.engine.assemble import assemble, cache_dir
+from warmturn.engine.recorder import Recorder, header_of
 from warmturn.engine.sampling import check_sampling
 from warmturn.errors import ContextOverflowError, OverloadedError, RequestError, WarmturnError
 from warmturn.models import Model, load_model
@@ -31,6 +32,9 @@ class Engine:
         # Everything that the engine's thread must do comes through here.
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self.stepper = assemble(model, settings, self._copied, **tuning)
+        if settings.record_trace:
+            header = header_of(self.stepper.scheduler, settings, model.device.type == "cpu")
+            self.stepper.recorder = Recorder(settings.record_trace.expanduser(), header)
         self.vocab_size, self.context_length = model.vocab_size, self.stepper.context
         self._max_queue = settings.max_queue
         self._lock = Lock()
@@ -120,6 +124,8 @@ class Engine:
             self._abandon(WarmturnError(f"the engine has stopped: {error!r}"))
         finally:
             stepper.store.close()
+            if stepper.recorder:
+                stepper.recorder.close()
 
     def _idle_seconds(self) -> float:
         """How long to wait for a message, when no step can run."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from warmturn.cache import Lease
+from warmturn.engine.recorder import Recorder
 from warmturn.engine.sampling import Sampler
 from warmturn.errors import OverloadedError, WarmturnError
 from warmturn.models import Model
@@ -36,6 +37,7 @@ class Stepper:
         self._memory = Memory(pool.layout.page_tokens, pool.tensors, pool.columns)
         self.leases: dict[Request, Lease] = {}
         self._replies: dict[Lease, _Reply] = {}
+        self.recorder: Recorder | None = None
 
     def add(self, request: Request) -> None:
         length = len(request.prompt.tokens)
@@ -54,6 +56,8 @@ class Stepper:
         stop = "cancelled" if isinstance(reason, WarmturnError) else str(reason)
         if stop == "stop" and request.listener.calls_tools:
             stop = "tool_use"
+        if self.recorder:
+            self.recorder.record(request.prompt, lease, stop, keep, time.monotonic())
         self.scheduler.finish(lease, stop, time.monotonic(), keep)
         try:
             if isinstance(reason, WarmturnError):

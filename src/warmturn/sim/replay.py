@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import zip_longest
 from math import inf
 
 from warmturn.cache import Lease
@@ -23,8 +24,8 @@ def replay(
 ) -> Result:
     """`progress` is called for each request."""
     loop = (_Serial if setup.serial else _Timed)(trace, shape, setup)
-    for turn in trace.turns:
-        loop.serve(turn)
+    for turn, following in zip_longest(trace.turns, trace.turns[1:]):
+        loop.serve(turn, following.time if following else inf)
         progress()
     loop.run_until(inf)
     return summarise(trace, setup, loop.cache, loop.served, loop.refused)
@@ -65,9 +66,14 @@ class _Loop:
             return None
         return lease
 
-    def finish(self, lease: Lease) -> None:
+    def finish(self, lease: Lease, next_arrival: float) -> None:
         flight = self.flights.pop(lease)
         turn = flight.turn
+        if turn.live and turn.live.end <= next_arrival and not self.flights:
+            # Nothing waits for it, so it ends when it really did: the policy sees the same ages.
+            while self.now < turn.live.end:
+                self.wait(turn.live.end)
+                self.sync()
         if lease.reuse:
             self.served[turn] = Served(lease.reuse, flight.first_token)
         self.scheduler.finish(lease, turn.stop, self.now, keep=bool(turn.live and turn.live.kept))
@@ -120,7 +126,7 @@ class _Loop:
 class _Serial(_Loop):
     """Each request is served alone, and takes none of the clock's time."""
 
-    def serve(self, turn: Turn) -> None:
+    def serve(self, turn: Turn, next_arrival: float) -> None:
         self.run_until(turn.time)
         if (lease := self.add(turn)) is None:
             return
@@ -137,7 +143,7 @@ class _Serial(_Loop):
                 self.generate(lease, 1 if turn.live else flight.due)
             if self.is_over(lease):
                 break
-        self.finish(lease)
+        self.finish(lease, next_arrival)
 
     def run_until(self, limit: float) -> None:
         self.sync()
@@ -162,7 +168,7 @@ class _Serial(_Loop):
 class _Timed(_Loop):
     """Requests overlap. One pass of the loop stands for up to a unit's worth of decode steps."""
 
-    def serve(self, turn: Turn) -> None:
+    def serve(self, turn: Turn, next_arrival: float) -> None:
         self.run_until(turn.time)
         full = len(self.scheduler.waiting) >= self.setup.max_queue
         if (lease := self.add(turn)) is not None and full:
@@ -170,7 +176,8 @@ class _Timed(_Loop):
 
     def run_until(self, limit: float) -> None:
         while self.now < limit:
-            self._expire()
+            for lease in self.scheduler.overdue(self.now):
+                self.refuse(lease, "timed_out")
             if step := self.schedule():
                 self._compute(step, limit)
             elif self.flights:
@@ -179,12 +186,6 @@ class _Timed(_Loop):
                 self.wait(limit)
             else:
                 return
-
-    def _expire(self) -> None:
-        oldest = self.now - self.setup.queue_timeout
-        for lease in self.scheduler.waiting.copy():
-            if lease.reuse is None and self.flights[lease].turn.time < oldest:
-                self.refuse(lease, "timed_out")
 
     def _compute(self, step: list[Work], limit: float) -> None:
         prefills, decodes = [], []
@@ -221,5 +222,5 @@ class _Timed(_Loop):
                     self.generate(lease, self.unit)
         for work in step:
             if self.is_over(work.lease):
-                self.finish(work.lease)
+                self.finish(work.lease, limit)
         self.deliver()

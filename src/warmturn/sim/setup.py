@@ -8,6 +8,7 @@ from warmturn.layout import Layout, ceil_div
 from warmturn.scheduler import Scheduler, SchedulerConfig, divide
 from warmturn.settings import Settings
 from warmturn.sim.machine import Machine, Shape
+from warmturn.sim.oracle import Oracle
 from warmturn.sim.trace import Trace, Turn
 from warmturn.spec import StateClass, StateSpec
 
@@ -56,14 +57,12 @@ def build(trace: Trace, shape: Shape, setup: Setup) -> Scheduler:
     if not server:
         config = config.scaled(trace.unit)
     if setup.policy == "oracle":
-        from warmturn.sim.oracle import Oracle
-
         turns = [turn for turn in trace.turns if fits(turn, capacity.context)]
         prompts, times = [turn.prompt() for turn in turns], [turn.time for turn in turns]
         cache = Cache(config, Oracle(config, prompts, times))
     else:
         cache = Cache(config, make_policy(setup.policy, config))
-    return Scheduler(SchedulerConfig(capacity, chunk, interval), cache)
+    return Scheduler(SchedulerConfig(capacity, chunk, interval, setup.queue_timeout), cache)
 
 
 def fits(turn: Turn, context: int) -> bool:

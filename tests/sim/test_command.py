@@ -1,0 +1,76 @@
+"""`warmturn simulate`, from its flags to its output."""
+
+import json
+
+import pytest
+import tiny
+from typer.testing import CliRunner
+
+from warmturn.cli import app
+from warmturn.cli.options import parse_duration
+from warmturn.errors import ConfigError
+
+MIB = 2**20
+
+
+@pytest.fixture(scope="module")
+def simulate(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models") / "<b>[red]"
+    tiny.config("lara_mini").save_pretrained(folder)
+
+    def run(flags, *paths):
+        arguments = ["simulate", "--model", str(folder), *flags.split(), *map(str, paths)]
+        return CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+
+    return run
+
+
+def test_a_saved_trace_sweeps_to_json_text_and_a_page(simulate, tmp_path):
+    trace, page = tmp_path / "<script>.jsonl", tmp_path / "report.html"
+    flags = "--serial --spread 1m --device-cache 48MiB --kv-offloading-size 0.5"
+    made = json.loads(simulate(f"{flags} --json --generate 3 --write-trace", trace))
+    assert 0.5 < made["hit_rate"] <= made["ceiling"] < 1 and made["host_cache"] == 512 * MIB
+    assert json.loads(simulate(f"{flags} --json", trace)) == made
+    assert f"{made['hit_rate']:.2%}" in (text := simulate(flags, trace)) and "<b>[red]" in text
+
+    flags = "--serial --device-cache 48MiB,1GiB --policy lru,default --json --report"
+    runs = json.loads(simulate(flags, page, trace))["runs"]
+    assert [run["policy"] for run in runs] == ["lru", "lru", "default", "default"]
+    html = page.read_text()
+    assert html.count("<polyline") == 4 and all(f"{run['hit_rate']:.2%}" in html for run in runs)
+    assert "&lt;script&gt;" in html and not any(s in html for s in ("<script", "<b>", "http"))
+
+
+def test_a_search_brackets_the_budget_that_a_hit_rate_needs(simulate):
+    flags = "--generate 4 --serial --device-cache 28MiB --policy lru --json"
+    base = json.loads(simulate(flags))
+    target = (base["hit_rate"] + base["ceiling"]) / 2
+    found = json.loads(simulate(f"{flags} --target-hit-rate {target}"))
+    assert len(found["enough"]) == 2
+    for run, tier in zip(found["enough"], ("disk_cache", "host_cache"), strict=True):
+        short = max(other[tier] for other in found["runs"] if other["hit_rate"] < target)
+        assert run["hit_rate"] >= target and short < run[tier] <= 1.25 * short
+    assert "the ceiling is" in simulate("--generate 1 --serial --target-hit-rate 100%")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "either traces"),
+        ("missing.jsonl", "cannot read missing.jsonl"),
+        ("--generate 1 --host-cache 1GiB --kv-offloading-size 1", "give one"),
+        ("--generate 1 --policy best", "policy must be"),
+        ("--generate 1 --spread soon", "not a duration"),
+        ("--generate 1 --target-hit-rate 95", "not a hit rate"),
+        ("--generate 1 --disk-rate 0", "above 0"),
+        ("--generate 1 --max-running 0", "at least 1"),
+        ("--generate 1 --device-cache 1KiB", "cannot hold one request"),
+    ],
+)
+def test_mistakes_are_named(simulate, flags, message):
+    with pytest.raises(ConfigError, match=message):
+        simulate(flags)
+
+
+def test_durations():
+    assert [*map(parse_duration, ("4h", "1h30m", "2 min", "0.5"))] == [14400, 5400, 120, 0.5]

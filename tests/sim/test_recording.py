@@ -1,0 +1,125 @@
+"""What `serve` records, and that a replay of it hits as the server did."""
+
+import json
+import random
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from rig import Turn, pair, words
+
+from warmturn.cache.tree import common_length
+from warmturn.engine import Engine
+from warmturn.engine.recorder import Runs
+from warmturn.errors import ConfigError
+from warmturn.layout import Layout
+from warmturn.settings import Settings
+from warmturn.sim.formats import read_traces
+from warmturn.sim.machine import Shape
+from warmturn.sim.replay import replay
+from warmturn.sim.setup import Setup
+from warmturn.sim.trace import merge
+
+
+class Waited(Turn):
+    def __init__(self, tokens, new, marks=(), salt=""):
+        super().__init__(tokens, new, marks, salt, 0)
+        self.ended = threading.Event()
+
+    def finish(self, outcome):
+        super().finish(outcome)
+        self.ended.set()
+
+
+def ask(engine, *turns):
+    engine.submit([turn.request for turn in turns])
+    assert all(turn.ended.wait(60) for turn in turns)
+    return turns
+
+
+def play(engine, count):
+    """Sessions that go on, retry, and part from a prompt or a reply at any token."""
+    rng, turns = random.Random(1), []
+    histories = [words(50, 0) + words(90, seed) for seed in range(1, 6)]
+    for number in range(count):
+        session = rng.randrange(len(histories))
+        tokens = histories[session]
+        cut = rng.choice([0, 0, 0, 2, rng.randrange(len(tokens) // 2)])
+        tokens = tokens[: len(tokens) - cut] + words(rng.choice([0, 7, 45]), 100 + number)
+        turns += ask(engine, Waited(tokens, 4, (50, len(tokens) - 5), "tenant" * (session == 4)))
+        histories[session] = turns[-1].history
+    return turns
+
+
+def simulate(path, model, serial):
+    trace = merge("recorded", read_traces([path]))
+    server = trace.server
+    setup = Setup(
+        *(server.device_cache, server.host_cache, server.disk_cache, server.policy, serial),
+        *(server.step_tokens, server.decode_interval, server.max_running),
+    )
+    return replay(trace, Shape("tiny", model.spec, *model.cost), setup)
+
+
+@pytest.mark.parametrize(
+    ("family", "policy"), [("lara_mini", "default"), ("lara_mini", "lru"), ("gemma3", "default")]
+)
+def test_a_replay_hits_as_the_live_engine_did_under_eviction(tmp_path, family, policy):
+    model, path = pair(family)[1], tmp_path / "trace.jsonl"
+    layout = Layout(model.spec)
+    budget = (24 + 12 * layout.window_columns) * layout.page_bytes + 12 * layout.slot_bytes
+    budgets = {"device_cache": budget // 2, "host_cache": budget // 2, "disk_cache": 0}
+    settings = Settings("cpu", **budgets, step_tokens=64, policy=policy, record_trace=path)
+    engine = Engine(model, settings)
+    try:
+        turns = play(engine, 36)
+    finally:
+        engine.close()
+    assert any(turn.reuse.computed.get("evicted") for turn in turns)
+    assert sum(turn.cached > 100 for turn in turns) > 5
+    for serial in (True, False):
+        result = simulate(path, model, serial)
+        assert result.hits == [turn.cached for turn in turns]
+        assert result.hit_rate == result.recorded_hit_rate < result.ceiling
+        assert result.computed == dict(engine.stepper.cache.ledger.computed)
+
+
+def test_a_trace_is_private_holds_no_tokens_and_survives_a_restart(tmp_path):
+    model, path = pair("lara_mini")[1], tmp_path / "trace.jsonl"
+    settings = Settings(device_cache=2**24, disk_cache=0, record_trace=path)
+    turns = []
+    for _ in range(2):
+        engine = Engine(model, settings)
+        turns += ask(engine, *(Waited(words(90, 1), 3, salt="secret") for _ in range(3)))
+        engine.close()
+    assert path.stat().st_mode & 0o077 == 0 and "secret" not in path.read_text()
+    lines = [json.loads(line) for line in path.read_text().splitlines()]
+    assert ["warmturn_trace" in line for line in lines] == [True, False, False, False] * 2
+    assert lines[1].keys() == {"arrived", "ended", "runs", "prompt", "stop", "cached", "reached"}
+    assert lines[1]["runs"][0][0] != lines[5]["runs"][0][0]  # each start has a key of its own
+    assert simulate(path, model, False).hits == [turn.cached for turn in turns] == [0, 89, 89] * 2
+
+    path.write_text("notes")
+    with pytest.raises(ConfigError, match="not a recorded trace"):
+        Engine(model, settings)
+    assert path.read_text() == "notes"
+
+
+@pytest.mark.parametrize("room", [10**6, 600])
+def test_runs_share_exactly_what_sequences_do_and_never_more_once_they_forget(room):
+    rng, runs, seen, exact = np.random.default_rng(0), Runs(room), [], []
+    for _ in range(60):
+        tokens = rng.integers(0, 2, rng.integers(1, 14)).astype(np.int32)
+        named = np.array([f"{n}:{i}" for n, used in runs.describe("", tokens) for i in range(used)])
+        for other, other_named in seen:
+            assert common_length(named, other_named) <= common_length(tokens, other)
+            exact.append(common_length(named, other_named) == common_length(tokens, other))
+        seen.append((tokens, named))
+    assert all(exact) == (room > 600)
+
+
+def test_version_1_is_still_read():
+    result = simulate(Path(__file__).parent / "recorded_v1.jsonl", pair("lara_mini")[1], False)
+    assert result.hits == [0, 103, 40, 0, 119]
+    assert result.hit_rate == result.recorded_hit_rate and result.refused == {"cancelled": 1}
