@@ -6,12 +6,14 @@ from enum import IntEnum
 from math import inf, log, log2
 
 from warmturn.cache.config import CacheConfig
+from warmturn.cache.hazard import LEVELS
 from warmturn.cache.nodes import Visit
-from warmturn.cache.returns import LEVELS, Absence, ReturnModel
+from warmturn.cache.returns import Absence, ReturnModel
 from warmturn.cache.rewinds import RewindModel
 
 _NAMED_SESSIONS = 16384
 _TRAITS = 8
+_PAUSE = 120.0  # seconds: an absence this long is a pause, in which a person probably took part
 
 
 class Branch(IntEnum):
@@ -29,11 +31,11 @@ class History:
     """What a session has done up to one visit."""
 
     floor: int  # the tokens before this are not the session's own
-    added: int  # tokens of this prompt that the last one lacked
     turns: int = 0
     gap: float | None = None  # the logarithm of its last absence, and a running mean of those
     mean_gap: float | None = None
-    last_stop: str | None = None
+    mean_pause: float | None = None
+    run: int = 0  # turns since its last pause
     branch: Branch = Branch.OPEN
     absence: Absence | None = None
 
@@ -47,7 +49,7 @@ class Sessions:
 
     def arrive(self, visit: Visit, previous: Visit | None, matched: int) -> list[Visit]:
         """Take in a new request. Return the earlier visits whose outlook it has changed."""
-        visit.history = history = History(matched, visit.length - matched)
+        visit.history = history = History(matched)
         changed = []
         if previous is not None and previous.history is not None:
             before, now = previous.history, visit.time
@@ -56,7 +58,8 @@ class Sessions:
             if not previous.continued:
                 branch = Branch.REWOUND if 2 * (matched - before.floor) > own else Branch.SIBLING
             if branch is not Branch.SIBLING:
-                self._follow(previous, visit, matched)
+                self._follow(previous, visit)
+                history.floor = min(before.floor, matched)
             if branch is not Branch.SIBLING or previous.anchors:
                 self._observe_rewind(previous, matched, branch)
             if branch is not Branch.SIBLING or before.branch is Branch.OPEN:
@@ -88,27 +91,28 @@ class Sessions:
 
     def absence(self, visit: Visit) -> Absence | None:
         if visit.history is None:  # found in storage after a restart
-            visit.history = History(0, 0, absence=Absence(visit.time, (0,)))
+            visit.history = History(0, absence=Absence(visit.time, (0,)))
         return visit.history.absence
 
-    def _follow(self, previous: Visit, visit: Visit, matched: int) -> None:
+    def _follow(self, previous: Visit, visit: Visit) -> None:
         before, history = previous.history, visit.history
         assert before is not None and history is not None
-        history.floor, history.turns = min(before.floor, matched), before.turns + 1
-        history.last_stop = previous.stop
-        history.gap = gap = log(1 + (visit.time - previous.time) * (previous.stop is not None))
-        history.mean_gap = gap if before.mean_gap is None else 0.8 * before.mean_gap + 0.2 * gap
+        history.turns = before.turns + 1
+        seconds = 0.0 if previous.stop is None else visit.time - previous.time
+        history.gap = gap = log(1 + seconds)
+        history.mean_gap = _blend(before.mean_gap, gap, 0.2)
+        history.mean_pause, history.run = before.mean_pause, before.run + 1
+        if seconds >= _PAUSE:
+            history.mean_pause, history.run = _blend(before.mean_pause, gap, 0.3), 0
 
     def _observe_rewind(self, previous: Visit, matched: int, branch: Branch) -> None:
         distance = previous.length - 1 - matched
         if previous.reply > 1 and matched >= previous.length + previous.reply - 1:
             self.rewinds.observe_reply()
-        elif distance > 0 and any(
-            0 <= matched - at < self._config.slack for at in previous.anchors
-        ):
-            self.rewinds.observe_anchor()
         elif branch is not Branch.SIBLING:
             self.rewinds.observe(distance)
+        elif matched >= min(previous.anchors):
+            self.rewinds.observe_anchor()
 
     def _change(self, visit: Visit, branch: Branch, now: float) -> None:
         history = visit.history
@@ -124,18 +128,22 @@ class Sessions:
         return (
             history.branch + len(Branch) * visit.hints.subagent,
             self._stop_level(visit.stop),
-            self._stop_level(history.last_stop),
             0 if history.gap is None else _level(1 + 1.3 * history.gap),
             0 if history.mean_gap is None else _level(2 * history.mean_gap - 1, 1),
-            _level(1.5 * log2(1 + history.turns)),
+            0 if history.mean_pause is None else _level(2 * (history.mean_pause - 4), 1),
+            _level(log2(1 + history.run)),
+            _level(log2(1 + history.turns)),
             _level(log2(1 + visit.reply * unit / 16)),
-            _level(log2(1 + history.added * unit / 64)),
         )
 
     def _stop_level(self, stop: str | None) -> int:
         if stop not in self._stops and len(self._stops) < LEVELS - 1:
             self._stops[stop] = len(self._stops)
         return self._stops.get(stop, LEVELS - 1)
+
+
+def _blend(mean: float | None, value: float, weight: float) -> float:
+    return value if mean is None else mean + weight * (value - mean)
 
 
 def _level(value: float, least: int = 0) -> int:

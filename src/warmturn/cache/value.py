@@ -1,7 +1,6 @@
 """The default policy: one order for all classes, by expected compute saved per byte and second."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from math import inf
 
 from warmturn.cache.config import CacheConfig
@@ -13,6 +12,8 @@ from warmturn.commands import DEVICE
 from warmturn.spec import StateClass
 
 _WANTED = 1000.0  # the rate of return of a request that is already here
+_TURNS, _TURN_SECONDS = 10, 30.0  # what a session that returns is taken to go on for
+_WRITE_COST = 2.0  # in reads of the same bytes
 _LIKELY = 0.5  # the chance of a return within one age bucket that makes a session due
 
 
@@ -23,7 +24,7 @@ class ValuePolicy(Policy):
     """
 
     def __init__(self, config: CacheConfig) -> None:
-        self._config, self._layout = config, config.layout
+        self._layout = config.layout
         self._token_bytes = self._layout.token_bytes[StateClass.FULL]
         self.sessions = Sessions(config)
 
@@ -50,7 +51,9 @@ class ValuePolicy(Policy):
         assert visit is not None
         rate, expires = (_WANTED, inf) if visit.stop is None else self.sessions.rate(visit, now)
         if rate:
-            rate *= self._share(visit, point.position, following)
+            rewinds, anchored = self._shares(visit, point.position, following)
+            # An anchor serves a session for many turns, which outweighs the wait for the next.
+            rate = rate * rewinds + anchored * _TURNS / (1 / rate + _TURNS * _TURN_SECONDS)
         if point.forks:
             rate += point.popularity(now) / FORK_MEMORY
             expires = min(expires, now + max(FORK_MEMORY, now - point.forked_at) / 2)
@@ -62,14 +65,16 @@ class ValuePolicy(Policy):
         assert visit is not None
         absence = self.sessions.absence(visit)
         returns = self.sessions.returns.chance(absence, now) if absence else visit.stop is None
-        return returns * self._share(visit, point.position, following) + point.popularity(now)
+        rewinds, anchored = self._shares(visit, point.position, following)
+        return returns * (rewinds + anchored * _TURNS) + point.popularity(now)
 
     def stores(self, point: Point, tier: int, costs: Costs, now: float) -> bool:
         above = (point.held & (1 << tier) - 1).bit_length() - 1
         for candidate, following, saved, size in self._stakes(point.node, above):
             if candidate is point:
-                gain = self.chance(point, following, now) * saved * costs.prefill.cost
-                return gain > size * costs.load[tier].cost
+                gain = costs.compute(point.position - saved, point.position)
+                cost = _WRITE_COST * size * costs.load[tier].cost
+                return self.chance(point, following, now) * gain > cost
         return False
 
     def due(self, visit: Visit, now: float) -> Due | None:
@@ -78,41 +83,39 @@ class ValuePolicy(Policy):
         if not (absence and time):
             return None
         size = visit.length * self._token_bytes + self._layout.snapshot_bytes(visit.length)
-        rate, _ = self.sessions.returns.index(replace(absence), time + 1e-3)
-        return Due(time, rate * self._config.work(0, visit.length) / size)
+        rate = self.sessions.returns.index_at(absence, time + 1e-3)
+        return Due(time, rate * visit.length / size)
 
-    def _share(self, visit: Visit, position: int, following: int | None) -> float:
-        """Of a visit's returns, those that resume at `position` if the next point is `following`."""
+    def _shares(self, visit: Visit, position: int, following: int | None) -> tuple[float, float]:
+        """The shares of a visit's returns that resume at a point: near its tip, and for an anchor."""
         rewinds, tip = self.sessions.rewinds, visit.length - 1
         share = rewinds.within(tip - position)
-        if following is not None and position <= tip:
-            share -= rewinds.within(tip - following)
-        elif following is not None:
-            share = 0.0
+        if following is not None:
+            share -= rewinds.within(tip - following) if position <= tip else share
         for anchor in visit.anchors:
             if position <= anchor < (following or inf):
-                share += rewinds.anchor_share / len(visit.anchors)
-        return share
+                return share, rewinds.anchor_share
+        return share, 0.0
 
-    def _stakes(self, node: Node, tier: int) -> Iterator[tuple[Point, int | None, float, int]]:
-        """Each point of a node, the next one's position, the work it saves and the bytes it holds."""
+    def _stakes(self, node: Node, tier: int) -> Iterator[tuple[Point, int | None, int, int]]:
+        """Each point of a node, the next one's position, the tokens saved and the bytes held."""
         held = [point for point in node.points if point.held >> tier & 1]
         if not held:
             return
-        layout, work, replay = self._layout, self._config.work, self._layout.replay_tokens
+        layout, replay = self._layout, self._layout.replay_tokens
         resume, kept = _before(node, tier)
         followers = [*(point.position for point in held[1:]), _after(node, tier)]
         frees_kv = not node.branches[tier] and not (tier == DEVICE and held[-1].pins)
         for point, following in zip(held, followers, strict=True):
             at, whole = point.position, point.whole >> tier & 1
             size = layout.snapshot_bytes(at) if whole else 0
-            saved = work(resume, at) if whole else 0.0
+            saved = at - resume if whole else 0
             if frees_kv and point is held[-1]:
                 size += max(1, (at - kept) * self._token_bytes)
                 if replay is not None:
-                    saved = max(0, work(max(resume, kept - replay), at if whole else at - replay))
+                    saved = max(0, (at if whole else at - replay) - max(resume, kept - replay))
             elif replay is not None:
-                saved = min(saved, work(max(0, at - replay), at))
+                saved = min(saved, replay)
             yield point, following, saved, size
             resume, kept = at if whole else resume, at
 
