@@ -1,4 +1,5 @@
 import inspect
+import json
 import signal
 import socket
 import subprocess
@@ -26,7 +27,11 @@ def test_help_lists_every_setting_without_importing_torch():
 def test_mistakes_get_one_line():
     with socket.create_server(("127.0.0.1", 0)) as busy:
         port = ["--port", str(busy.getsockname()[1])]
-        for flags, cause in (([], "cannot listen"), (["--disk-cache", "lots"], "not a size")):
+        for flags, cause in (
+            ([], "cannot listen"),
+            (["--disk-cache", "lots"], "not a size"),
+            (["--host-cache", "1GiB", "--kv-offloading-size", "1"], "give one"),
+        ):
             command = [*COMMAND, "serve", "unread", *port, *flags]
             done = subprocess.run(command, capture_output=True, text=True)
             assert done.returncode == 1
@@ -38,6 +43,7 @@ def test_sigterm_ends_requests_and_keeps_the_cache(tmp_path):
     settings = {"device": "cpu", "dtype": "float32", "device_cache": "64MiB"}
     settings["cache_dir"] = tmp_path / "cache"
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    flags.append(f"--record-trace={tmp_path / 'trace.jsonl'}")
     command = [*COMMAND, "serve", model.folder, "--port=0", "--served-model-name=tiny", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
@@ -55,6 +61,8 @@ def test_sigterm_ends_requests_and_keeps_the_cache(tmp_path):
             assert "Traceback" not in server.stderr.read()
         finally:
             server.kill()
+    entry = json.loads((tmp_path / "trace.jsonl").read_text().splitlines()[1])
+    assert (entry["prompt"], entry["stop"]) == (len(prompt), "cancelled")
     with warmturn.LLM(model.folder, **settings) as llm:
         result = llm.complete(prompt, max_tokens=1, logprobs=0, **GREEDY)
     assert result.usage.cached_tokens == len(prompt) - 1

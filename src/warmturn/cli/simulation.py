@@ -49,7 +49,7 @@ class Sweep:
         Settings(device_cache=min(self.device, default=None), **self.scheduling)  # checks them
 
     def setups(self, trace: Trace) -> list[Setup]:
-        server, common = trace.server, {"serial": self.serial, "machine": self.machine}
+        server = trace.server
         device, host, disk, policy = _DEVICE, 0, 0, Settings.policy
         recorded: dict[str, Any] = {}
         if server:
@@ -57,9 +57,10 @@ class Sweep:
             policy = server.policy
             names = ("step_tokens", "decode_interval", "max_running")
             recorded = {name: getattr(server, name) for name in names}
+        scheduling = recorded | self.scheduling
         budgets = self.device or [device], self.host or [host], self.disk or [disk]
         return [
-            Setup(device, host, disk, policy, **recorded | self.scheduling | common)
+            Setup(device, host, disk, policy, self.serial, machine=self.machine, **scheduling)
             for policy, device, host, disk in product(self.policies or [policy], *budgets)
         ]
 
@@ -92,10 +93,9 @@ def run(
     if trace.server and dtype == "auto":
         dtype = trace.server.dtype
     shape = Shape(model, read_spec(model, dtype), *read_cost(model))
-    gc.freeze()  # the trace and the libraries stay, so the collector need not walk them
 
     def run_one(setup: Setup) -> Result:
-        with _progress(tables.label(setup), len(trace.turns)) as advance:
+        with _progress(tables.label(setup), len(trace.turns)) as advance, _collecting_less():
             return replay(trace, shape, setup, advance)
 
     results, target = [run_one(setup) for setup in sweep.setups(trace)], sweep.target
@@ -137,6 +137,20 @@ def _show(trace: Trace, model: str, results: list[Result], target: float | None)
         console.print(table)
     if target:
         console.print("\n" + "\n  ".join(tables.answer(results, target)), soft_wrap=True)
+
+
+@contextmanager
+def _collecting_less() -> Iterator[None]:
+    """The trace and the libraries outlast a replay, so the collector need not walk them."""
+    thresholds = gc.get_threshold()
+    gc.freeze()
+    gc.set_threshold(50_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.collect()  # the replay's cache is full of cycles
+        gc.unfreeze()
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from io import BufferedReader, BytesIO, RawIOBase
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, BinaryIO
 
 from warmturn.errors import ConfigError
 from warmturn.settings import format_size
@@ -90,7 +90,7 @@ def _unpack(name: str, stream: Any, depth: int) -> Iterator[tuple[str, bytes]]:
         yield name, _read(name, whole).removeprefix(codecs.BOM_UTF8)
 
 
-def _read(name: str, stream: BufferedReader) -> bytes:
+def _read(name: str, stream: BinaryIO) -> bytes:
     text = BytesIO()
     while chunk := stream.read(2**20):
         if text.tell() + text.write(chunk) > _LARGEST:

@@ -1,6 +1,5 @@
 """Reads WEKA, Mooncake and recorded traces, and tells them apart by their fields."""
 
-import json
 import re
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -55,6 +54,10 @@ class _Mooncake(Struct):
     hash_ids: list[int]
 
 
+class _Versioned(Struct):
+    warmturn_trace: int | None = None
+
+
 class _Item(NamedTuple):
     """A JSON value, and where it begins."""
 
@@ -91,7 +94,8 @@ def read_traces(
     paths: Sequence[Path], progress: Callable[[], object] = lambda: None
 ) -> list[Trace]:
     """A trace for each WEKA session and each other file, in order of their files' names."""
-    traces, shared = [], _Ids()
+    traces: list[Trace] = []
+    shared = _Ids()
     for path in paths:
         found: list[Trace] = []
         for name, text in texts(path):
@@ -180,9 +184,10 @@ def _recorded(name: str, items: list[_Item], scope: str) -> Trace:
     entries: list[tuple[float, Entry]] = []
     lengths: dict[str, int] = {}
     for item in items:
-        if version := item.decode(dict[str, Raw]).get("warmturn_trace"):
-            if (number := json.loads(bytes(version))) != VERSION:
-                raise item.error(f"this trace is of version {number}, and warmturn reads {VERSION}")
+        version = item.decode(_Versioned).warmturn_trace
+        if version is not None or not headers:
+            if version != VERSION:
+                raise item.error(f"this trace is of version {version}; warmturn reads {VERSION}")
             headers.append(item.decode(Header))
             continue
         entry = item.decode(Entry)

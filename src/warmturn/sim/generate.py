@@ -27,7 +27,8 @@ def _agent(random: Random, ids: Iterator[int], turns: int, delegates: bool) -> d
 
     tools, system = random.randint(100, 220), random.randint(10, 60)
     preamble = list(islice(ids, tools + system))
-    history, pauses, now = preamble + blocks(20), [], 0.0
+    history, now = preamble + blocks(20), 0.0
+    pauses: list[int] = []
     requests: list[dict[str, Any]] = []
     for turn in range(turns):
         pause = turn == turns - 1 or (delegates and random.random() < _PAUSE)

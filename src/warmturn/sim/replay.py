@@ -16,6 +16,7 @@ from warmturn.sim.trace import FILLER, Trace, Turn
 from warmturn.spec import Tokens
 
 _TICK = 0.1  # seconds between looks at requests that wait, as in the engine
+_BATCH = 0.25  # seconds
 _INSTANT = 1e-3  # the least that the clock moves for a timer
 
 
@@ -98,7 +99,9 @@ class _Loop:
     def wait(self, limit: float) -> None:
         """Move the clock to the next copy's end or timer, or else to `limit`."""
         timer = max(self.cache.wake_time(), self.now + _INSTANT)
-        self.now = max(self.now, min(limit, timer, self.store.next_time()))
+        # Copies that no request waits for are answered in batches.
+        copy = max(self.store.next_time(), self.now + (0 if self.flights else _BATCH))
+        self.now = max(self.now, min(limit, timer, copy))
         self.deliver()
 
     def time_prefill(self, step: list[Work]) -> float:
@@ -188,7 +191,8 @@ class _Timed(_Loop):
                 return
 
     def _compute(self, step: list[Work], limit: float) -> None:
-        prefills, decodes = [], []
+        prefills: list[Work] = []
+        decodes: list[Work] = []
         for work in step:
             replies = work.span.logits and len(work.span.tokens) == 1
             (decodes if replies and self.flights[work.lease].done else prefills).append(work)
