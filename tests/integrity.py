@@ -8,7 +8,7 @@ from warmturn.cache.tree import subtree
 def check(cache):
     pool, transfers, layout = cache.pool, cache.transfers, cache.layout
     tables, wanted = [], [set() for _ in cache.config.tier_names]
-    for lease in cache.admitted:
+    for lease in cache.admission.admitted:
         tables += [lease.full, lease.window, lease.snapshot]
     for node in cache.tree:
         tables.append(node.pages)
@@ -19,7 +19,7 @@ def check(cache):
         for point in node.points:
             assert point.node is node and node.start < point.position <= node.end
             assert point.held and not point.whole & ~point.held
-            assert point.pins == sum(lease.pin is point for lease in cache.admitted)
+            assert point.pins == sum(lease.pin is point for lease in cache.admission.admitted)
             tables += [point.state, point.window]
         for tier in range(len(wanted)):
             wanted[tier] |= _check_tier(node, tier)
@@ -40,7 +40,7 @@ def check(cache):
 def check_idle(cache):
     """No request and no copy is left, and neither is anything that one held."""
     check(cache)
-    assert not cache.admitted and not cache.transfers.busy
+    assert not cache.admission.admitted and not cache.transfers.busy
     assert not cache.pool.copies.any()
     assert not any(node.leases for node in cache.tree)
     assert cache.transfers.used == cache.transfers.wanted

@@ -163,6 +163,15 @@ class Rig:
         self.close(flush)
         self._open()
 
+    def push_down(self, tier):
+        """Evict every point from the tiers above `tier`, without waiting for the stores."""
+        for above in range(tier):
+            for point in [
+                p for node in self.cache.tree for p in node.points if p.held >> above & 1
+            ]:
+                self.cache.holdings.store(point, above + 1)
+                self.cache.holdings.drop(point, above)
+
     def points(self, tier=0):
         return [p for node in self.cache.tree for p in node.points if p.whole >> tier & 1]
 

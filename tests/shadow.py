@@ -7,7 +7,7 @@ import integrity
 import numpy as np
 
 from warmturn import commands as do
-from warmturn.cache import Cache, CacheConfig, TierConfig
+from warmturn.cache import Cache, CacheConfig, TierConfig, make_policy
 from warmturn.layout import Layout
 from warmturn.request import Mark, Prompt
 from warmturn.scheduler import Scheduler, SchedulerConfig, divide
@@ -39,7 +39,7 @@ def states(tokens, salt):
 
 
 class Shadow:
-    def __init__(self, shape="three", pages=400, lower=(), chunk=16, policy=None, **tuning):
+    def __init__(self, shape="three", pages=400, lower=(), chunk=16, policy="default", **tuning):
         """`lower` gives each lower tier's size in pages. The last is durable."""
         self.layout = layout = layout_of(shape)
         capacity = divide(layout, pages * layout.page_bytes, 4, chunk, 10**6)
@@ -59,7 +59,7 @@ class Shadow:
 
     def start(self):
         """Start as a new process would, with nothing but the durable tier."""
-        self.cache = Cache(self.config, self.policy and self.policy())
+        self.cache = Cache(self.config, make_policy(self.policy, self.config))
         self.scheduler = Scheduler(self.plan, self.cache)
         self.memory = np.full((self.config.pages, PAGE), JUNK)
         self.slots = np.full(self.plan.capacity.slots, JUNK)

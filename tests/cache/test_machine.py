@@ -16,6 +16,7 @@ class Machine:
             rng.choice([45, 70, 200]),
             lower,
             chunk=rng.choice([3, 16, 40]),
+            policy=rng.choice(["default", "default", "lru"]),
             ghost_tokens=rng.choice([0, 1000, 10**6]),
             save_delay=rng.choice([0, 1]),
         )

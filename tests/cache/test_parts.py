@@ -93,4 +93,5 @@ def test_forgotten_history_leaves_no_node_behind():
     shadow = Shadow("full", pages=40, ghost_tokens=0)
     for seed in range(200):
         shadow.ask([seed] * 50, salt=str(seed))
-    assert len(list(shadow.cache.tree)) < 12
+    assert all(node.children or node.points for node in shadow.cache.tree)
+    assert len(shadow.cache.tree.roots) < 20

@@ -62,18 +62,21 @@ def state_of(rig, position):
 @pytest.mark.parametrize(
     ("family", "dtype"), [*((f, "float32") for f in tiny.FAMILIES), ("lara_mini", "bfloat16")]
 )
-def test_every_tensor_comes_back_byte_for_byte(family, dtype, tmp_path):
-    rig = Rig(family, tmp_path, model=pair(family, dtype)[1], object_bytes=7000)
+def test_every_tensor_comes_back_from_every_tier_byte_for_byte(family, dtype, tmp_path):
+    model, host = pair(family, dtype)[1], {"host_cache": 2**24, "separate_host": True}
+    rig = Rig(family, tmp_path, model=model, object_bytes=7000, save_delay=100, **host)
     first = rig.send(words(45, 1), new=1)
     rig.until(lambda: first.outcome)
     rig.settle()
     before = state_of(rig, 45)
-    rig.restart()
-    second = rig.send(first.history, new=1)
-    rig.until(lambda: second.outcome)
-    assert second.reuse.restored == {"disk": 45}
-    after = state_of(rig, 45)
-    assert all(torch.equal(before[key], after[key]) for key in before)
+    for tier, name in ((1, "host"), (2, "disk")):
+        rig.push_down(tier)
+        rig.settle()
+        again = rig.send([*first.prompt, tier], new=1)
+        rig.until(lambda again=again: again.outcome)
+        assert again.reuse.restored == {name: 45}
+        after = state_of(rig, 45)
+        assert all(torch.equal(before[key], after[key]) for key in before)
 
 
 def test_a_next_turn_a_retry_and_an_edit_hit_after_a_crash(tmp_path):

@@ -42,7 +42,7 @@ def test_objects_of_version_1(tmp_path):
     shutil.copytree(FIXTURES / "cache" / "v1", tmp_path / "v1")
     cache, pool, settle = open_cache(tmp_path)
     lease = cache.arrive(Prompt(np.arange(11, dtype=np.int32), salt="salt"), 0)
-    assert cache.admit(lease, cache.lookup(lease, 0), 0, 1, 0)
+    assert cache.admission.admit(lease, cache.admission.lookup(lease, 0), 0, 1, 0)
     settle()
     assert lease.reuse.restored == {"disk": 10}
     for index, part in enumerate(PARTS):

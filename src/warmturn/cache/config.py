@@ -39,6 +39,8 @@ class CacheConfig:
     ghost_tokens: int = 32_000_000
     # The most full KV in one stored object.
     object_bytes: int = 64 * MIB
+    # State this small is stored without weighing its cost, which is too small to measure well.
+    small_bytes: int = MIB
     # How long a request waits for a lower tier, unless recomputing would take longer still.
     patience: float = 2.0
     # A finished turn is saved to the durable tier after this long, if the next has not come.

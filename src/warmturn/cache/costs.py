@@ -2,6 +2,7 @@
 
 from warmturn.cache.config import CacheConfig
 
+_WRITE = 2.0  # in reads of the same bytes
 _MEMORY = 0.95  # the weight that earlier measurements keep at each new one
 
 
@@ -35,7 +36,18 @@ class Costs:
     def keeps_window(self, position: int, tier: int) -> bool:
         """Whether writing a window to `tier` and reading it back is quicker than rebuilding it."""
         layout = self._config.layout
-        if layout.replay_tokens is None:
+        size = layout.snapshot_bytes(position)
+        if layout.replay_tokens is None or size <= self._config.small_bytes:
             return True
-        moving = 2 * layout.snapshot_bytes(position) * self.load[tier].cost
-        return moving <= self.compute(max(0, position - layout.replay_tokens), position)
+        rebuilding = self.compute(max(0, position - layout.replay_tokens), position)
+        return self.write(size, tier) + size * self.load[tier].cost <= rebuilding
+
+    def write(self, size: int, tier: int) -> float:
+        """What writing is worth in seconds. It runs in the background, but takes bandwidth."""
+        return 0.0 if size <= self._config.small_bytes else _WRITE * size * self.load[tier].cost
+
+    def doubt_loads(self) -> None:
+        """A load was passed over as too slow. Expect better in time, or it is never timed again."""
+        for rate, tier in zip(self.load[1:], self._config.lower, strict=True):
+            if rate.cost * tier.rate > 1:
+                rate.observe(tier.rate * 0.1, 0.1)

@@ -6,11 +6,9 @@ from math import inf
 
 from warmturn.cache.holdings import Holdings
 from warmturn.cache.nodes import Node, Point
-from warmturn.cache.pages import PagePool
 from warmturn.cache.policy import Policy
 from warmturn.cache.prefetch import Prefetcher
-from warmturn.cache.transfers import Transfers
-from warmturn.cache.tree import Tree
+from warmturn.cache.shared import Shared
 from warmturn.commands import DEVICE
 
 
@@ -66,28 +64,26 @@ class Ranking:
 
 class Evictor:
     def __init__(
-        self,
-        pool: PagePool,
-        tree: Tree,
-        transfers: Transfers,
-        holdings: Holdings,
-        policy: Policy,
-        prefetcher: Prefetcher,
+        self, shared: Shared, holdings: Holdings, policy: Policy, prefetcher: Prefetcher
     ) -> None:
-        self._pool, self._transfers, self._holdings = pool, transfers, holdings
-        self._policy, self._prefetcher = policy, prefetcher
-        self._rankings = [Ranking(t, changed, policy) for t, changed in enumerate(tree.changed)]
+        self._pool, self._transfers, self._costs = shared.pool, shared.transfers, shared.costs
+        self._holdings, self._policy, self._prefetcher = holdings, policy, prefetcher
+        self._rankings = [
+            Ranking(tier, nodes, policy) for tier, nodes in enumerate(shared.tree.changed)
+        ]
 
     def make_room(self, pages: int, now: float) -> None:
         """Evict until `pages` are free or will be when their stores end, if that can be done."""
         while self._pool.free + self._pool.leaving < pages and self._evict(DEVICE, now):
             pass
 
-    def store_ahead(self, pages: int, now: float) -> None:
-        """Keep `pages` free for growth, at the expense of finished requests alone."""
+    def store_ahead(self, pages: int, now: float, price: float = inf) -> None:
+        """Free `pages` ahead of need, from finished requests whose score is under `price`."""
         while self._pool.free + self._pool.leaving < pages:
             point = self._rankings[DEVICE].lowest(now)
             if point is None or point.node.visit is None or point.node.visit.stop is None:
+                return
+            if self._rankings[DEVICE].lowest_score > price:
                 return
             self._evict(DEVICE, now)
 
@@ -115,9 +111,7 @@ class Evictor:
         if point is None:
             return False
         below = tier + 1
-        if below < len(self._rankings) and self._policy.stores(
-            point, below, self._holdings.costs, now
-        ):
+        if below < len(self._rankings) and self._policy.stores(point, below, self._costs, now):
             self._holdings.store(point, below)
             if tier == DEVICE and point.node.visit and not point.node.branches[tier]:
                 self._prefetcher.watch(point.node.visit, now)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 LEVELS = 12  # values that a trait can take
-_FIT_EVERY = 16  # absences
+_FIT_EVERY = 32  # absences, once there are many
 _PRIOR = 8.0  # returns that it takes to move a curve half way
 _BLUR = 2.0  # buckets
 
@@ -30,14 +30,16 @@ class Hazard:
         buckets = np.arange(len(self._widths))
         self._blur = np.exp(-0.5 * ((buckets - buckets[:, None]) / _BLUR) ** 2)
         self._factors = np.ones((traits, LEVELS, len(buckets)))
+        self._each = np.arange(traits)
         self._traits = np.zeros((traits, size), np.intp)
         self._since, self._entered, self._ended = np.zeros((3, size))
         self._returned = np.zeros(size, bool)
-        self._count = 0
+        self._count = self._fits = 0
+        self._next_fit = 4
         self._allowance, self._allowed = size / 2, 0.0
 
     def rates(self, traits: tuple[int, ...]) -> Curve:
-        rates: Curve = self._prior * self._factors[range(len(traits)), traits].prod(0)
+        rates: Curve = self._prior * self._factors[self._each[: len(traits)], traits].prod(0)
         return rates
 
     def add(self, since: float, entered: float, traits: tuple[int, ...], now: float) -> int | None:
@@ -46,8 +48,10 @@ class Hazard:
         self._allowance, self._allowed = min(self._size / 2, self._allowance + earned), now
         if self._allowance < 1:
             return None
-        if self._count and self._count % _FIT_EVERY == 0:
-            self._fit(self._count // _FIT_EVERY % len(self._factors), now)
+        if self._count >= self._next_fit:
+            self._fit(self._fits % len(self._factors), now)
+            self._fits += 1
+            self._next_fit += min(_FIT_EVERY, 1 + self._count // 64)
         self._allowance -= 1
         row = self._count % self._size
         self._traits[:, row], self._returned[row] = traits, False
@@ -87,6 +91,6 @@ class Hazard:
         self._factors[trait] = (seen + 2 * _PRIOR) / (foreseen + 2 * _PRIOR / around)
 
 
-def _mix(table: NDArray[np.generic], weights: Curve) -> Curve:
+def _mix(table: NDArray[np.intp], weights: Curve) -> Curve:
     mixed: Curve = np.einsum("lb,bc->lc", table, weights)  # not BLAS, which would start threads
     return mixed

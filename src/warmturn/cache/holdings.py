@@ -7,15 +7,13 @@ from heapq import nlargest
 
 import numpy as np
 
-from warmturn.cache.config import CacheConfig
-from warmturn.cache.costs import Costs
 from warmturn.cache.keys import extent_record, snapshot_records
 from warmturn.cache.lease import Lease
 from warmturn.cache.nodes import Blob, Node, Point, Visit
-from warmturn.cache.pages import Handles, PagePool
+from warmturn.cache.pages import Handles
 from warmturn.cache.placement import thin
-from warmturn.cache.transfers import Transfers
-from warmturn.cache.tree import Tree, subtree
+from warmturn.cache.shared import Shared
+from warmturn.cache.tree import subtree
 from warmturn.commands import DEVICE
 from warmturn.spec import StateClass
 
@@ -23,13 +21,11 @@ _FORKS_KEPT = 4  # on one path: those taken most often, then the deepest
 
 
 class Holdings:
-    def __init__(
-        self, config: CacheConfig, pool: PagePool, tree: Tree, transfers: Transfers, costs: Costs
-    ) -> None:
-        self.costs = costs
-        self._layout, self._pool, self._tree, self._transfers = config.layout, pool, tree, transfers
+    def __init__(self, shared: Shared) -> None:
+        self._layout, self._costs = shared.config.layout, shared.costs
+        self._pool, self._tree, self._transfers = shared.pool, shared.tree, shared.transfers
         token_bytes = self._layout.token_bytes[StateClass.FULL]
-        self._extent_tokens = max(1, config.object_bytes // max(1, token_bytes))
+        self._extent_tokens = max(1, shared.config.object_bytes // max(1, token_bytes))
 
     def table(self, path: list[Node], end: int) -> Handles:
         """The device's pages for the first `end` positions of `path`, which it must hold."""
@@ -90,7 +86,7 @@ class Holdings:
                 table = self.table(point.node.path(), point.position)
             for node, end in short:
                 self._store_range(node, end, tier, table)
-        snapshot = snapshot and bool(point.whole) and self.costs.keeps_window(point.position, tier)
+        snapshot = snapshot and bool(point.whole) and self._costs.keeps_window(point.position, tier)
         if snapshot and not point.whole >> tier & 1:
             if not any(blob.wanted for blob in point.blobs):
                 records = snapshot_records(point.node, point.position, self._layout)

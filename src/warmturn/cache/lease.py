@@ -1,12 +1,14 @@
 """One request's hold on the cache, from its arrival to its end."""
 
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
 from warmturn.cache.nodes import Node, Point, Visit
-from warmturn.cache.pages import Handles
-from warmturn.commands import DEVICE, Copy
+from warmturn.cache.pages import Handles, no_pages
+from warmturn.commands import DEVICE, Copy, Fault
+from warmturn.layout import Layout
 from warmturn.request import Cause, Reuse
 from warmturn.spec import Tokens
 
@@ -60,12 +62,18 @@ class Lease:
     loads: set[Copy] = field(default_factory=set)
     snapshot: Handles | None = None
     deadline: float = 0.0
+    fault: Fault | None = None
     # A load that would have reached this position failed, for this cause.
     lost: tuple[int, Cause] | None = None
     blocked_since: float | None = None  # it has been waiting for stores to free pages
 
     reuse: Reuse | None = None  # set when it first runs
     furthest: int = 0  # the position that it had reached when it was last preempted
+
+    @classmethod
+    def of(cls, visit: Visit, tokens: Tokens, length: int, layout: Layout) -> Self:
+        tables = no_pages(layout.full_columns), no_pages(layout.window_columns)
+        return cls(visit, tokens, length, visit.node, min(length, visit.node.end), *tables)
 
     @property
     def tokens(self) -> Tokens:

@@ -18,6 +18,11 @@ def thin(positions: list[int], tip: int, protected: Collection[int]) -> list[int
     return kept + positions[-1:]
 
 
+def snap(position: int, others: Iterable[int], near: int) -> int:
+    """One of `others` that lies just before `position`, or else `position` itself."""
+    return max((other for other in others if 0 <= position - other < near), default=position)
+
+
 def place(
     resume: int, length: int, marks: Iterable[int], protected: Collection[int], interval: int
 ) -> list[int]:

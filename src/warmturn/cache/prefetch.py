@@ -28,9 +28,9 @@ class Prefetcher:
             if due := self._policy.due(visit, now):
                 heappush(self._watched, (due.time, next(self._serials), due.score, visit))
 
-    def due(self, now: float, price: float) -> Iterator[Visit]:
-        """The visits to fetch now, if room on the device is worth `price`."""
+    def due(self, now: float, price: float) -> Iterator[tuple[Visit, float]]:
+        """The visits that are due and worth more than `price`, with the price that each bears."""
         while self._watched and self._watched[0][0] <= now:
             _, _, score, visit = heappop(self._watched)
             if not visit.continued and score > _MARGIN * price:
-                yield visit
+                yield visit, score / _MARGIN

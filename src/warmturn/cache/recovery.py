@@ -3,21 +3,17 @@
 from warmturn.cache.holdings import Holdings
 from warmturn.cache.keys import extent_record, snapshot_records
 from warmturn.cache.nodes import Node, Point, Visit
-from warmturn.cache.transfers import Transfers
-from warmturn.cache.tree import Tree
+from warmturn.cache.shared import Shared
 from warmturn.commands import Record
-from warmturn.layout import Layout
 from warmturn.spec import StateClass
 
 
 class Recovery:
     """Every key is worked out again from the tokens, so no object is trusted for another path."""
 
-    def __init__(
-        self, tier: int, layout: Layout, tree: Tree, transfers: Transfers, holdings: Holdings
-    ) -> None:
-        self._tier, self._layout = tier, layout
-        self._tree, self._transfers, self._holdings = tree, transfers, holdings
+    def __init__(self, tier: int, shared: Shared, holdings: Holdings) -> None:
+        self._tier, self._layout = tier, shared.config.layout
+        self._tree, self._transfers, self._holdings = shared.tree, shared.transfers, holdings
         # By key: a range of full KV, and a node at or below its end.
         self._ranges: dict[bytes, tuple[Record, Node]] = {}
         self._unused: dict[bytes, Record] = {}

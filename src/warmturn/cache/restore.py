@@ -2,31 +2,25 @@
 
 import numpy as np
 
-from warmturn.cache.config import CacheConfig
 from warmturn.cache.holdings import Holdings
 from warmturn.cache.lease import Hit, Lease
 from warmturn.cache.lookup import sources
 from warmturn.cache.nodes import Blob, Node
-from warmturn.cache.pages import Handles, PagePool, no_pages
-from warmturn.cache.transfers import Transfers
-from warmturn.cache.tree import Tree
-from warmturn.commands import DEVICE, ClonePages, Command, Copy, RestoreState
+from warmturn.cache.pages import Handles, no_pages
+from warmturn.cache.shared import Shared
+from warmturn.commands import DEVICE, ClonePages, Copy, RestoreState
 from warmturn.plan import PageTable
 from warmturn.spec import StateClass
 
 
 class Restorer:
-    def __init__(
-        self,
-        config: CacheConfig,
-        pool: PagePool,
-        tree: Tree,
-        transfers: Transfers,
-        holdings: Holdings,
-        commands: list[Command],
-    ) -> None:
-        self._layout, self._pool, self._tree = config.layout, pool, tree
-        self._transfers, self._holdings, self._commands = transfers, holdings, commands
+    def __init__(self, shared: Shared, holdings: Holdings) -> None:
+        self._layout, self._pool, self._tree = shared.config.layout, shared.pool, shared.tree
+        self._transfers, self._commands, self._holdings = (
+            shared.transfers,
+            shared.commands,
+            holdings,
+        )
         self.loading: dict[Copy, Lease] = {}
 
     def borrow(self, lease: Lease, hit: Hit) -> None:

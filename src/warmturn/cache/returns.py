@@ -4,16 +4,20 @@ from bisect import bisect_right
 from collections import deque
 from dataclasses import dataclass, field
 from math import inf
+from typing import NamedTuple
 
 import numpy as np
 
-from warmturn.cache.hazard import Curve, Hazard
+from warmturn.cache.hazard import Hazard
 
-# Age buckets, from a second to a few days.
-EDGES = (0.0, *(1.6**power for power in range(27)))
+# Age buckets, from a few seconds to a few days.
+EDGES = (0.0, *(1.6**power for power in range(3, 27)))
 _WIDTHS = np.diff(EDGES)
+_AHEAD = np.triu(np.ones((len(_WIDTHS), len(_WIDTHS))))
 # Long absences are rare and decide most evictions, so from this edge on they have their own sample.
-_LONG = 10
+_LONG = 7
+_MOST_EXPOSURE = 3.0  # no bucket makes a return more than 95% sure
+_FRESH = 120.0  # seconds
 
 
 @dataclass(slots=True, eq=False)
@@ -23,9 +27,15 @@ class Absence:
     entered: float = 0.0  # when it got these traits
     ended: bool = False
     samples: list[tuple[Hazard, int]] = field(default_factory=list)
-    # The latest `ReturnModel.index`, with the curves behind it.
-    index: tuple[float, float] = (0.0, -inf)
-    curves: tuple[Curve, Curve] | None = None
+    outlook: "Outlook | None" = None
+
+
+class Outlook(NamedTuple):
+    """By bucket: the chance of still being away when it begins, and the index during it."""
+
+    away: list[float]
+    index: list[float]
+    stale_at: float  # when it must be drawn again from what has been learned since
 
 
 class ReturnModel:
@@ -58,42 +68,36 @@ class ReturnModel:
 
         This is the Gittins index: it looks ahead, so a session that is not due yet is not cheap.
         """
-        if now >= absence.index[1]:
-            absence.curves = None
-            expires = absence.since + EDGES[_bucket(now - absence.since) + 1]
-            absence.index = self.index_at(absence, now), expires if expires > now else inf
-        return absence.index
-
-    def index_at(self, absence: Absence, time: float) -> float:
-        away, held = self._curves(absence)
-        at = _bucket(time - absence.since)
-        return float(((away[at] - away[at + 1 :]) / (held[at + 1 :] - held[at] + 1e-300)).max())
+        at = _bucket(now - absence.since)
+        expires = absence.since + EDGES[at + 1]
+        return self._outlook(absence, now).index[at], expires if expires > now else inf
 
     def chance(self, absence: Absence, now: float) -> float:
         """That the session comes back at all."""
-        away, _ = self._curves(absence)
-        return float(1 - away[-1] / away[_bucket(now - absence.since)])
+        away = self._outlook(absence, now).away
+        return 1 - away[-1] / away[_bucket(now - absence.since)]
 
-    def peak(self, absence: Absence, now: float, chance: float) -> float | None:
-        """When the next bucket begins in which a return has at least this chance."""
-        away, _ = self._curves(absence)
-        first = _bucket(now - absence.since) + 1
-        likely = np.flatnonzero(away[first + 1 :] <= (1 - chance) * away[first:-1])
-        return absence.since + EDGES[first + likely[0]] if likely.size else None
+    def peak(self, absence: Absence, now: float, chance: float) -> tuple[float, float] | None:
+        """The start and index of the next bucket in which a return has at least this chance."""
+        away, index, _ = self._outlook(absence, now)
+        for at in range(_bucket(now - absence.since) + 1, len(index)):
+            if away[at + 1] <= (1 - chance) * away[at]:
+                return absence.since + EDGES[at], index[at]
+        return None
 
-    def _curves(self, absence: Absence) -> tuple[Curve, Curve]:
-        """By edge: the chance of still being away, and minus the expected seconds away after it."""
-        if absence.curves is None:
-            rates = np.concatenate(
-                [part.rates(absence.traits) for part in (self._short, self._long)]
-            )
-            exposure = (rates * _WIDTHS).clip(1e-9, 3.0)
-            away, held = np.ones(len(EDGES)), np.zeros(len(EDGES))
+    def _outlook(self, absence: Absence, now: float) -> Outlook:
+        if absence.outlook is None or now >= absence.outlook.stale_at:
+            rates = self._short.rates(absence.traits), self._long.rates(absence.traits)
+            exposure = np.minimum(np.concatenate(rates) * _WIDTHS + 1e-9, _MOST_EXPOSURE)
+            away = np.ones(len(EDGES))
             away[1:] = np.exp(-exposure.cumsum())
-            seconds = (away[:-1] - away[1:]) / exposure * _WIDTHS
-            held[:-1] = -seconds[::-1].cumsum()[::-1]
-            absence.curves = away, held
-        return absence.curves
+            # Row a, column b: holding from the start of bucket a to the end of bucket b.
+            returns = _AHEAD * (away[:-1] - away[1:])
+            seconds = (returns * (_WIDTHS / exposure)).cumsum(1)
+            index = (returns.cumsum(1) / (seconds + 1e-300)).max(1)
+            stale_at = now + max(_FRESH, now - absence.since)
+            absence.outlook = Outlook(away.tolist(), index.tolist(), stale_at)
+        return absence.outlook
 
     def _age(self, now: float) -> None:
         while self._young and now - self._young[0].since >= EDGES[_LONG]:

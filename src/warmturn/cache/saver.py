@@ -3,31 +3,22 @@
 from collections import deque
 from math import inf
 
-from warmturn.cache.config import CacheConfig
 from warmturn.cache.holdings import Holdings
 from warmturn.cache.nodes import Point, Visit
 from warmturn.cache.policy import Policy
-from warmturn.cache.transfers import Transfers
-from warmturn.cache.tree import Tree
+from warmturn.cache.shared import Shared
 
 _LONGEST_UNSAVED = 30.0  # seconds: a session that never pauses is still saved this often
 _BACKLOG = 4096  # turns
 
 
 class Saver:
-    def __init__(
-        self,
-        tier: int,
-        config: CacheConfig,
-        tree: Tree,
-        transfers: Transfers,
-        holdings: Holdings,
-        policy: Policy,
-    ) -> None:
-        self._tier, self._config, self._policy = tier, config, policy
-        self._tree, self._transfers, self._holdings = tree, transfers, holdings
+    def __init__(self, tier: int, shared: Shared, holdings: Holdings, policy: Policy) -> None:
+        self._tier, self._config, self._costs = tier, shared.config, shared.costs
+        self._tree, self._transfers = shared.tree, shared.transfers
+        self._holdings, self._policy = holdings, policy
         self.unsaved: deque[Visit] = deque(maxlen=_BACKLOG)
-        self._credit, self._credited = float(config.save_burst), 0.0
+        self._credit, self._credited = float(self._config.save_burst), 0.0
 
     @property
     def wake_time(self) -> float:
@@ -79,4 +70,4 @@ class Saver:
         above = point.held & (1 << self._tier) - 1
         if not above or point.whole >> self._tier & 1:
             return False
-        return self._policy.stores(point, self._tier, self._holdings.costs, now)
+        return self._policy.stores(point, self._tier, self._costs, now)

@@ -13,7 +13,6 @@ from warmturn.spec import StateClass
 
 _WANTED = 1000.0  # the rate of return of a request that is already here
 _TURNS, _TURN_SECONDS = 10, 30.0  # what a session that returns is taken to go on for
-_WRITE_COST = 2.0  # in reads of the same bytes
 _LIKELY = 0.5  # the chance of a return within one age bucket that makes a session due
 
 
@@ -21,6 +20,8 @@ class ValuePolicy(Policy):
     """A point saves the tokens back to the point before it, for the returns that land on it.
 
     It costs its snapshot and, if it is the last on its branch, the full KV that only it needs.
+    Tokens count alike at any depth: weighting them by attention's cost favours long histories, and
+    recomputes more tokens in all.
     """
 
     def __init__(self, config: CacheConfig) -> None:
@@ -73,21 +74,19 @@ class ValuePolicy(Policy):
         for candidate, following, saved, size in self._stakes(point.node, above):
             if candidate is point:
                 gain = costs.compute(point.position - saved, point.position)
-                cost = _WRITE_COST * size * costs.load[tier].cost
-                return self.chance(point, following, now) * gain > cost
+                return self.chance(point, following, now) * gain >= costs.write(size, tier)
         return False
 
     def due(self, visit: Visit, now: float) -> Due | None:
         absence = self.sessions.absence(visit)
-        time = absence and self.sessions.returns.peak(absence, now, _LIKELY)
-        if not (absence and time):
+        peak = absence and self.sessions.returns.peak(absence, now, _LIKELY)
+        if not peak:
             return None
         size = visit.length * self._token_bytes + self._layout.snapshot_bytes(visit.length)
-        rate = self.sessions.returns.index_at(absence, time + 1e-3)
-        return Due(time, rate * visit.length / size)
+        return Due(peak[0], peak[1] * visit.length / size)
 
     def _shares(self, visit: Visit, position: int, following: int | None) -> tuple[float, float]:
-        """The shares of a visit's returns that resume at a point: near its tip, and for an anchor."""
+        """The shares of a visit's returns that land on a point: by rewinds, and as an anchor."""
         rewinds, tip = self.sessions.rewinds, visit.length - 1
         share = rewinds.within(tip - position)
         if following is not None:

@@ -37,6 +37,7 @@ class Scheduler:
 
     def __init__(self, config: SchedulerConfig, cache: Cache) -> None:
         self.config, self.cache = config, cache
+        self._admission, self._progress = cache.admission, cache.progress
         self.waiting: list[Lease] = []  # in the order of their turns
         self.running: list[Lease] = []  # oldest first
         self._slots = list(reversed(range(config.capacity.running)))
@@ -49,7 +50,7 @@ class Scheduler:
         lease = self.cache.arrive(prompt, now)
         lease.turn = now
         if self.running:
-            hit = self.cache.lookup(lease, now)
+            hit = self._admission.lookup(lease, now)
             cold = hit.load_seconds + self.cache.costs.compute(hit.start, lease.length)
             lease.turn += min(_YIELD * cold, _LONGEST_YIELD, self.config.queue_timeout / 4)
         insort(self.waiting, lease, key=lambda waiting: waiting.turn)
@@ -83,13 +84,13 @@ class Scheduler:
 
     def complete(self, step: list[Work], now: float) -> None:
         for lease, span, captures in step:
-            self.cache.advance(lease, span.end, captures, now)
+            self._progress.advance(lease, span.end, captures, now)
 
     def _grow_decodes(self, now: float) -> bool:
         """Find each decode its next page, preempting the youngest if need be. Say if it did."""
         before = len(self.running)
         for lease in self.running.copy():
-            while _decodes(lease) and not self.cache.grow(lease, lease.length, now):
+            while _decodes(lease) and not self._grow(lease, lease.length, now):
                 self._preempt(now)
         return len(self.running) < before
 
@@ -99,10 +100,10 @@ class Scheduler:
                 return
             if self._follows(lease):
                 continue
-            hit = self.cache.lookup(lease, now)
+            hit = self._admission.lookup(lease, now)
             if self._find_leader(lease, hit):
                 continue
-            if not self.cache.admit(lease, hit, self._slots[-1], self.config.step_tokens, now):
+            if not self._admission.admit(lease, hit, self._slots[-1], self.config.step_tokens, now):
                 return
             self._slots.pop()
             self.waiting.remove(lease)
@@ -127,7 +128,7 @@ class Scheduler:
             )
             computed = max(leader.position, leader.hit.position)
             if shared - max(hit.start, computed - near + 1) >= near:
-                self._leaders[lease] = (leader, self.cache.capture_for(leader, shared))
+                self._leaders[lease] = (leader, self._progress.capture_for(leader, shared))
                 return True
             if leader.loads and min(shared, hit.position) - hit.reach[DEVICE] >= near:
                 self._leaders[lease] = (leader, 0)
@@ -168,7 +169,7 @@ class Scheduler:
         inner = [position for position in lease.captures if position < end]
         if recurrent and len(inner) > len(scratch):
             end, inner = inner[len(scratch)], inner[: len(scratch)]
-        if not self.cache.grow(lease, end, now):
+        if not self._grow(lease, end, now):
             self._starved = True
             return []
         assert lease.hit is not None
@@ -188,9 +189,12 @@ class Scheduler:
         last = (Capture(end, lease.slot),) if end in lease.captures else ()
         return [Work(lease, span, taken + last)]
 
+    def _grow(self, lease: Lease, end: int, now: float) -> bool:
+        return self._progress.grow(lease, end, len(self._admission.admitted) == 1, now)
+
     def _preempt(self, now: float) -> None:
         lease = self.running[-1]
-        self.cache.suspend(lease, now)
+        self._admission.suspend(lease, now)
         self.cache.ledger.preemptions += 1
         self._requeue(lease)
 

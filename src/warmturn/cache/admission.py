@@ -1,0 +1,176 @@
+"""Takes a request from the queue to its first step: its hit, its memory and its loads."""
+
+from math import inf
+
+import numpy as np
+
+from warmturn.cache.eviction import Evictor
+from warmturn.cache.holdings import Holdings
+from warmturn.cache.lease import Hit, Lease
+from warmturn.cache.lookup import explain, find_hit
+from warmturn.cache.nodes import Visit
+from warmturn.cache.placement import place, snap
+from warmturn.cache.progress import Progress
+from warmturn.cache.restore import Restorer
+from warmturn.cache.shared import Shared
+from warmturn.commands import DEVICE, Copied, Fault
+from warmturn.request import Cause
+
+_NO_SLOT = -1  # a prefetch is a lease that never runs
+_REST = 10.0  # seconds for which a tier is not read after a load from it timed out
+
+
+class Admission:
+    def __init__(
+        self, shared: Shared, holdings: Holdings, evictor: Evictor, progress: Progress
+    ) -> None:
+        self._config, self._layout = shared.config, shared.config.layout
+        self._pool, self._transfers = shared.pool, shared.transfers
+        self._costs, self._ledger = shared.costs, shared.ledger
+        self._evictor, self._progress = evictor, progress
+        self._restorer = Restorer(shared, holdings)
+        self._resting = [0.0] * len(shared.config.tier_names)  # by tier: until when
+        self.admitted: dict[Lease, None] = {}
+
+    def lookup(self, lease: Lease, now: float) -> Hit:
+        tiers = sum(
+            1 << tier for tier, until in enumerate(self._resting) if until <= now or not tier
+        )
+        limit = min(lease.inserted, lease.length - 1)
+        return find_hit(lease.node.path(), limit, tiers, self._layout, self._costs)
+
+    def admit(self, lease: Lease, hit: Hit, slot: int, chunk: int, now: float) -> bool:
+        """Give the lease its hit and pages for all its tokens, unless it must wait for memory.
+
+        It can run once `lease.loads` is empty. If a load fails, it is no longer admitted.
+        """
+        layout = self._layout
+        captures = self._place(lease, hit)
+        self._restorer.borrow(lease, hit)
+        needed = self._restorer.pages_needed(hit, lease.length)
+        needed += layout.window_pages(min(chunk, lease.length - hit.start)) + len(self.admitted)
+        if not self._find_room(lease, needed, (len(captures) + 1) * layout.state_pages, now):
+            self._restorer.give_back(lease)
+            if self.admitted or lease.blocked_since is not None or not hit.position:
+                return False
+            # Not even an empty pool has room for both the hit and the request.
+            lease.lost = (hit.start, Cause.EVICTED)
+            return self.admit(lease, Hit(hit.path, 1, [0], hit.known), slot, chunk, now)
+        self.admitted[lease] = None
+        lease.hit, lease.slot, lease.position, lease.captures = hit, slot, hit.start, captures
+        self._restorer.fill(lease, hit, lease.length)
+        if hit.passed_over:
+            self._costs.doubt_loads()
+        if lease.loads:
+            recompute = self._costs.compute(hit.on_device, hit.start)
+            lease.deadline = now + max(self._config.patience, recompute)
+        else:
+            self._begin(lease, hit)
+        return True
+
+    def prefetch(self, visit: Visit, price: float, now: float) -> None:
+        """Load a visit's last point, if room can be had from points that score under `price`."""
+        length = min(visit.node.end, visit.length + visit.reply)
+        lease = Lease.of(visit, np.empty(0, np.int32), length + 1, self._layout)
+        hit = self.lookup(lease, now)
+        if hit.on_device == hit.position and hit.snapshot_tier == DEVICE:
+            return
+        self._restorer.borrow(lease, hit)
+        needed = self._restorer.pages_needed(hit, hit.position + 1)
+        self._evictor.store_ahead(needed, now, price)
+        if needed > self._pool.free:
+            self._restorer.give_back(lease)
+            return
+        self.admitted[lease] = None
+        lease.hit, lease.deadline = hit, now + self._config.patience + 2 * hit.load_seconds
+        self._restorer.fill(lease, hit, hit.position + 1)
+
+    def suspend(self, lease: Lease, now: float, keep: bool = True) -> None:
+        """Take a lease's memory back. With `keep`, where it stands becomes a resume point."""
+        if not lease.admitted:
+            return
+        if not (lease.loads or lease.fault):
+            lease.furthest = max(lease.furthest, lease.position)
+            if keep:
+                self._progress.capture(lease, lease.position, lease.slot, now)
+        self._restorer.give_back(lease)
+        del self.admitted[lease]
+        lease.hit = lease.fault = None
+
+    def loaded(self, done: Copied, now: float) -> None:
+        """A copy has ended. If a lease waits for it, let the lease begin, or send it back."""
+        lease = self._restorer.loading.get(done.copy)
+        if lease is None or lease.hit is None:
+            return
+        del self._restorer.loading[done.copy]
+        lease.loads.remove(done.copy)
+        lease.fault = lease.fault or done.fault
+        if lease.loads:
+            return  # even after a fault, so that one attempt finds all the damage
+        if lease.fault:
+            cause = Cause.SLOW_TIER if lease.fault is Fault.SLOW else Cause.DAMAGED
+            self._give_up(lease, cause, now)
+        else:
+            self._begin(lease, lease.hit)
+
+    @property
+    def next_deadline(self) -> float:
+        return min((lease.deadline for lease in self.admitted if lease.loads), default=inf)
+
+    def expire(self, now: float) -> None:
+        """Stop waiting for loads that are late, and rest their tiers."""
+        for lease in [late for late in self.admitted if late.loads and late.deadline <= now]:
+            for copy in lease.loads:
+                self._resting[copy.source] = now + _REST
+            self._give_up(lease, Cause.SLOW_TIER, now)
+
+    def _place(self, lease: Lease, hit: Hit) -> list[int]:
+        lease.fork = snap(lease.fork, (hit.position,), self._config.near)
+        protected = lease.visit.anchors | {lease.fork}
+        captures = place(
+            hit.position, lease.visit.length, lease.marks, protected, self._config.interval
+        )
+        if hit.start < hit.position:
+            captures.insert(0, hit.position)  # keep the window that is being rebuilt
+        return captures
+
+    def _find_room(self, lease: Lease, needed: int, extra: int, now: float) -> bool:
+        """Free the `needed` pages, and `extra` ones for snapshots if that can be done."""
+        pool, wanted = self._pool, needed + extra
+        if pool.free < wanted:
+            unlocked = pool.count - self._locked((*self.admitted, lease))
+            if needed > unlocked:
+                lease.blocked_since = None
+                return False
+            wanted = min(wanted, unlocked)
+            self._evictor.make_room(wanted, now)
+        if pool.free < wanted and pool.leaving:
+            if lease.blocked_since is None:
+                lease.blocked_since = now
+            if now - lease.blocked_since < self._config.patience:
+                return False
+            self._transfers.revoke_stores(wanted)
+        lease.blocked_since = None
+        return pool.free >= needed
+
+    def _locked(self, leases: tuple[Lease, ...]) -> int:
+        """How many pages the leases hold between them."""
+        tables = [t for s in leases for t in (s.full, s.window, s.snapshot) if t is not None]
+        if len(leases) == 1:
+            return sum(table.size for table in tables)
+        return len(np.unique(np.concatenate([table.ravel() for table in tables])))
+
+    def _begin(self, lease: Lease, hit: Hit) -> None:
+        self._restorer.finish(lease, hit)
+        if lease.slot == _NO_SLOT:
+            self._ledger.prefetched += hit.position - hit.on_device
+            self.suspend(lease, 0.0, keep=False)
+        elif lease.reuse is None:
+            lease.reuse = explain(lease, hit, self._config.tier_names)
+            self._ledger.admit(lease.reuse)
+        elif lease.furthest > hit.start:
+            self._ledger.computed[Cause.PREEMPTED] += lease.furthest - hit.start
+
+    def _give_up(self, lease: Lease, cause: Cause, now: float) -> None:
+        lease.lost = max(lease.lost or (0, cause), (lease.position, cause))
+        self.suspend(lease, now)

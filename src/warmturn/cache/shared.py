@@ -1,0 +1,19 @@
+"""The books that all parts of one cache work on."""
+
+from warmturn.cache.config import CacheConfig
+from warmturn.cache.costs import Costs
+from warmturn.cache.ledger import Ledger
+from warmturn.cache.pages import PagePool
+from warmturn.cache.transfers import Transfers
+from warmturn.cache.tree import Tree
+from warmturn.commands import Command
+
+
+class Shared:
+    def __init__(self, config: CacheConfig) -> None:
+        self.config = config
+        self.commands: list[Command] = []  # for the store, since the last drain
+        self.ledger, self.costs = Ledger(), Costs(config)
+        self.pool = PagePool(config.pages, self.commands if config.poison else None)
+        self.tree = Tree(config, self.pool)
+        self.transfers = Transfers(config, self.pool, self.ledger, self.costs, self.commands)
