@@ -1,8 +1,39 @@
 """What a generation gives back."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Literal
+
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True)
+class Change:
+    """Where a prompt first differs from the earlier one that it replaces."""
+
+    token: int
+    part: Literal["message", "tools", "template", "prompt"]
+    message: int | None = None  # its index
+    role: str | None = None
+    offset: int | None = None  # in characters of the message's content
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Restored and computed tokens add up to the prompt."""
+
+    matched_tokens: int = 0  # the longest prefix that this tenant and salt have sent before
+    restored: Mapping[str, int] = field(default_factory=dict)  # tokens, by tier
+    computed: Mapping[str, int] = field(default_factory=dict)  # tokens, by cause
+    changed: Change | None = None
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # a JSON object
 
 
 @dataclass(frozen=True)
@@ -12,6 +43,8 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    cache: Explanation = field(default_factory=Explanation)
+    reasoning_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -35,15 +68,22 @@ class Chunk:
     index: int
     text: str
     logprobs: tuple[Logprob, ...] = ()
-    finish_reason: Literal["stop", "length"] | None = None
+    finish_reason: FinishReason | None = None
     usage: Usage | None = None
+    # Within a chunk, reasoning comes before the text, and whole tool calls after it.
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    stop_string: str | None = None  # the one that ended the reply
 
 
 @dataclass(frozen=True)
 class Choice:
     text: str
-    finish_reason: Literal["stop", "length"]
+    finish_reason: FinishReason
     logprobs: tuple[Logprob, ...] = ()
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    stop_string: str | None = None
 
 
 @dataclass(frozen=True)
@@ -69,6 +109,10 @@ def collect(chunks: Iterable[Chunk]) -> Result:
         if chunk.finish_reason:
             text = "".join(piece.text for piece in pieces)
             logprobs = tuple(logprob for piece in pieces for logprob in piece.logprobs)
-            choices[chunk.index] = Choice(text, chunk.finish_reason, logprobs)
+            reasoning = "".join(piece.reasoning for piece in pieces)
+            calls = tuple(call for piece in pieces for call in piece.tool_calls)
+            choices[chunk.index] = Choice(
+                text, chunk.finish_reason, logprobs, reasoning, calls, chunk.stop_string
+            )
     assert usage is not None, "the stream was cut short"
     return Result(tuple(choices[index] for index in sorted(choices)), usage)

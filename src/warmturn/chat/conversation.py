@@ -23,6 +23,7 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     name: str | None = None
+    marked: bool = False  # the client expects a later prompt to share everything up to its end
 
 
 @dataclass(frozen=True)
@@ -32,3 +33,9 @@ class Conversation:
     tools: tuple[Mapping[str, Any], ...] = ()
     # Further variables for the template, such as `enable_thinking`.
     variables: Mapping[str, Any] = field(default_factory=dict)
+    tools_marked: bool = False
+    # What the reply must be. `required_tool` names the one function that it must call.
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    required_tool: str | None = None
+    parallel_tool_calls: bool = True
+    response_schema: Mapping[str, Any] | None = None  # a JSON schema
