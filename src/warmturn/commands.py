@@ -17,7 +17,7 @@ class Record:
     """Describes an object in a lower tier: a range of full KV, a window or a recurrent snapshot."""
 
     key: bytes
-    root: bytes  # the hash of the model and the salt
+    root: bytes  # the hash of the model, the tenant and the salt
     parent: bytes  # the full KV that holds the token before this range, or before this snapshot
     kind: StateClass
     start: int

@@ -33,9 +33,11 @@ class Hints(NamedTuple):
 class Prompt:
     tokens: Tokens
     marks: tuple[Mark, ...] = ()
-    # Prompts with different salts share nothing.
+    # Prompts with different salts or tenants share nothing.
     salt: str = ""
     hints: Hints = field(default_factory=Hints)
+    tenant: str = ""
+    store: bool = True  # without it, the prompt may hit but leaves nothing behind
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ class Cause(StrEnum):
     REBUILT = "rebuilt"
     LAST_TOKEN = "last_token"
     PREEMPTED = "preempted"
+    IDLE = "idle"
 
 
 @dataclass
@@ -86,6 +89,7 @@ class Reuse:
     matched: int = 0
     restored: dict[str, int] = field(default_factory=dict)  # by tier
     computed: dict[Cause, int] = field(default_factory=dict)
+    changed_at: int | None = None  # the first token that differs from the history that it edits
 
     @property
     def cached_tokens(self) -> int:
@@ -95,6 +99,7 @@ class Reuse:
 class Outcome(NamedTuple):
     reason: FinishReason
     reuse: Reuse
+    lineage: int = 0  # the same for the turns of one history
 
 
 class Listener(Protocol):

@@ -50,6 +50,12 @@ class Settings:
     queue_timeout: float = 600.0
     policy: str = "default"
     record_trace: Path | None = None
+    # Leave out the line with which Claude Code begins its system prompt, since it varies.
+    drop_attribution: bool = True
+    # Keep a system message in mid-conversation where it is, whatever the template would do.
+    system_in_place: bool = True
+    # While idle, compute the history that the template will write at the next user message.
+    idle_prefill: bool = True
 
     def __post_init__(self) -> None:
         least = {

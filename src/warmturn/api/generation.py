@@ -1,80 +1,87 @@
-"""Turns the engine's tokens for one call into a stream of chunks."""
+"""Carries one call through the engine, as a stream of chunks and a report on each reply."""
 
+import logging
+import time
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
-from warmturn.api.options import Options
-from warmturn.api.results import Chunk, Logprob, Usage
-from warmturn.chat.text import Detokenizer, StopStrings
-from warmturn.chat.tokenizer import Tokenizer
+from warmturn.api.caller import Caller
+from warmturn.api.reply import Reader
+from warmturn.api.report import Observer, Report
+from warmturn.api.results import Change, Chunk, Explanation, Usage
 from warmturn.engine import Engine
 from warmturn.errors import OverloadedError, WarmturnError
 from warmturn.request import Outcome, Prompt, Request, Sampling, Token
+
+log = logging.getLogger(__name__)
 
 Event = Chunk | WarmturnError
 # Called on the engine's thread, so it must not block.
 Deliver = Callable[[Event], object]
 
 
+@dataclass(frozen=True)
+class Call:
+    """A call's replies, `n` to each prompt, and where its output goes."""
+
+    replies: Sequence[tuple[Prompt, Sampling, Reader]]
+    n: int
+    caller: Caller
+    deliver: Deliver
+    observers: Sequence[Observer]
+    started: float  # on the monotonic clock
+    locate: Callable[[int], Change]  # says where a token of the prompt came from
+    # Told of a reply that has run to its end, with all its chunks.
+    completed: Callable[[Request, Sequence[Chunk]], object] = lambda request, chunks: None
+
+
 class Generation:
-    """The `n` replies to each of a call's prompts, numbered prompt by prompt.
+    """The stream ends with a chunk that has the usage, or with an error."""
 
-    The stream ends with a chunk that has the usage, or with an error. A reply that `continues` its
-    prompt's text is decoded as part of that text.
-    """
-
-    def __init__(
-        self,
-        engine: Engine,
-        tokenizer: Tokenizer,
-        defaults: Sampling,
-        prompts: Sequence[Prompt],
-        options: Options,
-        deliver: Deliver,
-        continues: bool,
-    ) -> None:
-        self._engine = engine
-        self._deliver = deliver
-        self._prompts = prompts
-        self._n = options.n
-        self._replies: list[_Reply] = []
-        self._requests: list[Request] = []
-        self._cached: dict[int, int] = {}  # by finished reply
+    def __init__(self, engine: Engine, call: Call) -> None:
+        self._engine, self.call = engine, call
+        self._replies = [_Reply(self, *reply) for reply in call.replies]
+        self.prompt_tokens = sum(len(prompt.tokens) for prompt, _, _ in call.replies[:: call.n])
         self._failed = False
-        for prompt in prompts:
-            context = prompt.tokens[-4:].tolist() if continues else []
-            for number in range(options.n):
-                text = Detokenizer(tokenizer, context)
-                stops = StopStrings(options.stop)
-                index = len(self._replies)
-                reply = _Reply(self, index, tokenizer, text, stops, defaults.stop_tokens)
-                self._replies.append(reply)
-                self._requests.append(Request(prompt, options.sampling(defaults, number), reply))
-        engine.submit(self._requests)
+        engine.submit([reply.request for reply in self._replies])
 
     def cancel(self) -> None:
         """End what is still running. Any thread may call this, at any time."""
-        for index, request in enumerate(self._requests):
-            if index not in self._cached:
-                self._engine.cancel(request)
+        for reply in self._replies:
+            if reply.cache is None:
+                self._engine.cancel(reply.request)
 
     def send(self, event: Event) -> None:
         if not self._failed:
             self._failed = isinstance(event, WarmturnError)
-            self._deliver(event)
+            self.call.deliver(event)
 
-    def send_last(self, chunk: Chunk, outcome: Outcome) -> None:
-        self._cached[chunk.index] = outcome.reuse.cached_tokens
-        done = len(self._cached) == len(self._replies)
-        self.send(replace(chunk, usage=self._usage()) if done else chunk)
+    def send_last(self, chunk: Chunk) -> None:
+        caches = [reply.cache for reply in self._replies if reply.cache is not None]
+        done = len(caches) == len(self._replies)
+        self.send(replace(chunk, usage=self._usage(caches)) if done else chunk)
 
-    def _usage(self) -> Usage:
+    def _usage(self, caches: list[Explanation]) -> Usage:
         # Of one prompt's replies, the one with the smallest hit did the work for the others.
-        cached = [self._cached[index] for index in range(len(self._replies))]
+        n = self.call.n
+        firsts = [
+            min(caches[index : index + n], key=lambda cache: sum(cache.restored.values()))
+            for index in range(0, len(caches), n)
+        ]
+        cache = Explanation(
+            sum(each.matched_tokens for each in firsts),
+            dict(sum((Counter(each.restored) for each in firsts), Counter[str]())),
+            dict(sum((Counter(each.computed) for each in firsts), Counter[str]())),
+            firsts[0].changed,
+        )
         return Usage(
-            prompt_tokens=sum(len(prompt.tokens) for prompt in self._prompts),
-            cached_tokens=sum(min(cached[i : i + self._n]) for i in range(0, len(cached), self._n)),
-            completion_tokens=sum(reply.tokens for reply in self._replies),
+            prompt_tokens=self.prompt_tokens,
+            cached_tokens=sum(cache.restored.values()),
+            completion_tokens=sum(len(reply.times) for reply in self._replies),
+            cache=cache,
+            reasoning_tokens=sum(reader.reasoning_tokens for _, _, reader in self.call.replies),
         )
 
 
@@ -82,46 +89,62 @@ class _Reply:
     """The engine's listener for one reply."""
 
     def __init__(
-        self,
-        generation: Generation,
-        index: int,
-        tokenizer: Tokenizer,
-        text: Detokenizer,
-        stops: StopStrings,
-        end_tokens: frozenset[int],
+        self, generation: Generation, prompt: Prompt, sampling: Sampling, reader: Reader
     ) -> None:
-        self._generation = generation
-        self._index = index
-        self._bytes = tokenizer.token_bytes
-        self._text = text
-        self._stops = stops
-        self._end_tokens = end_tokens
-        self.tokens = 0
+        self._generation, self._reader = generation, reader
+        self.request = Request(prompt, sampling, self)
+        self.times: list[float] = []  # of its tokens
+        self.cache: Explanation | None = None  # once it has ended
+        self._chunks: list[Chunk] = []
 
     @property
     def calls_tools(self) -> bool:
-        return False
+        return self._reader.calls_tools
 
     def token(self, token: Token) -> bool:
-        self.tokens += 1
-        if token.id in self._end_tokens:
-            return True
-        text = self._stops.push(self._text.push(token.id))
-        logprobs: tuple[Logprob, ...] = ()
-        if token.logprob is not None:
-            top = tuple(Logprob(other, self._bytes(other), value) for other, value in token.top)
-            logprobs = (Logprob(token.id, self._bytes(token.id), token.logprob, top),)
-        if text or logprobs:
-            self._generation.send(Chunk(self._index, text, logprobs))
-        return self._stops.found
+        self.times.append(time.monotonic())
+        if chunk := self._reader.push(token):
+            self._chunks.append(chunk)
+            self._generation.send(chunk)
+        return self._reader.done
 
     def finish(self, outcome: Outcome | WarmturnError) -> None:
+        generation = self._generation
         if isinstance(outcome, WarmturnError):
-            self._generation.send(outcome)
-        elif outcome.reason == "cancelled":
+            self._report("error", 0, Explanation())
+            generation.send(outcome)
+            return
+        reuse = outcome.reuse
+        computed = {str(cause): tokens for cause, tokens in reuse.computed.items()}
+        changed = None if reuse.changed_at is None else generation.call.locate(reuse.changed_at)
+        self.cache = Explanation(reuse.matched, reuse.restored, computed, changed)
+        if outcome.reason == "cancelled":
+            self._report("cancelled", outcome.lineage, self.cache)
             # Whoever cancels a generation has stopped reading, so a reader sees only a shutdown.
-            self._generation.send(OverloadedError("the engine shut down before the reply ended"))
-        else:
-            text = self._stops.push(self._text.flush()) + self._stops.flush()
-            reason = "stop" if self._stops.found else outcome.reason
-            self._generation.send_last(Chunk(self._index, text, (), reason), outcome)
+            generation.send(OverloadedError("the engine shut down before the reply ended"))
+            return
+        last = self._reader.close(cut_short=outcome.reason == "length")
+        self._report(str(last.finish_reason), outcome.lineage, self.cache)
+        generation.call.completed(self.request, [*self._chunks, last])
+        generation.send_last(last)
+
+    def _report(self, outcome: str, lineage: int, cache: Explanation) -> None:
+        call = self._generation.call
+        seconds = time.monotonic() - call.started
+        report = Report(
+            caller=call.caller,
+            lineage=lineage,
+            started=time.time() - seconds,
+            seconds=seconds,
+            outcome=outcome,
+            prompt_tokens=len(self.request.prompt.tokens),
+            completion_tokens=len(self.times),
+            cache=cache,
+            first_token_seconds=self.times[0] - call.started if self.times else None,
+            token_gaps=tuple(after - before for before, after in pairwise(self.times)),
+        )
+        for observer in call.observers:
+            try:
+                observer(report)
+            except Exception:
+                log.exception("an observer failed")

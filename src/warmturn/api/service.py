@@ -1,25 +1,35 @@
 """A loaded model: conversations and raw prompts go in, and chunks come out."""
 
 import threading
+import time
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from warmturn.api.generation import Deliver, Generation
+from warmturn.api.caller import Caller
+from warmturn.api.generation import Call, Deliver, Generation
+from warmturn.api.lookahead import Lookahead
 from warmturn.api.options import MAX_REPLIES, Options
+from warmturn.api.prompts import render
+from warmturn.api.reply import Reader, Replies
+from warmturn.api.report import Observer
+from warmturn.api.results import Change
 from warmturn.chat.conversation import Conversation
 from warmturn.chat.defaults import default_sampling
-from warmturn.chat.marks import find_marks
 from warmturn.chat.template import Template
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.engine import Engine
 from warmturn.errors import ContextOverflowError, RequestError
 from warmturn.models import find_model
-from warmturn.request import Prompt
+from warmturn.request import Hints, Mark, Prompt, Sampling
 from warmturn.settings import Settings
 from warmturn.spec import Tokens
+
+_ANYONE = Caller()
 
 
 class Service:
@@ -27,10 +37,15 @@ class Service:
 
     def __init__(self, model: str | Path, settings: Settings) -> None:
         folder = find_model(str(model))
+        self.settings = settings
+        self.observers: list[Observer] = []
         self.tokenizer = Tokenizer(folder)
         self._template = Template(folder, self.tokenizer)
         self._defaults = default_sampling(folder, self.tokenizer)
         self.engine = Engine.open(folder, settings)
+        end_tokens = self._defaults.stop_tokens
+        self._replies = Replies(self.tokenizer, self._template, self.engine.vocab_size, end_tokens)
+        self._lookahead = Lookahead(self._template, self.tokenizer, self.engine)
         self._closing = threading.Lock()
         self._closed = False
 
@@ -38,30 +53,66 @@ class Service:
     def healthy(self) -> bool:
         return not self._closed and self.engine.healthy
 
+    def drain(self, seconds: float) -> None:
+        """Refuse new work, and wait up to `seconds` for what is running. `close` ends the wait."""
+        self.engine.drain(seconds)
+
     def close(self) -> None:
         """End what is running and write the cache to disk. Later calls wait for the first."""
         with self._closing:
             if not self._closed:
                 self._closed = True
                 self.engine.close()
+                self._lookahead.close()
 
-    def chat(self, conversation: Conversation, options: Options, deliver: Deliver) -> Generation:
-        conversation = self._template.adapt(conversation)
-        encoded = self.tokenizer.encode(self._template.render(conversation), self._longest_prompt)
-        marks = find_marks(self._template, self.tokenizer, conversation, encoded)
-        prompt = Prompt(encoded.tokens, marks, options.cache_salt)
-        return self._start([prompt], options, deliver, continues=False)
+    def count_tokens(self, conversation: Conversation) -> int:
+        """Past twice the context, the count is an estimate."""
+        text = self._template.render(self._template.adapt(conversation))
+        try:
+            return len(self.tokenizer.encode(text, self._longest_prompt).tokens)
+        except ContextOverflowError as error:
+            return error.tokens
 
-    def complete(self, prompts: Sequence[Any], options: Options, deliver: Deliver) -> Generation:
+    def chat(
+        self,
+        conversation: Conversation,
+        options: Options,
+        deliver: Deliver,
+        caller: Caller = _ANYONE,
+    ) -> Generation:
+        started = time.monotonic()
+        rendered = render(self._template, self.tokenizer, conversation, self._longest_prompt)
+        prompt = _prompt(rendered.encoded.tokens, rendered.marks, options, caller)
+        samplings = [options.sampling(self._defaults, number) for number in range(options.n)]
+        readers = self._replies.chat(
+            rendered.conversation, rendered.encoded, options.stop, samplings
+        )
+        replies = [(prompt, sampling, reader) for sampling, reader in readers]
+        call = Call(replies, options.n, caller, deliver, self.observers, started, rendered.locate)
+        if self.settings.idle_prefill and caller.store and options.n == 1:
+            call = replace(call, completed=partial(self._lookahead.completed, rendered))
+        return Generation(self.engine, call)
+
+    def complete(
+        self, prompts: Sequence[Any], options: Options, deliver: Deliver, caller: Caller = _ANYONE
+    ) -> Generation:
         """Continue each prompt: a text, or a list of token ids."""
+        started = time.monotonic()
         if len(prompts) * options.n > MAX_REPLIES:
             raise RequestError(
                 f"{len(prompts)} prompts with n = {options.n} ask for more than the limit of "
                 f"{MAX_REPLIES} replies",
                 "prompt",
             )
-        encoded = [Prompt(self._raw_tokens(prompt), salt=options.cache_salt) for prompt in prompts]
-        return self._start(encoded, options, deliver, continues=True)
+        replies: list[tuple[Prompt, Sampling, Reader]] = []
+        for raw in prompts:
+            prompt = _prompt(self._raw_tokens(raw), (), options, caller)
+            for number in range(options.n):
+                reader = self._replies.raw(len(replies), options.stop, prompt.tokens[-4:].tolist())
+                replies.append((prompt, options.sampling(self._defaults, number), reader))
+        locate = partial(Change, part="prompt")
+        call = Call(replies, options.n, caller, deliver, self.observers, started, locate)
+        return Generation(self.engine, call)
 
     @property
     def _longest_prompt(self) -> int:
@@ -77,12 +128,10 @@ class Service:
             raise RequestError(f"token ids must be whole numbers from 0 to {size - 1}", "prompt")
         return np.array(prompt, np.int32)
 
-    def _start(
-        self, prompts: list[Prompt], options: Options, deliver: Deliver, continues: bool
-    ) -> Generation:
-        return Generation(
-            self.engine, self.tokenizer, self._defaults, prompts, options, deliver, continues
-        )
+
+def _prompt(tokens: Tokens, marks: tuple[Mark, ...], options: Options, caller: Caller) -> Prompt:
+    hints = Hints(caller.session, caller.subagent)
+    return Prompt(tokens, marks, options.cache_salt, hints, caller.tenant, caller.store)
 
 
 def split_prompts(prompt: Any) -> list[Any]:

@@ -125,11 +125,15 @@ class Admission:
             self._give_up(lease, Cause.SLOW_TIER, now)
 
     def _place(self, lease: Lease, hit: Hit) -> list[int]:
+        if not lease.store:
+            return []
         lease.fork = snap(lease.fork, (hit.position,), self._config.near)
         protected = lease.visit.anchors | {lease.fork}
         captures = place(
             hit.position, lease.visit.length, lease.marks, protected, self._config.interval
         )
+        if lease.ahead_of:
+            del captures[-1:]  # nobody will retry it
         if hit.start < hit.position:
             captures.insert(0, hit.position)  # keep the window that is being rebuilt
         return captures
@@ -165,6 +169,8 @@ class Admission:
         if lease.slot == _NO_SLOT:
             self._ledger.prefetched += hit.position - hit.on_device
             self.suspend(lease, 0.0, keep=False)
+        elif lease.ahead_of:
+            pass  # its tokens are counted as they are computed
         elif lease.reuse is None:
             lease.reuse = explain(lease, hit, self._config.tier_names)
             self._ledger.admit(lease.reuse)

@@ -3,6 +3,7 @@
 In between, `admission` gives a lease its hit and `progress` follows it as it runs.
 """
 
+from itertools import count
 from math import inf
 
 from warmturn.cache.admission import Admission
@@ -10,6 +11,7 @@ from warmturn.cache.config import CacheConfig
 from warmturn.cache.eviction import Evictor
 from warmturn.cache.holdings import Holdings
 from warmturn.cache.keys import root_key
+from warmturn.cache.kinship import Kinship, kinship
 from warmturn.cache.lease import Lease
 from warmturn.cache.nodes import Visit
 from warmturn.cache.placement import snap
@@ -34,6 +36,7 @@ class Cache:
         self.ledger, self.costs, self.pool = shared.ledger, shared.costs, shared.pool
         self.tree, self.transfers = shared.tree, shared.transfers
         self.holdings = holdings = Holdings(shared)
+        self._lineages = count(1)
         self._prefetcher = Prefetcher(self.policy)
         self._evictor = Evictor(shared, holdings, self.policy, self._prefetcher)
         self.progress = Progress(shared, holdings, self._evictor)
@@ -44,30 +47,32 @@ class Cache:
             if lower.durable
         ]
 
-    def arrive(self, prompt: Prompt, now: float) -> Lease:
-        """Enter a prompt in the tree. From here on, eviction knows that its path is wanted."""
+    def arrive(self, prompt: Prompt, now: float, ahead_of: Visit | None = None) -> Lease:
+        """Enter a prompt in the tree. From here on, eviction knows that its path is wanted.
+
+        A prompt that is computed `ahead_of` a session's return takes over that session's outlook.
+        """
         tokens, length = prompt.tokens, len(prompt.tokens)
-        root = self.tree.root(root_key(self.config.fingerprint, prompt.salt))
+        root = self.tree.root(root_key(self.config.fingerprint, prompt.salt, prompt.tenant))
         node, matched = self.tree.match(root, 0, tokens)
         previous = node.visit
-        node = self.tree.extend(node, matched, tokens[matched:])
-        anchors = frozenset(mark.position for mark in prompt.marks if mark.anchor)
-        visit = Visit(node, length, now, anchors, prompt.hints)
-        marks = tuple(mark.position for mark in prompt.marks)
-        replaces = fork = 0
-        if previous is not None:
-            if previous.length - matched <= min(self.config.slack, previous.length // 4):
-                previous.continued, visit.unsaved_since = True, previous.unsaved_since
-            elif matched >= self.config.near:
-                fork = snap(matched, marks, self.config.near)
-            if 2 * matched >= previous.length:
-                replaces = previous.length
-        for earlier in self.policy.arrive(visit, previous, matched):
-            self.tree.touch(earlier.node.path())
+        kin = kinship(previous, matched, tokens, self.config) if previous else Kinship.STRANGER
+        node = self.tree.extend(node, matched, tokens[matched : length if prompt.store else 0])
         node.leases += 1
-        self.tree.pass_through(visit)
+        anchors = frozenset(mark.position for mark in prompt.marks if mark.anchor)
+        visit = Visit(node, length, now, anchors, prompt.hints, edits=kin is Kinship.EDITS)
         lease = Lease.of(visit, tokens, length, self.layout)
-        lease.marks, lease.replaces, lease.fork = marks, replaces, fork
+        lease.marks = tuple(mark.position for mark in prompt.marks)
+        lease.store, lease.ahead_of, lease.parted = prompt.store, ahead_of, matched
+        if previous and kin is not Kinship.STRANGER:
+            lease.replaces, visit.lineage = previous.length, previous.lineage
+        visit.lineage = visit.lineage or next(self._lineages)
+        if ahead_of:
+            visit.history, visit.lineage = ahead_of.history, ahead_of.lineage
+        elif prompt.store:
+            self._relate(lease, previous, kin)
+        if prompt.store:
+            self.tree.pass_through(visit)
         return lease
 
     def release(self, lease: Lease, stop: str, now: float, keep: bool = True) -> None:
@@ -77,16 +82,20 @@ class Cache:
         visit.stop, visit.time, visit.reply = stop, now, lease.length - visit.length
         lease.node.leases -= 1
         visit.node = node = self.tree.prune(lease.node)
-        for point in node.holder(lease.fork).points:
-            if point.position == lease.fork:
-                point.count_fork(now)
-        self.policy.finish(visit)
-        self.tree.pass_through(visit)
-        self.holdings.thin(visit)
+        if lease.ahead_of:
+            visit.stop, visit.time = lease.ahead_of.stop, lease.ahead_of.time
+        elif lease.store:
+            self.policy.finish(visit)
+        if lease.store:
+            for point in node.holder(lease.fork).points:
+                if point.position == lease.fork:
+                    point.count_fork(now)
+            self.tree.pass_through(visit)
+            self.holdings.thin(visit)
+            for saver in self._savers:
+                saver.note(visit, now)
         self.tree.retire(node)
         self.tree.forget_ghosts()
-        for saver in self._savers:
-            saver.note(visit, now)
 
     @property
     def awaits_stores(self) -> bool:
@@ -133,3 +142,14 @@ class Cache:
     def save_all(self) -> None:
         for saver in self._savers:
             saver.save_all()
+
+    def _relate(self, lease: Lease, previous: Visit | None, kin: Kinship) -> None:
+        visit, matched = lease.visit, lease.parted
+        if previous:
+            previous.followed |= kin is not Kinship.STRANGER
+            if kin is Kinship.CONTINUES:
+                previous.continued, visit.unsaved_since = True, previous.unsaved_since
+            elif matched >= self.config.near:
+                lease.fork = snap(matched, lease.marks, self.config.near)
+        for earlier in self.policy.arrive(visit, previous, matched):
+            self.tree.touch(earlier.node.path())

@@ -1,4 +1,4 @@
-"""Names stored objects, by one SHA-256 chain over the model, the salt and every token so far.
+"""Names stored objects, by one SHA-256 chain over the model, tenant, salt and tokens so far.
 
 A key does not depend on how the tree happens to be split.
 """
@@ -15,8 +15,17 @@ from warmturn.spec import StateClass, Tokens
 _VERSION = b"warmturn keys 1"
 
 
-def root_key(fingerprint: str, salt: str) -> bytes:
-    parts = (_VERSION, fingerprint.encode(), salt.encode(errors="surrogatepass"))
+def tenant_key(fingerprint: str, tenant: str) -> bytes:
+    return _digest(fingerprint, tenant)[:16]
+
+
+def root_key(fingerprint: str, salt: str, tenant: str = "") -> bytes:
+    """It begins with the tenant's key, so that what is stored can be counted by tenant."""
+    return tenant_key(fingerprint, tenant) + _digest(fingerprint, tenant, salt)[:16]
+
+
+def _digest(*texts: str) -> bytes:
+    parts = (_VERSION, *(text.encode(errors="surrogatepass") for text in texts))
     return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).digest()
 
 

@@ -46,6 +46,10 @@ class Lease:
     marks: tuple[int, ...] = ()
     # Up to here, tokens that the tree lacked stand in for those of an earlier prompt.
     replaces: int = 0
+    parted: int = 0  # where they begin
+    store: bool = True  # without it, the lease leaves nothing in the tree
+    # For idle prefill: the visit whose next prompt this one foresees.
+    ahead_of: Visit | None = None
     # Where it left an earlier prompt, if that was far from that one's end.
     fork: int = 0
     turn: float = 0.0  # its place in the queue, as a time

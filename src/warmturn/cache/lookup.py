@@ -80,7 +80,7 @@ def sources(reach: list[int], tiers: int, end: int) -> list[tuple[int, int, int]
 def explain(lease: Lease, hit: Hit, names: tuple[str, ...]) -> Reuse:
     """Give every token of the prompt a tier or a cause."""
     length = lease.length
-    reuse = Reuse(matched=min(hit.known, length))
+    reuse = Reuse(matched=min(hit.known, lease.inserted))
     for tier, first, last in sources(hit.reach, hit.tiers, hit.start):
         # KV that was on the device is credited to the tier that made it usable.
         name = names[hit.snapshot_tier if tier == DEVICE else tier]
@@ -101,4 +101,6 @@ def explain(lease: Lease, hit: Hit, names: tuple[str, ...]) -> Reuse:
         if until > at:
             reuse.computed[cause] = reuse.computed.get(cause, 0) + until - at
             at = until
+    if Cause.CHANGED in reuse.computed:
+        reuse.changed_at = lease.parted
     return reuse

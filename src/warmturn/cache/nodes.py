@@ -33,6 +33,9 @@ class Visit:
     stop: str | None = None
     # A later request went on from its end.
     continued: bool = False
+    followed: bool = False  # a later request has continued or edited it
+    edits: bool = False  # it is an earlier history, changed
+    lineage: int = 0  # the same for the turns of one history
     # Since when its history has had turns that the durable tier lacks.
     unsaved_since: float | None = None
     watched: bool = False  # for prefetching

@@ -12,6 +12,7 @@ from warmturn.cache.placement import snap
 from warmturn.cache.shared import Shared
 from warmturn.commands import DEVICE, SaveState
 from warmturn.plan import Capture
+from warmturn.request import Cause
 
 
 class Progress:
@@ -19,6 +20,7 @@ class Progress:
         self._config, self._layout = shared.config, shared.config.layout
         self._pool, self._tree, self._commands = shared.pool, shared.tree, shared.commands
         self._holdings, self._evictor = holdings, evictor
+        self._ledger = shared.ledger
 
     def capture_for(self, leader: Lease, position: int) -> int:
         """Have a running prefill leave a point at or just before `position`. Return where."""
@@ -50,6 +52,8 @@ class Progress:
 
     def advance(self, lease: Lease, end: int, captures: Iterable[Capture], now: float) -> None:
         """The state has reached `end`: keep the points passed, and free what left the window."""
+        if lease.ahead_of:
+            self._ledger.computed[Cause.IDLE] += end - lease.position
         lease.position = end
         for position, slot in captures:
             self.capture(lease, position, slot, now)
@@ -81,8 +85,8 @@ class Progress:
     def _publish(self, lease: Lease, position: int) -> bool:
         """Share the lease's full KV up to `position`, and pin it there."""
         assert lease.hit is not None
-        if position < max(1, lease.hit.position):
-            return False  # nothing yet, or a window that is only partly rebuilt
+        if position < max(1, lease.hit.position) or not lease.store:
+            return False  # nothing yet, a window that is only partly rebuilt, or an opt-out
         if position > lease.inserted:
             node, matched = self._tree.match(
                 lease.node, lease.inserted, lease.tokens[lease.inserted : position]

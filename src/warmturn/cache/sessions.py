@@ -56,7 +56,10 @@ class Sessions:
             own = previous.length - before.floor
             branch = Branch.CONTINUED
             if not previous.continued:
-                branch = Branch.REWOUND if 2 * (matched - before.floor) > own else Branch.SIBLING
+                rewound = 2 * (matched - before.floor) > own or (
+                    visit.edits and 2 * matched < previous.length
+                )
+                branch = Branch.REWOUND if rewound else Branch.SIBLING
             if branch is not Branch.SIBLING:
                 self._follow(previous, visit)
                 history.floor = min(before.floor, matched)

@@ -18,6 +18,8 @@ from warmturn.request import Mark
 
 # A mark this few tokens after another is not worth a snapshot: the earlier one serves both.
 _NEAR = 4
+_CLIENT_MARKS = 4
+_HEADER = 16  # tokens between one message and the next one's content, at most
 # Text can change how this many tokens before it are split, and only this many characters matter.
 _BACK = 6
 _AHEAD = 64
@@ -33,12 +35,21 @@ _CALL = Message("assistant", ("",), tool_calls=(ToolCall("probe", {}, _CALL_ID),
 
 
 def find_marks(
-    template: Template, tokenizer: Tokenizer, conversation: Conversation, prompt: Encoded
+    template: Template,
+    tokenizer: Tokenizer,
+    conversation: Conversation,
+    prompt: Encoded,
+    outline: Outline | None = None,
 ) -> tuple[Mark, ...]:
     """Return the marks strictly inside `prompt`, an adapted conversation's rendering, in order."""
     finder = _Finder(template, tokenizer, conversation, prompt)
-    outline = find_outline(template, conversation, prompt.text)
+    outline = outline or find_outline(template, conversation, prompt.text)
     found = [*finder.contents(outline), *finder.replies(outline), *finder.rewrites()]
+    for end in finder.client_marks(outline):
+        # One of the marks above usually lies just after, past the next header, and serves as well.
+        after = [mark.position for mark in found if 0 <= mark.position - end <= _HEADER]
+        if after or end + _HEADER < len(prompt.tokens):
+            found.append(Mark(min(after, default=end), anchor=True))
     marks: list[Mark] = []
     for mark in sorted(mark for mark in found if _NEAR < mark.position < len(prompt.tokens)):
         if marks and mark.position - marks[-1].position <= _NEAR:
@@ -70,6 +81,13 @@ class _Finder:
             yield Mark(self._before_any_content(max(system, outline.tools)), anchor=True)
         for index, start in starts.items():
             yield Mark(self._before_any_content(start), anchor=index == opening)
+
+    def client_marks(self, outline: Outline) -> Iterator[int]:
+        """The ends of the last few messages that the client marked. The tools have an anchor."""
+        marked = [i for i, message in enumerate(self._conversation.messages) if message.marked]
+        for index in marked[-_CLIENT_MARKS:]:
+            if index in outline.ends:
+                yield self._before_any_content(outline.ends[index])
 
     def replies(self, outline: Outline) -> Iterator[Mark]:
         """Where each assistant message parts from the prompt that asked for it."""

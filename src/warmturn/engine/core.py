@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,9 +15,10 @@ from warmturn.commands import Copied
 from warmturn.engine.assemble import assemble, cache_dir
 from warmturn.engine.recorder import Recorder, header_of
 from warmturn.engine.sampling import check_sampling
+from warmturn.engine.status import Status, capacities, status_of
 from warmturn.errors import ContextOverflowError, OverloadedError, RequestError, WarmturnError
 from warmturn.models import Model, load_model
-from warmturn.request import Request
+from warmturn.request import Prompt, Request
 from warmturn.settings import Settings, format_size
 
 log = logging.getLogger(__name__)
@@ -39,7 +41,7 @@ class Engine:
         self._max_queue = settings.max_queue
         self._lock = Lock()
         self._arriving: dict[Request, None] = {}  # submitted, and not yet the scheduler's
-        self._closing = False
+        self._closing = self._draining = False
         self._thread = Thread(target=self._run, name="warmturn-engine", daemon=True)
         self._thread.start()
 
@@ -50,14 +52,11 @@ class Engine:
 
     @property
     def healthy(self) -> bool:
-        return not self._closing
+        return not (self._closing or self._draining)
 
     @property
     def summary(self) -> str:
-        model, config = self.stepper.model, self.stepper.cache.config
-        slots = self.stepper.scheduler.config.capacity.slots
-        device = config.pages * config.layout.page_bytes + slots * config.layout.slot_bytes
-        sizes = zip(config.tier_names, (device, *(t.capacity for t in config.lower)), strict=True)
+        model, sizes = self.stepper.model, capacities(self.stepper.scheduler).items()
         budgets = ", ".join(f"{name} cache {format_size(size)}" for name, size in sizes)
         dtype = str(model.dtype).removeprefix("torch.")
         return f"{dtype} on {model.device}, context {self.context_length}, {budgets}"
@@ -70,7 +69,7 @@ class Engine:
             raise RequestError(f"{len(requests)} replies exceed the queue's {self._max_queue}", "n")
         scheduler = self.stepper.scheduler
         with self._lock:
-            if self._closing:
+            if not self.healthy:
                 raise OverloadedError("the server is shutting down")
             if len(self._arriving) + len(scheduler.waiting) + len(requests) > self._max_queue:
                 raise OverloadedError(f"the queue is full: it holds {self._max_queue} requests")
@@ -79,6 +78,28 @@ class Engine:
 
     def cancel(self, request: Request) -> None:
         self._inbox.put(partial(self.stepper.end, request, "cancelled"))
+
+    def warm(self, prompt: Prompt, after: Request) -> None:
+        """While idle, compute what the session of an ended request is expected to begin with."""
+        self._inbox.put(partial(self.stepper.idle.offer, prompt, after))
+
+    def status(self, tenant: str | None = None) -> Future[Status]:
+        """Answered between two steps. It fails with OverloadedError once the engine has stopped."""
+        future: Future[Status] = Future()
+        with self._lock:
+            if self._closing:
+                future.set_exception(OverloadedError("the server is shutting down"))
+            else:
+                self._inbox.put(partial(self._answer, future, tenant))
+        return future
+
+    def drain(self, seconds: float) -> None:
+        """Take no more requests, and wait for those that have been taken, or until closed."""
+        self._draining, deadline = True, time.monotonic() + seconds
+        while (self._arriving or self.stepper.leases) and time.monotonic() < deadline:
+            if self._closing:
+                return
+            time.sleep(_TICK / 2)
 
     def close(self) -> None:
         """End what runs, and write what the disk lacks."""
@@ -103,6 +124,10 @@ class Engine:
             with self._lock:
                 del self._arriving[request]
 
+    def _answer(self, future: Future[Status], tenant: str | None) -> None:
+        if future.set_running_or_notify_cancel():
+            future.set_result(status_of(self.stepper.scheduler, tenant))
+
     def _copied(self, done: Copied) -> None:
         self._inbox.put(lambda: self.stepper.cache.copied(done, time.monotonic()))
 
@@ -113,6 +138,7 @@ class Engine:
                 ran = stepper.step()
                 self._receive(0 if ran else self._idle_seconds())
             self._receive(0)
+            stepper.idle.stop(time.monotonic())
             for request in list(stepper.leases):
                 stepper.end(request, "cancelled")
             self._flush()
@@ -129,7 +155,8 @@ class Engine:
 
     def _idle_seconds(self) -> float:
         """How long to wait for a message, when no step can run."""
-        longest = _TICK if self.stepper.leases else _IDLE
+        busy = self.stepper.leases or self.stepper.idle.lease
+        longest = _TICK if busy else _IDLE
         return min(longest, max(0.001, self.stepper.cache.wake_time() - time.monotonic()))
 
     def _receive(self, timeout: float) -> bool:

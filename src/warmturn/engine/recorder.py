@@ -108,7 +108,7 @@ class Recorder:
         try:
             with self._file:
                 for entry, prompt, tokens in iter(self._queue.get, None):
-                    entry.runs = runs.describe(prompt.salt, tokens)
+                    entry.runs = runs.describe(repr((prompt.tenant, prompt.salt)), tokens)
                     entry.marks = [(int(at), bool(anchor)) for at, anchor in prompt.marks]
                     session, entry.subagent = prompt.hints.session, prompt.hints.subagent
                     entry.session = session and runs.name(f"session {session}")

@@ -1,8 +1,11 @@
 """A picture of the engine between two steps."""
 
+from copy import deepcopy
 from dataclasses import dataclass
 
 from warmturn.cache import Ledger
+from warmturn.cache.census import bytes_held
+from warmturn.scheduler import Scheduler
 from warmturn.spec import StateClass
 
 
@@ -16,3 +19,21 @@ class Status:
     running: int
     waiting: int
     leases: int
+
+
+def capacities(scheduler: Scheduler) -> dict[str, int]:
+    config, slots = scheduler.cache.config, scheduler.config.capacity.slots
+    device = config.pages * config.layout.page_bytes + slots * config.layout.slot_bytes
+    return {"device": device} | {tier.name: tier.capacity for tier in config.lower}
+
+
+def status_of(scheduler: Scheduler, tenant: str | None) -> Status:
+    cache = scheduler.cache
+    return Status(
+        ledger=deepcopy(cache.ledger),
+        capacity=capacities(scheduler),
+        held=bytes_held(cache, tenant),
+        running=len(scheduler.running),
+        waiting=len(scheduler.waiting),
+        leases=len(scheduler.waiting) + len(cache.admission.admitted),
+    )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from warmturn.cache import Lease
+from warmturn.engine.idle import IdleWork
 from warmturn.engine.recorder import Recorder
 from warmturn.engine.sampling import Sampler
 from warmturn.errors import OverloadedError, WarmturnError
@@ -37,9 +38,11 @@ class Stepper:
         self._memory = Memory(pool.layout.page_tokens, pool.tensors, pool.columns)
         self.leases: dict[Request, Lease] = {}
         self._replies: dict[Lease, _Reply] = {}
+        self.idle = IdleWork(scheduler)
         self.recorder: Recorder | None = None
 
     def add(self, request: Request) -> None:
+        self.idle.stop(time.monotonic())
         length = len(request.prompt.tokens)
         limit = min(self.context, length + (request.sampling.max_tokens or self.context))
         lease = self.leases[request] = self.scheduler.add(request.prompt, time.monotonic())
@@ -56,14 +59,17 @@ class Stepper:
         stop = "cancelled" if isinstance(reason, WarmturnError) else str(reason)
         if stop == "stop" and request.listener.calls_tools:
             stop = "tool_use"
-        if self.recorder:
+        if self.recorder and request.prompt.store:
             self.recorder.record(request.prompt, lease, stop, keep, time.monotonic())
         self.scheduler.finish(lease, stop, time.monotonic(), keep)
+        self.idle.visits[request] = lease.visit
         try:
             if isinstance(reason, WarmturnError):
                 request.listener.finish(reason)
             else:
-                request.listener.finish(Outcome(reason, lease.reuse or Reuse()))
+                request.listener.finish(
+                    Outcome(reason, lease.reuse or Reuse(), lease.visit.lineage)
+                )
         except Exception:
             log.exception("a listener failed")
 
@@ -73,6 +79,8 @@ class Stepper:
             waited = f"{self.scheduler.config.queue_timeout:g} seconds"
             error = OverloadedError(f"the server is too busy: the request waited over {waited}")
             self.end(self._replies[lease].request, error)
+        if not self.leases:
+            self.idle.start(time.monotonic())
         step = self.scheduler.schedule(time.monotonic())
         self.sync()
         self.store.pace(gently=bool(step) and not self.cache.awaits_stores)
@@ -93,6 +101,8 @@ class Stepper:
             except Exception as failure:
                 log.exception("a request failed")
                 self._fail(work.lease, failure)
+        if self.idle.lease and self.idle.lease.position == self.idle.lease.length:
+            self.idle.stop(time.monotonic())
         self._time_prefill(step, time.monotonic() - started)
         return True
 
@@ -114,6 +124,9 @@ class Stepper:
             self.end(request, "length")
 
     def _fail(self, lease: Lease, error: Exception) -> None:
+        if lease is self.idle.lease:
+            self.idle.stop(time.monotonic(), keep=False)
+            return
         failure = WarmturnError(f"generation failed: {type(error).__name__}: {error}")
         self.end(self._replies[lease].request, failure, keep=False)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from warmturn.cache import Cache, Lease
 from warmturn.cache.lease import Hit
+from warmturn.cache.nodes import Visit
 from warmturn.cache.tree import common_length
 from warmturn.commands import DEVICE
 from warmturn.plan import Capture, Span
@@ -16,6 +17,8 @@ from warmturn.scheduler.budget import Capacity
 # A request that must load or compute its history yields to later ones whose history is resident:
 # for this many times the seconds that its own will take, but never for longer than the limit.
 _YIELD, _LONGEST_YIELD = 10.0, 60.0
+# Idle prefill goes in steps of this many seconds, so that it soon gives way, or this many tokens.
+_IDLE_STEP, _IDLE_TOKENS = 0.1, 16
 
 
 @dataclass(frozen=True)
@@ -46,8 +49,8 @@ class Scheduler:
         self._decode_steps = 0  # since the last prefill
         self._starved = False  # a running prefill found no pages
 
-    def add(self, prompt: Prompt, now: float) -> Lease:
-        lease = self.cache.arrive(prompt, now)
+    def add(self, prompt: Prompt, now: float, ahead_of: Visit | None = None) -> Lease:
+        lease = self.cache.arrive(prompt, now, ahead_of)
         lease.turn = now
         if self.running:
             hit = self._admission.lookup(lease, now)
@@ -59,7 +62,11 @@ class Scheduler:
     def overdue(self, now: float) -> list[Lease]:
         """The requests that have waited too long for their first step. The caller ends them."""
         deadline = now - self.config.queue_timeout
-        return [lease for lease in self.waiting if lease.visit.time < deadline and not lease.reuse]
+        return [
+            lease
+            for lease in self.waiting
+            if lease.visit.time < deadline and not (lease.reuse or lease.ahead_of)
+        ]
 
     def finish(self, lease: Lease, stop: str, now: float, keep: bool = True) -> None:
         """End a request, wherever it is. Without `keep`, its state is not trusted to be saved."""
@@ -123,6 +130,8 @@ class Scheduler:
         for leader in self.running:
             if leader.hit is None or _decodes(leader) or leader.node.root != lease.node.root:
                 continue
+            if not leader.store:
+                continue
             shared = common_length(
                 leader.tokens, lease.tokens[: lease.inserted][: lease.length - 1]
             )
@@ -165,6 +174,9 @@ class Scheduler:
     def _work(self, lease: Lease, tokens: int, scratch: list[int], now: float) -> list[Work]:
         """The lease's next span, if it has the pages. It ends early if capture slots run out."""
         start, recurrent = lease.position, bool(self.cache.layout.state_pages)
+        if lease.ahead_of:
+            quick = int(_IDLE_STEP / self.cache.costs.compute(start, start + 1))
+            tokens = min(tokens, max(_IDLE_TOKENS, quick))
         end = min(lease.length, start + tokens)
         inner = [position for position in lease.captures if position < end]
         if recurrent and len(inner) > len(scratch):
@@ -178,7 +190,7 @@ class Scheduler:
         span = Span(
             start=start,
             tokens=lease.tokens[start:end],
-            logits=int(end == lease.length),
+            logits=int(end == lease.length and not lease.ahead_of),
             slot=lease.slot,
             full=resolve(lease.full),
             window=resolve(lease.window),

@@ -1,0 +1,34 @@
+"""Counts what the tiers hold."""
+
+from collections import Counter
+
+import numpy as np
+
+from warmturn.cache.core import Cache
+from warmturn.cache.keys import tenant_key
+from warmturn.cache.pages import Handles
+from warmturn.cache.tree import subtree
+from warmturn.spec import StateClass
+
+
+def bytes_held(cache: Cache, tenant: str | None = None) -> dict[tuple[str, StateClass], int]:
+    """By tier and class, for one tenant or for all. Pages that only a running request has are out."""
+    names = cache.config.tier_names
+    prefix = b"" if tenant is None else tenant_key(cache.config.fingerprint, tenant)
+    tables: dict[StateClass, list[Handles]] = {kind: [] for kind in StateClass}
+    for key, root in cache.tree.roots.items():
+        for node in subtree(root) if key.startswith(prefix) else ():
+            tables[StateClass.FULL].append(node.pages.ravel())
+            for point in node.points:
+                if point.state is not None and point.window is not None:
+                    tables[StateClass.RECURRENT].append(point.state.ravel())
+                    tables[StateClass.WINDOW].append(point.window.ravel())
+    held: Counter[tuple[str, StateClass]] = Counter()
+    for kind, pages in tables.items():
+        if pages:
+            held[names[0], kind] = len(np.unique(np.concatenate(pages))) * cache.layout.page_bytes
+    for blob in cache.transfers.blobs.values():
+        if blob.record.root.startswith(prefix):
+            for tier, name in enumerate(names):
+                held[name, blob.record.kind] += blob.record.size * (blob.present >> tier & 1)
+    return dict(+held)
