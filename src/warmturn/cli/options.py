@@ -1,7 +1,8 @@
-"""The options that `serve` and `simulate` share."""
+"""The options that several commands share."""
 
 import re
 from math import isfinite
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -20,6 +21,9 @@ def _size(text: str) -> Any:
 DeviceCache = Annotated[str | None, _size("Device memory for state, such as 4GiB.")]
 HostCache = Annotated[str | None, _size("Host RAM for state, below the device.")]
 DiskCache = Annotated[str | None, _size("Disk space for state. 0 turns it off.")]
+CacheDir = Annotated[
+    Path | None, option("Cache", "Where state is stored.", show_default="the user's cache")
+]
 KvOffloadingSize = Annotated[
     float | None, option("Cache", "vLLM's spelling of --host-cache, in GiB.", metavar="GIB")
 ]

@@ -7,9 +7,14 @@ from typing import Annotated
 import typer
 
 from warmturn.cli import options
+from warmturn.cli.logs import logging_in_background
 from warmturn.cli.options import option
-from warmturn.server.address import listen, url_of
+from warmturn.errors import ConfigError
+from warmturn.server.access import Access, read_keys
+from warmturn.server.address import is_loopback, listen, url_of
 from warmturn.settings import Settings, parse_size
+
+log = logging.getLogger(__name__)
 
 
 def serve(
@@ -19,18 +24,44 @@ def serve(
     served_model_name: Annotated[
         str | None, option("Server", "The model's name in replies.", show_default="MODEL")
     ] = None,
+    drain_seconds: Annotated[
+        float, option("Server", "How long running requests get at shutdown.", metavar="SECONDS")
+    ] = 20,
+    api_key: Annotated[
+        list[str] | None,
+        option(
+            "Access",
+            "A key that clients may send. Tenants share no cache. Repeat it for more.",
+            metavar="[TENANT=]KEY",
+            envvar="WARMTURN_API_KEY",
+        ),
+    ] = None,
+    api_keys_file: Annotated[
+        Path | None, option("Access", "A file with one such key on each line.", metavar="FILE")
+    ] = None,
+    metrics_key: Annotated[
+        str | None,
+        option("Access", "The key for /metrics.", metavar="KEY", envvar="WARMTURN_METRICS_KEY"),
+    ] = None,
     device: Annotated[str, option("Model", "auto, or a torch device.")] = Settings.device,
     dtype: options.Dtype = Settings.dtype,
     max_context: Annotated[
         int | None, option("Model", "The most tokens in a prompt and its reply.")
     ] = None,
+    drop_attribution: Annotated[
+        bool, option("Prompts", "Leave out Claude Code's attribution line, which varies.")
+    ] = Settings.drop_attribution,
+    system_in_place: Annotated[
+        bool, option("Prompts", "Keep a system message in mid-conversation where it is.")
+    ] = Settings.system_in_place,
+    idle_prefill: Annotated[
+        bool, option("Prompts", "While idle, prefill history that the template will rewrite.")
+    ] = Settings.idle_prefill,
     device_cache: options.DeviceCache = None,
     host_cache: options.HostCache = None,
     kv_offloading_size: options.KvOffloadingSize = None,
     disk_cache: options.DiskCache = None,
-    cache_dir: Annotated[
-        Path | None, option("Cache", "Where state is stored.", show_default="the user's cache")
-    ] = None,
+    cache_dir: options.CacheDir = None,
     policy: Annotated[str, option("Cache", "What to evict: default or lru.")] = Settings.policy,
     record_trace: Annotated[
         Path | None,
@@ -42,7 +73,7 @@ def serve(
     max_queue: options.MaxQueue = Settings.max_queue,
     queue_timeout: options.QueueTimeout = Settings.queue_timeout,
 ) -> None:
-    """Serve a model through the OpenAI API."""
+    """Serve a model through the OpenAI and Anthropic APIs."""
     settings = Settings(
         device=device,
         dtype=dtype,
@@ -58,15 +89,27 @@ def serve(
         queue_timeout=queue_timeout,
         policy=policy,
         record_trace=record_trace,
+        drop_attribution=drop_attribution,
+        system_in_place=system_in_place,
+        idle_prefill=idle_prefill,
     )
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%X")
-    logging.getLogger("warmturn").setLevel(logging.INFO)
+    if not 0 <= drain_seconds <= 86400:
+        raise ConfigError(f"--drain-seconds must be from 0 to 86400, not {drain_seconds}")
+    access = Access(read_keys(api_key or (), api_keys_file), metrics_key)
     # The port comes first: a busy one should not cost a model's loading time.
-    with listen(host, port) as listener:
+    with listen(host, port) as listener, logging_in_background():
+        url = url_of(listener)
+        if not (access.keyed or is_loopback(listener)):
+            log.warning(
+                "listening at %s without an API key: whoever reaches it can use the model, and "
+                "shares one cache and one page. Set --api-key",
+                url,
+            )
         from warmturn.api.service import Service
         from warmturn.server.run import Server
 
         name = served_model_name or model
         service = Service(model, settings)
-        ready = f"{service.engine.summary}\nServing {name} at {url_of(listener)}/v1"
-        Server(service, name).run_until_stopped(listener, lambda: typer.echo(ready, err=True))
+        ready = f"{service.engine.summary}\nThe page is at {url}/\nServing {name} at {url}/v1"
+        server = Server(service, name, access, drain_seconds)
+        server.run_until_stopped(listener, lambda: typer.echo(ready, err=True))

@@ -1,6 +1,7 @@
 """Opens the listening socket."""
 
 import socket
+from ipaddress import ip_address
 
 from warmturn.errors import ConfigError
 
@@ -14,6 +15,10 @@ def listen(host: str, port: int) -> socket.socket:
     # Connections inherit this. asyncio sets it only on sockets that it opens itself.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ip_address(listener.getsockname()[0]).is_loopback
 
 
 def url_of(listener: socket.socket) -> str:

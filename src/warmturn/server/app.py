@@ -9,14 +9,18 @@ from starlette.exceptions import HTTPException
 
 from warmturn.api.service import Service
 from warmturn.errors import WarmturnError
+from warmturn.server import watch
+from warmturn.server.access import Access
 from warmturn.server.chat_completions import ChatCompletion
 from warmturn.server.completions import Completion
 from warmturn.server.exchange import respond
 from warmturn.server.openai import error_response
 
 
-def create_app(service: Service, name: str) -> FastAPI:
+def create_app(service: Service, name: str, access: Access | None = None) -> FastAPI:
+    access = access or Access()
     app = FastAPI(openapi_url=None)
+    app.include_router(watch.router(service, access, name))
     card = {
         "id": name,
         "object": "model",
