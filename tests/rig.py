@@ -38,12 +38,12 @@ class Turn:
 
     calls_tools = False
 
-    def __init__(self, tokens, new, marks, salt, seed):
+    def __init__(self, tokens, new, marks, salt, seed, **prompt):
         marks = tuple(mark if isinstance(mark, Mark) else Mark(mark) for mark in marks)
         self.prompt, self.reply, self.logits, self.outcome = list(tokens), [], [], None
         self.computed = 0  # prompt tokens that really went through the model
-        prompt = Prompt(np.array(tokens, np.int32), marks, salt)
-        self.request = Request(prompt, Sampling(max_tokens=new, seed=seed), self)
+        sent = Prompt(np.array(tokens, np.int32), marks, salt, **prompt)
+        self.request = Request(sent, Sampling(max_tokens=new, seed=seed), self)
 
     def token(self, token):
         self.reply.append(token.id)
@@ -101,15 +101,15 @@ class Rig:
         logits = self.model.forward(spans, memory)
         by_slot = {lease.slot: r for r, lease in self.stepper.leases.items() if lease.admitted}
         rows = iter(logits.cpu())
-        for span in spans:
+        for span in spans if by_slot else ():  # idle prefill is no request's
             turn = self.turns[by_slot[span.slot]]
             turn.computed += max(0, min(span.end, len(turn.prompt)) - span.start)
             turn.logits += [next(rows) for _ in range(span.logits)]
         self.steps.append([(span.start, span.end) for span in spans])
         return logits
 
-    def send(self, tokens, new=3, marks=(), salt=""):
-        turn = Turn(tokens, new, marks, salt, seed=len(self.turns))
+    def send(self, tokens, new=3, marks=(), salt="", **prompt):
+        turn = Turn(tokens, new, marks, salt, seed=len(self.turns), **prompt)
         self.turns[turn.request] = turn
         self.stepper.add(turn.request)
         return turn
@@ -133,9 +133,9 @@ class Rig:
             assert not isinstance(turn.outcome, Exception), turn.outcome
             assert self.error(turn) < TOLERANCE
 
-    def ask(self, tokens, new=3, marks=(), salt=""):
+    def ask(self, tokens, new=3, marks=(), salt="", **prompt):
         """One whole request, whose answer is right and whose reported hit is the work skipped."""
-        turn = self.send(tokens, new, marks, salt)
+        turn = self.send(tokens, new, marks, salt, **prompt)
         self.wait(turn)
         assert len(turn.reply) == new
         assert turn.computed == len(tokens) - turn.cached == sum(turn.reuse.computed.values())

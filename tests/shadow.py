@@ -69,9 +69,10 @@ class Shadow:
                 self.objects[tier].clear()
             self.cache.recover(tier, {record: 0.0 for record, _ in self.objects[tier].values()})
 
-    def send(self, tokens, new=1, marks=(), salt=""):
+    def send(self, tokens, new=1, marks=(), salt="", store=True):
         marks = tuple(mark if isinstance(mark, Mark) else Mark(mark) for mark in marks)
-        lease = self.scheduler.add(Prompt(np.array(tokens, np.int32), marks, salt), self.now)
+        prompt = Prompt(np.array(tokens, np.int32), marks, salt, store=store)
+        lease = self.scheduler.add(prompt, self.now)
         self.requests[lease] = (salt, min(self.context, len(tokens) + new))
         return lease
 

@@ -1,6 +1,6 @@
 """What goes into the engine and what comes out, in tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal, NamedTuple, Protocol
@@ -40,6 +40,16 @@ class Prompt:
     store: bool = True  # without it, the prompt may hit but leaves nothing behind
 
 
+class Constraint(Protocol):
+    """Limits one reply's tokens. Either method may raise WarmturnError, which ends the reply."""
+
+    def mask(self) -> bytes:
+        """The tokens allowed next: a bit for each, from the lowest bit of the first byte."""
+
+    def accept(self, token: int) -> None:
+        """Move past the chosen token."""
+
+
 @dataclass(frozen=True)
 class Sampling:
     """How to choose tokens. The defaults sample the model's own distribution."""
@@ -56,6 +66,7 @@ class Sampling:
     seed: int | None = None
     logprobs: int | None = None  # how many alternatives to report; None reports nothing
     stop_tokens: frozenset[int] = frozenset()  # the caller includes the model's end tokens
+    constraint: Callable[[], Constraint] | None = None  # makes a fresh one for each reply
 
 
 class Token(NamedTuple):

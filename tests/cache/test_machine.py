@@ -31,7 +31,8 @@ class Machine:
         marks = sorted(rng.randint(0, len(tokens)) for _ in range(rng.randrange(4)))
         if len(shadow.requests) < 6:
             salt = rng.choice(["", "", "", "other"])
-            self.histories.append(shadow.send(tokens, rng.choice([1, 3, 25]), marks, salt))
+            new, store = rng.choice([1, 3, 25]), rng.random() > 0.1
+            self.histories.append(shadow.send(tokens, new, marks, salt, store))
 
     def step(self):
         self.shadow.step()

@@ -68,10 +68,9 @@ class Admission:
             self._begin(lease, hit)
         return True
 
-    def prefetch(self, visit: Visit, price: float, now: float) -> None:
-        """Load a visit's last point, if room can be had from points that score under `price`."""
-        length = min(visit.node.end, visit.length + visit.reply)
-        lease = Lease.of(visit, np.empty(0, np.int32), length + 1, self._layout)
+    def prefetch(self, visit: Visit, position: int, price: float, now: float) -> None:
+        """Load a visit's hit at `position`, if points that score under `price` make the room."""
+        lease = Lease.of(visit, np.empty(0, np.int32), position + 1, self._layout)
         hit = self.lookup(lease, now)
         if hit.on_device == hit.position and hit.snapshot_tier == DEVICE:
             return

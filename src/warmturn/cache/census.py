@@ -12,7 +12,7 @@ from warmturn.spec import StateClass
 
 
 def bytes_held(cache: Cache, tenant: str | None = None) -> dict[tuple[str, StateClass], int]:
-    """By tier and class, for one tenant or for all. Pages that only a running request has are out."""
+    """By tier and class, for one tenant or for all, without what only running requests hold."""
     names = cache.config.tier_names
     prefix = b"" if tenant is None else tenant_key(cache.config.fingerprint, tenant)
     tables: dict[StateClass, list[Handles]] = {kind: [] for kind in StateClass}

@@ -114,8 +114,8 @@ class Cache:
             for saver in self._savers:
                 saver.save_due(now)
             if self._prefetcher.wake_time <= now:
-                for visit, price in self._prefetcher.due(now, self._evictor.price(now)):
-                    self.admission.prefetch(visit, price, now)
+                for visit, position, price in self._prefetcher.due(now, self._evictor.price(now)):
+                    self.admission.prefetch(visit, position, price, now)
             self._evictor.store_ahead(self.pool.count // _RESERVE, now)
             self._evictor.fit_lower_tiers(now)
             while dropped := self.transfers.start_ready():

@@ -21,6 +21,7 @@ class Due(NamedTuple):
 
     time: float
     score: float
+    position: int  # where it will probably resume
 
 
 class Policy:

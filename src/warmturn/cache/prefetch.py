@@ -6,7 +6,7 @@ from itertools import count
 from math import inf
 
 from warmturn.cache.nodes import Visit
-from warmturn.cache.policy import Policy
+from warmturn.cache.policy import Due, Policy
 
 _MARGIN = 4.0  # how many times its score must exceed that of what it would push out
 
@@ -15,7 +15,7 @@ class Prefetcher:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._serials = count()
-        self._watched: list[tuple[float, int, float, Visit]] = []
+        self._watched: list[tuple[float, int, Due, Visit]] = []
 
     @property
     def wake_time(self) -> float:
@@ -26,11 +26,11 @@ class Prefetcher:
         if not visit.watched and visit.stop is not None:
             visit.watched = True
             if due := self._policy.due(visit, now):
-                heappush(self._watched, (due.time, next(self._serials), due.score, visit))
+                heappush(self._watched, (due.time, next(self._serials), due, visit))
 
-    def due(self, now: float, price: float) -> Iterator[tuple[Visit, float]]:
-        """The visits that are due and worth more than `price`, with the price that each bears."""
+    def due(self, now: float, price: float) -> Iterator[tuple[Visit, int, float]]:
+        """The visits that are due and worth over `price`: each with its position and own price."""
         while self._watched and self._watched[0][0] <= now:
-            _, _, score, visit = heappop(self._watched)
-            if not visit.continued and score > _MARGIN * price:
-                yield visit, score / _MARGIN
+            _, _, due, visit = heappop(self._watched)
+            if not visit.followed and due.score > _MARGIN * price:
+                yield visit, due.position, due.score / _MARGIN

@@ -83,7 +83,8 @@ class ValuePolicy(Policy):
         if not peak:
             return None
         size = visit.length * self._token_bytes + self._layout.snapshot_bytes(visit.length)
-        return Due(peak[0], peak[1] * visit.length / size)
+        reply = visit.reply if self.sessions.rewinds.reply_share >= _LIKELY else 0
+        return Due(peak[0], peak[1] * visit.length / size, visit.length - 1 + reply)
 
     def _shares(self, visit: Visit, position: int, following: int | None) -> tuple[float, float]:
         """The shares of a visit's returns that land on a point: by rewinds, and as an anchor."""
