@@ -53,4 +53,5 @@ def test_text_ends_before_the_first_stop_string_however_it_is_cut():
         text, watcher = "".join(chunks), StopStrings(stops)
         starts = [text.index(stop) for stop in stops if stop in text]
         sent = "".join(map(watcher.push, chunks)) + watcher.flush()
-        assert (sent, watcher.found) == (text[: min(starts, default=None)], bool(starts))
+        first = min(starts, default=None)
+        assert (sent, watcher.found) == (text[:first], text[first:][:3] if starts else None)

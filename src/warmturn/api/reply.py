@@ -1,9 +1,15 @@
 """Turns one reply's tokens into chunks."""
 
+import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 
-from warmturn.api.results import Chunk, Logprob
+from warmturn.api.results import Chunk, FinishReason, Logprob, ToolCall
+from warmturn.chat.calls import HARMONY, Call
 from warmturn.chat.conversation import Conversation
+from warmturn.chat.formats import find_format
+from warmturn.chat.harmony import HarmonyParser
+from warmturn.chat.parsing import Expected, MarkerParser, Parser, Reasoning
 from warmturn.chat.template import Template
 from warmturn.chat.text import Detokenizer, StopStrings
 from warmturn.chat.tokenizer import Encoded, Tokenizer
@@ -11,7 +17,7 @@ from warmturn.request import Sampling, Token
 
 
 class Reader:
-    """Runs on the engine's thread. `context` is the end of a prompt whose text the reply goes on."""
+    """Reads one reply, on the engine's thread."""
 
     def __init__(
         self,
@@ -19,45 +25,74 @@ class Reader:
         tokenizer: Tokenizer,
         end_tokens: frozenset[int],
         stops: Sequence[str],
-        context: Sequence[int] = (),
+        text: Detokenizer,
+        parser: Parser,
     ) -> None:
         self._index, self._end_tokens = index, end_tokens
         self._bytes = tokenizer.token_bytes
-        self._text, self._stops = Detokenizer(tokenizer, list(context)), StopStrings(list(stops))
+        self._text, self._parser, self._stops = text, parser, StopStrings(list(stops))
+        self._rest: Chunk | None = None
         self.done = False  # the reply ends with the last token pushed
         self.calls_tools = False
         self.reasoning_tokens = 0
 
     def push(self, token: Token) -> Chunk | None:
         if token.id in self._end_tokens:
-            self.done = True
+            # Some calls end only here, and the engine asks for `calls_tools` before `close`.
+            self.done, self._rest = True, self._read(self._text.flush(), last=True)
             return None
-        text = self._stops.push(self._text.push(token.id))
-        self.done = bool(self._stops.found)
-        logprobs: tuple[Logprob, ...] = ()
+        was_thinking = self._parser.thinking
+        chunk = self._read(self._text.push(token.id))
+        self.reasoning_tokens += was_thinking or self._parser.thinking
+        self.done = bool(self._stops.found) or self._parser.done
         if token.logprob is not None:
             top = tuple(Logprob(other, self._bytes(other), value) for other, value in token.top)
-            logprobs = (Logprob(token.id, self._bytes(token.id), token.logprob, top),)
-        return Chunk(self._index, text, logprobs) if text or logprobs else None
+            logprob = Logprob(token.id, self._bytes(token.id), token.logprob, top)
+            return replace(chunk, logprobs=(logprob,))
+        return chunk if chunk.text or chunk.reasoning or chunk.tool_calls else None
 
     def close(self, cut_short: bool) -> Chunk:
         """The last chunk. A reply is cut short by its token limit."""
-        text = self._stops.push(self._text.flush()) + self._stops.flush()
-        return Chunk(
-            self._index, text, (), "length" if cut_short and not self._stops.found else "stop"
-        )
+        chunk = self._rest or self._read(self._text.flush(), last=True)
+        reason: FinishReason = "tool_calls" if self.calls_tools else "stop"
+        if cut_short and not self._stops.found:
+            reason = "length"
+        return replace(chunk, finish_reason=reason, stop_string=self._stops.found)
+
+    def _read(self, written: str, last: bool = False) -> Chunk:
+        reasoning, text, calls = "", "", []
+        for piece in self._parser.push(written, last):
+            if self._stops.found:
+                break
+            if isinstance(piece, Call):
+                text += self._stops.flush()
+                calls.append(ToolCall(f"call_{secrets.token_hex(12)}", *piece))
+                self.calls_tools = True
+            elif isinstance(piece, Reasoning):
+                reasoning += piece
+            else:
+                text += self._stops.push(piece)
+        if last:
+            text += self._stops.flush()
+        return Chunk(self._index, text, reasoning=reasoning, tool_calls=tuple(calls))
 
 
 class Replies:
-    """Knows how one model writes its replies."""
+    """Knows how one model writes its replies. Any thread may call it."""
 
     def __init__(
         self, tokenizer: Tokenizer, template: Template, vocab_size: int, end_tokens: frozenset[int]
     ) -> None:
         self._tokenizer, self._end_tokens = tokenizer, end_tokens
+        self._format = find_format(template)
+        markers = self._format.markers
+        added = tokenizer.stock.added_tokens_decoder.items()
+        self._markers = {i: token.content for i, token in added if token.content in markers}
 
     def raw(self, index: int, stops: Sequence[str], context: Sequence[int]) -> Reader:
-        return Reader(index, self._tokenizer, self._end_tokens, stops, context)
+        """A reader that parses nothing. `context` is the end of the text that the reply goes on."""
+        text = Detokenizer(self._tokenizer, context)
+        return Reader(index, self._tokenizer, self._end_tokens, stops, text, Parser())
 
     def chat(
         self,
@@ -67,4 +102,22 @@ class Replies:
         samplings: Sequence[Sampling],
     ) -> list[tuple[Sampling, Reader]]:
         """For each reply to an adapted conversation: how to sample it, and its reader."""
-        return [(each, self.raw(index, stops, ())) for index, each in enumerate(samplings)]
+        functions = [tool["function"] for tool in conversation.tools]
+        tools = {function["name"]: function.get("parameters") for function in functions}
+        expected = Expected(
+            tools={} if conversation.tool_choice == "none" else tools,
+            one_call=not conversation.parallel_tool_calls or bool(conversation.required_tool),
+            json=conversation.response_schema is not None,
+        )
+        return [
+            (sampling, self._reader(index, stops, expected, prompt.text))
+            for index, sampling in enumerate(samplings)
+        ]
+
+    def _reader(self, index: int, stops: Sequence[str], expected: Expected, prompt: str) -> Reader:
+        harmony = self._format.notation is HARMONY
+        parser = (
+            HarmonyParser(expected) if harmony else MarkerParser(self._format, expected, prompt)
+        )
+        text = Detokenizer(self._tokenizer, markers=self._markers)
+        return Reader(index, self._tokenizer, self._end_tokens, stops, text, parser)

@@ -1,6 +1,6 @@
 """Turns a reply's tokens into text as they arrive."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from warmturn.chat.tokenizer import Tokenizer
 
@@ -13,15 +13,24 @@ class Detokenizer:
     """Decodes each token with the ones just before it, and holds back half a character.
 
     `context` is the end of the text being continued. Some tokenizers drop a space without it.
+    Special tokens give no text, but for the `markers`.
     """
 
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        context: Sequence[int] = (),
+        markers: Mapping[int, str] | None = None,
+    ) -> None:
+        self._markers = markers or {}
         self._decode = tokenizer.decode
         self._context = [] if self._decode(context).endswith(_BROKEN) else list(context)
         self._pending: list[int] = []
         self._sent = len(self._decode(self._context))
 
     def push(self, token: int) -> str:
+        if token in self._markers:
+            return self.flush() + self._markers[token]
         self._pending.append(token)
         text = self._decode(self._context + self._pending)
         whole = len(self._pending) >= _PATIENCE or not text.endswith(_BROKEN)
@@ -35,7 +44,9 @@ class Detokenizer:
         return new
 
     def flush(self) -> str:
-        return self._decode(self._context + self._pending)[self._sent :]
+        rest = self._decode(self._context + self._pending)[self._sent :]
+        self._pending, self._sent = [], len(self._decode(self._context))
+        return rest
 
 
 class StopStrings:
@@ -45,22 +56,23 @@ class StopStrings:
         self._stops = stops
         self._initials = {stop[0] for stop in stops}
         self._held = ""
-        self.found = False
+        self.found: str | None = None
 
     def push(self, text: str) -> str:
         if self.found:
             return ""
         text = self._held + text
-        starts = [start for stop in self._stops if (start := text.find(stop)) >= 0]
+        starts = [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
         if starts:
-            self.found, self._held = True, ""
-            return text[: min(starts)]
+            (start, self.found), self._held = min(starts), ""
+            return text[:start]
         safe = next((i for i in range(len(text)) if self._may_begin(text, i)), len(text))
         self._held = text[safe:]
         return text[:safe]
 
     def flush(self) -> str:
-        return self._held
+        held, self._held = self._held, ""
+        return held
 
     def _may_begin(self, text: str, start: int) -> bool:
         return text[start] in self._initials and any(

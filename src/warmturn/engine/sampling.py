@@ -63,11 +63,12 @@ class Sampler:
         self._offsets: Tensor | None = None
         self._seen: Tensor | None = None
         self._chosen: set[int] = set()
+        self._constraint = sampling.constraint() if sampling.constraint else None
 
     def choose(self, logits: Tensor) -> Token:
         """Choose the next token from float32 logits of shape `[vocab]`, which stay unchanged."""
         sampling = self._sampling
-        scores = self._penalise(logits)
+        scores = self._constrain(self._penalise(logits))
         greedy = sampling.temperature < _COLDEST or sampling.top_k == 1 or sampling.top_p == 0
         best, index = scores.max(dim=0)
         if not math.isfinite(best.item()):
@@ -97,7 +98,18 @@ class Sampler:
             logits = logits + self._offsets
         return logits
 
+    def _constrain(self, scores: Tensor) -> Tensor:
+        if self._constraint is None:
+            return scores
+        mask = np.frombuffer(self._constraint.mask(), np.uint8)
+        banned = np.unpackbits(mask, count=len(scores), bitorder="little") == 0
+        if banned.all():
+            raise WarmturnError("the reply's grammar allows no next token")
+        return scores.masked_fill(torch.from_numpy(banned).to(self._device), -math.inf)
+
     def _record(self, token: int) -> None:
+        if self._constraint:
+            self._constraint.accept(token)
         if self._seen is not None:
             self._seen[token] = True
         if self._offsets is not None:
