@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from warmturn.cli import cache
+from warmturn.cli.bench import bench
 from warmturn.cli.serve import serve
 from warmturn.cli.simulate import simulate
 from warmturn.errors import WarmturnError
@@ -13,6 +15,8 @@ from warmturn.errors import WarmturnError
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
 app.command()(simulate)
+app.command()(bench)
+app.add_typer(cache.app, name="cache")
 
 
 def _show_version(wanted: bool) -> None:

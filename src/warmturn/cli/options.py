@@ -33,6 +33,19 @@ MaxQueue = Annotated[int, option("Scheduling", "The most replies that may wait."
 QueueTimeout = Annotated[
     float, option("Scheduling", "Seconds that a request may wait to start.", metavar="SECONDS")
 ]
+Traces = Annotated[
+    list[Path] | None,
+    typer.Argument(metavar="TRACES", help="WEKA, Mooncake or recorded: files or folders."),
+]
+Spread = Annotated[
+    str, option("Workload", "Start the traces evenly over this long.", metavar="DURATION")
+]
+Subagents = Annotated[bool, option("Workload", "Replay sub-agents' requests.")]
+Generate = Annotated[
+    int, option("Workload", "Make up this many sessions.", metavar="N", min=0, max=10**5)
+]
+Seed = Annotated[int, option("Workload", "Of the sessions that are made up.")]
+AsJson = Annotated[bool, option("Output", "Print JSON.", "--json")]
 DECODE_INTERVAL = option("Scheduling", "Decode-only steps between two prefill steps.")
 MAX_RUNNING = option("Scheduling", "The most replies computed at once.")
 

@@ -4,8 +4,6 @@ from math import inf
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from warmturn.cli import options
 from warmturn.cli.options import option
 from warmturn.errors import ConfigError
@@ -13,10 +11,7 @@ from warmturn.settings import POLICIES, Settings, parse_size
 
 
 def simulate(
-    traces: Annotated[
-        list[Path] | None,
-        typer.Argument(metavar="TRACES", help="WEKA, Mooncake or recorded: files or folders."),
-    ] = None,
+    traces: options.Traces = None,
     model: Annotated[
         str | None, option("Model", "A Hugging Face id, a folder or a config.json.")
     ] = None,
@@ -26,17 +21,13 @@ def simulate(
     kv_offloading_size: options.KvOffloadingSize = None,
     disk_cache: options.DiskCache = None,
     policy: Annotated[str | None, option("Cache", "default, lru, or oracle.")] = None,
-    spread: Annotated[
-        str, option("Workload", "Start the traces evenly over this long.", metavar="DURATION")
-    ] = "0s",
+    spread: options.Spread = "0s",
     serial: Annotated[
         bool, option("Workload", "Serve each request alone and at once.", "--serial")
     ] = False,
-    subagents: Annotated[bool, option("Workload", "Replay sub-agents' requests.")] = True,
-    generate: Annotated[
-        int, option("Workload", "Make up this many sessions.", metavar="N", min=0, max=10**5)
-    ] = 0,
-    seed: Annotated[int, option("Workload", "Of the sessions that are made up.")] = 0,
+    subagents: options.Subagents = True,
+    generate: options.Generate = 0,
+    seed: options.Seed = 0,
     step_tokens: options.StepTokens = None,
     decode_interval: Annotated[int | None, options.DECODE_INTERVAL] = None,
     max_running: Annotated[int | None, options.MAX_RUNNING] = None,
@@ -52,7 +43,7 @@ def simulate(
     disk_rate: Annotated[
         str, option("Machine", "Read or written on disk in a second.", metavar="SIZE")
     ] = "3GB",
-    as_json: Annotated[bool, option("Output", "Print JSON.", "--json")] = False,
+    as_json: options.AsJson = False,
     report: Annotated[
         Path | None, option("Output", "Write an HTML page with plots.", metavar="FILE")
     ] = None,

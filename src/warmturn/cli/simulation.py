@@ -2,20 +2,14 @@
 
 import gc
 import json
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-import rich.box
-import rich.table
-from rich.console import Console
-from rich.markup import escape
-from rich.progress import Progress
-
+from warmturn.cli.output import plain_console, progress, table
 from warmturn.errors import ConfigError
 from warmturn.settings import Settings
 from warmturn.sim import tables
@@ -29,7 +23,6 @@ from warmturn.sim.sizing import enough, search
 from warmturn.sim.trace import Trace, merge
 
 _DEVICE = 32 * 2**30
-_LOG_EVERY = 10.0  # seconds between lines of progress, where there is no terminal for a bar
 
 
 @dataclass(frozen=True)
@@ -76,7 +69,7 @@ def save_generated(path: Path, sessions: int, seed: int) -> None:
 def load_trace(
     paths: Sequence[Path], sessions: int, seed: int, spread: float, subagents: bool
 ) -> Trace:
-    with _progress("Reading", sessions or None) as advance:
+    with progress("Reading", sessions or None) as advance:
         parts = read_traces(paths, advance)
         for number, line in enumerate(generate(sessions, seed)):
             parts += parse("generated", line, str(number))
@@ -95,7 +88,7 @@ def run(
     shape = Shape(model, read_spec(model, dtype), *read_cost(model))
 
     def run_one(setup: Setup) -> Result:
-        with _progress(tables.label(setup), len(trace.turns)) as advance, _collecting_less():
+        with progress(tables.label(setup), len(trace.turns)) as advance, _collecting_less():
             return replay(trace, shape, setup, advance)
 
     results, target = [run_one(setup) for setup in sweep.setups(trace)], sweep.target
@@ -124,17 +117,12 @@ def _document(results: list[Result], target: float | None) -> dict[str, Any]:
 
 
 def _show(trace: Trace, model: str, results: list[Result], target: float | None) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = plain_console()
     console.print(*tables.headline(trace, model, results[0]), sep="\n", soft_wrap=True)
     details = tables.details(results[0]) if len(results) == 1 else []
     for title, head, rows in (tables.overview(results), *details):
-        table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
-        for number, name in enumerate(head):
-            table.add_column(name, justify="right" if number else "left", overflow="fold")
-        for row in rows:
-            table.add_row(*row)
         console.print(f"\n{title}", style="bold")
-        console.print(table)
+        console.print(table(head, rows))
     if target:
         console.print("\n" + "\n  ".join(tables.answer(results, target)), soft_wrap=True)
 
@@ -151,24 +139,3 @@ def _collecting_less() -> Iterator[None]:
         gc.set_threshold(*thresholds)
         gc.collect()  # the replay's cache is full of cycles
         gc.unfreeze()
-
-
-@contextmanager
-def _progress(title: str, total: int | None) -> Iterator[Callable[[], None]]:
-    """Yields what to call for each piece of work."""
-    console = Console(stderr=True, highlight=False)
-    if console.is_terminal:
-        with Progress(console=console, transient=True) as bar:
-            task = bar.add_task(escape(title), total=total)
-            yield lambda: bar.advance(task)
-        return
-    done, shown = 0, time.monotonic()
-
-    def advance() -> None:
-        nonlocal done, shown
-        done += 1
-        if time.monotonic() - shown > _LOG_EVERY:
-            shown = time.monotonic()
-            console.out(f"{title}: {done:,}" + (f" of {total:,}" if total else " files"))
-
-    yield advance

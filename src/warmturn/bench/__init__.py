@@ -1,0 +1,1 @@
+"""Replays a trace against a live OpenAI-compatible server."""
