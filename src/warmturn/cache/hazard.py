@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 LEVELS = 12  # values that a trait can take
 _FIT_EVERY = 32  # absences, once there are many
 _PRIOR = 8.0  # returns that it takes to move a curve half way
-_BLUR = 2.0  # buckets
+_BLUR = 3.5  # buckets
 
 Curve = NDArray[np.float64]
 

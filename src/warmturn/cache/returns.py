@@ -11,7 +11,7 @@ import numpy as np
 from warmturn.cache.hazard import Hazard
 
 # Age buckets, from a few seconds to a few days.
-EDGES = (0.0, *(1.6**power for power in range(3, 27)))
+EDGES = (0.0, *(1.6**power for power in range(3, 9)), *(1.6**9 * 1.3**power for power in range(31)))
 _WIDTHS = np.diff(EDGES)
 _AHEAD = np.triu(np.ones((len(_WIDTHS), len(_WIDTHS))))
 # Long absences are rare and decide most evictions, so from this edge on they have their own sample.
@@ -78,10 +78,14 @@ class ReturnModel:
         return 1 - away[-1] / away[_bucket(now - absence.since)]
 
     def peak(self, absence: Absence, now: float, chance: float) -> tuple[float, float] | None:
-        """The start and index of the next bucket in which a return has at least this chance."""
+        """The start and index of the next bucket from which a return has this chance soon."""
         away, index, _ = self._outlook(absence, now)
-        for at in range(_bucket(now - absence.since) + 1, len(index)):
-            if away[at + 1] <= (1 - chance) * away[at]:
+        for at in range(_bucket(now - absence.since) + 1, len(index) - 2):
+            # Of three buckets that hold the chance between them, the first must have a fair part.
+            if (
+                away[at + 3] <= (1 - chance) * away[at]
+                and away[at + 1] <= (1 - chance / 2) * away[at]
+            ):
                 return absence.since + EDGES[at], index[at]
         return None
 

@@ -1,7 +1,7 @@
 """Links requests into sessions, and says what is known of each one that is away."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from math import inf, log, log2
 
@@ -32,7 +32,8 @@ class History:
 
     floor: int  # the tokens before this are not the session's own
     turns: int = 0
-    gap: float | None = None  # the logarithm of its last absence, and a running mean of those
+    # Running means of the logarithms of its absences: by stop reason, of all, and of its pauses.
+    gaps: dict[int, float] = field(default_factory=dict)
     mean_gap: float | None = None
     mean_pause: float | None = None
     run: int = 0  # turns since its last pause
@@ -102,7 +103,8 @@ class Sessions:
         assert before is not None and history is not None
         history.turns = before.turns + 1
         seconds = 0.0 if previous.stop is None else visit.time - previous.time
-        history.gap = gap = log(1 + seconds)
+        gap, stop = log(1 + seconds), self._stop_level(previous.stop)
+        history.gaps = before.gaps | {stop: _blend(before.gaps.get(stop), gap, 0.3)}
         history.mean_gap = _blend(before.mean_gap, gap, 0.2)
         history.mean_pause, history.run = before.mean_pause, before.run + 1
         if seconds >= _PAUSE:
@@ -127,11 +129,11 @@ class Sessions:
             self.finish(visit, now)
 
     def _traits(self, visit: Visit, history: History) -> tuple[int, ...]:
-        unit = self._config.unit_tokens
+        unit, stop = self._config.unit_tokens, self._stop_level(visit.stop)
         return (
             history.branch + len(Branch) * visit.hints.subagent,
-            self._stop_level(visit.stop),
-            0 if history.gap is None else _level(1 + 1.3 * history.gap),
+            stop,
+            _level(1.5 * history.gaps[stop] - 1, 1) if stop in history.gaps else 0,
             0 if history.mean_gap is None else _level(2 * history.mean_gap - 1, 1),
             0 if history.mean_pause is None else _level(2 * (history.mean_pause - 4), 1),
             _level(log2(1 + history.run)),
