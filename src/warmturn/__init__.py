@@ -2,7 +2,16 @@
 
 from typing import TYPE_CHECKING
 
-from warmturn.api.results import Choice, Chunk, Logprob, Result, Usage
+from warmturn.api.results import (
+    Change,
+    Choice,
+    Chunk,
+    Explanation,
+    Logprob,
+    Result,
+    ToolCall,
+    Usage,
+)
 from warmturn.errors import (
     ConfigError,
     ContextOverflowError,
@@ -17,15 +26,18 @@ if TYPE_CHECKING:
 
 __all__ = [
     "LLM",
+    "Change",
     "Choice",
     "Chunk",
     "ConfigError",
     "ContextOverflowError",
+    "Explanation",
     "Logprob",
     "ModelError",
     "OverloadedError",
     "RequestError",
     "Result",
+    "ToolCall",
     "Usage",
     "WarmturnError",
 ]

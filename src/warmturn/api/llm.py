@@ -10,6 +10,7 @@ from typing import Any, Literal, Self, overload
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from warmturn.api.caller import Caller
 from warmturn.api.generation import Deliver, Event, Generation
 from warmturn.api.messages import History
 from warmturn.api.options import Options, validate
@@ -25,6 +26,8 @@ _Prompts = str | Sequence[int] | Sequence[str | Sequence[int]]
 
 class _KnownOptions(Options):
     model_config = ConfigDict(extra="forbid")
+
+    cache_store: bool = True
 
 
 class LLM:
@@ -58,11 +61,14 @@ class LLM:
     def chat(self, messages: _Messages, *, stream: bool = False, **options: Any) -> Result | Stream:
         """Reply to messages in OpenAI's form.
 
-        `options` are `tools`, `chat_template_kwargs` and those of `complete`.
+        `options` are `tools`, `tool_choice`, `parallel_tool_calls`, `response_format`,
+        `reasoning_effort`, `chat_template_kwargs` and those of `complete`.
         """
-        extras = {name: options.pop(name, None) for name in ("tools", "chat_template_kwargs")}
-        conversation = validate(History, {"messages": messages, **extras}).conversation()
-        start = partial(self._service.chat, conversation, validate(_KnownOptions, options))
+        extras = {name: options.pop(name, None) for name in History.model_fields}
+        conversation = validate(History, extras | {"messages": messages}).conversation()
+        known = validate(_KnownOptions, options)
+        caller = Caller(store=known.cache_store)
+        start = partial(self._service.chat, conversation, known, caller=caller)
         return self._run(start, stream)
 
     @overload
@@ -77,11 +83,13 @@ class LLM:
         """Continue a text, a list of token ids, or each of a list of those.
 
         `options` are `max_tokens`, `temperature`, `top_p`, `top_k`, `min_p`, `presence_penalty`,
-        `frequency_penalty`, `repetition_penalty`, `logit_bias`, `seed`, `stop`, `n`, `cache_salt`
-        and `logprobs` (how many alternatives to report).
+        `frequency_penalty`, `repetition_penalty`, `logit_bias`, `seed`, `stop`, `n`, `cache_salt`,
+        `cache_store` and `logprobs` (how many alternatives to report).
         """
         known = validate(_KnownOptions, options)
-        return self._run(partial(self._service.complete, split_prompts(prompt), known), stream)
+        caller = Caller(store=known.cache_store)
+        start = partial(self._service.complete, split_prompts(prompt), known, caller=caller)
+        return self._run(start, stream)
 
     def _run(self, start: Callable[[Deliver], Generation], stream: bool) -> Result | Stream:
         chunks = self._stream(start)

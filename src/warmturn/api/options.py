@@ -18,6 +18,8 @@ MAX_SALT_LENGTH = 256
 
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+Stops = Annotated[list[_Stop], Field(max_length=MAX_STOPS, fail_fast=True)]
+Salt = Annotated[str, Field(max_length=MAX_SALT_LENGTH)]
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
@@ -49,8 +51,8 @@ class Options(Fields):
     seed: int | None = None
     logprobs: TopLogprobs | None = None
     n: int = Field(1, ge=1, le=MAX_REPLIES)
-    stop: list[_Stop] = Field([], max_length=MAX_STOPS, fail_fast=True)
-    cache_salt: str = Field("", max_length=MAX_SALT_LENGTH)
+    stop: Stops = Field([])
+    cache_salt: Salt = ""
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -78,6 +80,11 @@ class Options(Fields):
         return replace(defaults, **changes)
 
 
+def pick_options(body: BaseModel) -> Options:
+    """The options in a dialect's body, which has only some of them."""
+    return validate(Options, body.model_dump(include=set(Options.model_fields)))
+
+
 def validate(model: type[_Model], data: Any) -> _Model:
     """Validate `data`, or raise a RequestError that names the first field at fault."""
     try:
@@ -85,5 +92,5 @@ def validate(model: type[_Model], data: Any) -> _Model:
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         param = ".".join(ascii(part).strip("'")[:64] for part in first["loc"])
-        message = first["msg"].removeprefix("Value error, ")
+        message = first["msg"].removeprefix("Value error, ")[:400]  # it may quote the input
         raise RequestError(f"{param or 'the request'}: {message}", param or None) from None

@@ -40,7 +40,9 @@ class Service:
         self.settings = settings
         self.observers: list[Observer] = []
         self.tokenizer = Tokenizer(folder)
-        self._template = Template(folder, self.tokenizer)
+        self._template = Template(
+            folder, self.tokenizer, settings.system_in_place, settings.drop_attribution
+        )
         self._defaults = default_sampling(folder, self.tokenizer)
         self.engine = Engine.open(folder, settings)
         end_tokens = self._defaults.stop_tokens

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
+INSTRUCTING: tuple[Role, ...] = ("system", "developer")
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Message:
 @dataclass(frozen=True)
 class Conversation:
     messages: tuple[Message, ...]
-    # Each is {"type": "function", "function": {"name": ...}}, with keys in the client's order.
+    # Each is {"type": "function", "function": {"name", "description", "parameters"}}.
     tools: tuple[Mapping[str, Any], ...] = ()
     # Further variables for the template, such as `enable_thinking`.
     variables: Mapping[str, Any] = field(default_factory=dict)

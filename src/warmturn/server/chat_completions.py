@@ -1,19 +1,19 @@
 """OpenAI Chat Completions."""
 
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from pydantic import Field
 
+from warmturn.api.caller import Caller
 from warmturn.api.generation import Deliver, Generation
 from warmturn.api.messages import History
 from warmturn.api.options import Options, TopLogprobs, validate
-from warmturn.api.results import Chunk, Logprob
-from warmturn.api.service import Service
-from warmturn.chat.conversation import Conversation
+from warmturn.api.results import Chunk, Logprob, ToolCall
 from warmturn.errors import RequestError
-from warmturn.server.openai import Json, OpenAIExchange, Streaming, finite, unsupported
+from warmturn.server.dialect import Json, Site, unsupported
+from warmturn.server.openai import OpenAIExchange, Streaming, finite
 
 
 class _Body(Streaming):
@@ -22,17 +22,10 @@ class _Body(Streaming):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    reasoning_effort: str | None = None
-    tool_choice: Any = "auto"
-    response_format: dict[str, Any] = Field({"type": "text"})
     modalities: list[str] = Field(["text"], fail_fast=True)
     functions: Any = None
 
     def check(self) -> None:
-        if self.tool_choice not in ("auto", "none"):
-            raise unsupported("tool_choice", 'a tool_choice other than "auto" or "none"')
-        if self.response_format.get("type") != "text":
-            raise unsupported("response_format", 'a response_format other than "text"')
         if set(self.modalities) - {"text"}:
             raise unsupported("modalities", "output other than text")
         if self.functions:
@@ -40,32 +33,28 @@ class _Body(Streaming):
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
 
-    def apply(self, conversation: Conversation) -> Conversation:
-        if self.reasoning_effort:
-            variables = {"reasoning_effort": self.reasoning_effort, **conversation.variables}
-            conversation = replace(conversation, variables=variables)
-        return replace(conversation, tools=()) if self.tool_choice == "none" else conversation
-
 
 class ChatCompletion(OpenAIExchange):
-    id_prefix = "chatcmpl"
+    fields = (History, Options, _Body)
+    id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, service: Service, model: str, data: Any) -> None:
+    def __init__(self, site: Site, data: Any) -> None:
         body = validate(_Body, data)
         body.check()
-        super().__init__(model, body)
+        super().__init__(site.name, body)
         renamed = {
             "max_tokens": body.max_completion_tokens or data.get("max_tokens"),
             "logprobs": body.top_logprobs if body.logprobs else None,
         }
-        self._service = service
+        self._service = site.service
         self._options = validate(Options, data | renamed)
-        self._conversation = body.apply(validate(History, data).conversation())
+        self._conversation = validate(History, data).conversation()
+        self._calls: Counter[int] = Counter()  # streamed so far, by choice
 
-    def start(self, deliver: Deliver) -> Generation:
-        return self._service.chat(self._conversation, self._options, deliver)
+    def start(self, deliver: Deliver, caller: Caller) -> Generation:
+        return self._service.chat(self._conversation, self._options, deliver, caller)
 
     def opening(self) -> Iterator[str]:
         delta = {"role": "assistant", "content": ""}
@@ -81,10 +70,26 @@ class ChatCompletion(OpenAIExchange):
                 for token in chunk.logprobs
             ]
             logprobs = {"content": content, "refusal": None}
+        calls = [_call(call) for call in chunk.tool_calls]
         if self.streamed:
-            return {"delta": {"content": chunk.text} if chunk.text else {}, "logprobs": logprobs}
-        message = {"role": "assistant", "content": chunk.text, "refusal": None}
-        return {"message": message, "logprobs": logprobs}
+            calls = [{"index": i, **call} for i, call in enumerate(calls, self._calls[chunk.index])]
+            self._calls[chunk.index] += len(calls)
+        parts = {
+            "content": chunk.text,
+            "reasoning_content": chunk.reasoning,
+            "reasoning": chunk.reasoning,
+            "tool_calls": calls,
+        }
+        present = {name: part for name, part in parts.items() if part}
+        if self.streamed:
+            return {"delta": present, "logprobs": logprobs}
+        message = {"role": "assistant", "content": None if calls else "", "refusal": None}
+        return {"message": message | present, "logprobs": logprobs}
+
+
+def _call(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 def _logprob(token: Logprob) -> Json:

@@ -1,14 +1,16 @@
 """OpenAI Completions."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, SkipValidation
 
+from warmturn.api.caller import Caller
 from warmturn.api.generation import Deliver, Generation
 from warmturn.api.options import Options, validate
 from warmturn.api.results import Chunk, Logprob
-from warmturn.api.service import Service, split_prompts
-from warmturn.server.openai import Json, OpenAIExchange, Streaming, finite, unsupported
+from warmturn.api.service import split_prompts
+from warmturn.server.dialect import Json, Site, unsupported
+from warmturn.server.openai import OpenAIExchange, Streaming, finite
 
 # Every other byte of UTF-8 begins a character.
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
@@ -17,7 +19,7 @@ _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 class _Body(Streaming):
     """The fields that only this dialect has."""
 
-    prompt: Any
+    prompt: Annotated[str | list[int] | list[str | list[int]], SkipValidation]
     max_tokens: int = 16
     echo: bool = False
     best_of: int = 1
@@ -36,13 +38,14 @@ class _Body(Streaming):
 
 
 class Completion(OpenAIExchange):
-    id_prefix = "cmpl"
+    fields = (Options, _Body)
+    id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, service: Service, model: str, data: Any) -> None:
+    def __init__(self, site: Site, data: Any) -> None:
         body = validate(_Body, data)
-        super().__init__(model, body)
-        self._service = service
+        super().__init__(site.name, body)
+        self._service = site.service
         self._options = validate(Options, data | {"max_tokens": body.max_tokens})
         body.check(self._options)
         self._prompts = split_prompts(body.prompt)
@@ -50,8 +53,8 @@ class Completion(OpenAIExchange):
         self._texts: list[str] = []
         self._offsets: dict[int, int] = {}  # of the next token, for each choice that has begun
 
-    def start(self, deliver: Deliver) -> Generation:
-        generation = self._service.complete(self._prompts, self._options, deliver)
+    def start(self, deliver: Deliver, caller: Caller) -> Generation:
+        generation = self._service.complete(self._prompts, self._options, deliver, caller)
         needed = self._echo or self._options.logprobs is not None
         decode = self._service.tokenizer.decode
         self._texts = [

@@ -1,60 +1,45 @@
 """Carries one request through a dialect: reads the body, generates, and writes the reply."""
 
 import asyncio
-import json
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any
 
 from fastapi import Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import StreamingResponse
 from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from warmturn.api.generation import Deliver, Event, Generation
-from warmturn.api.results import Chunk, Result, collect
+from warmturn.api.caller import Caller
+from warmturn.api.generation import Event, Generation
+from warmturn.api.results import Chunk, collect
 from warmturn.errors import RequestError, WarmturnError
+from warmturn.server.dialect import Exchange, Refusal, Site, to_json
+from warmturn.server.hints import read_caller
 
 MAX_BODY = 16 << 20
+KEEP_ALIVE = 10.0  # the longest silence in a stream, in seconds
 
 
-class Exchange(Protocol):
-    """One request in one dialect. It is built from the body, and raises if that is invalid."""
-
-    @property
-    def streamed(self) -> bool: ...
-
-    def start(self, deliver: Deliver) -> Generation: ...
-
-    def whole(self, result: Result) -> dict[str, Any]:
-        """The body of a reply that is not streamed."""
-
-    def opening(self) -> Iterable[str]:
-        """The server-sent events that begin a stream."""
-
-    def events(self, chunk: Chunk) -> Iterable[str]:
-        """The events for one chunk. The one with the usage ends the stream."""
-
-    def failure(self, error: WarmturnError) -> Iterable[str]:
-        """The events that end a stream early."""
-
-
-def server_sent(data: dict[str, Any]) -> str:
-    # ASCII only, since some clients also split lines at Unicode's separators.
-    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
-
-
-async def respond(request: Request, dialect: Callable[[Any], Exchange]) -> Response:
-    body = await _read_body(request)
-    exchange = await asyncio.to_thread(lambda: dialect(_parse(body)))
+async def respond(request: Request, site: Site, tenant: str, dialect: type[Exchange]) -> Response:
+    data = await read_json(request)
+    caller = read_caller(tenant, request.headers, data)
+    exchange = await asyncio.to_thread(dialect, site, data)
     feed = _Feed()
-    await feed.start(exchange, request)
+    await feed.start(exchange, caller, request)
     if exchange.streamed:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(_stream(exchange, feed), 200, headers, "text/event-stream")
-    chunks = [chunk async for chunk in feed.chunks()]
-    return await asyncio.to_thread(lambda: JSONResponse(exchange.whole(collect(chunks))))
+    chunks = [await feed.next()]
+    while not chunks[-1].usage:
+        chunks.append(await feed.next())
+    body = await asyncio.to_thread(lambda: to_json(exchange.whole(collect(chunks))))
+    return Response(body, media_type="application/json")
+
+
+async def read_json(request: Request) -> Any:
+    return await asyncio.to_thread(_parse, await _read_body(request))
 
 
 class _Feed:
@@ -64,18 +49,15 @@ class _Feed:
         self._loop = asyncio.get_running_loop()
         self._events: asyncio.Queue[Event] = asyncio.Queue()
 
-    async def start(self, exchange: Exchange, request: Request) -> None:
-        generation = await asyncio.to_thread(exchange.start, self._deliver)
+    async def start(self, exchange: Exchange, caller: Caller, request: Request) -> None:
+        generation = await asyncio.to_thread(exchange.start, self._deliver, caller)
         self._watcher = asyncio.create_task(self._watch(request, generation))
 
-    async def chunks(self) -> AsyncIterator[Chunk]:
-        while True:
-            event = await self._events.get()
-            if isinstance(event, WarmturnError):
-                raise event
-            yield event
-            if event.usage:
-                return
+    async def next(self) -> Chunk:
+        event = await self._events.get()
+        if isinstance(event, WarmturnError):
+            raise event
+        return event
 
     def _deliver(self, event: Event) -> None:
         with suppress(RuntimeError):  # the loop has closed, and nobody is reading
@@ -92,12 +74,21 @@ class _Feed:
 
 
 async def _stream(exchange: Exchange, feed: _Feed) -> AsyncIterator[str]:
+    now = asyncio.get_running_loop().time
     yield "".join(exchange.opening())
-    try:
-        async for chunk in feed.chunks():
-            yield "".join(exchange.events(chunk))
-    except WarmturnError as error:
-        yield "".join(exchange.failure(error))
+    due, ended = now() + KEEP_ALIVE, False
+    while not ended:
+        try:
+            async with asyncio.timeout_at(due):
+                chunk = await feed.next()
+            text, ended = "".join(exchange.events(chunk)), chunk.usage is not None
+        except TimeoutError:
+            text = exchange.keep_alive()
+        except WarmturnError as error:
+            text, ended = exchange.failure(Refusal.of(error, healthy=False)), True
+        if text:  # a chunk may have nothing to show
+            yield text
+            due = now() + KEEP_ALIVE
 
 
 async def _read_body(request: Request) -> bytearray:
