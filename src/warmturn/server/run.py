@@ -33,7 +33,7 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=5,
         )
         super().__init__(config)
-        self._service, self._drain_seconds = service, drain_seconds
+        self._service, self.drain_seconds = service, drain_seconds
         self._hurried = False
 
     def run_until_stopped(
@@ -57,7 +57,7 @@ class Server(uvicorn.Server):
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        if self._drain_seconds:
+        if self.drain_seconds:
             await self._drain()
         log.info("stopping, and saving the cache")
         # uvicorn waits for the requests in flight, and closing the service is what ends them.
@@ -65,8 +65,8 @@ class Server(uvicorn.Server):
 
     async def _drain(self) -> None:
         """The port stays open meanwhile, so that health checks and new requests get a 503."""
-        log.info("draining for up to %g s: a second signal ends it", self._drain_seconds)
+        log.info("draining for up to %g s: a second signal ends it", self.drain_seconds)
         loop = asyncio.get_running_loop()
-        drained = loop.run_in_executor(None, self._service.drain, self._drain_seconds)
+        drained = loop.run_in_executor(None, self._service.drain, self.drain_seconds)
         while not (drained.done() or self._hurried):
             await asyncio.wait([drained], timeout=0.05)

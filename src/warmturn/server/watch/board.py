@@ -13,7 +13,7 @@ from warmturn.server.watch.line import where
 from warmturn.spec import StateClass
 
 SESSIONS, TURNS, MISSES = 40, 60, 500  # the latest that are kept, for each tenant
-_COSTLIEST = 8
+_COSTLIEST = 5
 _LONGEST_NAME = 200
 _UNAVOIDABLE = ("new", "last_token")
 

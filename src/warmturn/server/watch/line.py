@@ -26,7 +26,7 @@ def describe(report: Report) -> str:
         f"restored {_split(cache.restored)}, computed {_split(cache.computed)}"
     )
     if cache.changed:
-        prompt += f", changed in {where(cache.changed)}"
+        prompt += f", changed in {where(cache.changed)}, token {cache.changed.token}"
     reply = f"reply {report.completion_tokens} ({report.outcome})"
     if report.first_token_seconds is not None:
         reply += f", first token {report.first_token_seconds:.2f} s"
@@ -36,14 +36,12 @@ def describe(report: Report) -> str:
 
 
 def where(change: Change) -> str:
-    place = f"the {change.part}"
-    if change.part == "message":
-        place = f"message {change.message}"
-        if role := change.role:
-            place += f" ({role if role.isascii() and role.isalpha() else _quote(role)})"
-        if change.offset is not None:
-            place += f" at character {change.offset}"
-    return f"{place}, token {change.token}"
+    if change.part != "message":
+        return f"the {change.part}"
+    place = f"message {change.message}"
+    if role := change.role:
+        place += f" ({role if role.isascii() and role.isalpha() else _quote(role)})"
+    return place if change.offset is None else f"{place} at character {change.offset}"
 
 
 def _split(tokens: Mapping[str, int]) -> str:

@@ -1,0 +1,55 @@
+import os
+import shutil
+import threading
+from contextlib import ExitStack
+
+import pytest
+from playwright.sync_api import sync_playwright
+from serving import save_model
+
+from warmturn.api.service import Service
+from warmturn.server.address import listen, url_of
+from warmturn.server.run import Server
+from warmturn.settings import Settings
+
+
+@pytest.fixture(scope="session")
+def browser():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert chromium, "these tests need chromium on PATH"
+    offline = ["--disable-background-networking", "--disable-component-update", "--no-proxy-server"]
+    offline.append("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=chromium, args=offline, chromium_sandbox=os.geteuid() != 0
+        )
+
+
+@pytest.fixture
+def page(browser):
+    """It records what it fetches, and fails its test on a script's error or a CSP violation."""
+    with browser.new_page() as page:
+        page.fetched, errors = [], []
+        page.on("request", lambda request: page.fetched.append(request.url))
+        page.on("pageerror", errors.append)
+        page.on("console", lambda said: "Policy" in said.text and errors.append(said.text))
+        yield page
+    assert not errors
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Starts a server under a model name, and returns its URL and the server."""
+    with ExitStack() as stack:
+
+        def start(name, access=None):
+            settings = Settings("cpu", "float32", 64 << 20, disk_cache=0)
+            server = Server(Service(save_model(tmp_path).folder, settings), name, access)
+            listener = stack.enter_context(listen("127.0.0.1", 0))
+            thread = threading.Thread(target=server.run_until_stopped, args=[listener])
+            thread.start()
+            stack.callback(thread.join)
+            stack.callback(setattr, server, "should_exit", True)
+            return url_of(listener), server
+
+        yield start
