@@ -93,3 +93,18 @@ def test_bad_values_are_named(name, value):
     with pytest.raises(RequestError) as caught:
         check_sampling(Sampling(**{name: value}), 10)
     assert caught.value.param == name
+
+
+@pytest.mark.parametrize("fields", [{"temperature": 0}, {"top_k": 5}, {"top_p": 0.5}, {}])
+def test_a_constraint_outranks_biases_and_sees_each_token(fields):
+    class Countdown(list):
+        def mask(self):
+            return (1 << 10 >> len(self) + 1).to_bytes(2, "little")
+
+        accept = list.append
+
+    bias = {"logit_bias": {11: 100, 9: -100}}
+    chooser = sampler(constraint=Countdown, **bias, **fields)
+    assert [chooser.choose(torch.zeros(12)).id for _ in range(10)] == list(range(9, -1, -1))
+    with pytest.raises(WarmturnError, match="no next token"):
+        chooser.choose(torch.zeros(12))

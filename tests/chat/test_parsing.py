@@ -1,34 +1,11 @@
-import json
 import random
-from dataclasses import replace
 from functools import cache
 
 import pytest
-import tokenizers
-import transformers
-from serving import END, _trained, trl_template
+from replies import Model, calls_of
 
-from warmturn.api.reply import Replies
-from warmturn.api.results import Usage, collect
-from warmturn.chat.conversation import Conversation, Message, ToolCall
-from warmturn.chat.formats import find_format
-from warmturn.chat.template import Template
-from warmturn.chat.tokenizer import Tokenizer
-from warmturn.request import Sampling, Token
+from warmturn.chat.conversation import Message, ToolCall
 
-PROPERTIES = {
-    "text": {"type": "string"},
-    "from": {"$ref": "#/$defs/count"},
-    "dry-run": {"type": "boolean"},
-    "ratio": {"anyOf": [{"type": "number"}, {"type": "null"}]},
-    "items": {"type": "array"},
-}
-PARAMETERS = {"type": "object", "properties": PROPERTIES, "$defs": {"count": {"type": "integer"}}}
-TOOLS = tuple(
-    {"type": "function", "function": {"name": name, "description": "", "parameters": PARAMETERS}}
-    for name in ("edit", "mcp.run-it")
-)
-ASK = Conversation((Message("user", ("Go",)),), TOOLS)
 # For each template: whether it renders reasoning, text beside a call, and several calls.
 FAMILIES = {
     "qwen3_5_think": (True, True, True),
@@ -45,67 +22,15 @@ FAMILIES = {
     "gptoss": (True, False, False),
     "llama3_1": (False, False, False),
 }
-ENDINGS = ("<|im_end|>", "<|eot_id|>", "<|call|>", "<|tool_response>")
 XML_CALL = (
     "<tool_call>\n<function=edit>\n<parameter=text>\n12\n</parameter>\n</function>\n</tool_call>"
 )
 JSON_CALL = '<tool_call>\n{"name": "edit", "arguments": {"text": "12"}}\n</tool_call>'
 
 
-class Model:
-    """A real template, on a tokenizer in which each of its markers is a special token."""
-
-    def __init__(self, folder, name):
-        backend = tokenizers.Tokenizer.from_str(_trained().to_str())
-        stock = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>")
-        stock.chat_template = trl_template(name)
-        stock.save_pretrained(folder)
-        self.template = Template(folder, Tokenizer(folder))
-        markers = sorted(m for m in find_format(self.template).markers if m.endswith(">"))
-        stock.add_tokens([tokenizers.AddedToken(m, special=True) for m in markers], True)
-        stock.save_pretrained(folder)
-        self.tokenizer = Tokenizer(folder)
-        self.replies = Replies(self.tokenizer, self.template, len(stock), frozenset([END]))
-
-    def render(self, conversation):
-        return self.template.render(self.template.adapt(conversation))
-
-    def written(self, message):
-        """What a model writes for `message`, if it writes just as its template does."""
-        result = Message("tool", ("Done",), tool_call_id="call12345")
-        prompt = self.render(ASK)
-        later = self.render(replace(ASK, messages=(*ASK.messages, message, result)))
-        assert later.startswith(prompt)
-        reply = later[len(prompt) :]
-        return reply[: min(reply.index(end) for end in ENDINGS if end in reply)]
-
-    def split(self, text, rng):
-        """Tokens for `text`, cut at random so that some markers are spelled out."""
-        cuts = sorted(rng.sample(range(len(text)), int(len(text) * rng.choice([0, 0.1, 1]))))
-        parts = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
-        return [token for part in parts for token in self.tokenizer.encode(part).tokens.tolist()]
-
-    def read(self, text, rng=None, stops=(), cut=False, **fields):
-        conversation = self.template.adapt(replace(ASK, **fields))
-        prompt = self.tokenizer.encode(self.template.render(conversation))
-        ((_, self.reader),) = self.replies.chat(conversation, prompt, stops, [Sampling()])
-        ids = self.split(text, rng) if rng else self.tokenizer.encode(text).tokens.tolist()
-        self.chunks = []
-        for token in ids if cut else [*ids, END]:
-            self.chunks.append(self.reader.push(Token(token)))
-            if self.reader.done:
-                break
-        last = replace(self.reader.close(not self.reader.done), usage=Usage(0, 0, 0))
-        return collect([*filter(None, self.chunks), last]).choices[0]
-
-
 @pytest.fixture(scope="module")
 def model_for(tmp_path_factory):
     return cache(lambda name: Model(tmp_path_factory.mktemp("parsing"), name))
-
-
-def calls_of(choice):
-    return [(call.name, json.loads(call.arguments)) for call in choice.tool_calls]
 
 
 def random_message(rng, thinks, speaks, many):
@@ -230,3 +155,20 @@ def test_harmony_as_the_model_writes_it(model_for):
 def test_the_first_lfm2_template_has_calls_although_it_renders_none(model_for):
     choice = model_for("lfm2").read('<|tool_call_start|>[edit(text="a")]<|tool_call_end|>On it.')
     assert (choice.text, calls_of(choice)) == ("On it.", [("edit", {"text": "a"})])
+
+
+def test_an_unknown_notation_is_read_by_the_tokenizers_response_template(tmp_path):
+    call = {"open": "[CALL]", "close": "[/CALL]", "content": "json", "repeats": True}
+    fields = {
+        "thinking": {"open": "<|start|>", "close": "<|end|>"},
+        "tool_calls": {**call, "transform": {"type": "function", "function": "{content}"}},
+        "content": {},
+    }
+    model = Model(tmp_path, "smollm2", {"start_anchor": "assistant\n", "fields": fields})
+    good, bad = '[CALL]{"name": "edit", "arguments": {"from": 1}}[/CALL]', "[CALL]{[/CALL] b"
+    for seed in range(5):
+        choice = model.read(f"<|start|>Hm<|end|>a [1]{good}{bad}", random.Random(seed))
+        assert (choice.reasoning, choice.text) == ("Hm", f"a [1]{bad}")
+        assert calls_of(choice) == [("edit", {"from": 1})]
+    assert model.read(f"a{good}", tool_choice="none").text == f"a{good}"
+    assert model.read("a[CALL]{", cut=True).text == "a[CALL]{"

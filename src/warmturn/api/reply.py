@@ -1,19 +1,24 @@
 """Turns one reply's tokens into chunks."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from warmturn.api.results import Chunk, FinishReason, Logprob, ToolCall
 from warmturn.chat.calls import HARMONY, Call
 from warmturn.chat.conversation import Conversation
+from warmturn.chat.declared import DeclaredParser, declared_markers
 from warmturn.chat.formats import find_format
+from warmturn.chat.grammar import write_grammar
 from warmturn.chat.harmony import HarmonyParser
+from warmturn.chat.masks import Compiler
 from warmturn.chat.parsing import Expected, MarkerParser, Parser, Reasoning
+from warmturn.chat.schemas import check_size
 from warmturn.chat.template import Template
 from warmturn.chat.text import Detokenizer, StopStrings
 from warmturn.chat.tokenizer import Encoded, Tokenizer
-from warmturn.request import Sampling, Token
+from warmturn.errors import RequestError
+from warmturn.request import Constraint, Sampling, Token
 
 
 class Reader:
@@ -85,9 +90,13 @@ class Replies:
     ) -> None:
         self._tokenizer, self._end_tokens = tokenizer, end_tokens
         self._format = find_format(template)
-        markers = self._format.markers
-        added = tokenizer.stock.added_tokens_decoder.items()
-        self._markers = {i: token.content for i, token in added if token.content in markers}
+        # A known notation comes first, since it can be enforced and its white space is known.
+        declared = getattr(tokenizer.stock, "response_template", None)
+        self._declared = None if self._format.notation else declared
+        added = {i: token.content for i, token in tokenizer.stock.added_tokens_decoder.items()}
+        markers = self._format.markers | declared_markers(self._declared, [*added.values()])
+        self._markers = {i: text for i, text in added.items() if text in markers}
+        self._compiler = Compiler(tokenizer, vocab_size, end_tokens, self._markers)
 
     def raw(self, index: int, stops: Sequence[str], context: Sequence[int]) -> Reader:
         """A reader that parses nothing. `context` is the end of the text that the reply goes on."""
@@ -102,22 +111,61 @@ class Replies:
         samplings: Sequence[Sampling],
     ) -> list[tuple[Sampling, Reader]]:
         """For each reply to an adapted conversation: how to sample it, and its reader."""
-        functions = [tool["function"] for tool in conversation.tools]
-        tools = {function["name"]: function.get("parameters") for function in functions}
-        expected = Expected(
-            tools={} if conversation.tool_choice == "none" else tools,
-            one_call=not conversation.parallel_tool_calls or bool(conversation.required_tool),
-            json=conversation.response_schema is not None,
-        )
+        expected = _expected(conversation)
+        constraint = self._constraint(conversation, expected, prompt.text)
         return [
-            (sampling, self._reader(index, stops, expected, prompt.text))
+            (replace(sampling, constraint=constraint), self._reader(index, stops, expected, prompt))
             for index, sampling in enumerate(samplings)
         ]
 
-    def _reader(self, index: int, stops: Sequence[str], expected: Expected, prompt: str) -> Reader:
-        harmony = self._format.notation is HARMONY
-        parser = (
-            HarmonyParser(expected) if harmony else MarkerParser(self._format, expected, prompt)
-        )
+    def _constraint(
+        self, conversation: Conversation, expected: Expected, prompt: str
+    ) -> Callable[[], Constraint] | None:
+        schema = conversation.response_schema
+        if _must_call(conversation):
+            if self._format.notation is None:
+                raise RequestError(
+                    "a tool call cannot be required: this model's chat template has no notation "
+                    "for calls that warmturn knows",
+                    "tool_choice",
+                )
+            if not expected.tools:
+                raise RequestError("tool_choice requires a tool that is not listed", "tool_choice")
+            schema, param = None, "tools"
+        elif schema is None:
+            return None
+        else:
+            param = "response_format"
+            check_size(schema, param)
+            if self._format.notation is None:
+                expected = replace(expected, tools={})
+        check_size(list(expected.tools.values()), "tools")
+        return self._compiler.compile(write_grammar(self._format, prompt, expected, schema), param)
+
+    def _reader(
+        self, index: int, stops: Sequence[str], expected: Expected, prompt: Encoded
+    ) -> Reader:
+        parser: Parser
+        if self._format.notation is HARMONY:
+            parser = HarmonyParser(expected)
+        elif self._declared and not expected.json:
+            parser = DeclaredParser(self._declared, expected, prompt.text)
+        else:
+            parser = MarkerParser(self._format, expected, prompt.text)
         text = Detokenizer(self._tokenizer, markers=self._markers)
         return Reader(index, self._tokenizer, self._end_tokens, stops, text, parser)
+
+
+def _must_call(conversation: Conversation) -> bool:
+    return conversation.tool_choice == "required" or conversation.required_tool is not None
+
+
+def _expected(conversation: Conversation) -> Expected:
+    named = conversation.required_tool
+    functions = [tool["function"] for tool in conversation.tools]
+    tools = {f["name"]: f.get("parameters") for f in functions if named in (None, f["name"])}
+    return Expected(
+        tools={} if conversation.tool_choice == "none" else tools,
+        one_call=not conversation.parallel_tool_calls or named is not None,
+        json=conversation.response_schema is not None,
+    )

@@ -29,12 +29,12 @@ class Notation:
     def read(self, body: str, tools: Tools) -> list[Call]:
         """The calls in the text between the markers, or none if it is malformed."""
         try:
-            return [_checked(name, arguments) for name, arguments in self.reader(body, tools)]
+            return [checked_call(name, arguments) for name, arguments in self.reader(body, tools)]
         except (ValueError, RecursionError):
             return []
 
 
-def _checked(name: object, arguments: object) -> Call:
+def checked_call(name: object, arguments: object) -> Call:
     if not (name and isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError("not a call")
     call = Call(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
@@ -117,4 +117,4 @@ GEMMA = Notation("<|tool_call>", "<tool_call|>", _gemma, {GEMMA_QUOTE: GEMMA_QUO
 # Llama 3 may leave the opening out.
 BARE_JSON = Notation("<|python_tag|>", "", _bare_json)
 # The body is the name from the message's header, a space, and the message.
-HARMONY = Notation("<|message|>", "<|call|>", _harmony)
+HARMONY = Notation("<|message|>", "<|call|>", _harmony, {'"': '"'}, escapes=True)

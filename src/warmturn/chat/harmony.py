@@ -3,7 +3,7 @@
 import re
 
 from warmturn.chat.calls import HARMONY
-from warmturn.chat.parsing import Expected, Parser, Reasoning
+from warmturn.chat.parsing import Expected, Parser, Reasoning, open_quote
 
 _HEADER = re.compile(
     r"(?:<\|start\|>assistant)?(?: to=(?P<early>[^\s<]+))? ?<\|channel\|>(?P<channel>\w+)"
@@ -19,7 +19,9 @@ class HarmonyParser(Parser):
         self._expected = expected
         self._state = self._header
         self._name = ""
-        self._written: list[str] = []  # a call's header, then its body
+        self._written: list[str] = []  # a call's header, then its body up to the last marker
+        self._unchecked: list[str] = []
+        self._quote = ""
         self._kinds: set[bool] = set()  # whether there has been reasoning, and text
         self._gap = ""  # goes between two messages of a kind
 
@@ -56,9 +58,14 @@ class HarmonyParser(Parser):
 
     def _call(self) -> bool:
         text, marker = self._take(*_ENDS)
-        self._written.append(text)
+        self._unchecked.append(text)
         if not marker and not self._last:
             return False
+        self._written.append("".join(self._unchecked))
+        self._unchecked, self._quote = [], open_quote(HARMONY, self._written[-1], self._quote)
+        if marker and self._quote:
+            self._written.append(marker)
+            return True
         header, body = self._written[0], "".join(self._written[1:])
         tools = self._expected.tools
         found = HARMONY.read(f"{self._name} {body}", tools) if tools else []

@@ -150,7 +150,7 @@ class MarkerParser(Parser):
         self._body.append(text)
         if not marker and not self._last:
             return False
-        self._quote = _open_quote(notation, "".join(self._body), self._quote)
+        self._quote = open_quote(notation, "".join(self._body), self._quote)
         self._checked.extend([*self._body, marker])
         self._body = []
         if marker and self._quote:
@@ -216,7 +216,7 @@ def _overlap(text: str, markers: Sequence[str]) -> int:
     return next((n for n in sizes if any(each.startswith(text[-n:]) for each in markers)), 0)
 
 
-def _open_quote(notation: Notation, text: str, quote: str) -> str:
+def open_quote(notation: Notation, text: str, quote: str) -> str:
     """What must close the value in which `text` ends, given the one in which it begins."""
     signs = [*map(re.escape, {*notation.quotes, *notation.quotes.values()})]
     for sign in re.findall("|".join([r"\\."] * notation.escapes + signs), text, re.DOTALL):

@@ -59,7 +59,7 @@ def branches(schema: object, root: object) -> list[Mapping[str, Any]]:
             continue
         key = next((key for key in ("$ref", "anyOf", "oneOf", "allOf") if key in each), "")
         inner = [_target(each[key], root)] if key == "$ref" else each.get(key)
-        if not key or not isinstance(inner, list) or (key == "allOf" and len(inner) != 1):
+        if not (key and inner and isinstance(inner, list)) or (key == "allOf" and len(inner) > 1):
             found.append(each)
             continue
         rest = {name: value for name, value in each.items() if name != key}

@@ -108,7 +108,7 @@ class Sampler:
         return scores.masked_fill(torch.from_numpy(banned).to(self._device), -math.inf)
 
     def _record(self, token: int) -> None:
-        if self._constraint:
+        if self._constraint is not None:
             self._constraint.accept(token)
         if self._seen is not None:
             self._seen[token] = True
