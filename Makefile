@@ -3,13 +3,18 @@ VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PIP = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test lint
+.PHONY: serve test test-clients lint
 
 serve: $(VENV)/installed
 	$(VENV)/bin/warmturn serve $(MODEL) $(FLAGS)
 
 test: $(VENV)/installed-dev
 	$(VENV)/bin/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile $(FLAGS)
+
+# Real agent programs, in a network namespace that has only loopback. Needs Linux, npm and iproute2.
+test-clients: $(VENV)/installed-dev $(VENV)/clients/installed
+	CLIENTS=$(VENV)/clients unshare --map-root-user --net sh -c 'ip link set lo up && \
+		$(VENV)/bin/pytest --quiet --capture=no tests/clients/test_agents.py $(FLAGS)'
 
 lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .
@@ -26,4 +31,10 @@ $(VENV)/installed: pyproject.toml constraints.txt
 $(VENV)/installed-dev: $(VENV)/installed
 	$(PIP) --editable '.[dev]'
 	$(PIP) --no-deps trl
+	touch $@
+
+$(VENV)/clients/installed: tests/clients/package.json
+	mkdir -p $(@D)
+	cp $< $(@D)
+	npm install --prefix $(@D) --no-audit --no-fund
 	touch $@

@@ -77,9 +77,9 @@ def save_tokenizer(folder, template):
     return tokenizer
 
 
-def save_model(folder, family="lara_mini", template="qwen3_5_think"):
+def save_model(folder, family="lara_mini", template="qwen3_5_think", **config):
     """Write a servable folder, and return it with the stock model and tokenizer."""
-    stock = tiny.save(family, folder, vocab_size=VOCAB)
+    stock = tiny.save(family, folder, vocab_size=VOCAB, **config)
     return SimpleNamespace(folder=folder, stock=stock, tokenizer=save_tokenizer(folder, template))
 
 
@@ -105,7 +105,7 @@ class Writer:
 
 
 @contextmanager
-def live_server(model, **settings):
+def live_server(model, access=None, **settings):
     """Serve `model` from a thread, and yield an `openai` client, an httpx one and the service."""
     from warmturn.api.service import Service
     from warmturn.server.address import listen, url_of
@@ -114,7 +114,7 @@ def live_server(model, **settings):
 
     defaults = {"device": "cpu", "dtype": "float32", "device_cache": 64 << 20, "disk_cache": 0}
     service = Service(model, Settings(**defaults | settings))
-    server = Server(service, "served")
+    server = Server(service, "served", access)
     with (
         listen("127.0.0.1", 0) as listener,
         httpx.Client(base_url=url_of(listener), timeout=60, trust_env=False) as http,

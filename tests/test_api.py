@@ -1,7 +1,8 @@
 import json
 
 import pytest
-from serving import GREEDY, Writer, greedy, prompt_ids, save_model
+from scripted import qwen_reply, scripted
+from serving import GREEDY, TOOLS, Writer, greedy, prompt_ids, save_model
 
 import warmturn
 
@@ -30,12 +31,27 @@ def test_chat_plain_and_streamed(llm, model):
     ids = prompt_ids(model, messages)
     tokens, logprobs = greedy(model, ids, 5)
     result = llm.chat(messages, max_tokens=5, logprobs=0, **GREEDY)
-    assert result.usage == warmturn.Usage(len(ids), 0, 5)
+    usage = result.usage
+    assert (usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens) == (len(ids), 0, 5)
+    assert usage.cache == warmturn.Explanation(computed={"new": len(ids)})
     assert [token.id for token in result.choices[0].logprobs] == tokens
     assert [t.logprob for t in result.choices[0].logprobs] == pytest.approx(logprobs, abs=1e-4)
     chunks = list(llm.chat(messages, max_tokens=5, stream=True, **GREEDY))
-    assert "".join(chunk.text for chunk in chunks) == result.text
+    assert "".join(chunk.reasoning for chunk in chunks) == result.choices[0].reasoning != ""
     assert chunks[-1].usage.cached_tokens >= len(ids) - 2
+
+
+def test_tools_reasoning_and_a_schema(llm, model):
+    messages = [Writer(1).say("user")]
+    with scripted(model, qwen_reply("Hmm", "", [("read_file", {"path": "file"})])):
+        (choice,) = llm.chat(messages, tools=TOOLS, cache_store=False).choices
+        refrained = llm.chat(messages, tools=TOOLS, tool_choice="none", max_tokens=60)
+        shape = {"type": "json_schema", "json_schema": {"schema": {"const": [1]}}}
+        assert json.loads(llm.chat(messages, response_format=shape).text) == [1]
+    (call,) = choice.tool_calls
+    assert (choice.reasoning, choice.finish_reason) == ("Hmm", "tool_calls")
+    assert (call.name, json.loads(call.arguments)) == ("read_file", {"path": "file"})
+    assert not refrained.choices[0].tool_calls and refrained.usage.cached_tokens < 10
 
 
 def test_omitted_options_take_the_models_defaults(llm):

@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from serving import TOOLS, Writer, save_tokenizer, trl_template
+from serving import TOOLS, Writer, save_tokenizer, shared, trl_template
 
 from warmturn.chat.conversation import Conversation, Message
 from warmturn.chat.defaults import default_sampling
@@ -96,3 +96,21 @@ def test_defaults_come_from_the_generation_config(chat_for, tmp_path):
     (tmp_path / "generation_config.json").write_text(json.dumps(stored))
     wanted = Sampling(temperature=0.6, top_k=20, stop_tokens=frozenset({2, 7, 8}))
     assert default_sampling(tmp_path, chat_for("gemma3").tokenizer) == wanted
+
+
+@pytest.mark.parametrize("role", ["system", "developer"])
+@pytest.mark.parametrize(
+    "template", ["smollm2", "llama3_1", "qwen3", "qwen3_5_think", "gptoss", "gemma3", "lfm2_2_5_v2"]
+)
+def test_a_system_message_in_mid_conversation_only_adds_a_turn(chat_for, template, role):
+    chat, write = chat_for(template), Writer()
+    calls = [] if template == "gemma3" else write.tool_round() + write.tool_round()
+    messages = [write.say("system"), write.say("user"), write.say("assistant"), USER, *calls]
+    plain = chat.text(messages, TOOLS)
+    for place in range(2, len(messages) + 1):
+        aside = {"role": role, "content": "Aside"}
+        text = chat.text([*messages[:place], aside, *messages[place:]], TOOLS)
+        head, tail = text.split("Aside")
+        assert shared(head, plain) + shared(tail[::-1], plain[::-1]) >= len(plain)
+        assert messages[place - 1].get("content", "") in head
+        assert all(message.get("content", "") in tail for message in messages[place + 1 :])

@@ -1,5 +1,7 @@
 import pytest
-from serving import live_server, save_model
+from dialects import DIALECTS
+from scripted import qwen_reply, scripted
+from serving import Writer, live_server, save_model
 
 
 @pytest.fixture(scope="session")
@@ -11,3 +13,20 @@ def model(tmp_path_factory):
 def live(model):
     with live_server(model.folder) as server:
         yield server
+
+
+@pytest.fixture(params=DIALECTS)
+def api(request, live):
+    return request.param(live)
+
+
+@pytest.fixture
+def script(model):
+    with scripted(model, qwen_reply("Hmm", "Done")) as script:
+        yield script
+
+
+@pytest.fixture
+def write(request):
+    """Messages that no other test sends."""
+    return Writer(request.node.nodeid)

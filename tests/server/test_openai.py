@@ -46,10 +46,11 @@ def test_models_and_health(live):
 def test_a_stream_says_what_the_whole_reply_says(live):
     fields = {"model": "any", "messages": [Writer(1).say("user")], "max_completion_tokens": 12}
     fields |= {"n": 3, "seed": 7, "logprobs": True, "top_logprobs": 2, "logit_bias": {END: -100}}
-    whole = live.client.chat.completions.create(**fields, extra_body={"unheard_of": [1]})
+    plain = {"chat_template_kwargs": {"enable_thinking": False}}
+    whole = live.client.chat.completions.create(**fields, extra_body=plain | {"unheard_of": [1]})
     chunks = list(
         live.client.chat.completions.create(
-            **fields, stream=True, stream_options={"include_usage": True}
+            **fields, stream=True, stream_options={"include_usage": True}, extra_body=plain
         )
     )
     assert len({choice.message.content for choice in whole.choices}) == 3
@@ -101,10 +102,10 @@ def test_an_end_token_ends_the_reply_and_max_tokens_is_clamped(live):
     assert reply.usage.completion_tokens == 1
 
 
-def test_tool_choice_none_hides_the_tools(live, model):
+def test_tool_choice_none_keeps_the_prompt(live, model):
     tools = [{"type": "function", "function": {"name": "f"}}]
-    for choice, shown in (("auto", tools), ("none", None)):
+    for choice in ("auto", "none"):
         reply = live.client.chat.completions.create(
             model="", messages=HELLO, tools=tools, tool_choice=choice, max_tokens=1
         )
-        assert reply.usage.prompt_tokens == len(prompt_ids(model, HELLO, shown))
+        assert reply.usage.prompt_tokens == len(prompt_ids(model, HELLO, tools))

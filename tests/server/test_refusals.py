@@ -35,7 +35,7 @@ BAD = [
     (CHAT, "tools", [{"type": "function"}]),
     (CHAT, "tool_choice", "required"),
     (CHAT, "tool_choice", {"type": "function", "function": {"name": "f"}}),
-    (CHAT, "response_format", {"type": "json_object"}),
+    (CHAT, "response_format", {"type": "json_schema"}),
     (RAW, "prompt", ["x"] * 129),
     (RAW, "prompt", [VOCAB]),
     (RAW, "prompt", [-1]),

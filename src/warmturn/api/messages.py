@@ -105,7 +105,7 @@ class _ResponseFormat(Fields):
     json_schema: _Schema | None = None
 
     def read(self) -> dict[str, Any] | None:
-        schema = self.json_schema and self.json_schema.given
+        schema = self.json_schema.given if self.json_schema else None
         return Format(type=self.type, schema=schema).read("response_format")
 
 
