@@ -11,6 +11,7 @@ def check(cache):
     for lease in cache.admission.admitted:
         tables += [lease.full, lease.window, lease.snapshot]
     for node in cache.tree:
+        assert not node.removed
         tables.append(node.pages)
         blocks = layout.blocks(node.reach[0]) - node.start // layout.page_tokens
         assert len(node.pages) == (blocks if node.reach[0] > node.start else 0)

@@ -1,5 +1,6 @@
 """Random interleavings of requests, cancels, late and failing copies, lost objects and crashes."""
 
+import math
 import random
 
 import integrity
@@ -20,7 +21,7 @@ class Machine:
             ghost_tokens=rng.choice([0, 1000, 10**6]),
             save_delay=rng.choice([0, 1]),
         )
-        self.histories = []
+        self.histories, self.visits = [], set()
 
     def send(self):
         rng, shadow = self.rng, self.shadow
@@ -33,6 +34,7 @@ class Machine:
             salt = rng.choice(["", "", "", "other"])
             new, store = rng.choice([1, 3, 25]), rng.random() > 0.1
             self.histories.append(shadow.send(tokens, new, marks, salt, store))
+            self.visits.add(self.histories[-1].visit)
 
     def step(self):
         self.shadow.step()
@@ -54,12 +56,19 @@ class Machine:
     def pause(self):
         self.shadow.now += self.rng.choice([1.5, 20])
 
+    def prefetch(self):
+        cache = self.shadow.cache
+        if ended := [h.visit for h in self.histories if h.visit.stop and h.visit in self.visits]:
+            visit = self.rng.choice(ended)
+            cache.admission.prefetch(visit, visit.length - 1, math.inf, self.shadow.now)
+
     def crash(self):
+        self.visits.clear()
         self.shadow.start()
 
     def run(self, moves):
         weights = {self.send: 15, self.step: 55, self.cancel: 2, self.copy: 20, self.lose: 1}
-        weights |= {self.pause: 4, self.crash: 0.5}
+        weights |= {self.pause: 4, self.prefetch: 3, self.crash: 0.5}
         for move in self.rng.choices(list(weights), list(weights.values()), k=moves):
             move()
             integrity.check(self.shadow.cache)

@@ -3,6 +3,7 @@
 import math
 import random
 from bisect import bisect_right
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -95,3 +96,29 @@ def test_forgotten_history_leaves_no_node_behind():
         shadow.ask([seed] * 50, salt=str(seed))
     assert all(node.children or node.points for node in shadow.cache.tree)
     assert len(shadow.cache.tree.roots) < 20
+
+
+def test_replies_that_the_next_prompt_rewrites_leave_no_snapshots():
+    shadow, history = Shadow(pages=6000), list(range(30))
+    for turn in range(100):
+        assert shadow.ask(history, new=5).reuse.cached_tokens >= len(history) - 11 or not turn
+        history += [100 + turn] * 10
+    assert sum(len(node.points) for node in shadow.cache.tree) < 30
+
+
+def test_a_retry_after_a_cancel_is_the_same_history_and_nothing_changed():
+    shadow, prompt = Shadow(), list(range(100))
+    first = shadow.send(prompt)
+    shadow.step()
+    shadow.end(first, "cancelled")
+    retry = shadow.ask(prompt)
+    assert (retry.reuse.computed, retry.reuse.changed_at) == ({Cause.NEW: 84}, None)
+    assert retry.visit.lineage == first.visit.lineage
+
+
+def test_a_follower_does_not_time_out_while_its_prefix_is_computed():
+    shadow = Shadow()
+    shadow.scheduler.config = replace(shadow.plan, queue_timeout=5)
+    follower = [shadow.send(list(range(100))) for _ in range(2)][1]
+    shadow.step()
+    assert shadow.scheduler.waiting == [follower] and not shadow.scheduler.overdue(shadow.now + 9)

@@ -91,13 +91,14 @@ def test_a_session_id_reveals_that_a_history_was_replaced():
 @pytest.mark.parametrize(("policy", "prefetches"), [("default", True), ("lru", False)])
 def test_a_session_that_is_due_is_back_on_the_device_when_it_comes(policy, prefetches):
     shadow = Shadow("recurrent", 130, (20_000,), chunk=64, policy=policy, save_delay=10**9)
-    fetched = 0
+    fetched, gone = 0, set()
     for number in range(200):
-        node = shadow.cache.tree.root(root_key("model", "")).children.get(number % 10)
-        gone = node and not node.reach[0]
+        nodes = shadow.cache.tree.root(root_key("model", "")).children
+        gone |= {session for session, node in nodes.items() if not node.reach[0]}
         reuse = turn(shadow, [number % 10] * 60, 30.0 * number)
         assert number < 10 or reuse.cached_tokens == 59
-        fetched += bool(gone) and reuse.restored == {"device": 59}
+        fetched += number % 10 in gone and reuse.restored == {"device": 59}
+        gone.discard(number % 10)
     assert (fetched > 10) == bool(shadow.cache.ledger.prefetched) == prefetches
 
 

@@ -279,3 +279,16 @@ def test_a_cancel_frees_everything_and_keeps_finished_prefill(phase, tmp_path):
     assert turn.outcome.reason == "cancelled"
     assert rig.ask(prompt).cached == min(40 + turn.computed, len(prompt) - 1)
     rig.settle()
+
+
+def test_making_room_spares_the_head_that_another_models_sessions_share(tmp_path):
+    head, rig = words(50, 99), Rig("llama", tmp_path, save_delay=0)
+    for seed in range(4):
+        rig.ask(head + words(50, seed), new=1, marks=[50])
+        rig.settle()
+    quota = sum(path.stat().st_size for path in rig.files())
+    other = Rig("qwen3", tmp_path, disk_cache=quota)
+    other.ask(words(20, 1), new=1)
+    other.close()
+    rig.restart(flush=False)
+    assert rig.ask(head + words(50, 3)).reuse.restored == {"disk": 99}

@@ -109,6 +109,13 @@ class _Reply:
         return self._reader.done
 
     def finish(self, outcome: Outcome | WarmturnError) -> None:
+        try:
+            self._finish(outcome)
+        except Exception as error:
+            self._generation.send(WarmturnError(f"the reply could not be finished: {error!r}"))
+            raise
+
+    def _finish(self, outcome: Outcome | WarmturnError) -> None:
         generation = self._generation
         if isinstance(outcome, WarmturnError):
             self._report("error", 0, Explanation())

@@ -25,7 +25,7 @@ class Admission:
         self, shared: Shared, holdings: Holdings, evictor: Evictor, progress: Progress
     ) -> None:
         self._config, self._layout = shared.config, shared.config.layout
-        self._pool, self._transfers = shared.pool, shared.transfers
+        self._pool, self._tree, self._transfers = shared.pool, shared.tree, shared.transfers
         self._costs, self._ledger = shared.costs, shared.ledger
         self._evictor, self._progress = evictor, progress
         self._restorer = Restorer(shared, holdings)
@@ -70,6 +70,8 @@ class Admission:
 
     def prefetch(self, visit: Visit, position: int, price: float, now: float) -> None:
         """Load a visit's hit at `position`, if points that score under `price` make the room."""
+        if visit.node.removed:
+            return
         lease = Lease.of(visit, np.empty(0, np.int32), position + 1, self._layout)
         hit = self.lookup(lease, now)
         if hit.on_device == hit.position and hit.snapshot_tier == DEVICE:
@@ -81,6 +83,7 @@ class Admission:
             self._restorer.give_back(lease)
             return
         self.admitted[lease] = None
+        lease.node.leases += 1
         lease.hit, lease.deadline = hit, now + self._config.patience + 2 * hit.load_seconds
         self._restorer.fill(lease, hit, hit.position + 1)
 
@@ -95,6 +98,9 @@ class Admission:
         self._restorer.give_back(lease)
         del self.admitted[lease]
         lease.hit = lease.fault = None
+        if lease.slot == _NO_SLOT:
+            lease.node.leases -= 1
+            self._tree.retire(lease.node)
 
     def loaded(self, done: Copied, now: float) -> None:
         """A copy has ended. If a lease waits for it, let the lease begin, or send it back."""

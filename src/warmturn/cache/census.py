@@ -1,13 +1,15 @@
 """Counts what the tiers hold."""
 
 from collections import Counter
+from collections.abc import Iterator
 
 import numpy as np
 
 from warmturn.cache.core import Cache
 from warmturn.cache.keys import tenant_key
+from warmturn.cache.nodes import Node
 from warmturn.cache.pages import Handles
-from warmturn.cache.tree import subtree
+from warmturn.commands import DEVICE
 from warmturn.spec import StateClass
 
 
@@ -17,7 +19,7 @@ def bytes_held(cache: Cache, tenant: str | None = None) -> dict[tuple[str, State
     prefix = b"" if tenant is None else tenant_key(cache.config.fingerprint, tenant)
     tables: dict[StateClass, list[Handles]] = {kind: [] for kind in StateClass}
     for key, root in cache.tree.roots.items():
-        for node in subtree(root) if key.startswith(prefix) else ():
+        for node in _on_device(root) if key.startswith(prefix) else ():
             tables[StateClass.FULL].append(node.pages.ravel())
             for point in node.points:
                 if point.state is not None and point.window is not None:
@@ -32,3 +34,14 @@ def bytes_held(cache: Cache, tenant: str | None = None) -> dict[tuple[str, State
             for tier, name in enumerate(names):
                 held[name, blob.record.kind] += blob.record.size * (blob.present >> tier & 1)
     return dict(+held)
+
+
+def _on_device(root: Node) -> Iterator[Node]:
+    stack = [root]
+    while stack:
+        node = stack.pop()
+        yield node
+        if node.branches[DEVICE]:
+            stack += (
+                child for child in node.children.values() if child.reach[DEVICE] > child.start
+            )

@@ -57,15 +57,16 @@ class Cache:
         node, matched = self.tree.match(root, 0, tokens)
         previous = node.visit
         kin = kinship(previous, matched, tokens, self.config) if previous else Kinship.STRANGER
+        replaces = min(previous.length, previous.node.end) if previous else 0
         node = self.tree.extend(node, matched, tokens[matched : length if prompt.store else 0])
         node.leases += 1
         anchors = frozenset(mark.position for mark in prompt.marks if mark.anchor)
         visit = Visit(node, length, now, anchors, prompt.hints, edits=kin is Kinship.EDITS)
         lease = Lease.of(visit, tokens, length, self.layout)
         lease.marks = tuple(mark.position for mark in prompt.marks)
-        lease.store, lease.ahead_of, lease.parted = prompt.store, ahead_of, matched
+        lease.store, lease.parted, visit.ahead_of = prompt.store, matched, ahead_of
         if previous and kin is not Kinship.STRANGER:
-            lease.replaces, visit.lineage = previous.length, previous.lineage
+            lease.replaces, visit.lineage = replaces, previous.lineage
         visit.lineage = visit.lineage or next(self._lineages)
         if ahead_of:
             visit.history, visit.lineage = ahead_of.history, ahead_of.lineage
@@ -81,7 +82,11 @@ class Cache:
         visit = lease.visit
         visit.stop, visit.time, visit.reply = stop, now, lease.length - visit.length
         lease.node.leases -= 1
-        visit.node = node = self.tree.prune(lease.node)
+        # A later prompt may have grown its node: that part is the later one's.
+        node = self.tree.prune(lease.node)
+        if node.end > lease.inserted:
+            node = self.tree.extend(node.holder(lease.inserted), lease.inserted, lease.buffer[:0])
+        visit.node, visit.length = node, min(visit.length, node.end + 1)
         if lease.ahead_of:
             visit.stop, visit.time = lease.ahead_of.stop, lease.ahead_of.time
         elif lease.store:
@@ -146,9 +151,12 @@ class Cache:
     def _relate(self, lease: Lease, previous: Visit | None, kin: Kinship) -> None:
         visit, matched = lease.visit, lease.parted
         if previous:
-            previous.followed |= kin is not Kinship.STRANGER
+            if kin is not Kinship.STRANGER:
+                previous.followed = (previous.ahead_of or previous).followed = True
             if kin is Kinship.CONTINUES:
                 previous.continued, visit.unsaved_since = True, previous.unsaved_since
+                if visit.length > previous.length:
+                    self.holdings.abandon(previous, matched)
             elif matched >= self.config.near:
                 lease.fork = snap(matched, lease.marks, self.config.near)
         for earlier in self.policy.arrive(visit, previous, matched):

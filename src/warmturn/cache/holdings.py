@@ -74,6 +74,22 @@ class Holdings:
                 if point.position not in kept and not (tier == DEVICE and point.pins):
                     self.drop(point, tier)
 
+    def abandon(self, visit: Visit, position: int) -> None:
+        """Drop the points of an ended visit's last node, if no prompt shares it past `position`."""
+        node = visit.node
+        if visit.stop is None or node.visit is not visit or node.parent is None:
+            return
+        if node.start != position or node.leases or node.children or not position:
+            return
+        for tier in range(len(node.reach)):
+            for point in [p for p in node.points if p.held >> tier & 1 and not p.pins]:
+                self._keep_kv(node, position, tier)
+                self.drop(point, tier)
+
+    def _keep_kv(self, node: Node, position: int, tier: int) -> None:
+        """Have a tier go on holding the KV that it has before `position`, whatever goes after."""
+        self._mark(self._tree.point(node, position), tier, whole=not self._layout.snapshot_kinds)
+
     def keep_snapshot(self, point: Point, state: Handles, window: Handles) -> None:
         point.state, point.window = state, window
         self._mark(point, DEVICE, whole=True)
@@ -130,7 +146,7 @@ class Holdings:
             return
         home, start = blob.owner, blob.record.start
         if start:
-            self.store(self._tree.point(home, start), tier, snapshot=False)
+            self._keep_kv(home, start, tier)
         for node in list(subtree(home)):
             for point in [p for p in node.points if p.position > start and p.held >> tier & 1]:
                 self.drop(point, tier)

@@ -48,8 +48,6 @@ class Lease:
     replaces: int = 0
     parted: int = 0  # where they begin
     store: bool = True  # without it, the lease leaves nothing in the tree
-    # For idle prefill: the visit whose next prompt this one foresees.
-    ahead_of: Visit | None = None
     # Where it left an earlier prompt, if that was far from that one's end.
     fork: int = 0
     turn: float = 0.0  # its place in the queue, as a time
@@ -82,6 +80,10 @@ class Lease:
     @property
     def tokens(self) -> Tokens:
         return self.buffer[: self.length]
+
+    @property
+    def ahead_of(self) -> Visit | None:
+        return self.visit.ahead_of
 
     @property
     def admitted(self) -> bool:

@@ -40,6 +40,8 @@ class Visit:
     unsaved_since: float | None = None
     watched: bool = False  # for prefetching
     history: History | None = None
+    # For idle prefill: the visit whose next prompt this one foresees.
+    ahead_of: Visit | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -111,6 +113,7 @@ class Node:
     visit: Visit | None = None  # the latest to pass through
     onward: Node | None = None  # the child that it went on to
     ranks: dict[int, int] = field(default_factory=dict)  # by tier: its entry in eviction's order
+    removed: bool = False  # from the tree. A visit may still point to it
     leases: int = 0  # requests that end here
     chain: tuple[int, _Hash] | None = None  # the running hash at some position
 

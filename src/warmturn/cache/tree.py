@@ -144,6 +144,7 @@ class Tree:
     def _remove(self, node: Node) -> None:
         self._ghost_room += self._ghosts.pop(node, 0)
         node.ranks.clear()
+        node.removed, node.tokens, node.extents = True, node.tokens[:1].copy(), []
         for changed in self.changed:
             changed.pop(node, None)
         if node.parent is None:
@@ -154,7 +155,7 @@ class Tree:
             node.parent.onward = None
 
     def _is_ghost(self, node: Node) -> bool:
-        return not (node.children or node.leases or node.points)
+        return not (node.children or node.leases or node.points or node.removed)
 
     def _node(self, parent: Node | None, root: bytes, start: int, tokens: Tokens) -> Node:
         pages = no_pages(self._layout.full_columns)

@@ -41,6 +41,7 @@ class Engine:
         self._max_queue = settings.max_queue
         self._lock = Lock()
         self._arriving: dict[Request, None] = {}  # submitted, and not yet the scheduler's
+        self._asked: set[Future[Status]] = set()
         self._closing = self._draining = False
         self._thread = Thread(target=self._run, name="warmturn-engine", daemon=True)
         self._thread.start()
@@ -90,6 +91,7 @@ class Engine:
             if self._closing:
                 future.set_exception(OverloadedError("the server is shutting down"))
             else:
+                self._asked.add(future)
                 self._inbox.put(partial(self._answer, future, tenant))
         return future
 
@@ -125,8 +127,10 @@ class Engine:
                 del self._arriving[request]
 
     def _answer(self, future: Future[Status], tenant: str | None) -> None:
+        status = status_of(self.stepper.scheduler, tenant)
+        self._asked.remove(future)
         if future.set_running_or_notify_cancel():
-            future.set_result(status_of(self.stepper.scheduler, tenant))
+            future.set_result(status)
 
     def _copied(self, done: Copied) -> None:
         self._inbox.put(lambda: self.stepper.cache.copied(done, time.monotonic()))
@@ -183,3 +187,6 @@ class Engine:
         for request in self._arriving | self.stepper.leases:
             with suppress(Exception):
                 request.listener.finish(error)
+        for future in list(self._asked):
+            if future.set_running_or_notify_cancel():
+                future.set_exception(OverloadedError(str(error)))

@@ -19,6 +19,7 @@ from warmturn.scheduler.budget import Capacity
 _YIELD, _LONGEST_YIELD = 10.0, 60.0
 # Idle prefill goes in steps of this many seconds, so that it soon gives way, or this many tokens.
 _IDLE_STEP, _IDLE_TOKENS = 0.1, 16
+_RETRY = 1.0  # seconds
 
 
 @dataclass(frozen=True)
@@ -47,11 +48,12 @@ class Scheduler:
         # A waiting request may follow a running one, up to a position on their shared prefix.
         self._leaders: dict[Lease, tuple[Lease, int]] = {}
         self._decode_steps = 0  # since the last prefill
+        self._admit_at = -inf  # when to look at the queue again, unless a request comes or goes
         self._starved = False  # a running prefill found no pages
 
     def add(self, prompt: Prompt, now: float, ahead_of: Visit | None = None) -> Lease:
         lease = self.cache.arrive(prompt, now, ahead_of)
-        lease.turn = now
+        lease.turn, self._admit_at = now, -inf
         if self.running:
             hit = self._admission.lookup(lease, now)
             cold = hit.load_seconds + self.cache.costs.compute(hit.start, lease.length)
@@ -61,11 +63,12 @@ class Scheduler:
 
     def overdue(self, now: float) -> list[Lease]:
         """The requests that have waited too long for their first step. The caller ends them."""
-        deadline = now - self.config.queue_timeout
+        late = (
+            lease for lease in self.waiting if now - lease.visit.time > self.config.queue_timeout
+        )
+        # One that follows a leader is being served.
         return [
-            lease
-            for lease in self.waiting
-            if lease.visit.time < deadline and not (lease.reuse or lease.ahead_of)
+            lease for lease in late if not (lease.reuse or lease.ahead_of or lease in self._leaders)
         ]
 
     def finish(self, lease: Lease, stop: str, now: float, keep: bool = True) -> None:
@@ -75,13 +78,14 @@ class Scheduler:
         else:
             self.waiting.remove(lease)
             self._leaders.pop(lease, None)
+        self._admit_at = -inf
         self.cache.release(lease, stop, now, keep)
 
     def schedule(self, now: float) -> list[Work]:
         """Plan a step. Carry out the cache's commands, run the spans, then call `complete`."""
         for lease in [lease for lease in reversed(self.running) if not lease.admitted]:
             self._requeue(lease)  # its load failed
-        if not self._grow_decodes(now) and not self._starved:
+        if not self._grow_decodes(now) and not self._starved and now >= self._admit_at:
             self._admit(now)
         step = self._plan(now)
         while self._starved and not step and len(self.running) > 1:
@@ -111,6 +115,8 @@ class Scheduler:
             if self._find_leader(lease, hit):
                 continue
             if not self._admission.admit(lease, hit, self._slots[-1], self.config.step_tokens, now):
+                if self.running and lease.blocked_since is None:
+                    self._admit_at = now + _RETRY  # running requests hold the pages
                 return
             self._slots.pop()
             self.waiting.remove(lease)
@@ -218,6 +224,7 @@ class Scheduler:
     def _vacate(self, lease: Lease) -> None:
         self.running.remove(lease)
         self._slots.append(lease.slot)
+        self._admit_at = -inf
 
 
 def _left(lease: Lease) -> int:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from warmturn.commands import Record
-from warmturn.store import format
+from warmturn.store import format, inventory
 from warmturn.store.tier import DamagedError
 
 _SUFFIX = ".state"
@@ -29,7 +30,7 @@ def stored_bytes(cache_dir: Path) -> int:
 class DiskTier:
     """A file is renamed into place once written, and its checksums catch what a power cut tears.
 
-    The quota covers the whole folder: other models' files give way, the oldest first.
+    The quota covers the whole folder: other models' oldest histories give way first.
     """
 
     def __init__(self, cache_dir: Path, fingerprint: str, quota: int) -> None:
@@ -37,8 +38,8 @@ class DiskTier:
         self._quota = quota
         self._make_folders()
         self._sizes: dict[bytes, int] = {}
-        self._foreign: list[tuple[Path, int]] = []  # the oldest last
-        self._total = 0
+        self._foreign = self._other_models()
+        self._total = self._foreign_bytes = 0
         self.damaged = 0  # files that `scan` had to remove
 
     def scan(self) -> dict[Record, float]:
@@ -49,14 +50,13 @@ class DiskTier:
             alive = writer.isdigit() and psutil.pid_exists(int(writer))
             if not alive or now - stat.st_mtime > _ABANDONED:
                 _remove(path)
-        files = _stats(self._folder.parent, f"*/*{_SUFFIX}")
-        for stat, path in sorted(files, key=lambda file: -file[0].st_mtime):
+        for stat, path in _stats(self._folder.parent, f"*/*{_SUFFIX}"):
             if path.parent != self._folder:
-                self._foreign.append((path, stat.st_size))
+                self._foreign_bytes += stat.st_size
             elif record := self._describe(path, stat.st_size):
                 ages[record] = max(0.0, now - stat.st_mtime)
                 self._sizes[record.key] = stat.st_size
-        self._total = sum(self._sizes.values()) + sum(size for _, size in self._foreign)
+                self._total += stat.st_size
         return ages
 
     def buffer(self, record: Record) -> Tensor:
@@ -72,10 +72,10 @@ class DiskTier:
         state = data.numpy()
         header = format.encode_header(record, state)
         size = len(header) + record.nbytes
-        while self._foreign and self._total + size > self._quota:
-            other, freed = self._foreign.pop()
-            _remove(other)
-            self._total -= freed
+        while self._foreign_bytes > 0 and self._total + self._foreign_bytes + size > self._quota:
+            if other := next(self._foreign, None):
+                _remove(other.path)
+            self._foreign_bytes -= other.size if other else self._foreign_bytes
         self._make_folders()  # the user may have cleared the cache by hand
         path = self._path(record.key)
         partial = path.with_suffix(f".{os.getpid()}{_PARTIAL}")
@@ -96,6 +96,13 @@ class DiskTier:
 
     def close(self) -> None:
         """No file stays open."""
+
+    def _other_models(self) -> Iterator[inventory.Stored]:
+        """Their files, in an order of removal that keeps the rest usable. Read on first need."""
+        folders = inventory.models(self._folder.parents[1])
+        others = (folder for folder in folders if folder != self._folder)
+        stored = [file for folder in others for file in inventory.objects(folder)]
+        yield from inventory.to_prune(stored, max_size=0, before=0)
 
     def _path(self, key: bytes) -> Path:
         return self._folder / f"{key.hex()}{_SUFFIX}"
