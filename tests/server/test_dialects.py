@@ -12,7 +12,10 @@ from serving import TOOLS, prompt_ids
 
 from warmturn.api.caller import Caller
 from warmturn.api.messages import MAX_TOOLS
+from warmturn.api.options import validate
 from warmturn.server import exchange
+from warmturn.server.anthropic import Prompt
+from warmturn.server.dialect import Site
 from warmturn.server.hints import MAX_SESSION_LENGTH, read_caller
 
 BAD_REQUEST = (openai.BadRequestError, anthropic.BadRequestError)
@@ -168,6 +171,19 @@ def test_responses_custom_namespace_and_hosted_tools(live, script, stream, caplo
     assert caplog.text.count(hosted) == 1 and hosted not in said
     with pytest.raises(openai.BadRequestError, match="no responses are stored"):
         api.ask(HI, stream=stream, previous_response_id="resp_1")
+
+
+def test_cache_control_marks_messages_and_tools():
+    mark = {"cache_control": {"type": "ephemeral"}}
+    result = {"type": "tool_result", "tool_use_id": "a", **mark}
+    body = {
+        "system": [{"type": "text", "text": "Be brief.", **mark}],
+        "tools": [{"name": "f", "input_schema": {}, **mark}],
+        "messages": [*HI, {"role": "user", "content": [result, {"type": "text", "text": "Go"}]}],
+    }
+    conversation = validate(Prompt, body).conversation(Site(None, ""))
+    assert [message.marked for message in conversation.messages] == [True, False, True, False]
+    assert conversation.tools_marked and "cache_control" not in str(conversation.tools)
 
 
 def test_hints_name_the_session():
