@@ -208,7 +208,7 @@ def test_writes_grow_linearly_forks_share_and_a_full_disk_fails_no_request(tmp_p
 def test_the_quota_covers_other_models_and_the_oldest_session_goes_first(tmp_path):
     quota = 300_000
     for family in ("llama", "qwen3"):
-        rig = Rig(family, tmp_path, disk_cache=quota, save_delay=0)
+        rig = Rig(family, tmp_path, disk_cache=quota, save_delay=0, policy="lru")
         for seed in range(8):
             rig.ask(words(100, seed), new=1)
             rig.settle()

@@ -11,7 +11,9 @@ from warmturn.cache import Cache, CacheConfig, TierConfig
 from warmturn.layout import Layout
 from warmturn.request import Prompt
 from warmturn.spec import Part, StateClass, StateSpec
-from warmturn.store import DevicePool, DiskTier, Store
+from warmturn.store.disk import DiskTier
+from warmturn.store.mover import Store
+from warmturn.store.pool import DevicePool
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 # The fixture holds tokens 0 to 9, under the salt "salt". Part i has 100 i + p at position p.

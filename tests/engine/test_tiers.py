@@ -12,7 +12,7 @@ from warmturn.commands import Record
 from warmturn.errors import OverloadedError
 from warmturn.request import Cause
 from warmturn.spec import StateClass
-from warmturn.store import HostTier
+from warmturn.store.host import HostTier
 
 MIB = 2**20
 

@@ -11,7 +11,7 @@ from warmturn.cache.config import CacheConfig
 from warmturn.cache.eviction import Evictor
 from warmturn.cache.holdings import Holdings
 from warmturn.cache.keys import root_key
-from warmturn.cache.kinship import Kinship, kinship
+from warmturn.cache.kinship import Kinship, NamedSessions, kinship, recurs
 from warmturn.cache.lease import Lease
 from warmturn.cache.nodes import Visit
 from warmturn.cache.placement import snap
@@ -36,7 +36,7 @@ class Cache:
         self.ledger, self.costs, self.pool = shared.ledger, shared.costs, shared.pool
         self.tree, self.transfers = shared.tree, shared.transfers
         self.holdings = holdings = Holdings(shared)
-        self._lineages = count(1)
+        self._lineages, self._named = count(1), NamedSessions()
         self._prefetcher = Prefetcher(self.policy)
         self._evictor = Evictor(shared, holdings, self.policy, self._prefetcher)
         self.progress = Progress(shared, holdings, self._evictor)
@@ -150,14 +150,20 @@ class Cache:
 
     def _relate(self, lease: Lease, previous: Visit | None, kin: Kinship) -> None:
         visit, matched = lease.visit, lease.parted
+        last = self._named.succeed(visit)
+        elsewhere = last is not previous and kin is not Kinship.CONTINUES
+        if last and elsewhere and recurs(last, matched, lease.tokens):
+            # It parts from its own history at a place that another session has passed since.
+            kin, visit.edits, last.followed = Kinship.STRANGER, False, True
+            lease.replaces, visit.lineage = last.length, last.lineage
         if previous:
             if kin is not Kinship.STRANGER:
                 previous.followed = (previous.ahead_of or previous).followed = True
             if kin is Kinship.CONTINUES:
                 previous.continued, visit.unsaved_since = True, previous.unsaved_since
-                if visit.length > previous.length:
+                if previous.length < min(visit.length, matched + self.config.near):
                     self.holdings.abandon(previous, matched)
             elif matched >= self.config.near:
                 lease.fork = snap(matched, lease.marks, self.config.near)
-        for earlier in self.policy.arrive(visit, previous, matched):
+        for earlier in self.policy.arrive(visit, previous, matched, last):
             self.tree.touch(earlier.node.path())

@@ -27,8 +27,13 @@ class Due(NamedTuple):
 class Policy:
     """Least recently used, from the tip of a history back, with every victim sent a tier down."""
 
-    def arrive(self, visit: Visit, previous: Visit | None, matched: int) -> list[Visit]:
-        """A request came, sharing `matched` tokens with `previous`. Return visits to rank again."""
+    def arrive(
+        self, visit: Visit, previous: Visit | None, matched: int, last: Visit | None
+    ) -> list[Visit]:
+        """A request came, sharing `matched` tokens with `previous`. `last` had its session id.
+
+        Return the visits that must be ranked again.
+        """
         return []
 
     def finish(self, visit: Visit) -> None:

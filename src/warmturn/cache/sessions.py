@@ -1,6 +1,5 @@
 """Links requests into sessions, and says what is known of each one that is away."""
 
-from collections import OrderedDict
 from dataclasses import dataclass, field
 from enum import IntEnum
 from math import inf, log, log2
@@ -11,7 +10,6 @@ from warmturn.cache.nodes import Visit
 from warmturn.cache.returns import Absence, ReturnModel
 from warmturn.cache.rewinds import RewindModel
 
-_NAMED_SESSIONS = 16384
 _TRAITS = 8
 _PAUSE = 120.0  # seconds: an absence this long is a pause, in which a person probably took part
 
@@ -46,9 +44,10 @@ class Sessions:
         self._config = config
         self.returns, self.rewinds = ReturnModel(_TRAITS), RewindModel()
         self._stops: dict[str | None, int] = {}
-        self._named: OrderedDict[tuple[bytes, str], Visit] = OrderedDict()
 
-    def arrive(self, visit: Visit, previous: Visit | None, matched: int) -> list[Visit]:
+    def arrive(
+        self, visit: Visit, previous: Visit | None, matched: int, last: Visit | None
+    ) -> list[Visit]:
         """Take in a new request. Return the earlier visits whose outlook it has changed."""
         visit.history = history = History(matched)
         changed = []
@@ -70,16 +69,10 @@ class Sessions:
                 self._change(previous, branch, now)
                 changed.append(previous)
             before.floor = max(before.floor, matched)
-        if visit.hints.session:
-            name = (visit.node.root, visit.hints.session)
-            last = self._named.pop(name, None)
-            self._named[name] = visit
-            if len(self._named) > _NAMED_SESSIONS:
-                self._named.popitem(last=False)
-            if last and last.history and last.history.branch <= Branch.SIBLING:
-                history.turns = max(history.turns, last.history.turns)
-                self._change(last, Branch.LEFT, visit.time)
-                changed.append(last)
+        if last and last.history and last.history.branch <= Branch.SIBLING:
+            history.turns = max(history.turns, last.history.turns)
+            self._change(last, Branch.LEFT, visit.time)
+            changed.append(last)
         return changed
 
     def finish(self, visit: Visit, now: float) -> None:

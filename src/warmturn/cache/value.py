@@ -29,8 +29,10 @@ class ValuePolicy(Policy):
         self._token_bytes = self._layout.token_bytes[StateClass.FULL]
         self.sessions = Sessions(config)
 
-    def arrive(self, visit: Visit, previous: Visit | None, matched: int) -> list[Visit]:
-        return self.sessions.arrive(visit, previous, matched)
+    def arrive(
+        self, visit: Visit, previous: Visit | None, matched: int, last: Visit | None
+    ) -> list[Visit]:
+        return self.sessions.arrive(visit, previous, matched, last)
 
     def finish(self, visit: Visit) -> None:
         self.sessions.finish(visit, visit.time)

@@ -20,8 +20,11 @@ from warmturn.layout import Layout
 from warmturn.models import Model
 from warmturn.scheduler import Scheduler, SchedulerConfig, divide
 from warmturn.settings import Settings, format_size
-from warmturn.store import DevicePool, DiskTier, HostTier, Store, Tier
-from warmturn.store.disk import stored_bytes
+from warmturn.store.disk import DiskTier, stored_bytes
+from warmturn.store.host import HostTier
+from warmturn.store.mover import Store
+from warmturn.store.pool import DevicePool
+from warmturn.store.tier import Tier
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from warmturn.models import Model
 from warmturn.ops.memory import Memory
 from warmturn.request import FinishReason, Outcome, Request, Reuse
 from warmturn.scheduler import Scheduler, Work
-from warmturn.store import Store
+from warmturn.store.mover import Store
 
 log = logging.getLogger(__name__)
 

@@ -31,7 +31,9 @@ class Oracle(ValuePolicy):
         self._coming = _futures(config, prompts, times)
         self._futures: dict[Visit, _Future] = {}
 
-    def arrive(self, visit: Visit, previous: Visit | None, matched: int) -> list[Visit]:
+    def arrive(
+        self, visit: Visit, previous: Visit | None, matched: int, last: Visit | None
+    ) -> list[Visit]:
         self._futures[visit] = self._coming.pop()
         return []
 

@@ -6,25 +6,18 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import torch
 from torch import Tensor
 
 from warmturn.commands import Record
 from warmturn.store import format, inventory
-from warmturn.store.tier import DamagedError
 
 _SUFFIX = ".state"
 _PARTIAL = ".partial"
-_ABANDONED = 3600  # seconds after which a partial file goes, even if its writer's id is in use
-
-
-def objects_folder(cache_dir: Path) -> Path:
-    return cache_dir / f"v{format.VERSION}"
 
 
 def stored_bytes(cache_dir: Path) -> int:
-    return sum(stat.st_size for stat, _ in _stats(objects_folder(cache_dir), f"*/*{_SUFFIX}"))
+    return sum(map(inventory.size, inventory.models(cache_dir)))
 
 
 class DiskTier:
@@ -34,7 +27,7 @@ class DiskTier:
     """
 
     def __init__(self, cache_dir: Path, fingerprint: str, quota: int) -> None:
-        self._folder = objects_folder(cache_dir) / fingerprint[:32]
+        self._folder = cache_dir / f"v{format.VERSION}" / fingerprint[:32]
         self._quota = quota
         self._make_folders()
         self._sizes: dict[bytes, int] = {}
@@ -45,18 +38,19 @@ class DiskTier:
     def scan(self) -> dict[Record, float]:
         """Return this model's objects with their ages in seconds, and clear away broken files."""
         now, ages = time.time(), {}
-        for stat, path in _stats(self._folder.parent, f"*/*{_PARTIAL}"):
-            writer = path.stem.rpartition(".")[2]
-            alive = writer.isdigit() and psutil.pid_exists(int(writer))
-            if not alive or now - stat.st_mtime > _ABANDONED:
-                _remove(path)
-        for stat, path in _stats(self._folder.parent, f"*/*{_SUFFIX}"):
-            if path.parent != self._folder:
-                self._foreign_bytes += stat.st_size
-            elif record := self._describe(path, stat.st_size):
-                ages[record] = max(0.0, now - stat.st_mtime)
-                self._sizes[record.key] = stat.st_size
-                self._total += stat.st_size
+        for folder in inventory.models(self._folder.parents[1]):
+            for file in inventory.abandoned(folder):
+                _remove(file.path)
+            if folder != self._folder:
+                self._foreign_bytes += inventory.size(folder)
+        for file in inventory.objects(self._folder):
+            if file.record:
+                ages[file.record] = max(0.0, now - file.written)
+                self._sizes[file.record.key] = file.size
+                self._total += file.size
+            else:
+                self.damaged += 1
+                _remove(file.path)
         return ages
 
     def buffer(self, record: Record) -> Tensor:
@@ -110,23 +104,6 @@ class DiskTier:
     def _make_folders(self) -> None:
         for folder in (self._folder.parent.parent, self._folder.parent, self._folder):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-
-    def _describe(self, path: Path, size: int) -> Record | None:
-        with suppress(OSError, DamagedError), path.open("rb") as file:
-            record = format.read_header(file, size).record
-            if path == self._path(record.key):
-                return record
-        self.damaged += 1
-        _remove(path)
-        return None
-
-
-def _stats(folder: Path, pattern: str) -> list[tuple[os.stat_result, Path]]:
-    found = []
-    for path in folder.glob(pattern):
-        with suppress(OSError):  # another process may have removed it
-            found.append((path.stat(), path))
-    return found
 
 
 def _private(path: str, flags: int) -> int:

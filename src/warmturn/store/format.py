@@ -12,7 +12,6 @@ from xxhash import xxh3_128, xxh3_128_digest
 
 from warmturn.commands import Record
 from warmturn.spec import StateClass
-from warmturn.store.tier import DamagedError
 
 VERSION = 1
 _MAGIC = b"warmturn"
@@ -22,6 +21,10 @@ _FIELDS = struct.Struct("<8sHHIIIQ32s32s32s16s")
 _SUM_BYTES = 16
 
 Bytes = NDArray[np.uint8]
+
+
+class DamagedError(Exception):
+    """An object is not what was written."""
 
 
 class Header(NamedTuple):

@@ -6,6 +6,7 @@ Only regular files that are named as warmturn names its own are ever read or rem
 import os
 import re
 import stat
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from warmturn.commands import Record
 from warmturn.errors import ConfigError
 from warmturn.spec import StateClass
 from warmturn.store import format
-from warmturn.store.tier import DamagedError
+from warmturn.store.format import DamagedError
 
 _MODEL = re.compile(r"[0-9a-f]{32}")
 _OBJECT = re.compile(r"[0-9a-f]{64}\.state")
@@ -43,21 +44,26 @@ def models(cache_dir: Path) -> list[Path]:
 
 def objects(model: Path, thorough: bool = False) -> Iterator[Stored]:
     """Check each header, and if `thorough` each state too."""
-    for path, _ in _files(model, _OBJECT):
+    for path, found in _files(model, _OBJECT):
         try:
             yield _read(path, thorough)
         except FileNotFoundError:
             continue
         except OSError as error:
-            raise ConfigError(f"cannot read {path}: {error.strerror}") from error
+            yield Stored(path, found.st_size, found.st_mtime, damage=str(error.strerror))
+
+
+def size(model: Path) -> int:
+    return sum(found.st_size for _, found in _files(model, _OBJECT))
 
 
 def abandoned(model: Path) -> list[Stored]:
-    """What a writer that has died had not finished."""
+    """What a writer that has died had not finished. After an hour, its id may be another's."""
+    stale = time.time() - 3600
     return [
         Stored(path, found.st_size, found.st_mtime)
         for path, found in _files(model, _PARTIAL)
-        if not psutil.pid_exists(int(path.name.split(".")[1]))
+        if not psutil.pid_exists(int(path.name.split(".")[1])) or found.st_mtime < stale
     ]
 
 
@@ -88,12 +94,12 @@ def to_prune(stored: list[Stored], max_size: float, before: float) -> list[Store
     """
     ranges, doomed = _forest(stored)
     pieces = [piece for one in ranges for piece in one.pieces()]
-    size = sum(file.size for _, files in pieces for file in files)
+    total = sum(file.size for _, files in pieces for file in files)
     for (written, *_), files in sorted(pieces, key=lambda piece: piece[0]):
-        if size <= max_size and written >= before:
+        if total <= max_size and written >= before:
             break
         doomed += files
-        size -= sum(file.size for file in files)
+        total -= sum(file.size for file in files)
     # With recurrent state, KV past the last snapshot resumes nothing.
     stranded = _needed(ranges, set()) - _needed(ranges, set(doomed)) - set(doomed)
     return doomed + [one.file for one in reversed(ranges) if one.file in stranded]

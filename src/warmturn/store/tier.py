@@ -7,10 +7,6 @@ from torch import Tensor
 from warmturn.commands import Record
 
 
-class DamagedError(Exception):
-    """An object is missing, or is not what was written."""
-
-
 class Tier(Protocol):
     """Objects are flat uint8 tensors in host memory. Reads may run beside each other and a write.
 
