@@ -34,7 +34,7 @@ class Outlook(NamedTuple):
     """By bucket: the chance of still being away when it begins, and the index during it."""
 
     away: list[float]
-    index: list[float]
+    indices: list[float]
     stale_at: float  # when it must be drawn again from what has been learned since
 
 
@@ -70,7 +70,7 @@ class ReturnModel:
         """
         at = _bucket(now - absence.since)
         expires = absence.since + EDGES[at + 1]
-        return self._outlook(absence, now).index[at], expires if expires > now else inf
+        return self._outlook(absence, now).indices[at], expires if expires > now else inf
 
     def chance(self, absence: Absence, now: float) -> float:
         """That the session comes back at all."""
