@@ -86,7 +86,7 @@ class Format(Fields):
     """What the reply's text must be."""
 
     type: Literal["text", "json_object", "json_schema"] = "text"
-    given: dict[str, Any] | None = Field(None, alias="schema")
+    given: dict[str, Any] | None = Field(default=None, alias="schema")
 
     def read(self, param: str) -> dict[str, Any] | None:
         if self.type != "json_schema":

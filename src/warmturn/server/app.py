@@ -8,6 +8,7 @@ from typing import Annotated
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from warmturn.api.options import validate
@@ -84,8 +85,10 @@ def create_app(service: Service, name: str, access: Access | None = None) -> Fas
     @app.get("/openapi.json", include_in_schema=False)
     @cache
     def document() -> Json:
-        bodies = {path: (*dialect.fields, Hints) for path, dialect in _DIALECTS.items()}
-        return describe(app, {**bodies, _COUNT_TOKENS: (anthropic.Prompt,)})
+        bodies: dict[str, list[type[BaseModel]]] = {_COUNT_TOKENS: [anthropic.Prompt]}
+        for path, dialect in _DIALECTS.items():
+            bodies[path] = [*dialect.fields, Hints]
+        return describe(app, bodies)
 
     async def refuse(request: Request, error: Exception) -> Response:
         refusal = Refusal.of(error, service.healthy)
