@@ -34,6 +34,8 @@ class Settings:
 
     device: str = "auto"
     dtype: str = "auto"
+    quantization: str | None = None
+    kernels: str = "auto"
     device_cache: int | None = None
     host_cache: int = 0
     disk_cache: int | None = None

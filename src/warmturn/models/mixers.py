@@ -48,9 +48,15 @@ class Mixer(nn.Module):
 
     def convolve(self, batch: Batch, x: Tensor) -> Tensor:
         states = batch.memory.tensors[self.layer, "conv"]
+        if batch.tape is not None:
+            batch.tape.append(lambda again, rows: self.convolve(again, x[rows]))
         return self.backend.conv(batch, states, x, self.taps, self.conv_bias)
 
     def scan(self, batch: Batch, q: Tensor, k: Tensor, v: Tensor, gates: Gates) -> Tensor:
+        if batch.tape is not None:
+            batch.tape.append(
+                lambda again, rows: self.scan(again, q[rows], k[rows], v[rows], gates.of(rows))
+            )
         return self.backend.scan(batch, batch.memory.tensors[self.layer, "scan"], q, k, v, gates)
 
 

@@ -13,6 +13,8 @@ from warmturn.ops.memory import Memory
 from warmturn.plan import Span
 
 T = TypeVar("T")
+# Repeats one layer's update of recurrent state, on another batch, from these rows of its inputs.
+Redo = Callable[["Batch", Tensor], object]
 
 
 class Batch:
@@ -21,6 +23,8 @@ class Batch:
     def __init__(self, spans: Sequence[Span], memory: Memory, device: torch.device) -> None:
         self.spans, self.memory, self.device = spans, memory, device
         self._offsets = list(accumulate((len(span.tokens) for span in spans), initial=0))
+        # While drafts are verified, whatever updates recurrent state adds a way to repeat that.
+        self.tape: list[Redo] | None = None
         self._shared: dict[Hashable, Any] = {}
 
     def __iter__(self) -> Iterator[tuple[int, Span]]:

@@ -21,6 +21,9 @@ class Gates(NamedTuple):
     log_decay: Tensor
     beta: Tensor | None = None
 
+    def of(self, rows: slice | Tensor) -> "Gates":
+        return Gates(self.log_decay[rows], None if self.beta is None else self.beta[rows])
+
 
 class _Steps(NamedTuple):
     """Spans of one token that advance together. Slices select in place."""
@@ -75,8 +78,7 @@ def linear_scan(
         queries, keys = q[rows], k[rows]
         if group > 1:
             queries, keys = queries.repeat_interleave(group, 1), keys.repeat_interleave(group, 1)
-        beta = None if gates.beta is None else gates.beta[rows]
-        return queries, keys, v[rows], Gates(gates.log_decay[rows], beta)
+        return queries, keys, v[rows], gates.of(rows)
 
     for rows, slots in _steps(batch, states):
         state = states[slots]
