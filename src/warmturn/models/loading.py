@@ -30,6 +30,7 @@ def load_model(
     digests: Path | None = None,
     *,
     arithmetic: Arithmetic | None = None,
+    kernels: str = "auto",
 ) -> Model:
     """`digests` is a folder in which to remember the hashes of weight files.
 
@@ -39,7 +40,7 @@ def load_model(
     config.require_loadable()
     place, dtype_name = _device(device), config.dtype(dtype)
     torch_dtype = getattr(torch, dtype_name)
-    backend = choose_backend(place, torch_dtype, arithmetic)
+    backend = choose_backend(place, torch_dtype, arithmetic, kernels)
     files = weight_files(folder)
     try:
         stamps = [stamp(file) for file in files]

@@ -5,9 +5,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from warmturn.errors import ConfigError
 from warmturn.ops import attention, linear, recurrent
 from warmturn.ops.batch import Batch
 from warmturn.ops.linear import Projection
+from warmturn.ops.native import library
 from warmturn.ops.recurrent import Gates
 
 # "native" multiplies in the weights' own type, and "widened" in float32.
@@ -107,6 +109,21 @@ def _has_arithmetic(dtype: torch.dtype) -> bool:
 
 
 def choose_backend(
-    device: torch.device, dtype: torch.dtype, arithmetic: Arithmetic | None = None
+    device: torch.device,
+    dtype: torch.dtype,
+    arithmetic: Arithmetic | None = None,
+    kernels: str = "auto",
 ) -> Backend:
-    return CpuBackend(dtype, arithmetic) if device.type == "cpu" else Backend()
+    """`arithmetic` is a choice among torch's CPU kernels, so it rules out the native ones."""
+    if device.type != "cpu":
+        if kernels == "native":
+            raise ConfigError(f"the native kernels run on a CPU, not on {device}")
+        return Backend()
+    if kernels == "native" or (kernels == "auto" and not arithmetic):
+        from warmturn.ops.native.backend import NativeBackend  # it imports this module
+
+        if compiled := library.load():
+            return NativeBackend(dtype, compiled)
+        if kernels == "native":
+            raise ConfigError("the native kernels need a C compiler with OpenMP, such as gcc")
+    return CpuBackend(dtype, arithmetic)

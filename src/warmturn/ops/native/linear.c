@@ -1,0 +1,2 @@
+/* Products of activations and packed weights. */
+#include "common.h"
