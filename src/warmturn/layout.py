@@ -2,23 +2,34 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from warmturn.spec import Part, StateClass, StateSpec
 
 _ALIGN = 64
+_KV_ALIGN = 16
+_KV = (StateClass.FULL, StateClass.WINDOW)
 
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+class Place(NamedTuple):
+    """Which of its class's rows holds a KV part, and from which byte."""
+
+    row: int
+    offset: int
+
+
 @dataclass(frozen=True)
 class Layout:
     """The pool is `planes` arrays of token rows, and a page is `page_tokens` rows of each plane.
 
-    Each part of full KV has its own plane, so consecutive pages are one dense tensor to attention.
-    Window parts fill the same planes, in as many pages side by side (columns) as they need. A
-    recurrent snapshot is plain bytes, cut into pages.
+    A row is as wide as the widest KV part, and narrower parts of one class share a row. Each row
+    of full KV has its own plane, so consecutive pages are one strided tensor to attention. Window
+    rows fill the same planes, in as many pages side by side (columns) as they need. A recurrent
+    snapshot is plain bytes, cut into pages.
     """
 
     spec: StateSpec
@@ -26,7 +37,7 @@ class Layout:
 
     @cached_property
     def planes(self) -> int:
-        return len(self.spec.of(StateClass.FULL) or self.spec.of(StateClass.WINDOW)) or 1
+        return self._rows(StateClass.FULL) or self._rows(StateClass.WINDOW) or 1
 
     @cached_property
     def row_bytes(self) -> int:
@@ -34,22 +45,37 @@ class Layout:
         return max(sizes, default=1024)
 
     @cached_property
+    def places(self) -> dict[Part, Place]:
+        """Where each KV part lies. The widest go first, each into the first row that has room."""
+        places = {}
+        for kind in _KV:
+            ends: list[int] = []
+            for part in sorted(self.spec.of(kind), key=lambda part: -part.nbytes):
+                starts = [ceil_div(end, _KV_ALIGN) * _KV_ALIGN for end in ends] + [0]
+                row = next(i for i, at in enumerate(starts) if at + part.nbytes <= self.row_bytes)
+                ends[row : row + 1] = [starts[row] + part.nbytes]
+                places[part] = Place(row, starts[row])
+        return places
+
+    def _rows(self, kind: StateClass) -> int:
+        return len({self.places[part].row for part in self.spec.of(kind)})
+
+    @cached_property
     def page_bytes(self) -> int:
         return self.planes * self.page_tokens * self.row_bytes
 
     @cached_property
     def full_columns(self) -> int:
-        return ceil_div(len(self.spec.of(StateClass.FULL)), self.planes)
+        return ceil_div(self._rows(StateClass.FULL), self.planes)
 
     @cached_property
     def window_columns(self) -> int:
-        return ceil_div(len(self.spec.of(StateClass.WINDOW)), self.planes)
+        return ceil_div(self._rows(StateClass.WINDOW), self.planes)
 
     @cached_property
     def token_bytes(self) -> dict[StateClass, int]:
         """What one token of each KV class takes in a stored object."""
-        kinds = (StateClass.FULL, StateClass.WINDOW)
-        return {kind: len(self.spec.of(kind)) * self.row_bytes for kind in kinds}
+        return {kind: self._rows(kind) * self.row_bytes for kind in _KV}
 
     @cached_property
     def state_offsets(self) -> dict[Part, int]:
@@ -82,7 +108,8 @@ class Layout:
         """Tokens to replay over full KV to rebuild all other state; None if no number will do.
 
         Each window layer reaches `window - 1` tokens further back. Recurrent layers cannot take
-        part: the inexact first outputs of a replayed window would stay in their state.
+        part: the inexact first outputs of a replayed window would stay in their state. Layers that
+        borrow another's KV add nothing, since they come after every layer that keeps state.
         """
         if self.state_bytes:
             return None

@@ -24,11 +24,10 @@ class DevicePool:
         # What operators see, by layer and name: typed views, and each KV part's table column.
         self.tensors: dict[tuple[int, str], Tensor] = {}
         self.columns: dict[tuple[int, str], int] = {}
-        for kind in (StateClass.FULL, StateClass.WINDOW):
-            for index, part in enumerate(layout.spec.of(kind)):
-                column, plane = divmod(index, layout.planes)
-                self.tensors[part.layer, part.name] = _view(self._rows[plane], 0, part)
-                self.columns[part.layer, part.name] = column
+        for part, (row, offset) in layout.places.items():
+            column, plane = divmod(row, layout.planes)
+            self.tensors[part.layer, part.name] = _view(self._rows[plane], offset, part)
+            self.columns[part.layer, part.name] = column
         for part, offset in layout.state_offsets.items():
             self.tensors[part.layer, part.name] = _view(self._slots, offset, part)
 
@@ -58,7 +57,7 @@ class DevicePool:
     def pieces(self, copy: Copy, data: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Pair the device's side of a copy with the same bytes in its object.
 
-        A KV object is [part, token, row], and a recurrent one is a slot's bytes.
+        A KV object is [row, token, byte], and a recurrent one is a slot's bytes.
         """
         record, pages, layout = copy.record, copy.pages, self.layout
         assert pages is not None
@@ -68,9 +67,9 @@ class DevicePool:
         if not record.nbytes:
             return
         size = layout.page_tokens
-        parts = data.view(-1, record.end - record.start, layout.row_bytes)
+        rows = data.view(-1, record.end - record.start, layout.row_bytes)
         origin = copy.first - copy.first % size
-        for column, planes in enumerate(parts.split(layout.planes)):
+        for column, planes in enumerate(rows.split(layout.planes)):
             for row, page, count in _runs(pages[:, column]):
                 begins = origin + row * size
                 first, last = max(copy.first, begins), min(copy.last, begins + count * size)
