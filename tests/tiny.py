@@ -80,13 +80,59 @@ _CONFIGS = {
         "moe_intermediate_size": 32,
         "moe_shared_expert_intermediate_size": 32,
     },
+    "falcon_h1": _DENSE
+    | {
+        "num_hidden_layers": 2,
+        "mamba_d_ssm": 96,
+        "mamba_n_heads": 6,
+        "mamba_n_groups": 2,
+        "mamba_d_state": 8,
+        "mamba_chunk_size": 16,
+        "mamba_rms_norm": True,
+        "mamba_norm_before_gate": False,
+        "ssm_multipliers": [0.7, 1.3, 1.6, 1.2, 0.8],
+        "ssm_in_multiplier": 1.25,
+        "ssm_out_multiplier": 0.9,
+        "key_multiplier": 0.8,
+        "lm_head_multiplier": 0.9,
+    },
+    "kimi_linear": _DENSE
+    | _HYBRID
+    | {
+        "num_key_value_heads": 4,
+        "kv_lora_rank": 24,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 16,
+        "v_head_dim": 12,
+        "linear_num_heads": 4,
+        "linear_head_dim": 8,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "routed_scaling_factor": 1.2,
+    },
+    # The last three layers borrow KV, and full KV is half as wide as window KV.
+    "gemma4": _WINDOWED
+    | _layers(_SLIDING, _FULL, _SLIDING, _FULL, _SLIDING, _SLIDING, _FULL)
+    | {
+        "num_kv_shared_layers": 3,
+        "num_key_value_heads": 4,
+        "num_global_key_value_heads": 1,
+        "global_head_dim": 32,
+        "attention_k_eq_v": True,
+        "vocab_size_per_layer_input": 128,
+        "hidden_size_per_layer_input": 8,
+        "use_double_wide_mlp": True,
+        "final_logit_softcapping": 30.0,
+    },
 }
+_TEXT_ONLY = ("qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_unified")
 FAMILIES = tuple(_CONFIGS)
 
 
 def config(family, **overrides):
-    kind = f"{family}_text" if family in ("qwen3_5", "qwen3_5_moe", "gemma3") else family
-    fields = copy.deepcopy(_COMMON | _CONFIGS[family] | overrides)
+    kind = f"{family}_text" if family in _TEXT_ONLY else family
+    fields = copy.deepcopy(_COMMON | _CONFIGS[family.removesuffix("_unified")] | overrides)
     return transformers.AutoConfig.for_model(kind, **fields)
 
 
@@ -104,6 +150,12 @@ def sensitise(model, seed=0):
             weight.add_(0.1 * noise)
         else:
             weight.copy_(noise / weight.shape[-1] ** 0.5)
+    if model.config.model_type.startswith("gemma4"):
+        for name, weight in model.state_dict().items():
+            if name.endswith("q_norm.weight"):  # nothing else scales its attention scores
+                weight.div_(len(weight) ** 0.5)
+            elif name.endswith("layer_scalar"):
+                weight.uniform_(0.7, 1.1, generator=generator)
     return model
 
 

@@ -69,7 +69,7 @@ def test_on_a_cpu_the_host_budget_joins_the_pool():
     assert large.cache.pool.count == small.cache.pool.count + MIB // small.layout.page_bytes
 
 
-@pytest.mark.parametrize("family", ["gemma3", "gpt_oss"])
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "gpt_oss"])
 @pytest.mark.parametrize("rebuilding_is_cheaper", [True, False])
 def test_a_window_is_stored_or_rebuilt_exactly_by_cost(family, rebuilding_is_cheaper, tmp_path):
     rig = Rig(family, tmp_path, small_bytes=0, step_tokens=19, save_delay=100)
@@ -83,8 +83,9 @@ def test_a_window_is_stored_or_rebuilt_exactly_by_cost(family, rebuilding_is_che
     assert bool(rig.ledger.moved[StateClass.WINDOW, "disk", "device"]) != rebuilding_is_cheaper
 
 
-def test_a_replay_of_one_window_alone_fails_the_comparison():
-    rig = Rig("gemma3", interval=1000)
+@pytest.mark.parametrize("family", ["gemma3", "gemma4"])
+def test_a_replay_of_one_window_alone_fails_the_comparison(family):
+    rig = Rig(family, interval=1000)
     prompt = rig.ask(words(200, 1)).prompt
     assert rig.ask(prompt[:90] + words(5, 2)).reuse.computed[Cause.REBUILT] == 30
     rig.cache.layout.__dict__["replay_tokens"] = tiny.WINDOW - 1

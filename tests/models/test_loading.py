@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from warmturn.errors import ConfigError, ModelError
+from warmturn.layout import Layout
 from warmturn.models import find_model, fingerprint, load_model, read_cost, read_spec
 from warmturn.spec import StateClass
 
@@ -55,6 +56,16 @@ def test_shards(tmp_path, check):
 _VISION = {"hidden_size": 16, "intermediate_size": 16}
 _QWEN_VISION = _VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 64}
 _GEMMA_VISION = _VISION | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
+_GEMMA4_VISION = _GEMMA_VISION | {"num_key_value_heads": 2, "position_embedding_size": 16}
+_GEMMA4_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+    "use_bidirectional_attention": "vision",
+}
 
 
 @pytest.mark.parametrize(
@@ -66,6 +77,8 @@ _GEMMA_VISION = _VISION | {"num_hidden_layers": 1, "num_attention_heads": 2, "im
         ("gemma3", _GEMMA_VISION, True, True),
         ("gemma3", _GEMMA_VISION, False, True),
         ("gemma3", _GEMMA_VISION, True, False),
+        ("gemma4", _GEMMA4_VISION, True, True),
+        ("gemma4_unified", {"mm_embed_dim": 16, "output_proj_dims": 16}, True, True),
     ],
 )
 def test_multimodal_wrappers_are_served_as_text(tmp_path, check, family, vision, tied, original):
@@ -127,6 +140,11 @@ _LONGROPE = {
         ("llama", {"hidden_size": 256}),  # wide enough for packed weights
         ("qwen3", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}),
         ("gemma3", {"final_logit_softcapping": 2.0}),
+        ("gemma4", _GEMMA4_EXPERTS),
+        ("gemma4", {"attention_k_eq_v": False}),  # full KV is the wider
+        ("falcon_h1", {"mamba_rms_norm": False, "mamba_proj_bias": True, "head_dim": 8}),
+        ("falcon_h1", {"mamba_norm_before_gate": True, "time_step_limit": (0.1, 0.2)}),
+        ("kimi_linear", {"q_lora_rank": 16, "attention_bias": True}),
         ("lfm2", {"conv_bias": True}),
         ("granitemoehybrid", {"num_local_experts": 0, "position_embedding_type": "rope"}),
         ("nemotron_h", {"moe_latent_size": 16, "time_step_limit": (0.1, 0.2)}),
@@ -160,6 +178,8 @@ def test_the_context_ends_before_rotary_frequencies_change(tmp_path, check, over
         ({"quantization_config": {"bits": 4}}, "quantised"),
         ({"is_causal": False}, "bidirectional"),
         ({"use_bidirectional_attention": True}, "bidirectional"),
+        ({"mla_use_nope": False}, "mla_use_nope"),
+        ({"num_kv_shared_layers": 2}, "num_kv_shared_layers"),
         ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, "spiral"),
         ({"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
@@ -276,6 +296,26 @@ def test_spec_and_cost_need_only_the_config(tmp_path):
     total = tiny.build("lara_mini", tie_word_embeddings=True).num_parameters()
     idle_experts = 5 * 2 * 3 * 64 * 32
     assert read_cost(str(tmp_path)) == (total - 128 * 64 - idle_experts, 4 * 4 * 16)
+
+
+def test_a_latent_is_kept_in_place_of_keys_and_values(tmp_path):
+    tiny.config("kimi_linear").save_pretrained(tmp_path)
+    assert read_spec(str(tmp_path)).nbytes(StateClass.FULL) == 2 * (24 + 8) * 4
+    assert read_cost(str(tmp_path)).attention_flops == 2 * 4 * 4 * (24 + 8)
+
+
+def test_borrowed_kv_costs_arithmetic_but_no_memory_and_narrow_kv_no_padding(tmp_path):
+    tiny.config("gemma4").save_pretrained(tmp_path)
+    layout = Layout(read_spec(str(tmp_path)))
+    assert layout.token_bytes == {StateClass.FULL: 4 * 32 * 4, StateClass.WINDOW: 4 * 64 * 4}
+    total, embeddings = tiny.build("gemma4").num_parameters(), 128 * (64 + 7 * 8)
+    assert read_cost(str(tmp_path)) == (total - embeddings, 3 * 4 * 4 * 32)
+
+
+def test_only_gemma4s_chosen_experts_count(tmp_path):
+    tiny.config("gemma4", **_GEMMA4_EXPERTS).save_pretrained(tmp_path)
+    total, idle = tiny.build("gemma4", **_GEMMA4_EXPERTS).num_parameters(), 7 * 2 * 3 * 64 * 32
+    assert read_cost(str(tmp_path)).parameters == total - 128 * 64 - idle
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

@@ -68,18 +68,18 @@ def test_conv_matches_the_token_loop(batch, width):
     torch.testing.assert_close((out, states), expected, equal_nan=True)
 
 
-@pytest.mark.parametrize("delta", [False, True])
+@pytest.mark.parametrize(("delta", "by_channel"), [(False, False), (True, False), (True, True)])
 @pytest.mark.parametrize("case", ["usual", "strong decay", "one key and no decay"])
-def test_scan_matches_the_token_loop(batch, delta, case):
+def test_scan_matches_the_token_loop(batch, delta, by_channel, case):
     tokens = count(batch)
     q, k = torch.nn.functional.normalize(torch.randn(2, tokens, 2, 8), dim=-1)
     v, log_decay, beta = (
         torch.randn(tokens, 4, 5),
-        -0.2 * torch.rand(tokens, 4),
+        -0.2 * torch.rand((tokens, 4, 8) if by_channel else (tokens, 4)),
         torch.rand(tokens, 4),
     )
     if case == "strong decay":
-        log_decay[torch.rand(tokens, 4) < 0.1] = -1e5
+        log_decay[torch.rand(log_decay.shape) < 0.1] = -1e5
         log_decay[:, 0] = -40
     elif case != "usual":
         k, log_decay, beta = k[:1].expand_as(k), log_decay * 0, 1 - beta / 100
@@ -87,11 +87,12 @@ def test_scan_matches_the_token_loop(batch, delta, case):
 
     def advance(state, row):
         query, key = (x[row].repeat_interleave(2, 0)[..., None] for x in (q, k))
-        state = state * log_decay[row].exp()[:, None, None]
+        state = state * log_decay[row].exp().view(4, -1, 1)
         update = beta[row, :, None] * (v[row] - (key * state).sum(1)) if delta else v[row]
         state = state + key * update[:, None]
         return state, (query * state).sum(1)
 
     expected = token_loop(batch, states, advance)
-    out = Backend().scan(batch, states, q, k, v, Gates(log_decay, beta if delta else None))
+    scan = Backend().channel_scan if by_channel else Backend().scan
+    out = scan(batch, states, q, k, v, Gates(log_decay, beta if delta else None))
     torch.testing.assert_close((out, states), expected, atol=2e-5, rtol=1e-5, equal_nan=True)

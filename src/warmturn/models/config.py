@@ -87,10 +87,16 @@ def _check_task(architectures: list[str]) -> None:
 
 
 def _check_attention(text: Any, family: Family) -> None:
-    if getattr(text, "use_bidirectional_attention", False) or not getattr(text, "is_causal", True):
+    # With "vision", only the tokens of an image see ahead.
+    bidirectional = getattr(text, "use_bidirectional_attention", None) or "vision"
+    if bidirectional != "vision" or not getattr(text, "is_causal", True):
         raise ModelError("bidirectional attention is not supported: its history cannot be cached")
     if getattr(text, "attn_logit_softcapping", None):
         raise ModelError("attention with attn_logit_softcapping is not supported")
+    if not getattr(text, "mla_use_nope", True):
+        raise ModelError("latent attention with rotation (mla_use_nope: false) is not supported")
+    if getattr(text, "num_kv_shared_layers", 0) >= text.num_hidden_layers:
+        raise ModelError("num_kv_shared_layers leaves no layer with KV of its own to share")
     for kind in getattr(text, "layer_types", None) or ():
         if kind != "full_attention" and kind not in family.layers:
             raise ModelError(f"{kind!r} layers are not supported in {text.model_type} models")

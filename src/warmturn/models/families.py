@@ -2,24 +2,34 @@
 allowlist: add a family only together with its test against transformers."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from warmturn.errors import ModelError
-from warmturn.models.mixers import DeltaNet, InterleavedDeltaNet, Mamba2, Mixer, ShortConv
+from warmturn.models.kimi import KimiDelta, LatentAttention
+from warmturn.models.mixers import (
+    DeltaNet,
+    InterleavedDeltaNet,
+    Mamba2,
+    ScaledMamba2,
+    ShortConv,
+    Stateful,
+)
 
 
 @dataclass(frozen=True)
 class Family:
     """Names in transformers' modelling code."""
 
-    # What its class names begin with: there is a `{prefix}ForCausalLM` and a `{prefix}Attention`.
+    # What its class names begin with: there is a `{prefix}ForCausalLM`.
     prefix: str
     # Its kinds of layer, besides full attention.
     layers: tuple[str, ...] = ()
-    # Its recurrent classes, without the prefix, and what replaces each.
-    mixers: Mapping[str, type[Mixer]] = field(default_factory=dict)
+    # Its recurrent and latent classes, without the prefix, and what replaces each.
+    mixers: Mapping[str, type[Stateful]] = field(default_factory=dict)
     # Where a multimodal checkpoint keeps the text weights, unless transformers knows that.
     renames: Mapping[str, str] = field(default_factory=dict)
+    # Its attention class, without the prefix.
+    attention: str = "Attention"
 
 
 _SLIDING, _LINEAR = "sliding_attention", "linear_attention"
@@ -34,13 +44,23 @@ _GEMMA3 = Family(
         r"^model\.language_model\.": "model.",
     },
 )
+_GEMMA4 = Family("Gemma4", (_SLIDING,), renames=_GEMMA3.renames, attention="TextAttention")
+_GEMMA4_UNIFIED = replace(_GEMMA4, prefix="Gemma4Unified")
 
 # By `model_type`.
 FAMILIES = {
+    "falcon_h1": Family("FalconH1", ("hybrid",), {"Mixer": ScaledMamba2}),
     "gemma3": _GEMMA3,
     "gemma3_text": _GEMMA3,
+    "gemma4": _GEMMA4,
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified": _GEMMA4_UNIFIED,
+    "gemma4_unified_text": _GEMMA4_UNIFIED,
     "gpt_oss": Family("GptOss", (_SLIDING,)),
     "granitemoehybrid": Family("GraniteMoeHybrid", (_LINEAR,), {"MambaLayer": Mamba2}),
+    "kimi_linear": Family(
+        "KimiLinear", (_LINEAR,), {"DeltaAttention": KimiDelta, "Attention": LatentAttention}
+    ),
     "lara_mini": Family("LaraMini", (_SLIDING, _LINEAR), {"GatedDeltaNet": DeltaNet}),
     "lfm2": Family("Lfm2", ("conv",), {"ShortConv": ShortConv}),
     "llama": Family("Llama"),

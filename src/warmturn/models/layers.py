@@ -17,6 +17,16 @@ from warmturn.ops.linear import Projection
 _PASSED_ALONG = frozenset({"position_ids", "use_cache", "cache"})
 
 
+def kv_layer(attention: Any) -> int:
+    """The layer whose pages it reads. One that borrows KV is given the lender's new keys and
+    values too, so storing them again changes nothing."""
+    if not vars(attention).get("is_kv_shared_layer"):
+        return int(attention.layer_idx)
+    config = attention.config
+    owners = config.layer_types[: -config.num_kv_shared_layers]
+    return max(layer for layer, kind in enumerate(owners) if kind == attention.layer_type)
+
+
 def _attend(
     module: Any,
     query: Tensor,
@@ -36,7 +46,7 @@ def _attend(
             raise ModelError(f"attention with the argument {name!r} is not supported")
     q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
     out = backend.attention(
-        batch, module.layer_idx, q, k, v, scale=scaling, window=sliding_window or 0, sinks=s_aux
+        batch, kv_layer(module), q, k, v, scale=scaling, window=sliding_window or 0, sinks=s_aux
     )
     return out[None], None
 

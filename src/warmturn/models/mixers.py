@@ -10,22 +10,33 @@ from warmturn.errors import ModelError
 from warmturn.ops.backend import Backend
 from warmturn.ops.batch import Batch
 from warmturn.ops.recurrent import Gates
-from warmturn.spec import Part, StateClass
+from warmturn.spec import DType, Part, StateClass
 
 
-class Mixer(nn.Module):
-    """A recurrent layer with a causal convolution. `stock` is the module that it replaces."""
+class Stateful(nn.Module):
+    """A layer that declares its own state. `stock` is the module that it replaces."""
+
+    def __init__(self, stock: Any, backend: Backend) -> None:
+        super().__init__()
+        self.stock: Any = stock
+        self.backend = backend
+        self.layer: int = stock.layer_idx
+
+    def parts(self, dtype: DType) -> list[Part]:
+        """Its state, in a model whose activations are of type `dtype`."""
+        raise NotImplementedError
+
+
+class Mixer(Stateful):
+    """A recurrent layer with a causal convolution."""
 
     conv_name: ClassVar[str] = "conv1d"
 
     def __init__(self, stock: Any, backend: Backend) -> None:
-        super().__init__()
+        super().__init__(stock, backend)
         activation = getattr(stock, "activation", "silu")
         if activation not in ("silu", "swish"):
             raise ModelError(f"recurrent layers with activation {activation!r} are not supported")
-        self.stock: Any = stock
-        self.backend = backend
-        self.layer: int = stock.layer_idx
         conv = getattr(stock, self.conv_name)
         self.taps: Tensor = conv.weight[:, 0].T.float().contiguous()
         self.conv_bias: Tensor | None = None if conv.bias is None else conv.bias.float()
@@ -34,7 +45,7 @@ class Mixer(nn.Module):
         width, channels = self.taps.shape
         return {"conv": (width - 1, channels)}
 
-    def parts(self) -> list[Part]:
+    def parts(self, dtype: DType) -> list[Part]:
         return [
             Part(self.layer, name, StateClass.RECURRENT, shape, "float32")
             for name, shape in self.shapes().items()
@@ -57,7 +68,8 @@ class Mixer(nn.Module):
             batch.tape.append(
                 lambda again, rows: self.scan(again, q[rows], k[rows], v[rows], gates.of(rows))
             )
-        return self.backend.scan(batch, batch.memory.tensors[self.layer, "scan"], q, k, v, gates)
+        scan = self.backend.channel_scan if gates.by_channel else self.backend.scan
+        return scan(batch, batch.memory.tensors[self.layer, "scan"], q, k, v, gates)
 
 
 class ShortConv(Mixer):
@@ -91,12 +103,12 @@ class DeltaNet(Mixer):
         qkv = F.silu(self.convolve(batch, qkv), inplace=True)
         qk = qkv[:, : 2 * stock.key_dim].unflatten(1, (2, -1, stock.head_k_dim))
         v = qkv[:, 2 * stock.key_dim :].unflatten(1, (-1, stock.head_v_dim))
-        scale = _sum_of_squares(qk).add_(1e-6).rsqrt_()
+        scale = sum_of_squares(qk).add_(1e-6).rsqrt_()
         scale[:, 0].mul_(stock.head_k_dim**-0.5)
         q, k = qk.mul_(scale).unbind(1)
         gates = Gates(self.rate * F.softplus(step.float() + stock.dt_bias), beta.float().sigmoid())
         y = self.scan(batch, q, k, v, gates)
-        mean_square = _sum_of_squares(y).div_(stock.head_v_dim)
+        mean_square = sum_of_squares(y).div_(stock.head_v_dim)
         y.mul_(mean_square.add_(stock.norm.variance_epsilon).rsqrt_()).mul_(self.norm_weight)
         out: Tensor = stock.out_proj(y.flatten(1).to(x.dtype).mul_(F.silu(gate)))
         return out
@@ -123,20 +135,39 @@ class Mamba2(Mixer):
         stock = self.stock
         return super().shapes() | {"scan": (stock.num_heads, stock.ssm_state_size, stock.head_dim)}
 
+    def project(self, x: Tensor) -> Tensor:
+        projected: Tensor = self.stock.in_proj(x)
+        return projected
+
+    def gated(self, y: Tensor, gate: Tensor) -> Tensor:
+        out: Tensor = self.stock.norm(y, gate)
+        return out
+
     def mix(self, batch: Batch, x: Tensor) -> Tensor:
         stock = self.stock
         width = stock.intermediate_size
-        gate, inner, step = stock.in_proj(x).split([width, stock.conv_dim, stock.num_heads], 1)
+        gate, inner, step = self.project(x).split([width, stock.conv_dim, stock.num_heads], 1)
         inner = F.silu(self.convolve(batch, inner), inplace=True)
         v = inner[:, :width].unflatten(1, (stock.num_heads, -1))
         k, q = inner[:, width:].unflatten(1, (2, stock.n_groups, -1)).unbind(1)
         step = F.softplus(step.float() + stock.dt_bias).clamp_(*stock.time_step_limit)
         y = self.scan(batch, q, k, v * step[..., None], Gates(self.rate * step))
         y.addcmul_(v, stock.D[:, None])
-        out: Tensor = stock.out_proj(stock.norm(y.flatten(1), gate).to(x.dtype))
+        out: Tensor = stock.out_proj(self.gated(y.flatten(1), gate).to(x.dtype))
         return out
 
 
-def _sum_of_squares(x: Tensor) -> Tensor:
+class ScaledMamba2(Mamba2):
+    """Falcon-H1 scales the input and each part of its projection, and may have no norm."""
+
+    def project(self, x: Tensor) -> Tensor:
+        scales: Tensor = self.stock.mup_vector[0]
+        return super().project(x * self.stock.ssm_in_multiplier) * scales
+
+    def gated(self, y: Tensor, gate: Tensor) -> Tensor:
+        return super().gated(y, gate) if self.stock.mamba_rms_norm else y * F.silu(gate)
+
+
+def sum_of_squares(x: Tensor) -> Tensor:
     norm: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
     return norm.square_()

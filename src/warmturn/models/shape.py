@@ -8,8 +8,9 @@ import torch
 from warmturn.errors import ModelError
 from warmturn.models.config import Config, read_config
 from warmturn.models.files import find_config
-from warmturn.models.layers import is_experts, replace_mixers
-from warmturn.models.mixers import Mixer
+from warmturn.models.kimi import latent_width
+from warmturn.models.layers import is_experts, kv_layer, replace_mixers
+from warmturn.models.mixers import Stateful
 from warmturn.ops.backend import Backend
 from warmturn.spec import DType, Part, StateClass, StateSpec
 
@@ -17,7 +18,7 @@ from warmturn.spec import DType, Part, StateClass, StateSpec
 class Cost(NamedTuple):
     """A token at depth d takes about `2 * parameters + attention_flops * d` FLOPs."""
 
-    # Those that one token uses, without the embedding and the output head.
+    # Those that one token uses, without the embeddings and the output head.
     parameters: int
     # Of the full attention layers. Window layers stop growing with depth, and are left out.
     attention_flops: int
@@ -45,18 +46,22 @@ def cost_of(config: Config) -> Cost:
     for module in stock.base_model.modules():
         count = sum(weight.numel() for weight in module.parameters(recurse=False))
         if is_experts(module):
-            parameters += count // module.num_experts * config.text.num_experts_per_tok
-        elif module is not stock.get_input_embeddings():
+            parameters += count // module.num_experts * _experts_per_token(config.text)
+        elif not isinstance(module, torch.nn.Embedding):
             parameters += count
     full = [module for module in _attention_layers(stock, config) if not _window(module)]
-    return Cost(parameters, sum(4 * config.text.num_attention_heads * m.head_dim for m in full))
+    width = sum(latent_width(each) if _is_latent(each) else each.head_dim for each in full)
+    return Cost(parameters, 4 * config.text.num_attention_heads * width)
 
 
 def spec_of(stock: Any, config: Config, dtype: DType) -> StateSpec:
     """`stock` has had its mixers replaced."""
-    parts = [part for each in stock.modules() if isinstance(each, Mixer) for part in each.parts()]
+    replaced = [each for each in stock.modules() if isinstance(each, Stateful)]
+    parts = [part for each in replaced for part in each.parts(dtype)]
     window = 0
     for module in _attention_layers(stock, config):
+        if _is_latent(module) or kv_layer(module) != module.layer_idx:
+            continue
         window = _window(module) or window
         kind = StateClass.WINDOW if _window(module) else StateClass.FULL
         shape = (config.text.num_attention_heads // module.num_key_value_groups, module.head_dim)
@@ -73,8 +78,16 @@ def _skeleton(config: Config) -> Any:
 
 
 def _attention_layers(stock: Any, config: Config) -> list[Any]:
-    name = f"{config.family.prefix}Attention"
+    name = config.family.prefix + config.family.attention
     return [module for module in stock.modules() if type(module).__name__ == name]
+
+
+def _experts_per_token(text: Any) -> int:
+    return int(getattr(text, "top_k_experts", None) or text.num_experts_per_tok)
+
+
+def _is_latent(attention: Any) -> bool:
+    return hasattr(attention, "kv_lora_rank")
 
 
 def _window(attention: Any) -> int:

@@ -69,17 +69,36 @@ def paged_attention(
 ) -> Tensor:
     memory = batch.memory
     keys, values = memory.tensors[layer, "k"], memory.tensors[layer, "v"]
-    tokens, heads, dim = q.shape
-    kv_heads = k.shape[1]
-    group = heads // kv_heads
-    layout = Layout(
-        window, (memory.columns[layer, "k"], memory.columns[layer, "v"]), group, q.dtype
-    )
-
+    columns = (memory.columns[layer, "k"], memory.columns[layer, "v"])
+    layout = Layout(window, columns, q.shape[1] // k.shape[1], q.dtype)
     writes = batch.shared(paging.plan_writes, layout)
     keys[writes.keys] = k[writes.source]
     values[writes.values] = v[writes.source]
+    return _attend(kernel, batch, layout, q, keys, values, scale, sinks)
 
+
+def latent_attention(
+    kernel: Kernel, batch: Batch, layer: int, q: Tensor, latent: Tensor, scale: float
+) -> Tensor:
+    pool, column = batch.memory.tensors[layer, "latent"], batch.memory.columns[layer, "latent"]
+    layout = Layout(0, (column, column), q.shape[1], q.dtype)
+    writes = batch.shared(paging.plan_writes, layout)
+    pool[writes.keys] = latent[writes.source]
+    return _attend(kernel, batch, layout, q, pool, pool, scale, None)
+
+
+def _attend(
+    kernel: Kernel,
+    batch: Batch,
+    layout: Layout,
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float,
+    sinks: Tensor | None,
+) -> Tensor:
+    tokens, heads, dim = q.shape
+    kv_heads, group = keys.shape[1], layout.group
     out = q.new_empty(tokens, heads, dim)
     for tile in batch.shared(paging.plan_reads, layout):
         # The heads of a group become more queries of their one KV head, which is then read once.

@@ -53,6 +53,12 @@ class Backend:
         """
         return attention.paged_attention(self._kernel, batch, layer, q, k, v, scale, window, sinks)
 
+    def latent_attention(
+        self, batch: Batch, layer: int, q: Tensor, latent: Tensor, *, scale: float
+    ) -> Tensor:
+        """Full attention in which `latent` [tokens, 1, dim], stored once, is both key and value."""
+        return attention.latent_attention(self._kernel, batch, layer, q, latent, scale)
+
     def conv(
         self, batch: Batch, states: Tensor, x: Tensor, taps: Tensor, bias: Tensor | None
     ) -> Tensor:
@@ -70,6 +76,12 @@ class Backend:
         u is v, or beta * (v - k @ S) under the delta rule. Heads of v may share a head of q and k.
         `states` is [slots, heads, key dim, value dim], and also receives the captures.
         """
+        return recurrent.linear_scan(batch, states, q, k, v, gates)
+
+    def channel_scan(
+        self, batch: Batch, states: Tensor, q: Tensor, k: Tensor, v: Tensor, gates: Gates
+    ) -> Tensor:
+        """`scan` under the delta rule, with a decay [tokens, heads, key dim] for each row of S."""
         return recurrent.linear_scan(batch, states, q, k, v, gates)
 
 

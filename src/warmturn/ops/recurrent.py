@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from warmturn.ops.batch import Batch
 from warmturn.plan import Capture
@@ -20,6 +21,11 @@ class Gates(NamedTuple):
 
     log_decay: Tensor
     beta: Tensor | None = None
+
+    @property
+    def by_channel(self) -> bool:
+        """Whether each channel of a key has a decay of its own."""
+        return self.log_decay.ndim == 3
 
     def of(self, rows: slice | Tensor) -> "Gates":
         return Gates(self.log_decay[rows], None if self.beta is None else self.beta[rows])
@@ -73,6 +79,7 @@ def linear_scan(
 ) -> Tensor:
     out = v.new_empty(v.shape)
     group = v.shape[1] // k.shape[1]
+    advance = _channel_chunk if gates.by_channel else _chunk
 
     def inputs(rows: slice | Tensor) -> tuple[Tensor, Tensor, Tensor, Gates]:
         queries, keys = q[rows], k[rows]
@@ -94,7 +101,7 @@ def linear_scan(
             last = row + position - span.start
             for start in range(first, last, CHUNK):
                 chunk = slice(start, min(start + CHUNK, last))
-                out[chunk] = _chunk(state, *inputs(chunk))
+                out[chunk] = advance(state, *inputs(chunk))
             if slot != span.slot:
                 states[slot] = state
             first = last
@@ -103,7 +110,7 @@ def linear_scan(
 
 def _step(state: Tensor, q: Tensor, k: Tensor, v: Tensor, gates: Gates) -> Tensor:
     """One token of several sequences. `state` is [sequences, heads, key dim, value dim]."""
-    state.mul_(gates.log_decay.exp()[..., None, None])
+    state.mul_(gates.log_decay.exp().reshape(*state.shape[:2], -1, 1))
     k, update = k.unsqueeze(2), v.unsqueeze(2)
     if gates.beta is not None:
         update = (update - k @ state).mul_(gates.beta[..., None, None])
@@ -138,3 +145,41 @@ def _chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, gates: Gates) -> Tens
     out.baddbmm_(torch.bmm(q, k.mT).mul_(between), update)
     state.mul_(since_start[:, -1:]).baddbmm_((k * between[:, -1].unsqueeze(2)).mT, update)
     return out.transpose(0, 1)
+
+
+def _channel_chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, gates: Gates) -> Tensor:
+    """`_chunk` for the delta rule with a decay for each channel, which does not factor out."""
+    assert gates.beta is not None
+    qk, beta = torch.stack([q, k]).transpose(1, 2), gates.beta.T.unsqueeze(2)
+    (scores, system), since_start, until_end = _decayed_scores(qk, gates.log_decay.transpose(0, 1))
+    out, recalled = (qk * since_start) @ state
+    update = torch.linalg.solve_triangular(
+        system * beta, (v.transpose(0, 1) - recalled) * beta, upper=False, unitriangular=True
+    )
+    state.mul_(since_start[:, -1:].mT).baddbmm_((qk[1] * until_end).mT, update)
+    return out.baddbmm_(scores, update).transpose(0, 1)
+
+
+def _decayed_scores(qk: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each query and key of qk [2, heads, tokens, dim] times each earlier key, as decayed by then.
+
+    Also returns the decay from the chunk's start to each token, and from there to its end.
+    Blocks of tokens are joined in pairs. The decay between two tokens splits at the seam into two
+    factors, neither above one, so nothing overflows however strong it is.
+    """
+    count = qk.shape[2]
+    size = 1 << (count - 1).bit_length()
+    qk, since = (F.pad(x, (0, 0, 0, size - count)) for x in (qk, log_decay))
+    until = torch.zeros_like(since)
+    scores = torch.diag_embed((qk * qk[1]).sum(3))
+    for half in (1 << level for level in range(size.bit_length() - 1)):
+        pairs = (size // half // 2, 2, half)
+        (early, late), (since_early, since_late), (until_early, _) = (
+            x.unflatten(-2, pairs).unbind(-3) for x in (qk, since, until)
+        )
+        block = (late * _decay(since_late.clone())) @ (early[1] * _decay(until_early.clone())).mT
+        across = scores.unflatten(3, pairs).unflatten(2, pairs)[:, :, :, 1, :, :, 0]
+        across.diagonal(dim1=2, dim2=4).copy_(block.movedim(2, -1))
+        until_early += since_late[:, :, -1:]
+        since_late += since_early[:, :, -1:]
+    return scores[..., :count, :count], _decay(since[:, :count]), _decay(until[:, :count])
