@@ -3,7 +3,7 @@ VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PIP = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test test-clients lint
+.PHONY: serve test test-clients test-page lint
 
 serve: $(VENV)/installed
 	$(VENV)/bin/warmturn serve $(MODEL) $(FLAGS)
@@ -15,6 +15,11 @@ test: $(VENV)/installed-dev
 test-clients: $(VENV)/installed-dev $(VENV)/clients/installed
 	CLIENTS=$(VENV)/clients unshare --map-root-user --net sh -c 'ip link set lo up && \
 		$(VENV)/bin/pytest --quiet --capture=no tests/clients/test_agents.py $(FLAGS)'
+
+# The built-in page, in the Chromium that is on PATH.
+test-page: $(VENV)/installed-dev
+	$(PIP) --editable '.[page]'
+	$(VENV)/bin/pytest --quiet tests/page $(FLAGS)
 
 lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .

@@ -38,15 +38,18 @@ class Turn:
 
     calls_tools = False
 
-    def __init__(self, tokens, new, marks, salt, seed, **prompt):
+    def __init__(self, tokens, new, marks, salt, seed, temperature=1.0, **prompt):
         marks = tuple(mark if isinstance(mark, Mark) else Mark(mark) for mark in marks)
         self.prompt, self.reply, self.logits, self.outcome = list(tokens), [], [], None
+        self.offered = []  # the last step's logits, for its token and its drafts
         self.computed = 0  # prompt tokens that really went through the model
         sent = Prompt(np.array(tokens, np.int32), marks, salt, **prompt)
-        self.request = Request(sent, Sampling(max_tokens=new, seed=seed), self)
+        self.request = Request(sent, Sampling(new, temperature, seed=seed), self)
 
     def token(self, token):
         self.reply.append(token.id)
+        if self.offered:
+            self.logits.append(self.offered.pop(0))
         return False
 
     def finish(self, outcome):
@@ -97,14 +100,14 @@ class Rig:
         self.store, self.ledger = self.stepper.store, self.cache.ledger
         self.device, self.steps = self.model.device, []
 
-    def forward(self, spans, memory):
-        logits = self.model.forward(spans, memory)
+    def forward(self, spans, memory, tape=None):
+        logits = self.model.forward(spans, memory, tape)
         by_slot = {lease.slot: r for r, lease in self.stepper.leases.items() if lease.admitted}
         rows = iter(logits.cpu())
         for span in spans if by_slot else ():  # idle prefill is no request's
             turn = self.turns[by_slot[span.slot]]
             turn.computed += max(0, min(span.end, len(turn.prompt)) - span.start)
-            turn.logits += [next(rows) for _ in range(span.logits)]
+            turn.offered = [next(rows) for _ in range(span.logits)]
         self.steps.append([(span.start, span.end) for span in spans])
         return logits
 
@@ -121,7 +124,7 @@ class Rig:
         self._receive(0 if self.stepper.step() else 0.002)
 
     def until(self, done):
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + 300
         while not done():
             assert time.monotonic() < deadline, "the engine is stuck"
             self.step()

@@ -46,6 +46,10 @@ class Settings:
     step_tokens: int | None = None
     # Decode-only steps between two prefill steps, while any request is decoding.
     decode_interval: int = 4
+    # "ngram" or "mtp". A draft model is the third kind of drafter.
+    speculate: str | None = None
+    draft_model: str | Path | None = None
+    draft_tokens: int = 15  # at most, in one step
     max_running: int = 32
     max_queue: int = 1024
     # Seconds that a request may wait for its first step.
@@ -67,6 +71,7 @@ class Settings:
             "max_context": 2,
             "step_tokens": 1,
             "decode_interval": 0,
+            "draft_tokens": 1,
             "max_running": 1,
             "max_queue": 1,
         }
@@ -76,5 +81,9 @@ class Settings:
                 raise ConfigError(f"{name} must be at least {bound}, not {value}")
         if not self.queue_timeout > 0:
             raise ConfigError(f"queue_timeout must be above 0, not {self.queue_timeout}")
+        if self.speculate not in (None, "ngram", "mtp"):
+            raise ConfigError(f"speculate must be ngram or mtp, not {self.speculate!r}")
+        if self.speculate and self.draft_model:
+            raise ConfigError("give speculate or draft_model, not both")
         if self.policy not in POLICIES:
             raise ConfigError(f"policy must be {' or '.join(POLICIES)}, not {self.policy!r}")

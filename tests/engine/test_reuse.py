@@ -126,7 +126,7 @@ def test_a_failed_step_fails_its_requests_and_leaves_no_state(monkeypatch):
     turn = rig.send(prompt)
     rig.step()
 
-    def half_done(spans, memory):
+    def half_done(spans, memory, tape):
         pair("lara_mini")[1].forward(spans, memory)
         raise MemoryError("out of memory")
 

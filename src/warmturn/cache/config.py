@@ -1,10 +1,12 @@
 """The cache's sizes and constants. Distances are in tokens and times in seconds."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from math import inf
 from typing import Self
 
 from warmturn.layout import Layout
+from warmturn.spec import StateClass
 
 MIB = 2**20
 
@@ -48,6 +50,8 @@ class CacheConfig:
     # Such saves spend a credit that refills at `save_rate` bytes a second, to spare the drive.
     save_rate: float = 16 * MIB
     save_burst: int = 4096 * MIB
+    # How much of each class's bytes belongs to a drafter.
+    drafter_share: Mapping[StateClass, float] = field(default_factory=dict)
     # Fill freed pages with NaN, so that a test notices any use of them.
     poison: bool = False
 

@@ -9,6 +9,22 @@ from warmturn.spec import StateClass
 
 
 @dataclass
+class Speculation:
+    """Seconds are estimated against the latest steps that had no drafts."""
+
+    drafted: int = 0
+    accepted: int = 0
+    saved_seconds: float = 0.0  # the steps that accepted drafts stood in for
+    spent_seconds: float = 0.0  # drafting, verifying, rolling back, and the drafter's own prefill
+    moved_bytes: float = 0.0  # the drafter's share of copies between tiers
+    moved_seconds: float = 0.0
+
+    @property
+    def net_seconds(self) -> float:
+        return self.saved_seconds - self.spent_seconds - self.moved_seconds
+
+
+@dataclass
 class Ledger:
     requests: int = 0
     generated: int = 0
@@ -18,6 +34,7 @@ class Ledger:
     computed: Counter[Cause] = field(default_factory=Counter)  # tokens
     moved: Counter[tuple[StateClass, str, str]] = field(default_factory=Counter)  # bytes, from, to
     faults: Counter[tuple[str, Fault]] = field(default_factory=Counter)  # objects, by tier
+    speculation: Speculation = field(default_factory=Speculation)
 
     def admit(self, reuse: Reuse) -> None:
         self.requests += 1

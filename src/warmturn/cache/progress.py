@@ -58,7 +58,7 @@ class Progress:
         for position, slot in captures:
             self.capture(lease, position, slot, now)
             lease.captures.remove(position)
-        if end < lease.length and self._layout.replay_tokens is not None:
+        if end < lease.length - 1 and self._layout.replay_tokens is not None:
             self._publish(lease, end)  # here KV is of use to others without any snapshot
         start = self._layout.window_start(end)
         if self._layout.window_columns and start > lease.window_start:

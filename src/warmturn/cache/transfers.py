@@ -25,7 +25,7 @@ class Transfers:
         commands: list[Command],
     ) -> None:
         self._pool, self._ledger, self._costs, self._commands = pool, ledger, costs, commands
-        self._names = config.tier_names
+        self._names, self._drafter_share = config.tier_names, config.drafter_share
         self.capacity = [0, *(tier.capacity for tier in config.lower)]
         # Bytes by tier: wanted there, and really there or being written.
         self.wanted = [0] * len(self._names)
@@ -133,6 +133,9 @@ class Transfers:
             self._ledger.moved[record.kind, self._names[source], self._names[target]] += (
                 record.nbytes
             )
+            if share := self._drafter_share.get(record.kind):
+                self._ledger.speculation.moved_bytes += share * record.nbytes
+                self._ledger.speculation.moved_seconds += share * seconds
             if target == DEVICE:
                 self._costs.load[source].observe(record.size, seconds)
         elif started:

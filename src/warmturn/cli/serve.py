@@ -1,5 +1,6 @@
 """`warmturn serve`"""
 
+import gc
 import logging
 from pathlib import Path
 from typing import Annotated
@@ -69,6 +70,15 @@ def serve(
     ] = None,
     step_tokens: options.StepTokens = None,
     decode_interval: Annotated[int, options.DECODE_INTERVAL] = Settings.decode_interval,
+    speculate: Annotated[
+        str | None, _option("Speculation", "Draft by ngram lookup, or the checkpoint's mtp head.")
+    ] = None,
+    draft_model: Annotated[
+        str | None, _option("Speculation", "Draft with this model, of the same tokenizer.")
+    ] = None,
+    draft_tokens: Annotated[
+        int, _option("Speculation", "The most drafts verified in one step.")
+    ] = Settings.draft_tokens,
     max_running: Annotated[int, options.MAX_RUNNING] = Settings.max_running,
     max_queue: options.MaxQueue = Settings.max_queue,
     queue_timeout: options.QueueTimeout = Settings.queue_timeout,
@@ -84,6 +94,9 @@ def serve(
         max_context=max_context,
         step_tokens=step_tokens,
         decode_interval=decode_interval,
+        speculate=speculate,
+        draft_model=draft_model,
+        draft_tokens=draft_tokens,
         max_running=max_running,
         max_queue=max_queue,
         queue_timeout=queue_timeout,
@@ -110,6 +123,7 @@ def serve(
 
         name = served_model_name or model
         service = Service(model, settings)
+        gc.freeze()  # or each full collection walks the libraries, and stalls every stream
         ready = f"{service.engine.summary}\nThe page is at {url}/\nServing {name} at {url}/v1"
         server = Server(service, name, access, drain_seconds)
         server.run_until_stopped(listener, lambda: typer.echo(ready, err=True))

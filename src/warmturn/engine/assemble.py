@@ -14,10 +14,13 @@ from platformdirs import user_cache_path
 
 from warmturn.cache import Cache, CacheConfig, TierConfig, make_policy
 from warmturn.commands import Copied, Fault
+from warmturn.engine.speculation.drafters import Drafter, ModelDrafter, NgramDrafter
+from warmturn.engine.speculation.speculator import Speculator
 from warmturn.engine.stepper import Stepper
 from warmturn.errors import ConfigError
 from warmturn.layout import Layout
 from warmturn.models import Model
+from warmturn.models.paired import Paired
 from warmturn.scheduler import Scheduler, SchedulerConfig, divide
 from warmturn.settings import Settings, format_size
 from warmturn.store.disk import DiskTier, stored_bytes
@@ -37,7 +40,7 @@ def cache_dir(settings: Settings) -> Path:
 
 
 def assemble(
-    model: Model,
+    model: Model | Paired,
     settings: Settings,
     report: Callable[[Copied], None],
     page_tokens: int = 32,
@@ -72,6 +75,9 @@ def assemble(
     if disk:
         tiers.append(disk)
         config = replace(config, lower=(*config.lower, TierConfig("disk", quota, durable=True)))
+    drafter: Drafter | None = NgramDrafter() if settings.speculate == "ngram" else None
+    if isinstance(model, Paired):
+        drafter, config = ModelDrafter(model), replace(config, drafter_share=model.drafter_share)
     config = replace(config, **tuning)
     cache = Cache(config, make_policy(settings.policy, config))
     if cache.config.poison:
@@ -83,10 +89,12 @@ def assemble(
             cache.ledger.faults["disk", Fault.DAMAGED] += disk.damaged
             log.warning("removed %d damaged files from the disk cache", disk.damaged)
     plan = SchedulerConfig(capacity, chunk, settings.decode_interval, settings.queue_timeout)
-    return Stepper(model, Scheduler(plan, cache), Store(pool, tiers, report))
+    scheduler = Scheduler(plan, cache)
+    speculator = Speculator(drafter, settings.draft_tokens, scheduler, pool) if drafter else None
+    return Stepper(model, scheduler, Store(pool, tiers, report), speculator)
 
 
-def _default_device_cache(model: Model) -> int:
+def _default_device_cache(model: Model | Paired) -> int:
     if model.device.type != "cpu" and model.device.type != "mps":
         free, total = torch.accelerator.get_memory_info(model.device)
         return max(free // 2, free - max(3 * GIB, total // 10))  # the rest is for activations

@@ -12,12 +12,14 @@ from threading import Lock, Thread
 from typing import Any, Self
 
 from warmturn.commands import Copied
-from warmturn.engine.assemble import assemble, cache_dir
+from warmturn.engine.assemble import assemble
+from warmturn.engine.loading import load
 from warmturn.engine.recorder import Recorder, header_of
 from warmturn.engine.sampling import check_sampling
 from warmturn.engine.status import Status, capacities, status_of
 from warmturn.errors import ContextOverflowError, OverloadedError, RequestError, WarmturnError
-from warmturn.models import Model, load_model
+from warmturn.models import Model
+from warmturn.models.paired import Paired
 from warmturn.request import Prompt, Request
 from warmturn.settings import Settings, format_size
 
@@ -30,7 +32,7 @@ _FLUSH_STALL = 10.0
 
 
 class Engine:
-    def __init__(self, model: Model, settings: Settings, **tuning: Any) -> None:
+    def __init__(self, model: Model | Paired, settings: Settings, **tuning: Any) -> None:
         # Everything that the engine's thread must do comes through here.
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self.stepper = assemble(model, settings, self._copied, **tuning)
@@ -48,8 +50,7 @@ class Engine:
 
     @classmethod
     def open(cls, folder: Path, settings: Settings) -> Self:
-        digests = None if settings.disk_cache == 0 else cache_dir(settings) / "digests"
-        return cls(load_model(folder, settings.device, settings.dtype, digests), settings)
+        return cls(load(folder, settings), settings)
 
     @property
     def healthy(self) -> bool:

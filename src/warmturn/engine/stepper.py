@@ -10,8 +10,10 @@ from warmturn.cache import Lease
 from warmturn.engine.idle import IdleWork
 from warmturn.engine.recorder import Recorder
 from warmturn.engine.sampling import Sampler
-from warmturn.errors import OverloadedError, WarmturnError
+from warmturn.engine.speculation.speculator import Speculator, Trial
+from warmturn.errors import OverloadedError, RequestError, WarmturnError
 from warmturn.models import Model
+from warmturn.models.paired import Paired
 from warmturn.ops.memory import Memory
 from warmturn.request import FinishReason, Outcome, Request, Reuse
 from warmturn.scheduler import Scheduler, Work
@@ -30,7 +32,14 @@ class _Reply:
 class Stepper:
     """All of the engine that needs no thread of its own. One thread at a time may use it."""
 
-    def __init__(self, model: Model, scheduler: Scheduler, store: Store) -> None:
+    def __init__(
+        self,
+        model: Model | Paired,
+        scheduler: Scheduler,
+        store: Store,
+        speculator: Speculator | None = None,
+    ) -> None:
+        self.speculator = speculator
         self.model, self.scheduler, self.store = model, scheduler, store
         self.cache = scheduler.cache
         self.context = scheduler.config.capacity.context
@@ -56,6 +65,8 @@ class Stepper:
         if lease is None:
             return
         del self._replies[lease]
+        if self.speculator:
+            self.speculator.drafter.forget(lease)
         stop = "cancelled" if isinstance(reason, WarmturnError) else str(reason)
         if stop == "stop" and request.listener.calls_tools:
             stop = "tool_use"
@@ -82,52 +93,86 @@ class Stepper:
         if not self.leases:
             self.idle.start(time.monotonic())
         step = self.scheduler.schedule(time.monotonic())
+        trial = None
+        if self.speculator and step and self.leases:
+            trial = self.speculator.plan(step, [self._replies[work.lease].limit for work in step])
         self.sync()
         self.store.pace(gently=bool(step) and not self.cache.awaits_stores)
         if not step:
             return False
         started = time.monotonic()
         try:
-            logits = self.model.forward([work.span for work in step], self._memory)
+            endings = self._run(step, trial)
         except Exception as failure:
             log.exception("a step failed")
             for work in step:
                 self._fail(work.lease, failure)
             return True
         self.scheduler.complete(step, time.monotonic())
-        for work, row in zip((work for work in step if work.span.logits), logits, strict=True):
-            try:
-                self._emit(work.lease, row)
-            except Exception as failure:
-                log.exception("a request failed")
-                self._fail(work.lease, failure)
+        for lease, ending in endings.items():
+            if isinstance(ending, Exception):
+                self._fail(lease, ending)
+            else:
+                self.end(self._replies[lease].request, ending)
         if self.idle.lease and self.idle.lease.position == self.idle.lease.length:
             self.idle.stop(time.monotonic())
-        self._time_prefill(step, time.monotonic() - started)
+        if not trial:
+            self._time_prefill(step, time.monotonic() - started)
         return True
 
     def sync(self) -> None:
         """Carry out what the cache has decided so far."""
         self.store.execute(self.cache.drain(time.monotonic()))
 
-    def _emit(self, lease: Lease, logits: Tensor) -> None:
+    def _run(self, step: list[Work], trial: Trial | None) -> dict[Lease, FinishReason | Exception]:
+        """Compute the spans and hand out their tokens. Return why some replies end."""
+        speculator, spans = self.speculator, [work.span for work in step]
+        if speculator and trial:
+            speculator.draft(trial, self._memory)
+        logits = self.model.forward(spans, self._memory, trial.tape if trial else None)
+        endings: dict[Lease, FinishReason | Exception] = {}
+        for work, rows in zip(step, logits.split([span.logits for span in spans]), strict=True):
+            try:
+                if len(rows) and (ending := self._emit(work, rows)):
+                    endings[work.lease] = ending
+            except Exception as failure:
+                log.exception("a request failed")
+                endings[work.lease] = failure
+        following = self.model.following if isinstance(self.model, Paired) else 0.0
+        if speculator and trial:
+            speculator.settle(trial, self._memory, following)
+        else:
+            self.cache.ledger.speculation.spent_seconds += following
+        return endings
+
+    def _emit(self, work: Work, logits: Tensor) -> FinishReason | None:
+        """Choose tokens for as long as they are the span's drafts, and cut off the other drafts."""
+        lease, span, _ = work
         reply = self._replies[lease]
         request = reply.request
         if reply.sampler is None:
             reply.sampler = Sampler(request.sampling, request.prompt.tokens, self.model.device)
-        token = reply.sampler.choose(logits)
-        lease.append(token.id)
-        self.cache.ledger.generated += 1
-        if request.listener.token(token) or token.id in request.sampling.stop_tokens:
-            self.end(request, "stop")
-        elif lease.length >= reply.limit:
-            self.end(request, "length")
+        tokens, last = span.tokens, len(span.tokens) - len(logits)
+        for computed, row in enumerate(logits, last + 1):
+            span.tokens = tokens[:computed]
+            token = reply.sampler.choose(row)
+            lease.append(token.id)
+            self.cache.ledger.generated += 1
+            if request.listener.token(token) or token.id in request.sampling.stop_tokens:
+                return "stop"
+            if lease.length >= reply.limit:
+                return "length"
+            if computed == len(tokens) or tokens[computed] != token.id:
+                break
+        return None
 
     def _fail(self, lease: Lease, error: Exception) -> None:
         if lease is self.idle.lease:
             self.idle.stop(time.monotonic(), keep=False)
             return
         failure = WarmturnError(f"generation failed: {type(error).__name__}: {error}")
+        if isinstance(error, RequestError):
+            failure = error  # such as a grammar that proves too costly
         self.end(self._replies[lease].request, failure, keep=False)
 
     def _time_prefill(self, step: list[Work], seconds: float) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from warmturn.models.model import Model
 from warmturn.models.shape import cost_of, spec_of
 from warmturn.ops.backend import Arithmetic, choose_backend
 from warmturn.ops.host import release_workers
+from warmturn.ops.quantized import BITS
 
 _GATES = ["A_log", "dt_bias", "mixer.D", "mamba.D"]
 _NOT_TEXT = re.compile(r"(^|\.)(visual|vision_tower|multi_modal_projector|mtp)\.")
@@ -31,6 +33,7 @@ def load_model(
     *,
     arithmetic: Arithmetic | None = None,
     kernels: str = "auto",
+    quantization: str | None = None,
 ) -> Model:
     """`digests` is a folder in which to remember the hashes of weight files.
 
@@ -41,11 +44,13 @@ def load_model(
     place, dtype_name = _device(device), config.dtype(dtype)
     torch_dtype = getattr(torch, dtype_name)
     backend = choose_backend(place, torch_dtype, arithmetic, kernels)
+    backend.bits = BITS[quantization] if quantization else None
+    rounding = f"{backend.name}-{quantization}" if quantization else backend.name
     files = weight_files(folder)
     try:
         stamps = [stamp(file) for file in files]
-        identity = fingerprint(config, files, dtype_name, backend.name, digests)
-        stock = _load_stock(files, config, torch_dtype).requires_grad_(False).to(place)
+        identity = fingerprint(config, files, dtype_name, rounding, digests)
+        stock = load_stock(files, config, torch_dtype).requires_grad_(False).to(place)
         if stamps != [stamp(file) for file in files]:
             raise ModelError(f"the weights in {folder} changed while they were loading")
     except OSError as error:
@@ -63,7 +68,7 @@ def load_model(
         vocab_size=config.text.vocab_size,
         context_length=config.context_length,
         fingerprint=identity,
-        weight_bytes=weight_bytes,
+        weight_bytes=weight_bytes - backend.bytes_saved,
         cost=cost_of(config),
         backend=backend,
         network=stock,
@@ -97,7 +102,12 @@ def _open_weights(files: list[Path], stack: ExitStack) -> dict[str, Any]:
     return weights
 
 
-def _load_stock(files: list[Path], config: Config, dtype: torch.dtype) -> Any:
+def load_stock(
+    files: list[Path],
+    config: Config,
+    dtype: torch.dtype,
+    open_weights: Callable[[list[Path], ExitStack], dict[str, Any]] = _open_weights,
+) -> Any:
     folder = files[0].parent
     base = config.stock_class
     # transformers reads these from the class, and finds a layout's conversions by the class's name.
@@ -114,7 +124,7 @@ def _load_stock(files: list[Path], config: Config, dtype: torch.dtype) -> Any:
         with ExitStack() as stack:
             stock, report = loader.from_pretrained(
                 None,
-                state_dict=_open_weights(files, stack),
+                state_dict=open_weights(files, stack),
                 config=text,
                 dtype=dtype,
                 key_mapping=dict(config.family.renames) or None,

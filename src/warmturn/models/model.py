@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from warmturn.models.shape import Cost
 from warmturn.ops.backend import Backend
-from warmturn.ops.batch import Batch
+from warmturn.ops.batch import Batch, Redo
 from warmturn.ops.memory import Memory
 from warmturn.plan import Span
 from warmturn.spec import StateSpec
@@ -32,17 +32,19 @@ class Model:
     network: nn.Module = field(repr=False)
 
     @torch.inference_mode()
-    def forward(self, spans: Sequence[Span], memory: Memory) -> Tensor:
+    def forward(
+        self, spans: Sequence[Span], memory: Memory, tape: list[Redo] | None = None
+    ) -> Tensor:
         """Advance each span's state, and return float32 logits [sum(span.logits), vocab]."""
         if not spans:
             return torch.empty(0, self.vocab_size, dtype=torch.float32, device=self.device)
-        batch = Batch(spans, memory, self.device)
-        tokens = np.concatenate([span.tokens for span in spans])
-        positions = np.concatenate([np.arange(span.start, span.end) for span in spans])
+        return self.run(Batch(spans, memory, self.device, tape))
+
+    def run(self, batch: Batch) -> Tensor:
         wanted = [np.arange(-span.logits, 0) + row + len(span.tokens) for row, span in batch]
         logits: Tensor = self.network(
-            input_ids=batch.indices(tokens)[None],
-            position_ids=batch.indices(positions)[None],
+            input_ids=batch.tokens[None],
+            position_ids=batch.positions[None],
             logits_to_keep=batch.indices(np.concatenate(wanted)),
             use_cache=False,
             batch=batch,

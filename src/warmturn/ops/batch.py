@@ -20,16 +20,31 @@ Redo = Callable[["Batch", Tensor], object]
 class Batch:
     """Lives for one step, and remembers the metadata that the step's layers share."""
 
-    def __init__(self, spans: Sequence[Span], memory: Memory, device: torch.device) -> None:
+    def __init__(
+        self,
+        spans: Sequence[Span],
+        memory: Memory,
+        device: torch.device,
+        tape: list[Redo] | None = None,
+    ) -> None:
         self.spans, self.memory, self.device = spans, memory, device
         self._offsets = list(accumulate((len(span.tokens) for span in spans), initial=0))
         # While drafts are verified, whatever updates recurrent state adds a way to repeat that.
-        self.tape: list[Redo] | None = None
+        self.tape = tape
+        self.hidden: Tensor | None = None  # the last layer's output, if a drafter has asked for it
         self._shared: dict[Hashable, Any] = {}
 
     def __iter__(self) -> Iterator[tuple[int, Span]]:
         """Each span, after the packed row of its first token."""
         return zip(self._offsets, self.spans, strict=False)
+
+    @property
+    def tokens(self) -> Tensor:
+        return self.indices(np.concatenate([span.tokens for span in self.spans]))
+
+    @property
+    def positions(self) -> Tensor:
+        return self.indices(np.concatenate([np.arange(s.start, s.end) for s in self.spans]))
 
     def indices(self, values: ArrayLike) -> Tensor:
         return torch.from_numpy(np.asarray(values, dtype=np.int64)).to(self.device)

@@ -93,6 +93,27 @@ class Scheduler:
             step = self._plan(now)
         return step
 
+    def make_room(
+        self, step: list[Work], wanted: list[int], now: float
+    ) -> dict[Lease, tuple[int, int]]:
+        """Let the decodes of a step without captures run ahead, by up to `wanted` tokens each.
+
+        Return how far each may, within the budget, and a spare slot for its recurrent state.
+        """
+        capacity, resolve = self.config.capacity, self.cache.pool.resolve
+        spare, budget = (
+            list(range(capacity.running, capacity.slots)),
+            self.config.step_tokens - len(step),
+        )
+        recurrent, granted = bool(self.cache.layout.state_pages), {}
+        for (lease, span, _), count in zip(step, wanted, strict=True):
+            count = min(count, budget)
+            if count and (spare or not recurrent) and self._grow(lease, span.end + count, now):
+                span.full, span.window = resolve(lease.full), resolve(lease.window)
+                granted[lease] = (count, spare.pop() if recurrent else lease.slot)
+                budget -= count
+        return granted
+
     def complete(self, step: list[Work], now: float) -> None:
         for lease, span, captures in step:
             self._progress.advance(lease, span.end, captures, now)

@@ -46,6 +46,9 @@ class DevicePool:
         for paged, flat in self._state_pieces(pages, self._slots[slot]):
             flat.copy_(paged)
 
+    def copy_slot(self, source: int, target: int) -> None:
+        self._slots[target] = self._slots[source]
+
     def poison(self, pages: PageTable | None = None) -> None:
         """Fill some pages, or all memory, with NaN."""
         if pages is None:

@@ -57,10 +57,19 @@ def _counters(status: Status) -> Iterator[Metric]:
     def counter(name: str, text: str, labels: Sequence[str], rows: Rows) -> Metric:
         return _fill(CounterMetricFamily(f"warmturn_{name}", text, labels=labels), rows)
 
+    drafts = ledger.speculation
+    gain = "Time saved by speculation, less all that it cost."
+    yield GaugeMetricFamily("warmturn_speculation_net_seconds", gain, drafts.net_seconds)
     for name, text, value in (
         ("requests", "Replies that were admitted.", ledger.requests),
         ("generated_tokens", "Tokens that were sampled.", ledger.generated),
         ("prefetched_tokens", "Tokens loaded ahead of a request.", ledger.prefetched),
+        ("drafted_tokens", "Drafts that were verified.", drafts.drafted),
+        ("accepted_tokens", "Drafts that stood.", drafts.accepted),
+        ("speculation_saved_seconds", "Steps that drafts stood in for.", drafts.saved_seconds),
+        ("speculation_spent_seconds", "Drafting, verifying, rolling back.", drafts.spent_seconds),
+        ("drafter_moved_bytes", "The drafter's share of moved state.", drafts.moved_bytes),
+        ("drafter_moved_seconds", "The time to move that share.", drafts.moved_seconds),
         ("preemptions", "Replies that were paused for lack of memory.", ledger.preemptions),
     ):
         yield counter(name, text, (), [((), value)])
