@@ -18,7 +18,7 @@ class Machine:
             lower,
             chunk=rng.choice([3, 16, 40]),
             policy=rng.choice(["default", "default", "lru"]),
-            ghost_tokens=rng.choice([0, 1000, 10**6]),
+            ghost_bytes=rng.choice([0, 30_000, 10**8]),
             save_delay=rng.choice([0, 1]),
         )
         self.histories, self.visits = [], set()

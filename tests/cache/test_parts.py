@@ -91,7 +91,7 @@ def test_causes_tell_new_changed_and_evicted_apart():
 
 
 def test_forgotten_history_leaves_no_node_behind():
-    shadow = Shadow("full", pages=40, ghost_tokens=0)
+    shadow = Shadow("full", pages=40, ghost_bytes=0)
     for seed in range(200):
         shadow.ask([seed] * 50, salt=str(seed))
     assert all(node.children or node.points for node in shadow.cache.tree)

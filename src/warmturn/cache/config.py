@@ -37,8 +37,9 @@ class CacheConfig:
     slack: int = 256
     # Points closer together than this serve as one.
     near: int = 16
-    # How many tokens of evicted history to remember, to tell an eviction from a new prompt.
-    ghost_tokens: int = 32_000_000
+    # Memory for the tokens of evicted histories, which tell an eviction from a new prompt. By
+    # default it is a five-hundredth of the tiers, from 16 to 512 MiB.
+    ghost_bytes: int | None = None
     # The most full KV in one stored object.
     object_bytes: int = 64 * MIB
     # State this small is stored without weighing its cost, which is too small to measure well.
@@ -59,6 +60,12 @@ class CacheConfig:
     def tier_names(self) -> tuple[str, ...]:
         return ("device", *(tier.name for tier in self.lower))
 
+    @property
+    def ghost_room(self) -> int:
+        tiers = self.pages * self.layout.page_bytes + sum(tier.capacity for tier in self.lower)
+        default = min(max(16 * MIB, tiers // 500), 512 * MIB)
+        return default if self.ghost_bytes is None else self.ghost_bytes
+
     def work(self, start: int, end: int) -> float:
         """The cost of computing positions `start` to `end`, in tokens at depth 0."""
         return (end - start) * (1 + (start + end) / 2 / self.depth_scale)
@@ -72,5 +79,4 @@ class CacheConfig:
             interval=max(1, self.interval // unit_tokens),
             slack=max(2, self.slack // unit_tokens),
             near=max(1, self.near // unit_tokens),
-            ghost_tokens=self.ghost_tokens // min(unit_tokens, 4),
         )

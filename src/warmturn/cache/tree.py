@@ -11,7 +11,7 @@ from warmturn.cache.pages import PagePool, no_pages
 from warmturn.commands import DEVICE
 from warmturn.spec import Tokens
 
-_NODE_TOKENS = 256  # a node's own memory, counted in tokens
+_NODE_BYTES = 8192  # about, with its visit
 
 
 def common_length(a: Tokens, b: Tokens) -> int:
@@ -40,9 +40,9 @@ class Tree:
         self.roots: dict[bytes, Node] = {}
         # By tier: the nodes that eviction must rank again.
         self.changed: list[dict[Node, None]] = [{} for _ in range(self._tiers)]
-        # Leaves without state, oldest first, and the tokens that they cost.
+        # Leaves without state, oldest first, and the bytes that they cost.
         self._ghosts: OrderedDict[Node, int] = OrderedDict()
-        self._ghost_room = config.ghost_tokens
+        self._ghost_room, self._token_bytes = config.ghost_room, 4 * config.unit_tokens
 
     def __iter__(self) -> Iterator[Node]:
         for root in list(self.roots.values()):
@@ -128,7 +128,7 @@ class Tree:
         """Note that `node` may hold nothing now. Such leaves are kept for a while, as ghosts."""
         self._ghost_room += self._ghosts.pop(node, 0)
         if self._is_ghost(node):
-            self._ghosts[node] = len(node.tokens) + _NODE_TOKENS
+            self._ghosts[node] = len(node.tokens) * self._token_bytes + _NODE_BYTES
             self._ghost_room -= self._ghosts[node]
 
     def forget_ghosts(self) -> None:

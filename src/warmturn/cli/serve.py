@@ -71,13 +71,13 @@ def serve(
     step_tokens: options.StepTokens = None,
     decode_interval: Annotated[int, options.DECODE_INTERVAL] = Settings.decode_interval,
     speculate: Annotated[
-        str | None, _option("Speculation", "Draft by ngram lookup, or the checkpoint's mtp head.")
+        str | None, option("Speculation", "Draft by ngram lookup, or the checkpoint's mtp head.")
     ] = None,
     draft_model: Annotated[
-        str | None, _option("Speculation", "Draft with this model, of the same tokenizer.")
+        str | None, option("Speculation", "Draft with this model, of the same tokenizer.")
     ] = None,
     draft_tokens: Annotated[
-        int, _option("Speculation", "The most drafts verified in one step.")
+        int, option("Speculation", "The most drafts verified in one step.")
     ] = Settings.draft_tokens,
     max_running: Annotated[int, options.MAX_RUNNING] = Settings.max_running,
     max_queue: options.MaxQueue = Settings.max_queue,

@@ -49,7 +49,7 @@ class Odds:
 class NgramDrafter:
     """Proposes what followed the sequence's last tokens the last time that they stood together.
 
-    A guess is scored against the real tokens even if it was not verified, so learning costs nothing.
+    A guess is scored against the real tokens even if it was not verified, so learning is free.
     """
 
     disturbs_state = False
