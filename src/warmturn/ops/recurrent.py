@@ -157,7 +157,7 @@ def _channel_chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, gates: Gates)
         system * beta, (v.transpose(0, 1) - recalled) * beta, upper=False, unitriangular=True
     )
     state.mul_(since_start[:, -1:].mT).baddbmm_((qk[1] * until_end).mT, update)
-    return out.baddbmm_(scores, update).transpose(0, 1)
+    return torch.baddbmm(out, scores, update).transpose(0, 1)
 
 
 def _decayed_scores(qk: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor, Tensor]:
