@@ -7,6 +7,8 @@ from pathlib import Path
 from warmturn.errors import ConfigError
 
 POLICIES = ("default", "lru")
+QUANTIZATIONS = ("int8", "int4")
+KERNELS = ("auto", "torch", "native", "triton")
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
@@ -85,5 +87,10 @@ class Settings:
             raise ConfigError(f"speculate must be ngram or mtp, not {self.speculate!r}")
         if self.speculate and self.draft_model:
             raise ConfigError("give speculate or draft_model, not both")
+        if self.quantization not in (None, *QUANTIZATIONS):
+            choices = " or ".join(QUANTIZATIONS)
+            raise ConfigError(f"quantization must be {choices}, not {self.quantization!r}")
+        if self.kernels not in KERNELS:
+            raise ConfigError(f"kernels must be one of {', '.join(KERNELS)}, not {self.kernels!r}")
         if self.policy not in POLICIES:
             raise ConfigError(f"policy must be {' or '.join(POLICIES)}, not {self.policy!r}")

@@ -46,6 +46,10 @@ def serve(
     ] = None,
     device: Annotated[str, option("Model", "auto, or a torch device.")] = Settings.device,
     dtype: options.Dtype = Settings.dtype,
+    quantization: Annotated[
+        str | None, option("Model", "Narrow the weights at load: int8 or int4.")
+    ] = Settings.quantization,
+    kernels: Annotated[str, option("Model", "auto, torch, native or triton.")] = Settings.kernels,
     max_context: Annotated[
         int | None, option("Model", "The most tokens in a prompt and its reply.")
     ] = None,
@@ -87,6 +91,8 @@ def serve(
     settings = Settings(
         device=device,
         dtype=dtype,
+        quantization=quantization,
+        kernels=kernels,
         device_cache=None if device_cache is None else parse_size(device_cache),
         host_cache=parse_size(options.host_budget(host_cache, kv_offloading_size) or 0),
         disk_cache=None if disk_cache is None else parse_size(disk_cache),

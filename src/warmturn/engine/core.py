@@ -61,6 +61,8 @@ class Engine:
         model, sizes = self.stepper.model, capacities(self.stepper.scheduler).items()
         budgets = ", ".join(f"{name} cache {format_size(size)}" for name, size in sizes)
         dtype = str(model.dtype).removeprefix("torch.")
+        if model.backend.bits:
+            dtype += f" with int{model.backend.bits} weights"
         return f"{dtype} on {model.device}, context {self.context_length}, {budgets}"
 
     def submit(self, requests: Sequence[Request]) -> None:

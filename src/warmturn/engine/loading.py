@@ -15,7 +15,14 @@ def load(folder: Path, settings: Settings) -> Model | Paired:
     digests = None if settings.disk_cache == 0 else cache_dir(settings) / "digests"
 
     def load_one(folder: Path) -> Model:
-        return load_model(folder, settings.device, settings.dtype, digests)
+        return load_model(
+            folder,
+            settings.device,
+            settings.dtype,
+            digests,
+            kernels=settings.kernels,
+            quantization=settings.quantization,
+        )
 
     if settings.draft_model:
         draft = find_model(str(settings.draft_model))

@@ -1,5 +1,6 @@
 """Puts a stock model's attention, projections and experts on a back end."""
 
+import re
 from typing import Any
 
 import torch
@@ -11,10 +12,14 @@ from warmturn.models.families import Family
 from warmturn.ops.backend import Backend
 from warmturn.ops.batch import Batch
 from warmturn.ops.host import release_freed_memory
-from warmturn.ops.linear import Projection
+from warmturn.ops.linear import Grouped, Projection, Table
 
 # Arguments that reach attention from the trunk, and have no bearing on its result.
 _PASSED_ALONG = frozenset({"position_ids", "use_cache", "cache"})
+# Routers and recurrent layers' gates: small, and an error in them changes much.
+_NEVER_QUANTISED = re.compile(
+    r"(^|\.)(gate|router|shared_expert_gate|in_proj_(a|b|ba)|b_proj|[fg]_[ab]_proj)(\.|$)"
+)
 
 
 def kv_layer(attention: Any) -> int:
@@ -60,8 +65,22 @@ class Linear(nn.Module):
         return self.project(x)
 
 
+class Embedding(nn.Module):
+    """Reads a tied embedding out of the output head, which holds the only copy."""
+
+    def __init__(self, stock: Any, table: Table) -> None:
+        super().__init__()
+        self.table = table
+        scale = getattr(stock, "embed_scale", None)  # Gemma's
+        self.scale: Tensor | None = None if scale is None else scale.to(stock.weight.dtype)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        rows = self.table.rows(tokens)
+        return rows if self.scale is None else rows * self.scale
+
+
 class Experts(nn.Module):
-    """Sorts the tokens by expert, and runs each chosen expert once."""
+    """Sorts the tokens by expert, and runs all the chosen experts as one grouped product."""
 
     def __init__(self, stock: Any, backend: Backend) -> None:
         super().__init__()
@@ -70,22 +89,16 @@ class Experts(nn.Module):
         self.down = self._take(stock, "down_proj", backend)
 
     @staticmethod
-    def _take(stock: Any, name: str, backend: Backend) -> list[Projection]:
+    def _take(stock: Any, name: str, backend: Backend) -> Grouped:
         weights = getattr(stock, name)
         delattr(stock, name)  # the back end may keep them in a layout of its own
-        biases = getattr(stock, f"{name}_bias") if stock.has_bias else [None] * len(weights)
-        pairs = zip(weights.mT if stock.is_transposed else weights, biases, strict=True)
-        return [backend.projection(weight, bias) for weight, bias in pairs]
+        biases = getattr(stock, f"{name}_bias") if stock.has_bias else None
+        return backend.experts(weights.mT if stock.is_transposed else weights, biases)
 
     def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         experts, order = chosen.flatten().sort(stable=True)
-        used, counts = experts.unique_consecutive(return_counts=True)
-        inputs = x[order // chosen.shape[1]].split(counts.tolist())
-        outputs = [
-            self.down[expert](self.activate(self.up[expert](rows)))
-            for expert, rows in zip(used.tolist(), inputs, strict=True)
-        ]
-        by_token: Tensor = torch.cat(outputs)[order.argsort()].unflatten(0, chosen.shape)
+        inner = self.activate(self.up(x[order // chosen.shape[1]], experts))
+        by_token: Tensor = self.down(inner, experts)[order.argsort()].unflatten(0, chosen.shape)
         return (by_token * shares[..., None]).sum(1).to(x.dtype)
 
 
@@ -104,18 +117,29 @@ def replace_mixers(stock: nn.Module, family: Family, backend: Backend) -> None:
 
 
 def replace_stateless(stock: Any, backend: Backend) -> None:
-    embedding = stock.get_input_embeddings().weight
     # Hold names only, so that each old weight is freed as soon as it is replaced.
     for name in [name for name, each in stock.named_modules() if _is_matrix(each)]:
         module = stock.get_submodule(name)
-        if isinstance(module, nn.Linear):
-            tied = module.weight is embedding
-            project = backend.projection(module.weight, module.bias, tied=tied)
+        if name == "lm_head":
+            _replace_head(stock, backend)
+        elif isinstance(module, nn.Linear):
+            bits = 16 if _NEVER_QUANTISED.search(name) else 0
+            project = backend.projection(module.weight, module.bias, least_bits=bits)
             stock.set_submodule(name, Linear(project))
         else:
             stock.set_submodule(name, Experts(module, backend))
         del module
         release_freed_memory()
+
+
+def _replace_head(stock: Any, backend: Backend) -> None:
+    head, embedding = stock.lm_head, stock.get_input_embeddings()
+    tied = head.weight is embedding.weight
+    project = backend.projection(head.weight, head.bias, tied=tied, least_bits=8)
+    stock.lm_head = Linear(project)
+    if tied and isinstance(project, Table):
+        name = next(name for name, module in stock.named_modules() if module is embedding)
+        stock.set_submodule(name, Embedding(embedding, project))
 
 
 def replace_attention(stock: Any) -> None:

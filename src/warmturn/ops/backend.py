@@ -1,5 +1,7 @@
 """The operators that a model runs on. Another chip or kernel library is another back end."""
 
+from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Literal
 
 import torch
@@ -8,12 +10,14 @@ from torch import Tensor
 from warmturn.errors import ConfigError
 from warmturn.ops import attention, linear, recurrent
 from warmturn.ops.batch import Batch
-from warmturn.ops.linear import Projection
+from warmturn.ops.linear import Grouped, Projection
 from warmturn.ops.native import library
+from warmturn.ops.quantized import Quantized, QuantizedMatrix, quantize
 from warmturn.ops.recurrent import Gates
 
 # "native" multiplies in the weights' own type, and "widened" in float32.
 Arithmetic = Literal["native", "widened"]
+Network = Callable[[Batch], Tensor]
 
 # A call into oneDNN costs more than a smaller matrix does.
 _WORTH_PACKING = 1 << 16
@@ -27,12 +31,40 @@ class Backend:
 
     # Goes into the fingerprint. Back ends that round differently must differ in it.
     name = "torch"
+    # The width to which `projection` and `experts` quantise, and the memory that this has saved.
+    bits: int | None = None
+    bytes_saved = 0
 
     def __init__(self) -> None:
         self._kernel = attention.in_float32_tiles(attention.plain)
 
-    def projection(self, weight: Tensor, bias: Tensor | None, *, tied: bool = False) -> Projection:
-        """Prepare `x @ weight.T + bias`. A tied weight has another user, so a copy costs memory."""
+    def step(self, batch: Batch, network: Network) -> Tensor:
+        """Return `network(batch)`. A back end may replay a recording of it instead."""
+        return network(batch)
+
+    def projection(
+        self, weight: Tensor, bias: Tensor | None, *, tied: bool = False, least_bits: int = 0
+    ) -> Projection:
+        """Prepare `x @ weight.T + bias`. A tied weight has another user, so a copy costs memory,
+        unless the result is a `Table`. `least_bits` limits quantisation, and 16 rules it out."""
+        kept = self._narrowed(weight, least_bits)
+        if isinstance(kept, Quantized):
+            return QuantizedMatrix(kept, bias)
+        return self._dense(kept, bias, tied)
+
+    def experts(self, weights: Tensor, biases: Tensor | None) -> Grouped:
+        """Prepare a stack of projections, [experts, outputs, inputs]."""
+        pairs = zip(weights, [None] * len(weights) if biases is None else biases, strict=True)
+        return linear.one_by_one([self.projection(weight, bias) for weight, bias in pairs])
+
+    def _narrowed(self, weight: Tensor, least_bits: int = 0) -> Tensor | Quantized:
+        if not self.bits or least_bits > 8:
+            return weight
+        narrow = quantize(weight, max(self.bits, least_bits))
+        self.bytes_saved += weight.nbytes - narrow.nbytes
+        return narrow
+
+    def _dense(self, weight: Tensor, bias: Tensor | None, tied: bool) -> Projection:
         return linear.direct(weight, bias)
 
     def attention(
@@ -96,7 +128,7 @@ class CpuBackend(Backend):
         flash = attention.flash_cpu
         self._kernel = attention.in_float32_tiles(flash) if self._widen else flash
 
-    def projection(self, weight: Tensor, bias: Tensor | None, *, tied: bool = False) -> Projection:
+    def _dense(self, weight: Tensor, bias: Tensor | None, tied: bool) -> Projection:
         if self._widen:
             return linear.widened(weight, bias)
         if self._pack and not tied and weight.numel() >= _WORTH_PACKING:
@@ -120,6 +152,16 @@ def _has_arithmetic(dtype: torch.dtype) -> bool:
     return bool(found and torch.ops.mkldnn._is_mkldnn_fp16_supported())
 
 
+def _triton_backend(device: torch.device) -> Backend:
+    if device.type != "cuda":
+        raise ConfigError(f"the triton kernels need a CUDA device, and the device is {device}")
+    if find_spec("triton") is None:
+        raise ConfigError("the triton kernels need Triton: pip install 'warmturn[cuda]'")
+    from warmturn.ops.cuda.backend import TritonBackend
+
+    return TritonBackend()
+
+
 def choose_backend(
     device: torch.device,
     dtype: torch.dtype,
@@ -127,6 +169,8 @@ def choose_backend(
     kernels: str = "auto",
 ) -> Backend:
     """`arithmetic` is a choice among torch's CPU kernels, so it rules out the native ones."""
+    if kernels == "triton":
+        return _triton_backend(device)
     if device.type != "cpu":
         if kernels == "native":
             raise ConfigError(f"the native kernels run on a CPU, not on {device}")

@@ -1,18 +1,37 @@
-"""Ways to multiply by a weight matrix. Each keeps one copy of it, at the width that it came in."""
+"""Ways to multiply by a weight matrix. Each keeps one copy of it, at its own width."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 Projection = Callable[[Tensor], Tensor]
+# Takes rows and, in ascending order, the expert of each.
+Grouped = Callable[[Tensor, Tensor], Tensor]
 
 # Up to this many rows, reading the weights is the cost, and widening them would only add to it.
 _FEW_ROWS = 4
 _TILE_ELEMENTS = 1 << 20
 _ROW_COUNTS = (0, 1, 2, 4, 8, *range(16, 256, 16), *range(256, 513, 32))
+
+
+@runtime_checkable
+class Table(Protocol):
+    """A projection that can give back rows of its weights, and so stand in for a tied embedding."""
+
+    def rows(self, indices: Tensor) -> Tensor: ...
+
+
+def one_by_one(projections: Sequence[Projection]) -> Grouped:
+    def run(x: Tensor, experts: Tensor) -> Tensor:
+        used, counts = experts.unique_consecutive(return_counts=True)
+        pairs = zip(used.tolist(), x.split(counts.tolist()), strict=True)
+        return torch.cat([projections[expert](rows) for expert, rows in pairs])
+
+    return run
 
 
 def direct(weight: Tensor, bias: Tensor | None) -> Projection:

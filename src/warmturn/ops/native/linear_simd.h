@@ -1,0 +1,82 @@
+/* The few vector operations that matrix products need, for each instruction set. */
+#pragma once
+
+#include "common.h"
+
+#if defined(__AVX512VNNI__) && defined(__AVX512BW__)
+#define LANES 16
+#elif defined(__AVX2__) && defined(__F16C__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+
+#if LANES == 16 && defined(__AVX512BF16__)
+#define DOT_BF16 1
+#else
+#define DOT_BF16 0
+#endif
+
+/* The most rows whose sums fit in registers. Integer sums need a float one each as well. */
+#define FLOAT_ROWS (LANES == 16 ? 12 : LANES == 8 ? 5 : 6)
+#define INTEGER_ROWS (LANES == 16 ? 6 : 4)
+
+typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+
+INLINE Words load_words(const char *at) { return *(const Words *)at; }
+
+INLINE Words spread_word(const char *at) {
+    uint32_t word;
+    memcpy(&word, at, sizeof word);
+    return (Words){0} + word;
+}
+
+/* Each word holds two bfloat16. */
+INLINE Floats first_bf16(Words pairs) { return (Floats)(pairs << 16); }
+INLINE Floats second_bf16(Words pairs) { return (Floats)(pairs & 0xffff0000u); }
+
+INLINE Floats load_f16(const char *at) {
+#if LANES == 16
+    return (Floats)_mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)at));
+#elif LANES == 8
+    return (Floats)_mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)at));
+#else
+    Words half = __builtin_convertvector(*(const Halves *)at, Words);
+    Floats size = (Floats)((half & 0x7fff) << 13) * 0x1p112f;
+    return (Floats)((Words)size | (half & 0x8000) << 16);
+#endif
+}
+
+/* Whether dot_bytes takes the zero point off the weights. If not, its caller corrects the sum. */
+#define DOT_CENTRES(zero) (LANES == 8 && (zero) == 128)
+
+/* Adds to each sum the products of its word's four unsigned weights and four signed inputs. */
+INLINE Ints dot_bytes(Ints sums, Words weights, Words inputs, const int zero) {
+#if LANES == 16
+    /* With the intrinsic, GCC 12 copies each sum to another register and back. */
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
+    return sums;
+#elif LANES == 8
+    __m256i w = (__m256i)weights, x = (__m256i)inputs;
+    if (DOT_CENTRES(zero)) { /* or a pair of products could overflow 16 bits */
+        w = (__m256i)(weights ^ 0x80808080u);
+        x = _mm256_sign_epi8(x, w);
+        w = _mm256_abs_epi8(w);
+    }
+    return sums + (Ints)_mm256_madd_epi16(_mm256_maddubs_epi16(w, x), _mm256_set1_epi16(1));
+#else
+    for (int bit = 0; bit < 32; bit += 8)
+        sums += (Ints)(weights >> bit & 255) * ((Ints)(inputs << (24 - bit)) >> 24);
+    return sums;
+#endif
+}
+
+#if DOT_BF16
+INLINE Floats dot_bf16(Floats sums, Words weights, Words inputs) {
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs));
+    return sums;
+}
+#endif
