@@ -22,7 +22,8 @@ from warmturn.ops.host import release_workers
 from warmturn.ops.quantized import BITS
 
 _GATES = ["A_log", "dt_bias", "mixer.D", "mamba.D"]
-_NOT_TEXT = re.compile(r"(^|\.)(visual|vision_tower|multi_modal_projector|mtp)\.")
+_OTHER_MEDIA = "visual|(vision|audio)_tower|embed_(vision|audio)|vision_embedder"
+_NOT_TEXT = re.compile(rf"(^|\.)({_OTHER_MEDIA}|multi_modal_projector|mtp)\.")
 
 
 def load_model(

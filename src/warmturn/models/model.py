@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -38,14 +37,13 @@ class Model:
         """Advance each span's state, and return float32 logits [sum(span.logits), vocab]."""
         if not spans:
             return torch.empty(0, self.vocab_size, dtype=torch.float32, device=self.device)
-        return self.run(Batch(spans, memory, self.device, tape))
+        return self.backend.step(Batch(spans, memory, self.device, tape), self.run)
 
     def run(self, batch: Batch) -> Tensor:
-        wanted = [np.arange(-span.logits, 0) + row + len(span.tokens) for row, span in batch]
         logits: Tensor = self.network(
             input_ids=batch.tokens[None],
             position_ids=batch.positions[None],
-            logits_to_keep=batch.indices(np.concatenate(wanted)),
+            logits_to_keep=batch.wanted,
             use_cache=False,
             batch=batch,
             backend=self.backend,

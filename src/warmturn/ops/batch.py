@@ -46,6 +46,12 @@ class Batch:
     def positions(self) -> Tensor:
         return self.indices(np.concatenate([np.arange(s.start, s.end) for s in self.spans]))
 
+    @property
+    def wanted(self) -> Tensor:
+        """The rows that need logits."""
+        rows = [np.arange(-span.logits, 0) + row + len(span.tokens) for row, span in self]
+        return self.indices(np.concatenate(rows))
+
     def indices(self, values: ArrayLike) -> Tensor:
         return torch.from_numpy(np.asarray(values, dtype=np.int64)).to(self.device)
 
