@@ -18,8 +18,28 @@ def saved(request, tmp_path_factory):
     return folder, tiny.save(request.param, folder), load_model(folder)
 
 
-def test_ragged_batches_match_one_forward(saved, drive):
-    folder, stock, model = saved
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}),
+        ("llama", {"hidden_act": "gelu"}),
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}),
+        ("qwen3_5", {"attention_bias": True, "linear_value_head_dim": 32}),
+        ("qwen3_next", {"mlp_only_layers": [1, 2]}),
+    ],
+)
+def test_fused_layers_follow_the_config(tmp_path, drive, tokens, family, overrides):
+    stock, model = tiny.save(family, tmp_path, **overrides), load_model(tmp_path)
+    fused = model.backend.fuses and "hidden_act" not in overrides
+    assert hasattr(model.network, "trunk") == fused
+    assert gap(drive(model).logits(tokens), tiny.oracle(stock, tokens)) < 1e-4
+
+
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_ragged_batches_match_one_forward(saved, drive, kernels):
+    folder, stock, _ = saved
+    model = load_model(folder, kernels=kernels)
     assert read_spec(str(folder)) == model.spec
     rng, driver = np.random.default_rng(2), drive(model)
     texts = [rng.integers(3, 128, length) for length in (150, 60, 9, 7)]
@@ -55,7 +75,8 @@ def test_a_capture_resumes_at_its_own_token_and_no_other(saved, drive, tokens):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "arithmetic"), [("bfloat16", "native"), ("bfloat16", "widened"), ("float16", None)]
+    ("dtype", "arithmetic"),
+    [("bfloat16", "native"), ("bfloat16", "widened"), ("bfloat16", None), ("float16", None)],
 )
 def test_sixteen_bits_stay_close(saved, drive, tokens, dtype, arithmetic):
     folder, stock, _ = saved

@@ -3,14 +3,13 @@ import pytest
 import torch
 
 from warmturn.ops import paging
-from warmturn.ops.backend import Backend, CpuBackend
 from warmturn.ops.batch import Batch
 from warmturn.ops.memory import Memory
+from warmturn.ops.native.backend import NativeBackend
 from warmturn.plan import Span
 
 CPU = torch.device("cpu")
 PAGE, PAGES, KV_HEADS, DIM = 4, 256, 2, 8
-BACKENDS = {"cpu": CpuBackend(torch.float32), "any device": Backend()}
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +38,6 @@ def empty_memory():
     return Memory(PAGE, pools, {(0, "k"): 1, (0, "v"): 0})
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("window", [0, 1, 5, 40])
 @pytest.mark.parametrize("seed", range(8))
 def test_matches_the_reference_and_touches_only_its_own_rows(backend, window, seed):
@@ -71,7 +69,7 @@ def test_matches_the_reference_and_touches_only_its_own_rows(backend, window, se
         full, sliding = (table[:0], table[oldest // PAGE :]) if window else (table, table[:0])
         spans.append(Span(start, tokens, 0, 0, full, sliding, oldest, full_kept=kept))
 
-    out = BACKENDS[backend].attention(
+    out = backend.attention(
         Batch(spans, memory, CPU),
         0,
         *map(torch.cat, zip(*inputs, strict=True)),
@@ -81,6 +79,27 @@ def test_matches_the_reference_and_touches_only_its_own_rows(backend, window, se
     )
     torch.testing.assert_close(out, torch.cat(expected), atol=1e-5, rtol=0)
     torch.testing.assert_close(memory.tensors, final.tensors, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("group", "dim", "window"), [(4, 64, 0), (3, 22, 700), (130, 40, 0)])
+def test_native_attention_over_long_histories(compiled, dtype, group, dim, window):
+    torch.manual_seed(0)
+    k, v = torch.randn(2, 1300, KV_HEADS, dim) * torch.logspace(-7, 0.5, dim)
+    pools = {(0, "k"): k.to(dtype, copy=True), (0, "v"): v.to(dtype, copy=True)}
+    memory, table = Memory(PAGE, pools, dict.fromkeys(pools, 0)), np.arange(325)[:, None]
+    for count in (1, 3) if group > 100 else (1, 3, 9, 100):
+        start, q = 1300 - count, torch.randn(count, KV_HEADS * group, dim)
+        for pool in pools.values():
+            pool[start:] = torch.nan
+        batch = Batch([Span(start, np.zeros(count, np.int32), 0, 0, table, table, 0)], memory, CPU)
+        new = (q, k[start:], v[start:])
+        out = NativeBackend(dtype, compiled).attention(batch, 0, *new, scale=0.4, window=window)
+        assert torch.equal(torch.stack([*pools.values()]), torch.stack([k, v]).to(dtype))
+        stored, none = (pool.float() for pool in pools.values()), q[0, :, 0] - torch.inf
+        rows = slice(-4, None)
+        expected = reference(q[rows], *stored, 1300 - len(q[rows]), window, 0, none)
+        torch.testing.assert_close(out[rows], expected, atol=2e-5, rtol=0)
 
 
 def test_consecutive_pages_are_read_in_place_and_scattered_ones_in_tiles():

@@ -1,5 +1,4 @@
 import ctypes
-import platform
 import shutil
 
 import pytest
@@ -14,15 +13,12 @@ from warmturn.ops.quantized import GROUP, quantize
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 
-TARGETS = {"this CPU": "-march=native"}
-if platform.machine() == "x86_64" and torch.cpu.get_capabilities().get("avx2"):
-    TARGETS |= {"AVX2": "-march=haswell", "plain C": "-march=x86-64"}
 FORMATS = [torch.float32, torch.bfloat16, torch.float16, 8, 4]
 
 
-@pytest.fixture(params=TARGETS)
-def pack(request):
-    compiled, arena = library.load((TARGETS[request.param],)), Arena()
+@pytest.fixture
+def pack(compiled):
+    arena = Arena()
     torch.manual_seed(0)
     return lambda weights, bias=None: PackedMatrix(compiled, arena, weights, bias)
 

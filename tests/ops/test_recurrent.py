@@ -3,7 +3,6 @@ import pytest
 import torch
 
 from warmturn.ops import recurrent
-from warmturn.ops.backend import Backend
 from warmturn.ops.batch import Batch
 from warmturn.ops.memory import Memory
 from warmturn.ops.recurrent import Gates
@@ -55,7 +54,7 @@ def count(batch):
 
 
 @pytest.mark.parametrize("width", [2, 4])
-def test_conv_matches_the_token_loop(batch, width):
+def test_conv_matches_the_token_loop(backend, batch, width):
     x, taps, bias = torch.randn(count(batch), 6), torch.randn(width, 6), torch.randn(6)
     states = pool(batch, width - 1, 6)
 
@@ -64,17 +63,18 @@ def test_conv_matches_the_token_loop(batch, width):
         return inputs[1:], (inputs * taps).sum(0) + bias
 
     expected = token_loop(batch, states, advance)
-    out = Backend().conv(batch, states, x, taps, bias)
+    out = backend.conv(batch, states, x, taps, bias)
     torch.testing.assert_close((out, states), expected, equal_nan=True)
 
 
 @pytest.mark.parametrize(("delta", "by_channel"), [(False, False), (True, False), (True, True)])
 @pytest.mark.parametrize("case", ["usual", "strong decay", "one key and no decay"])
-def test_scan_matches_the_token_loop(batch, delta, by_channel, case):
+def test_scan_matches_the_token_loop(backend, batch, delta, by_channel, case):
     tokens = count(batch)
+    width = 32 if batch.spans[0].start % 2 else 5  # whole vectors take another path
     q, k = torch.nn.functional.normalize(torch.randn(2, tokens, 2, 8), dim=-1)
     v, log_decay, beta = (
-        torch.randn(tokens, 4, 5),
+        torch.randn(tokens, 4, width),
         -0.2 * torch.rand((tokens, 4, 8) if by_channel else (tokens, 4)),
         torch.rand(tokens, 4),
     )
@@ -83,7 +83,7 @@ def test_scan_matches_the_token_loop(batch, delta, by_channel, case):
         log_decay[:, 0] = -40
     elif case != "usual":
         k, log_decay, beta = k[:1].expand_as(k), log_decay * 0, 1 - beta / 100
-    states = pool(batch, 4, 8, 5)
+    states = pool(batch, 4, 8, width)
 
     def advance(state, row):
         query, key = (x[row].repeat_interleave(2, 0)[..., None] for x in (q, k))
@@ -93,6 +93,6 @@ def test_scan_matches_the_token_loop(batch, delta, by_channel, case):
         return state, (query * state).sum(1)
 
     expected = token_loop(batch, states, advance)
-    scan = Backend().channel_scan if by_channel else Backend().scan
+    scan = backend.channel_scan if by_channel else backend.scan
     out = scan(batch, states, q, k, v, Gates(log_decay, beta if delta else None))
     torch.testing.assert_close((out, states), expected, atol=2e-5, rtol=1e-5, equal_nan=True)

@@ -30,11 +30,13 @@ class Family:
     renames: Mapping[str, str] = field(default_factory=dict)
     # Its attention class, without the prefix.
     attention: str = "Attention"
+    # If `fused.py` knows its layers: what its norms add to their weights.
+    norm_offset: float | None = None
 
 
 _SLIDING, _LINEAR = "sliding_attention", "linear_attention"
-_QWEN3_5 = Family("Qwen3_5", (_LINEAR,), {"GatedDeltaNet": DeltaNet})
-_QWEN3_5_MOE = Family("Qwen3_5Moe", (_LINEAR,), {"GatedDeltaNet": DeltaNet})
+_QWEN3_5 = Family("Qwen3_5", (_LINEAR,), {"GatedDeltaNet": DeltaNet}, norm_offset=1)
+_QWEN3_5_MOE = replace(_QWEN3_5, prefix="Qwen3_5Moe")
 _GEMMA3 = Family(
     "Gemma3",
     (_SLIDING,),
@@ -63,14 +65,16 @@ FAMILIES = {
     ),
     "lara_mini": Family("LaraMini", (_SLIDING, _LINEAR), {"GatedDeltaNet": DeltaNet}),
     "lfm2": Family("Lfm2", ("conv",), {"ShortConv": ShortConv}),
-    "llama": Family("Llama"),
+    "llama": Family("Llama", norm_offset=0),
     "nemotron_h": Family("NemotronH", (_LINEAR, "mlp", "moe"), {"Mamba2Mixer": Mamba2}),
-    "qwen3": Family("Qwen3", (_SLIDING,)),
+    "qwen3": Family("Qwen3", (_SLIDING,), norm_offset=0),
     "qwen3_5": _QWEN3_5,
     "qwen3_5_moe": _QWEN3_5_MOE,
     "qwen3_5_moe_text": _QWEN3_5_MOE,
     "qwen3_5_text": _QWEN3_5,
-    "qwen3_next": Family("Qwen3Next", (_LINEAR,), {"GatedDeltaNet": InterleavedDeltaNet}),
+    "qwen3_next": Family(
+        "Qwen3Next", (_LINEAR,), {"GatedDeltaNet": InterleavedDeltaNet}, norm_offset=1
+    ),
 }
 
 

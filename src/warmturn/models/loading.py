@@ -15,6 +15,7 @@ from warmturn.models import layers
 from warmturn.models.config import Config, read_config
 from warmturn.models.files import weight_files
 from warmturn.models.fingerprint import fingerprint, stamp
+from warmturn.models.fused import Trunk
 from warmturn.models.model import Model
 from warmturn.models.shape import cost_of, spec_of
 from warmturn.ops.backend import Arithmetic, choose_backend
@@ -59,11 +60,14 @@ def load_model(
 
     weight_bytes = sum(weight.nbytes for weight in stock.parameters())
     layers.replace_mixers(stock, config.family, backend)
+    spec, offset = spec_of(stock, config, dtype_name), config.family.norm_offset
+    if backend.fuses and offset is not None and config.text.hidden_act == "silu":
+        stock.trunk = Trunk(stock, backend, offset)
     layers.replace_stateless(stock, backend)
     layers.replace_attention(stock)
     release_workers()
     return Model(
-        spec=spec_of(stock, config, dtype_name),
+        spec=spec,
         device=place,
         dtype=torch_dtype,
         vocab_size=config.text.vocab_size,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -40,7 +41,13 @@ class Model:
         return self.backend.step(Batch(spans, memory, self.device, tape), self.run)
 
     def run(self, batch: Batch) -> Tensor:
-        logits: Tensor = self.network(
+        network: Any = self.network
+        logits: Tensor
+        if hasattr(network, "trunk"):
+            batch.hidden = network.trunk(batch, network.get_input_embeddings()(batch.tokens))
+            logits = network.lm_head(batch.hidden[batch.wanted])
+            return logits
+        logits = network(
             input_ids=batch.tokens[None],
             position_ids=batch.positions[None],
             logits_to_keep=batch.wanted,

@@ -1,6 +1,6 @@
 """The operators that a model runs on. Another chip or kernel library is another back end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from typing import Literal
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from warmturn.errors import ConfigError
 from warmturn.ops import attention, linear, recurrent
 from warmturn.ops.batch import Batch
+from warmturn.ops.blocks import Block, Fused
 from warmturn.ops.linear import Grouped, Projection
 from warmturn.ops.native import library
 from warmturn.ops.quantized import Quantized, QuantizedMatrix, quantize
@@ -34,6 +35,7 @@ class Backend:
     # The width to which `projection` and `experts` quantise, and the memory that this has saved.
     bits: int | None = None
     bytes_saved = 0
+    fuses = False  # whether it has `fuse`
 
     def __init__(self) -> None:
         self._kernel = attention.in_float32_tiles(attention.plain)
@@ -56,6 +58,10 @@ class Backend:
         """Prepare a stack of projections, [experts, outputs, inputs]."""
         pairs = zip(weights, [None] * len(weights) if biases is None else biases, strict=True)
         return linear.one_by_one([self.projection(weight, bias) for weight, bias in pairs])
+
+    def fuse(self, blocks: Sequence[Block]) -> Fused:
+        """Prepare consecutive blocks, whose projections are this back end's, to run as one call."""
+        raise NotImplementedError
 
     def _narrowed(self, weight: Tensor, least_bits: int = 0) -> Tensor | Quantized:
         if not self.bits or least_bits > 8:
@@ -156,7 +162,7 @@ def _triton_backend(device: torch.device) -> Backend:
     if device.type != "cuda":
         raise ConfigError(f"the triton kernels need a CUDA device, and the device is {device}")
     if find_spec("triton") is None:
-        raise ConfigError("the triton kernels need Triton: pip install 'warmturn[cuda]'")
+        raise ConfigError("the triton kernels need the cuda extra: pip install triton")
     from warmturn.ops.cuda.backend import TritonBackend
 
     return TritonBackend()

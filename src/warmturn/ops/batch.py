@@ -31,7 +31,7 @@ class Batch:
         self._offsets = list(accumulate((len(span.tokens) for span in spans), initial=0))
         # While drafts are verified, whatever updates recurrent state adds a way to repeat that.
         self.tape = tape
-        self.hidden: Tensor | None = None  # the last layer's output, if a drafter has asked for it
+        self.hidden: Tensor | None = None  # the last layer's output, which a drafter may need
         self._shared: dict[Hashable, Any] = {}
 
     def __iter__(self) -> Iterator[tuple[int, Span]]:

@@ -8,7 +8,7 @@ from torch import Tensor
 PartKey = tuple[int, str]  # a part's layer and name
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Memory:
     """Views of the device pool. Positions that nothing has written may hold anything, even NaN."""
 

@@ -3,6 +3,7 @@
 
 #include <omp.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -12,6 +13,15 @@
 
 /* As in DTYPES of library.py. */
 enum { DTYPE_F32, DTYPE_BF16, DTYPE_F16 };
+
+enum { NO_MEMORY = 1, BAD_INDEX };
+
+INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+INLINE int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
+INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t greatest(int64_t a, int64_t b) { return a > b ? a : b; }
+
+INLINE float *new_floats(int64_t count) { return aligned_alloc(64, 4 * round_up(count + 1, 16)); }
 
 INLINE float bits_to_float(uint32_t bits) {
     float value;
@@ -31,4 +41,12 @@ INLINE float bf16_to_float(uint16_t half) { return bits_to_float((uint32_t)half 
 INLINE uint16_t float_to_bf16(float value) {
     uint32_t bits = float_to_bits(value);
     return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+INLINE uint16_t float_to_f16(float value) {
+    const uint32_t bits = float_to_bits(value), sign = bits >> 16 & 0x8000, size = bits & 0x7fffffff;
+    if (size >= 0x47800000) return sign | (size > 0x7f800000 ? 0x7e00 : 0x7c00);
+    /* Below 2^-14, adding a half leaves the rounded multiple of 2^-24 in the low bits. */
+    if (size < 0x38800000) return sign | (float_to_bits(bits_to_float(size) + 0.5f) & 0x7ff);
+    return sign | (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13;
 }

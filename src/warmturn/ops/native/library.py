@@ -19,7 +19,8 @@ from platformdirs import user_cache_path
 log = logging.getLogger(__name__)
 
 _SOURCES = Path(__file__).parent
-_FLAGS = ("-std=gnu11", "-O3", "-fopenmp", "-fno-math-errno", "-ffp-contract=fast", "-fPIC")
+_FLAGS: tuple[str, ...] = ("-std=gnu11", "-O3", "-fopenmp", "-fPIC")
+_FLAGS += ("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast")
 _THIS_CPU = ("-march=native",)
 _COMPILE_SECONDS = 300
 

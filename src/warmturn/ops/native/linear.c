@@ -1,6 +1,4 @@
 /* Products of activations and packed weights. One layout serves one row and thousands. */
-#include <stdlib.h>
-
 #include "linear_tile.h"
 
 /* Rows go in bands of this size, which stay in a core's cache while the weights stream past. */
@@ -22,9 +20,6 @@ typedef struct {
     int dtype;
     int64_t blocks, panels, panel_bytes, row_bytes;
 } Product;
-
-INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
-INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 int wt_linear_panel(void) { return PANEL; }
 
@@ -143,14 +138,14 @@ int wt_linear(const Matrix *m, const void *x, void *out, int64_t rows, int dtype
               const int64_t *experts) {
     if (!rows) return 0;
     for (int64_t r = 0; experts && r < rows; r++)
-        if (experts[r] < 0 || experts[r] >= m->experts) return LINEAR_BAD_INDEX;
+        if (experts[r] < 0 || experts[r] >= m->experts) return BAD_INDEX;
     Product p = {.m = *m, .x = x, .out = out, .dtype = dtype};
     p.blocks = divide_up(m->inputs, BLOCK);
     p.panels = divide_up(m->outputs, PANEL);
     p.panel_bytes = p.blocks * weight_block_bytes(m->format);
     p.row_bytes = p.blocks * input_block_bytes(m->format);
     Group *groups = malloc(rows * (sizeof(Group) + p.row_bytes) + 64);
-    if (!groups) return LINEAR_NO_MEMORY;
+    if (!groups) return NO_MEMORY;
     p.prepared = (char *)(((uintptr_t)(groups + rows) + 63) & -(uintptr_t)64);
 
     const int64_t count = split(groups, rows, experts, most_rows(m->format));
@@ -186,7 +181,7 @@ INLINE float weight_at(const char *block, int format, int output, int input) {
 int wt_linear_rows(const Matrix *m, const int64_t *indices, float *out, int64_t count) {
     const int64_t size = weight_block_bytes(m->format), blocks = divide_up(m->inputs, BLOCK);
     for (int64_t i = 0; i < count; i++)
-        if (indices[i] < 0 || indices[i] >= m->outputs) return LINEAR_BAD_INDEX;
+        if (indices[i] < 0 || indices[i] >= m->outputs) return BAD_INDEX;
 #pragma omp parallel for if (count * m->inputs > SHARED_INPUTS)
     for (int64_t i = 0; i < count; i++) {
         const char *panel = m->weights + indices[i] / PANEL * blocks * size;

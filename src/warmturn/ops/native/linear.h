@@ -6,8 +6,6 @@
 /* The first three are the DTYPE constants. */
 enum { FORMAT_F32, FORMAT_BF16, FORMAT_F16, FORMAT_INT8, FORMAT_INT4 };
 
-enum { LINEAR_NO_MEMORY = 1, LINEAR_BAD_INDEX };
-
 /* Inputs in a block. Quantised weights and activations have one scale for each. */
 #define BLOCK 32
 

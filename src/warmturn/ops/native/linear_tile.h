@@ -2,7 +2,7 @@
 #pragma once
 
 #include "linear.h"
-#include "linear_simd.h"
+#include "simd.h"
 
 #define PANEL (2 * LANES)
 #define VECTOR (4 * LANES)

@@ -1,4 +1,4 @@
-/* The few vector operations that matrix products need, for each instruction set. */
+/* The few vector operations that the kernels need, for each instruction set. */
 #pragma once
 
 #include "common.h"
@@ -38,6 +38,16 @@ INLINE Words spread_word(const char *at) {
 INLINE Floats first_bf16(Words pairs) { return (Floats)(pairs << 16); }
 INLINE Floats second_bf16(Words pairs) { return (Floats)(pairs & 0xffff0000u); }
 
+INLINE Floats load_bf16(const char *at) {
+#if LANES == 16
+    return (Floats)((Words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)at)) << 16);
+#elif LANES == 8
+    return (Floats)((Words)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)at)) << 16);
+#else
+    return (Floats)(__builtin_convertvector(*(const Halves *)at, Words) << 16);
+#endif
+}
+
 INLINE Floats load_f16(const char *at) {
 #if LANES == 16
     return (Floats)_mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)at));
@@ -46,7 +56,8 @@ INLINE Floats load_f16(const char *at) {
 #else
     Words half = __builtin_convertvector(*(const Halves *)at, Words);
     Floats size = (Floats)((half & 0x7fff) << 13) * 0x1p112f;
-    return (Floats)((Words)size | (half & 0x8000) << 16);
+    Words not_finite = (Words)((half & 0x7c00) == 0x7c00) & 0x7f800000;
+    return (Floats)((Words)size | not_finite | (half & 0x8000) << 16);
 #endif
 }
 

@@ -1,0 +1,30 @@
+/* The kernels that read and write state. Each starts its own threads. ops/backend.py says what
+ * they compute. */
+#pragma once
+
+#include "step.h"
+
+typedef struct {
+    int64_t heads, kv_heads, dim, window, dtype; /* of the pools */
+    double scale;
+    const float *sinks; /* or NULL */
+} Attention;
+
+typedef struct {
+    int64_t width, channels;
+    const float *taps, *bias; /* bias may be NULL */
+} Conv;
+
+typedef struct {
+    int64_t heads, key_heads, key_dim, value_dim, by_channel;
+} Scan;
+
+/* `pools` are those of keys and of values. Returns 0 or NO_MEMORY. */
+int wt_attention(const Attention *attention, const Step *step, const Pool *pools, Rows q, Rows k,
+                 Rows v, Rows out);
+
+void wt_conv(const Conv *conv, const Step *step, const Pool *states, Rows x, Rows out);
+
+/* `decay` is the factor itself, not its logarithm. `beta.data` is NULL without the delta rule. */
+void wt_scan(const Scan *scan, const Step *step, const Pool *states, Rows q, Rows k, Rows v,
+             Rows decay, Rows beta, Rows out);

@@ -1,0 +1,89 @@
+/* Arithmetic on float32 rows that several kernels need. */
+#pragma once
+
+#include <math.h>
+
+#include "simd.h"
+
+#define PAIR (2 * LANES)
+
+/* Within two units of the last place, and zero below exp(-80). Loops over it vectorise. */
+INLINE float exponential(float x) {
+    const float bounded = x < -80 ? -80 : x > 80 ? 80 : x;
+    const float shifted = bounded * 1.44269504f + 0x1.8p23f, whole = shifted - 0x1.8p23f;
+    const float r = bounded - whole * 0.693359375f + whole * 2.12194440e-4f;
+    float sum = 1.f / 720 + r * (1.f / 5040);
+    sum = 1.f / 24 + r * (1.f / 120 + r * sum);
+    sum = 1 + r * (1 + r * (0.5f + r * (1.f / 6 + r * sum)));
+    const float power = bits_to_float((float_to_bits(shifted) + 127) << 23);
+    return x < -80 ? 0 : sum * power;
+}
+
+INLINE float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
+INLINE float silu(float x) { return x / (1 + exponential(-x)); }
+
+INLINE float total(Floats v) {
+#if LANES == 16
+    return _mm512_reduce_add_ps((__m512)v);
+#elif LANES == 8
+    __m128 half = _mm256_castps256_ps128((__m256)v) + _mm256_extractf128_ps((__m256)v, 1);
+    half += _mm_movehl_ps(half, half);
+    return half[0] + half[1];
+#else
+    return v[0] + v[2] + (v[1] + v[3]);
+#endif
+}
+
+INLINE float sum_of_squares(const float *x, int64_t size) {
+    Floats sums = {0};
+    int64_t i = 0;
+    for (; i + LANES <= size; i += LANES) sums += *(const Floats *)(x + i) * *(const Floats *)(x + i);
+    float sum = total(sums);
+    for (; i < size; i++) sum += x[i] * x[i];
+    return sum;
+}
+
+INLINE void rms_norm(const float *x, float *out, const float *weight, int64_t size, float epsilon) {
+    const float scale = 1 / sqrtf(sum_of_squares(x, size) / size + epsilon);
+#pragma omp simd
+    for (int64_t i = 0; i < size; i++) out[i] = x[i] * scale * weight[i];
+}
+
+INLINE void widen(const char *restrict from, float *restrict to, int64_t size, int64_t dtype) {
+    int64_t i = 0;
+    if (dtype == DTYPE_F32) {
+        memcpy(to, from, size * sizeof *to);
+        return;
+    }
+    for (; i + LANES <= size; i += LANES)
+        *(Floats *)(to + i) = dtype == DTYPE_BF16 ? load_bf16(from + 2 * i) : load_f16(from + 2 * i);
+    if (i == size) return;
+    char rest[2 * LANES] = {0};
+    memcpy(rest, from + 2 * i, 2 * (size - i));
+    const Floats last = dtype == DTYPE_BF16 ? load_bf16(rest) : load_f16(rest);
+    memcpy(to + i, &last, (size - i) * sizeof *to);
+}
+
+INLINE void narrow(const float *restrict from, char *restrict to, int64_t size, int64_t dtype) {
+    uint16_t *halves = (uint16_t *)to;
+    if (dtype == DTYPE_F32) memcpy(to, from, size * sizeof *from);
+    else if (dtype == DTYPE_BF16) for (int64_t i = 0; i < size; i++) halves[i] = float_to_bf16(from[i]);
+    else for (int64_t i = 0; i < size; i++) halves[i] = float_to_f16(from[i]);
+}
+
+/* x86 multiplies denormals slowly, and decayed state is full of them. Returns the mode before. */
+INLINE unsigned flush_denormals(void) {
+#if defined(__AVX2__)
+    const unsigned before = _mm_getcsr();
+    _mm_setcsr(before | 0x8040);
+    return before;
+#else
+    return 0;
+#endif
+}
+
+INLINE void restore_denormals(unsigned before) {
+#if defined(__AVX2__)
+    _mm_setcsr(before);
+#endif
+}

@@ -1,0 +1,29 @@
+import platform
+import shutil
+
+import pytest
+import torch
+
+from warmturn.ops.backend import Backend, CpuBackend
+from warmturn.ops.native import library
+from warmturn.ops.native.backend import NativeBackend
+
+TARGETS = {"this CPU": "-march=native"} if shutil.which("cc") else {}
+if TARGETS and platform.machine() == "x86_64" and torch.cpu.get_capabilities().get("avx2"):
+    TARGETS |= {"AVX2": "-march=haswell", "plain C": "-march=x86-64"}
+
+
+def _compiled(target):
+    return library.load((TARGETS[target],))
+
+
+@pytest.fixture(params=TARGETS)
+def compiled(request):
+    return _compiled(request.param)
+
+
+@pytest.fixture(params=["any device", "cpu", *TARGETS])
+def backend(request):
+    if request.param in TARGETS:
+        return NativeBackend(torch.float32, _compiled(request.param))
+    return CpuBackend(torch.float32) if request.param == "cpu" else Backend()
