@@ -34,7 +34,7 @@ $(VENV)/installed: pyproject.toml constraints.txt
 
 # The tests read trl's chat templates, and need none of its code or dependencies.
 $(VENV)/installed-dev: $(VENV)/installed
-	$(PIP) --editable '.[dev]'
+	$(PIP) --editable '.[dev,cuda]'
 	$(PIP) --no-deps trl
 	touch $@
 

@@ -1,0 +1,1 @@
+"""Triton kernels and CUDA graphs. Importing the kernels needs the `cuda` extra."""
