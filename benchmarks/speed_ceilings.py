@@ -47,7 +47,7 @@ def _products(dtype: torch.dtype) -> list[Callable[[], object]]:
 
 
 def _seconds(work: Callable[[], object]) -> float:
-    best, end = float("inf"), time.perf_counter() + 0.4
+    best, end = float("inf"), time.perf_counter() + 2
     while (start := time.perf_counter()) < end:
         work()
         best = min(best, time.perf_counter() - start)

@@ -65,8 +65,9 @@ INLINE void add_rows(Sum s, const int rows) {
     for (int64_t t = 0; t < s.steps; t++, s.a += s.along, s.b += s.b_stride) {
         const Floats left = *(const Floats *)s.b, right = *(const Floats *)(s.b + LANES);
         _Pragma("GCC unroll 6") for (int i = 0; i < rows; i++) {
-            sums[i][0] += left * s.a[i * s.across];
-            sums[i][1] += right * s.a[i * s.across];
+            const Floats factor = (Floats)spread_word((const char *)(s.a + i * s.across));
+            sums[i][0] = add_product(sums[i][0], left, factor);
+            sums[i][1] = add_product(sums[i][1], right, factor);
         }
     }
     _Pragma("GCC unroll 6") for (int i = 0; i < rows; i++) {

@@ -52,8 +52,8 @@ INLINE void add_products(Floats sums[][2], Floats left, Floats right, const char
                          const int rows) {
     EACH_ROW {
         Floats input = (Floats)spread_word(x + r * BLOCK * 4);
-        sums[r][0] += left * input;
-        sums[r][1] += right * input;
+        sums[r][0] = add_product(sums[r][0], left, input);
+        sums[r][1] = add_product(sums[r][1], right, input);
     }
 }
 
@@ -81,6 +81,8 @@ INLINE void float_block(Tile *t, Floats sums[][2], const int format, const int r
         }
 #else
         add_products(sums, first_bf16(left), first_bf16(right), x + 8 * step, rows);
+        __asm__ volatile("" : "+r"(w)); /* reading them again spares two registers */
+        left = load_words(w), right = load_words(w + VECTOR);
         add_products(sums, second_bf16(left), second_bf16(right), x + 8 * step + 4, rows);
 #endif
     }

@@ -18,7 +18,7 @@
 #endif
 
 /* The most rows whose sums fit in registers. Integer sums need a float one each as well. */
-#define FLOAT_ROWS (LANES == 16 ? 12 : LANES == 8 ? 5 : 6)
+#define FLOAT_ROWS (LANES == 16 ? 12 : 6)
 #define INTEGER_ROWS (LANES == 16 ? 6 : 4)
 
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -58,6 +58,16 @@ INLINE Floats load_f16(const char *at) {
     Floats size = (Floats)((half & 0x7fff) << 13) * 0x1p112f;
     Words not_finite = (Words)((half & 0x7c00) == 0x7c00) & 0x7f800000;
     return (Floats)((Words)size | not_finite | (half & 0x8000) << 16);
+#endif
+}
+
+/* Left to itself, GCC reorders these until the sums no longer fit in AVX2's sixteen registers. */
+INLINE Floats add_product(Floats sums, Floats a, Floats b) {
+#if LANES == 8 && defined(__FMA__)
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+    return sums;
+#else
+    return sums + a * b;
 #endif
 }
 
