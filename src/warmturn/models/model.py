@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -42,12 +42,10 @@ class Model:
 
     def run(self, batch: Batch) -> Tensor:
         network: Any = self.network
-        logits: Tensor
         if hasattr(network, "trunk"):
             batch.hidden = network.trunk(batch, network.get_input_embeddings()(batch.tokens))
-            logits = network.lm_head(batch.hidden[batch.wanted])
-            return logits
-        logits = network(
+            return cast(Tensor, network.lm_head(batch.hidden[batch.wanted]))
+        logits: Tensor = network(
             input_ids=batch.tokens[None],
             position_ids=batch.positions[None],
             logits_to_keep=batch.wanted,

@@ -10,7 +10,7 @@ import copy
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors import safe_open
@@ -66,7 +66,7 @@ class PredictionHead:
             text.rms_norm_eps,
         )
         self._target: Any = target.network
-        self._target.base_model.register_forward_hook(_keep_hidden, with_kwargs=True)
+        cast(Any, target.network).base_model.register_forward_hook(_keep_hidden, with_kwargs=True)
         # As a convolution, these taps give each token the hidden state of the one before.
         self._delay = torch.tensor([[1.0], [0.0]], device=target.device).repeat(1, width)
 

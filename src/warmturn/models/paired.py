@@ -69,6 +69,7 @@ class Paired:
         self.weight_bytes = target.weight_bytes + helper.weight_bytes
         self.device, self.dtype, self.cost = target.device, target.dtype, target.cost
         self.vocab_size, self.context_length = target.vocab_size, target.context_length
+        self.backend = target.backend
         self.following = 0.0  # seconds that the drafter took of the last forward
         self._memories: tuple[Memory, Memory] | None = None
 
