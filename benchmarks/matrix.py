@@ -75,11 +75,13 @@ def kernels(weight):
 
     yield "warmturn", 16, native(weight)
     yield "`F.linear`", 16, lambda each: partial(F.linear, weight=each.clone())
-    yield "oneDNN, packed", 16, lambda each: linear.packed(each, None)
+    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        yield "oneDNN, packed", 16, lambda each: linear.packed(each, None)
     if importlib.util.find_spec("numba"):
         yield "Numba", 16, numba_kernel()
     yield "warmturn", 8, native(quantize(weight, 8))
-    yield "oneDNN `qlinear`", 8, qlinear
+    if torch.cpu.get_capabilities().get("avx512_vnni"):  # elsewhere one product takes a minute
+        yield "oneDNN `qlinear`", 8, qlinear
     yield "`_weight_int8pack_mm`", 8, int8pack
     yield "warmturn", 4, native(quantize(weight, 4))
     yield "`_weight_int4pack_mm_for_cpu`", 4, int4pack
