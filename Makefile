@@ -2,19 +2,28 @@ PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PIP = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
+# Runs a command in a network namespace that has only loopback. Needs Linux and iproute2.
+ISOLATED = unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 
-.PHONY: serve test test-clients test-page lint
+.PHONY: serve fleet test test-clients test-fleet test-page lint
 
 serve: $(VENV)/installed
 	$(VENV)/bin/warmturn serve $(MODEL) $(FLAGS)
 
+fleet: $(VENV)/installed-fleet
+	$(VENV)/bin/warmturn fleet $(MODEL) $(FLAGS)
+
 test: $(VENV)/installed-dev
 	$(VENV)/bin/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile $(FLAGS)
 
-# Real agent programs, in a network namespace that has only loopback. Needs Linux, npm and iproute2.
+# Real agent programs. Needs npm.
 test-clients: $(VENV)/installed-dev $(VENV)/clients/installed
-	CLIENTS=$(VENV)/clients unshare --map-root-user --net sh -c 'ip link set lo up && \
-		$(VENV)/bin/pytest --quiet --capture=no tests/clients/test_agents.py $(FLAGS)'
+	CLIENTS=$(VENV)/clients $(ISOLATED) $(VENV)/bin/pytest --quiet --capture=no tests/clients $(FLAGS)
+
+# Real Dynamo, Mooncake, and the valkey-server or redis-server that is on PATH.
+test-fleet: $(VENV)/installed-dev $(VENV)/installed-fleet
+	$(PIP) --editable '.[mooncake]'
+	$(ISOLATED) $(VENV)/bin/pytest --quiet --numprocesses 2 --dist loadfile tests/fleet $(FLAGS)
 
 # The built-in page, in the Chromium that is on PATH.
 test-page: $(VENV)/installed-dev
@@ -36,6 +45,12 @@ $(VENV)/installed: pyproject.toml constraints.txt
 $(VENV)/installed-dev: $(VENV)/installed
 	$(PIP) --editable '.[dev,cuda]'
 	$(PIP) --no-deps trl
+	touch $@
+
+# ai-dynamo also asks for a simulator that does not install everywhere, and that nothing here uses.
+$(VENV)/installed-fleet: $(VENV)/installed
+	$(PIP) --editable '.[dynamo]'
+	$(PIP) --no-deps ai-dynamo==1.6.1
 	touch $@
 
 $(VENV)/clients/installed: tests/clients/package.json

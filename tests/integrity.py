@@ -41,7 +41,7 @@ def check(cache):
 def check_idle(cache):
     """No request and no copy is left, and neither is anything that one held."""
     check(cache)
-    assert not cache.admission.admitted and not cache.transfers.busy
+    assert not cache.admission.admitted and not cache.busy
     assert not cache.pool.copies.any()
     assert not any(node.leases for node in cache.tree)
     assert cache.transfers.used == cache.transfers.wanted

@@ -16,6 +16,7 @@ from warmturn.layout import Layout
 from warmturn.models import load_model
 from warmturn.request import Mark, Prompt, Request, Sampling
 from warmturn.settings import Settings
+from warmturn.spec import StateClass
 
 TOLERANCE = 1e-4
 PAGE = 4
@@ -153,14 +154,14 @@ class Rig:
     def settle(self):
         """Let the copies end, and check that nothing has leaked."""
         self.step()
-        self.until(lambda: not self.cache.transfers.busy)
+        self.until(lambda: not self.cache.busy)
         integrity.check_idle(self.cache)
 
     def close(self, flush=True):
         if flush:
             self.cache.save_all()
             self.settle()
-        self.store.close()
+        self.stepper.close()
 
     def restart(self, flush=True):
         self.close(flush)
@@ -184,7 +185,32 @@ class Rig:
     def _receive(self, timeout):
         try:
             while True:
-                self.cache.copied(self.answers.get(timeout=timeout), time.monotonic())
+                self.cache.answered(self.answers.get(timeout=timeout), time.monotonic())
                 timeout = 0
         except Empty:
             pass
+
+
+def state_of(rig, position):
+    """Every byte that the device holds for the point at `position` of its only path."""
+    [point] = [point for point in rig.points() if point.position == position]
+    pool, resolve, size = rig.store.pool, rig.cache.pool.resolve, rig.layout.page_tokens
+    tables = {
+        StateClass.FULL: (resolve(rig.cache.holdings.table(point.node.path(), position)), 0),
+        StateClass.WINDOW: (point.window, rig.layout.window_start(position)),
+    }
+    if point.state is not None:
+        tables[StateClass.WINDOW] = (resolve(point.window), tables[StateClass.WINDOW][1])
+        pool.restore_state(0, resolve(point.state))
+    found = {}
+    for part in rig.model.spec.parts:
+        key, rows = (part.layer, part.name), [0]
+        if part.kind in tables:
+            table, first = tables[part.kind]
+            pages = table[:, pool.columns[key]]
+            rows = [
+                pages[at // size - first // size] * size + at % size
+                for at in range(first, position)
+            ]
+        found[key] = pool.tensors[key][torch.tensor(rows)].view(torch.uint8).cpu()
+    return found

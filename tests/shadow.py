@@ -12,6 +12,7 @@ from warmturn.layout import Layout
 from warmturn.request import Mark, Prompt
 from warmturn.scheduler import Scheduler, SchedulerConfig, divide
 from warmturn.spec import Part, StateClass, StateSpec
+from warmturn.store.remote.catalog import Catalog
 
 PAGE, WINDOW, JUNK = 4, 6, -1
 FULL, SLIDING, RECURRENT = StateClass
@@ -38,6 +39,22 @@ def states(tokens, salt):
     return np.array(chain[1:], np.int64)
 
 
+class Table:
+    """What the catalog asks of a store, over the remote tier's dictionary."""
+
+    def __init__(self, objects):
+        self.objects, self.client, self.flags = objects, self, set()
+
+    def whole(self, records):
+        return [record.key in self.objects for record in records]
+
+    def present(self, keys):
+        return [k in self.flags or bytes.fromhex(k.split("/")[2]) in self.objects for k in keys]
+
+    def put(self, key, value):
+        self.flags.add(key)
+
+
 class Shadow:
     def __init__(self, shape="three", pages=400, lower=(), chunk=16, policy="default", **tuning):
         """`lower` gives each lower tier's size in pages. The last is durable."""
@@ -54,7 +71,8 @@ class Shadow:
         )
         self.plan, self.policy = SchedulerConfig(capacity, chunk), policy
         self.context, self.now = capacity.context, 0.0
-        self.objects = [{} for _ in self.config.tier_names]
+        self.objects = [{} for _ in self.config.source_names]
+        self.catalog = Catalog(Table(self.objects[-1]), layout, cell=10)
         self.start()
 
     def start(self):
@@ -114,7 +132,7 @@ class Shadow:
     def execute(self):
         for command in self.cache.drain(self.now):
             match command:
-                case do.Copy():
+                case do.Copy() | do.Find() | do.Survey():
                     self.copies.append(command)
                 case do.Revoke(copy):
                     self.revoked.add(copy)
@@ -135,6 +153,10 @@ class Shadow:
         """Carry out a copy only now, however long ago it was asked for."""
         self.execute()
         copy = self.copies.pop(index)
+        if not isinstance(copy, do.Copy):
+            records = None if fail else self.catalog.answer(copy)
+            self.cache.answered(do.Found(copy, records), self.now)
+            return
         record, fault = copy.record, None
         if copy in self.revoked:
             fault = do.Fault.SLOW
@@ -159,7 +181,7 @@ class Shadow:
             held = self.objects[copy.target]
             held[record.key] = (record, data)
             size = sum(record.size for record, _ in held.values())
-            assert size <= self.config.lower[copy.target - 1].capacity
+            assert size <= self.config.sources[copy.target - 1].capacity
         else:
             self.memory[cells] = data[part]
 

@@ -47,13 +47,36 @@ class Copy:
 class Fault(StrEnum):
     DAMAGED = "damaged"  # the source is missing or fails its checksum
     UNWRITTEN = "unwritten"  # the target refused the object
-    SLOW = "slow"  # the copy was revoked
+    SLOW = "slow"  # the copy was revoked, or the store did not answer
 
 
 class Copied(NamedTuple):
     copy: Copy
     seconds: float
     fault: Fault | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Find:
+    """Ask the remote tier for the objects of its deepest whole point on `tokens`, past `after`."""
+
+    root: bytes
+    tokens: Tokens
+    after: int
+
+
+@dataclass(slots=True, eq=False)
+class Survey:
+    """Ask the remote tier which objects it lacks of the points at ascending `positions`."""
+
+    root: bytes
+    tokens: Tokens
+    positions: list[int]
+
+
+class Found(NamedTuple):
+    question: Find | Survey
+    records: list[Record] | None  # None if the store did not answer
 
 
 class Revoke(NamedTuple):
@@ -90,4 +113,5 @@ class Poison(NamedTuple):
     pages: PageTable
 
 
-Command = Copy | Revoke | Delete | ClonePages | SaveState | RestoreState | Poison
+Command = Copy | Find | Survey | Revoke | Delete | ClonePages | SaveState | RestoreState | Poison
+Answer = Copied | Found

@@ -33,5 +33,9 @@ class OverloadedError(WarmturnError):
     """The request was not served, and may be sent again later."""
 
 
+class UnavailableError(WarmturnError):
+    """A store did not answer in time. To a request, that is a miss."""
+
+
 class StaleHandleError(WarmturnError):
     """A page was used after it was freed. This is always a bug in warmturn."""

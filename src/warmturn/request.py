@@ -29,6 +29,13 @@ class Hints(NamedTuple):
     subagent: bool = False
 
 
+class Handover(StrEnum):
+    """A request's side, when one server prefills it and another decodes it."""
+
+    SEND = "send"
+    RECEIVE = "receive"
+
+
 @dataclass(frozen=True)
 class Prompt:
     tokens: Tokens
@@ -38,6 +45,7 @@ class Prompt:
     hints: Hints = field(default_factory=Hints)
     tenant: str = ""
     store: bool = True  # without it, the prompt may hit but leaves nothing behind
+    handover: Handover | None = None
 
 
 class Constraint(Protocol):

@@ -1,7 +1,7 @@
 """The engine's settings, as the command line and the Python API give them."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from warmturn.errors import ConfigError
@@ -42,6 +42,8 @@ class Settings:
     host_cache: int = 0
     disk_cache: int | None = None
     cache_dir: Path | None = None
+    remote_cache: str | None = field(default=None, repr=False)  # a URL, which may hold a password
+    kv_events: str | None = None  # a ZMQ endpoint to bind
     # The most tokens in a prompt and its reply.
     max_context: int | None = None
     # The token budget of one step.

@@ -7,6 +7,8 @@ import integrity
 import pytest
 from shadow import SHAPES, Shadow
 
+from warmturn.cache import TierConfig
+
 
 class Machine:
     def __init__(self, shape, seed):
@@ -20,6 +22,7 @@ class Machine:
             policy=rng.choice(["default", "default", "lru"]),
             ghost_bytes=rng.choice([0, 30_000, 10**8]),
             save_delay=rng.choice([0, 1]),
+            remote=TierConfig("remote", 2**40) if seed % 2 else None,
         )
         self.histories, self.visits = [], set()
 
@@ -82,4 +85,4 @@ def test_no_state_is_wrong_no_page_is_reused_and_no_lease_leaks(shape):
         machine = Machine(shape, seed)
         machine.run(400)
         tiers |= set(machine.shadow.cache.ledger.restored)
-    assert {"device", "disk"} <= tiers
+    assert {"device", "disk", "remote"} <= tiers

@@ -8,7 +8,7 @@ import threading
 import pytest
 import tiny
 import torch
-from rig import Rig, pair, words
+from rig import Rig, pair, state_of, words
 
 from warmturn.commands import Fault
 from warmturn.models import load_model
@@ -32,31 +32,6 @@ def hold_up(rig, method):
     real = getattr(tier, method)
     setattr(tier, method, lambda *args: go.wait(60) and real(*args))
     return go
-
-
-def state_of(rig, position):
-    """Every byte that the device holds for the point at `position` of its only path."""
-    [point] = [point for point in rig.points() if point.position == position]
-    pool, resolve, size = rig.store.pool, rig.cache.pool.resolve, rig.layout.page_tokens
-    tables = {
-        StateClass.FULL: (resolve(rig.cache.holdings.table(point.node.path(), position)), 0),
-        StateClass.WINDOW: (point.window, rig.layout.window_start(position)),
-    }
-    if point.state is not None:
-        tables[StateClass.WINDOW] = (resolve(point.window), tables[StateClass.WINDOW][1])
-        pool.restore_state(0, resolve(point.state))
-    found = {}
-    for part in rig.model.spec.parts:
-        key, rows = (part.layer, part.name), [0]
-        if part.kind in tables:
-            table, first = tables[part.kind]
-            pages = table[:, pool.columns[key]]
-            rows = [
-                pages[at // size - first // size] * size + at % size
-                for at in range(first, position)
-            ]
-        found[key] = pool.tensors[key][torch.tensor(rows)].view(torch.uint8).cpu()
-    return found
 
 
 @pytest.mark.parametrize(

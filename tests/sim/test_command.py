@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 from warmturn.cli import app
 from warmturn.cli.options import parse_duration
 from warmturn.errors import ConfigError
+from warmturn.routing import ROUTINGS
 
 MIB = 2**20
 
@@ -74,3 +75,14 @@ def test_mistakes_are_named(simulate, flags, message):
 
 def test_durations():
     assert [*map(parse_duration, ("4h", "1h30m", "2 min", "0.5"))] == [14400, 5400, 120, 0.5]
+
+
+def test_workers_are_compared_under_each_routing(simulate):
+    flags = "--generate 2 --serial --device-cache 48MiB --workers 2"
+    single, double = (json.loads(simulate(f"{flags} --json --copies {n}")) for n in (1, 2))
+    assert [run["routing"] for run in double["runs"]] == list(ROUTINGS)
+    assert (double["requests"], double["ceiling"]) == (2 * single["requests"], single["ceiling"])
+    assert "Busiest" in simulate(f"{flags} --routing sticky")
+    for bad, cause in (("--routing x", "routing must be"), ("--policy oracle", "one worker")):
+        with pytest.raises(ConfigError, match=cause):
+            simulate(f"{flags} {bad}")

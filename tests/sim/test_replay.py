@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from warmturn.routing import ROUTINGS
 from warmturn.sim.formats import parse
 from warmturn.sim.generate import generate
 from warmturn.sim.machine import Machine, Shape
@@ -95,3 +96,26 @@ def test_replies_that_outgrow_the_device_are_preempted_and_still_end():
     trace = weka(*([(0, range(10), 4000)] for _ in range(3)))
     result = replay(trace, shape(FULL), Setup(100 * 64 * TOKEN))
     assert result.preemptions and not result.refused
+
+
+@pytest.mark.parametrize("serial", [True, False])
+def test_routing_by_cache_keeps_the_hits_that_round_robin_loses(agents, serial):
+    def run(routing):
+        setup = Setup(64 * GIB, serial=serial, workers=3, routing=routing)
+        return replay(agents, shape(FULL, RECURRENT), setup)
+
+    turns, sticky, aware, pooled = map(run, ROUTINGS)
+    assert turns.hit_rate < pooled.hit_rate - 0.02 and turns.busiest < sticky.busiest
+    assert min(sticky.hit_rate, aware.hit_rate) > pooled.hit_rate - 0.01
+    assert sum(aware.restored.values()) == sum(aware.hits) and pooled.busiest == 1
+
+
+def test_a_hot_prefix_spreads_once_waiting_costs_more_than_computing_it():
+    def fan_out(gap):
+        ids = ([*range(100), *range(1000 + 60 * n, 1060 + 60 * n)] for n in range(60))
+        trace = weka([(n * gap, blocks, 1) for n, blocks in enumerate(ids)])
+        return replay(trace, shape(FULL), Setup(64 * GIB, workers=4))
+
+    calm, rush = fan_out(10), fan_out(0.01)
+    assert calm.busiest == 4 and rush.busiest < 1.5
+    assert rush.hit_rate > 0.9 * calm.hit_rate

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Protocol
 
 from warmturn.api.caller import Caller
-from warmturn.api.reply import Reader
 from warmturn.api.report import Observer, Report
 from warmturn.api.results import Change, Chunk, Explanation, Usage
 from warmturn.engine import Engine
@@ -20,6 +20,18 @@ log = logging.getLogger(__name__)
 Event = Chunk | WarmturnError
 # Called on the engine's thread, so it must not block.
 Deliver = Callable[[Event], object]
+
+
+class Reader(Protocol):
+    """Turns one reply's tokens into chunks, on the engine's thread."""
+
+    done: bool  # the reply ends with the last token pushed
+    calls_tools: bool
+    reasoning_tokens: int
+
+    def push(self, token: Token) -> Chunk | None: ...
+
+    def close(self, cut_short: bool) -> Chunk: ...
 
 
 @dataclass(frozen=True)

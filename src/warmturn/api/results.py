@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 

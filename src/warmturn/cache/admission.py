@@ -14,7 +14,7 @@ from warmturn.cache.progress import Progress
 from warmturn.cache.restore import Restorer
 from warmturn.cache.shared import Shared
 from warmturn.commands import DEVICE, Copied, Fault
-from warmturn.request import Cause
+from warmturn.request import Cause, Handover
 
 _NO_SLOT = -1  # a prefetch is a lease that never runs
 _REST = 10.0  # seconds for which a tier is not read after a load from it timed out
@@ -29,7 +29,7 @@ class Admission:
         self._costs, self._ledger = shared.costs, shared.ledger
         self._evictor, self._progress = evictor, progress
         self._restorer = Restorer(shared, holdings)
-        self._resting = [0.0] * len(shared.config.tier_names)  # by tier: until when
+        self._resting = [0.0] * len(shared.config.source_names)  # by tier: until when
         self.admitted: dict[Lease, None] = {}
 
     def lookup(self, lease: Lease, now: float) -> Hit:
@@ -37,7 +37,7 @@ class Admission:
             1 << tier for tier, until in enumerate(self._resting) if until <= now or not tier
         )
         limit = min(lease.inserted, lease.length - 1)
-        return find_hit(lease.node.path(), limit, tiers, self._layout, self._costs)
+        return find_hit(lease.node.path(), lease.offer, limit, tiers, self._layout, self._costs)
 
     def admit(self, lease: Lease, hit: Hit, slot: int, chunk: int, now: float) -> bool:
         """Give the lease its hit and pages for all its tokens, unless it must wait for memory.
@@ -110,6 +110,11 @@ class Admission:
         del self._restorer.loading[done.copy]
         lease.loads.remove(done.copy)
         lease.fault = lease.fault or done.fault
+        if done.copy.source == self._config.remote_tier:
+            if done.fault:
+                lease.offer = []
+            elif lease.handover is Handover.RECEIVE:
+                self._ledger.migration.add("received", done.copy.record.nbytes, done.seconds)
         if lease.loads:
             return  # even after a fault, so that one attempt finds all the damage
         if lease.fault:
@@ -177,8 +182,11 @@ class Admission:
         elif lease.ahead_of:
             pass  # its tokens are counted as they are computed
         elif lease.reuse is None:
-            lease.reuse = explain(lease, hit, self._config.tier_names)
+            lease.reuse = explain(lease, hit, self._config.source_names)
             self._ledger.admit(lease.reuse)
+            if lease.handover is Handover.RECEIVE:
+                self._ledger.migration.received += hit.position == lease.length - 1
+                self._ledger.migration.fallbacks += hit.position < lease.length - 1
         elif lease.furthest > hit.start:
             self._ledger.computed[Cause.PREEMPTED] += lease.furthest - hit.start
 

@@ -53,12 +53,27 @@ class CacheConfig:
     save_burst: int = 4096 * MIB
     # How much of each class's bytes belongs to a drafter.
     drafter_share: Mapping[StateClass, float] = field(default_factory=dict)
+    # A store that other servers share. The tree does not index it, and it has no budget here.
+    remote: TierConfig | None = None
     # Fill freed pages with NaN, so that a test notices any use of them.
     poison: bool = False
 
     @property
     def tier_names(self) -> tuple[str, ...]:
         return ("device", *(tier.name for tier in self.lower))
+
+    @property
+    def remote_tier(self) -> int:
+        return len(self.lower) + 1
+
+    @property
+    def sources(self) -> tuple[TierConfig, ...]:
+        """The tiers that can be loaded from."""
+        return (*self.lower, self.remote) if self.remote else self.lower
+
+    @property
+    def source_names(self) -> tuple[str, ...]:
+        return ("device", *(tier.name for tier in self.sources))
 
     @property
     def ghost_room(self) -> int:

@@ -19,9 +19,10 @@ from warmturn.cache.policy import Policy
 from warmturn.cache.prefetch import Prefetcher
 from warmturn.cache.progress import Progress
 from warmturn.cache.recovery import Recovery
+from warmturn.cache.remote import Remote
 from warmturn.cache.saver import Saver
 from warmturn.cache.shared import Shared
-from warmturn.commands import DEVICE, Command, Copied, Delete, Fault, Record
+from warmturn.commands import DEVICE, Answer, Command, Copied, Delete, Fault, Found, Record
 from warmturn.request import Prompt
 
 _RESERVE = 16  # over a lower tier, one page in this many is kept free by storing ahead of need
@@ -41,6 +42,7 @@ class Cache:
         self._evictor = Evictor(shared, holdings, self.policy, self._prefetcher)
         self.progress = Progress(shared, holdings, self._evictor)
         self.admission = Admission(shared, holdings, self._evictor, self.progress)
+        self.remote = Remote(shared, holdings, self.policy)
         self._savers = [
             Saver(tier, shared, holdings, self.policy)
             for tier, lower in enumerate(config.lower, 1)
@@ -54,6 +56,7 @@ class Cache:
         """
         tokens, length = prompt.tokens, len(prompt.tokens)
         root = self.tree.root(root_key(self.config.fingerprint, prompt.salt, prompt.tenant))
+        root.salt = None if prompt.tenant else prompt.salt
         node, matched = self.tree.match(root, 0, tokens)
         previous = node.visit
         kin = kinship(previous, matched, tokens, self.config) if previous else Kinship.STRANGER
@@ -74,6 +77,9 @@ class Cache:
             self._relate(lease, previous, kin)
         if prompt.store:
             self.tree.pass_through(visit)
+        if self.config.remote:
+            lease.handover = prompt.handover
+            self.remote.ask(lease, self.admission.lookup(lease, now).start, now)
         return lease
 
     def release(self, lease: Lease, stop: str, now: float, keep: bool = True) -> None:
@@ -99,8 +105,15 @@ class Cache:
             self.holdings.thin(visit)
             for saver in self._savers:
                 saver.note(visit, now)
+            if self.config.remote and lease.reuse:
+                self.remote.share(lease, now)
         self.tree.retire(node)
         self.tree.forget_ghosts()
+
+    @property
+    def busy(self) -> bool:
+        """Whether any state is on its way between tiers."""
+        return self.transfers.busy or self.remote.busy
 
     @property
     def awaits_stores(self) -> bool:
@@ -110,12 +123,15 @@ class Cache:
     def wake_time(self) -> float:
         """When `drain` next has work that only the passing of time brings."""
         saves = (saver.wake_time for saver in self._savers)
-        return min(self._prefetcher.wake_time, self.admission.next_deadline, *saves)
+        waits = self.admission.next_deadline, self.remote.wake_time
+        return min(self._prefetcher.wake_time, *waits, *saves)
 
     def drain(self, now: float) -> list[Command]:
         """Do the background work that is due, and hand over every command so far."""
-        if self.config.lower:
+        if self.config.sources:
             self.admission.expire(now)
+            self.remote.expire(now)
+        if self.config.lower:
             for saver in self._savers:
                 saver.save_due(now)
             if self._prefetcher.wake_time <= now:
@@ -130,13 +146,21 @@ class Cache:
         self._shared.commands.clear()
         return commands
 
+    def answered(self, answer: Answer, now: float) -> None:
+        """Take whatever the store has answered."""
+        if isinstance(answer, Found):
+            self.remote.found(answer)
+        else:
+            self.copied(answer, now)
+
     def copied(self, done: Copied, now: float) -> None:
-        """Take the store's answer to a copy."""
         copy, blob = done.copy, self.transfers.finish(done)
-        if done.fault is Fault.DAMAGED:
+        if blob and done.fault is Fault.DAMAGED:
             self.holdings.lose(blob, copy.source)
-        if done.fault and copy.target != DEVICE:
+        if blob and done.fault and copy.target != DEVICE:
             self.holdings.lose(blob, copy.target)
+        if copy.target == self.config.remote_tier:
+            self.remote.written(done)
         self.admission.loaded(done, now)
 
     def recover(self, tier: int, written: dict[Record, float]) -> None:

@@ -24,7 +24,7 @@ class Costs:
         self._config = config
         self.prefill = Rate(10, 0.01 * config.unit_tokens)
         # By tier: reading one byte.
-        self.load = [Rate(1, 0), *(Rate(tier.rate * 0.1, 0.1) for tier in config.lower)]
+        self.load = [Rate(1, 0), *(Rate(tier.rate * 0.1, 0.1) for tier in config.sources)]
 
     def compute(self, start: int, end: int) -> float:
         """Seconds to compute positions `start` to `end`."""
@@ -48,6 +48,6 @@ class Costs:
 
     def doubt_loads(self) -> None:
         """A load was passed over as too slow. Expect better in time, or it is never timed again."""
-        for rate, tier in zip(self.load[1:], self._config.lower, strict=True):
+        for rate, tier in zip(self.load[1:], self._config.sources, strict=True):
             if rate.cost * tier.rate > 1:
                 rate.observe(tier.rate * 0.1, 0.1)

@@ -10,6 +10,7 @@ import numpy as np
 from warmturn.cache.keys import extent_record, snapshot_records
 from warmturn.cache.lease import Lease
 from warmturn.cache.nodes import Blob, Node, Point, Visit
+from warmturn.cache.notices import Notices
 from warmturn.cache.pages import Handles
 from warmturn.cache.placement import thin
 from warmturn.cache.shared import Shared
@@ -24,6 +25,7 @@ class Holdings:
     def __init__(self, shared: Shared) -> None:
         self._layout, self._costs = shared.config.layout, shared.costs
         self._pool, self._tree, self._transfers = shared.pool, shared.tree, shared.transfers
+        self.notices: Notices | None = None
         token_bytes = self._layout.token_bytes[StateClass.FULL]
         self._extent_tokens = max(1, shared.config.object_bytes // max(1, token_bytes))
 
@@ -128,7 +130,7 @@ class Holdings:
 
     def drop_snapshot(self, point: Point, tier: int) -> None:
         point.whole &= ~(1 << tier)
-        self._tree.changed[tier][point.node] = None
+        self._note(point, tier)
         if tier != DEVICE:
             for blob in point.blobs:
                 self._transfers.release(blob, tier)
@@ -199,4 +201,9 @@ class Holdings:
     def _mark(self, point: Point, tier: int, whole: bool) -> None:
         point.held |= 1 << tier
         point.whole |= whole << tier
+        self._note(point, tier)
+
+    def _note(self, point: Point, tier: int) -> None:
         self._tree.changed[tier][point.node] = None
+        if self.notices:
+            self.notices.changed[point] = None

@@ -7,9 +7,9 @@ import numpy as np
 
 from warmturn.cache.nodes import Node, Point, Visit
 from warmturn.cache.pages import Handles, no_pages
-from warmturn.commands import DEVICE, Copy, Fault
+from warmturn.commands import DEVICE, Copy, Fault, Record
 from warmturn.layout import Layout
-from warmturn.request import Cause, Reuse
+from warmturn.request import Cause, Handover, Reuse
 from warmturn.spec import Tokens
 
 
@@ -23,7 +23,7 @@ class Hit:
     known: int  # how far the path has ever been computed
     position: int = 0  # full KV is reused up to here
     start: int = 0  # computing starts here: earlier than `position` if windows are rebuilt
-    point: Point | None = None  # whose snapshot to use
+    point: Point | None = None  # whose snapshot to use, unless that is the remote tier's
     snapshot_tier: int = DEVICE
     load_seconds: float = 0.0
     passed_over: int = 0  # a deeper hit lay here, in a tier too slow to be worth it
@@ -51,6 +51,9 @@ class Lease:
     # Where it left an earlier prompt, if that was far from that one's end.
     fork: int = 0
     turn: float = 0.0  # its place in the queue, as a time
+    handover: Handover | None = None
+    asking: bool = False  # it waits, until `deadline`, to hear what the remote tier has
+    offer: list[Record] = field(default_factory=list)  # the objects of that tier's deepest point
 
     # These and its page tables are the sequence's state, while it is admitted.
     window_start: int = 0

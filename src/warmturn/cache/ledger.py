@@ -1,6 +1,6 @@
 """The one account of computed tokens and moved bytes, which replies, metrics and plans all read."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from warmturn.commands import Fault
@@ -25,6 +25,20 @@ class Speculation:
 
 
 @dataclass
+class Migration:
+    """Hand-overs from a prefill worker to a decode worker, through the remote tier."""
+
+    received: int = 0  # requests whose whole prefill was there
+    fallbacks: int = 0  # requests that computed some of it again
+    bytes: Counter[str] = field(default_factory=Counter)  # "sent" and "received"
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+
+    def add(self, direction: str, size: int, seconds: float) -> None:
+        self.bytes[direction] += size
+        self.seconds[direction] += seconds
+
+
+@dataclass
 class Ledger:
     requests: int = 0
     generated: int = 0
@@ -35,6 +49,7 @@ class Ledger:
     moved: Counter[tuple[StateClass, str, str]] = field(default_factory=Counter)  # bytes, from, to
     faults: Counter[tuple[str, Fault]] = field(default_factory=Counter)  # objects, by tier
     speculation: Speculation = field(default_factory=Speculation)
+    migration: Migration = field(default_factory=Migration)
 
     def admit(self, reuse: Reuse) -> None:
         self.requests += 1

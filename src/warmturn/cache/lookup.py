@@ -4,9 +4,9 @@ from functools import partial
 
 from warmturn.cache.costs import Costs
 from warmturn.cache.lease import Hit, Lease
-from warmturn.cache.nodes import Node
+from warmturn.cache.nodes import Node, Point
 from warmturn.cache.transfers import top_tier
-from warmturn.commands import DEVICE
+from warmturn.commands import DEVICE, Record
 from warmturn.layout import Layout
 from warmturn.request import Cause, Reuse
 from warmturn.spec import StateClass
@@ -16,7 +16,9 @@ from warmturn.spec import StateClass
 _WORTH_SKIPPING = 0.25
 
 
-def find_hit(path: list[Node], limit: int, tiers: int, layout: Layout, costs: Costs) -> Hit:
+def find_hit(
+    path: list[Node], offer: list[Record], limit: int, tiers: int, layout: Layout, costs: Costs
+) -> Hit:
     """The deepest resume point up to `limit` in `tiers`, unless another is clearly quicker."""
     reach, known = [0] * len(costs.load), 0
     for node in path:
@@ -26,6 +28,9 @@ def find_hit(path: list[Node], limit: int, tiers: int, layout: Layout, costs: Co
         for tier, end in enumerate(node.reach):
             if reach[tier] == node.start:
                 reach[tier] = end
+    remote = len(reach) - 1
+    if offer:
+        reach[remote], known = offer[-1].end, max(known, offer[-1].end)
     found = partial(Hit, path, tiers, reach, known)
     token_bytes = layout.token_bytes[StateClass.FULL]
 
@@ -35,16 +40,21 @@ def find_hit(path: list[Node], limit: int, tiers: int, layout: Layout, costs: Co
             seconds += (last - first) * token_bytes * costs.load[tier].cost
         return seconds
 
+    def snapshot(at: int, point: Point | None, tier: int) -> Hit:
+        seconds = load_seconds(at) + layout.snapshot_bytes(at) * costs.load[tier].cost
+        return found(at, at, point, tier, seconds)
+
     # Each tier offers its deepest snapshot, and its deepest KV if the rest can be rebuilt.
     options, searching = [], tiers if layout.snapshot_kinds else 0
+    if offer and searching >> remote & 1:
+        options.append(snapshot(reach[remote], None, remote))
     for node in reversed(path):
         if not searching:
             break
         for point in reversed(node.points):
             if point.whole & searching and point.position <= limit:
-                tier, at = top_tier(point.whole & tiers), point.position
-                seconds = load_seconds(at) + layout.snapshot_bytes(at) * costs.load[tier].cost
-                options.append(found(at, at, point, tier, seconds))
+                tier = top_tier(point.whole & tiers)
+                options.append(snapshot(point.position, point, tier))
                 searching &= (1 << tier) - 1
     if layout.replay_tokens is not None:
         for tier, end in enumerate(reach):

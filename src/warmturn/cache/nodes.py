@@ -116,6 +116,7 @@ class Node:
     removed: bool = False  # from the tree. A visit may still point to it
     leases: int = 0  # requests that end here
     chain: tuple[int, _Hash] | None = None  # the running hash at some position
+    salt: str | None = None  # of a root, for events
 
     def path(self) -> list[Node]:
         """The nodes from below the root down to this one."""

@@ -5,10 +5,10 @@ import numpy as np
 from warmturn.cache.holdings import Holdings
 from warmturn.cache.lease import Hit, Lease
 from warmturn.cache.lookup import sources
-from warmturn.cache.nodes import Blob, Node
+from warmturn.cache.nodes import Node
 from warmturn.cache.pages import Handles, no_pages
 from warmturn.cache.shared import Shared
-from warmturn.commands import DEVICE, ClonePages, Copy, RestoreState
+from warmturn.commands import DEVICE, ClonePages, Copy, Record, RestoreState
 from warmturn.plan import PageTable
 from warmturn.spec import StateClass
 
@@ -21,6 +21,7 @@ class Restorer:
             shared.commands,
             holdings,
         )
+        self._remote = shared.config.remote_tier
         self.loading: dict[Copy, Lease] = {}
 
     def borrow(self, lease: Lease, hit: Hit) -> None:
@@ -47,18 +48,19 @@ class Restorer:
         layout = self._layout
         rows = layout.blocks(length) - hit.on_device // layout.page_tokens
         lease.full = self._branch(lease.full, hit.on_device, rows)
-        lease.window_start = layout.window_start(hit.start) if hit.point else hit.start
+        has_snapshot = hit.point or hit.snapshot_tier != DEVICE
+        lease.window_start = layout.window_start(hit.start) if has_snapshot else hit.start
         if hit.snapshot_tier == DEVICE:
             partial = len(lease.window) and hit.start % layout.page_tokens
             lease.window = self._branch(lease.window, hit.start, 1 if partial else 0)
-        elif hit.point:
+        else:
             lease.snapshot = self._pool.take(layout.state_pages, 1)
             lease.window = self._pool.take(self._window_rows(hit.start), layout.window_columns)
-            for blob in hit.point.blobs:
-                record = blob.record
+            parts = [record for record in lease.offer if record.kind is not StateClass.FULL]
+            for record in [blob.record for blob in hit.point.blobs] if hit.point else parts:
                 table = lease.window if record.kind is StateClass.WINDOW else lease.snapshot
                 pages = self._pool.resolve(table)
-                self._load(lease, blob, hit.snapshot_tier, pages, record.start, record.end)
+                self._load(lease, record, hit.snapshot_tier, pages, record.start, record.end)
         for tier, first, last in sources(hit.reach, hit.tiers, hit.position):
             if tier != DEVICE:
                 self._load_range(lease, hit.path, tier, first, last)
@@ -112,20 +114,22 @@ class Restorer:
 
     def _load_range(self, lease: Lease, path: list[Node], tier: int, first: int, last: int) -> None:
         # An extent that a split left in several nodes is read once, as far as this path shares it.
-        ends: dict[Blob, int] = {}
-        for node in path:
-            if node.end > first and node.start < last:
-                for blob in node.extents:
-                    if blob.record.end > first and blob.record.start < last:
-                        ends[blob] = min(blob.record.end, node.end, last)
+        ends: dict[Record, int] = {}
+        if tier == self._remote:
+            ends = {part: part.end for part in lease.offer if part.kind is StateClass.FULL}
+        else:
+            for node in path:
+                if node.end > first and node.start < last:
+                    ends |= {blob.record: min(blob.record.end, node.end) for blob in node.extents}
         table, size = self._pool.resolve(lease.full), self._layout.page_tokens
-        for blob, end in ends.items():
-            start = max(first, blob.record.start)
-            self._load(lease, blob, tier, table[start // size : -(-end // size)], start, end)
+        for record, shared in ends.items():
+            start, end = max(first, record.start), min(last, shared)
+            if start < end:
+                self._load(lease, record, tier, table[start // size : -(-end // size)], start, end)
 
     def _load(
-        self, lease: Lease, blob: Blob, tier: int, pages: PageTable, first: int, last: int
+        self, lease: Lease, record: Record, tier: int, pages: PageTable, first: int, last: int
     ) -> None:
-        copy = self._transfers.load(blob, tier, pages, first, last)
+        copy = self._transfers.load(record, tier, pages, first, last)
         lease.loads.add(copy)
         self.loading[copy] = lease

@@ -25,14 +25,15 @@ class Transfers:
         commands: list[Command],
     ) -> None:
         self._pool, self._ledger, self._costs, self._commands = pool, ledger, costs, commands
-        self._names, self._drafter_share = config.tier_names, config.drafter_share
+        self._names, self._drafter_share = config.source_names, config.drafter_share
+        self._remote = config.remote_tier
         self.capacity = [0, *(tier.capacity for tier in config.lower)]
         # Bytes by tier: wanted there, and really there or being written.
-        self.wanted = [0] * len(self._names)
-        self.used = [0] * len(self._names)
+        self.wanted = [0] * len(self.capacity)
+        self.used = [0] * len(self.capacity)
         self.blobs: dict[bytes, Blob] = {}
         self._queued: dict[Copy, Blob] = {}
-        self._started: dict[Copy, Blob] = {}
+        self._started: dict[Copy, Blob | None] = {}  # the remote tier's objects have no blobs
         self._revoked: set[Copy] = set()
 
     @property
@@ -66,10 +67,17 @@ class Transfers:
             ids = self._pool.begin_copy(pages)
             self._queued[Copy(record, DEVICE, tier, ids, record.start, record.end)] = blob
 
-    def load(self, blob: Blob, tier: int, pages: PageTable, first: int, last: int) -> Copy:
+    def share(self, record: Record, pages: Handles) -> Copy:
+        """Write device pages to the remote tier."""
+        ids = self._pool.begin_copy(pages)
+        return self._start(Copy(record, DEVICE, self._remote, ids, record.start, record.end), None)
+
+    def load(self, record: Record, tier: int, pages: PageTable, first: int, last: int) -> Copy:
         """Copy into pages that the caller holds until the copy has ended or been revoked."""
-        copy = Copy(blob.record, tier, DEVICE, pages, first, last)
-        self._read(blob, copy)
+        copy = Copy(record, tier, DEVICE, pages, first, last)
+        if tier == self._remote:
+            return self._start(copy, None)
+        self._read(self.blobs[record.key], copy)
         return copy
 
     def release(self, blob: Blob, tier: int) -> None:
@@ -111,14 +119,13 @@ class Transfers:
                 continue
             elif target == DEVICE or self.used[target] + blob.record.size <= self.capacity[target]:
                 self.used[target] += blob.record.size * (target != DEVICE)
-                self._commands.append(copy)
-                self._started[copy] = self._queued.pop(copy)
+                self._start(copy, self._queued.pop(copy))
         if self._queued and not (self._started or dropped):
             # Each of them waits for room that another's source takes up.
             dropped.append(Copied(next(iter(self._queued)), 0.0, Fault.SLOW))
         return dropped
 
-    def finish(self, done: Copied) -> Blob:
+    def finish(self, done: Copied) -> Blob | None:
         """Account for a copy that has ended, well or not."""
         copy, seconds, fault = done
         source, target, record = copy.source, copy.target, copy.record
@@ -141,6 +148,8 @@ class Transfers:
         elif started:
             at_fault = source if fault is Fault.DAMAGED or target == DEVICE else target
             self._ledger.faults[self._names[at_fault], fault] += 1
+        if blob is None:
+            return None
         if source != DEVICE:
             blob.readers[source] -= 1
             if not blob.readers[source]:
@@ -156,6 +165,11 @@ class Transfers:
         self._tidy(blob, source or target)
         self._tidy(blob, target or source)
         return blob
+
+    def _start(self, copy: Copy, blob: Blob | None) -> Copy:
+        self._commands.append(copy)
+        self._started[copy] = blob
+        return copy
 
     def _read(self, blob: Blob, copy: Copy) -> None:
         blob.readers[copy.source] = blob.readers.get(copy.source, 0) + 1

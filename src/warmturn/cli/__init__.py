@@ -8,12 +8,15 @@ import typer
 
 from warmturn.cli import cache
 from warmturn.cli.bench import bench
+from warmturn.cli.fleet import fleet, worker
 from warmturn.cli.serve import serve
 from warmturn.cli.simulate import simulate
 from warmturn.errors import WarmturnError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
+app.command()(worker)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(fleet)
 app.command()(simulate)
 app.command()(bench)
 app.add_typer(cache.app, name="cache")

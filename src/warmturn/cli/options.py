@@ -18,6 +18,22 @@ def _size(text: str) -> Any:
     return option("Cache", text, metavar="SIZE")
 
 
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face id or a folder.")]
+ServedName = Annotated[
+    str | None, option("Server", "The model's name in replies.", show_default="MODEL")
+]
+DrainSeconds = Annotated[
+    float, option("Server", "How long running requests get at shutdown.", metavar="SECONDS")
+]
+RemoteCache = Annotated[
+    str | None,
+    option(
+        "Cache",
+        "A store that servers share: redis://, rediss:// or mooncake://.",
+        metavar="URL",
+        envvar="WARMTURN_REMOTE_CACHE",
+    ),
+]
 DeviceCache = Annotated[str | None, _size("Device memory for state, such as 4GiB.")]
 HostCache = Annotated[str | None, _size("Host RAM for state, below the device.")]
 DiskCache = Annotated[str | None, _size("Disk space for state. 0 turns it off.")]
@@ -48,6 +64,11 @@ Seed = Annotated[int, option("Workload", "Of the sessions that are made up.")]
 AsJson = Annotated[bool, option("Output", "Print JSON.", "--json")]
 DECODE_INTERVAL = option("Scheduling", "Decode-only steps between two prefill steps.")
 MAX_RUNNING = option("Scheduling", "The most replies computed at once.")
+
+
+def check_drain(seconds: float) -> None:
+    if not 0 <= seconds <= 86400:
+        raise ConfigError(f"--drain-seconds must be from 0 to 86400, not {seconds}")
 
 
 def host_budget(host_cache: str | None, kv_offloading_size: float | None) -> str | None:

@@ -7,6 +7,7 @@ from typing import Annotated
 from warmturn.cli import options
 from warmturn.cli.options import option
 from warmturn.errors import ConfigError
+from warmturn.routing import ROUTINGS
 from warmturn.settings import POLICIES, Settings, parse_size
 
 
@@ -28,6 +29,13 @@ def simulate(
     subagents: options.Subagents = True,
     generate: options.Generate = 0,
     seed: options.Seed = 0,
+    copies: Annotated[
+        int, option("Workload", "Replay each trace this many times.", min=1, max=1000)
+    ] = 1,
+    workers: Annotated[int, option("Fleet", "Each has the budgets.", min=1, max=1024)] = 1,
+    routing: Annotated[
+        str | None, option("Fleet", ", ".join(ROUTINGS) + ".", show_default="all of them")
+    ] = None,
     step_tokens: options.StepTokens = None,
     decode_interval: Annotated[int | None, options.DECODE_INTERVAL] = None,
     max_running: Annotated[int | None, options.MAX_RUNNING] = None,
@@ -66,6 +74,8 @@ def simulate(
         raise ConfigError("give either traces, or --generate with a number of sessions")
     if write_trace and not generate:
         raise ConfigError("--write-trace saves made-up sessions, so it needs --generate")
+    if routing and workers == 1:
+        raise ConfigError("--routing needs --workers of 2 or more")
     if model is None and not write_trace:
         raise ConfigError("--model is missing: give a Hugging Face id, a folder or a config.json")
     rates = tflops * 1e12, *map(parse_size, (memory_rate, host_rate, disk_rate))
@@ -82,11 +92,15 @@ def simulate(
         device=_sizes(device_cache),
         host=_sizes(options.host_budget(host_cache, kv_offloading_size)),
         disk=_sizes(disk_cache),
-        policies=[] if policy is None else _policies(policy),
+        policies=[] if policy is None else _names(policy, "policy", (*POLICIES, "oracle")),
         scheduling={name: value for name, value in given.items() if value is not None},
         serial=serial,
         machine=Machine(*rates),
         target=None if target_hit_rate is None else _fraction(target_hit_rate),
+        workers=workers,
+        routings=_names(routing or ",".join(ROUTINGS), "routing", ROUTINGS)
+        if workers > 1
+        else ["cache-aware"],
     )
     seconds = options.parse_duration(spread)
     if report and (report.is_dir() or not report.parent.is_dir()):
@@ -96,7 +110,7 @@ def simulate(
     if write_trace:
         save_generated(write_trace, generate, seed)
     if model is not None:
-        trace = load_trace(traces or [], generate, seed, seconds, subagents)
+        trace = load_trace(traces or [], generate, seed, seconds, subagents, copies)
         run(trace, model, dtype, sweep, as_json, report)
 
 
@@ -104,11 +118,13 @@ def _sizes(text: str | None) -> list[int]:
     return [] if text is None else sorted({parse_size(size) for size in text.split(",")})
 
 
-def _policies(text: str) -> list[str]:
+def _names(text: str, flag: str, known: tuple[str, ...]) -> list[str]:
     names = list(dict.fromkeys(name.strip().lower() for name in text.split(",")))
     for name in names:
-        if name not in (*POLICIES, "oracle"):
-            raise ConfigError(f"policy must be {', '.join(POLICIES)} or oracle, not {name!r}")
+        if name not in known:
+            raise ConfigError(
+                f"{flag} must be {', '.join(known[:-1])} or {known[-1]}, not {name!r}"
+            )
     return names
 
 

@@ -20,7 +20,7 @@ from warmturn.sim.replay import replay
 from warmturn.sim.result import Result
 from warmturn.sim.setup import Setup
 from warmturn.sim.sizing import enough, search
-from warmturn.sim.trace import Trace, merge
+from warmturn.sim.trace import Trace, copied, merge
 
 _DEVICE = 32 * 2**30
 
@@ -37,9 +37,13 @@ class Sweep:
     serial: bool
     machine: Machine
     target: float | None
+    workers: int
+    routings: list[str]
 
     def __post_init__(self) -> None:
         Settings(device_cache=min(self.device, default=None), **self.scheduling)  # checks them
+        if self.workers > 1 and "oracle" in self.policies:
+            raise ConfigError("the oracle cannot know a router's choices: use it with one worker")
 
     def setups(self, trace: Trace) -> list[Setup]:
         server = trace.server
@@ -52,9 +56,11 @@ class Sweep:
             recorded = {name: getattr(server, name) for name in names}
         scheduling = recorded | self.scheduling
         budgets = self.device or [device], self.host or [host], self.disk or [disk]
+        alike = {"machine": self.machine, "workers": self.workers, **scheduling}
+        sweep = product(self.policies or [policy], *budgets, self.routings)
         return [
-            Setup(device, host, disk, policy, self.serial, machine=self.machine, **scheduling)
-            for policy, device, host, disk in product(self.policies or [policy], *budgets)
+            Setup(device, host, disk, policy, self.serial, routing=routing, **alike)
+            for policy, device, host, disk, routing in sweep
         ]
 
 
@@ -67,7 +73,7 @@ def save_generated(path: Path, sessions: int, seed: int) -> None:
 
 
 def load_trace(
-    paths: Sequence[Path], sessions: int, seed: int, spread: float, subagents: bool
+    paths: Sequence[Path], sessions: int, seed: int, spread: float, subagents: bool, copies: int = 1
 ) -> Trace:
     with progress("Reading", sessions or None) as advance:
         parts = read_traces(paths, advance)
@@ -75,7 +81,10 @@ def load_trace(
             parts += parse("generated", line, str(number))
             advance()
     name = ", ".join(path.name or str(path) for path in paths[:3]) + "..." * (len(paths) > 3)
-    return merge(name or f"{sessions} generated sessions (seed {seed})", parts, spread, subagents)
+    name = name or f"{sessions} generated sessions (seed {seed})"
+    return merge(
+        name + f", {copies} times" * (copies > 1), copied(parts, copies), spread, subagents
+    )
 
 
 def run(

@@ -13,7 +13,9 @@ import torch
 from platformdirs import user_cache_path
 
 from warmturn.cache import Cache, CacheConfig, TierConfig, make_policy
-from warmturn.commands import Copied, Fault
+from warmturn.cache.notices import Notices
+from warmturn.commands import Answer, Fault
+from warmturn.engine.events import Publisher
 from warmturn.engine.speculation.drafters import Drafter, ModelDrafter, NgramDrafter
 from warmturn.engine.speculation.speculator import Speculator
 from warmturn.engine.stepper import Stepper
@@ -27,6 +29,7 @@ from warmturn.store.disk import DiskTier, stored_bytes
 from warmturn.store.host import HostTier
 from warmturn.store.mover import Store
 from warmturn.store.pool import DevicePool
+from warmturn.store.remote.tier import RemoteTier
 from warmturn.store.tier import Tier
 
 log = logging.getLogger(__name__)
@@ -42,7 +45,7 @@ def cache_dir(settings: Settings) -> Path:
 def assemble(
     model: Model | Paired,
     settings: Settings,
-    report: Callable[[Copied], None],
+    report: Callable[[Answer], None],
     page_tokens: int = 32,
     separate_host: bool = False,
     **tuning: Any,
@@ -75,6 +78,9 @@ def assemble(
     if disk:
         tiers.append(disk)
         config = replace(config, lower=(*config.lower, TierConfig("disk", quota, durable=True)))
+    if settings.remote_cache:
+        tiers.append(RemoteTier(settings.remote_cache, layout))
+        config = replace(config, remote=TierConfig("remote", 0))
     drafter: Drafter | None = NgramDrafter() if settings.speculate == "ngram" else None
     if isinstance(model, Paired):
         drafter, config = ModelDrafter(model), replace(config, drafter_share=model.drafter_share)
@@ -82,16 +88,20 @@ def assemble(
     cache = Cache(config, make_policy(settings.policy, config))
     if cache.config.poison:
         pool.poison()
+    events = None
+    if settings.kv_events:
+        events, cache.holdings.notices = Publisher(settings.kv_events, config), Notices()
     if disk:
         now = time.monotonic()
-        cache.recover(len(tiers), {record: now - age for record, age in disk.scan().items()})
+        written = {record: now - age for record, age in disk.scan().items()}
+        cache.recover(len(config.lower), written)
         if disk.damaged:
             cache.ledger.faults["disk", Fault.DAMAGED] += disk.damaged
             log.warning("removed %d damaged files from the disk cache", disk.damaged)
     plan = SchedulerConfig(capacity, chunk, settings.decode_interval, settings.queue_timeout)
     scheduler = Scheduler(plan, cache)
     speculator = Speculator(drafter, settings.draft_tokens, scheduler, pool) if drafter else None
-    return Stepper(model, scheduler, Store(pool, tiers, report), speculator)
+    return Stepper(model, scheduler, Store(pool, tiers, report), speculator, events)
 
 
 def _default_device_cache(model: Model | Paired) -> int:

@@ -11,7 +11,7 @@ from queue import Empty, SimpleQueue
 from threading import Lock, Thread
 from typing import Any, Self
 
-from warmturn.commands import Copied
+from warmturn.commands import Answer
 from warmturn.engine.assemble import assemble
 from warmturn.engine.loading import load
 from warmturn.engine.recorder import Recorder, header_of
@@ -35,7 +35,7 @@ class Engine:
     def __init__(self, model: Model | Paired, settings: Settings, **tuning: Any) -> None:
         # Everything that the engine's thread must do comes through here.
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        self.stepper = assemble(model, settings, self._copied, **tuning)
+        self.stepper = assemble(model, settings, self._answered, **tuning)
         if settings.record_trace:
             header = header_of(self.stepper.scheduler, settings, model.device.type == "cpu")
             self.stepper.recorder = Recorder(settings.record_trace.expanduser(), header)
@@ -60,6 +60,7 @@ class Engine:
     def summary(self) -> str:
         model, sizes = self.stepper.model, capacities(self.stepper.scheduler).items()
         budgets = ", ".join(f"{name} cache {format_size(size)}" for name, size in sizes)
+        budgets += ", and a remote cache" * bool(self.stepper.store.remote)
         dtype = str(model.dtype).removeprefix("torch.")
         if model.backend.bits:
             dtype += f" with int{model.backend.bits} weights"
@@ -86,6 +87,11 @@ class Engine:
     def warm(self, prompt: Prompt, after: Request) -> None:
         """While idle, compute what the session of an ended request is expected to begin with."""
         self._inbox.put(partial(self.stepper.idle.offer, prompt, after))
+
+    def when_shared(self, request: Request, done: Callable[[], object]) -> None:
+        """Call `done`, on the engine's thread, once an ended request's remote writes are over."""
+        remote, visits = self.stepper.cache.remote, self.stepper.idle.visits
+        self._inbox.put(lambda: remote.when_shared(visits.get(request), done))
 
     def status(self, tenant: str | None = None) -> Future[Status]:
         """Answered between two steps. It fails with OverloadedError once the engine has stopped."""
@@ -135,8 +141,8 @@ class Engine:
         if future.set_running_or_notify_cancel():
             future.set_result(status)
 
-    def _copied(self, done: Copied) -> None:
-        self._inbox.put(lambda: self.stepper.cache.copied(done, time.monotonic()))
+    def _answered(self, answer: Answer) -> None:
+        self._inbox.put(lambda: self.stepper.cache.answered(answer, time.monotonic()))
 
     def _run(self) -> None:
         stepper = self.stepper
@@ -156,9 +162,7 @@ class Engine:
                 self._closing = True
             self._abandon(WarmturnError(f"the engine has stopped: {error!r}"))
         finally:
-            stepper.store.close()
-            if stepper.recorder:
-                stepper.recorder.close()
+            stepper.close()
 
     def _idle_seconds(self) -> float:
         """How long to wait for a message, when no step can run."""
@@ -181,10 +185,10 @@ class Engine:
         self.stepper.store.pace(gently=False)
         cache.save_all()
         self.stepper.sync()
-        while cache.transfers.busy and time.monotonic() < deadline and self._receive(_FLUSH_STALL):
+        while cache.busy and time.monotonic() < deadline and self._receive(_FLUSH_STALL):
             self.stepper.sync()
-        if cache.transfers.busy:
-            log.warning("the disk was too slow to save the whole cache")
+        if cache.busy:
+            log.warning("a tier was too slow to save the whole cache")
 
     def _abandon(self, error: WarmturnError) -> None:
         for request in self._arriving | self.stepper.leases:

@@ -19,6 +19,7 @@ class Status:
     running: int
     waiting: int
     leases: int
+    tiers: tuple[str, ...]  # those with a capacity, and then the remote one
 
 
 def capacities(scheduler: Scheduler) -> dict[str, int]:
@@ -36,4 +37,5 @@ def status_of(scheduler: Scheduler, tenant: str | None) -> Status:
         running=len(scheduler.running),
         waiting=len(scheduler.waiting),
         leases=len(scheduler.waiting) + len(cache.admission.admitted),
+        tiers=cache.config.source_names,
     )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from warmturn.cache import Lease
+from warmturn.engine.events import Publisher
 from warmturn.engine.idle import IdleWork
 from warmturn.engine.recorder import Recorder
 from warmturn.engine.sampling import Sampler
@@ -38,8 +39,9 @@ class Stepper:
         scheduler: Scheduler,
         store: Store,
         speculator: Speculator | None = None,
+        events: Publisher | None = None,
     ) -> None:
-        self.speculator = speculator
+        self.speculator, self.events = speculator, events
         self.model, self.scheduler, self.store = model, scheduler, store
         self.cache = scheduler.cache
         self.context = scheduler.config.capacity.context
@@ -123,6 +125,13 @@ class Stepper:
     def sync(self) -> None:
         """Carry out what the cache has decided so far."""
         self.store.execute(self.cache.drain(time.monotonic()))
+        if self.events and (notices := self.cache.holdings.notices):
+            self.events.publish(notices.take())
+
+    def close(self) -> None:
+        for part in (self.store, self.recorder, self.events):
+            if part:
+                part.close()
 
     def _run(self, step: list[Work], trial: Trial | None) -> dict[Lease, FinishReason | Exception]:
         """Compute the spans and hand out their tokens. Return why some replies end."""

@@ -130,7 +130,7 @@ class Scheduler:
         for lease in self.waiting.copy():
             if not self._slots:
                 return
-            if self._follows(lease):
+            if lease.asking or self._follows(lease):
                 continue
             hit = self._admission.lookup(lease, now)
             if self._find_leader(lease, hit):

@@ -65,7 +65,7 @@ def _curves(results: Sequence[Result], tier: str, target: float | None) -> Itera
         sizes = {name: getattr(result.setup, f"{name}_cache") for name in _TIERS}
         size = sizes.pop(tier)
         others = (f"{name} {tables.budget(other)}" for name, other in sizes.items())
-        groups[", ".join((*others, result.setup.policy))][size] = result
+        groups[", ".join((*others, tables.rules(result.setup)))][size] = result
     groups = {name: group for name, group in groups.items() if len(group) > 1}
     if not groups:
         return

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warmturn.cache import Cache
+from warmturn.cache import Cache, Ledger
 from warmturn.request import Cause, Reuse
 from warmturn.sim.setup import Setup
 from warmturn.sim.trace import Trace, Turn
@@ -42,6 +42,7 @@ class Result:
     # What one tier is written if it gets all new KV, and a snapshot at every turn.
     every_turn_bytes: int
     ttft: dict[str, float]  # seconds: the mean, and percentiles
+    busiest: float  # the most work that one worker did, over the mean
 
     @property
     def hit_rate(self) -> float:
@@ -59,6 +60,9 @@ class Result:
             "ceiling": self.ceiling,
             "recorded_hit_rate": self.recorded_hit_rate,
             "policy": setup.policy,
+            "workers": setup.workers,
+            "routing": setup.routing,
+            "busiest": self.busiest,
             "device_cache": setup.device_cache,
             "host_cache": setup.host_cache,
             "disk_cache": setup.disk_cache,
@@ -78,9 +82,20 @@ class Result:
 
 
 def summarise(
-    trace: Trace, setup: Setup, cache: Cache, served: dict[Turn, Served], refused: Counter[str]
+    trace: Trace,
+    setup: Setup,
+    caches: list[Cache],
+    served: dict[Turn, Served],
+    refused: Counter[str],
+    loads: list[float],
 ) -> Result:
-    unit, layout, ledger = trace.unit, cache.layout, cache.ledger
+    cache, ledger = caches[0], Ledger()
+    for each in caches:
+        ledger.preemptions += each.ledger.preemptions
+        ledger.restored.update(each.ledger.restored)
+        ledger.computed.update(each.ledger.computed)
+        ledger.moved.update(each.ledger.moved)
+    unit, layout = trace.unit, cache.layout
     computed = ledger.computed.copy()
     if not trace.server:
         # Each prompt's filler was computed last, and is no part of the trace.
@@ -107,6 +122,7 @@ def summarise(
         written=written,
         every_turn_bytes=new * layout.token_bytes[StateClass.FULL] + snapshots,
         ttft=_spread([s.first_token for s in served.values() if s.first_token is not None]),
+        busiest=max(loads) * len(loads) / sum(loads) if sum(loads) else 1.0,
     )
 
 

@@ -1,6 +1,6 @@
 """Builds the server's scheduler and cache for a trace, with one token for each of its units."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from math import inf
 
 from warmturn.cache import Cache, CacheConfig, TierConfig, make_policy
@@ -17,7 +17,7 @@ _ANY_LENGTH = 2**31  # traces come from other models, so this one's context is n
 
 @dataclass(frozen=True)
 class Setup:
-    """One deployment. Budgets are in bytes."""
+    """One deployment. Budgets are in bytes, for each worker."""
 
     device_cache: int
     host_cache: int = 0
@@ -31,6 +31,16 @@ class Setup:
     max_queue: int = Settings.max_queue
     queue_timeout: float = Settings.queue_timeout
     machine: Machine = field(default_factory=Machine)
+    workers: int = 1
+    routing: str = "cache-aware"  # or "pooled": one machine with all the workers' memory and speed
+
+    def machines(self) -> list["Setup"]:
+        if self.routing != "pooled":
+            return [self] * self.workers
+        shared = ("device_cache", "host_cache", "disk_cache", "max_running", "max_queue")
+        machine = Machine(*(rate * self.workers for rate in astuple(self.machine)))
+        totals = {name: getattr(self, name) * self.workers for name in shared}
+        return [replace(self, machine=machine, **totals)]
 
 
 def build(trace: Trace, shape: Shape, setup: Setup) -> Scheduler:

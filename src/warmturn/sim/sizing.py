@@ -32,7 +32,8 @@ def enough(results: Sequence[Result], target: float) -> list[Result]:
 
     def beats(one: Setup, other: Setup) -> bool:
         smaller = all(a <= b for a, b in zip(_budgets(one), _budgets(other), strict=True))
-        return one.policy == other.policy and smaller and _budgets(one) != _budgets(other)
+        alike = (one.policy, one.routing) == (other.policy, other.routing)
+        return alike and smaller and _budgets(one) != _budgets(other)
 
     least = [r for r in reaching if not any(beats(other.setup, r.setup) for other in reaching)]
     return sorted(least, key=lambda result: (result.setup.policy, _budgets(result.setup)))

@@ -22,7 +22,12 @@ def budget(size: int) -> str:
 
 def label(setup: Setup) -> str:
     sizes = {"device": setup.device_cache, "host": setup.host_cache, "disk": setup.disk_cache}
-    return ", ".join([*(f"{tier} {budget(size)}" for tier, size in sizes.items()), setup.policy])
+    return ", ".join([*(f"{tier} {budget(size)}" for tier, size in sizes.items()), rules(setup)])
+
+
+def rules(setup: Setup) -> str:
+    fleet = f", {setup.workers} workers, {setup.routing}"
+    return setup.policy + fleet * (setup.workers > 1)
 
 
 def headline(trace: Trace, model: str, result: Result) -> list[str]:
@@ -41,6 +46,7 @@ def headline(trace: Trace, model: str, result: Result) -> list[str]:
 
 
 def overview(results: Sequence[Result]) -> Table:
+    head: tuple[str, ...]
     head = ("Policy", "Device", "Host", "Disk", "Hit rate", "TTFT p50", "p99", "Refused")
     rows: list[tuple[str, ...]] = []
     for result in results:
@@ -49,7 +55,15 @@ def overview(results: Sequence[Result]) -> Table:
         times = (f"{ttft[rank]:,.3f} s" if ttft else "" for rank in ("p50", "p99"))
         refused = f"{sum(result.refused.values()):,}"
         rows.append((setup.policy, *sizes, f"{result.hit_rate:.2%}", *times, refused))
-    return Table("Hit rate and time to first token", head, rows)
+    if (workers := results[0].setup.workers) == 1:
+        return Table("Hit rate and time to first token", head, rows)
+    pairs = zip(results, rows, strict=True)
+    rows = [(result.setup.routing, *row, f"{result.busiest:.2f}") for result, row in pairs]
+    # To fit a terminal, it leaves out the settings that are the same in every row.
+    columns = list(zip(("Routing", *head, "Busiest"), *rows, strict=True))
+    columns = [each for n, each in enumerate(columns) if not 0 < n < 5 or len(set(each[1:])) > 1]
+    head, *rows = zip(*columns, strict=True)
+    return Table(f"{workers} workers. The busiest one's load is over the mean", head, rows)
 
 
 def details(result: Result) -> list[Table]:

@@ -91,6 +91,15 @@ class Trace:
         return reusable
 
 
+def copied(parts: Sequence[Trace], copies: int) -> list[Trace]:
+    """Each part so many times over. The copies share nothing."""
+    return [*parts] + [
+        replace(part, turns=[replace(turn, salt=f"{turn.salt}/{copy}") for turn in part.turns])
+        for copy in range(1, copies)
+        for part in parts
+    ]
+
+
 def merge(name: str, parts: Sequence[Trace], spread: float = 0, subagents: bool = True) -> Trace:
     """One trace in order of arrival. The parts start evenly over `spread` seconds, in order."""
     turns = []

@@ -6,24 +6,31 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from threading import Event, Lock
+from typing import Any
 
 from torch import Tensor
 
 from warmturn.commands import (
     DEVICE,
+    Answer,
     ClonePages,
     Command,
     Copied,
     Copy,
     Delete,
     Fault,
+    Find,
+    Found,
     Poison,
     RestoreState,
     Revoke,
     SaveState,
+    Survey,
 )
+from warmturn.errors import UnavailableError
 from warmturn.store.lanes import lane_for
 from warmturn.store.pool import DevicePool
+from warmturn.store.remote.tier import RemoteTier
 from warmturn.store.tier import Tier
 from warmturn.store.workers import Workers
 
@@ -45,13 +52,15 @@ class _Job:
 
 class Store:
     def __init__(
-        self, pool: DevicePool, tiers: Sequence[Tier], report: Callable[[Copied], None]
+        self, pool: DevicePool, tiers: Sequence[Tier], report: Callable[[Answer], None]
     ) -> None:
-        """`report` is called from a background thread, once for each copy."""
+        """`report` is called from a background thread, once for each copy and each question."""
         self.pool, self._report = pool, report
         self.tiers = dict(enumerate(tiers, 1))
         self._readers = {tier: Workers("warmturn-read", _READERS) for tier in self.tiers}
         self._writers = {tier: Workers("warmturn-write", 1) for tier in self.tiers}
+        self.remote = next((tier for tier in tiers if isinstance(tier, RemoteTier)), None)
+        self._askers = Workers("warmturn-ask", _READERS if self.remote else 0)
         self._jobs: dict[Copy, _Job] = {}
         self._warned = -_WARN_EVERY
         self._lane = lane_for(pool.device)
@@ -73,6 +82,8 @@ class Store:
                     job = self._jobs[command] = _Job(command, self._lane.mark())
                     workers = self._readers[source] if target == DEVICE else self._writers[target]
                     workers.submit(partial(self._run, job))
+                case Find() | Survey():
+                    self._askers.submit(partial(self._ask, command))
                 case Revoke(copy):
                     if started := self._jobs.get(copy):
                         with started.lock:
@@ -91,10 +102,26 @@ class Store:
     def close(self) -> None:
         self._hurry.set()
         self.execute([Revoke(copy) for copy in list(self._jobs)])
-        for workers in (*self._readers.values(), *self._writers.values()):
+        for workers in (self._askers, *self._readers.values(), *self._writers.values()):
             workers.close(timeout=1.0)
         for tier in self.tiers.values():
             tier.close()
+
+    def _ask(self, question: Find | Survey) -> None:
+        assert self.remote
+        records = None
+        try:
+            records = self.remote.catalog.answer(question)
+        except UnavailableError:
+            pass  # the breaker has logged it
+        except Exception as error:
+            self._warn("the remote cache could not be searched: %r", error)
+        self._report(Found(question, records))
+
+    def _warn(self, *message: Any) -> None:
+        if time.monotonic() - self._warned > _WARN_EVERY:
+            self._warned = time.monotonic()
+            log.warning(*message)
 
     def _run(self, job: _Job) -> None:
         copy, started, busy = job.copy, time.perf_counter(), time.thread_time()
@@ -107,7 +134,7 @@ class Store:
             self.tiers[copy.target].delete(copy.record.key)
         del self._jobs[copy]
         self._report(Copied(copy, max(0.0, ended - started), fault))
-        if copy.target != DEVICE:
+        if copy.target != DEVICE and self.tiers[copy.target] is not self.remote:
             self._hurry.wait((time.thread_time() - busy) / _WRITER_SHARE)
 
     def _move(self, job: _Job) -> Fault | None:
@@ -126,10 +153,10 @@ class Store:
                 return Fault.SLOW
             if copy.target != DEVICE:
                 self.tiers[copy.target].write(record, data)
+        except UnavailableError:
+            return Fault.SLOW
         except Exception as error:  # whatever a tier does, it costs no more than a miss
-            if time.monotonic() - self._warned > _WARN_EVERY:
-                self._warned = time.monotonic()
-                log.warning("a cache object is %s and will be recomputed: %r", fault, error)
+            self._warn("a cache object is %s and will be recomputed: %r", fault, error)
             return fault
         return None
 

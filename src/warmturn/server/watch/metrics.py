@@ -52,7 +52,7 @@ class Metrics:
 
 def _counters(status: Status) -> Iterator[Metric]:
     """Every series that can occur starts at 0, so that `rate` sees its first rise."""
-    ledger, tiers = status.ledger, list(status.capacity)
+    ledger, tiers = status.ledger, status.tiers
 
     def counter(name: str, text: str, labels: Sequence[str], rows: Rows) -> Metric:
         return _fill(CounterMetricFamily(f"warmturn_{name}", text, labels=labels), rows)
@@ -73,6 +73,13 @@ def _counters(status: Status) -> Iterator[Metric]:
         ("preemptions", "Replies that were paused for lack of memory.", ledger.preemptions),
     ):
         yield counter(name, text, (), [((), value)])
+    if "remote" in tiers:
+        moves = ledger.migration
+        ends = [(["received"], moves.received), (["fallback"], moves.fallbacks)]
+        yield counter("handovers", "Prefills that came from another worker.", ["outcome"], ends)
+        for unit, totals in (("bytes", moves.bytes), ("seconds", moves.seconds)):
+            rows = [([way], totals[way]) for way in ("sent", "received")]
+            yield counter(f"migration_{unit}", "State handed over.", ["direction"], rows)
     restored = [([tier], ledger.restored[tier]) for tier in tiers]
     yield counter("restored_tokens", "Prompt tokens that hit.", ["tier"], restored)
     computed = [([cause.value], ledger.computed[cause]) for cause in Cause]

@@ -1,0 +1,81 @@
+"""`warmturn worker` and `warmturn fleet`"""
+
+import logging
+from importlib.util import find_spec
+from typing import Annotated, Literal
+
+import typer
+
+from warmturn.cli import options
+from warmturn.cli.engine import with_settings
+from warmturn.cli.options import option
+from warmturn.errors import ConfigError
+from warmturn.server.address import listen
+from warmturn.settings import Settings, parse_size
+
+
+@with_settings
+def worker(
+    model: options.Model,
+    settings: Settings,
+    served_model_name: options.ServedName = None,
+    role: Annotated[
+        Literal["both", "prefill", "decode"], option("Fleet", "Which part of a request it serves.")
+    ] = "both",
+    namespace: Annotated[
+        str, option("Fleet", "Dynamo's namespace.", envvar="DYN_NAMESPACE")
+    ] = "dynamo",
+    discovery_backend: Annotated[
+        Literal["etcd", "kubernetes", "file"],
+        option("Fleet", "How the front end finds it.", envvar="DYN_DISCOVERY_BACKEND"),
+    ] = "etcd",
+    tool_call_parser: Annotated[str | None, option("Fleet", "Dynamo's name for one.")] = None,
+    reasoning_parser: Annotated[str | None, option("Fleet", "Dynamo's name for one.")] = None,
+    drain_seconds: options.DrainSeconds = 20,
+) -> None:
+    """Join a Dynamo fleet as a worker."""
+    options.check_drain(drain_seconds)
+    _need_dynamo()
+    from warmturn.integrations.dynamo.worker import Membership, run
+    from warmturn.models import find_model
+
+    handler, log = logging.StreamHandler(), logging.getLogger("warmturn")
+    handler.setFormatter(
+        logging.Formatter("%(asctime)s %(levelname)s %(process)d %(message)s", "%X")
+    )
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False  # Dynamo takes over the root logger
+    where = role, namespace, discovery_backend
+    parsers = tool_call_parser, reasoning_parser
+    membership = Membership(served_model_name or model, *where, drain_seconds, *parsers)
+    run(find_model(model).resolve(), settings, membership)
+
+
+def fleet(
+    context: typer.Context,
+    model: options.Model,
+    port: Annotated[int, option("Fleet", "The front end's, on loopback.", min=1, max=65535)] = 8000,
+    workers: Annotated[int, option("Fleet", "Workers that reply.", min=1, max=64)] = 2,
+    prefill_workers: Annotated[
+        int, option("Fleet", "Further workers that prefill for them.", min=0, max=64)
+    ] = 0,
+    store_size: Annotated[str, option("Fleet", "Valkey's memory.", metavar="SIZE")] = "4GiB",
+    remote_cache: options.RemoteCache = None,
+) -> None:
+    """Run Valkey, Dynamo's front end and workers on this machine. Other flags go to the workers."""
+    _need_dynamo()
+    from warmturn.integrations.dynamo.fleet import Plan, run
+
+    listen("127.0.0.1", port).close()
+    if not (size := parse_size(store_size)):
+        raise ConfigError("--store-size must be above 0")
+    roles = ["decode" if prefill_workers else "both"] * workers + ["prefill"] * prefill_workers
+    ready = f"Serving at http://127.0.0.1:{port}/v1"
+    plan = Plan(model, port, roles, size, remote_cache, context.args)
+    run(plan, lambda: typer.echo(ready, err=True))
+
+
+def _need_dynamo() -> None:
+    if not (find_spec("dynamo") and find_spec("dynamo.frontend")):
+        raise ConfigError("this needs the dynamo extra and ai-dynamo: see docs/fleet.md")

@@ -1,0 +1,1 @@
+"""Adapters that put warmturn inside other systems. Each imports its host only when it is used."""

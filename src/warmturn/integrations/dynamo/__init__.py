@@ -1,0 +1,1 @@
+"""warmturn as a worker of NVIDIA Dynamo."""

@@ -1,0 +1,36 @@
+"""Real stores on loopback. `make test-fleet` runs these tests where there is no other interface."""
+
+import socket
+
+import pytest
+from stores import Mooncake, Redis
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated():
+    if [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))]:
+        pytest.fail("Dynamo and Mooncake listen on every interface: use `make test-fleet`")
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    """Starts each kind of store once for a module."""
+    started = {}
+
+    def get(kind):
+        if kind not in started:
+            started[kind] = {"redis": Redis, "mooncake": Mooncake}[kind](
+                tmp_path_factory.mktemp(kind)
+            )
+        return started[kind]
+
+    yield get
+    for store in started.values():
+        store.close()
+
+
+@pytest.fixture(params=["redis", "mooncake"])
+def store(request, running):
+    store = running(request.param)
+    store.clear()
+    return store

@@ -1,0 +1,166 @@
+"""Workers behind Dynamo's real front end and router. Every reply is held against the oracle."""
+
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+
+import pytest
+from dynamos import ENV, FLAGS, Client, Fleet
+from rig import words
+from serving import TOOLS, Writer, live_server, save_model
+from stores import eventually, free_port, listening
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("model"), max_position_embeddings=8192)
+
+
+@pytest.fixture(scope="module")
+def local(model, tmp_path_factory):
+    """The documented command. It is stopped as a user would stop it."""
+    port, log = free_port(), tmp_path_factory.mktemp("local") / "log"
+    command = [sys.executable, "-m", "warmturn", "fleet", model.folder, "--port", str(port), *FLAGS]
+    with log.open("wb") as file:
+        process = subprocess.Popen(command, env=os.environ | ENV, stdout=file, stderr=file)
+    try:
+        eventually(lambda: "Serving at" in log.read_text() or process.poll() is not None, 180)
+        assert process.poll() is None, log.read_text()[-3000:]
+        yield Client(model, port)
+    finally:
+        process.terminate()
+        status = process.wait(120)
+    assert status == 0 and not listening(port)
+
+
+def test_forks_hit_as_well_as_on_the_single_server(local, model):
+    write = Writer()
+    system = write.say("system", 60)
+    first = [system, write.say("user", 40), write.say("assistant", 40), write.say("user", 40)]
+    prompts = [first, [*first[:3], write.say("user")], [system, write.say("user")], first]
+    with live_server(model.folder, idle_prefill=False) as single:
+        for number, messages in enumerate(prompts):
+            body = {"messages": messages, "max_tokens": 4, "temperature": 0}
+            usage = single.http.post("/v1/chat/completions", json=body).json()["usage"]
+            expected = usage["prompt_tokens_details"]["cached_tokens"]
+            reply = local.ask(messages)
+            assert reply.cached >= expected - 4 and bool(expected) == bool(number)
+            assert reply.body["usage"]["prompt_tokens_details"]["cached_tokens"] == reply.cached
+
+
+def test_a_salt_keeps_a_history_apart(local):
+    prompt = words(100, 1)
+    assert local.ask(prompt, nvext={"cache_salt": "a"}).cached == 0
+    assert local.ask(prompt, nvext={"cache_salt": "b"}).cached == 0
+    eventually(lambda: local.ask(prompt, nvext={"cache_salt": "a"}).cached == 99, 10)
+
+
+def test_schemas_tool_choice_logprobs_and_bad_input(local):
+    messages = [{"role": "user", "content": "file"}]
+    schema = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"]}
+    schema["additionalProperties"] = False
+    form = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
+    fields = {"messages": messages, "max_tokens": 200, "ignore_eos": False}
+    reply = local.post("chat/completions", response_format=form, **fields).json()
+    assert json.loads(reply["choices"][0]["message"]["content"])["a"] in (1, 2)
+    function = {**TOOLS[0]["function"], "parameters": schema}
+    forced = {"type": "function", "function": {"name": "read_file"}}
+    tools = [{"type": "function", "function": function}]
+    reply = local.post("chat/completions", tools=tools, tool_choice=forced, **fields).json()
+    assert reply["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "read_file"
+    fields["max_tokens"] = 3
+    reply = local.post("chat/completions", logprobs=True, top_logprobs=2, **fields).json()
+    first = reply["choices"][0]["logprobs"]["content"][0]
+    assert first["logprob"] == first["top_logprobs"][0]["logprob"] < 0
+    reply = local.post("chat/completions", n=2, temperature=1, nvext={"extra_fields": []}, **fields).json()
+    assert [choice["index"] for choice in reply.get("choices", ())] == [0, 1], reply
+    assert local.post("chat/completions", min_tokens=2, **fields).status_code == 400
+    assert local.post("completions", prompt=[5, 10**6], max_tokens=1).status_code == 400
+    assert local.post("completions", prompt=[5] * 9000, max_tokens=1).status_code == 400
+
+
+def test_turns_stay_put_and_outlive_their_workers(model, running, tmp_path):
+    with Fleet(model, running("redis"), tmp_path, [], [], []) as fleet:
+        histories = [words(150, seed) for seed in range(16)]
+
+        def turn(number):
+            prompts = [h + words(40, 100 * number + i) for i, h in enumerate(histories)]
+            with ThreadPoolExecutor(2) as pool:
+                replies = list(pool.map(fleet.ask, prompts))
+            assert not number or [r.cached for r in replies] == [len(h) - 1 for h in histories]
+            histories[:] = [reply.history for reply in replies]
+            return replies
+
+        def busy():
+            return [w for w in alive if w.metric("warmturn_requests_running")]
+
+        alive = list(fleet.workers)
+        homes = [reply.worker for reply in turn(0)]
+        for number in (1, 2):
+            assert [reply.worker for reply in turn(number)] == homes
+        assert len(set(homes)) > 1
+        assert all(worker.get("health").is_success for worker in alive)
+
+        # A client that hangs up cancels its reply.
+        stream = fleet.stream(words(50, 50), 8000)
+        next(stream)
+        [worker] = busy()
+        stream.close()
+        eventually(lambda: worker.metric("warmturn_replies_total", outcome="cancelled"))
+        assert not worker.metric("warmturn_leases")
+
+        # A worker is killed in mid-stream, and then another is asked to stop in mid-stream.
+        for number, ending in ((3, "kill"), (4, "terminate")):
+            session = homes.index(Counter(homes).most_common(1)[0][0])
+            stream = fleet.stream(histories[session], 300)
+            chunks = list(islice(stream, 3))
+            [worker] = busy()
+            getattr(worker.process, ending)()
+            alive.remove(worker)
+            chunks += stream
+            tokens = [token for chunk in chunks for token in chunk.get("completion_token_ids", ())]
+            fleet.check(histories[session], tokens, 300)
+            assert worker.process.wait(120) == (-9 if ending == "kill" else 0)
+            eventually(lambda: fleet.joined() == len(alive))
+            gone, replies = homes[session], turn(number)
+            for index, (home, reply) in enumerate(zip(homes, replies, strict=True)):
+                assert (reply.worker == home) == (home != gone)
+                assert (
+                    home != gone or index == session or reply.cache["restored"].keys() == {"remote"}
+                )
+            homes = [reply.worker for reply in replies]
+
+
+@pytest.mark.parametrize("drafting", [False, True])
+def test_prefill_and_decode_apart_give_the_single_servers_tokens(
+    drafting, model, running, tmp_path
+):
+    flags = ["--draft-model", str(model.folder)] * drafting
+    roles = (["--role", role, *flags] for role in ("prefill", "decode"))
+    store, history = running("redis"), []
+    store.clear()
+    with Fleet(model, store, tmp_path, *roles) as fleet:
+        prefill, decode = fleet.workers
+        before = decode.metric("warmturn_handovers_total", outcome="received")
+        for number in range(3):
+            history = fleet.ask(history + words(300, number), new=24).history
+        assert decode.metric("warmturn_handovers_total", outcome="received") == before + 3
+        # The decode worker computed a token of each prompt, and the prefill worker no reply.
+        assert decode.metric("warmturn_computed_tokens_total") <= 3 + 5
+        assert prefill.metric("warmturn_computed_tokens_total") <= 900 + 2 + 5
+        assert decode.metric("warmturn_migration_bytes_total", direction="received")
+        assert prefill.metric("warmturn_migration_seconds_total", direction="sent")
+        assert bool(decode.metric("warmturn_drafted_tokens_total")) == drafting
+
+        store.kill()
+        try:
+            before = decode.metric("warmturn_handovers_total", outcome="fallback")
+            fleet.ask(history + words(100, 9), new=8)
+            assert decode.metric("warmturn_handovers_total", outcome="fallback") == before + 1
+            assert not any(worker.metric("warmturn_leases") for worker in fleet.workers)
+        finally:
+            store.start()
