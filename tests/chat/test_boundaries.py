@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from serving import TOOLS, Writer, shared
+from serving import Writer, shared
 from templates import TEMPLATES, WITH_TOOLS, history, loss
 
 from warmturn.boundaries import Boundaries

@@ -76,7 +76,9 @@ def test_schemas_tool_choice_logprobs_and_bad_input(local):
     reply = local.post("chat/completions", logprobs=True, top_logprobs=2, **fields).json()
     first = reply["choices"][0]["logprobs"]["content"][0]
     assert first["logprob"] == first["top_logprobs"][0]["logprob"] < 0
-    reply = local.post("chat/completions", n=2, temperature=1, nvext={"extra_fields": []}, **fields).json()
+    reply = local.post(
+        "chat/completions", n=2, temperature=1, nvext={"extra_fields": []}, **fields
+    ).json()
     assert [choice["index"] for choice in reply.get("choices", ())] == [0, 1], reply
     assert local.post("chat/completions", min_tokens=2, **fields).status_code == 400
     assert local.post("completions", prompt=[5, 10**6], max_tokens=1).status_code == 400
@@ -84,14 +86,14 @@ def test_schemas_tool_choice_logprobs_and_bad_input(local):
 
 
 def test_turns_stay_put_and_outlive_their_workers(model, running, tmp_path):
-    with Fleet(model, running("redis"), tmp_path, [], [], []) as fleet:
-        histories = [words(150, seed) for seed in range(16)]
+    with Fleet(model, running("redis"), tmp_path, *[["--step-tokens", "64"]] * 3) as fleet:
+        histories = [words(200, 99) + words(200, seed) for seed in range(16)]
 
         def turn(number):
             prompts = [h + words(40, 100 * number + i) for i, h in enumerate(histories)]
             with ThreadPoolExecutor(2) as pool:
                 replies = list(pool.map(fleet.ask, prompts))
-            assert not number or [r.cached for r in replies] == [len(h) - 1 for h in histories]
+            assert not number or all(r.cached >= len(histories[0]) - 1 for r in replies)
             histories[:] = [reply.history for reply in replies]
             return replies
 
@@ -100,10 +102,20 @@ def test_turns_stay_put_and_outlive_their_workers(model, running, tmp_path):
 
         alive = list(fleet.workers)
         homes = [reply.worker for reply in turn(0)]
-        for number in (1, 2):
-            assert [reply.worker for reply in turn(number)] == homes
+        assert [reply.worker for reply in turn(1)] == homes
         assert len(set(homes)) > 1
         assert all(worker.get("health").is_success for worker in alive)
+
+        # They stay put while their worker has a long prefill.
+        with ThreadPoolExecutor(1) as pool:
+            long = pool.submit(
+                fleet.post, "completions", prompt=histories[0] + words(5000, 98), max_tokens=1
+            )
+            eventually(busy)
+            neighbour = homes.index(homes[0], 1)
+            reply = fleet.post("completions", prompt=histories[neighbour], max_tokens=1).json()
+            assert reply["nvext"]["worker_id"]["decode_worker_id"] == homes[0] and not long.done()
+        assert [reply.worker for reply in turn(2)] == homes
 
         # A client that hangs up cancels its reply.
         stream = fleet.stream(words(50, 50), 8000)

@@ -31,12 +31,14 @@ _RESERVE = 16  # over a lower tier, one page in this many is kept free by storin
 class Cache:
     """Not thread-safe. It has no clock: callers pass the time, real or simulated."""
 
-    def __init__(self, config: CacheConfig, policy: Policy | None = None) -> None:
+    def __init__(
+        self, config: CacheConfig, policy: Policy | None = None, kind: type[Holdings] = Holdings
+    ) -> None:
         self._shared = shared = Shared(config)
         self.config, self.layout, self.policy = config, config.layout, policy or Policy()
         self.ledger, self.costs, self.pool = shared.ledger, shared.costs, shared.pool
         self.tree, self.transfers = shared.tree, shared.transfers
-        self.holdings = holdings = Holdings(shared)
+        self.holdings = holdings = kind(shared)
         self._lineages, self._named = count(1), NamedSessions()
         self._prefetcher = Prefetcher(self.policy)
         self._evictor = Evictor(shared, holdings, self.policy, self._prefetcher)
@@ -49,12 +51,15 @@ class Cache:
             if lower.durable
         ]
 
-    def arrive(self, prompt: Prompt, now: float, ahead_of: Visit | None = None) -> Lease:
+    def arrive(
+        self, prompt: Prompt, now: float, ahead_of: Visit | None = None, known: int | None = None
+    ) -> Lease:
         """Enter a prompt in the tree. From here on, eviction knows that its path is wanted.
 
         A prompt that is computed `ahead_of` a session's return takes over that session's outlook.
+        If only its first `known` tokens are real, only those are entered.
         """
-        tokens, length = prompt.tokens, len(prompt.tokens)
+        tokens, length = prompt.tokens[:known], len(prompt.tokens)
         root = self.tree.root(root_key(self.config.fingerprint, prompt.salt, prompt.tenant))
         root.salt = None if prompt.tenant else prompt.salt
         node, matched = self.tree.match(root, 0, tokens)
@@ -65,7 +70,7 @@ class Cache:
         node.leases += 1
         anchors = frozenset(mark.position for mark in prompt.marks if mark.anchor)
         visit = Visit(node, length, now, anchors, prompt.hints, edits=kin is Kinship.EDITS)
-        lease = Lease.of(visit, tokens, length, self.layout)
+        lease = Lease.of(visit, prompt.tokens, length, self.layout)
         lease.marks = tuple(mark.position for mark in prompt.marks)
         lease.store, lease.parted, visit.ahead_of = prompt.store, matched, ahead_of
         if previous and kin is not Kinship.STRANGER:

@@ -15,8 +15,9 @@ from warmturn.commands import DEVICE
 class Ranking:
     """One tier's nodes by score. Only those that changed or expired are scored again."""
 
-    def __init__(self, tier: int, changed: dict[Node, None], policy: Policy) -> None:
-        self._tier, self._changed, self._policy = tier, changed, policy
+    def __init__(self, tier: int, changed: dict[Node, None], policy: Policy, slot: int) -> None:
+        """`slot` tells its entries in `Node.ranks` from other rankings'."""
+        self._tier, self._changed, self._policy, self._slot = tier, changed, policy, slot
         self._serials = count()
         self._limit = 256
         # An entry is outdated once its node has another serial.
@@ -26,7 +27,7 @@ class Ranking:
     def lowest(self, now: float) -> Point | None:
         while self._expiry and self._expiry[0][0] <= now:
             _, serial, node = heappop(self._expiry)
-            if node.ranks.get(self._tier) == serial:
+            if node.ranks.get(self._slot) == serial:
                 self._changed[node] = None
         for node in self._changed:
             self._rank(node, now)
@@ -35,7 +36,7 @@ class Ranking:
             self._compact()
         while self._order:
             _, _, serial, point = self._order[0]
-            if point.node.ranks.get(self._tier) == serial:
+            if point.node.ranks.get(self._slot) == serial:
                 return point
             heappop(self._order)
         return None
@@ -47,16 +48,16 @@ class Ranking:
     def _rank(self, node: Node, now: float) -> None:
         choice = self._policy.choose(node, self._tier, now) if node.points else None
         if choice is None:
-            node.ranks.pop(self._tier, None)
+            node.ranks.pop(self._slot, None)
             return
-        node.ranks[self._tier] = serial = next(self._serials)
+        node.ranks[self._slot] = serial = next(self._serials)
         heappush(self._order, (choice.score, -choice.point.position, serial, choice.point))
         if choice.expires < inf:
             heappush(self._expiry, (choice.expires, serial, node))
 
     def _compact(self) -> None:
-        self._order = [e for e in self._order if e[3].node.ranks.get(self._tier) == e[2]]
-        self._expiry = [e for e in self._expiry if e[2].ranks.get(self._tier) == e[1]]
+        self._order = [e for e in self._order if e[3].node.ranks.get(self._slot) == e[2]]
+        self._expiry = [e for e in self._expiry if e[2].ranks.get(self._slot) == e[1]]
         heapify(self._order)
         heapify(self._expiry)
         self._limit = 256 + 4 * (len(self._order) + len(self._expiry))
@@ -69,7 +70,7 @@ class Evictor:
         self._pool, self._transfers, self._costs = shared.pool, shared.transfers, shared.costs
         self._holdings, self._policy, self._prefetcher = holdings, policy, prefetcher
         self._rankings = [
-            Ranking(tier, nodes, policy) for tier, nodes in enumerate(shared.tree.changed)
+            Ranking(tier, nodes, policy, tier) for tier, nodes in enumerate(shared.tree.changed)
         ]
 
     def make_room(self, pages: int, now: float) -> None:

@@ -112,7 +112,7 @@ class Node:
     extents: list[Blob] = field(default_factory=list)
     visit: Visit | None = None  # the latest to pass through
     onward: Node | None = None  # the child that it went on to
-    ranks: dict[int, int] = field(default_factory=dict)  # by tier: its entry in eviction's order
+    ranks: dict[int, int] = field(default_factory=dict)  # its entry in each of eviction's orders
     removed: bool = False  # from the tree. A visit may still point to it
     leases: int = 0  # requests that end here
     chain: tuple[int, _Hash] | None = None  # the running hash at some position

@@ -82,11 +82,8 @@ class Progress:
         window = lease.window[start - first : layout.blocks(position) - first]
         self._holdings.keep_snapshot(lease.pin, state, self._pool.share(window))
 
-    def _publish(self, lease: Lease, position: int) -> bool:
-        """Share the lease's full KV up to `position`, and pin it there."""
-        assert lease.hit is not None
-        if position < max(1, lease.hit.position) or not lease.store:
-            return False  # nothing yet, a window that is only partly rebuilt, or an opt-out
+    def insert(self, lease: Lease, position: int) -> None:
+        """Have the tree hold the lease's tokens up to `position`."""
         if position > lease.inserted:
             node, matched = self._tree.match(
                 lease.node, lease.inserted, lease.tokens[lease.inserted : position]
@@ -97,6 +94,13 @@ class Progress:
             lease.node = lease.visit.node = node
             lease.inserted = position
             self._tree.pass_through(lease.visit)
+
+    def _publish(self, lease: Lease, position: int) -> bool:
+        """Share the lease's full KV up to `position`, and pin it there."""
+        assert lease.hit is not None
+        if position < max(1, lease.hit.position) or not lease.store:
+            return False  # nothing yet, a window that is only partly rebuilt, or an opt-out
+        self.insert(lease, position)
         point = self._tree.point(lease.node, position)
         self._holdings.hold(point, lease.full)
         self._holdings.pin(lease, point)

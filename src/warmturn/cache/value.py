@@ -9,6 +9,7 @@ from warmturn.cache.nodes import FORK_MEMORY, Node, Point, Visit
 from warmturn.cache.policy import Choice, Due, Policy, evictable
 from warmturn.cache.sessions import Sessions
 from warmturn.commands import DEVICE
+from warmturn.layout import Layout
 from warmturn.spec import StateClass
 
 _WANTED = 1000.0  # the rate of return of a request that is already here
@@ -25,9 +26,12 @@ class ValuePolicy(Policy):
     """
 
     def __init__(self, config: CacheConfig) -> None:
-        self._layout = config.layout
-        self._token_bytes = self._layout.token_bytes[StateClass.FULL]
         self.sessions = Sessions(config)
+        self.weigh(config.layout)
+
+    def weigh(self, layout: Layout) -> None:
+        """Take the sizes of state from this layout."""
+        self._layout, self._token_bytes = layout, layout.token_bytes[StateClass.FULL]
 
     def arrive(
         self, visit: Visit, previous: Visit | None, matched: int, last: Visit | None

@@ -1,7 +1,6 @@
 """Turns settings into budgets that suit this machine, and budgets into a working step loop."""
 
 import logging
-import shutil
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,7 +9,6 @@ from typing import Any
 
 import psutil
 import torch
-from platformdirs import user_cache_path
 
 from warmturn.cache import Cache, CacheConfig, TierConfig, make_policy
 from warmturn.cache.notices import Notices
@@ -25,7 +23,7 @@ from warmturn.models import Model
 from warmturn.models.paired import Paired
 from warmturn.scheduler import Scheduler, SchedulerConfig, divide
 from warmturn.settings import Settings, format_size
-from warmturn.store.disk import DiskTier, stored_bytes
+from warmturn.store.disk import open_disk
 from warmturn.store.host import HostTier
 from warmturn.store.mover import Store
 from warmturn.store.pool import DevicePool
@@ -36,10 +34,6 @@ log = logging.getLogger(__name__)
 
 GIB = 2**30
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
-
-
-def cache_dir(settings: Settings) -> Path:
-    return (settings.cache_dir or user_cache_path("warmturn")).expanduser()
 
 
 def assemble(
@@ -74,7 +68,7 @@ def assemble(
 
     lower = (TierConfig("host", host, rate=1e10),) if host else ()
     config = CacheConfig(layout, model.fingerprint, capacity.pages, lower, model.cost.depth_scale)
-    disk, quota = _open_disk(settings, model.fingerprint)
+    disk, quota = open_disk(settings.cache_dir, settings.disk_cache, model.fingerprint)
     if disk:
         tiers.append(disk)
         config = replace(config, lower=(*config.lower, TierConfig("disk", quota, durable=True)))
@@ -113,19 +107,3 @@ def _default_device_cache(model: Model | Paired) -> int:
     if _CGROUP_LIMIT.exists() and (limit := _CGROUP_LIMIT.read_text().strip()).isdigit():
         free = min(free, int(limit))
     return max(GIB // 4, (free - model.weight_bytes - GIB) // 4)
-
-
-def _open_disk(settings: Settings, fingerprint: str) -> tuple[DiskTier | None, int]:
-    if settings.disk_cache == 0:
-        return None, 0
-    folder = cache_dir(settings)
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        room = shutil.disk_usage(folder).free + stored_bytes(folder)
-        quota = settings.disk_cache or min(64 * GIB, room // 4)
-        return DiskTier(folder, fingerprint, quota), quota
-    except OSError as error:
-        if settings.cache_dir:
-            raise ConfigError(f"cannot use the cache folder {folder}: {error.strerror}") from error
-        log.warning("serving without a disk cache, since %s is unusable: %s", folder, error)
-        return None, 0

@@ -2,17 +2,17 @@
 
 from pathlib import Path
 
-from warmturn.engine.assemble import cache_dir
 from warmturn.errors import ModelError
 from warmturn.models import Model, find_model, load_model
 from warmturn.models.config import read_json
 from warmturn.models.mtp import PredictionHead
 from warmturn.models.paired import DraftModel, Paired
 from warmturn.settings import Settings
+from warmturn.store.disk import cache_folder
 
 
 def load(folder: Path, settings: Settings) -> Model | Paired:
-    digests = None if settings.disk_cache == 0 else cache_dir(settings) / "digests"
+    digests = None if settings.disk_cache == 0 else cache_folder(settings.cache_dir) / "digests"
 
     def load_one(folder: Path) -> Model:
         return load_model(

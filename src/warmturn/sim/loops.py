@@ -53,8 +53,8 @@ class Loop(ABC):
     def run_until(self, limit: float) -> None: ...
 
     @abstractmethod
-    def load(self, now: float) -> tuple[int, int]:
-        """What a router counts: the units that wait for prefill, and those of all its requests."""
+    def load(self, now: float) -> int:
+        """What a router counts: the units of the requests that have not ended."""
 
     def alone(self, turn: Turn, cached: int) -> tuple[float, float]:
         """Seconds for a request's prefill and for its reply, if it had the machine to itself."""
@@ -140,15 +140,12 @@ class _Serial(Loop):
 
     def __init__(self, trace: Trace, shape: Shape, setup: Setup) -> None:
         super().__init__(trace, shape, setup)
-        # For a router, requests do take time: when each one's prefill and reply end, and its units.
-        self._shadows: list[tuple[float, float, int, int]] = []
+        # For a router, requests do take time: when each would end, and its units.
+        self._shadows: list[tuple[float, int]] = []
+        self._prefilled = 0.0  # when its prefills would end, one after the other
 
-    def load(self, now: float) -> tuple[int, int]:
-        waiting = held = 0
-        for prefilled, ended, computed, length in self._shadows:
-            waiting += computed * (prefilled > now)
-            held += length * (ended > now)
-        return waiting, held
+    def load(self, now: float) -> int:
+        return sum(length for ended, length in self._shadows if ended > now)
 
     def serve(self, turn: Turn, next_arrival: float) -> None:
         self.run_until(turn.time)
@@ -170,9 +167,9 @@ class _Serial(Loop):
         self.finish(lease, next_arrival)
         cached = lease.reuse.cached_tokens if lease.reuse else 0
         prefill, reply = self.alone(turn, cached)
-        shadows = self._shadows = [each for each in self._shadows if each[1] > turn.time]
-        prefilled = max(turn.time, shadows[-1][0] if shadows else 0) + prefill
-        shadows.append((prefilled, prefilled + reply, turn.length - cached, turn.length))
+        self._prefilled = max(turn.time, self._prefilled) + prefill
+        self._shadows = [each for each in self._shadows if each[0] > turn.time]
+        self._shadows.append((self._prefilled + reply, turn.length))
 
     def run_until(self, limit: float) -> None:
         self.sync()
@@ -197,14 +194,9 @@ class _Serial(Loop):
 class _Timed(Loop):
     """Requests overlap. One pass of the loop stands for up to a unit's worth of decode steps."""
 
-    def load(self, now: float) -> tuple[int, int]:
+    def load(self, now: float) -> int:
         self.run_until(now)
-        waiting = sum(
-            flight.prompt - self.cache.admission.lookup(lease, now).start
-            for lease, flight in self.flights.items()
-            if flight.first_token is None
-        )
-        return waiting, sum(flight.prompt for flight in self.flights.values())
+        return sum(flight.prompt for flight in self.flights.values())
 
     def serve(self, turn: Turn, next_arrival: float) -> None:
         self.run_until(turn.time)

@@ -57,9 +57,8 @@ class _Router:
 
 
 def _cost(loop: Loop, now: float, root: bytes, units: Tokens) -> float:
-    """Dynamo's: the prefill that the worker would then have before it, and its running requests."""
-    prefill, running = loop.load(now)
-    return PREFILL_WEIGHT * max(0, prefill + len(units) - _credit(loop, root, units)) + running
+    """Dynamo's: the prefill that the request would need there, and the worker's other requests."""
+    return PREFILL_WEIGHT * (len(units) - _credit(loop, root, units)) + loop.load(now)
 
 
 def _credit(loop: Loop, root: bytes, units: Tokens) -> float:

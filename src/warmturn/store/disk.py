@@ -1,23 +1,48 @@
 """The disk tier: one immutable file for each object, under `v1/<model fingerprint>/`."""
 
+import logging
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import torch
+from platformdirs import user_cache_path
 from torch import Tensor
 
 from warmturn.commands import Record
+from warmturn.errors import ConfigError
 from warmturn.store import format, inventory
 
 _SUFFIX = ".state"
 _PARTIAL = ".partial"
 
+log = logging.getLogger(__name__)
 
-def stored_bytes(cache_dir: Path) -> int:
-    return sum(map(inventory.size, inventory.models(cache_dir)))
+
+def cache_folder(given: Path | None) -> Path:
+    return (given or user_cache_path("warmturn")).expanduser()
+
+
+def open_disk(
+    given: Path | None, quota: int | None, fingerprint: str
+) -> "tuple[DiskTier | None, int]":
+    """The tier and its quota. None takes the user's cache folder, or a share of the free space."""
+    if quota == 0:
+        return None, 0
+    folder = cache_folder(given)
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        room = shutil.disk_usage(folder).free + sum(map(inventory.size, inventory.models(folder)))
+        quota = quota or min(64 << 30, room // 4)
+        return DiskTier(folder, fingerprint, quota), quota
+    except OSError as error:
+        if given:
+            raise ConfigError(f"cannot use the cache folder {folder}: {error.strerror}") from error
+        log.warning("serving without a disk cache, since %s is unusable: %s", folder, error)
+        return None, 0
 
 
 class DiskTier:
@@ -58,9 +83,12 @@ class DiskTier:
 
     def read(self, record: Record) -> Tensor:
         data = self.buffer(record)
-        with self._path(record.key).open("rb") as file:
-            format.read_state(file, os.fstat(file.fileno()).st_size, record, data.numpy())
+        self.read_into(record, data.numpy())
         return data
+
+    def read_into(self, record: Record, data: format.Bytes) -> None:
+        with self._path(record.key).open("rb") as file:
+            format.read_state(file, os.fstat(file.fileno()).st_size, record, data)
 
     def write(self, record: Record, data: Tensor) -> None:
         state = data.numpy()

@@ -130,7 +130,8 @@ def _forest(stored: list[Stored]) -> tuple[list[_Range], list[Stored]]:
     whole.sort(key=lambda pair: (pair[0].kind is not StateClass.FULL, pair[0].start))
     for record, file in whole:
         parent = ranges.get(record.parent)
-        if record.kind is StateClass.FULL and (parent or record.start == 0):
+        alone = not record.end  # a plug-in's value, whose place in a history only its engine knows
+        if alone or (record.kind is StateClass.FULL and (parent or record.start == 0)):
             ranges[record.key] = _Range(file, record.start, parent, {})
         elif parent:
             parent.snapshots.setdefault(record.end, []).append(file)

@@ -123,6 +123,9 @@ class WarmturnWorker(LLMEngine):  # type: ignore[misc]
         except WarmturnError as error:
             raise self._translated(error) from None
         prompt, sampling, _ = call.replies[0]
+        # Until it hears this, the router takes the whole prefill for a wait that others would have,
+        # and sends their sessions elsewhere. Here short prefills go first, so they have none.
+        context.notify_first_token()
         stopped = context.async_killed_or_stopped()
         stopped.add_done_callback(lambda _: generation.cancel())
         self._report_load()

@@ -1,0 +1,189 @@
+"""SGLang's radix cache, with warmturn's placement of snapshots and order of eviction."""
+
+import os
+import weakref
+from bisect import bisect_right
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import Any
+
+import numpy as np
+from sglang.srt.managers.scheduler_components.prefill_admission import PrefillAdder
+from sglang.srt.mem_cache.kv.plan import TREE_STATE
+from sglang.srt.mem_cache.registry import create_unified_radix_cache
+from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+
+from warmturn.boundaries import Boundaries
+from warmturn.cache import Lease
+from warmturn.errors import ConfigError
+from warmturn.integrations.host import Exporter, load_boundaries, require, stop_reason
+from warmturn.integrations.mirror import Mirror, Units
+from warmturn.integrations.sglang.victims import Victims
+
+_STOPS = {"FINISH_LENGTH": "length", "FINISH_ABORT": "cancelled"}
+
+
+@dataclass(slots=True)
+class _Turn:
+    lease: Lease
+    request: Any  # a weak reference: a request that is dropped from the queue is never released
+    restored: dict[str, int] = field(default_factory=dict)
+    captures: list[int] = field(default_factory=list)
+    nodes: dict[int, int] = field(default_factory=dict)  # the ids of those that it hit or added
+
+
+def create(context: Any) -> Any:
+    args, params = context.server_args, context.params
+    if context.disable_radix_cache or (context.is_hybrid_swa and not context.full_tokens_per_layer):
+        raise ConfigError("warmturn's back end needs the radix cache, and full attention")
+    if params.eviction_policy != "lru" or params.enable_session_radix_cache:
+        raise ConfigError(
+            "warmturn's back end evicts in its own order: leave out --radix-eviction-policy "
+            "and --enable-session-radix-cache"
+        )
+    members = {"_evict_device_next_node": "component_type tracker", "insert": "params"}
+    members |= {"_checkpoint_into_tree": "req up_to kwargs", "on_release": "req checkpointed"}
+    require(UnifiedRadixCache, members)
+    require(PrefillAdder, {"_mamba_branch_cut": "req prefix_len chunk_limit cut_alignment"})
+    _cut_at_captures()
+    params.tree_core_backend = "python"  # the Rust one cannot be told what to evict
+    cache = create_unified_radix_cache(context, cache_class=RadixCache)
+    cache.boundaries = load_boundaries(
+        None if args.skip_tokenizer_init else args.tokenizer_path or args.model_path,
+        revision=args.revision,
+        trust_remote_code=args.trust_remote_code,
+    )
+    port, rank = os.environ.get("WARMTURN_METRICS_PORT"), context.tp_rank
+    cache.exporter = Exporter(cache.ledger, ("device", "host"), port, rank)
+    return cache
+
+
+def _cut_at_captures() -> None:
+    """A chunk keeps one state, so have it end at a capture if another would fall in it too."""
+    stock = PrefillAdder._mamba_branch_cut
+    if hasattr(stock, "__wrapped__"):
+        return
+
+    @wraps(stock)
+    def cut(adder: Any, req: Any, *, prefix_len: int, chunk_limit: int | None, **rest: Any) -> Any:
+        cache = adder.tree_cache
+        if chunk_limit and isinstance(cache, RadixCache):
+            inside = [
+                at for at in cache.captures(req) if prefix_len < at <= prefix_len + chunk_limit
+            ]
+            chunk_limit = None if len(inside) > 1 else chunk_limit
+        return stock(adder, req, prefix_len=prefix_len, chunk_limit=chunk_limit, **rest)
+
+    PrefillAdder._mamba_branch_cut = cut
+
+
+class RadixCache(UnifiedRadixCache):  # type: ignore[misc]
+    boundaries: Boundaries | None = None
+
+    def __init__(self, params: Any) -> None:
+        super().__init__(params)
+        self._states = self.component_of(TREE_STATE) if self.supports_mamba() else None
+        self._hybrid = bool(self._states or self.supports_swa())
+        self._grid = self._states.mamba_checkpoint_grid if self._states else self.page_size
+        if self._states:
+            self._states.mamba_max_states_per_path = -1  # the mirror thins them
+        # Each class has a pool of its own, and is weighed alone.
+        self._mirror = Mirror(1, 1, self._hybrid)
+        self._victims = Victims(self, self._mirror)
+        self._turns: dict[str, _Turn] = {}
+        self._inserting: _Turn | None = None
+        self.ledger = self._mirror.ledger
+
+    def captures(self, req: Any) -> list[int]:
+        return turn.captures if (turn := self._turns.get(req.rid)) else []
+
+    def match_prefix(self, params: Any) -> Any:
+        result, req = super().match_prefix(params), params.req
+        if req is None or req.skip_radix_cache_insert:
+            return result
+        turn = self._turns.get(req.rid)
+        if turn is None or turn.request() is not req:
+            turn = self._arrive(req)
+        hit = result.device_prefix_len + result.host_hit_length
+        if turn.lease.reuse is None:
+            turn.restored = {"device": result.device_prefix_len, "host": result.host_hit_length}
+        turn.nodes[hit] = result.best_match_node
+        if not self._hybrid:
+            return result
+        planned = self._mirror.place(turn.lease, hit)[:-1]
+        planned += filter(None, [result.mamba_branching_seqlen or result.swa_branching_seqlen])
+        turn.captures = sorted({at - at % self._grid for at in planned})
+        name = "mamba_branching_seqlen" if self._states else "swa_branching_seqlen"
+        return result._replace(**{name: _following(turn, hit)})
+
+    def insert(self, params: Any) -> Any:
+        result = super().insert(params)
+        if self._inserting and not result.rotation_tail_declined:
+            self._inserting.nodes[len(params.key)] = result.last_device_node
+            result.swa_branch_inserted = False  # or the chunk's later windows would be freed now
+        return result
+
+    def on_release(self, req: Any, *, checkpointed: bool) -> None:
+        super().on_release(req, checkpointed=checkpointed)
+        if req.finished() and (turn := self._turns.pop(req.rid, None)):
+            stop = _STOPS.get(type(req.finished_reason).__name__, "stop")
+            units = _units(req.origin_input_ids + req.output_ids)
+            self._finish(turn, units, stop_reason(self.boundaries, stop, req.output_ids))
+
+    def _checkpoint_into_tree(self, req: Any, *, up_to: int, **kwargs: Any) -> None:
+        turn = self._inserting = self._turns.get(req.rid)
+        if turn is None:
+            super()._checkpoint_into_tree(req, up_to=up_to, **kwargs)
+            return
+        asked, stock = len(req.origin_input_ids), super()._checkpoint_into_tree
+        if turn.lease.reuse is None:
+            self._mirror.admit(turn.lease, asked, turn.restored)
+        try:
+            if not self._states:  # a chunk's windows are all still there: insert up to each in turn
+                for position in turn.captures:
+                    if req.kv.cache_protected_len < position < up_to:
+                        req.swa_branching_seqlen = position
+                        stock(req, up_to=up_to, **kwargs)
+                req.swa_branching_seqlen = None
+            elif up_to == asked:  # SGLang keeps a state in mid-request only at a branch
+                req.mamba_branching_seqlen = req.kv.mamba_last_track_seqlen
+            stock(req, up_to=up_to, **kwargs)
+        finally:
+            self._inserting = None
+        if self._states:
+            req.mamba_branching_seqlen = _following(turn, up_to)
+
+    def _evict_device_next_node(self, component_type: Any, tracker: Any) -> Any:
+        self._victims.point_at_next(component_type, tracker)
+        return super()._evict_device_next_node(component_type, tracker)
+
+    def _arrive(self, req: Any) -> _Turn:
+        for rid, left in list(self._turns.items()):
+            if rid == req.rid or (old := left.request()) is None or old.finished():
+                self._finish(self._turns.pop(rid), left.lease.tokens[:-1], "cancelled")
+        units = _units(req.origin_input_ids)
+        marks = self.boundaries.marks(units) if self.boundaries and self._hybrid else ()
+        marks = tuple(
+            mark._replace(position=mark.position // self._grid * self._grid) for mark in marks
+        )
+        salt = repr((req.extra_key, req.cache_salt))
+        lease = self._mirror.arrive(units, marks, salt, req.session_id or "")
+        self._turns[req.rid] = turn = _Turn(lease, weakref.ref(req))
+        return turn
+
+    def _finish(self, turn: _Turn, units: Units, stop: str) -> None:
+        nodes = turn.nodes.items()
+        points = {
+            at: [node] for at, node in nodes if at <= len(units) and self._victims.resumes(node)
+        }
+        self._mirror.finish(turn.lease, units, points, None, stop)
+        self._mirror.spare.clear()  # any node that is not kept is spare
+
+
+def _following(turn: _Turn, position: int) -> int | None:
+    index = bisect_right(turn.captures, position)
+    return turn.captures[index] if index < len(turn.captures) else None
+
+
+def _units(ids: Any) -> Units:
+    return np.asarray(ids).astype(np.int32)

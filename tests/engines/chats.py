@@ -1,0 +1,67 @@
+"""A word-level chat model's folder, and prompts as its template renders them."""
+
+import json
+import random
+
+import tokenizers
+import transformers
+
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|> {{ m.role }} {{ m.content }} <|im_end|> {% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|> assistant{% endif %}"
+)
+START, END, SYSTEM, USER, ASSISTANT = range(1, 6)
+LONGEST = 8192
+
+
+def save_model(folder):
+    words = ["?", "<|im_start|>", "<|im_end|>", "system", "user", "assistant", "A", "Left", "right"]
+    vocabulary = {word: index for index, word in enumerate(words)}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="?"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    backend.add_special_tokens(words[1:3])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(folder)
+    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 32000}
+    config |= {"hidden_size": 64, "num_attention_heads": 1, "num_hidden_layers": 3}
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": LONGEST}))
+    return str(folder)
+
+
+def message(role, length, seed):
+    return [START, role, *random.Random(seed).choices(range(10, 30000), k=length), END]
+
+
+def asking(*messages):
+    return [token for each in messages for token in each] + [START, ASSISTANT]
+
+
+def prefix_hashes(tokens):
+    """What the state after each number of tokens stands for."""
+    hashes = [1]
+    for token in tokens:
+        hashes.append((hashes[-1] * 1_000_003 + token) % (2**61 - 1))
+    return hashes
+
+
+def forking(seed, count):
+    """Prompts that continue, edit and repeat earlier ones."""
+    rng, histories = random.Random(seed), [[message(SYSTEM, 150, seed)]]
+    for _ in range(count):
+        old = rng.choice(histories[-8:])
+        kept = old[: rng.choice([len(old), len(old), rng.randint(1, len(old))])][:7]
+        added = [message(USER, rng.choice([5, 60, 250]), rng.random())] * (rng.random() > 0.1)
+        histories.append(kept + added)
+        yield asking(*histories[-1])
+
+
+def skewed(rounds):
+    """Four sessions that always return, among one-off prompts that push them out under LRU."""
+    histories = [[message(USER, 400, seed)] for seed in range(4)]
+    for number in range(rounds):
+        for index, history in enumerate(histories):
+            history.append(message(USER, 3, f"{number} {index}"))
+            yield True, asking(*history)[:-2]
+            for extra in range(2):
+                yield False, asking(message(USER, 400, f"{number} {index} {extra}"))

@@ -1,0 +1,217 @@
+"""SGLang's real tree, pools, admission and batches, around a forward pass that computes hashes.
+
+Each slot holds the hash of the tokens that its state stands for, and each hit checks all of them.
+"""
+
+import sys
+from array import array
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import numpy as np
+import torch
+import transformers.utils
+from chats import LONGEST, prefix_hashes
+
+
+class _NoVision(MetaPathFinder, Loader):
+    """SGLang imports torchvision, which does not load beside a CPU torch, and never calls it."""
+
+    def find_spec(self, name, path=None, target=None):
+        if name.partition(".")[0] == "torchvision":
+            return ModuleSpec(name, self, is_package=True)
+        return None
+
+    def exec_module(self, module):
+        def missing(name):
+            if name.startswith("__"):
+                raise AttributeError(name)
+            return MagicMock()
+
+        module.__getattr__ = missing
+
+
+transformers.utils.is_torchvision_available()  # so that it remembers the true answer
+sys.meta_path.append(_NoVision())
+torch.Tensor.pin_memory = lambda tensor, *args, **kwargs: tensor
+
+from sglang.srt import server_args  # noqa: E402
+from sglang.srt.configs import mamba_utils  # noqa: E402
+from sglang.srt.managers.req_types import FINISH_ABORT  # noqa: E402
+from sglang.srt.managers.schedule_batch import Req, ScheduleBatch  # noqa: E402
+from sglang.srt.managers.scheduler_components.prefill_admission import PrefillAdder  # noqa: E402
+from sglang.srt.mem_cache import allocator, common, memory_pool, registry  # noqa: E402
+from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator  # noqa: E402
+from sglang.srt.mem_cache.cache_init_params import CacheInitParams  # noqa: E402
+from sglang.srt.mem_cache.pool_host import common as host_memory  # noqa: E402
+from sglang.srt.mem_cache.static_kv_storage import kv_storage_of  # noqa: E402
+from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool  # noqa: E402
+from sglang.srt.plugins import load_plugins  # noqa: E402
+from sglang.srt.runtime_context import get_parallel  # noqa: E402
+from sglang.srt.sampling.sampling_params import SamplingParams  # noqa: E402
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm  # noqa: E402
+
+host_memory._cuda_host_register = lambda *args, **kwargs: None  # there is no CUDA to pin for
+
+GRID, WINDOW, CHUNK = 16, 48, 512
+_MODEL = SimpleNamespace(
+    is_encoder_decoder=False,
+    vocab_size=32000,
+    token_id_vocab_size=32000,
+    hf_text_config=SimpleNamespace(),
+    context_len=LONGEST,
+)
+
+
+def _rows(recurrent, states):
+    sizes = {"size": 4, "row_width": LONGEST, "device": "cpu", "enable_memory_saver": False}
+    if not recurrent:
+        return memory_pool.ReqToTokenPool(**sizes)
+    dims = dict.fromkeys(("intermediate_size", "head_dim", "state_size"), 16)
+    dims |= dict.fromkeys(("tp_world_size", "n_groups", "num_heads"), 1)
+    shape = mamba_utils.Mamba2StateShape.create(conv_kernel=4, **dims)
+    return memory_pool.HybridReqToTokenPool(
+        **sizes,
+        mamba_size=states,
+        mamba_spec_state_size=4,
+        mamba_layer_ids=[2],
+        cache_params=mamba_utils.Mamba2CacheParams(shape=shape, layers=[2]),
+        enable_mamba_extra_buffer=True,
+        enable_overlap_schedule=False,
+    )
+
+
+def _allocator(classes, tokens, rows):
+    common = {"size": tokens, "dtype": torch.bfloat16, "device": "cpu"}
+    kv = common | {"page_size": 1, "head_num": 1, "head_dim": 8}
+    if "window" in classes:
+        layers = {"full_attention_layer_ids": [0], "swa_attention_layer_ids": [1]}
+        pool = SWAKVPool(**kv, **layers, size_swa=tokens // 2)
+        return SWATokenToKVPoolAllocator(
+            **common, size_swa=tokens // 2, page_size=1, kvcache=pool, need_sort=False
+        )
+    kv["enable_memory_saver"] = False
+    if "recurrent" in classes:
+        pool = memory_pool.HybridLinearKVPool(
+            **kv, full_attention_layer_ids=[0], mamba_pool=rows.mamba_pool
+        )
+    else:
+        pool = memory_pool.MHATokenToKVPool(**kv, layer_num=1)
+    return allocator.TokenToKVPoolAllocator(**common, kvcache=pool, need_sort=False)
+
+
+class Rig:
+    def __init__(self, model, classes, tokens=30_000, states=200, plugin=True, **flags):
+        load_plugins()
+        self.sliding, self.recurrent = "window" in classes, "recurrent" in classes
+        self.args = args = server_args.ServerArgs(
+            model_path="dummy",
+            tokenizer_path=model,
+            device="cpu",
+            page_size=1,
+            attention_backend="torch_native",
+            chunked_prefill_size=CHUNK,
+            disable_overlap_schedule=True,
+            mamba_radix_cache_strategy="extra_buffer" if self.recurrent else "no_buffer",
+            radix_cache_backend="warmturn" if plugin else None,
+            **flags,
+        )
+        args._mamba_cache_chunk_size = GRID
+        server_args.set_global_server_args_for_scheduler(args)
+        get_parallel().override_permanently(tp_rank=0, pp_rank=0, attn_cp_rank=0)
+        self.rows = _rows(self.recurrent, states)
+        self.allocator = _allocator(classes, tokens, self.rows)
+        if self.recurrent:
+            self.allocator.state = self.rows.state
+        window = WINDOW if self.sliding else None
+        kv_storage_of(self.rows, self.allocator).bind_window_retention(window, None)
+        params = CacheInitParams(
+            disable=False,
+            req_to_token_pool=self.rows,
+            token_to_kv_pool_allocator=self.allocator,
+            page_size=1,
+            eviction_policy=args.radix_eviction_policy,
+            enable_mamba_extra_buffer=self.recurrent,
+            chunked_prefill_size=CHUNK,
+            sliding_window_size=window,
+        )
+        context = registry.TreeCacheBuildContext(
+            server_args=args,
+            params=params,
+            is_hybrid_swa=self.sliding,
+            is_hybrid_ssm=self.recurrent,
+            enable_hierarchical_cache=args.enable_hierarchical_cache,
+            disable_radix_cache=False,
+            tp_worker=MagicMock(),
+            model_config=_MODEL,
+            tp_size=1,
+            tp_rank=0,
+            tp_group=None,
+            full_tokens_per_layer=tokens,
+        )
+        self.tree = registry.create_tree_cache(context)
+        self._full, self._window = np.zeros((2, tokens + 8), np.int64)
+        self._states, self._sent = np.zeros(states + 8, np.int64), 0
+
+    def ask(self, prompt):
+        *_, hit = self.steps(prompt)
+        return hit
+
+    def steps(self, prompt, abort_after=None):
+        """Serve a request a chunk at a time. Each step yields its hit."""
+        self._sent += 1
+        sampling = SamplingParams(max_new_tokens=1, ignore_eos=True)
+        sampling.normalize(None)
+        req = Req(str(self._sent), "", array("q", prompt), sampling, vocab_size=32000)
+        hit, more, hashes, chunks = None, req, np.array(prefix_hashes(prompt)), 0
+        while more:
+            adder = PrefillAdder(1, self.tree, self.allocator, None, 1.0, 16384, CHUNK)
+            if hit is None:
+                req.init_next_round_input(
+                    self.tree, defer_cow_slot=adder.memory_budget.has_state_slots
+                )
+                adder.add_one_req(req, has_chunked_req=False, truncation_align_size=None)
+                hit, more = req.prefix_len, adder.new_chunked_req
+                self._check_state(req, hashes[hit])
+            else:
+                req.init_next_round_input()
+                more = adder.add_chunked_req(req, None)
+            assert adder.can_run_list == [req]
+            self._forward(req, more, hashes)
+            if (chunks := chunks + 1) == abort_after:
+                req.finished_reason = FINISH_ABORT()
+                common.release_kv_cache(req, self.tree, checkpoint=False)
+                return
+            if more:
+                common.checkpoint_kv_cache(req, self.tree)
+                yield hit
+        req.output_ids.append(10)
+        req.update_finish_state()
+        common.release_kv_cache(req, self.tree, checkpoint=True)
+        yield hit
+
+    def _check_state(self, req, expected):
+        if self.recurrent and req.prefix_len:
+            node = self.tree.tree_core.node_by_id(req.last_node)
+            slot = node.component_data[self.tree.slot_id("state")].value
+            assert self._states[int(slot)] == expected
+
+    def _forward(self, req, more, hashes):
+        start, parts = req.prefix_len, (self.rows, self.allocator, self.tree)
+        batch = ScheduleBatch.init_new(
+            [req], *parts, _MODEL, SpeculativeAlgorithm.NONE, chunked_req=more
+        )
+        batch.prepare_for_extend()
+        end = req.extend_end
+        slots = self.rows.req_to_token[req.kv.req_pool_idx, :end].long()
+        memories = [(self._full, slots.numpy(), 0)]
+        if self.sliding:
+            mapped = self.allocator.translate_loc_from_full_to_swa(slots).numpy()
+            memories.append((self._window, mapped, max(0, start - WINDOW + 1)))
+        for memory, where, first in memories:
+            assert (memory[where[first:start]] == hashes[first + 1 : start + 1]).all()
+            memory[where[start:]] = hashes[start + 1 : end + 1]
+        if self.recurrent and batch.mamba_track_mask[0]:
+            self._states[int(batch.mamba_track_indices[0])] = hashes[req.kv.mamba_last_track_seqlen]
