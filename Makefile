@@ -5,7 +5,7 @@ PIP = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
 # Runs a command in a network namespace that has only loopback. Needs Linux and iproute2.
 ISOLATED = unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 
-.PHONY: serve fleet test test-clients test-fleet test-page lint
+.PHONY: serve fleet test test-clients test-engines test-fleet test-page test-sglang test-vllm lint
 
 serve: $(VENV)/installed
 	$(VENV)/bin/warmturn serve $(MODEL) $(FLAGS)
@@ -24,6 +24,15 @@ test-clients: $(VENV)/installed-dev $(VENV)/clients/installed
 test-fleet: $(VENV)/installed-dev $(VENV)/installed-fleet
 	$(PIP) --editable '.[mooncake]'
 	$(ISOLATED) $(VENV)/bin/pytest --quiet --numprocesses 2 --dist loadfile tests/fleet $(FLAGS)
+
+# The plug-ins, inside each engine's own environment. Needs valkey-server or redis-server too.
+test-engines: test-vllm test-sglang
+
+test-vllm test-sglang: test-%: $(VENV)/%/installed
+	$(VENV)/$*/bin/pip freeze | grep -Ei '^(torch|transformers)' > $(VENV)/$*/before.txt
+	$(VENV)/$*/bin/pip install --quiet ./plugins
+	$(VENV)/$*/bin/pip freeze | grep -Ei '^(torch|transformers)' | diff $(VENV)/$*/before.txt -
+	$(ISOLATED) $(VENV)/$*/bin/pytest --quiet --disable-warnings tests/engines/test_$*.py $(FLAGS)
 
 # The built-in page, in the Chromium that is on PATH.
 test-page: $(VENV)/installed-dev
@@ -57,4 +66,8 @@ $(VENV)/clients/installed: tests/clients/package.json
 	mkdir -p $(@D)
 	cp $< $(@D)
 	npm install --prefix $(@D) --no-audit --no-fund
+	touch $@
+
+$(VENV)/vllm/installed $(VENV)/sglang/installed: $(VENV)/%/installed: tests/engines/install tests/engines/*.txt
+	tests/engines/install $* $(@D)
 	touch $@

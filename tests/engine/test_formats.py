@@ -1,19 +1,26 @@
 """Files of every stored format still open whole. Each version has a fixture that never changes."""
 
+import json
 import shutil
 from pathlib import Path
 from queue import SimpleQueue
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 
 from warmturn.cache import Cache, CacheConfig, TierConfig
+from warmturn.cache.keys import root_key
+from warmturn.commands import Find
+from warmturn.integrations.shelf import Item, Shelf
 from warmturn.layout import Layout
 from warmturn.request import Prompt
 from warmturn.spec import Part, StateClass, StateSpec
 from warmturn.store.disk import DiskTier
 from warmturn.store.mover import Store
 from warmturn.store.pool import DevicePool
+from warmturn.store.remote.catalog import Catalog
+from warmturn.store.remote.objects import Objects
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 # The fixture holds tokens 0 to 9, under the salt "salt". Part i has 100 i + p at position p.
@@ -56,3 +63,27 @@ def test_objects_of_version_1(tmp_path):
         rows = [0] if table is None else cache.pool.resolve(table)[0, 0] * 16 + positions
         found = pool.tensors[part.layer, part.name][rows]
         assert found.tolist() == [[100 * index + at] * 2 for at in positions]
+
+
+def test_remote_values_of_version_1():
+    """The fixture has a point after tokens 0 to 299. Its object n is filled with the byte n."""
+    values = json.loads((FIXTURES / "remote" / "v1.json").read_text())
+    client = SimpleNamespace(
+        present=lambda keys: [key in values for key in keys],
+        get=lambda keys: [bytes.fromhex(values[key]) for key in keys],
+    )
+    objects, layout = Objects(client), Layout(StateSpec(tuple(PARTS), window=4))
+    find = Find(root_key("f" * 64, "salt"), np.arange(400, dtype=np.int32), 0)
+    records = Catalog(objects, layout).answer(find)
+    assert [(r.start, r.end) for r in records] == [(0, 256), (256, 300), (297, 300), (300, 300)]
+    for number, record in enumerate(records):
+        objects.read(record, state := np.empty(record.nbytes, np.uint8))
+        assert (state == number).all()
+
+
+def test_plug_in_values_of_version_1(tmp_path):
+    shutil.copytree(FIXTURES / "shelf" / "v1", tmp_path / "v1")
+    shelf = Shelf("a model", "a layout", {"cache_dir": tmp_path})
+    for number, kind in enumerate(StateClass):
+        assert shelf.read(Item(b"name", kind, 16), value := np.empty(16, np.uint8))
+        assert (value == number).all()

@@ -12,6 +12,7 @@ from sglang.srt.mem_cache.hicache_storage import (
     PoolTransferResult,
     l3_page_span,
 )
+from sglang.srt.runtime_context import get_model
 
 from warmturn.errors import ConfigError
 from warmturn.integrations.host import require
@@ -35,8 +36,10 @@ class Storage(HiCacheStorage):  # type: ignore[misc]
         self._rank = f"{it.tp_rank}/{it.tp_size}"
         # Ranks with the same full KV share it. Their other pools always differ.
         self._kv_rank = "" if it.is_rank_replicated else self._rank
-        layout, rank = ("sglang", ranks), it.pp_rank * it.tp_size + it.tp_rank
-        self.shelf = Shelf(it.model_name or "", layout, self._options, rank)
+        model = get_model()  # the config's own name for it is the served one
+        variant = model.revision, model.quantization, model.json_model_override_args
+        layout, rank = ("sglang", ranks, variant), it.pp_rank * it.tp_size + it.tp_rank
+        self.shelf = Shelf(model.model_path, layout, self._options, rank)
         self._pools: dict[str, _Pool] = {}
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
