@@ -137,12 +137,12 @@ class Boundaries:
         tools = [_shared([opening(o, o, name) for name in ("read", "Zip")]) for o in _FILLERS]
         if tools[0]:
             self._learn(_Before.HEAD, max(systems, tools, key=lambda heads: len(heads[0])))
-        for earlier in (lambda other: []), _round:
+        for after_a_call in (False, True):
             heads = []
             for other in _FILLERS:
-                history = earlier(other)
-                futures = [], [_say("assistant", other), user(other)], _round(other)
-                renderings = [later(other, *history, *rest) for rest in futures]
+                history = _round(other) if after_a_call else []
+                futures = [_say("assistant", other), user(other)], _round(other)
+                renderings = [later(other, *history, *rest) for rest in ((), *futures)]
                 # A history that the next user message rewrites parts too early to tell anything.
                 heads.append(_shared(renderings[::2] if history else renderings))
             self._learn(_Before.REPLY, heads)
@@ -154,11 +154,13 @@ class Boundaries:
         if special or len(lead) >= _NEAR:
             self._leads.add((kind, lead[special[0] if special else 0 :]))
 
-    def _render(self, messages: list[_Message], tool: str | None = None, ask: bool = True) -> Any:
+    def _render(
+        self, messages: list[_Message], tool: str | None = None, ask: bool = True
+    ) -> list[int]:
         try:
             text = self._tokenizer.apply_chat_template(
                 messages, tools=tool and _tools(tool), add_generation_prompt=ask, tokenize=False
             )
         except Exception:  # a template is a program, and may refuse a probe in any way
             return []
-        return self._tokenizer.encode(text, add_special_tokens=False)
+        return list(self._tokenizer.encode(text, add_special_tokens=False))

@@ -3,8 +3,8 @@
 ROUTINGS = ("round-robin", "sticky", "cache-aware", "pooled")
 
 # A token to prefill, against a token of a running request. At 32, a session leaves its worker once
-# that has about as many more requests as it can run at once. Dynamo's default is 1, at which one long
-# request is enough to send the session elsewhere.
+# that has about as many more requests as it can run at once. Dynamo's default is 1, at which one
+# long request is enough to send the session elsewhere.
 PREFILL_WEIGHT = 32.0
 # What a token in each tier is worth, against one that must be computed.
 TIER_CREDITS = {"device": 1.0, "host": 0.98, "disk": 0.9}

@@ -53,7 +53,8 @@ class Blocks:
             salt = "" if place.root == self._unsalted else place.root.hex()
         tokens: Tokens = np.concatenate(place.runs)
         data, size = tokens.astype("<i4").tobytes(), 4 * BLOCK_TOKENS
-        tip, new = None, []
+        tip: int | None = None
+        new = []
         for at in range(0, len(data) - size + 1, size):
             parent, block = tip, data[at : at + size]
             tip = xxh3_64_intdigest(block, xxh3_64_intdigest(place.root) if tip is None else tip)

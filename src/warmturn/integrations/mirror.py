@@ -6,7 +6,7 @@ that is out of step with its engine costs hits and never an answer.
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from typing import Any, cast
@@ -147,7 +147,7 @@ class Mirror:
         self,
         lease: Lease,
         units: Units,
-        points: dict[int, Sequence[Hashable]],
+        points: Mapping[int, Sequence[Hashable]],
         kv: KvKeys | None,
         stop: str,
     ) -> None:

@@ -116,7 +116,10 @@ class WarmturnWorker(LLMEngine):  # type: ignore[misc]
 
     async def generate(self, request: Body, context: Any) -> AsyncGenerator[dict[str, Any], None]:
         loop, events = asyncio.get_running_loop(), asyncio.Queue[Event | Request]()
-        post = partial(loop.call_soon_threadsafe, events.put_nowait)
+
+        def post(event: Event | Request) -> None:
+            loop.call_soon_threadsafe(events.put_nowait, event)
+
         try:
             call = await asyncio.to_thread(self._call, request, post)
             generation = self._running[context.id()] = Generation(self._engine, call)
@@ -224,7 +227,7 @@ class WarmturnWorker(LLMEngine):  # type: ignore[misc]
 
     def _translated(self, error: WarmturnError) -> Exception:
         """Dynamo moves a request to another worker after the last two kinds."""
-        kind = RuntimeError
+        kind: type[Exception] = RuntimeError
         if isinstance(error, RequestError):
             kind = InvalidArgument
         elif not self._engine.healthy:

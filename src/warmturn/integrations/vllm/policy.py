@@ -60,7 +60,8 @@ class CachePolicy(LRUCachePolicy):  # type: ignore[misc]
     def evict(self, n: int, protected: set[bytes]) -> list[tuple[bytes, Any]] | None:
         if len(self._evictable) - sum(key in self._evictable for key in protected) < n:
             return None
-        evicted, busy, mirror = [], [], self._mirror
+        evicted: list[Any] = []
+        busy, mirror = [], self._mirror
         while mirror and len(evicted) < n and (mirror.spare or mirror.evict()):
             if (key := next(iter(mirror.spare), None)) is not None:
                 del mirror.spare[key]

@@ -114,7 +114,8 @@ class Scheduler(StockScheduler):  # type: ignore[misc]
         places.update(at - at % self.block_size for at in (*ends, request.shared_prefix_boundary))
         if turn.lease.reuse:
             places.add(turn.lease.reuse.cached_tokens)
-        points, unused = {}, []
+        points: dict[int, list[bytes]] = {}
+        unused: list[bytes] = []
         for position in (at // unit for at in places if 0 < at // unit <= end):
             keys = groups.snapshot(hashes, position)
             if all(map(self._order.block_of, keys)):
