@@ -16,7 +16,7 @@ def fill(shelf, items):
 
 
 def test_the_quota_holds_and_the_least_recently_used_go(tmp_path):
-    shelf = Shelf("model", (), {"cache_dir": tmp_path, "disk_cache": 8000})
+    shelf = Shelf("model", (), {"namespace": "n", "cache_dir": tmp_path, "disk_cache": 8000})
     for item in ITEMS:
         fill(shelf, [item])
         assert shelf.has(ITEMS[:1]) == [True]
@@ -39,9 +39,23 @@ def test_another_model_under_the_same_name_misses(change, tmp_path):
     assert again.read(ITEMS[0], np.empty(1000, np.uint8)) == (change == "nothing")
 
 
-def test_no_tier_or_a_bad_port_is_refused(tmp_path, monkeypatch):
+def test_ranks_keep_their_own_quotas_and_read_what_their_writer_stores(tmp_path):
+    options = {"namespace": "n", "cache_dir": tmp_path, "disk_cache": 8000}
+    first, second = (Shelf("model", (), options, rank, writer=0) for rank in (0, 1))
+    fill(first, ITEMS[:5])
+    fill(second, ITEMS[5:10])
+    assert second.read(ITEMS[4], value := np.empty(1000, np.uint8)) and (value == 4).all()
+    first, second = (Shelf("model", (), options, rank, writer=0) for rank in (0, 1))
+    fill(first, ITEMS[10:11])
+    fill(second, ITEMS[11:])
+    assert all(second.has(ITEMS)) and sum(first.has(ITEMS)) == 6
+
+
+def test_unknown_weights_no_tier_or_a_bad_port_is_refused(tmp_path, monkeypatch):
     monkeypatch.delenv("WARMTURN_REMOTE_CACHE", raising=False)
+    with pytest.raises(ConfigError, match="give the storage a namespace"):
+        Shelf(str(tmp_path), (), {"cache_dir": tmp_path})
     with pytest.raises(ConfigError, match="needs a disk cache or a remote cache"):
-        Shelf("model", (), {"disk_cache": 0})
+        Shelf("model", (), {"namespace": "n", "disk_cache": 0})
     with pytest.raises(ConfigError, match="metrics on port many"):
-        Shelf("model", (), {"cache_dir": tmp_path, "metrics_port": "many"})
+        Shelf("model", (), {"namespace": "n", "cache_dir": tmp_path, "metrics_port": "many"})

@@ -83,7 +83,7 @@ def test_remote_values_of_version_1():
 
 def test_plug_in_values_of_version_1(tmp_path):
     shutil.copytree(FIXTURES / "shelf" / "v1", tmp_path / "v1")
-    shelf = Shelf("a model", "a layout", {"cache_dir": tmp_path})
+    shelf = Shelf("a model", "a layout", {"cache_dir": tmp_path, "namespace": "n"})
     for number, kind in enumerate(StateClass):
         assert shelf.read(Item(b"name", kind, 16), value := np.empty(16, np.uint8))
         assert (value == number).all()

@@ -26,6 +26,7 @@ def save_model(folder):
     config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 32000}
     config |= {"hidden_size": 64, "num_attention_heads": 1, "num_hidden_layers": 3}
     (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": LONGEST}))
+    (folder / "model.safetensors").write_bytes(b"never loaded")
     return str(folder)
 
 

@@ -120,7 +120,7 @@ class Rig:
         )
         args._mamba_cache_chunk_size = GRID
         server_args.set_global_server_args_for_scheduler(args)
-        get_parallel().override_permanently(tp_rank=0, pp_rank=0, attn_cp_rank=0)
+        get_parallel().override_permanently(tp_rank=0, pp_rank=0, attn_cp_rank=0, dp_rank=0)
         self.rows = _rows(self.recurrent, states)
         self.allocator = _allocator(classes, tokens, self.rows)
         if self.recurrent:

@@ -69,7 +69,7 @@ def test_the_ledger_accounts_for_every_token(model):
 def with_storage(model, options):
     """HiCache's real controller and host pools. Its copies to and from a device need a GPU."""
     where = {"module_path": "warmturn.integrations.sglang", "class_name": "Storage"}
-    config = json.dumps({"backend_name": "warmturn", **where, **options})
+    config = json.dumps({"backend_name": "warmturn", "namespace": "test", **where, **options})
     flags = {"hicache_storage_backend": "dynamic", "hicache_storage_backend_extra_config": config}
     flags |= {"enable_hierarchical_cache": True, "hicache_mem_layout": "page_first"}
     return Rig(

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.constants import HF_HUB_CACHE
 
 from warmturn.cache import Ledger
 from warmturn.commands import Fault, Record
@@ -21,13 +21,14 @@ from warmturn.integrations.host import Exporter
 from warmturn.settings import parse_size
 from warmturn.spec import StateClass
 from warmturn.store import format
-from warmturn.store.disk import open_disk
+from warmturn.store.disk import DiskTier, cache_folder, open_disk
 from warmturn.store.remote.client import connect
 from warmturn.store.remote.objects import Objects
 
 log = logging.getLogger(__name__)
 
 OPTIONS = ("cache_dir", "disk_cache", "remote_cache", "namespace", "metrics_port")
+_WEIGHTS = (".safetensors", ".bin", ".gguf", ".pt", ".pth")
 _SAMPLES, _SAMPLE_BYTES = 64, 16384
 
 
@@ -40,13 +41,39 @@ class Item(NamedTuple):
 class Shelf:
     """Thread-safe, and its calls block. A fault is a miss. The disk evicts by LRU."""
 
-    def __init__(self, model: str, layout: object, options: Mapping[str, Any], rank: int = 0):
-        """`layout`'s repr holds all else that decides a value's bytes."""
-        identity = ("warmturn shelf 1", _weights(model), layout, options.get("namespace"))
+    def __init__(
+        self,
+        model: str,
+        layout: object,
+        options: Mapping[str, Any],
+        rank: int = 0,
+        writer: int | None = None,
+    ) -> None:
+        """`layout`'s repr holds all else that decides a value's bytes.
+
+        Each rank of a machine has its own folder. It also reads that of `writer`, if that rank
+        writes state for both.
+        """
+        weights, namespace = _weights(model), options.get("namespace")
+        if not (weights or namespace):
+            raise ConfigError(
+                f"cannot tell which weights {model} has: give the storage a namespace"
+            )
+        identity = ("warmturn shelf 1", weights or model, layout, namespace)
         self._root = hashlib.sha256(repr(identity).encode()).digest()
-        quota, folder = options.get("disk_cache"), options.get("cache_dir")
-        quota = None if quota is None else parse_size(quota)
-        self._disk, self._quota = open_disk(folder and Path(folder), quota, self._root.hex())
+        quota, given = options.get("disk_cache"), options.get("cache_dir")
+        quota, top = (
+            None if quota is None else parse_size(quota),
+            cache_folder(given and Path(given)),
+        )
+
+        def folder(of: int) -> Path:
+            return top / f"rank-{of}" if of else top
+
+        self._disk, self._quota = open_disk(folder(rank), quota, self._root.hex())
+        self._lender = None
+        if self._disk and writer not in (None, rank):
+            self._lender = DiskTier(folder(writer or 0), self._root.hex(), 0)
         url = options.get("remote_cache") or os.environ.get("WARMTURN_REMOTE_CACHE")
         self._remote = Objects(connect(url)) if url else None
         if not (self._disk or self._remote):
@@ -62,16 +89,17 @@ class Shelf:
 
     def has(self, items: Sequence[Item]) -> list[bool]:
         records = [self._record(item) for item in items]
-        found = [self._touch(record) for record in reversed(records)][::-1]  # a tail goes first
+        # Touched from the end, so that a history is evicted from its end.
+        found = [bool(self._disk_with(record)) for record in reversed(records)][::-1]
         lacking = [record for record, there in zip(records, found, strict=True) if not there]
         remote = iter(self._shared(lacking))
         return [there or next(remote) for there in found]
 
     def read(self, item: Item, into: format.Bytes) -> bool:
         record = self._record(item)
-        if self._disk and self._touch(record):
+        if disk := self._disk_with(record):
             try:
-                self._disk.read_into(record, into)
+                disk.read_into(record, into)
                 return self._moved(record, "disk", "host")
             except (OSError, format.DamagedError) as error:
                 self._failed("disk", Fault.DAMAGED, error)
@@ -139,6 +167,11 @@ class Shelf:
             self._failed("remote", Fault.SLOW, error)
         return [False] * len(records)
 
+    def _disk_with(self, record: Record) -> DiskTier | None:
+        if self._touch(record):
+            return self._disk
+        return self._lender if self._lender and self._lender.has(record.key) else None
+
     def _touch(self, record: Record) -> bool:
         with self._lock:
             if there := record.key in self._on_disk:
@@ -172,23 +205,25 @@ class Shelf:
         return False
 
 
-def _weights(model: str) -> str:
-    """A digest of a checkpoint's config and of samples of its weights, or else its name."""
+def _weights(model: str) -> str | None:
+    """A digest of a checkpoint's config and of samples of its weights, if those can be found."""
     folder = Path(model)
     if not folder.is_dir():
-        try:
-            config = try_to_load_from_cache(model, "config.json")
-        except ValueError:  # it is no id either
-            config = None
-        if not isinstance(config, str):
-            return model
-        folder = Path(config).parent
+        # An engine does not say which revision of a Hugging Face id it has loaded.
+        snapshots = list(
+            Path(HF_HUB_CACHE, f"models--{model.replace('/', '--')}").glob("snapshots/*")
+        )
+        if len(snapshots) != 1:
+            return None
+        [folder] = snapshots
+    files = sorted(path for path in folder.iterdir() if path.suffix in _WEIGHTS)
+    if not files:
+        return None
     digest = hashlib.sha256()
-    for pattern in ("config.json", "*.safetensors", "*.bin", "*.gguf"):
-        for path in sorted(folder.glob(pattern)):
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-                    file.seek(start)
-                    digest.update(file.read(_SAMPLE_BYTES))
+    for path in (*folder.glob("config.json"), *files):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                file.seek(start)
+                digest.update(file.read(_SAMPLE_BYTES))
     return digest.hexdigest()

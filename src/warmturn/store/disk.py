@@ -78,6 +78,9 @@ class DiskTier:
                 _remove(file.path)
         return ages
 
+    def has(self, key: bytes) -> bool:
+        return self._path(key).exists()
+
     def buffer(self, record: Record) -> Tensor:
         return torch.empty(record.nbytes, dtype=torch.uint8)
 

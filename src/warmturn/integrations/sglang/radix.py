@@ -12,12 +12,14 @@ from sglang.srt.managers.scheduler_components.prefill_admission import PrefillAd
 from sglang.srt.mem_cache.kv.plan import TREE_STATE
 from sglang.srt.mem_cache.registry import create_unified_radix_cache
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+from sglang.srt.runtime_context import get_disagg, get_memory
 
 from warmturn.boundaries import Boundaries
 from warmturn.cache import Lease
 from warmturn.errors import ConfigError
 from warmturn.integrations.host import Exporter, load_boundaries, require, stop_reason
 from warmturn.integrations.mirror import Mirror, Units
+from warmturn.integrations.sglang.ranks import own_rank
 from warmturn.integrations.sglang.victims import Victims
 
 _STOPS = {"FINISH_LENGTH": "length", "FINISH_ABORT": "cancelled"}
@@ -41,6 +43,8 @@ def create(context: Any) -> Any:
             "warmturn's back end evicts in its own order: leave out --radix-eviction-policy "
             "and --enable-session-radix-cache"
         )
+    if get_memory().enable_lmcache or get_memory().enable_flexkv:
+        raise ConfigError("warmturn's back end cannot be combined with LMCache or FlexKV")
     members = {"_evict_device_next_node": "component_type tracker", "insert": "params"}
     members |= {"_checkpoint_into_tree": "req up_to kwargs", "on_release": "req checkpointed"}
     require(UnifiedRadixCache, members)
@@ -53,8 +57,8 @@ def create(context: Any) -> Any:
         revision=args.revision,
         trust_remote_code=args.trust_remote_code,
     )
-    port, rank = os.environ.get("WARMTURN_METRICS_PORT"), context.tp_rank
-    cache.exporter = Exporter(cache.ledger, ("device", "host"), port, rank)
+    port = os.environ.get("WARMTURN_METRICS_PORT")
+    cache.exporter = Exporter(cache.ledger, ("device", "host"), port, own_rank() if port else 0)
     return cache
 
 
@@ -84,6 +88,8 @@ class RadixCache(UnifiedRadixCache):  # type: ignore[misc]
         super().__init__(params)
         self._states = self.component_of(TREE_STATE) if self.supports_mamba() else None
         self._hybrid = bool(self._states or self.supports_swa())
+        # A decode server is sent the last window and state alone.
+        self._places = self._hybrid and get_disagg().disaggregation_mode != "decode"
         self._grid = self._states.mamba_checkpoint_grid if self._states else self.page_size
         if self._states:
             self._states.mamba_max_states_per_path = -1  # the mirror thins them
@@ -108,7 +114,7 @@ class RadixCache(UnifiedRadixCache):  # type: ignore[misc]
         if turn.lease.reuse is None:
             turn.restored = {"device": result.device_prefix_len, "host": result.host_hit_length}
         turn.nodes[hit] = result.best_match_node
-        if not self._hybrid:
+        if not self._places:
             return result
         planned = self._mirror.place(turn.lease, hit)[:-1]
         planned += filter(None, [result.mamba_branching_seqlen or result.swa_branching_seqlen])

@@ -16,6 +16,7 @@ from sglang.srt.runtime_context import get_model
 
 from warmturn.errors import ConfigError
 from warmturn.integrations.host import require
+from warmturn.integrations.sglang.ranks import own_rank
 from warmturn.integrations.shelf import Item, Shelf
 from warmturn.spec import StateClass
 
@@ -36,10 +37,13 @@ class Storage(HiCacheStorage):  # type: ignore[misc]
         self._rank = f"{it.tp_rank}/{it.tp_size}"
         # Ranks with the same full KV share it. Their other pools always differ.
         self._kv_rank = "" if it.is_rank_replicated else self._rank
-        model = get_model()  # the config's own name for it is the served one
-        variant = model.revision, model.quantization, model.json_model_override_args
-        layout, rank = ("sglang", ranks, variant), it.pp_rank * it.tp_size + it.tp_rank
-        self.shelf = Shelf(model.model_path, layout, self._options, rank)
+        # `model_name` is the served name, with the KV's logical type and format after it.
+        model, rank = get_model(), own_rank()
+        variant = it.model_name, model.revision, model.quantization, model.json_model_override_args
+        writer = rank - it.tp_rank if it.is_rank_replicated else None
+        self.shelf = Shelf(
+            model.model_path, ("sglang", ranks, variant), self._options, rank, writer
+        )
         self._pools: dict[str, _Pool] = {}
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
@@ -135,8 +139,8 @@ class _Pool:
     def _form(self) -> tuple[bytes, int]:
         """All that decides a page's bytes, and their number."""
         page, host = self.host.get_dummy_flat_data_page(), self.host
-        device = getattr(getattr(host, "device_pool", None), "dtype", None)
-        form = self._name, self._rank, page.dtype, device, host.layout, l3_page_span(host)
+        tag = getattr(host, "storage_format_tag", None)
+        form = self._name, self._rank, page.dtype, tag, host.layout, l3_page_span(host)
         return repr(form).encode(), page.nbytes
 
     def items(self, keys: Sequence[str]) -> list[Item]:

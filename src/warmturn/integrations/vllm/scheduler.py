@@ -50,6 +50,8 @@ class Scheduler(StockScheduler):  # type: ignore[misc]
         require(StockScheduler, {"_mamba_block_aligned_split": _SPLIT, "_free_blocks": "request"})
         if not vllm_config.cache_config.enable_prefix_caching:
             raise ConfigError("warmturn's scheduler needs --enable-prefix-caching")
+        if vllm_config.diffusion_config is not None:
+            raise ConfigError("diffusion models need vLLM's own scheduler")
         super().__init__(vllm_config, *args, **kwargs)
         managers = self.kv_cache_manager.coordinator.single_type_managers
         self._groups = Groups(managers, self.hash_block_size)
