@@ -63,6 +63,7 @@ class Find:
     root: bytes
     tokens: Tokens
     after: int
+    late: bool = False  # set once nothing waits for the answer
 
 
 @dataclass(slots=True, eq=False)

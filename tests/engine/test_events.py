@@ -22,7 +22,7 @@ class Router:
         self.socket.subscribe(b"")
         self.socket.connect(endpoint)
         self.held, self.prefixes, self.numbers = defaultdict(set), {None: ()}, []
-        self.salts = set()
+        self.salts = defaultdict(set)
 
     def catch_up(self, rig):
         """Read until the announcements are the cache's own whole points."""
@@ -49,7 +49,7 @@ class Router:
             return
         parent, tokens = event["parent_block_hash"], event["token_ids"]
         assert event["group_idx"] or parent is None or parent in held
-        self.salts.update(keys[0] for keys in event.get("extra_keys", ()) if keys)
+        self.salts[event["medium"]].update(keys[0] for keys in event.get("extra_keys", ()) if keys)
         for index, key in enumerate(event["block_hashes"]):
             block = tuple(tokens[index * BLOCK_TOKENS :][:BLOCK_TOKENS])
             self.prefixes[key], parent = self.prefixes[parent] + block, key
@@ -76,7 +76,7 @@ def test_kv_without_its_snapshot_is_not_announced(endpoint):
     rig, router = Rig(kv_events=endpoint, interval=1000), Router(endpoint)
     prompt = rig.ask(words(140, 1), new=1, marks=[70], salt="pepper").prompt
     router.catch_up(rig)
-    assert max(map(len, router.view()[0, 0])) == 128 and router.salts == {"pepper"}
+    assert max(map(len, router.view()[0, 0])) == 128 and router.salts["GPU"] == {"pepper"}
     for point in rig.points():
         if point.position > 70:
             rig.cache.holdings.drop_snapshot(point, 0)
@@ -99,6 +99,16 @@ def test_events_follow_forks_evictions_and_a_restart(endpoint, tmp_path):
     rig.restart()
     (router := Router(endpoint)).catch_up(rig)
     assert {tier for tier, _ in router.view()} == {1}
+    rig.close()
+
+
+def test_a_salt_is_announced_again_with_its_first_turn_after_a_restart(endpoint, tmp_path):
+    rig = Rig(folder=tmp_path, kv_events=endpoint, save_delay=0)
+    history = rig.ask(words(70, 1), salt="pepper").history
+    rig.restart()
+    assert rig.ask(history + words(40, 2), salt="pepper").cached >= 69
+    (router := Router(endpoint)).catch_up(rig)
+    assert "pepper" in router.salts["STORAGE"]
     rig.close()
 
 

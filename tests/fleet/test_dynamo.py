@@ -67,6 +67,7 @@ def test_schemas_tool_choice_logprobs_and_bad_input(local):
     fields = {"messages": messages, "max_tokens": 200, "ignore_eos": False}
     reply = local.post("chat/completions", response_format=form, **fields).json()
     assert json.loads(reply["choices"][0]["message"]["content"])["a"] in (1, 2)
+    assert reply["choices"][0]["finish_reason"] == "stop" and reply["nvext"]["engine_data"]["cache"]
     function = {**TOOLS[0]["function"], "parameters": schema}
     forced = {"type": "function", "function": {"name": "read_file"}}
     tools = [{"type": "function", "function": function}]

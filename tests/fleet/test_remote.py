@@ -4,6 +4,7 @@ import json
 import logging
 import subprocess
 import time
+from threading import Event
 
 import pytest
 import tiny
@@ -12,7 +13,7 @@ from drafting import DRAFTERS, rig_with
 from rig import Rig, pair, state_of, words
 from stores import PASSWORD, Redis, eventually, free_port
 
-from warmturn.commands import Fault
+from warmturn.commands import Fault, Find
 from warmturn.errors import ConfigError
 from warmturn.models import load_model
 from warmturn.request import Cause, Handover
@@ -225,8 +226,36 @@ def test_a_store_that_fails_under_load_fails_no_request(fault, store, join):
     eventually(is_back)
 
 
+def test_a_store_that_is_slow_but_answers_is_left_alone(running, join):
+    rig, gate, asked = join(running("redis").url, patience=0.2), Event(), []
+    answer = rig.store.remote.catalog.answer
+
+    def slowly(question):
+        if isinstance(question, Find):
+            asked.append(question)
+            gate.wait(60)
+        return answer(question)
+
+    rig.store.remote.catalog.answer = slowly
+    for seed in range(3):
+        assert rig.ask(words(40, seed), new=1).cached == 0
+    gate.set()
+    assert len(asked) == rig.ledger.faults["remote", Fault.SLOW] == 1
+
+
+def test_a_hung_master_is_not_joined(running, join, caplog):
+    store = running("mooncake")
+    store.pause()
+    try:
+        rig = join(store.url)
+    finally:
+        store.resume()
+    assert "the master does not answer" in caplog.text
+    eventually(lambda: shared(rig, words(40, 1)) and rig.written)
+
+
 def test_a_full_store_evicts_and_answers_stay_right(tmp_path, join):
-    small = Redis(tmp_path, ["--maxmemory", "8mb", "--maxmemory-policy", "volatile-ttl"])
+    small = Redis(tmp_path, ["--maxmemory", "4mb", "--maxmemory-policy", "volatile-ttl"])
     try:
         first, second = join(small.url), join(small.url)
         prompts = [shared(first, words(80, seed)).prompt for seed in range(30)]

@@ -110,6 +110,15 @@ def test_routing_by_cache_keeps_the_hits_that_round_robin_loses(agents, serial):
     assert sum(aware.restored.values()) == sum(aware.hits) and pooled.busiest == 1
 
 
+def test_the_router_sees_what_was_computed_since_the_last_arrival():
+    def turns(n):
+        return [(200 * n + 60 * t, range(100 * n, 100 * n + 10 + 10 * t), 1) for t in range(2)]
+
+    trace = weka([turn for n in range(10) for turn in turns(n)])
+    alone, four = (replay(trace, shape(FULL), Setup(64 * GIB, workers=n)) for n in (1, 4))
+    assert four.hit_rate == alone.hit_rate > 0.3
+
+
 def test_a_hot_prefix_spreads_once_waiting_costs_more_than_computing_it():
     def fan_out(gap):
         ids = ([*range(100), *range(1000 + 60 * n, 1060 + 60 * n)] for n in range(60))
@@ -117,5 +126,5 @@ def test_a_hot_prefix_spreads_once_waiting_costs_more_than_computing_it():
         return replay(trace, shape(FULL), Setup(64 * GIB, workers=4))
 
     calm, rush = fan_out(10), fan_out(0.01)
-    assert calm.busiest == 4 and rush.busiest < 1.5
+    assert calm.busiest == 4 and rush.busiest < 2
     assert rush.hit_rate > 0.9 * calm.hit_rate

@@ -17,7 +17,7 @@ from warmturn.commands import DEVICE, Copied, Fault
 from warmturn.request import Cause, Handover
 
 _NO_SLOT = -1  # a prefetch is a lease that never runs
-_REST = 10.0  # seconds for which a tier is not read after a load from it timed out
+_REST = 10.0  # seconds for which a tier is not read after it has kept a request waiting
 
 
 class Admission:
@@ -131,8 +131,14 @@ class Admission:
         """Stop waiting for loads that are late, and rest their tiers."""
         for lease in [late for late in self.admitted if late.loads and late.deadline <= now]:
             for copy in lease.loads:
-                self._resting[copy.source] = now + _REST
+                self.rest(copy.source, now)
             self._give_up(lease, Cause.SLOW_TIER, now)
+
+    def rest(self, tier: int, now: float) -> None:
+        self._resting[tier] = now + _REST
+
+    def is_resting(self, tier: int, now: float) -> bool:
+        return self._resting[tier] > now
 
     def _place(self, lease: Lease, hit: Hit) -> list[int]:
         if not lease.store:

@@ -84,7 +84,8 @@ class Cache:
             self.tree.pass_through(visit)
         if self.config.remote:
             lease.handover = prompt.handover
-            self.remote.ask(lease, self.admission.lookup(lease, now).start, now)
+            if not self.admission.is_resting(self.config.remote_tier, now):
+                self.remote.ask(lease, self.admission.lookup(lease, now).start, now)
         return lease
 
     def release(self, lease: Lease, stop: str, now: float, keep: bool = True) -> None:
@@ -135,7 +136,8 @@ class Cache:
         """Do the background work that is due, and hand over every command so far."""
         if self.config.sources:
             self.admission.expire(now)
-            self.remote.expire(now)
+            if self.remote.expire(now):
+                self.admission.rest(self.config.remote_tier, now)
         if self.config.lower:
             for saver in self._savers:
                 saver.save_due(now)

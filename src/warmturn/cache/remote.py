@@ -55,10 +55,13 @@ class Remote:
             self._finds[find] = lease
             self._commands.append(find)
 
-    def expire(self, now: float) -> None:
-        """Stop waiting for answers that are late."""
-        for find in [find for find, lease in self._finds.items() if lease.deadline <= now]:
+    def expire(self, now: float) -> bool:
+        """Stop waiting for answers that are late. Return whether there were any."""
+        late = [find for find, lease in self._finds.items() if lease.deadline <= now]
+        for find in late:
+            find.late = True
             self.found(Found(find, None))
+        return bool(late)
 
     def share(self, lease: Lease, now: float) -> None:
         """Offer the store the points of an ended turn that are worth their bytes."""

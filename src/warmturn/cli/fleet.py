@@ -62,8 +62,10 @@ def fleet(
     ] = 0,
     store_size: Annotated[str, option("Fleet", "Valkey's memory.", metavar="SIZE")] = "4GiB",
     remote_cache: options.RemoteCache = None,
+    drain_seconds: options.DrainSeconds = 20,
 ) -> None:
     """Run Valkey, Dynamo's front end and workers on this machine. Other flags go to the workers."""
+    options.check_drain(drain_seconds)
     _need_dynamo()
     from warmturn.integrations.dynamo.fleet import Plan, run
 
@@ -72,7 +74,7 @@ def fleet(
         raise ConfigError("--store-size must be above 0")
     roles = ["decode" if prefill_workers else "both"] * workers + ["prefill"] * prefill_workers
     ready = f"Serving at http://127.0.0.1:{port}/v1"
-    plan = Plan(model, port, roles, size, remote_cache, context.args)
+    plan = Plan(model, port, roles, size, remote_cache, drain_seconds, context.args)
     run(plan, lambda: typer.echo(ready, err=True))
 
 

@@ -53,11 +53,13 @@ class Blocks:
             salt = "" if place.root == self._unsalted else place.root.hex()
         tokens: Tokens = np.concatenate(place.runs)
         data, size = tokens.astype("<i4").tobytes(), 4 * BLOCK_TOKENS
+        # A restart forgets salts, so one root's blocks may be announced under two.
+        seed = xxh3_64_intdigest(place.root + salt.encode(errors="surrogatepass"))
         tip: int | None = None
         new = []
         for at in range(0, len(data) - size + 1, size):
             parent, block = tip, data[at : at + size]
-            tip = xxh3_64_intdigest(block, xxh3_64_intdigest(place.root) if tip is None else tip)
+            tip = xxh3_64_intdigest(block, seed if tip is None else tip)
             if tip not in self._blocks:
                 self._blocks[tip] = _Block(parent, block, "" if at else salt)
                 self._children[parent] += 1

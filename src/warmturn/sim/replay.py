@@ -58,11 +58,12 @@ class _Router:
 
 def _cost(loop: Loop, now: float, root: bytes, units: Tokens) -> float:
     """Dynamo's: the prefill that the request would need there, and the worker's other requests."""
-    return PREFILL_WEIGHT * (len(units) - _credit(loop, root, units)) + loop.load(now)
+    load = loop.load(now)  # this brings its cache up to `now` as well
+    return load + PREFILL_WEIGHT * (len(units) - _credit(loop, root, units))
 
 
 def _credit(loop: Loop, root: bytes, units: Tokens) -> float:
-    """For the prefix that a worker's events have announced."""
+    """For the prefix of which a worker has the full KV."""
     tree = loop.cache.tree
     if root not in tree.roots:
         return 0.0

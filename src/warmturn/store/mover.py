@@ -109,6 +109,8 @@ class Store:
 
     def _ask(self, question: Find | Survey) -> None:
         assert self.remote
+        if isinstance(question, Find) and question.late:
+            return
         records = None
         try:
             records = self.remote.catalog.answer(question)

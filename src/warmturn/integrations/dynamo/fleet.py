@@ -23,7 +23,8 @@ from warmturn.routing import ROUTER_FLAGS
 
 _LOOPBACK = "127.0.0.1"
 _HOSTS = ("EVENT_PLANE", "TCP_RPC", "TCP_RESPONSE_STREAM", "SYSTEM")
-_STOP_SECONDS = 90.0
+_STOP_SECONDS = 15.0
+SAVE_SECONDS = 60.0  # that a worker has, after its drain, to save its cache and leave
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Plan:
     roles: Sequence[str]
     store_size: int
     remote_cache: str | None  # a store that is already running
+    drain_seconds: float
     worker_flags: Sequence[str]
 
 
@@ -82,6 +84,7 @@ def run(plan: Plan, ready: Callable[[], object]) -> None:
             env["WARMTURN_REMOTE_CACHE"] = url
             others.append(start(front_end(plan.port)))
             worker = [sys.executable, "-m", "warmturn", "worker", plan.model, *plan.worker_flags]
+            worker += ["--drain-seconds", str(plan.drain_seconds)]
             workers += (start([*worker, "--role", role]) for role in plan.roles)
             while not (stop.wait(0.2) or _has_joined(plan)):
                 if any(each.poll() is not None for each in workers + others):
@@ -92,8 +95,8 @@ def run(plan: Plan, ready: Callable[[], object]) -> None:
                 if others[-1].poll() is not None or all(w.poll() is not None for w in workers):
                     raise WarmturnError("the front end or the last worker has ended")
         finally:
-            _stop(workers)
-            _stop(others)
+            _stop(workers, plan.drain_seconds + SAVE_SECONDS + _STOP_SECONDS)
+            _stop(others, _STOP_SECONDS)
 
 
 def _store(folder: Path, size: int) -> tuple[list[str], str]:
@@ -119,8 +122,8 @@ def _has_joined(plan: Plan) -> bool:
     return False
 
 
-def _stop(processes: list[subprocess.Popen[bytes]]) -> None:
-    deadline = time.monotonic() + _STOP_SECONDS
+def _stop(processes: list[subprocess.Popen[bytes]], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
     for process in processes:
         process.terminate()
     for process in processes:

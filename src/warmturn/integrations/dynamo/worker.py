@@ -3,6 +3,8 @@
 import asyncio
 import gc
 import logging
+import math
+import os
 import tempfile
 import time
 from collections.abc import AsyncGenerator, Iterator
@@ -27,6 +29,7 @@ from warmturn.api.results import Change, Chunk
 from warmturn.engine import Engine
 from warmturn.engine.events import BLOCK_TOKENS
 from warmturn.errors import ConfigError, OverloadedError, RequestError, WarmturnError
+from warmturn.integrations.dynamo.fleet import SAVE_SECONDS
 from warmturn.integrations.dynamo.replies import IdReader, output
 from warmturn.integrations.dynamo.requests import Body, Requests
 from warmturn.request import Handover, Request
@@ -62,6 +65,8 @@ def run(folder: Path, settings: Settings, membership: Membership) -> None:
     """Serve until a signal comes."""
     if membership.role != "both" and not settings.remote_cache:
         raise ConfigError("prefill and decode workers hand state over through --remote-cache")
+    patience = math.ceil(membership.drain_seconds + SAVE_SECONDS)
+    os.environ.setdefault("DYN_WORKER_GRACEFUL_SHUTDOWN_TIMEOUT", str(patience))
     with tempfile.TemporaryDirectory(prefix="warmturn-") as scratch:
         settings = replace(settings, kv_events=settings.kv_events or f"ipc://{scratch}/events")
         engine = Engine.open(folder, settings)
@@ -144,8 +149,9 @@ class WarmturnWorker(LLMEngine):  # type: ignore[misc]
                     await self._shared(event)
                     continue
                 held.setdefault(event.index, []).append(event)
-                # Dynamo takes a prefill's first output for the whole of it.
-                if prompt.handover is Handover.SEND and not event.usage:
+                # Dynamo reads nothing after a stop token, or after a prefill's first output.
+                stops = any(token.id in sampling.stop_tokens for token in event.logprobs)
+                if (stops or prompt.handover is Handover.SEND) and not event.finish_reason:
                     continue
                 out = output(held.pop(event.index), sampling.logprobs is not None)
                 if prompt.handover is Handover.SEND:

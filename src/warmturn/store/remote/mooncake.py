@@ -105,9 +105,12 @@ class MooncakeClient:
         with self._lock:
             if self._store is None:
                 # Joining retries for long without letting go of the interpreter, so look first.
+                # A hung master still accepts a connection, but only a live one closes it in turn.
                 try:
                     with socket.create_connection(self._master, TIMEOUT) as probe:
                         host = self._options["host"] or probe.getsockname()[0]
+                        probe.shutdown(socket.SHUT_WR)
+                        probe.recv(1)
                 except OSError as error:
                     raise UnavailableError(f"the master does not answer: {error}") from None
                 store, it = MooncakeDistributedStore(), self._options
