@@ -30,7 +30,7 @@ def format_size(size: float) -> str:
     return f"{size:.4g} TiB"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     """Budgets are in bytes. None takes a default that suits the machine and the model."""
 

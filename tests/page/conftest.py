@@ -43,7 +43,7 @@ def serve(tmp_path):
     with ExitStack() as stack:
 
         def start(name, access=None):
-            settings = Settings("cpu", "float32", 64 << 20, disk_cache=0)
+            settings = Settings(device="cpu", dtype="float32", device_cache=64 << 20, disk_cache=0)
             server = Server(Service(save_model(tmp_path).folder, settings), name, access)
             listener = stack.enter_context(listen("127.0.0.1", 0))
             thread = threading.Thread(target=server.run_until_stopped, args=[listener])

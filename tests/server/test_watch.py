@@ -26,7 +26,9 @@ REPORT = Report(Caller("ann", "s"), 5, 0, 1.5, "stop", 100, 3, CACHE, 0.25, (0.0
 
 @pytest.fixture
 def http(model):
-    settings = Settings("cpu", "float32", 64 << 20, disk_cache=0, idle_prefill=False)
+    settings = Settings(
+        device="cpu", dtype="float32", device_cache=64 << 20, disk_cache=0, idle_prefill=False
+    )
     access = Access({"key-a": "ann", "key-b": "bo"}, "key-m")
     with (
         closing(Service(model.folder, settings)) as service,

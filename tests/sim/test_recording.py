@@ -70,7 +70,7 @@ def test_a_replay_hits_as_the_live_engine_did_under_eviction(tmp_path, family, p
     layout = Layout(model.spec)
     budget = (24 + 12 * layout.window_columns) * layout.page_bytes + 12 * layout.slot_bytes
     budgets = {"device_cache": budget // 2, "host_cache": budget // 2, "disk_cache": 0}
-    settings = Settings("cpu", **budgets, step_tokens=64, policy=policy, record_trace=path)
+    settings = Settings(device="cpu", **budgets, step_tokens=64, policy=policy, record_trace=path)
     engine = Engine(model, settings)
     try:
         turns = play(engine, 36)
