@@ -26,7 +26,7 @@ def save_model(folder):
     config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 32000}
     config |= {"hidden_size": 64, "num_attention_heads": 1, "num_hidden_layers": 3}
     (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": LONGEST}))
-    (folder / "model.safetensors").write_bytes(b"never loaded")
+    (folder / "model.safetensors").write_bytes((2).to_bytes(8, "little") + b"{}")  # no tensors
     return str(folder)
 
 
