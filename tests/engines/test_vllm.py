@@ -48,7 +48,8 @@ def test_random_forks_aborts_and_evictions_keep_every_block_right(model, classes
         "partial": {"prefix_match_unit": 4} if classes == HYBRIDS[1] else {},
         "dense": {"prefix_cache_retention_interval": None},
     }
-    rig, rng = Rig(model, classes, blocks=200, **options.get(setting, {})), random.Random(0)
+    blocks = 200 if len(classes) > 1 else 80
+    rig, rng = Rig(model, classes, blocks=blocks, **options.get(setting, {})), random.Random(0)
     assert isinstance(rig.scheduler, AsyncScheduler) == (setting == "overlap")
     for prompt in forking(1, 80):
         rig.send(prompt, rng.choice([1, 5, 40]))
@@ -59,7 +60,7 @@ def test_random_forks_aborts_and_evictions_keep_every_block_right(model, classes
         rig.check()
     rig.settle()
     rig.check()
-    assert rig.pool.get_num_free_blocks() == 199 and not rig.scheduler._turns
+    assert rig.pool.get_num_free_blocks() == blocks - 1 and not rig.scheduler._turns
     ledger = rig.scheduler.ledger
     assert ledger.restored["device"] > 10_000
     assert ledger.restored["host"] if setting == "offload" else ledger.computed[Cause.EVICTED]
