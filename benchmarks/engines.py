@@ -12,6 +12,7 @@ import json
 import sys
 import time
 from collections import Counter
+from functools import lru_cache
 from pathlib import Path
 
 # Flags of each engine's replay. "tuned" turns on its own setting for hybrid models.
@@ -29,12 +30,16 @@ class FullLength:
         replies = [each["out"] for requests in files for each in requests if "out" in each]
         self._rows, self._count, self._tail = rows, count, tail
         self._reply = [6] * (sum(replies) // len(replies))
+        self._row = lru_cache(2)(self._expand)  # a replay reads its row again at every step
         self.total = self.reusable = sum(len(self[index]["prompt"]) for index in range(count))
 
     def __len__(self):
         return self._count
 
     def __getitem__(self, index):
+        return self._row(index)
+
+    def _expand(self, index):
         row = self._rows[index]
         blocks = row["prompt"][: len(row["prompt"]) - len(self._tail)]
         prompt = [block for block in blocks for _ in range(64)] + self._tail
