@@ -44,6 +44,8 @@ def check_idle(cache):
     assert not cache.admission.admitted and not cache.busy
     assert not cache.pool.copies.any()
     assert not any(node.leases for node in cache.tree)
+    empty = {node for node in cache.tree if not (node.children or node.points)}
+    assert empty <= cache.tree._ghosts.keys(), "an empty leaf would never be forgotten"
     assert cache.transfers.used == cache.transfers.wanted
     assert all(blob.present == blob.wanted != 0 for blob in cache.transfers.blobs.values())
 

@@ -98,6 +98,18 @@ def test_forgotten_history_leaves_no_node_behind():
     assert len(shadow.cache.tree.roots) < 20
 
 
+def test_the_tree_stays_small_while_evicted_replies_are_rewritten():
+    shadow, rng = Shadow(pages=200, lower=(400,), ghost_bytes=100_000), random.Random(0)
+    histories = [[] for _ in range(12)]
+    for _ in range(400):
+        history = rng.choice(histories)
+        if len(history) > 50:
+            history.clear()
+        history += [rng.randrange(5, 1000) for _ in range(8)]
+        shadow.ask(history, new=2)
+    assert sum(not node.children for node in shadow.cache.tree) < 60
+
+
 def test_replies_that_the_next_prompt_rewrites_leave_no_snapshots():
     shadow, history = Shadow(pages=6000), list(range(30))
     for turn in range(100):

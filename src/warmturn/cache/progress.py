@@ -91,6 +91,7 @@ class Progress:
             node = self._tree.extend(node, matched, lease.tokens[matched:position])
             lease.node.leases -= 1
             node.leases += 1
+            self._tree.retire(lease.node)
             lease.node = lease.visit.node = node
             lease.inserted = position
             self._tree.pass_through(lease.visit)

@@ -135,11 +135,8 @@ class Tree:
         while self._ghost_room < 0:
             node, cost = self._ghosts.popitem(last=False)
             self._ghost_room += cost
-            if not self._is_ghost(node):
-                continue
-            self._remove(node)
-            if node.parent is not None:
-                self.retire(node.parent)
+            if self._is_ghost(node):
+                self._remove(node)
 
     def _remove(self, node: Node) -> None:
         self._ghost_room += self._ghosts.pop(node, 0)
@@ -153,6 +150,7 @@ class Tree:
         del node.parent.children[int(node.tokens[0])]
         if node.parent.onward is node:
             node.parent.onward = None
+        self.retire(node.parent)
 
     def _is_ghost(self, node: Node) -> bool:
         return not (node.children or node.leases or node.points or node.removed)
@@ -198,4 +196,5 @@ class Tree:
                 blob.owner = upper
         for changed in self.changed:
             changed[upper] = changed[lower] = None
+        self.retire(lower)  # all its points may have gone to the upper half
         return upper
