@@ -96,6 +96,7 @@ class Cache:
         lease.node.leases -= 1
         # A later prompt may have grown its node: that part is the later one's.
         node = self.tree.prune(lease.node)
+        self.tree.retire(node)
         if node.end > lease.inserted:
             node = self.tree.extend(node.holder(lease.inserted), lease.inserted, lease.buffer[:0])
         visit.node, visit.length = node, min(visit.length, node.end + 1)
@@ -113,7 +114,6 @@ class Cache:
                 saver.note(visit, now)
             if self.config.remote and lease.reuse:
                 self.remote.share(lease, now)
-        self.tree.retire(node)
         self.tree.forget_ghosts()
 
     @property
