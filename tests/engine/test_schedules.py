@@ -61,10 +61,12 @@ def test_batching_forks_eviction_preemption_and_restart(family, tmp_path):
     assert rig.ledger.preemptions and rig.ledger.restored["device"]
     assert any(len(step) > 1 for step in rig.steps)
 
-    rig.restart()
+    # That pressure gives up the stores that a slow disk has not finished, so take one more turn.
     longest = max(turns, key=lambda turn: len(turn.reply) and len(turn.history))
-    again = rig.ask(longest.history + words(5, 0))
-    assert again.reuse.restored == {"disk": len(longest.history) - 1}
+    last = rig.ask(longest.history + words(5, 0))
+    rig.restart()
+    again = rig.ask(last.history + words(5, 1))
+    assert again.reuse.restored == {"disk": len(last.history) - 1}
     play(rig, rng, 6)
     rig.close()
 
