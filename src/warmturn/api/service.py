@@ -55,6 +55,11 @@ class Service:
     def healthy(self) -> bool:
         return not self._closed and self.engine.healthy
 
+    @property
+    def failure(self) -> str | None:
+        """Why the engine can never answer again, once that is so."""
+        return self.engine.failure
+
     def drain(self, seconds: float) -> None:
         """Refuse new work, and wait up to `seconds` for what is running. `close` ends the wait."""
         self.engine.drain(seconds)
@@ -67,8 +72,9 @@ class Service:
                 self.engine.close()
                 self._lookahead.close()
 
-    def count_tokens(self, conversation: Conversation) -> int:
+    def count_tokens(self, conversation: Conversation, caller: Caller = _ANYONE) -> int:
         """Past twice the context, the count is an estimate."""
+        caller.check_present()
         text = self._template.render(self._template.adapt(conversation))
         try:
             return len(self.tokenizer.encode(text, self._longest_prompt).tokens)

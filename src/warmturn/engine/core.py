@@ -45,6 +45,7 @@ class Engine:
         self._arriving: dict[Request, None] = {}  # submitted, and not yet the scheduler's
         self._asked: set[Future[Status]] = set()
         self._closing = self._draining = False
+        self.failure: str | None = None  # why it stopped, if nobody asked it to
         self._thread = Thread(target=self._run, name="warmturn-engine", daemon=True)
         self._thread.start()
 
@@ -159,6 +160,7 @@ class Engine:
             # The cache's books can no longer be trusted, so nothing more is served or stored.
             log.exception("the engine has stopped")
             with self._lock:
+                self.failure = repr(error)
                 self._closing = True
             self._abandon(WarmturnError(f"the engine has stopped: {error!r}"))
         finally:
