@@ -1,11 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+SECONDS ?= 600
 PIP = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
 # Runs a command in a network namespace that has only loopback. Needs Linux and iproute2.
 ISOLATED = unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 
-.PHONY: serve fleet test test-clients test-engines test-fleet test-page test-sglang test-vllm lint
+.PHONY: serve fleet test test-clients test-engines test-fleet test-page test-sglang test-vllm fuzz lint
 
 serve: $(VENV)/installed
 	$(VENV)/bin/warmturn serve $(MODEL) $(FLAGS)
@@ -38,6 +39,11 @@ test-vllm test-sglang: test-%: $(VENV)/%/installed
 test-page: $(VENV)/installed-dev
 	$(PIP) --editable '.[page]'
 	$(VENV)/bin/pytest --quiet tests/page $(FLAGS)
+
+# Fuzzes each parser for SECONDS. FLAGS may name some of the targets in tests/fuzz.
+fuzz: $(VENV)/installed-dev
+	$(PIP) --editable '.[fuzz]'
+	PYTHONPATH=tests $(VENV)/bin/python -m fuzz --seconds $(SECONDS) $(FLAGS)
 
 lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .

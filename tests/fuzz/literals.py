@@ -1,0 +1,43 @@
+"""Values as models write them, against the standard library's readers of JSON and of Python."""
+
+import json
+
+from warmturn.chat.literals import GEMMA_QUOTE, read_value
+
+MAX_BYTES = 2500
+WORDS = [
+    GEMMA_QUOTE,
+    *["True", "False", "None", "true", "null", "NaN", "-Infinity", "1e999", "-0.0"],
+]
+WORDS += [r"\ud83d", r"\ude00", r"\U0001f600", r"\x41", r"\n", r"\'", r"\"", "[" * 40, '{"a":' * 9]
+
+
+def seeds():
+    value = {"a": [1, -2.5e-7, True, None], "b c": {"é😀": "line\n\"quote\" 'and' \\"}, "": []}
+    texts = [json.dumps(value), json.dumps(value, ensure_ascii=False, indent=1), repr(value)]
+    texts += [f"{{key:{GEMMA_QUOTE}a, b{GEMMA_QUOTE},more:[1,2,],}}", "[" * 2000, "1" * 99]
+    return [text.encode() for text in texts]
+
+
+def check(data):
+    text = data.decode(errors="replace")
+    try:
+        value = read_value(text)
+    except (ValueError, RecursionError):
+        assert not is_plain_json(text), "JSON was refused"
+        return
+    written = json.dumps(value)
+    if is_plain_json(text):
+        assert written == json.dumps(json.loads(text)), "JSON was misread"
+    assert json.dumps(read_value(written)) == written
+    if "NaN" not in written and "Infinity" not in written:
+        assert read_value(repr(value)) == value, "a Python literal was misread"
+
+
+def is_plain_json(text):
+    """Whether it is JSON of whole characters, and not deep."""
+    try:
+        json.dumps(json.loads(text, object_pairs_hook=list), ensure_ascii=False).encode()
+    except (ValueError, RecursionError):
+        return False
+    return text.count("[") + text.count("{") < 64

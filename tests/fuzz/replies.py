@@ -1,0 +1,162 @@
+"""Replies in every notation. An input is three bytes that choose the case, then the reply."""
+
+import json
+import random
+from itertools import groupby
+from time import process_time
+
+from warmturn.chat import calls
+from warmturn.chat.calls import Call
+from warmturn.chat.declared import DeclaredParser
+from warmturn.chat.formats import Format
+from warmturn.chat.harmony import HarmonyParser
+from warmturn.chat.parsing import Expected, MarkerParser
+
+MAX_BYTES = 700
+PROPERTIES = {
+    "text": {"type": "string"},
+    "n": {"$ref": "#/$defs/count"},
+    "any": {"anyOf": [{"type": "array"}, {"type": "object"}, {"type": "null"}]},
+}
+TOOLS = {"edit": {"properties": PROPERTIES, "$defs": {"count": {"type": "integer"}}}, "bare": None}
+DECLARED = {
+    "start_anchor": "assistant\n",
+    "fields": {
+        "thinking": {"open": "<think>", "close": "</think>"},
+        "tool_calls": {
+            "open": "[CALL]",
+            "close": "[/CALL]",
+            "content": "json",
+            "repeats": True,
+            "transform": {"type": "function", "function": "{content}"},
+        },
+        "content": {},
+    },
+}
+CALL = '{"name": "edit", "arguments": {"text": "a\\"b", "n": [1.5]}}'
+THOUGHT = "<think>\nHm.\n</think>\n\nSo:\n"
+# Each format, with a reply in it.
+FORMATS = [
+    (Format(thinks=True), THOUGHT),
+    (
+        Format(calls.JSON, thinks=True, after_text="\n"),
+        f"{THOUGHT}<tool_call>\n{CALL}\n</tool_call>",
+    ),
+    (
+        Format(calls.XML, thinks=True, after_text="\n\n"),
+        f"{THOUGHT}\n<tool_call>\n<function=edit>\n<parameter=text>\na\n</parameter>\n"
+        "<parameter=any>\n[1, {'a': None}]\n</parameter>\n</function>\n</tool_call>",
+    ),
+    (
+        Format(calls.PYTHONIC, thinks=True),
+        f"{THOUGHT}<|tool_call_start|>[edit(text='a), b', n=1), bare()]<|tool_call_end|>",
+    ),
+    (
+        Format(calls.GEMMA, ("<|channel>thought", "<channel|>"), True, before_text=""),
+        '<|channel>thought\nHm.\n<channel|><|tool_call>call:edit{text:<|"|>a<|"|>,n:1}<tool_call|>',
+    ),
+    (Format(calls.BARE_JSON), "<|python_tag|>" + CALL.replace("arguments", "parameters")),
+    (
+        Format(calls.HARMONY),
+        "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary "
+        'to=functions.edit <|constrain|>json<|message|>{"text": "<|end|>"}<|call|>',
+    ),
+    (DECLARED, f"{THOUGHT}[CALL]{CALL}[/CALL] and"),
+]
+PROMPTS = ["", "<think>\n", "<think>", "<think>\n\n</think>\n\n"]
+_WORDS = """<think> </think> <tool_call> </tool_call> <function=edit> </function> <parameter=text>
+<parameter=n> <parameter=any> </parameter> <|tool_call_start|> <|tool_call_end|> <|channel>thought
+<channel|> <|tool_call> <tool_call|> call:edit{ <|"|> <|python_tag|> <|start|>assistant <|channel|>
+analysis final to=functions.edit <|constrain|> <|message|> <|end|> <|call|> <|return|> [CALL]
+[/CALL] "name": "arguments": "parameters": "edit" \\ud800 NaN 1e999 \\" §"""
+WORDS = [*_WORDS.split(), "), ", "\n\n", " to=", "\N{NO-BREAK SPACE}", "[" * 40, "]" * 40]
+
+
+def seeds():
+    for number, (_, reply) in enumerate(FORMATS):
+        for flags in (0, 1, 2, 4, 8):
+            yield bytes([number, flags, 0]) + reply.encode()
+
+
+def check(data):
+    if len(data) < 3:
+        return
+    text = data[3:].decode(errors="replace")
+    whole = read(data, [text])
+    assert read(data, text) == whole, "one character at a time, it reads otherwise"
+    assert read(data, cut(text, data[2])) == whole, "cut at random, it reads otherwise"
+    found = [piece for kind, piece in whole if kind is Call]
+    for call in found:
+        "".join(call).encode()
+        assert call.name
+        assert isinstance(json.loads(call.arguments, parse_constant=not_json), dict)
+    expected = expected_of(data)
+    assert expected.tools or not found
+    assert len(found) <= 1 or not expected.one_call
+    for _, piece in whole:
+        "".join(piece).encode()
+    if not found and isinstance(parser_for(data), MarkerParser | DeclaredParser):
+        kept = sum(piece.count("§") for _, piece in whole)
+        assert kept == text.count("§"), "text was lost or doubled"
+
+
+def time(data):
+    """Repeat a part of the reply until it is long, and then eight times as long."""
+    text = data[3:].decode(errors="replace")
+    if not text:
+        return
+    rng = random.Random(data)
+    start = rng.randrange(len(text))
+    end = rng.randint(start + 1, min(len(text), start + rng.choice([1, 20, 200])))
+
+    def seconds(length):
+        pieces = cut(text[:start] + text[start:end] * (length // (end - start)) + text[end:], 0)
+        began = process_time()
+        read(data, pieces)
+        return process_time() - began
+
+    # Noise only adds time, so one good measure of three is enough.
+    proportional = any(seconds(80_000) < 16 * seconds(10_000) + 0.01 for _ in range(3))
+    assert proportional, f"when {text[start:end]!r} is repeated"
+
+
+def expected_of(data):
+    flags = data[1]
+    tools = {} if flags & 16 else TOOLS
+    return Expected(tools, one_call=bool(flags & 4), json=bool(flags & 8))
+
+
+def parser_for(data):
+    form, _ = FORMATS[data[0] % len(FORMATS)]
+    prompt = "assistant\n" + PROMPTS[data[1] % len(PROMPTS)]
+    if form is DECLARED:
+        return DeclaredParser(form, expected_of(data), prompt)
+    if form.notation is calls.HARMONY:
+        return HarmonyParser(expected_of(data))
+    return MarkerParser(form, expected_of(data), prompt)
+
+
+def read(data, pieces):
+    """The reply as (kind, content), with neighbours of one kind of text joined."""
+    parser = parser_for(data)
+    output = [each for piece in pieces for each in parser.push(piece)]
+    output += parser.push("", last=True)
+    joined = []
+    for kind, group in groupby(output, type):
+        alike = list(group)
+        joined += [(kind, call) for call in alike] if kind is Call else [(kind, "".join(alike))]
+    return joined
+
+
+def cut(text, seed):
+    rng = random.Random(seed)
+    pieces, start = [], 0
+    while start < len(text):
+        end = start + rng.choice([1, 2, 3, 5, 13])
+        pieces.append(text[start:end])
+        start = end
+    return pieces
+
+
+def not_json(word):
+    raise AssertionError(f"a call's arguments hold {word}")
