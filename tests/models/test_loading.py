@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from warmturn.errors import ConfigError, ModelError
 from warmturn.layout import Layout
-from warmturn.models import find_model, fingerprint, load_model, read_cost, read_spec
+from warmturn.models import find_model, load_model, read_cost, read_spec
 from warmturn.spec import StateClass
 
 
@@ -259,7 +259,8 @@ def test_the_fingerprint_follows_content_and_not_names(llama, tmp_path):
 
 def test_digests_are_remembered_until_the_file_changes(llama, tmp_path, monkeypatch):
     digests, weights = tmp_path / "cache" / "digests", llama / "model.safetensors"
-    monkeypatch.setattr(fingerprint, "_SETTLED_NS", 0)
+    monkeypatch.setattr("warmturn.store.digests._SETTLED_NS", 0)
+    monkeypatch.setattr("warmturn.store.digests._MEMORY_FILE_SYSTEMS", ())
     first = load_model(llama, digests=digests).fingerprint
     (memo,) = digests.iterdir()
     assert not any(path.stat().st_mode & 0o077 for path in (memo, digests, digests.parent))

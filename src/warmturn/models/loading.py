@@ -14,13 +14,14 @@ from warmturn.errors import ConfigError, ModelError
 from warmturn.models import layers
 from warmturn.models.config import Config, read_config
 from warmturn.models.files import weight_files
-from warmturn.models.fingerprint import fingerprint, stamp
+from warmturn.models.fingerprint import fingerprint
 from warmturn.models.fused import Trunk
 from warmturn.models.model import Model
 from warmturn.models.shape import cost_of, spec_of
 from warmturn.ops.backend import Arithmetic, choose_backend
 from warmturn.ops.host import release_workers
 from warmturn.ops.quantized import BITS
+from warmturn.store.digests import stamp
 
 _GATES = ["A_log", "dt_bias", "mixer.D", "mamba.D"]
 _OTHER_MEDIA = "visual|(vision|audio)_tower|embed_(vision|audio)|vision_embedder"
