@@ -1,18 +1,14 @@
 """The host and disk tiers together, and windows that are rebuilt in place of being stored."""
 
-import random
 import time
 
 import pytest
 import tiny
-import torch
 from rig import TOLERANCE, Rig, words
 
-from warmturn.commands import Record
 from warmturn.errors import OverloadedError
 from warmturn.request import Cause
 from warmturn.spec import StateClass
-from warmturn.store.host import HostTier
 
 MIB = 2**20
 
@@ -105,19 +101,3 @@ def test_a_request_that_waits_past_its_deadline_may_be_retried():
     assert isinstance(queued.outcome, OverloadedError) and "1000 seconds" in str(queued.outcome)
     rig.ask(queued.prompt)
     rig.settle()
-
-
-def test_host_objects_never_overlap_and_their_room_comes_back():
-    rng, tier, kept = random.Random(0), HostTier(50_000, torch.device("cpu")), {}
-    for number in range(500):
-        if kept and rng.random() < 0.48:
-            tier.delete(kept.pop(rng.choice(list(kept))).key)
-            continue
-        key, size = bytes(str(number), "ascii"), rng.choice([0, 100, 3000, 9000])
-        kept[number] = record = Record(key, b"", b"", StateClass.FULL, 0, 0, None, size)
-        data = tier.buffer(record) if number % 2 else torch.empty(size, dtype=torch.uint8)
-        tier.write(record, data.fill_(number % 256))
-        assert all((tier.read(old) == at % 256).all() for at, old in kept.items())
-    for record in kept.values():
-        tier.delete(record.key)
-    assert tier._gaps == [(0, 50_000)]

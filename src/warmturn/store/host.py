@@ -5,13 +5,21 @@ from bisect import bisect_left
 import torch
 from torch import Tensor
 
-from warmturn.commands import Record
+from warmturn.commands import OBJECT_OVERHEAD, Record
+from warmturn.store.extents import Extents
 
-_ALIGN = 256  # no more than the overhead that the cache counts for each object
+# Objects are padded to a multiple of this, which the cache's count of each one covers.
+_ALIGN = OBJECT_OVERHEAD
+
+_Range = tuple[int, int]  # the start and end of some bytes of the block
 
 
 class HostTier:
-    """Pinning is slow and torch's pinned allocator rounds sizes up, so the block is pinned once."""
+    """Pinning is slow and torch's pinned allocator rounds sizes up, so the block is pinned once.
+
+    An object that no gap can hold is spread over several. So every byte lies in the block, and
+    whatever fits the budget can be stored, however the free room is cut up.
+    """
 
     def __init__(self, capacity: int, device: torch.device) -> None:
         self._block = torch.empty(capacity, dtype=torch.uint8)
@@ -19,38 +27,73 @@ class HostTier:
         if self._pinned:
             runtime = torch.cuda.cudart()
             torch.cuda.check_error(runtime.cudaHostRegister(self._block.data_ptr(), capacity, 0))
-        self._gaps = [(0, capacity)]  # start and end, ascending
-        self._objects: dict[bytes, tuple[Tensor, tuple[int, int] | None]] = {}
+        self._room = _FreeRoom(capacity - capacity % _ALIGN)
+        self._objects: dict[bytes, tuple[Extents, list[_Range]]] = {}
 
-    def buffer(self, record: Record) -> Tensor:
+    def buffer(self, record: Record) -> Extents:
         self.delete(record.key)
-        size = -(-record.nbytes // _ALIGN) * _ALIGN
-        fits = [(end - start, start, end) for start, end in self._gaps if end - start >= size]
-        data, place = None, None
-        if fits and size:
-            _, start, end = min(fits)
-            index = bisect_left(self._gaps, (start, end))
-            self._gaps[index : index + 1] = [(start + size, end)] if start + size < end else []
-            data, place = self._block[start : start + record.nbytes], (start, start + size)
-        if data is None:  # the room is there, but in pieces
-            data = torch.empty(record.nbytes, dtype=torch.uint8)
-        self._objects[record.key] = (data, place)
+        ranges = self._room.take(record.nbytes + -record.nbytes % _ALIGN)
+        parts, left = [], record.nbytes
+        for start, end in ranges:
+            parts.append(self._block[start : min(end, start + left)])
+            left -= end - start
+        data = Extents(parts)
+        self._objects[record.key] = (data, ranges)
         return data
 
-    def read(self, record: Record) -> Tensor:
+    def read(self, record: Record) -> Extents:
         return self._objects[record.key][0]
 
-    def write(self, record: Record, data: Tensor) -> None:
-        kept = self._objects.get(record.key)
-        if kept is None or kept[0] is not data:
-            self.buffer(record).numpy()[:] = data.numpy()
+    def write(self, record: Record, data: Tensor | Extents) -> None:
+        # Extents come from `buffer`, and so are in place already.
+        if isinstance(data, Tensor):
+            self.buffer(record).fill(data)
 
     def delete(self, key: bytes) -> None:
-        _, place = self._objects.pop(key, (None, None))
-        if place is None:
-            return
-        start, end = place
-        first = last = bisect_left(self._gaps, place)
+        if key in self._objects:
+            _, ranges = self._objects.pop(key)
+            for start, end in ranges:
+                self._room.give_back(start, end)
+
+    def close(self) -> None:
+        if self._pinned:
+            self._pinned = False
+            torch.cuda.cudart().cudaHostUnregister(self._block.data_ptr())
+
+
+class _FreeRoom:
+    """The gaps between the block's objects."""
+
+    def __init__(self, size: int) -> None:
+        self._gaps: list[_Range] = [(0, size)]  # ascending, and never adjacent
+        self._free = size
+
+    def take(self, size: int) -> list[_Range]:
+        """As few ranges as can hold `size` bytes.
+
+        The largest gaps are used up until one can hold the rest, and then the smallest that can.
+        """
+        if size > self._free:
+            raise MemoryError(f"the host tier has {self._free} bytes free, and needs {size}")
+        self._free -= size
+        by_length = sorted((end - start, start) for start, end in self._gaps)
+        ranges = []
+        while size:
+            index = min(bisect_left(by_length, (size, 0)), len(by_length) - 1)
+            length, start = by_length.pop(index)
+            taken = min(size, length)
+            at = bisect_left(self._gaps, (start, 0))
+            if taken == length:
+                del self._gaps[at]
+            else:
+                self._gaps[at] = (start + taken, start + length)
+            ranges.append((start, start + taken))
+            size -= taken
+        return ranges
+
+    def give_back(self, start: int, end: int) -> None:
+        self._free += end - start
+        first = last = bisect_left(self._gaps, (start, end))
         if first and self._gaps[first - 1][1] == start:
             first -= 1
             start = self._gaps[first][0]
@@ -58,8 +101,3 @@ class HostTier:
             end = self._gaps[last][1]
             last += 1
         self._gaps[first:last] = [(start, end)]
-
-    def close(self) -> None:
-        if self._pinned:
-            self._pinned = False
-            torch.cuda.cudart().cudaHostUnregister(self._block.data_ptr())

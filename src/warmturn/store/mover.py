@@ -28,6 +28,7 @@ from warmturn.commands import (
     Survey,
 )
 from warmturn.errors import UnavailableError
+from warmturn.store.extents import Extents
 from warmturn.store.lanes import lane_for
 from warmturn.store.pool import DevicePool
 from warmturn.store.remote.tier import RemoteTier
@@ -151,6 +152,8 @@ class Store:
                 fault = Fault.DAMAGED
                 data = self.tiers[copy.source].read(record)
                 fault = Fault.UNWRITTEN
+                if copy.target != DEVICE and isinstance(data, Extents):
+                    data = data.joined()
             if copy.pages is not None and not self._exchange(job, data):
                 return Fault.SLOW
             if copy.target != DEVICE:
@@ -162,10 +165,11 @@ class Store:
             return fault
         return None
 
-    def _exchange(self, job: _Job, data: Tensor) -> bool:
+    def _exchange(self, job: _Job, data: Tensor | Extents) -> bool:
         """Copy between the device's pages and `data`, unless the job has been revoked."""
         inward = job.copy.target == DEVICE
-        for paged, flat in self.pool.pieces(job.copy, data):
+        extents = data if isinstance(data, Extents) else Extents([data])
+        for paged, flat in self.pool.pieces(job.copy, extents):
             with job.lock:
                 if job.revoked:
                     return False

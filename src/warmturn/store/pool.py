@@ -10,6 +10,7 @@ from warmturn.commands import Copy
 from warmturn.layout import Layout
 from warmturn.plan import PageTable
 from warmturn.spec import Part, StateClass
+from warmturn.store.extents import Extents
 
 _NAN = 0xFF  # repeated, this byte is NaN in every float type
 
@@ -36,15 +37,15 @@ class DevicePool:
             self._pages[:, new] = self._pages[:, old]
 
     def save_state(self, slot: int, pages: PageTable) -> None:
-        for paged, flat in self._state_pieces(pages, self._slots[slot]):
-            paged.copy_(flat)
+        for paged, offset in self._state_pieces(pages):
+            paged.copy_(self._slots[slot, offset : offset + len(paged)])
 
     def restore_state(self, slot: int, pages: PageTable | None) -> None:
         if pages is None:
             self._slots[slot].zero_()
             return
-        for paged, flat in self._state_pieces(pages, self._slots[slot]):
-            flat.copy_(paged)
+        for paged, offset in self._state_pieces(pages):
+            self._slots[slot, offset : offset + len(paged)].copy_(paged)
 
     def copy_slot(self, source: int, target: int) -> None:
         self._slots[target] = self._slots[source]
@@ -57,7 +58,7 @@ class DevicePool:
         else:
             self._pages.index_fill_(1, torch.from_numpy(pages.ravel()).to(self.device), _NAN)
 
-    def pieces(self, copy: Copy, data: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    def pieces(self, copy: Copy, data: Extents) -> Iterator[tuple[Tensor, Tensor]]:
         """Pair the device's side of a copy with the same bytes in its object.
 
         A KV object is [row, token, byte], and a recurrent one is a slot's bytes.
@@ -65,30 +66,41 @@ class DevicePool:
         record, pages, layout = copy.record, copy.pages, self.layout
         assert pages is not None
         if record.kind is StateClass.RECURRENT:
-            yield from self._state_pieces(pages, data)
+            for paged, offset in self._state_pieces(pages):
+                yield from data.pair(paged[None], offset, len(paged))
             return
         if not record.nbytes:
             return
         size = layout.page_tokens
-        rows = data.view(-1, record.end - record.start, layout.row_bytes)
+        stride = (record.end - record.start) * layout.row_bytes
+        rows = record.nbytes // stride
         origin = copy.first - copy.first % size
-        for column, planes in enumerate(rows.split(layout.planes)):
-            for row, page, count in _runs(pages[:, column]):
-                begins = origin + row * size
+        for column, first_row in enumerate(range(0, rows, layout.planes)):
+            planes = self._rows[: rows - first_row]
+            for index, page, count in _runs(pages[:, column]):
+                begins = origin + index * size
                 first, last = max(copy.first, begins), min(copy.last, begins + count * size)
+                if last <= first:
+                    continue
                 at = page * size + first - begins
-                yield (
-                    self._rows[: len(planes), at : at + last - first],
-                    planes[:, first - record.start : last - record.start],
-                )
+                offset = first_row * stride + (first - record.start) * layout.row_bytes
+                paged = planes[:, at : at + last - first].view(len(planes), -1)
+                yield from data.pair(paged, offset, stride)
 
-    def _state_pieces(self, pages: PageTable, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """A snapshot fills its pages' first plane, then their second, and so on."""
-        cell, runs = self._pages.shape[2], _runs(pages.ravel())
-        for plane, data in enumerate(flat[: self.layout.state_bytes].split(pages.size * cell)):
-            for row, page, count in runs:
-                piece = data[row * cell : (row + count) * cell]
-                yield self._pages[plane, page : page + count].view(-1)[: len(piece)], piece
+    def _state_pieces(self, pages: PageTable) -> Iterator[tuple[Tensor, int]]:
+        """Each unbroken piece of a snapshot's pages, and the snapshot's byte at which it begins.
+
+        A snapshot fills its pages' first plane, then their second, and so on.
+        """
+        offset, total = 0, self.layout.state_bytes
+        runs = _runs(pages.ravel())
+        for plane in self._pages:
+            for _, page, count in runs:
+                if offset == total:
+                    return
+                piece = plane[page : page + count].view(-1)[: total - offset]
+                yield piece, offset
+                offset += len(piece)
 
 
 def _view(rows: Tensor, offset: int, part: Part) -> Tensor:

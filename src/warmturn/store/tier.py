@@ -1,26 +1,28 @@
 """What the store needs of a tier below the device."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from warmturn.commands import Record
+from warmturn.store.extents import Extents
 
 
 class Tier(Protocol):
-    """Objects are flat uint8 tensors in host memory. Reads may run beside each other and a write.
+    """Objects are in host memory: a flat uint8 tensor, or `Extents` of several.
 
-    Writes and deletes come from one thread, in order. The cache keeps the tier within its budget.
+    Reads may run beside each other and a write. Writes and deletes come from one thread, in order.
+    The cache keeps the tier within its budget.
     """
 
-    def buffer(self, record: Record) -> Tensor:
+    def buffer(self, record: Record) -> Tensor | Extents:
         """Memory to fill and pass to `write`. If it is not written, `delete` follows."""
 
-    def read(self, record: Record) -> Tensor:
+    def read(self, record: Record) -> Tensor | Extents:
         """Return an object that the caller will not change, or raise."""
 
-    def write(self, record: Record, data: Tensor) -> None:
-        """Keep an object whole or not at all. The tier may keep `data` itself."""
+    def write(self, record: Record, data: Any) -> None:
+        """Keep an object whole or not at all. `data` is a tensor, or what `buffer` returned."""
 
     def delete(self, key: bytes) -> None: ...
 
