@@ -4,16 +4,15 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from warmturn.cache import Cache, CacheConfig, TierConfig, make_policy
 from warmturn.cache.notices import Notices
 from warmturn.commands import Answer, Fault
 from warmturn.engine.events import Publisher
+from warmturn.engine.free_memory import free_host_memory, free_mps_memory, gpu_memory
 from warmturn.engine.speculation.drafters import Drafter, ModelDrafter, NgramDrafter
 from warmturn.engine.speculation.speculator import Speculator
 from warmturn.engine.stepper import Stepper
@@ -22,6 +21,8 @@ from warmturn.layout import Layout
 from warmturn.models import Model
 from warmturn.models.paired import Paired
 from warmturn.scheduler import Scheduler, SchedulerConfig, divide
+from warmturn.scheduler.budget import budget_for
+from warmturn.scheduler.default_budget import gpu_budget, shared_memory_budget
 from warmturn.settings import Settings, format_size
 from warmturn.store.disk import open_disk
 from warmturn.store.host import HostTier
@@ -31,9 +32,6 @@ from warmturn.store.remote.tier import RemoteTier
 from warmturn.store.tier import Tier
 
 log = logging.getLogger(__name__)
-
-GIB = 2**30
-_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def assemble(
@@ -50,8 +48,9 @@ def assemble(
     context = settings.max_context or model.context_length
     if context > model.context_length:
         raise ConfigError(f"max_context is {context}, but the model's is {model.context_length}")
-    budget = settings.device_cache or _default_device_cache(model)
     host = settings.host_cache
+    whole_context = budget_for(layout, settings.max_running, chunk, context)
+    budget = settings.device_cache or _default_device_cache(model.device, host, whole_context)
     if model.device.type == "cpu" and not separate_host:
         budget, host = budget + host, 0  # it is the same RAM, and the pool needs no copy
     capacity = divide(layout, budget, settings.max_running, chunk, context)
@@ -98,12 +97,9 @@ def assemble(
     return Stepper(model, scheduler, Store(pool, tiers, report), speculator, events)
 
 
-def _default_device_cache(model: Model | Paired) -> int:
-    if model.device.type != "cpu" and model.device.type != "mps":
-        free, total = torch.accelerator.get_memory_info(model.device)
-        return max(free // 2, free - max(3 * GIB, total // 10))  # the rest is for activations
-    # Memory that the whole machine shares. Weights that are mapped from disk count as available.
-    free = psutil.virtual_memory().available
-    if _CGROUP_LIMIT.exists() and (limit := _CGROUP_LIMIT.read_text().strip()).isdigit():
-        free = min(free, int(limit))
-    return max(GIB // 4, (free - model.weight_bytes - GIB) // 4)
+def _default_device_cache(device: torch.device, host_cache: int, whole_context: int) -> int:
+    if device.type not in ("cpu", "mps"):
+        return gpu_budget(*gpu_memory(device))
+    free = free_mps_memory() if device.type == "mps" else free_host_memory()
+    # The host's budget is the same RAM, and is not in use yet.
+    return shared_memory_budget(max(0, free - host_cache), whole_context)

@@ -1,0 +1,28 @@
+"""The device's budget when the user gives none.
+
+`free` is measured once the weights and any drafter are loaded. They are copies, never mappings of
+their files, so they are no part of it, at whatever width they are kept.
+"""
+
+_GIB = 2**30
+# Left for activations, the tokenizer, requests, and objects on their way to or from a lower tier.
+_SHARED_RESERVE = _GIB
+_GPU_RESERVE = 3 * _GIB
+_LEAST = _GIB // 4
+
+
+def shared_memory_budget(free: int, whole_context: int) -> int:
+    """For memory that the machine's other programs use too.
+
+    A quarter is taken, or up to three quarters if that is what it takes to reach `whole_context`,
+    the budget that holds one request of the longest length.
+    """
+    spare = free - _SHARED_RESERVE
+    budget = max(spare // 4, min(whole_context, spare * 3 // 4))
+    # A small machine cannot afford the whole reserve.
+    return max(budget, min(_LEAST, free // 2))
+
+
+def gpu_budget(free: int, total: int) -> int:
+    """For a device's own memory, which the server has to itself."""
+    return max(free // 2, free - max(_GPU_RESERVE, total // 10))
