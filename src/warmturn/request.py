@@ -46,6 +46,8 @@ class Prompt:
     tenant: str = ""
     store: bool = True  # without it, the prompt may hit but leaves nothing behind
     handover: Handover | None = None
+    # It asks for one more reply to the prompt just before it, and so is no turn of its own.
+    repeat: bool = False
 
 
 class Constraint(Protocol):
@@ -102,7 +104,10 @@ class Cause(StrEnum):
 
 @dataclass
 class Reuse:
-    """Where one prompt's state came from. Restored and computed tokens add up to the prompt."""
+    """Where one prompt's state came from.
+
+    Restored and computed tokens add up to the prompt, unless the request ended in its prefill.
+    """
 
     # The longest prefix that this salt has sent before, as far as the cache remembers.
     matched: int = 0

@@ -13,7 +13,7 @@ from warmturn.api.report import Observer, Report
 from warmturn.api.results import Change, Chunk, Explanation, Usage
 from warmturn.engine import Engine
 from warmturn.errors import OverloadedError, WarmturnError
-from warmturn.request import Outcome, Prompt, Request, Sampling, Token
+from warmturn.request import Outcome, Prompt, Request, Reuse, Sampling, Token
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,10 @@ class Generation:
 
     def __init__(self, engine: Engine, call: Call) -> None:
         self._engine, self.call = engine, call
-        self._replies = [_Reply(self, *reply) for reply in call.replies]
+        self._replies = [
+            _Reply(self, replace(prompt, repeat=index % call.n > 0), sampling, reader)
+            for index, (prompt, sampling, reader) in enumerate(call.replies)
+        ]
         self.prompt_tokens = sum(len(prompt.tokens) for prompt, _, _ in call.replies[:: call.n])
         self._failed = False
         engine.submit([reply.request for reply in self._replies])
@@ -76,12 +79,8 @@ class Generation:
         self.send(replace(chunk, usage=self._usage(caches)) if done else chunk)
 
     def _usage(self, caches: list[Explanation]) -> Usage:
-        # Of one prompt's replies, the one with the smallest hit did the work for the others.
-        n = self.call.n
-        firsts = [
-            min(caches[index : index + n], key=lambda cache: sum(cache.restored.values()))
-            for index in range(0, len(caches), n)
-        ]
+        # Of one prompt's replies, the first does the work for the others.
+        firsts = caches[:: self.call.n]
         cache = Explanation(
             sum(each.matched_tokens for each in firsts),
             dict(sum((Counter(each.restored) for each in firsts), Counter[str]())),
@@ -133,10 +132,7 @@ class _Reply:
             self._report("error", 0, Explanation())
             generation.send(outcome)
             return
-        reuse = outcome.reuse
-        computed = {str(cause): tokens for cause, tokens in reuse.computed.items()}
-        changed = None if reuse.changed_at is None else generation.call.locate(reuse.changed_at)
-        self.cache = Explanation(reuse.matched, reuse.restored, computed, changed)
+        self.cache = self._explain(outcome.reuse)
         if outcome.reason == "cancelled":
             self._report("cancelled", outcome.lineage, self.cache)
             # Whoever cancels a generation has stopped reading, so a reader sees only a shutdown.
@@ -146,6 +142,15 @@ class _Reply:
         self._report(str(last.finish_reason), outcome.lineage, self.cache)
         generation.call.completed(self.request, [*self._chunks, last])
         generation.send_last(last)
+
+    def _explain(self, reuse: Reuse) -> Explanation:
+        computed = {str(cause): tokens for cause, tokens in reuse.computed.items()}
+        if self.request.prompt.repeat:
+            return Explanation(computed=computed)
+        changed = None
+        if reuse.changed_at is not None:
+            changed = self._generation.call.locate(reuse.changed_at)
+        return Explanation(reuse.matched, reuse.restored, computed, changed)
 
     def _report(self, outcome: str, lineage: int, cache: Explanation) -> None:
         call = self._generation.call
@@ -161,6 +166,7 @@ class _Reply:
             cache=cache,
             first_token_seconds=self.times[0] - call.started if self.times else None,
             token_gaps=tuple(after - before for before, after in pairwise(self.times)),
+            repeat=self.request.prompt.repeat,
         )
         for observer in call.observers:
             try:

@@ -22,6 +22,8 @@ class Report:
     cache: Explanation
     first_token_seconds: float | None
     token_gaps: tuple[float, ...]  # seconds between one token and the next
+    # One more reply to a prompt that has its own report. `cache` has only the work that it added.
+    repeat: bool = False
 
 
 # Called on the engine's thread, so it must not block.

@@ -13,6 +13,7 @@ from warmturn.cache.placement import place, snap
 from warmturn.cache.progress import Progress
 from warmturn.cache.restore import Restorer
 from warmturn.cache.shared import Shared
+from warmturn.cache.tally import Tally
 from warmturn.commands import DEVICE, Copied, Fault
 from warmturn.request import Cause, Handover
 
@@ -187,14 +188,15 @@ class Admission:
             self.suspend(lease, 0.0, keep=False)
         elif lease.ahead_of:
             pass  # its tokens are counted as they are computed
-        elif lease.reuse is None:
-            lease.reuse = explain(lease, hit, self._config.source_names)
-            self._ledger.admit(lease.reuse)
+        elif lease.tally is None:
+            plan = explain(lease, hit, self._config.source_names)
+            lease.tally = Tally(self._ledger, plan, lease.repeat)
+            lease.reuse = lease.tally.reuse
             if lease.handover is Handover.RECEIVE:
                 self._ledger.migration.received += hit.position == lease.length - 1
                 self._ledger.migration.fallbacks += hit.position < lease.length - 1
-        elif lease.furthest > hit.start:
-            self._ledger.computed[Cause.PREEMPTED] += lease.furthest - hit.start
+        else:
+            lease.tally.resumed(hit.start, self._config.source_names[hit.snapshot_tier])
 
     def _give_up(self, lease: Lease, cause: Cause, now: float) -> None:
         lease.lost = max(lease.lost or (0, cause), (lease.position, cause))

@@ -73,11 +73,15 @@ class Cache:
         lease = Lease.of(visit, prompt.tokens, length, self.layout)
         lease.marks = tuple(mark.position for mark in prompt.marks)
         lease.store, lease.parted, visit.ahead_of = prompt.store, matched, ahead_of
+        lease.repeat = prompt.repeat
         if previous and kin is not Kinship.STRANGER:
             lease.replaces, visit.lineage = replaces, previous.lineage
         visit.lineage = visit.lineage or next(self._lineages)
         if ahead_of:
             visit.history, visit.lineage = ahead_of.history, ahead_of.lineage
+        elif prompt.store and prompt.repeat:
+            # Its client may go on from any of the replies, so none of them follows another.
+            self.policy.arrive(visit, None, matched, None)
         elif prompt.store:
             self._relate(lease, previous, kin)
         if prompt.store:

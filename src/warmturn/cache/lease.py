@@ -7,6 +7,7 @@ import numpy as np
 
 from warmturn.cache.nodes import Node, Point, Visit
 from warmturn.cache.pages import Handles, no_pages
+from warmturn.cache.tally import Tally
 from warmturn.commands import DEVICE, Copy, Fault, Record
 from warmturn.layout import Layout
 from warmturn.request import Cause, Handover, Reuse
@@ -72,7 +73,10 @@ class Lease:
     lost: tuple[int, Cause] | None = None
     blocked_since: float | None = None  # it has been waiting for stores to free pages
 
-    reuse: Reuse | None = None  # set when it first runs
+    repeat: bool = False  # as in `Prompt`
+    # Both are set when it first runs.
+    tally: Tally | None = None
+    reuse: Reuse | None = None
     furthest: int = 0  # the position that it had reached when it was last preempted
 
     @classmethod

@@ -54,6 +54,8 @@ class Progress:
         """The state has reached `end`: keep the points passed, and free what left the window."""
         if lease.ahead_of:
             self._ledger.computed[Cause.IDLE] += end - lease.position
+        elif lease.tally:
+            lease.tally.computed(lease.position, end)
         lease.position = end
         for position, slot in captures:
             self.capture(lease, position, slot, now)

@@ -60,9 +60,11 @@ class Board:
         cache = report.cache
         with self._lock:
             tenant = self._tenants[report.caller.tenant]
-            tenant.requests += 1
             tenant.restored.update(cache.restored)
             tenant.computed.update(cache.computed)
+            if report.repeat:
+                return
+            tenant.requests += 1
             if not (report.lineage and report.caller.store):
                 return
             session = tenant.session(report)

@@ -25,6 +25,8 @@ def describe(report: Report) -> str:
         f"prompt {report.prompt_tokens}, matched {cache.matched_tokens}, "
         f"restored {_split(cache.restored)}, computed {_split(cache.computed)}"
     )
+    if report.repeat:
+        prompt = f"one more reply to its prompt, computed {_split(cache.computed)}"
     if cache.changed:
         prompt += f", changed in {where(cache.changed)}, token {cache.changed.token}"
     reply = f"reply {report.completion_tokens} ({report.outcome})"
