@@ -91,6 +91,8 @@ def test_damaged_replies_parse_alike_however_they_are_split(model_for, name):
         ("qwen3", JSON_CALL.replace('"12"', "NaN")),
         ("qwen3", JSON_CALL.replace('"12"', '"\\ud800"')),
         ("qwen3", JSON_CALL.replace('"12"', "[" * 3000)),
+        ("qwen3", JSON_CALL.replace('"12"', "[" * 64 + "]" * 64)),
+        ("lfm2_v2", f"<|tool_call_start|>[edit(items={'[' * 64}{']' * 64})]<|tool_call_end|>"),
         ("qwen3", "<tool_call>[1]</tool_call> and </think> <think>\n"),
         ("qwen3_coder", XML_CALL.replace("</parameter>", "")),
         ("lfm2_v2", "<|tool_call_start|>[edit(text=open('x'))]<|tool_call_end|>"),

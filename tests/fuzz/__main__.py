@@ -60,6 +60,7 @@ def fuzz(name, folder, seconds):
         f"-timeout={SECONDS_FOR_ONE_INPUT}",
         f"-rss_limit_mb={MEGABYTES}",
         f"-artifact_prefix={folder}/",
+        "-len_control=0",  # or inputs stay short for most of a run
         "-print_final_stats=1",
     ]
     if words := getattr(target, "WORDS", ()):

@@ -2,9 +2,9 @@
 
 import json
 
-from warmturn.chat.literals import GEMMA_QUOTE, read_value
+from warmturn.chat.literals import GEMMA_QUOTE, MAX_DEPTH, depth_of, read_value
 
-MAX_BYTES = 2500
+MAX_BYTES = 600
 WORDS = [
     GEMMA_QUOTE,
     *["True", "False", "None", "true", "null", "NaN", "-Infinity", "1e999", "-0.0"],
@@ -15,7 +15,7 @@ WORDS += [r"\ud83d", r"\ude00", r"\U0001f600", r"\x41", r"\n", r"\'", r"\"", "["
 def seeds():
     value = {"a": [1, -2.5e-7, True, None], "b c": {"é😀": "line\n\"quote\" 'and' \\"}, "": []}
     texts = [json.dumps(value), json.dumps(value, ensure_ascii=False, indent=1), repr(value)]
-    texts += [f"{{key:{GEMMA_QUOTE}a, b{GEMMA_QUOTE},more:[1,2,],}}", "[" * 2000, "1" * 99]
+    texts += [f"{{key:{GEMMA_QUOTE}a, b{GEMMA_QUOTE},more:[1,2,],}}", "[" * 65 + "]" * 65, "1" * 99]
     return [text.encode() for text in texts]
 
 
@@ -23,9 +23,10 @@ def check(data):
     text = data.decode(errors="replace")
     try:
         value = read_value(text)
-    except (ValueError, RecursionError):
+    except ValueError:
         assert not is_plain_json(text), "JSON was refused"
         return
+    assert depth_of(value) <= MAX_DEPTH
     written = json.dumps(value)
     if is_plain_json(text):
         assert written == json.dumps(json.loads(text)), "JSON was misread"
@@ -40,4 +41,4 @@ def is_plain_json(text):
         json.dumps(json.loads(text, object_pairs_hook=list), ensure_ascii=False).encode()
     except (ValueError, RecursionError):
         return False
-    return text.count("[") + text.count("{") < 64
+    return text.count("[") + text.count("{") <= MAX_DEPTH

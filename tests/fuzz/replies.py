@@ -10,6 +10,7 @@ from warmturn.chat.calls import Call
 from warmturn.chat.declared import DeclaredParser
 from warmturn.chat.formats import Format
 from warmturn.chat.harmony import HarmonyParser
+from warmturn.chat.literals import MAX_DEPTH, depth_of
 from warmturn.chat.parsing import Expected, MarkerParser
 
 MAX_BYTES = 700
@@ -89,7 +90,8 @@ def check(data):
     for call in found:
         "".join(call).encode()
         assert call.name
-        assert isinstance(json.loads(call.arguments, parse_constant=not_json), dict)
+        arguments = json.loads(call.arguments, parse_constant=not_json)
+        assert isinstance(arguments, dict) and depth_of(arguments) <= MAX_DEPTH
     expected = expected_of(data)
     assert expected.tools or not found
     assert len(found) <= 1 or not expected.one_call

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from warmturn.chat.literals import GEMMA_QUOTE, Cursor, read_value
+from warmturn.chat.literals import GEMMA_QUOTE, MAX_DEPTH, Cursor, depth_of, read_value
 from warmturn.chat.schemas import parameter_types, type_of
 
 Tools = Mapping[str, Any]  # each function's parameter schema, by name
@@ -37,6 +37,8 @@ class Notation:
 def checked_call(name: object, arguments: object) -> Call:
     if not (name and isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError("not a call")
+    if depth_of(arguments) > MAX_DEPTH:
+        raise ValueError(f"the arguments are nested deeper than {MAX_DEPTH} levels")
     call = Call(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
     "".join(call).encode()  # a lone surrogate cannot be sent
     return call
@@ -77,7 +79,7 @@ def _typed(text: str, types: set[str]) -> Any:
     try:
         value = read_value(text)
         json.dumps(value, allow_nan=False)
-    except (ValueError, RecursionError):
+    except ValueError:
         return text
     return value if not isinstance(value, str) and (not types or type_of(value) in types) else text
 

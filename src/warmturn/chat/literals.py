@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 GEMMA_QUOTE = '<|"|>'
+# Of objects and arrays. A deeper value could overflow the stack of whatever handles it next.
+MAX_DEPTH = 64
 
 _SPACE = re.compile(r"\s*")
 _STRING = re.compile(r""""((?:[^"\\]++|\\.)*+)"|'((?:[^'\\]++|\\.)*+)\'""", re.DOTALL)
@@ -22,6 +24,7 @@ class Cursor:
 
     def __init__(self, text: str) -> None:
         self._text, self._at = text, 0
+        self._depth = 0
 
     def skip(self, expected: str) -> bool:
         self._match(_SPACE)
@@ -47,12 +50,16 @@ class Cursor:
         return self._match(_NAME)[0] if string is None else string
 
     def items(self, read: Callable[[], T], closing: str) -> list[T]:
+        if self._depth == MAX_DEPTH:
+            raise ValueError(f"nested deeper than {MAX_DEPTH} levels")
+        self._depth += 1
         found = []
         while not self.skip(closing):
             found.append(read())
             if not self.skip(","):
                 self.expect(closing)
                 break
+        self._depth -= 1
         return found
 
     def pairs(self, sign: str, closing: str) -> dict[str, Any]:
@@ -94,6 +101,17 @@ def read_value(text: str) -> Any:
     value = cursor.value()
     cursor.end()
     return value
+
+
+def depth_of(value: object) -> int:
+    """How many levels of objects and arrays a value has."""
+    depth, level = 0, [value]
+    while containers := [each for each in level if isinstance(each, dict | list)]:
+        depth += 1
+        level = []
+        for container in containers:
+            level.extend(container.values() if isinstance(container, dict) else container)
+    return depth
 
 
 def _unescape(match: re.Match[str]) -> str:
