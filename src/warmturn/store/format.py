@@ -19,6 +19,7 @@ _KINDS = (StateClass.FULL, StateClass.WINDOW, StateClass.RECURRENT)
 # Magic, version, class, start, end, token count, state bytes, key, root, parent, the state's sum.
 _FIELDS = struct.Struct("<8sHHIIIQ32s32s32s16s")
 _SUM_BYTES = 16
+_MOST_TOKENS = 2**24  # in one object, which is far past any model's context
 
 Bytes = NDArray[np.uint8]
 
@@ -62,6 +63,9 @@ def read_header(file: BinaryIO, size: int) -> Header:
         raise DamagedError(f"not an object of format {VERSION}")
     if size != _FIELDS.size + 4 * count + _SUM_BYTES + nbytes:
         raise DamagedError("its length is not what its header says")
+    # A checksum shows only that a header is as it was written, and not that it makes sense.
+    if kind >= len(_KINDS) or not start <= end < 2**31 or count > min(end - start, _MOST_TOKENS):
+        raise DamagedError("its header describes no possible object")
     tokens = file.read(4 * count)
     if file.read(_SUM_BYTES) != xxh3_128(head + tokens).digest():
         raise DamagedError("the header fails its checksum")
