@@ -5,11 +5,13 @@ from typing import Annotated
 from msgspec import Meta, Struct, field
 
 VERSION = 1
+# In seconds. Unix times fit, and a float this large still tells one millisecond from the next.
+LATEST = 1e10
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Positive = Annotated[int, Meta(ge=1, lt=2**31)]
-Bytes = Annotated[int, Meta(ge=0)]
-Seconds = Annotated[float, Meta(ge=0, le=1e13)]
+Bytes = Annotated[int, Meta(ge=0, le=2**60)]
+Seconds = Annotated[float, Meta(ge=0, le=LATEST)]
 
 
 class Header(Struct, frozen=True):
@@ -24,10 +26,10 @@ class Header(Struct, frozen=True):
     unified: bool
     policy: str
     dtype: str
-    page_tokens: Positive
+    page_tokens: Annotated[int, Meta(ge=1, le=2**16)]
     step_tokens: Positive
     decode_interval: Count
-    max_running: Positive
+    max_running: Annotated[int, Meta(ge=1, le=2**20)]
 
 
 class Entry(Struct, omit_defaults=True):
@@ -42,6 +44,6 @@ class Entry(Struct, omit_defaults=True):
     cached: Count | None  # None if it never ran
     reached: Count  # how far its state had come
     kept: bool = True
-    marks: list[tuple[Count, bool]] = field(default_factory=list)
+    marks: Annotated[list[tuple[Count, bool]], Meta(max_length=2**17)] = field(default_factory=list)
     session: str = ""
     subagent: bool = False

@@ -43,6 +43,10 @@ SAVED = {
     "windows": ("\r\n" + LINES.replace("\n", "\r\n\r\n")).encode("utf-8-sig"),
     "utf-16": LINES.encode("utf-16"),
     "array": json.dumps(ROWS, indent=2).encode(),
+    "old mac": LINES.replace("\n", "\r").encode(),
+    "jq": "\n".join(json.dumps(row, indent=2) for row in ROWS).encode(),
+    "joined files": b"".join(json.dumps(row).encode("utf-8-sig") for row in ROWS),
+    "long lines": "\n".join(json.dumps(row | {"note": "é" * 10**5}) for row in ROWS).encode(),
 }
 
 

@@ -101,10 +101,12 @@ async def first_model(http: httpx.AsyncClient) -> str:
         raise ConfigError(f"{response.url} lists no model: check it, or give --model") from error
 
 
-async def send(http: httpx.AsyncClient, route: str, body: dict[str, Any], timeout: float) -> Sample:
-    content = msgspec.json.encode(
-        body | {"stream": True, "stream_options": {"include_usage": True}}
-    )
+def encode(body: dict[str, Any]) -> bytes:
+    """The content of a streamed request."""
+    return msgspec.json.encode(body | {"stream": True, "stream_options": {"include_usage": True}})
+
+
+async def send(http: httpx.AsyncClient, route: str, content: bytes, timeout: float) -> Sample:
     headers, sample = {"Content-Type": "application/json"}, Sample()
     started = time.perf_counter()
     try:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import httpx
 
-from warmturn.bench.client import Sample, Target, first_model, send
+from warmturn.bench.client import Sample, Target, encode, first_model, send
 from warmturn.bench.workload import Workload, ancestry
 from warmturn.errors import ConfigError
 
@@ -53,10 +53,11 @@ class Replay:
                 raise errors.exceptions[0] from None
 
     async def _send(self, http: httpx.AsyncClient, index: int, due: float) -> None:
-        body = self.workload.body(self.workload.turns[index])
-        body |= {"model": self.model, "temperature": 0} | self.target.extra
+        # Only the bytes are kept while it is in flight: a list of ids takes ten times as much.
+        fields = {"model": self.model, "temperature": 0} | self.target.extra
+        content = encode(self.workload.body(self.workload.turns[index]) | fields)
         delay = max(0.0, time.monotonic() - due)
-        sample = await send(http, self.workload.route, body, self.target.timeout)
+        sample = await send(http, self.workload.route, content, self.target.timeout)
         if sample.hopeless and all(other.error for other in self.samples.values()):
             raise ConfigError(f"{http.base_url}{self.workload.route}: {sample.error}")
         sample.delay = delay

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from warmturn.errors import ConfigError
-from warmturn.sim.trace import Trace, Turn
+from warmturn.sim.limits import PROMPT_TOKENS
+from warmturn.sim.trace import Segments, Trace, Turn
 
 # Each, after a space, is meant to be one token in any vocabulary for English.
 _WORDS = """the of and to in is that for it with as was on be at by this had not are but from or
@@ -43,13 +44,15 @@ def ancestry(turns: Sequence[Turn]) -> list[Kin]:
         by_salt[turn.salt].append(index)
     found = {}
     for indices in by_salt.values():
-        size = max(int(turns[index].runs.sum(axis=1).max()) for index in indices)
-        brought = np.zeros(size, np.int32)  # by unit, one more than a turn's index
-        for index in indices:
-            units = turns[index].units()[: turns[index].length]
-            shared = int(np.append(brought[units], 0).argmin())
-            found[index] = Kin(shared, int(brought[units[shared - 1]]) - 1 if shared else None)
-            brought[units[shared:]] = index + 1
+        prompts = [turns[index].head(turns[index].length) for index in indices]
+        segments = Segments(prompts)
+        brought = np.zeros(len(segments.sizes), np.int32)  # by segment: a turn's index, plus one
+        for index, prompt in zip(indices, prompts, strict=True):
+            path = segments.of(prompt)
+            known = int(np.append(brought[path], 0).argmin())
+            source = int(brought[path[known - 1]]) - 1 if known else None
+            found[index] = Kin(int(segments.sizes[path[:known]].sum()), source)
+            brought[path[known:]] = index + 1
     return [found[index] for index in range(len(turns))]
 
 
@@ -68,11 +71,17 @@ class Workload:
                 "raise --max-prompt, or lower --block-tokens"
             )
         self.turns = fitting[: limits.max_requests]
+        if (tokens := max(turn.length for turn in self.turns) * self.unit) > PROMPT_TOKENS:
+            raise ConfigError(
+                f"a prompt of {tokens:,} tokens is longer than {PROMPT_TOKENS:,}: "
+                "give --max-prompt, or lower --block-tokens"
+            )
         self.skipped = len(trace.turns) - len(fitting)
         self._words = np.array([f" {word}" for word in _WORDS.split()], object)
-        self._ends: defaultdict[str, list[int]] = defaultdict(list)
+        ends = defaultdict(list)
         for turn in self.turns if form == "chat" else ():
-            self._ends[turn.salt].append(int(turn.units()[turn.length - 1]))
+            ends[turn.salt].append(int(turn.units()[turn.length - 1]))
+        self._ends = {salt: np.unique(units) for salt, units in ends.items()}
 
     @property
     def route(self) -> str:

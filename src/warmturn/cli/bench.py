@@ -13,6 +13,8 @@ from warmturn.cli.options import option
 from warmturn.cli.output import plain_console, progress, table
 from warmturn.errors import ConfigError
 
+_MOST_DAYS = 30  # over which a run's requests may be due
+
 
 class Form(StrEnum):
     TEXT = "text"
@@ -75,12 +77,15 @@ def bench(
     limits = Limits(block_tokens, max_prompt, max_reply, max_requests)
     workload = Workload(trace, send, secrets.token_hex(4) if salt is None else salt, limits)
     turns = workload.turns
-    tokens, span = (
-        sum(turn.length for turn in turns) * workload.unit,
-        turns[-1].time - turns[0].time,
-    )
+    tokens = sum(turn.length for turn in turns) * workload.unit
+    seconds = (turns[-1].time - turns[0].time) * time_scale
+    if seconds > _MOST_DAYS * 86400:
+        raise ConfigError(
+            f"the requests are due over {seconds / 86400:,.4g} days, and the most is {_MOST_DAYS}: "
+            "lower --time-scale"
+        )
     plan = f"{len(turns):,} requests of {tokens:,} prompt tokens"
-    typer.echo(f"Sending {plan}, due over {span * time_scale:,.0f} s", err=True)
+    typer.echo(f"Sending {plan}, due over {seconds:,.0f} s", err=True)
     replay = Replay(workload, target, time_scale, concurrency)
     with progress("Requests", len(turns)) as advance:
         replay.run(advance)

@@ -1,36 +1,38 @@
-"""Reads WEKA, Mooncake and recorded traces, and tells them apart by their fields."""
+"""Reads WEKA, Mooncake and recorded traces, and tells them apart by their fields.
 
-import re
+Each object is checked before the next is read, so a bad file is refused at its first bad line.
+"""
+
 from array import array
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from io import BytesIO
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import accumulate, chain
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, TypeVar
+from typing import Annotated, Literal, get_args
 
-import msgspec
 import numpy as np
 from msgspec import Meta, Raw, Struct, field
 
 from warmturn.errors import ConfigError
-from warmturn.recording import VERSION, Count, Entry, Header, Positive, Seconds
+from warmturn.recording import LATEST, VERSION, Count, Entry, Header, Seconds
 from warmturn.request import Hints, Mark
-from warmturn.sim.files import texts
+from warmturn.settings import POLICIES
+from warmturn.sim import limits
+from warmturn.sim.files import Text, texts
+from warmturn.sim.limits import Allowances, LimitError
+from warmturn.sim.objects import Item, items
 from warmturn.sim.trace import Live, Trace, Turn, runs_of
-from warmturn.spec import Tokens
+from warmturn.spec import DType, Tokens
 
-T = TypeVar("T")
 _SMALL = 2**24  # ids below this stand for themselves
-_LONGEST = 2**24  # tokens in a reply, or in a recorded request
 _MOONCAKE_BLOCKS = (512, 256, 128, 64, 32, 16, 1024, 2048)
 
-Length = Annotated[int, Meta(ge=0, le=_LONGEST)]
+_ReplyLength = Annotated[int, Meta(ge=0, le=limits.REPLY_TOKENS)]
 
 
 class _WekaRequest(Struct):
     t: Seconds
-    out: Length | None = None
+    out: _ReplyLength | None = None
     hash_ids: list[int] | None = None
     stop: str | None = None
     # A sub-agent has these instead.
@@ -41,41 +43,32 @@ class _WekaRequest(Struct):
 
 class _Weka(Struct):
     requests: list[_WekaRequest]
-    block_size: Annotated[int, Meta(ge=1, le=2**16)] = 64
+    block_size: Annotated[int, Meta(ge=1, le=limits.BLOCK_TOKENS)] = 64
     hash_id_scope: Literal["local", "global"] = "local"
     tool_tokens: Count | None = None
     system_tokens: Count | None = None
 
 
 class _Mooncake(Struct):
-    timestamp: Seconds  # milliseconds
-    input_length: Positive
-    output_length: Length
+    timestamp: Annotated[float, Meta(ge=0, le=1000 * LATEST)]  # milliseconds
+    input_length: Annotated[int, Meta(ge=1, le=limits.PROMPT_TOKENS)]
+    output_length: _ReplyLength
     hash_ids: list[int]
 
 
+class _Signs(Struct):
+    """The fields that tell the formats apart. One that is absent is empty."""
+
+    warmturn_trace: Raw = Raw()
+    requests: Raw = Raw()
+    timestamp: Raw = Raw()
+    input_length: Raw = Raw()
+    output_length: Raw = Raw()
+    hash_ids: Raw = Raw()
+
+
 class _Versioned(Struct):
-    warmturn_trace: int | None = None
-
-
-class _Item(NamedTuple):
-    """A JSON value, and where it begins."""
-
-    file: str
-    line: int
-    text: bytes
-
-    def error(self, reason: object, offset: int = 0) -> ConfigError:
-        line = self.line + self.text.count(b"\n", 0, offset)
-        return ConfigError(f"{self.file}, line {line}: {reason}")
-
-    def decode(self, kind: type[T]) -> T:
-        try:
-            return msgspec.json.decode(self.text, type=kind, strict=False)
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            byte = re.search(r"\(byte (\d+)\)", str(error))
-            cut = len(self.text.rstrip()) if "truncated" in str(error) else 0
-            raise self.error(error, int(byte[1]) if byte else cut) from error
+    warmturn_trace: Count | None = None
 
 
 class _Ids(dict[int, int]):
@@ -95,11 +88,11 @@ def read_traces(
 ) -> list[Trace]:
     """A trace for each WEKA session and each other file, in order of their files' names."""
     traces: list[Trace] = []
-    shared = _Ids()
+    shared, allowances = _Ids(), Allowances()
     for path in paths:
         found: list[Trace] = []
-        for name, text in texts(path):
-            found += parse(name, text, f"{len(traces) + len(found)}", shared)
+        for text in texts(path, allowances):
+            found += _read(text, f"{len(traces) + len(found)}", shared, allowances)
             progress()
         if not found:
             raise ConfigError(f"{path} holds no traces")
@@ -107,101 +100,117 @@ def read_traces(
     return traces
 
 
-def parse(name: str, text: bytes, scope: str, shared: _Ids | None = None) -> list[Trace]:
-    """The traces in one file. Those of different `scope` share no ids, unless they say so."""
-    shared = _Ids() if shared is None else shared
-    items = list(_items(name, text))
-    if not items:
+def parse(name: str, text: bytes, scope: str) -> list[Trace]:
+    """The traces in a text that is in memory. Those of different `scope` share no ids."""
+    return _read(Text(name, iter([text])), scope, _Ids(), Allowances())
+
+
+def _read(text: Text, scope: str, shared: _Ids, allowances: Allowances) -> list[Trace]:
+    rest = items(*text)
+    if (first := next(rest, None)) is None:
         return []
-    fields = items[0].decode(dict[str, Raw])
-    if "warmturn_trace" in fields:
-        return [_recorded(name, items, scope)]
-    if "requests" in fields:
-        return [_weka(item, f"{scope}.{n}", shared) for n, item in enumerate(items)]
-    if fields.keys() & set(_Mooncake.__struct_fields__):
-        return [_mooncake(name, items, scope)]
-    raise items[0].error("not a WEKA trace, a Mooncake trace or one that `serve` recorded")
+    signs, every = first.decode(_Signs), chain([first], rest)
+    if signs.warmturn_trace:
+        return [_recorded(text.name, every, scope, allowances)]
+    if signs.requests:
+        return [_weka(item, f"{scope}.{n}", shared, allowances) for n, item in enumerate(every)]
+    if signs.timestamp or signs.input_length or signs.output_length or signs.hash_ids:
+        return [_mooncake(text.name, every, scope, allowances)]
+    raise first.error("not a WEKA trace, a Mooncake trace or one that `serve` recorded")
 
 
-def _items(name: str, text: bytes) -> Iterator[_Item]:
-    """The values of a file: one on each line, one over many lines, or those of an array."""
-    if b"\n" not in text:
-        text = text.replace(b"\r", b"\n")
-    if re.match(rb"\s*\[", text):
-        at, line = 0, 1
-        for raw in _Item(name, 1, text).decode(list[Raw]):
-            found = text.index(bytes(raw), at)
-            at, line = found + len(raw), line + text.count(b"\n", at, found)
-            yield _Item(name, line, bytes(raw))
-            line += text.count(b"\n", found, at)
-    elif re.match(rb'\s*\{[^\n]*\n\s*"', text):
-        yield _Item(name, 1, text)
-    else:
-        for number, content in enumerate(BytesIO(text), 1):
-            if content := content.removeprefix(b"\xef\xbb\xbf").strip():
-                yield _Item(name, number, content)
+@contextmanager
+def _blaming(item: Item) -> Iterator[None]:
+    try:
+        yield
+    except LimitError as error:
+        raise item.error(error) from None
 
 
-def _weka(item: _Item, scope: str, shared: _Ids) -> Trace:
-    session = item.decode(_Weka)
-    salt, ids = (scope, _Ids()) if session.hash_id_scope == "local" else ("", shared)
-
-    def turns(agent: _Weka | _WekaRequest, start: float) -> Iterator[Turn]:
+def _weka(item: Item, scope: str, shared: _Ids, allowances: Allowances) -> Trace:
+    def turns(agent: _Weka | _WekaRequest, start: float, depth: int) -> Iterator[Turn]:
+        if depth > limits.AGENT_DEPTH:
+            raise LimitError(f"sub-agents are nested more than {limits.AGENT_DEPTH} deep")
         tools, hints = agent.tool_tokens or 0, Hints(subagent=agent is not session)
         ends = {end // session.block_size for end in (tools, tools + (agent.system_tokens or 0))}
         anchors = [Mark(end, anchor=True) for end in sorted(ends - {0})]
         for request in agent.requests:
             time = start + request.t
+            if time > LATEST:
+                raise LimitError(f"a sub-agent's request comes after {LATEST:,.0f} seconds")
             if blocks := request.hash_ids:
+                _check_prompt(len(blocks) * session.block_size)
+                allowances.blocks.take(len(blocks))
                 marks = tuple(mark for mark in anchors if mark.position <= len(blocks))
                 runs, reply = runs_of(ids.units(blocks)), request.out or 0
                 yield Turn(time, runs, len(blocks), reply, request.stop or "", salt, marks, hints)
-            yield from turns(request, time)  # a sub-agent's times count from its own start
+            if request.requests:  # a sub-agent's times count from its own start
+                yield from turns(request, time, depth + 1)
 
-    return Trace(item.file, session.block_size, list(turns(session, 0.0)))
+    with _blaming(item):
+        # Each request has one `t`. They are counted before they are decoded, which takes memory.
+        allowances.requests.take(max(1, item.text.count(b'"t"')))
+        session = item.decode(_Weka)
+        salt, ids = (scope, _Ids()) if session.hash_id_scope == "local" else ("", shared)
+        return Trace(item.file, session.block_size, list(turns(session, 0.0, 0)))
 
 
-def _mooncake(name: str, items: list[_Item], scope: str) -> Trace:
-    rows = [item.decode(_Mooncake) for item in items]
+def _check_prompt(tokens: int) -> None:
+    if tokens > limits.PROMPT_TOKENS:
+        raise LimitError(f"a prompt of {tokens:,} tokens is longer than {limits.PROMPT_TOKENS:,}")
 
-    def fits(row: _Mooncake, block: int) -> bool:
-        return abs(row.input_length - block * len(row.hash_ids)) < block
 
-    block = max(_MOONCAKE_BLOCKS, key=lambda block: sum(fits(row, block) for row in rows))
-    start, ids, turns = min(row.timestamp for row in rows), _Ids(), []
-    for item, row in zip(items, rows, strict=True):
-        if not fits(row, block):
-            count = len(row.hash_ids)
-            raise item.error(f"{row.input_length} tokens are not {count} blocks of {block}")
+def _mooncake(name: str, lines: Iterable[Item], scope: str, allowances: Allowances) -> Trace:
+    rows: list[_Mooncake] = []
+    sizes = list(_MOONCAKE_BLOCKS)  # of a block: those that fit every row so far
+    for item in lines:
+        row = item.decode(_Mooncake)
+        count = len(row.hash_ids)
+        with _blaming(item):
+            allowances.requests.take(1)
+            allowances.blocks.take(count)
+        fitting = [size for size in sizes if abs(row.input_length - size * count) < size]
+        if not fitting:
+            why = "the size that fits the requests before it" if rows else "or of any usual size"
+            raise item.error(
+                f"{row.input_length} tokens are not {count} blocks of {sizes[0]}, {why}"
+            )
+        sizes = fitting
+        rows.append(row)
+    block, start = sizes[0], min(row.timestamp for row in rows)
+    ids, turns = _Ids(), []
+    for row in rows:
         if whole := row.hash_ids[: row.input_length // block]:
             time, runs = (row.timestamp - start) / 1000, runs_of(ids.units(whole))
             turns.append(Turn(time, runs, len(whole), row.output_length, "stop", scope))
     return Trace(name, block, turns)
 
 
-def _recorded(name: str, items: list[_Item], scope: str) -> Trace:
+def _recorded(name: str, lines: Iterable[Item], scope: str, allowances: Allowances) -> Trace:
     headers: list[Header] = []
-    entries: list[tuple[float, Entry]] = []
-    lengths: dict[str, int] = {}
-    for item in items:
-        version = item.decode(_Versioned).warmturn_trace
-        if version is not None or not headers:
-            if version != VERSION:
-                raise item.error(f"this trace is of version {version}; warmturn reads {VERSION}")
-            headers.append(item.decode(Header))
-            continue
-        entry = item.decode(Entry)
-        total = sum(used for _, used in entry.runs)
-        if not max(entry.prompt, entry.reached) <= total <= _LONGEST:
-            raise item.error(f"its runs of {total} tokens do not fit its other lengths")
-        entries.append((headers[-1].started - headers[0].started, entry))
-        for run, used in entry.runs:
-            lengths[run] = max(used, lengths.get(run, 0))
-    if sum(lengths.values()) >= 2**31:
-        raise ConfigError(f"{name} holds more than {2**31} different tokens: split it")
+    entries: list[tuple[Header, Entry]] = []
+    lengths: dict[str, int] = {}  # of each run
+    different = 0  # tokens
+    for item in lines:
+        with _blaming(item):
+            allowances.requests.take(1)
+            version = item.decode(_Versioned).warmturn_trace
+            if version is not None or not headers:
+                headers.append(_header(item, version))
+                continue
+            entry = _entry(item, headers[-1])
+            entries.append((headers[-1], entry))
+            for run, used in entry.runs:
+                known = lengths.get(run, 0)
+                lengths[run] = max(used, known)
+                different += lengths[run] - known
+            if different > limits.RECORDED_TOKENS:
+                raise LimitError(f"more than {limits.RECORDED_TOKENS:,} different tokens: split it")
     firsts = dict(zip(lengths, accumulate(lengths.values(), initial=0), strict=False))
+    origin = min(header.started for header in headers)  # files may be joined in any order
     turns = []
-    for start, entry in entries:
+    for header, entry in entries:
+        start = header.started - origin
         runs = np.array([(firsts[run], used) for run, used in entry.runs], np.int32)
         reply = int(runs[:, 1].sum()) - entry.prompt
         marks = tuple(Mark(*mark) for mark in entry.marks if 0 < mark[0] <= entry.prompt)
@@ -210,3 +219,32 @@ def _recorded(name: str, items: list[_Item], scope: str) -> Trace:
         time = start + entry.arrived
         turns.append(Turn(time, runs, entry.prompt, reply, entry.stop, scope, marks, hints, live))
     return Trace(name, 1, turns, headers[-1])
+
+
+def _header(item: Item, version: int | None) -> Header:
+    if version != VERSION:
+        raise item.error(f"this trace is of version {version}; warmturn reads {VERSION}")
+    header = item.decode(Header)
+    if header.policy not in POLICIES:
+        raise item.error(f"its policy is not {' or '.join(POLICIES)}")
+    if header.dtype not in ("auto", *get_args(DType)):
+        raise item.error(f"its dtype is not auto, {', '.join(get_args(DType))}")
+    return header
+
+
+def _entry(item: Item, header: Header) -> Entry:
+    entry = item.decode(Entry)
+    total = sum(used for _, used in entry.runs)
+    if total < max(entry.prompt, entry.reached):
+        raise item.error(f"its runs of {total} tokens do not fit its other lengths")
+    if (entry.cached or 0) > entry.prompt:
+        raise item.error(f"{entry.cached} cached tokens are more than its prompt has")
+    _check_prompt(entry.prompt)
+    if (reply := total - entry.prompt) > limits.REPLY_TOKENS:
+        raise LimitError(f"a reply of {reply:,} tokens is longer than {limits.REPLY_TOKENS:,}")
+    if entry.prompt > limits.PREFILL_STEPS * header.step_tokens:
+        raise LimitError(
+            f"its prompt takes more than {limits.PREFILL_STEPS:,} steps "
+            f"of {header.step_tokens} tokens"
+        )
+    return entry

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from dataclasses import dataclass
+from heapq import heappop, heappush
 from math import inf
 
 from warmturn.cache import Lease
@@ -140,12 +141,15 @@ class _Serial(Loop):
 
     def __init__(self, trace: Trace, shape: Shape, setup: Setup) -> None:
         super().__init__(trace, shape, setup)
-        # For a router, requests do take time: when each would end, and its units.
+        # For a router, requests do take time: a heap of when each would end, with its units.
         self._shadows: list[tuple[float, int]] = []
+        self._shadow_units = 0
         self._prefilled = 0.0  # when its prefills would end, one after the other
 
     def load(self, now: float) -> int:
-        return sum(length for ended, length in self._shadows if ended > now)
+        while self._shadows and self._shadows[0][0] <= now:
+            self._shadow_units -= heappop(self._shadows)[1]
+        return self._shadow_units
 
     def serve(self, turn: Turn, next_arrival: float) -> None:
         self.run_until(turn.time)
@@ -168,8 +172,8 @@ class _Serial(Loop):
         cached = lease.reuse.cached_tokens if lease.reuse else 0
         prefill, reply = self.alone(turn, cached)
         self._prefilled = max(turn.time, self._prefilled) + prefill
-        self._shadows = [each for each in self._shadows if each[0] > turn.time]
-        self._shadows.append((self._prefilled + reply, turn.length))
+        heappush(self._shadows, (self._prefilled + reply, turn.length))
+        self._shadow_units += turn.length
 
     def run_until(self, limit: float) -> None:
         self.sync()

@@ -12,6 +12,7 @@ from warmturn.cache.policy import Due
 from warmturn.cache.tree import Tree
 from warmturn.cache.value import ValuePolicy
 from warmturn.request import Prompt
+from warmturn.sim.trace import Turn
 
 
 class _Future(NamedTuple):
@@ -24,11 +25,9 @@ class _Future(NamedTuple):
 class Oracle(ValuePolicy):
     """Ranks as the default does, with the real time to each point's next use."""
 
-    def __init__(
-        self, config: CacheConfig, prompts: Sequence[Prompt], times: Sequence[float]
-    ) -> None:
+    def __init__(self, config: CacheConfig, turns: Sequence[Turn]) -> None:
         super().__init__(config)
-        self._coming = _futures(config, prompts, times)
+        self._coming = _futures(config, turns)
         self._futures: dict[Visit, _Future] = {}
 
     def arrive(
@@ -61,15 +60,15 @@ class Oracle(ValuePolicy):
         return min((time for at, time in uses if point.position <= at < end), default=inf)
 
 
-def _futures(
-    config: CacheConfig, prompts: Sequence[Prompt], times: Sequence[float]
-) -> list[_Future]:
+def _futures(config: CacheConfig, turns: Sequence[Turn]) -> list[_Future]:
     """Each request's future, the last request's first."""
     tree = Tree(config, PagePool(0))
+    prompts = (turn.prompt() for turn in turns)  # one at a time, since all may not fit in memory
     known = [_insert(tree, prompt, len(prompt.tokens) - 1)[1] for prompt in prompts]
     tree, futures = Tree(config, PagePool(0)), []
     landed: dict[Node, tuple[int, float]] = {}
-    for prompt, matched, time in zip(prompts[::-1], known[::-1], times[::-1], strict=True):
+    for turn, matched in zip(turns[::-1], known[::-1], strict=True):
+        prompt, time = turn.prompt(), turn.time
         node, shared = _insert(tree, prompt, len(prompt.tokens))
         future = _Future([], [])
         for step in node.path():

@@ -4,9 +4,11 @@ from dataclasses import astuple, dataclass, field, replace
 from math import inf
 
 from warmturn.cache import Cache, CacheConfig, TierConfig, make_policy
+from warmturn.errors import ConfigError
 from warmturn.layout import Layout, ceil_div
 from warmturn.scheduler import Scheduler, SchedulerConfig, divide
-from warmturn.settings import Settings
+from warmturn.settings import Settings, format_size
+from warmturn.sim import limits
 from warmturn.sim.machine import Machine, Shape
 from warmturn.sim.oracle import Oracle
 from warmturn.sim.trace import Trace, Turn
@@ -57,6 +59,11 @@ def build(trace: Trace, shape: Shape, setup: Setup) -> Scheduler:
     if server and server.unified:
         device, host = device + host, 0
     capacity = divide(layout, device, running, chunk, _ANY_LENGTH)
+    if capacity.pages > limits.DEVICE_PAGES:
+        raise ConfigError(
+            f"a device cache of {format_size(device)} is more than {limits.DEVICE_PAGES:,} pages "
+            f"of {format_size(layout.page_bytes)}, the most that is simulated: give smaller budgets"
+        )
     tiers = (
         TierConfig("host", host, machine.host_rate),
         TierConfig("disk", setup.disk_cache, machine.disk_rate, durable=True),
@@ -68,8 +75,7 @@ def build(trace: Trace, shape: Shape, setup: Setup) -> Scheduler:
         config = config.scaled(trace.unit)
     if setup.policy == "oracle":
         turns = [turn for turn in trace.turns if fits(turn, capacity.context)]
-        prompts, times = [turn.prompt() for turn in turns], [turn.time for turn in turns]
-        cache = Cache(config, Oracle(config, prompts, times))
+        cache = Cache(config, Oracle(config, turns))
     else:
         cache = Cache(config, make_policy(setup.policy, config))
     return Scheduler(SchedulerConfig(capacity, chunk, interval, setup.queue_timeout), cache)

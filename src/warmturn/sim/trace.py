@@ -5,15 +5,16 @@ number that implies all the units before it.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warmturn.errors import ConfigError
-from warmturn.recording import Header
+from warmturn.recording import LATEST, Header
 from warmturn.request import Hints, Mark, Prompt
 from warmturn.spec import Tokens
 
@@ -44,10 +45,13 @@ class Turn:
     live: Live | None = None
 
     def units(self) -> Tokens:
+        return _numbers(*self.runs.T)
+
+    def head(self, length: int) -> Tokens:
+        """The runs of its first `length` units. Those past that have a count of 0."""
         firsts, counts = self.runs.T
-        units = np.repeat(firsts - (counts.cumsum(dtype=np.int32) - counts), counts)
-        units += np.arange(len(units), dtype=np.int32)
-        return units
+        before = counts.cumsum() - counts
+        return np.array((firsts, np.minimum(counts, np.maximum(length - before, 0))), np.int32).T
 
     def prompt(self) -> Prompt:
         """A block trace's prompt ends in a filler, so that its last whole block is reusable."""
@@ -60,6 +64,34 @@ class Turn:
 def runs_of(units: Tokens) -> Tokens:
     edges = np.concatenate(([0], np.flatnonzero(units[1:] - units[:-1] != 1) + 1, [len(units)]))
     return np.array((units[edges[:-1]], edges[1:] - edges[:-1]), np.int32).T
+
+
+def _numbers(firsts: Tokens, counts: Tokens) -> Tokens:
+    """The numbers of these runs, one run after another."""
+    numbers = np.repeat(firsts - (counts.cumsum(dtype=np.int32) - counts), counts)
+    numbers += np.arange(len(numbers), dtype=np.int32)
+    return numbers
+
+
+class Segments:
+    """Units, cut wherever one of some runs begins or ends.
+
+    Each of those runs has all of a segment or none of it. So a table with a row for each segment
+    serves as one with a row for each unit, and its size follows the trace's text and not the
+    numbers in it.
+    """
+
+    def __init__(self, runs: Iterable[Tokens]) -> None:
+        firsts, counts = np.concatenate(list(runs)).T
+        self._edges = np.union1d(firsts, firsts + counts)
+        self.sizes: NDArray[np.int64] = np.diff(self._edges).astype(np.int64)
+
+    def of(self, runs: Tokens) -> Tokens:
+        """The segments that make up some of those runs, in order."""
+        firsts, counts = runs.T
+        starts = self._edges.searchsorted(firsts).astype(np.int32)
+        ends = self._edges.searchsorted(firsts + counts).astype(np.int32)
+        return _numbers(starts, ends - starts)
 
 
 @dataclass(frozen=True)
@@ -82,12 +114,15 @@ class Trace:
             by_salt[turn.salt].append(turn)
         reusable = 0
         for turns in by_salt.values():
-            seen = np.zeros(max(int(turn.runs.sum(axis=1).max()) for turn in turns), bool)
-            for turn in turns:
-                units, live = turn.units(), turn.live
-                # A prompt's last token is always computed, for its logits.
-                reusable += int(np.count_nonzero(seen[units[: turn.length - bool(live)]]))
-                seen[units[: live.reached] if live else units] = True
+            # A recorded prompt's last token is always computed, for its logits.
+            wanted = [turn.head(turn.length - 1) if turn.live else turn.runs for turn in turns]
+            computed = [turn.head(turn.live.reached) if turn.live else turn.runs for turn in turns]
+            segments = Segments(wanted + computed)
+            seen = np.zeros_like(segments.sizes)  # units of each segment: none or all
+            for wants, computes in zip(wanted, computed, strict=True):
+                reusable += int(seen[segments.of(wants)].sum())
+                new = segments.of(computes)
+                seen[new] = segments.sizes[new]
         return reusable
 
 
@@ -102,6 +137,8 @@ def copied(parts: Sequence[Trace], copies: int) -> list[Trace]:
 
 def merge(name: str, parts: Sequence[Trace], spread: float = 0, subagents: bool = True) -> Trace:
     """One trace in order of arrival. The parts start evenly over `spread` seconds, in order."""
+    if spread > LATEST:
+        raise ConfigError(f"--spread must be at most {LATEST:,.0f} seconds")
     turns = []
     for number, part in enumerate(parts):
         if (part.unit, part.server is None) != (parts[0].unit, parts[0].server is None):
