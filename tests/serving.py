@@ -3,7 +3,8 @@
 import json
 import random
 import threading
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
@@ -162,3 +163,30 @@ def shared(a, b):
     """The length of two prompts' common prefix."""
     pairs = enumerate(zip(a, b, strict=False))
     return next((i for i, (x, y) in pairs if x != y), min(len(a), len(b)))
+
+
+def wait_for(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def head(path, length, **headers):
+    """The start of a POST, for a test that writes to a socket itself."""
+    lines = [f"POST {path} HTTP/1.1", "Host: localhost", f"Content-Length: {length}"]
+    lines += [f"{name.replace('_', '-')}: {value}" for name, value in headers.items()]
+    return "\r\n".join([*lines, "", ""]).encode()
+
+
+def post(path, body, **headers):
+    data = json.dumps(body).encode()
+    return head(path, len(data), **headers) + data
+
+
+def read_to_end(connection):
+    received = b""
+    with suppress(ConnectionResetError):
+        while piece := connection.recv(1 << 16):
+            received += piece
+    return received

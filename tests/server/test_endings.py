@@ -2,12 +2,18 @@
 
 import json
 import socket
-import time
+import threading
 from contextlib import contextmanager
 
+import httpx
 import openai
 import pytest
-from serving import GREEDY, VOCAB, greedy, live_server
+from serving import GREEDY, VOCAB, greedy, live_server, wait_for
+
+from warmturn.cli import app
+from warmturn.errors import WarmturnError
+from warmturn.server import run
+from warmturn.server.address import url_of
 
 # The client calls its raw completions deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -26,13 +32,6 @@ class Spy:
     def finish(self, outcome):
         self.outcome = outcome
         self.listener.finish(outcome)
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
 
 
 @contextmanager
@@ -115,3 +114,43 @@ def test_a_closed_engine_ends_streams_with_an_error_and_refuses_more(model):
         refused = live.http.post("/v1/completions", json=ENDLESS)
         assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
         assert live.http.get("/health").status_code == 503
+
+
+def test_a_failed_engine_is_unhealthy_and_then_ends_the_command(model, monkeypatch):
+    servers, errors = [], []
+
+    class Noted(run.Server):
+        def run_until_stopped(self, listener, ready):
+            servers.append((self, url_of(listener)))
+            super().run_until_stopped(listener)
+
+    def serve():
+        flags = ["--port=0", "--device=cpu", "--device-cache=64MiB", "--disk-cache=0"]
+        try:
+            app(["serve", str(model.folder), *flags], standalone_mode=False)
+        except WarmturnError as error:  # which `main` turns into one line and status 1
+            errors.append(str(error))
+
+    def broken(*arguments):
+        raise RuntimeError("the device fell off the bus")
+
+    monkeypatch.setattr(run, "Server", Noted)
+    monkeypatch.setattr(run, "FAILURE_NOTICE_SECONDS", 600, raising=False)
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    thread = threading.Thread(target=serve)
+    thread.start()
+    wait_for(lambda: servers, 120)
+    server, url = servers[0]
+    try:
+        with httpx.Client(base_url=url, trust_env=False, timeout=60) as http:
+            assert http.get("/health").status_code == 200
+            monkeypatch.setattr("warmturn.scheduler.Scheduler.schedule", broken)
+            assert http.post("/v1/completions", json=ENDLESS).status_code == 500
+            health = http.get("/health")
+        assert health.status_code == 503 and "bus" not in health.text
+        monkeypatch.setattr(run, "FAILURE_NOTICE_SECONDS", 0)
+        thread.join(30)
+        assert len(errors) == 1 and "the device fell off the bus" in errors[0]
+    finally:
+        server.should_exit = True
+        thread.join()

@@ -15,6 +15,7 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
 MAX_LOGIT_BIASES = 1024
 MAX_SALT_LENGTH = 256
+MAX_FIELDS = 1024  # of one object that the API defines, unknown ones included
 
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
@@ -33,6 +34,8 @@ class Fields(BaseModel):
     def _drop_nulls(cls, data: Any) -> Any:
         if not isinstance(data, Mapping):
             raise ValueError("must be an object")
+        if len(data) > MAX_FIELDS:
+            raise ValueError(f"must have at most {MAX_FIELDS} fields")
         return {name: value for name, value in data.items() if value is not None}
 
 

@@ -12,8 +12,10 @@ from warmturn.cli import options
 from warmturn.cli.engine import with_settings
 from warmturn.cli.logs import logging_in_background
 from warmturn.cli.options import option
+from warmturn.errors import WarmturnError
 from warmturn.server.access import Access, read_keys
 from warmturn.server.address import is_loopback, listen, url_of
+from warmturn.server.sites import Sites
 from warmturn.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -43,6 +45,22 @@ def serve(
         str | None,
         option("Access", "The key for /metrics.", metavar="KEY", envvar="WARMTURN_METRICS_KEY"),
     ] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        option(
+            "Access",
+            "A site whose pages may use the server, or * for all. Repeat it for more.",
+            metavar="ORIGIN",
+        ),
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        option(
+            "Access",
+            "A name besides localhost that a keyless loopback server answers to, or * for all.",
+            metavar="NAME",
+        ),
+    ] = None,
     drop_attribution: Annotated[
         bool, option("Prompts", "Leave out Claude Code's attribution line, which varies.")
     ] = Settings.drop_attribution,
@@ -62,6 +80,7 @@ def serve(
     )
     options.check_drain(drain_seconds)
     access = Access(read_keys(api_key or (), api_keys_file), metrics_key)
+    sites = Sites(allow_origin or (), allow_host or (), listens_at=host)
     # The port comes first: a busy one should not cost a model's loading time.
     with listen(host, port) as listener, logging_in_background():
         url = url_of(listener)
@@ -72,11 +91,15 @@ def serve(
                 url,
             )
         from warmturn.api.service import Service
+        from warmturn.server.connections import raise_file_limit
         from warmturn.server.run import Server
 
+        raise_file_limit()
         name = served_model_name or model
         service = Service(model, settings)
         gc.freeze()  # or each full collection walks the libraries, and stalls every stream
         ready = f"{service.engine.summary}\nThe page is at {url}/\nServing {name} at {url}/v1"
-        server = Server(service, name, access, drain_seconds)
+        server = Server(service, name, access, drain_seconds, sites)
         server.run_until_stopped(listener, lambda: typer.echo(ready, err=True))
+    if service.failure:
+        raise WarmturnError(f"the engine has failed, so the server has stopped: {service.failure}")

@@ -30,6 +30,11 @@ class Access:
     def keyed(self) -> bool:
         return bool(self._tenants)
 
+    @property
+    def shared(self) -> bool:
+        """Whether there are several tenants."""
+        return len({tenant for _, tenant in self._tenants}) > 1
+
     def tenant(self, headers: Mapping[str, str]) -> str:
         """Whose request this is. Raises a 401 if keys are set and it has none of them."""
         if not self._tenants:
@@ -53,7 +58,7 @@ class Access:
                 raise _unauthorized(bool(offered))
             return
         self.tenant(headers)
-        if len({tenant for _, tenant in self._tenants}) > 1:
+        if self.shared:
             raise HTTPException(403, "with several tenants, /metrics needs the --metrics-key")
 
 

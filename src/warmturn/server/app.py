@@ -1,6 +1,5 @@
 """The routes."""
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from functools import cache
@@ -10,19 +9,22 @@ from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from warmturn.api.options import validate
 from warmturn.api.service import Service
 from warmturn.errors import WarmturnError
 from warmturn.server import anthropic, openai, watch
 from warmturn.server.access import Access
 from warmturn.server.chat_completions import ChatCompletion
 from warmturn.server.completions import Completion
-from warmturn.server.dialect import Exchange, Json, Refusal, Site
+from warmturn.server.connections import Capacity
+from warmturn.server.dialect import Exchange, Json, Refusal, Site, to_json
 from warmturn.server.document import describe
-from warmturn.server.exchange import read_json, respond
+from warmturn.server.exchange import Exchanges
 from warmturn.server.hints import Hints
 from warmturn.server.responses import Responses
+from warmturn.server.sites import Sites
 
 _MESSAGES = "/v1/messages"
 _COUNT_TOKENS = "/v1/messages/count_tokens"
@@ -37,6 +39,7 @@ _DIALECTS: dict[str, type[Exchange]] = {
 def create_app(service: Service, name: str, access: Access | None = None) -> FastAPI:
     access = access or Access()
     site = Site(service, name)
+    exchanges = Exchanges(site, access.shared, Capacity.of_this_process().requests)
     app = FastAPI(openapi_url=None)
     app.include_router(watch.router(service, access, name))
     card = {
@@ -54,19 +57,16 @@ def create_app(service: Service, name: str, access: Access | None = None) -> Fas
 
     def speak(dialect: type[Exchange]) -> Callable[[Request, str], Awaitable[Response]]:
         async def generate(request: Request, tenant: Annotated[str, keyed]) -> Response:
-            return await respond(request, site, tenant, dialect)
+            return await exchanges.respond(request, tenant, dialect)
 
         return generate
 
     for path, dialect in _DIALECTS.items():
         app.post(path, name=dialect.__name__)(speak(dialect))
 
-    @app.post(_COUNT_TOKENS, dependencies=[keyed])
-    async def count_tokens(request: Request) -> dict[str, int]:
-        def count(data: object) -> int:
-            return service.count_tokens(validate(anthropic.Prompt, data).conversation(site))
-
-        return {"input_tokens": await asyncio.to_thread(count, await read_json(request))}
+    @app.post(_COUNT_TOKENS)
+    async def count_tokens(request: Request, tenant: Annotated[str, keyed]) -> dict[str, int]:
+        return {"input_tokens": await exchanges.count_tokens(request, tenant)}
 
     @app.get("/v1/models", dependencies=[keyed])
     async def models() -> Json:
@@ -78,26 +78,59 @@ def create_app(service: Service, name: str, access: Access | None = None) -> Fas
 
     @app.get("/health")
     async def health() -> Response:
-        if service.healthy:
-            return JSONResponse({"status": "ok"})
-        raise HTTPException(503, "the engine has stopped")
+        if service.failure:
+            # This route needs no key, and the cause may quote a tenant's request.
+            raise HTTPException(503, "the engine has failed: the server's log has the cause")
+        if not service.healthy:
+            raise HTTPException(503, "the server is shutting down")
+        return JSONResponse({"status": "ok"})
 
     @app.get("/openapi.json", include_in_schema=False)
+    def document() -> Response:
+        return Response(written_document(), media_type="application/json")
+
     @cache
-    def document() -> Json:
+    def written_document() -> str:
         bodies: dict[str, list[type[BaseModel]]] = {_COUNT_TOKENS: [anthropic.Prompt]}
         for path, dialect in _DIALECTS.items():
             bodies[path] = [*dialect.fields, Hints]
-        return describe(app, bodies)
+        return to_json(describe(app, bodies))
 
     async def refuse(request: Request, error: Exception) -> Response:
-        refusal = Refusal.of(error, service.healthy)
-        theirs = _MESSAGES in request.scope["path"] or "anthropic-version" in request.headers
-        body = anthropic.error_body(refusal) if theirs else openai.error_body(refusal)
-        retry = {"Retry-After": "1"} if refusal.status in (429, 503) else {}
-        return JSONResponse(body, refusal.status, {**refusal.headers, **retry})
+        return _error_response(request, Refusal.of(error, service.healthy))
 
     # Only the last kind is also logged with its traceback.
     for kind in (WarmturnError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
     return app
+
+
+def face_browsers(app: ASGIApp, sites: Sites, refuse_others: bool) -> ASGIApp:
+    """Let the allowed origins read the replies of `app`, and perhaps refuse all other sites."""
+    if sites.origins:
+        app = CORSMiddleware(
+            app,
+            allow_origins=sites.origins,
+            allow_methods=["GET", "HEAD", "POST"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["Retry-After"],
+        )
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope)
+        try:
+            sites.check(request.headers)
+        except HTTPException as error:
+            await _error_response(request, Refusal.of(error, healthy=True))(scope, receive, send)
+        else:
+            await app(scope, receive, send)
+
+    return guarded if refuse_others else app
+
+
+def _error_response(request: Request, refusal: Refusal) -> Response:
+    theirs = _MESSAGES in request.scope["path"] or "anthropic-version" in request.headers
+    body = anthropic.error_body(refusal) if theirs else openai.error_body(refusal)
+    retry = {"Retry-After": "1"} if refusal.status in (429, 503) else {}
+    return JSONResponse(body, refusal.status, {**refusal.headers, **retry})

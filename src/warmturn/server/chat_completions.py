@@ -14,6 +14,7 @@ from warmturn.api.results import Chunk, Logprob, ToolCall
 from warmturn.errors import RequestError
 from warmturn.server.dialect import Json, Site, unsupported
 from warmturn.server.openai import OpenAIExchange, Streaming, finite
+from warmturn.server.sizes import within_limits
 
 
 class _Body(Streaming):
@@ -50,7 +51,7 @@ class ChatCompletion(OpenAIExchange):
         }
         self._service = site.service
         self._options = validate(Options, data | renamed)
-        self._conversation = validate(History, data).conversation()
+        self._conversation = within_limits(validate(History, data).conversation())
         self._calls: Counter[int] = Counter()  # streamed so far, by choice
 
     def start(self, deliver: Deliver, caller: Caller) -> Generation:

@@ -9,11 +9,13 @@ from warmturn.api.generation import Deliver, Generation
 from warmturn.api.options import Options, validate
 from warmturn.api.results import Chunk, Logprob
 from warmturn.api.service import split_prompts
+from warmturn.errors import RequestError
 from warmturn.server.dialect import Json, Site, unsupported
 from warmturn.server.openai import OpenAIExchange, Streaming, finite
 
 # Every other byte of UTF-8 begins a character.
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+MAX_ECHO = 2**24  # characters or token ids, in all replies together
 
 
 class _Body(Streaming):
@@ -39,6 +41,7 @@ class _Body(Streaming):
 
 class Completion(OpenAIExchange):
     fields = (Options, _Body)
+    takes_token_ids = True
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
@@ -50,6 +53,10 @@ class Completion(OpenAIExchange):
         body.check(self._options)
         self._prompts = split_prompts(body.prompt)
         self._echo = body.echo
+        if body.echo and self._options.n * sum(map(len, self._prompts)) > MAX_ECHO:
+            raise RequestError(
+                f"echo would repeat more than the limit of {MAX_ECHO} characters or tokens", "echo"
+            )
         self._texts: list[str] = []
         self._offsets: dict[int, int] = {}  # of the next token, for each choice that has begun
 

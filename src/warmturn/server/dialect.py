@@ -23,6 +23,7 @@ Json = dict[str, Any]
 _log = logging.getLogger(__name__)
 _PACKED = "warmturn1."
 _MAX_WARNINGS = 64
+_MAX_MESSAGE = 2000  # characters of an error, which may quote the request
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Refusal:
 
     @staticmethod
     def of(error: Exception, healthy: bool) -> "Refusal":
-        message = str(error)
+        message = str(error)[:_MAX_MESSAGE]
         if isinstance(error, ContextOverflowError):
             return Refusal(400, message, code="context_length_exceeded")
         if isinstance(error, RequestError):
@@ -73,6 +74,7 @@ class Exchange(ABC):
 
     # Together these describe the body. A later one's field overrides an earlier one's.
     fields: ClassVar[tuple[type[BaseModel], ...]]
+    takes_token_ids: ClassVar[bool] = False  # which may be far more than other JSON values
     streamed: bool
 
     @abstractmethod

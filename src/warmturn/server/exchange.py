@@ -1,79 +1,146 @@
 """Carries one request through a dialect: reads the body, generates, and writes the reply."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import suppress
-from typing import Any
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
-from pydantic_core import from_json
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from warmturn.api.caller import Caller
-from warmturn.api.generation import Event, Generation
+from warmturn.api.generation import Generation
+from warmturn.api.options import validate
 from warmturn.api.results import Chunk, collect
-from warmturn.errors import RequestError, WarmturnError
+from warmturn.errors import OverloadedError, RequestError, WarmturnError
+from warmturn.server import anthropic
+from warmturn.server.body import parse_body, read_body
+from warmturn.server.budget import Budget
 from warmturn.server.dialect import Exchange, Refusal, Site, to_json
+from warmturn.server.feed import Feed, count_logprobs
 from warmturn.server.hints import read_caller
+from warmturn.server.preparation import Meter, Preparation
 
 MAX_BODY = 16 << 20
+MAX_ARRIVING = 128 << 20  # of bodies that are still being read
+MAX_HELD = 1 << 30  # of whole bodies, from then until their replies end
+MAX_LOGPROBS = 2**20  # in a reply that is not streamed, which is held and written as one piece
 KEEP_ALIVE = 10.0  # the longest silence in a stream, in seconds
 
+_VALUE_BYTES = 64  # about what a parsed JSON value takes, besides its text
 
-async def respond(request: Request, site: Site, tenant: str, dialect: type[Exchange]) -> Response:
-    data = await read_json(request)
-    caller = read_caller(tenant, request.headers, data)
-    exchange = await asyncio.to_thread(dialect, site, data)
-    feed = _Feed()
-    await feed.start(exchange, caller, request)
-    if exchange.streamed:
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        return StreamingResponse(_stream(exchange, feed), 200, headers, "text/event-stream")
-    chunks = [await feed.next()]
-    while not chunks[-1].usage:
-        chunks.append(await feed.next())
-    body = await asyncio.to_thread(lambda: to_json(exchange.whole(collect(chunks))))
-    return Response(body, media_type="application/json")
+_Prepared = TypeVar("_Prepared")
 
 
-async def read_json(request: Request) -> Any:
-    return await asyncio.to_thread(_parse, await _read_body(request))
+class Exchanges:
+    """Owns the budgets and threads of all open requests, which several tenants may share."""
 
+    def __init__(self, site: Site, shared: bool, max_requests: int) -> None:
+        self._site = site
+        self._requests = Budget(max_requests, shared, f"{max_requests} open requests")
+        self._arriving = Budget(MAX_ARRIVING, shared, f"{MAX_ARRIVING >> 20} MiB of unread bodies")
+        self._held = Budget(MAX_HELD, shared, f"{MAX_HELD >> 20} MiB of open requests")
+        self._replying: set[Feed] = set()
+        self._preparation = Preparation(shared, lambda: bool(self._replying))
+        self._watchers: set[asyncio.Task[None]] = set()  # the loop keeps only weak references
 
-class _Feed:
-    """Brings a generation's chunks to the event loop, for as long as the client is there."""
+    async def respond(self, request: Request, tenant: str, dialect: type[Exchange]) -> Response:
+        feed = Feed()
 
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._events: asyncio.Queue[Event] = asyncio.Queue()
+        def prepare(data: Any, meter: Meter) -> tuple[Exchange, Generation]:
+            caller = replace(read_caller(tenant, request.headers, data), hung_up=feed.hung_up)
+            exchange = dialect(self._site, data)
+            caller.check_present()
+            return exchange, meter.excuse(lambda: exchange.start(feed.deliver, caller))
 
-    async def start(self, exchange: Exchange, caller: Caller, request: Request) -> None:
-        generation = await asyncio.to_thread(exchange.start, self._deliver, caller)
-        self._watcher = asyncio.create_task(self._watch(request, generation))
+        exchange, generation = await self._prepare(
+            request, tenant, feed, prepare, dialect.takes_token_ids
+        )
+        feed.attach(generation)
+        if not feed.closed:
+            self._replying.add(feed)
+        if exchange.streamed:
+            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+            return StreamingResponse(_stream(exchange, feed), 200, headers, "text/event-stream")
+        chunks = await _gather(feed)
+        body = await asyncio.to_thread(lambda: to_json(exchange.whole(collect(chunks))))
+        return Response(body, media_type="application/json")
 
-    async def next(self) -> Chunk:
-        event = await self._events.get()
-        if isinstance(event, WarmturnError):
-            raise event
-        return event
+    async def count_tokens(self, request: Request, tenant: str) -> int:
+        feed = Feed()
 
-    def _deliver(self, event: Event) -> None:
-        with suppress(RuntimeError):  # the loop has closed, and nobody is reading
-            self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+        def count(data: Any, meter: Meter) -> int:
+            conversation = validate(anthropic.Prompt, data).conversation(self._site)
+            caller = Caller(tenant, hung_up=feed.hung_up)
+            return self._site.service.count_tokens(conversation, caller)
 
-    @staticmethod
-    async def _watch(request: Request, generation: Generation) -> None:
+        return await self._prepare(request, tenant, feed, count, token_ids=False)
+
+    async def _prepare(
+        self,
+        request: Request,
+        tenant: str,
+        feed: Feed,
+        work: Callable[[Any, Meter], _Prepared],
+        token_ids: bool,
+    ) -> _Prepared:
+        """Read the body and give it to `work`, on a thread. A hang-up closes `feed`."""
+        with self._arriving.claim(tenant) as take:
+            body = await read_body(request, MAX_BODY, take)
+
+        with ExitStack() as claims:
+            claims.enter_context(self._requests.claim(tenant))(1)
+            hold = claims.enter_context(self._held.claim(tenant))
+            hold(len(body))
+
+            def parse_and_work(meter: Meter) -> _Prepared:
+                if not self._site.service.healthy:
+                    raise OverloadedError("the server is shutting down")
+                data, values = parse_body(body, token_ids)
+                body.clear()
+                hold(values * _VALUE_BYTES)
+                return work(data, meter)
+
+            watcher = asyncio.create_task(self._watch(request, feed))
+            self._watchers.add(watcher)
+            watcher.add_done_callback(self._watchers.discard)
+            try:
+                prepared = await self._preparation.run(
+                    tenant, len(body), feed.hung_up, parse_and_work
+                )
+            finally:
+                body.clear()
+            kept = claims.pop_all()
+            watcher.add_done_callback(lambda _: kept.close())
+        return prepared
+
+    async def _watch(self, request: Request, feed: Feed) -> None:
         # ASGI also reports a disconnect once the response is over, so this ends in every case.
         try:
             while (await request.receive())["type"] != "http.disconnect":
                 pass
         finally:
-            generation.cancel()
+            feed.close()
+            self._replying.discard(feed)
 
 
-async def _stream(exchange: Exchange, feed: _Feed) -> AsyncIterator[str]:
+async def _gather(feed: Feed) -> list[Chunk]:
+    chunks: list[Chunk] = []
+    logprobs = 0
+    while not (chunks and chunks[-1].usage):
+        chunks.append(await feed.next())
+        logprobs += count_logprobs(chunks[-1])
+        if logprobs > MAX_LOGPROBS:
+            raise RequestError(
+                f"the reply has more than the limit of {MAX_LOGPROBS} log probabilities: stream "
+                "it, or ask for fewer",
+                "logprobs",
+            )
+    return chunks
+
+
+async def _stream(exchange: Exchange, feed: Feed) -> AsyncIterator[str]:
     now = asyncio.get_running_loop().time
     yield "".join(exchange.opening())
     due, ended = now() + KEEP_ALIVE, False
@@ -89,26 +156,3 @@ async def _stream(exchange: Exchange, feed: _Feed) -> AsyncIterator[str]:
         if text:  # a chunk may have nothing to show
             yield text
             due = now() + KEEP_ALIVE
-
-
-async def _read_body(request: Request) -> bytearray:
-    too_large = HTTPException(413, f"the body is larger than the limit of {MAX_BODY >> 20} MiB")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY:
-        raise too_large
-    body = bytearray()
-    try:
-        async for piece in request.stream():
-            body += piece
-            if len(body) > MAX_BODY:
-                raise too_large
-    except ClientDisconnect:
-        raise RequestError("the connection closed before the body ended") from None
-    return body
-
-
-def _parse(body: bytearray) -> Any:
-    try:
-        # This parser also refuses lone surrogates and very deep nesting.
-        return from_json(body, allow_inf_nan=False)
-    except ValueError as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from None

@@ -22,6 +22,7 @@ from warmturn.api.options import Fields, Salt, Stops
 from warmturn.chat.conversation import Conversation, Message, ToolCall
 from warmturn.errors import RequestError
 from warmturn.server.dialect import Site, unpack
+from warmturn.server.sizes import within_limits
 
 _MODES: dict[str, Mode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 _SOME = Field(max_length=MAX_PARTS, fail_fast=True)
@@ -168,7 +169,7 @@ class Prompt(_Markable):
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             response_schema=(output.format or self.output_format).read("output_config.format"),
         )
-        return checked(conversation)
+        return within_limits(checked(conversation))
 
     def _functions(self, site: Site) -> Iterator[dict[str, Any]]:
         for index, tool in enumerate(self.tools):

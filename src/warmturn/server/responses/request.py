@@ -23,6 +23,7 @@ from warmturn.chat.conversation import Conversation, Message, ToolCall
 from warmturn.errors import RequestError
 from warmturn.server.dialect import unpack, unsupported
 from warmturn.server.responses.tools import INPUT, Declaration, Toolbox, flat_name
+from warmturn.server.sizes import within_limits
 
 MAX_ITEMS = 2 * MAX_MESSAGES  # an assistant message is several
 
@@ -168,8 +169,10 @@ class Body(Fields):
             if messages and _goes_on(messages[-1], message):
                 last = messages.pop()
                 parts, calls = last.parts + message.parts, last.tool_calls + message.tool_calls
-                if len(calls) > MAX_PARTS:
-                    raise RequestError(f"input: more than {MAX_PARTS} calls in a row", "input")
+                if max(len(calls), len(parts)) > MAX_PARTS:
+                    raise RequestError(
+                        f"input: more than {MAX_PARTS} calls or parts in one reply", "input"
+                    )
                 message = replace(last, parts=parts, tool_calls=calls)
             messages.append(message)
         choice = self.tool_choice
@@ -183,7 +186,7 @@ class Body(Fields):
             parallel_tool_calls=self.parallel_tool_calls,
             response_schema=self.text.format.read("text.format"),
         )
-        return checked(conversation)
+        return within_limits(checked(conversation))
 
 
 def _goes_on(last: Message, item: Message) -> bool:

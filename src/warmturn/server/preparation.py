@@ -1,0 +1,89 @@
+"""The threads that parse, render and tokenise requests, and how clients share them."""
+
+import asyncio
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+from typing import TypeVar
+
+from starlette.exceptions import HTTPException
+
+from warmturn.errors import RequestError, WarmturnError
+from warmturn.server.pace import Pace
+
+_Result = TypeVar("_Result")
+
+# Bodies up to each size have threads of their own, so none queues behind far larger ones.
+_SIZE_CLASSES = (64 << 10, 2 << 20)
+# For one tenant in one class. Tokenising releases the interpreter lock, so more cores help.
+THREADS = min(8, max(2, (os.cpu_count() or 1) // 2))
+
+
+class Meter:
+    """The CPU time that one preparation spends with the interpreter lock, as far as is known."""
+
+    def __init__(self) -> None:
+        self._began = time.thread_time()
+        self._excused = 0.0
+
+    def excuse(self, work: Callable[[], _Result]) -> _Result:
+        """Run work that is not charged if it succeeds.
+
+        Preparing a prompt that is then served is mostly tokenising, which needs no lock, and it is
+        what the server is for.
+        """
+        began = time.thread_time()
+        result = work()
+        self._excused += time.thread_time() - began
+        return result
+
+    def seconds(self) -> float:
+        return time.thread_time() - self._began - self._excused
+
+
+class Preparation:
+    """With several tenants there are twice the threads that one may use, and they take turns."""
+
+    def __init__(self, shared: bool, replying: Callable[[], bool]) -> None:
+        threads = 2 * THREADS if shared else THREADS
+        self._pools = [
+            ThreadPoolExecutor(threads, "warmturn-prepare") for _ in range(len(_SIZE_CLASSES) + 1)
+        ]
+        self._replying = replying
+        self._shares: dict[tuple[str, int], _Share] = defaultdict(_Share)
+
+    async def run(
+        self, tenant: str, size: int, hung_up: Event, work: Callable[[Meter], _Result]
+    ) -> _Result:
+        """Do `work` for a body of `size` bytes, unless its client hangs up first."""
+        size_class = sum(size > bound for bound in _SIZE_CLASSES)
+        share = self._shares[tenant, size_class]
+        async with share.threads:
+            return await asyncio.get_running_loop().run_in_executor(
+                self._pools[size_class], self._paced, share.pace, hung_up, work
+            )
+
+    def _paced(self, pace: Pace, hung_up: Event, work: Callable[[Meter], _Result]) -> _Result:
+        if self._replying():
+            hung_up.wait(pace.delay())
+        if hung_up.is_set():
+            raise RequestError("the client closed the connection")
+        meter = Meter()
+        try:
+            return work(meter)
+        except (WarmturnError, HTTPException) as refusal:
+            # Its traceback holds the parsed body, and may sit in a reference cycle for a long time.
+            refusal.__cause__ = refusal.__context__ = None
+            raise refusal.with_traceback(None)  # noqa: B904
+        finally:
+            if self._replying():
+                pace.charge(meter.seconds())
+
+
+class _Share:
+    def __init__(self) -> None:
+        self.threads = asyncio.Semaphore(THREADS)
+        self.pace = Pace()
