@@ -9,6 +9,7 @@ from warmturn.errors import ModelError
 from warmturn.models.config import read_config, read_json
 
 _CONFIG, _SINGLE, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+_MODELOPT = "hf_quant_config.json"
 _TEXT_FILES = [
     "added_tokens.json",
     "additional_chat_templates/*.jinja",
@@ -30,7 +31,8 @@ def find_model(name: str) -> Path:
     read_config(config).require_loadable()
     folder = config.parent
     if not _local(name):
-        folder = _download(name, [_CONFIG, _INDEX, *_TEXT_FILES])
+        folder = _download(name, [_CONFIG, _INDEX, _MODELOPT, *_TEXT_FILES])
+        _refuse_modelopt(folder)
         folder = _download(name, _shards(folder) if (folder / _INDEX).is_file() else [_SINGLE])
     weight_files(folder)
     return folder
@@ -72,6 +74,17 @@ def _shards(folder: Path) -> list[str]:
         if Path(name).name != name or not name.endswith(".safetensors"):
             raise ModelError(f"{_INDEX} lists {name!r}, which is not a safetensors file beside it")
     return names
+
+
+def _refuse_modelopt(folder: Path) -> None:
+    """NVIDIA's ModelOpt may declare its quantisation only here. This spares a long download."""
+    if (folder / _MODELOPT).is_file():
+        settings = read_json(folder / _MODELOPT).get("quantization")
+        if isinstance(settings, dict) and (method := settings.get("quant_algo")):
+            raise ModelError(
+                f"checkpoints quantised with {method!r} (says {_MODELOPT}) are not supported: "
+                "use the model's unquantised checkpoint"
+            )
 
 
 def _local(name: str) -> Path | None:

@@ -1,14 +1,10 @@
 """Loads a checkpoint through transformers, and moves it onto warmturn's operators."""
 
 import copy
-import re
-from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 
 from warmturn.errors import ConfigError, ModelError
 from warmturn.models import layers
@@ -18,14 +14,13 @@ from warmturn.models.fingerprint import fingerprint
 from warmturn.models.fused import Trunk
 from warmturn.models.model import Model
 from warmturn.models.shape import cost_of, spec_of
+from warmturn.models.weights import Weights, check_loaded, is_text_weight, open_weights
 from warmturn.ops.backend import Arithmetic, choose_backend
 from warmturn.ops.host import release_workers
 from warmturn.ops.quantized import BITS
 from warmturn.store.digests import stamp
 
 _GATES = ["A_log", "dt_bias", "mixer.D", "mamba.D"]
-_OTHER_MEDIA = "visual|(vision|audio)_tower|embed_(vision|audio)|vision_embedder"
-_NOT_TEXT = re.compile(rf"(^|\.)({_OTHER_MEDIA}|multi_modal_projector|mtp)\.")
 
 
 def load_model(
@@ -52,8 +47,9 @@ def load_model(
     files = weight_files(folder)
     try:
         stamps = [stamp(file) for file in files]
+        with open_weights(files, config, lambda name: is_text_weight(name, config)) as weights:
+            stock = load_stock(folder, weights, config, torch_dtype).requires_grad_(False).to(place)
         identity = fingerprint(config, files, dtype_name, rounding, digests)
-        stock = load_stock(files, config, torch_dtype).requires_grad_(False).to(place)
         if stamps != [stamp(file) for file in files]:
             raise ModelError(f"the weights in {folder} changed while they were loading")
     except OSError as error:
@@ -95,26 +91,8 @@ def _device(name: str) -> torch.device:
     return torch.device(device.type, device.index or 0)
 
 
-def _open_weights(files: list[Path], stack: ExitStack) -> dict[str, Any]:
-    """Lazy readers of the text model's tensors.
-
-    They copy. Mapped weights would count twice once repacked, and change if their file did.
-    """
-    weights: dict[str, Any] = {}
-    for file in files:
-        shard = stack.enter_context(safe_open(file, framework="pt", backend="pread"))
-        names = [name for name in shard.offset_keys() if not _NOT_TEXT.search(name)]
-        weights |= {name: shard.get_slice(name) for name in names}
-    return weights
-
-
-def load_stock(
-    files: list[Path],
-    config: Config,
-    dtype: torch.dtype,
-    open_weights: Callable[[list[Path], ExitStack], dict[str, Any]] = _open_weights,
-) -> Any:
-    folder = files[0].parent
+def load_stock(folder: Path, weights: Weights, config: Config, dtype: torch.dtype) -> Any:
+    """transformers' model, with exactly these weights. `folder` is named in errors."""
     base = config.stock_class
     # transformers reads these from the class, and finds a layout's conversions by the class's name.
     settings = {
@@ -127,27 +105,18 @@ def load_stock(
     if config.quantization:
         text.quantization_config = {"quant_method": config.quantization, "dequantize": True}
     try:
-        with ExitStack() as stack:
-            stock, report = loader.from_pretrained(
-                None,
-                state_dict=open_weights(files, stack),
-                config=text,
-                dtype=dtype,
-                key_mapping=dict(config.family.renames) or None,
-                attn_implementation="eager",
-                experts_implementation="eager",
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-            )
+        stock, report = loader.from_pretrained(
+            None,
+            state_dict=dict(weights),
+            config=text,
+            dtype=dtype,
+            key_mapping=dict(config.family.renames) or None,
+            attn_implementation="eager",
+            experts_implementation="eager",
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
     except Exception as error:  # from transformers, safetensors or torch
         raise ModelError(f"cannot load the weights in {folder}: {error}") from error
-    # transformers fills these with random numbers.
-    faults = {
-        "missing": report["missing_keys"],
-        "not of the shape that the config gives": [key for key, *_ in report["mismatched_keys"]],
-    }
-    for fault, keys in faults.items():
-        if keys:
-            some = ", ".join(sorted(keys)[:3])
-            raise ModelError(f"weights in {folder} are {fault}: {some} ({len(keys)} in all)")
+    check_loaded(folder, weights, stock, report)
     return stock.eval()

@@ -13,22 +13,22 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 from torch.nn import functional as F
 
 from warmturn.errors import ModelError
 from warmturn.models import layers
-from warmturn.models.config import read_config
+from warmturn.models.config import Config, read_config
 from warmturn.models.files import weight_files
 from warmturn.models.loading import load_stock
 from warmturn.models.model import Model
 from warmturn.models.shape import spec_of
+from warmturn.models.weights import open_weights
 from warmturn.ops.batch import Batch
 from warmturn.spec import Part, StateClass
 
-_HEAD = re.compile(r"(?:model\.)?mtp\.(.+)")
-_INPUTS = ("fc.weight", "pre_fc_norm_embedding.weight", "pre_fc_norm_hidden.weight")
+_HEAD = re.compile(r"(model\.)?mtp\.")
+_INPUTS = ("mtp.fc.weight", "mtp.pre_fc_norm_embedding.weight", "mtp.pre_fc_norm_hidden.weight")
 _HIDDEN = (0, "hidden")
 
 
@@ -36,8 +36,8 @@ class PredictionHead:
     disturbs_state = False
 
     def __init__(self, folder: Path, target: Model) -> None:
-        config, files = read_config(folder / "config.json"), weight_files(folder)
-        weights = _read(files)
+        config = read_config(folder / "config.json")
+        weights = _read(folder, config)
         if not config.text.model_type.startswith("qwen3_5") or not set(_INPUTS) <= set(weights):
             raise ModelError(f"{folder} has no Qwen3.5 multi-token-prediction head (mtp.* weights)")
         self.weight_bytes = sum(weight.nbytes for weight in weights.values())
@@ -49,10 +49,10 @@ class PredictionHead:
         text = copy.deepcopy(config.text)
         text.num_hidden_layers, text.layer_types = 1, ["full_attention"]
         text.vocab_size, text.pad_token_id, text.tie_word_embeddings = 1, None, True
-        config, width = replace(config, text=text), text.hidden_size
-        named = {f"model.{name}": weight for name, weight in weights.items()}
-        named["model.embed_tokens.weight"] = torch.zeros(1, width)
-        stock = load_stock(files, config, target.dtype, lambda files, stack: named)
+        family = replace(config.family, renames={r"^mtp\.": "model."})
+        config, width = replace(config, family=family, text=text), text.hidden_size
+        weights["model.embed_tokens.weight"] = torch.zeros(1, width)
+        stock = load_stock(folder, weights, config, target.dtype)
         stock.requires_grad_(False).to(target.device)
         layers.replace_stateless(stock, target.backend)
         layers.replace_attention(stock)
@@ -106,11 +106,6 @@ def _keep_hidden(module: object, args: object, kwargs: dict[str, Any], output: A
     kwargs["batch"].hidden = output.last_hidden_state[0]
 
 
-def _read(files: list[Path]) -> dict[str, Tensor]:
-    weights = {}
-    for file in files:
-        with safe_open(file, framework="pt", backend="pread") as shard:
-            for name in shard.offset_keys():
-                if found := _HEAD.fullmatch(name):
-                    weights[found[1]] = shard.get_tensor(name)
-    return weights
+def _read(folder: Path, config: Config) -> dict[str, Tensor]:
+    with open_weights(weight_files(folder), config, _HEAD.match) as weights:
+        return {name.removeprefix("model."): reader[...] for name, reader in weights.items()}
