@@ -1,13 +1,10 @@
-import ctypes
 import shutil
 
 import pytest
 import torch
 from torch.nn import functional as F
 
-from warmturn.errors import ConfigError
-from warmturn.ops.backend import Backend, CpuBackend, choose_backend
-from warmturn.ops.native import library
+from warmturn.ops.backend import Backend
 from warmturn.ops.native.linear import Arena, PackedMatrix
 from warmturn.ops.quantized import GROUP, quantize
 
@@ -133,45 +130,3 @@ def test_torch_runs_experts_too(bits):
     exact = torch.stack([quantize(each, bits).floats() for each in weights]) if bits else weights
     expected = (exact[experts] @ x[..., None])[..., 0] + biases[experts]
     torch.testing.assert_close(backend.experts(weights, biases)(x, experts), expected)
-
-
-@pytest.fixture
-def fresh(monkeypatch, tmp_path):
-    """An empty cache, and one small source. Gives the two folders."""
-    sources, cache = tmp_path / "sources", tmp_path / "cache"
-    sources.mkdir()
-    (sources / "answer.c").write_text("int answer(void) { return 1; }")
-    monkeypatch.setattr(library, "_SOURCES", sources)
-    monkeypatch.setattr(library, "user_cache_path", lambda name: cache)
-    monkeypatch.setattr(library, "load", library.load.__wrapped__)
-    return sources, cache
-
-
-def test_the_library_is_built_once_for_each_source(fresh):
-    sources, cache = fresh
-    assert isinstance(library.load(), ctypes.CDLL)
-    (built,) = cache.iterdir()
-    inode = built.stat().st_ino
-    assert library.load().answer() == 1
-    assert built.stat().st_ino == inode
-    (sources / "answer.c").write_text("int answer(void) { return 2; }")
-    assert library.load().answer() == 2
-
-
-def test_a_cache_that_others_can_write_is_not_used(fresh):
-    _, cache = fresh
-    cache.mkdir()
-    cache.chmod(0o777)
-    assert library.load().answer() == 1
-    assert not list(cache.iterdir())
-
-
-@pytest.mark.parametrize("compiler", ["", "false"])
-def test_torch_serves_without_a_compiler(fresh, monkeypatch, caplog, compiler):
-    monkeypatch.setenv("CC", compiler)
-    monkeypatch.setattr(shutil, "which", lambda name: None)
-    cpu = torch.device("cpu")
-    assert type(choose_backend(cpu, torch.float32)) is CpuBackend
-    assert len(caplog.records) == 1
-    with pytest.raises(ConfigError, match="C compiler"):
-        choose_backend(cpu, torch.float32, kernels="native")

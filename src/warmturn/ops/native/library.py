@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -37,11 +38,7 @@ def load(target: tuple[str, ...] = _THIS_CPU) -> ctypes.CDLL | None:
     # torch's libgomp is already loaded, so the kernels link to it and share its threads.
     torch.get_num_threads()
     try:
-        command = [*_compiler(), *_FLAGS, *target]
-        if folder := _private_cache():
-            return _load_from(folder, command)
-        with tempfile.TemporaryDirectory() as scratch:
-            return _load_from(Path(scratch), command)
+        return _load_or_build([*_compiler(), *_FLAGS, *target])
     except (OSError, ValueError, subprocess.TimeoutExpired) as error:
         log.warning("the native kernels are not available: %s", error)
         return None
@@ -64,30 +61,57 @@ def _private_cache() -> Path | None:
     except OSError:
         return None
     mine = hasattr(os, "getuid") and stat.st_uid == os.getuid() and not stat.st_mode & 0o022
-    return folder if mine and os.access(folder, os.W_OK) else None
+    return folder if mine else None
 
 
-def _load_from(folder: Path, command: Sequence[str]) -> ctypes.CDLL:
+def _load_or_build(command: Sequence[str]) -> ctypes.CDLL:
+    key, folder = _build_key(command), _private_cache()
+    if folder and (library := _load_kept(folder, key)):
+        return library
+    with tempfile.TemporaryDirectory() as scratch:
+        built = Path(scratch) / "kernels.so"
+        sources = map(str, sorted(_SOURCES.glob("*.c")))
+        _run([*command, "-shared", *sources, "-o", str(built), "-lm"])
+        if folder:
+            with suppress(OSError):  # the folder is read-only, full, or may not hold programs
+                return ctypes.CDLL(str(_keep(built.read_bytes(), folder, key)))
+        return ctypes.CDLL(str(built))
+
+
+def _build_key(command: Sequence[str]) -> str:
+    """Covers all that decides what the compiler writes."""
     # The predefined macros name the compiler's version and every instruction set that it may use.
     macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
     key = hashlib.sha256(repr((command, platform.machine(), sorted(macros.splitlines()))).encode())
     for source in sorted(_SOURCES.glob("*.[ch]")):
         key.update(hashlib.sha256(source.read_bytes()).digest())
-    library = folder / f"{key.hexdigest()[:32]}.so"
-    try:
-        return ctypes.CDLL(str(library))
-    except OSError:  # absent, or damaged
-        pass
-    # Processes that race here each build the same file, and put it in place whole.
+    return key.hexdigest()[:32]
+
+
+def _file_name(key: str, content: bytes) -> str:
+    """The name carries the file's checksum, so that one rename puts both in place."""
+    return f"{key}-{hashlib.sha256(content).hexdigest()[:32]}.so"
+
+
+def _load_kept(folder: Path, key: str) -> ctypes.CDLL | None:
+    """The dynamic loader checks little, and damaged code ends the process. So check it first."""
+    for library in folder.glob(f"{key}-*.so"):
+        with suppress(OSError):
+            if library.name == _file_name(key, library.read_bytes()):
+                return ctypes.CDLL(str(library))
+            log.warning("the compiled kernels in %s are damaged, and are not used", library)
+            library.unlink()
+    return None
+
+
+def _keep(content: bytes, folder: Path, key: str) -> Path:
+    """Processes that race here each put a whole file in place."""
+    library = folder / _file_name(key, content)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        built = Path(scratch) / library.name
-        _run(
-            [*command, "-shared", *map(str, sorted(_SOURCES.glob("*.c"))), "-o", str(built), "-lm"]
-        )
-        with built.open("rb") as stream:
-            os.fsync(stream.fileno())
-        built.replace(library)
-    return ctypes.CDLL(str(library))
+        partial = Path(scratch) / "partial"
+        partial.write_bytes(content)
+        partial.replace(library)
+    return library
 
 
 def _run(command: Sequence[str]) -> str:
