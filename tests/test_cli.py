@@ -93,6 +93,7 @@ def test_sigterm_drains_until_a_second_one_and_keeps_the_cache(tmp_path):
             log = server.stderr.read()
             assert "prompt 300, matched 0" in log
             assert "Traceback" not in log and "secret" not in log
+            assert "leaked" not in log  # Triton, where it is installed, counts its objects at exit
         finally:
             server.kill()
     entry = json.loads((tmp_path / "trace.jsonl").read_text().splitlines()[1])

@@ -1,5 +1,6 @@
 """The `warmturn` command. Each subcommand is a module that imports heavy code only when it runs."""
 
+import gc
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -43,3 +44,7 @@ def main() -> None:
         app(prog_name="warmturn")
     except WarmturnError as error:
         sys.exit("warmturn: " + " ".join(str(error).split()))
+    finally:
+        # Servers freeze the heap. The interpreter's last collection would then pass it over, and
+        # extensions that count their objects at exit, as Triton's does, would report leaks.
+        gc.unfreeze()
