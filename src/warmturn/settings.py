@@ -9,6 +9,9 @@ from warmturn.errors import ConfigError
 POLICIES = ("default", "lru")
 QUANTIZATIONS = ("int8", "int4")
 KERNELS = ("auto", "torch", "native", "triton")
+SIZES = ("device_cache", "host_cache", "disk_cache")  # the settings that are in bytes
+_MOST_BYTES = 2**60
+_MOST_RUNNING = 2**20  # each has its place in a list that is made at the start
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
@@ -19,7 +22,10 @@ def parse_size(size: int | str) -> int:
         raise ConfigError(f"{size!r} is not a size: write one such as 4GiB, 500MB or 0")
     number, prefix, binary = found.groups()
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-    return int(float(number) * (1024 if binary else 1000) ** power)
+    count = float(number) * (1024 if binary else 1000) ** power
+    if count > _MOST_BYTES:
+        raise ConfigError(f"a size must be at most {_MOST_BYTES} bytes, not {size}")
+    return int(count)
 
 
 def format_size(size: float) -> str:
@@ -28,6 +34,18 @@ def format_size(size: float) -> str:
             return f"{size:.4g} {unit}"
         size /= 1024
     return f"{size:.4g} TiB"
+
+
+def _check_path(name: str, path: Path | None) -> None:
+    """The file system's calls raise something other than OSError for these two mistakes."""
+    if path is None:
+        return
+    if "\0" in str(path):
+        raise ConfigError(f"{name} has a NUL character in it")
+    try:
+        Path(path).expanduser()
+    except RuntimeError:
+        raise ConfigError(f"{name} is {path}, but there is no such home folder") from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +101,13 @@ class Settings:
             value = getattr(self, name)
             if value is not None and value < bound:
                 raise ConfigError(f"{name} must be at least {bound}, not {value}")
+        most = dict.fromkeys(SIZES, _MOST_BYTES) | {"max_running": _MOST_RUNNING}
+        for name, bound in most.items():
+            value = getattr(self, name)
+            if value is not None and value > bound:
+                raise ConfigError(f"{name} must be at most {bound}, not {value}")
+        _check_path("cache_dir", self.cache_dir)
+        _check_path("record_trace", self.record_trace)
         if not self.queue_timeout > 0:
             raise ConfigError(f"queue_timeout must be above 0, not {self.queue_timeout}")
         if self.speculate not in (None, "ngram", "mtp"):

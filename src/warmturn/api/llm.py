@@ -2,22 +2,21 @@
 
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
-from dataclasses import fields
 from functools import partial
-from pathlib import Path
+from os import PathLike, fspath
 from queue import SimpleQueue
 from typing import Any, Literal, Self, overload
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import ConfigDict
 
 from warmturn.api.caller import Caller
 from warmturn.api.generation import Deliver, Event, Generation
+from warmturn.api.keywords import read_settings
 from warmturn.api.messages import History
 from warmturn.api.options import Options, validate
 from warmturn.api.results import Chunk, Result, collect
 from warmturn.api.service import Service, split_prompts
-from warmturn.errors import ConfigError, WarmturnError
-from warmturn.settings import Settings, parse_size
+from warmturn.errors import ModelError, WarmturnError
 
 Stream = Generator[Chunk, None, None]
 _Messages = Sequence[Mapping[str, Any]]
@@ -37,8 +36,10 @@ class LLM:
     `dtype="float32"` or `disk_cache="4GiB"`. Calls from several threads are batched together.
     """
 
-    def __init__(self, model: str | Path, **settings: Any) -> None:
-        self._service = Service(model, _read_settings(settings))
+    def __init__(self, model: str | PathLike[str], **settings: Any) -> None:
+        if not isinstance(model, str | PathLike):
+            raise ModelError(f"model must be a Hugging Face id or a folder, not {model!r}")
+        self._service = Service(fspath(model), read_settings(settings))
         # Also closes when this object is collected, or the interpreter exits.
         self._close = weakref.finalize(self, self._service.close)
 
@@ -115,18 +116,3 @@ class LLM:
                     return
         finally:
             generation.cancel()
-
-
-def _read_settings(given: dict[str, Any]) -> Settings:
-    known = [field.name for field in fields(Settings)]
-    if unknown := given.keys() - known:
-        raise ConfigError(f"{min(unknown)} is not a setting: choose from {', '.join(known)}")
-    for name in ("device_cache", "disk_cache"):
-        if isinstance(given.get(name), str):
-            given[name] = parse_size(given[name])
-    try:
-        return TypeAdapter(Settings).validate_python(given)
-    except ValidationError as error:
-        first = error.errors()[0]
-        message = first["msg"].removeprefix("Value error, ")
-        raise ConfigError(": ".join([*map(str, first["loc"]), message])) from None

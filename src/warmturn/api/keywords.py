@@ -1,0 +1,54 @@
+"""Turns the keywords of `LLM` into settings."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from math import isfinite
+from typing import Any
+
+import torch
+from pydantic import TypeAdapter, ValidationError
+
+from warmturn.errors import ConfigError
+from warmturn.settings import SIZES, Settings, parse_size
+
+_VLLM_HOST_CACHE = "kv_offloading_size"  # in GiB
+
+
+def read_settings(keywords: Mapping[str, Any]) -> Settings:
+    """Each is spelled as on the command line, or is a Python value. None takes the default."""
+    known = {field.name: field for field in fields(Settings)}
+    if unknown := keywords.keys() - known.keys() - {_VLLM_HOST_CACHE}:
+        raise ConfigError(f"{min(unknown)} is not a setting: choose from {', '.join(known)}")
+    given = {name: value for name, value in keywords.items() if value is not None}
+    if _VLLM_HOST_CACHE in given:
+        if "host_cache" in given:
+            raise ConfigError(f"host_cache and {_VLLM_HOST_CACHE} are the same budget: give one")
+        given["host_cache"] = _bytes(_VLLM_HOST_CACHE, f"{given.pop(_VLLM_HOST_CACHE)}GiB")
+    for name, value in given.items():
+        # pydantic would take True for 1, and an empty path for the working folder.
+        if value is True and known[name].type is not bool:
+            raise ConfigError(f"{name} needs a value, not True")
+        if name in ("cache_dir", "record_trace") and value == "":
+            raise ConfigError(f"{name} is an empty path")
+        if name in SIZES:
+            given[name] = _bytes(name, value)
+        elif isinstance(value, torch.device | torch.dtype):
+            given[name] = str(value).removeprefix("torch.")
+    try:
+        return TypeAdapter(Settings).validate_python(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        message = first["msg"].removeprefix("Value error, ")
+        raise ConfigError(": ".join([*map(str, first["loc"][:1]), message])) from None
+
+
+def _bytes(name: str, size: Any) -> Any:
+    """Anything but a text or a float is left for pydantic to check."""
+    if isinstance(size, float) and isfinite(size):
+        return int(size)
+    if not isinstance(size, str):
+        return size
+    try:
+        return parse_size(size)
+    except ConfigError as error:
+        raise ConfigError(f"{name}: {error}") from None
