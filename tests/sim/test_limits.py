@@ -185,8 +185,8 @@ PADDED = lines(ROW) + b" " * 10**5
 @pytest.mark.parametrize(
     ("limit", "data", "most", "message"),
     [
-        ("VALUE_BYTES", lines(ROW, ROW | {"note": "x" * 10**5}), 101_000, "line 2: a JSON object"),
-        ("VALUE_BYTES", PADDED + lines(ROW), 101_000, "line 1: more than .* of white space"),
+        ("OBJECT_BYTES", lines(ROW, ROW | {"note": "x" * 10**5}), 101_000, "line 2: a JSON object"),
+        ("SPACE_BYTES", PADDED + lines(ROW), 101_000, "line 1: more than .* of white space"),
         ("UNPACKED_BYTES", gzip.compress(PADDED), 101_000, "when unpacked"),
         ("UNPACKED_BYTES", zipped(PADDED, names=NAMES), 404_000, "when unpacked"),
         ("UNPACKED_BYTES", tarred(PADDED, ["a.json", "notes.txt"]), 300_000, "when unpacked"),

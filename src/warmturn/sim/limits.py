@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from warmturn.settings import format_size
 
 LAYERS = 4  # of archive and compression around a file
-VALUE_BYTES = 128 * 2**20  # one JSON object, or the white space between two
+OBJECT_BYTES = 128 * 2**20  # one JSON object
+SPACE_BYTES = 8 * 2**20  # the white space between two
 HELD_ZIP_BYTES = 256 * 2**20  # a zip that must be read into memory, since it cannot be sought in
 TAR_HEADER_BYTES = 2**20  # a member's name and attributes
 

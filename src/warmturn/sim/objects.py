@@ -73,8 +73,8 @@ class _Reader:
             assert space
             passed += space.end() - self._at
             self._advance(space.end())
-            if passed > limits.VALUE_BYTES:
-                most = format_size(limits.VALUE_BYTES)
+            if passed > limits.SPACE_BYTES:
+                most = format_size(limits.SPACE_BYTES)
                 raise _error(self._name, line, f"more than {most} of white space")
             if self._at < len(self._text) or not self._read_more():
                 return self._text[self._at : self._at + 1]
@@ -99,7 +99,7 @@ class _Reader:
     def _find_end(self) -> int:
         """msgspec decodes no stream, but says at which byte the text after a value begins."""
         while True:
-            rest = memoryview(self._text)[self._at : self._at + limits.VALUE_BYTES]
+            rest = memoryview(self._text)[self._at : self._at + limits.OBJECT_BYTES]
             try:
                 return self._at + len(_SKIPPER.decode(rest))
             except RecursionError:
@@ -112,8 +112,8 @@ class _Reader:
                 return self._at + place - 1
             if place < len(rest) - _NEAR_END:
                 raise self._malformed(fault, self._at + place)
-            if len(rest) == limits.VALUE_BYTES:
-                most = format_size(limits.VALUE_BYTES)
+            if len(rest) == limits.OBJECT_BYTES:
+                most = format_size(limits.OBJECT_BYTES)
                 raise self.error(f"a JSON object is longer than {most}")
             if not self._read_more():
                 raise self._malformed(fault, self._at + place)
@@ -134,7 +134,7 @@ class _Reader:
         before = len(held)
         for chunk in self._chunks:
             held += chunk
-            if len(held) >= min(4 * before, limits.VALUE_BYTES):
+            if len(held) >= min(4 * before, limits.OBJECT_BYTES):
                 break
         self._text, self._at = bytes(held), 0
         return len(held) > before
