@@ -1,6 +1,6 @@
 """What goes into the engine and what comes out, in tokens."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal, NamedTuple, Protocol
@@ -51,13 +51,28 @@ class Prompt:
 
 
 class Constraint(Protocol):
-    """Limits one reply's tokens. Either method may raise WarmturnError, which ends the reply."""
+    """Limits one reply's tokens. It computes masks in the background: only `mask` can block."""
+
+    def ready(self) -> bool:
+        """Whether `mask` would return or raise at once."""
+
+    def when_ready(self, call: Callable[[], object]) -> None:
+        """Call `call` once `ready` is true, on any thread."""
 
     def mask(self) -> bytes:
-        """The tokens allowed next: a bit for each, from the lowest bit of the first byte."""
+        """The tokens allowed next: a bit for each, from the lowest bit of the first byte.
+
+        It may raise WarmturnError, which ends the reply.
+        """
 
     def accept(self, token: int) -> None:
-        """Move past the chosen token."""
+        """Move past the chosen token, and begin on the next mask."""
+
+    def foresee(self, drafts: Sequence[int]) -> None:
+        """Begin on the masks that are needed if the next tokens turn out to be these."""
+
+    def close(self) -> None:
+        """The reply has ended."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,9 @@ from warmturn.api.options import Options
 from warmturn.api.results import collect
 from warmturn.api.service import Service
 from warmturn.chat.conversation import Conversation, Message, ToolCall
+from warmturn.chat.schemas import parameter_types
 from warmturn.engine.sampling import Sampler
+from warmturn.engine.speculation.pacing import Pacer
 from warmturn.errors import RequestError
 from warmturn.request import Sampling
 from warmturn.settings import Settings
@@ -145,8 +147,65 @@ def test_a_long_limit_on_a_string_without_quotes_is_followed(model_for):
         assert allows(sampling, model.tokenizer.encode(written).tokens.tolist()) == allowed
 
 
+@pytest.mark.parametrize(
+    ("parameter", "fits", "misfits"),
+    [
+        ({"type": "integer", "enum": ["a", 1]}, 1, "a"),
+        ({"const": "a", "enum": ["a", "b"]}, "a", "b"),
+        ({"anyOf": [False, {"type": "integer"}]}, 1, "a"),
+        ({"maxLength": 5, "$ref": "#/$defs/short"}, "ab", "abc"),
+        ({"type": ["string", "null"], "anyOf": [{"type": "null"}]}, None, "a"),
+        ({"$ref": "#/$defs/either/anyOf/1"}, 1, "a"),
+        ({"const": {"$ref": "#"}}, {"$ref": "#"}, {"$ref": "#/$defs/root"}),
+    ],
+)
+def test_a_parameter_without_quotes_follows_all_of_its_schema(model_for, parameter, fits, misfits):
+    model = model_for("qwen3_coder")
+    definitions = {"short": {"maxLength": 2}, "either": {"anyOf": [{}, {"type": "integer"}]}}
+    sampling, _ = start(model, **forced(parameter, **definitions))
+    for value, allowed in ((fits, True), (misfits, False)):
+        call = ToolCall("f", {"a": value})
+        written = model.written(Message("assistant", ("",), tool_calls=(call,)))
+        assert allows(sampling, model.tokenizer.encode(written).tokens.tolist()) == allowed
+
+
+def test_a_parameters_types_are_found_in_bounded_work_however_large_its_tool_is():
+    class Counted(dict):
+        copies = 0
+
+        def keys(self):
+            Counted.copies += 1
+            return super().keys()
+
+        def __iter__(self):  # without this, Python copies a dict without asking it
+            return super().__iter__()
+
+    wide = {f"x{i}": 0 for i in range(300)} | {"anyOf": [Counted() for _ in range(5000)]}
+    assert parameter_types({"properties": {"a": wide}}, "a") == set()
+    assert Counted.copies < 500
+
+
 def nested(depth):
     return {"type": "array", "items": nested(depth - 1)} if depth else {}
+
+
+def forced(parameter, **definitions):
+    """Fields that force a call with this one parameter."""
+    schema = {"properties": {"a": parameter}, "required": ["a"], "$defs": definitions}
+    return {"required_tool": "f", "tools": tools(f=schema)}
+
+
+def refer(name):
+    return {"$ref": f"#/$defs/{name}"}
+
+
+LINKS = {str(i): {"type": "object", "properties": {"a": refer(i + 1)}} for i in range(16_000)}
+CHAIN = LINKS | {"16000": {}}
+# Small to send, and large once each parameter has its own copy.
+WIDE = {
+    "properties": {f"p{i}": refer("a") for i in range(3000)},
+    "$defs": {"a": {"enum": [str(i) for i in range(9000)]}},
+}
 
 
 @pytest.mark.parametrize(
@@ -165,6 +224,13 @@ def nested(depth):
         ("qwen3", {"response_schema": {"const": "a" * 2_000_001}}, "2000000 characters"),
         ("qwen3", {"required_tool": "f", "tools": tools(f={"type": "array"})}, "an object"),
         ("qwen3_coder", {"required_tool": "f", "tools": tools(f={"not": {}})}, "not at the top"),
+        ("qwen3", forced(refer(0), **CHAIN), "nested too deeply"),
+        ("qwen3", {"response_schema": {"enum": {1, 2}}}, "set, which is not JSON"),
+        ("qwen3", {"response_schema": {"minimum": 10**5000}}, "out of range"),
+        ("qwen3_coder", {"required_tool": "f", "tools": tools(f=WIDE)}, "500000 values"),
+        ("qwen3_coder", forced(False), "no value can fit"),
+        ("qwen3_coder", forced({"enum": []}), "no value can fit"),
+        ("qwen3_coder", forced({"pattern": "a", **refer("b")}, b={"pattern": "b"}), "allOf"),
     ],
 )
 def test_what_cannot_be_enforced_is_refused_by_its_cause(model_for, name, fields, cause):
@@ -214,11 +280,15 @@ def ask(service, conversation, **options):
     return collect(chunks).choices
 
 
-def test_the_engine_enforces_each_of_several_replies(tmp_path):
+@pytest.mark.parametrize("drafts", [False, True])
+def test_the_engine_enforces_each_of_several_replies(tmp_path, drafts, monkeypatch):
+    monkeypatch.setattr(Pacer, "threshold", lambda self, batch: 0.0)
     model = save_model(tmp_path, template="qwen3_5_nothink")
-    with closing(Service(model.folder, SETTINGS)) as service:
-        forced = replace(ASK, tools=TOOLS, required_tool="edit")
-        choices = ask(service, forced, n=3, seed=1, top_k=20, top_p=0.9)
+    settings = replace(SETTINGS, draft_model=model.folder if drafts else None, draft_tokens=2)
+    with closing(Service(model.folder, settings)) as service:
+        named = replace(ASK, tools=TOOLS, required_tool="edit")
+        choices = ask(service, named, n=3, seed=1, top_k=20, top_p=0.9)
+        assert bool(service.engine.stepper.cache.ledger.speculation.drafted) == drafts
     assert [check_calls(choice) for choice in choices] == [["edit"]] * 3
     assert len({choice.tool_calls[0].arguments for choice in choices}) > 1
 

@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from warmturn.api.caller import Caller
 from warmturn.api.results import Chunk, FinishReason, Logprob, ToolCall
 from warmturn.chat.calls import HARMONY, Call
 from warmturn.chat.conversation import Conversation
@@ -109,17 +110,22 @@ class Replies:
         prompt: Encoded,
         stops: Sequence[str],
         samplings: Sequence[Sampling],
+        caller: Caller | None = None,
     ) -> list[tuple[Sampling, Reader]]:
         """For each reply to an adapted conversation: how to sample it, and its reader."""
         expected = _expected(conversation)
-        constraint = self._constraint(conversation, expected, prompt.text)
+        constraint = self._constraint(conversation, expected, prompt.text, caller or Caller())
         return [
             (replace(sampling, constraint=constraint), self._reader(index, stops, expected, prompt))
             for index, sampling in enumerate(samplings)
         ]
 
+    def close(self) -> None:
+        """End the processes that enforce grammars."""
+        self._compiler.close()
+
     def _constraint(
-        self, conversation: Conversation, expected: Expected, prompt: str
+        self, conversation: Conversation, expected: Expected, prompt: str, caller: Caller
     ) -> Callable[[], Constraint] | None:
         schema = conversation.response_schema
         if _must_call(conversation):
@@ -140,7 +146,8 @@ class Replies:
             if self._format.notation is None:
                 expected = replace(expected, tools={})
         check_size(list(expected.tools.values()), "tools")
-        return self._compiler.compile(write_grammar(self._format, prompt, expected, schema), param)
+        grammar = write_grammar(self._format, prompt, expected, schema, caller.check_present)
+        return self._compiler.compile(grammar, param, caller.tenant, caller.check_present)
 
     def _reader(
         self, index: int, stops: Sequence[str], expected: Expected, prompt: Encoded

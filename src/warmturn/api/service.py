@@ -71,6 +71,7 @@ class Service:
                 self._closed = True
                 self.engine.close()
                 self._lookahead.close()
+                self._replies.close()
 
     def count_tokens(self, conversation: Conversation, caller: Caller = _ANYONE) -> int:
         """Past twice the context, the count is an estimate."""
@@ -93,7 +94,7 @@ class Service:
         prompt = _prompt(rendered.encoded.tokens, rendered.marks, options, caller)
         samplings = [options.sampling(self._defaults, number) for number in range(options.n)]
         readers = self._replies.chat(
-            rendered.conversation, rendered.encoded, options.stop, samplings
+            rendered.conversation, rendered.encoded, options.stop, samplings, caller
         )
         replies = [(prompt, sampling, reader) for sampling, reader in readers]
         call = Call(replies, options.n, caller, deliver, self.observers, started, rendered.locate)

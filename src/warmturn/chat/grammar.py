@@ -5,18 +5,20 @@ Its lexer is greedy and never backs up, so no literal may begin another that can
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from warmturn.chat import calls
 from warmturn.chat.formats import Format
 from warmturn.chat.parsing import Expected
-from warmturn.chat.schemas import branches, types
+from warmturn.chat.schemas import branches, moved, types
 from warmturn.errors import RequestError
 
 Schema = Mapping[str, Any]
 
 _MAX_LENGTH = 16_000_000  # characters: a definition is repeated for each parameter that uses it
+_MAX_WORK = 500_000  # keywords and choices that are looked at, as often as they are referred to
+_UNSATISFIABLE = "a tool's schema has a part that no value can fit"
 _ANY = "/(?s:.*)/"
 _NEWLINES = r"/\n{1,2}/?"
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
@@ -28,19 +30,37 @@ _WHOLE_OBJECT = {
 }
 
 
-def write_grammar(form: Format, prompt: str, expected: Expected, schema: Schema | None) -> str:
-    """Free reasoning, then either calls to the expected tools or JSON that fits `schema`."""
-    return _Writer(form, expected, schema).write(prompt)
+def write_grammar(
+    form: Format,
+    prompt: str,
+    expected: Expected,
+    schema: Schema | None,
+    check_wanted: Callable[[], object] = lambda: None,
+) -> str:
+    """Free reasoning, then either calls to the expected tools or JSON that fits `schema`.
+
+    `check_wanted` is called often, and raises once nobody wants the grammar any more.
+    """
+    return _Writer(form, expected, schema, check_wanted).write(prompt)
 
 
 class _Writer:
-    def __init__(self, form: Format, expected: Expected, schema: Schema | None) -> None:
+    def __init__(
+        self,
+        form: Format,
+        expected: Expected,
+        schema: Schema | None,
+        check_wanted: Callable[[], object],
+    ) -> None:
+        self._check_wanted = check_wanted
         self._form, self._one_call, self._schema = form, expected.one_call, schema
         self._tools = {name: _parameters(name, each) for name, each in expected.tools.items()}
         # Beside a schema, calls are a way out that nobody asked to have enforced.
         self._lenient = schema is not None
         self._names: dict[tuple[str, str], str] = {}  # by options and body, so equals are shared
         self._length = 0
+        self._work = 0
+        self._moved_roots: dict[int, Schema] = {}  # by the identity of a tool's parameters
 
     def write(self, prompt: str) -> str:
         form = self._form
@@ -122,26 +142,26 @@ class _Writer:
 
     def _xml_value(self, schema: Any, root: Schema) -> str:
         end = _text("\n</parameter>\n")
-        shapes = branches(schema, root)
+        shapes = self._branches(schema, root)
         if all(types(shape) and "string" not in types(shape) for shape in shapes):
             return f"{self._value(schema, root)} {end}"
         options = []
         for shape in shapes:
             kinds = types(shape) or {"string"}
-            if "string" in kinds:
+            if _may_be_string(shape):
                 options.append(self._xml_string(shape))
             declared = shape.get("type", sorted(kinds))
             listed = declared if isinstance(declared, list) else [declared]
             if others := [kind for kind in listed if kind != "string"]:
                 options.append(f"{self._value({**shape, 'type': others}, root)} {end}")
+        if not options:
+            raise RequestError(_UNSATISFIABLE, "tools")
         return self._rule(" | ".join(options))
 
     def _xml_string(self, shape: Schema) -> str:
         self._refuse(shape.keys() & _COMBINING, "a string parameter")
-        choices = [shape["const"]] if "const" in shape else shape.get("enum")
-        parts = [_without_tag("/parameter>")]
-        if isinstance(choices, list):
-            parts = [f"({' | '.join(_text(each) for each in choices if isinstance(each, str))})"]
+        parts = [f"({' | '.join(map(_text, choices))})" for choices in _choices(shape)]
+        parts = parts or [_without_tag("/parameter>")]
         if shape.keys() & {"minLength", "maxLength"}:
             least, most = shape.get("minLength", 0), shape.get("maxLength")
             if not all(type(n) is int and n >= 0 for n in (least, most or 0)):
@@ -165,7 +185,7 @@ class _Writer:
 
     def _fields(self, name: str, parameters: Schema) -> list[tuple[str, Any, bool]]:
         """Each parameter's name and schema, and whether it is required."""
-        shape, *others = branches(parameters, parameters)
+        shape, *others = self._branches(parameters, parameters)
         keywords = (parameters if others else shape).keys()
         self._refuse(keywords & (_COMBINING | _WHOLE_OBJECT | {"$ref"}), f"the top of {name}")
         properties, required = shape.get("properties", {}), shape.get("required", [])
@@ -176,6 +196,21 @@ class _Writer:
         schemas = {**properties, **{k: v for k, v in needed.items() if k not in properties}}
         return [(k, v, k in needed) for k, v in schemas.items() if v is not False or k in needed]
 
+    def _branches(self, schema: Any, root: Schema) -> list[Schema]:
+        shapes = branches(schema, root, self._spend)
+        if not shapes:
+            raise RequestError(_UNSATISFIABLE, "tools")
+        for shape in shapes:
+            lists = (shape.get("enum"), shape.get("type"), shape.get("required"))
+            self._spend(1 + sum(len(each) for each in lists if isinstance(each, list)))
+        return shapes
+
+    def _spend(self, work: int) -> None:
+        self._check_wanted()
+        self._work += work
+        if self._work > _MAX_WORK:
+            raise RequestError(f"the schemas expand to over {_MAX_WORK} values", "tools")
+
     def _refuse(self, keywords: set[str], where: str) -> None:
         if keywords and not self._lenient:
             raise RequestError(
@@ -185,12 +220,14 @@ class _Writer:
     def _value(self, schema: Any, root: Schema) -> str:
         """One parameter as JSON. Templates also spell its constants as Python does."""
         words = []
-        for shape in branches(schema, root):
+        for shape in self._branches(schema, root):
             if not shape.keys() & {"const", "enum", *_COMBINING}:
                 words += ['"True"', '"False"'] * ("boolean" in types(shape))
                 words += ['"None"'] * ("null" in types(shape))
         if isinstance(schema, Mapping) and '"$ref"' in json.dumps(schema):
-            schema = {**_moved(schema, "root"), "$defs": {"root": _moved(root, "root")}}
+            if id(root) not in self._moved_roots:
+                self._moved_roots[id(root)] = _moved(root, "root")
+            schema = {**_moved(schema, "root"), "$defs": {"root": self._moved_roots[id(root)]}}
         return f"({' | '.join([self._json(schema, self._lenient), *words])})"
 
     def _json(self, schema: Any, lenient: bool = False) -> str:
@@ -220,6 +257,18 @@ def _parameters(name: str, schema: object) -> Schema:
     return {**schema, "type": "object"}
 
 
+def _choices(shape: Schema) -> list[list[str]]:
+    """The strings that `const` allows, and those that `enum` does, if the schema has them."""
+    lists = [[shape["const"]] if "const" in shape else None, shape.get("enum")]
+    return [[s for s in each if isinstance(s, str)] for each in lists if isinstance(each, list)]
+
+
+def _may_be_string(shape: Schema) -> bool:
+    declared = shape.get("type", "string")
+    listed = declared if isinstance(declared, list) else [declared]
+    return "string" in listed and all(_choices(shape))
+
+
 def _is_any_string(schema: Schema) -> bool:
     notes = {"type", "title", "description", "default", "examples"}
     return schema.get("type") == "string" and schema.keys() <= notes
@@ -227,8 +276,8 @@ def _is_any_string(schema: Schema) -> bool:
 
 def _moved(schema: Schema, key: str) -> Schema:
     """`schema`, with its references right for a place under another's definitions."""
-    text = json.dumps({name: value for name, value in schema.items() if name != "$id"})
-    return dict(json.loads(text.replace('"$ref": "#', f'"$ref": "#/$defs/{key}')))
+    unnamed = {name: value for name, value in schema.items() if name != "$id"}
+    return dict(moved(unnamed, f"#/$defs/{key}"))
 
 
 def _text(literal: str) -> str:

@@ -1,6 +1,6 @@
 """What parsing and grammars need to know about a client's JSON schema, which may be anything."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from warmturn.errors import RequestError
@@ -8,9 +8,24 @@ from warmturn.errors import RequestError
 MAX_DEPTH = 64  # of objects and arrays
 MAX_VALUES = 100_000
 MAX_CHARACTERS = 2_000_000
+# Of one constant, name or pattern. llguidance goes over all the rest of a constant at each token.
+MAX_LITERAL = 20_000
+_MAX_INTEGER = 10**308  # llguidance reads numbers as doubles
 # References may form a cycle, so only this many alternatives are looked at.
 _MAX_BRANCHES = 256
+_MAX_KEYWORDS = 16 * _MAX_BRANCHES  # in those alternatives together
 
+# Under these keywords are instances, not schemas.
+_DATA = {"const", "enum", "default", "examples"}
+# Under these is an object whose keys are names, not keywords, and whose values are schemas.
+_BY_NAME = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
+
+_CONSTRAINING = {
+    *("type", "const", "enum", "pattern", "required", "properties", "additionalProperties"),
+    *("minLength", "maxLength", "minimum", "maximum", "minItems", "maxItems", "items"),
+    *("$ref", "allOf", "anyOf", "oneOf", "not"),
+}
+_TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
 _TYPE_NAMES = {
     str: "string",
     bool: "boolean",
@@ -24,8 +39,17 @@ _TYPE_NAMES = {
 
 def check_size(schema: object, param: str) -> None:
     """Raise RequestError if a schema, or a list of them, is too large to compile."""
+    _measure(schema, param)
+    for each in _subschemas(schema):
+        for what, literal in _literals(each):
+            if _measure(literal, param) > MAX_LITERAL:
+                raise RequestError(f"{what} is longer than {MAX_LITERAL} characters", param)
+
+
+def _measure(root: object, param: str) -> int:
+    """About how many characters a value takes to write. Raise if it is past the limits."""
     values = characters = 0
-    stack = [(schema, 1)]
+    stack = [(root, 1)]
     while stack:
         value, depth = stack.pop()
         if isinstance(value, str):
@@ -36,61 +60,171 @@ def check_size(schema: object, param: str) -> None:
             if (values := values + len(value)) > MAX_VALUES:
                 raise RequestError(f"the schemas hold more than {MAX_VALUES} values", param)
             if isinstance(value, Mapping):
-                characters += sum(len(str(key)) for key in value)
+                if not all(isinstance(key, str) for key in value):
+                    raise RequestError("a schema has a key that is not a string", param)
+                characters += sum(map(len, value))
                 value = value.values()
             stack.extend((child, depth + 1) for child in value)
+        elif isinstance(value, int | float):
+            if not abs(value) <= _MAX_INTEGER:
+                raise RequestError("a schema has a number that is out of range", param)
+        elif value is not None:
+            raise RequestError(f"a schema has a {type(value).__name__}, which is not JSON", param)
         if characters > MAX_CHARACTERS:
             raise RequestError(f"the schemas hold more than {MAX_CHARACTERS} characters", param)
+    return characters + values
+
+
+def _subschemas(root: object) -> Iterator[Mapping[str, Any]]:
+    stack = [root]
+    while stack:
+        schema = stack.pop()
+        if isinstance(schema, list | tuple):
+            stack.extend(schema)
+        elif isinstance(schema, Mapping):
+            yield schema
+            for keyword, value in schema.items():
+                if keyword in _BY_NAME and isinstance(value, Mapping):
+                    stack.extend(value.values())
+                elif keyword not in _DATA:
+                    stack.append(value)
+
+
+def _literals(schema: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
+    """The parts of one schema that become text or patterns in its grammar, and their names."""
+    for keyword in ("const", "pattern", "$ref"):
+        if keyword in schema:
+            yield f"a schema's {keyword}", schema[keyword]
+    for keyword in ("enum", "required", "properties", "patternProperties"):
+        if isinstance(entries := schema.get(keyword), Mapping | list | tuple):
+            what = f"an entry of a schema's {keyword}"
+            yield from ((what, entry) for entry in entries)
+
+
+def moved(schema: Any, place: str) -> Any:
+    """A copy of `schema`, whose local references are right once its root lies at `place`."""
+    if isinstance(schema, list | tuple):
+        return [moved(each, place) for each in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    copy: dict[str, Any] = {}
+    for keyword, value in schema.items():
+        if keyword == "$ref" and isinstance(value, str) and value.partition("/")[0] == "#":
+            copy[keyword] = place + value.removeprefix("#")
+        elif keyword in _BY_NAME and isinstance(value, Mapping):
+            copy[keyword] = {name: moved(each, place) for name, each in value.items()}
+        else:
+            copy[keyword] = value if keyword in _DATA else moved(value, place)
+    return copy
 
 
 def type_of(value: object) -> str:
     return _TYPE_NAMES[type(value)]
 
 
-def branches(schema: object, root: object) -> list[Mapping[str, Any]]:
-    """The alternatives that a schema offers, with local references followed."""
+def branches(
+    schema: object, root: object, spend: Callable[[int], object] = lambda work: None
+) -> list[Mapping[str, Any]]:
+    """The alternatives that a schema offers, with local references followed.
+
+    If there are too many, the result is one alternative that takes anything. `spend` is told how
+    much work each piece is, before it is done.
+    """
+    if not isinstance(schema, Mapping):
+        return [] if schema is False else [{}]
     found: list[Mapping[str, Any]] = []
     queue = [schema]
+    copied = 0
     for each in queue:
-        if len(queue) > _MAX_BRANCHES:
-            return [{}]
-        if not isinstance(each, Mapping):
-            found.append({})
-            continue
         key = next((key for key in ("$ref", "anyOf", "oneOf", "allOf") if key in each), "")
         inner = [_target(each[key], root)] if key == "$ref" else each.get(key)
         if not (key and inner and isinstance(inner, list)) or (key == "allOf" and len(inner) > 1):
             found.append(each)
             continue
-        rest = {name: value for name, value in each.items() if name != key}
-        queue.extend({**one, **rest} if isinstance(one, Mapping) else rest for one in inner)
+        if len(queue) + len(inner) > _MAX_BRANCHES:
+            return [{}]
+        parts = [one if isinstance(one, Mapping) else {} for one in inner if one is not False]
+        keywords = sum(len(each) + len(part) for part in parts)
+        spend(keywords)
+        if (copied := copied + keywords) > _MAX_KEYWORDS:
+            return [{}]
+        for part in parts:
+            rest = {name: value for name, value in each.items() if name != key}
+            both, clashes = _both(part, rest)
+            if both.get("type") == []:
+                continue
+            if clashes:
+                found.append({**both, "allOf": [part, rest]})
+            else:
+                queue.append(both)
     return found
 
 
-def types(schema: Mapping[str, Any]) -> set[str]:
-    """The JSON types that one alternative takes, integers as numbers. Empty if it does not say."""
+def _both(inner: Mapping[str, Any], outer: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
+    """The keywords of two schemas that must both hold, and whether some could not be joined."""
+    both = {**inner, **outer}
+    clashes = False
+    for keyword in _CONSTRAINING & inner.keys() & outer.keys():
+        first, second = inner[keyword], outer[keyword]
+        if keyword == "type":
+            shared = [name for name in _TYPES if _admits(first, name) and _admits(second, name)]
+            both[keyword] = shared[0] if len(shared) == 1 else shared
+        elif keyword[:3] in ("min", "max") and type(first) is type(second) is int:
+            both[keyword] = max(first, second) if keyword[:3] == "min" else min(first, second)
+        elif first is not second:
+            is_short = isinstance(first, list) and len(first) <= _MAX_BRANCHES
+            clashes |= not ((is_short or isinstance(first, str | bool)) and first == second)
+    return both, clashes
+
+
+def _admits(declared: object, name: str) -> bool:
+    names = declared[: len(_TYPES)] if isinstance(declared, list) else [declared]
+    return name in names or (name == "integer" and "number" in names)
+
+
+def types(schema: Mapping[str, Any], most: int = MAX_VALUES) -> set[str]:
+    """The JSON types that one alternative takes, integers as numbers. Empty if it does not say.
+
+    Of a long list, only `most` entries at each end are looked at.
+    """
     options = [schema["const"]] if "const" in schema else schema.get("enum")
     if isinstance(options, list):
-        return {_TYPE_NAMES.get(type(option), "object") for option in options}
+        return {_TYPE_NAMES.get(kind, "object") for kind in set(map(type, _ends(options, most)))}
     declared = schema.get("type")
-    names = declared if isinstance(declared, list) else [declared]
+    names = _ends(declared, most) if isinstance(declared, list) else [declared]
     return {"number" if name == "integer" else name for name in names if isinstance(name, str)}
 
 
+def _ends(entries: list[Any], most: int) -> list[Any]:
+    return entries if len(entries) <= 2 * most else entries[:most] + entries[-most:]
+
+
 def parameter_types(parameters: object, name: str) -> set[str]:
-    """The types of one of a function's parameters. Empty if any will do."""
-    found: set[str] = set()
+    """The types of one of a function's parameters. Empty if any will do.
+
+    This runs between steps, on tools of any size, so it looks at a bounded part of them.
+    """
+    schemas = {}  # by identity: alternatives often share their properties
     for shape in branches(parameters, parameters):
         properties = shape.get("properties")
         if isinstance(properties, Mapping) and name in properties:
-            found = found.union(*map(types, branches(properties[name], parameters)))
+            schemas[id(properties[name])] = properties[name]
+    found: set[str] = set()
+    for shape in branches({"anyOf": [*schemas.values()]}, parameters):
+        found |= types(shape, most=_MAX_BRANCHES)
     return found
 
 
 def _target(reference: object, root: object) -> object:
-    if not isinstance(reference, str) or not reference.startswith("#"):
+    if not isinstance(reference, str) or len(reference) > MAX_LITERAL:
         return None
-    for step in reference.split("/")[1:]:
+    start, *steps = reference.split("/", MAX_DEPTH)
+    if start != "#":
+        return None
+    for step in steps:
         step = step.replace("~1", "/").replace("~0", "~")
-        root = root.get(step) if isinstance(root, Mapping) else None
+        if isinstance(root, list) and step.isdecimal() and len(step) < 7 and int(step) < len(root):
+            root = root[int(step)]
+        else:
+            root = root.get(step) if isinstance(root, Mapping) else None
     return root

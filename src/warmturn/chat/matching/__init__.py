@@ -1,0 +1,11 @@
+"""Runs llguidance in other processes, so that no grammar can end or stall this one.
+
+A grammar can overflow llguidance's stack, or take any amount of memory or time, both while it is
+compiled and at any later token. So each one gets a worker process, with caps.
+
+    workers.py     the server's side: starts workers, talks to them, and keeps some for reuse
+    supervisor.py  a small process that holds the vocabulary, and forks and kills the workers
+    matcher.py     what a worker does
+
+The last two must start quickly, so they import neither torch nor transformers.
+"""

@@ -1,0 +1,175 @@
+"""The rewriter from JSON schemas to grammars. An input is a list of choices that build a schema.
+
+A schema must be written or refused with a RequestError. Some grammars are also compiled and walked
+at random, and the reply must then fit the schema as jsonschema reads it.
+"""
+
+import json
+import random
+import zlib
+from functools import cache
+from time import process_time
+from types import SimpleNamespace
+
+import tokenizers
+from jsonschema import Draft202012Validator
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+
+from warmturn.chat import calls
+from warmturn.chat.calls import Call
+from warmturn.chat.formats import Format
+from warmturn.chat.grammar import write_grammar
+from warmturn.chat.harmony import HarmonyParser
+from warmturn.chat.masks import Compiler
+from warmturn.chat.parsing import Expected, MarkerParser
+from warmturn.chat.schemas import check_size, parameter_types
+from warmturn.errors import RequestError
+
+MAX_BYTES = 200
+END = 256  # the other tokens are the bytes
+WALK_ONE_IN = 4  # compiling takes far longer than writing
+NOTATIONS = [None, calls.JSON, calls.XML, calls.PYTHONIC, calls.BARE_JSON, calls.HARMONY]
+NAMES = ["a", "b", "const", "$ref", "properties", "a-b"]
+TYPES = ["string", "integer", "number", "boolean", "null", "array", "object"]
+REFERENCES = ["#", "#/$defs/a", "#/$defs/b", "#/properties/a", "#/$defs/a/anyOf/0", "#a", ""]
+PATTERNS = ["^a+$", "b", r"^\d$", "^a|b$", "^a/b", r"a\$", r"a\\$", "(", "^$", "^(a|b)c?$", "/"]
+VALUES = ["a", "", "1", "null", 'a"b', "é", 0, 1, 2, -1.5, True, False, None, [], {}, {"$ref": "#"}]
+JUNK = [*VALUES, "\ud800", "\\", "\n", 10**400, float("nan"), [[]], [{}], ["a", 1], {"a": None}]
+# What a walk tries to write next, for as long as the grammar lets it.
+PIECES = [b'"', b"}", b"]", b")", b", ", b"'", b"a", b"b", b"1", b"\n</parameter>\n", b"</"]
+
+
+class Choices:
+    def __init__(self, data):
+        self._bytes = iter(data)
+
+    def one(self, options):
+        return options[next(self._bytes, 0) % len(options)]
+
+    def some(self, make):
+        return [make() for _ in range(self.one([1, 2, 3]))]
+
+    def named(self, depth):
+        return dict(self.some(lambda: (self.one(NAMES), self.schema(depth))))
+
+    def schema(self, depth):
+        count = self.one([0, 1, 1, 1, 2, 2, 2, 3, 4, None]) if depth else 0
+        if count is None:
+            return self.one([True, False, *JUNK])
+        return dict(self.keyword(depth - 1) for _ in range(count))
+
+    def keyword(self, depth):
+        makers = {
+            "type": lambda: self.one(TYPES) if self.one([1, 1, 0]) else self.some(self._type),
+            "$ref": lambda: self.one(REFERENCES),
+            "const": lambda: self.one(VALUES),
+            "enum": lambda: self.some(lambda: self.one(VALUES)),
+            "pattern": lambda: self.one(PATTERNS),
+            "required": lambda: self.some(lambda: self.one(NAMES)),
+            **dict.fromkeys(["minLength", "maxLength", "minimum", "maxItems"], self._count),
+            **dict.fromkeys(["properties", "$defs"], lambda: self.named(depth)),
+            **dict.fromkeys(["items", "additionalProperties", "not"], lambda: self.schema(depth)),
+            **dict.fromkeys(
+                ["anyOf", "oneOf", "allOf"], lambda: self.some(lambda: self.schema(depth))
+            ),
+        }
+        keyword = self.one(list(makers))
+        return keyword, makers[keyword]() if self.one([1] * 15 + [0]) else self.one(JUNK)
+
+    def _type(self):
+        return self.one(TYPES)
+
+    def _count(self):
+        return self.one([0, 1, 2, 5])
+
+
+def seeds():
+    rng = random.Random(0)
+    return [rng.randbytes(60) for _ in range(100)]
+
+
+def read(data):
+    choices = Choices(data)
+    notation = choices.one(NOTATIONS)
+    schema = {"properties": choices.named(3), "$defs": choices.named(2)}
+    schema["required"] = list(schema["properties"])[: choices.one([3, 1, 0])]
+    if choices.one([0, 0, 0, 1]):
+        schema.update([choices.keyword(2)])
+    expected = Expected({"f": schema}, one_call=True) if notation else Expected(json=True)
+    return Format(notation), expected, schema
+
+
+def write(form, expected, schema):
+    check_size(schema, "tools")
+    return write_grammar(form, "", expected, None if form.notation else schema)
+
+
+def check(data):
+    form, expected, schema = read(data)
+    for name in NAMES:
+        parameter_types(schema, name)  # tools that are not enforced reach this unchecked
+    try:
+        grammar = write(form, expected, schema)
+        if zlib.crc32(data) % WALK_ONE_IN:
+            return
+        reply = walk(compiler().compile(grammar, "tools")(), random.Random(data))
+    except RequestError:
+        return
+    if reply is not None and Draft202012Validator(Draft202012Validator.META_SCHEMA).is_valid(
+        schema
+    ):
+        check_reply(form, expected, schema, reply)
+
+
+def check_reply(form, expected, schema, reply):
+    written = reply
+    if form.notation:
+        harmony = form.notation is calls.HARMONY
+        parser = HarmonyParser(expected) if harmony else MarkerParser(form, expected, "")
+        found = [piece for piece in parser.push(reply, last=True) if isinstance(piece, Call)]
+        if not found:
+            return  # such as a number that is too large to be read
+        written = found[0].arguments
+    if form.notation is calls.XML and '"oneOf"' in json.dumps(schema):
+        return  # there it is read as anyOf
+    try:
+        fits = Draft202012Validator(schema, registry=Registry()).is_valid(json.loads(written))
+    except (RecursionError, Unresolvable):
+        return  # the schema has no meaning
+    assert fits, f"{reply!r} does not fit {json.dumps(schema)}"
+
+
+def time(data):
+    started = process_time()
+    try:
+        write(*read(data))
+    except RequestError:
+        return
+    assert process_time() - started < 0.1
+
+
+def walk(constraint, rng):
+    """A reply that the grammar allows, or None if none is found soon."""
+    reply, piece = bytearray(), b""
+    for _ in range(300):
+        mask = int.from_bytes(constraint.mask(), "little")
+        if mask >> END & 1:
+            return reply.decode()
+        if not (piece and mask >> piece[0] & 1):
+            allowed = [byte for byte in range(256) if mask >> byte & 1]
+            pieces = [each for each in PIECES if each[0] in allowed]
+            piece = rng.choice([*pieces, bytes([rng.choice(allowed)])])
+        reply.append(piece[0])
+        constraint.accept(piece[0])
+        piece = piece[1:]
+    return None
+
+
+@cache
+def compiler():
+    """For a vocabulary of single bytes, which needs no tokenizer to spell a text."""
+    empty = tokenizers.Tokenizer(tokenizers.models.BPE())
+    stock = SimpleNamespace(added_tokens_decoder={}, backend_tokenizer=empty)
+    tokenizer = SimpleNamespace(stock=stock, token_bytes=lambda token: bytes([token]))
+    return Compiler(tokenizer, END + 1, frozenset([END]), ())
