@@ -51,6 +51,7 @@ class Lease:
     store: bool = True  # without it, the lease leaves nothing in the tree
     # Where it left an earlier prompt, if that was far from that one's end.
     fork: int = 0
+    tenant: str = ""
     turn: float = 0.0  # its place in the queue, as a time
     handover: Handover | None = None
     asking: bool = False  # it waits, until `deadline`, to hear what the remote tier has

@@ -1,6 +1,7 @@
 """Admission, the token budget and preemption."""
 
 from bisect import insort
+from collections import deque
 from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple
@@ -10,9 +11,11 @@ from warmturn.cache.lease import Hit
 from warmturn.cache.nodes import Visit
 from warmturn.cache.tree import common_length
 from warmturn.commands import DEVICE
+from warmturn.layout import ceil_div
 from warmturn.plan import Capture, Span
 from warmturn.request import Prompt
 from warmturn.scheduler.budget import Capacity
+from warmturn.scheduler.fairness import Shares, by_tenant
 
 # A request that must load or compute its history yields to later ones whose history is resident:
 # for this many times the seconds that its own will take, but never for longer than the limit.
@@ -37,7 +40,10 @@ class Work(NamedTuple):
 
 
 class Scheduler:
-    """A sequence is its lease. It decodes when one token is left to compute, else it prefills."""
+    """A sequence is its lease. It decodes when one token is left to compute, else it prefills.
+
+    With none left, it sits out until its next token has been chosen.
+    """
 
     def __init__(self, config: SchedulerConfig, cache: Cache) -> None:
         self.config, self.cache = config, cache
@@ -50,9 +56,13 @@ class Scheduler:
         self._decode_steps = 0  # since the last prefill
         self._admit_at = -inf  # when to look at the queue again, unless a request comes or goes
         self._starved = False  # a running prefill found no pages
+        self._shares = Shares(cache.layout, config.capacity.pages)
+        self._span_limits: dict[Lease, int] = {}  # for requests whose longer spans have failed
 
     def add(self, prompt: Prompt, now: float, ahead_of: Visit | None = None) -> Lease:
         lease = self.cache.arrive(prompt, now, ahead_of)
+        lease.tenant = prompt.tenant
+        self._shares.arrived(lease)
         lease.turn, self._admit_at = now, -inf
         if self.running:
             hit = self._admission.lookup(lease, now)
@@ -60,6 +70,12 @@ class Scheduler:
             lease.turn += min(_YIELD * cold, _LONGEST_YIELD, self.config.queue_timeout / 4)
         insort(self.waiting, lease, key=lambda waiting: waiting.turn)
         return lease
+
+    def put_first(self, lease: Lease) -> None:
+        """Move a waiting request to the head of the queue."""
+        self.waiting.remove(lease)
+        lease.turn = -inf
+        self.waiting.insert(0, lease)
 
     def overdue(self, now: float) -> list[Lease]:
         """The requests that have waited too long for their first step. The caller ends them."""
@@ -79,7 +95,21 @@ class Scheduler:
             self.waiting.remove(lease)
             self._leaders.pop(lease, None)
         self._admit_at = -inf
+        self._shares.left(lease)
+        self._span_limits.pop(lease, None)
         self.cache.release(lease, stop, now, keep)
+
+    def retry(self, lease: Lease, now: float, span_limit: int | None = None) -> None:
+        """Call in place of `complete` for a span that may have been computed in part.
+
+        KV past a sequence's position is never read, and is written again. Recurrent state is
+        updated in place, so that is thrown away, and the sequence goes back to its last point.
+        """
+        if span_limit:
+            self._span_limits[lease] = span_limit
+        if self.cache.layout.state_pages:
+            self._admission.suspend(lease, now, keep=False)
+            self._requeue(lease)
 
     def schedule(self, now: float) -> list[Work]:
         """Plan a step. Carry out the cache's commands, run the spans, then call `complete`."""
@@ -89,8 +119,10 @@ class Scheduler:
             self._admit(now)
         step = self._plan(now)
         while self._starved and not step and len(self.running) > 1:
-            self._preempt(now)
+            self._preempt(self._next_to_preempt(), now)
             step = self._plan(now)
+        if step:
+            self._shares.stepped()
         return step
 
     def make_room(
@@ -123,25 +155,60 @@ class Scheduler:
         before = len(self.running)
         for lease in self.running.copy():
             while _decodes(lease) and not self._grow(lease, lease.length, now):
-                self._preempt(now)
+                self._preempt(self._next_to_preempt(), now)
         return len(self.running) < before
 
     def _admit(self, now: float) -> None:
-        for lease in self.waiting.copy():
-            if not self._slots:
+        """Each tenant's requests go in the order of their turns, the neediest tenant's first."""
+        if not (self._slots or self._shares.contested):
+            return
+        queues = {tenant: deque(leases) for tenant, leases in by_tenant(self.waiting).items()}
+        while queues:
+            tenant = self._shares.neediest(queues, self.running)
+            giver = None if self._slots else self._shares.slot_giver(tenant, self.running)
+            if not (self._slots or giver):
                 return
+            lease = queues[tenant].popleft()
+            if not queues[tenant]:
+                del queues[tenant]
             if lease.asking or self._follows(lease):
                 continue
             hit = self._admission.lookup(lease, now)
             if self._find_leader(lease, hit):
                 continue
-            if not self._admission.admit(lease, hit, self._slots[-1], self.config.step_tokens, now):
-                if self.running and lease.blocked_since is None:
-                    self._admit_at = now + _RETRY  # running requests hold the pages
+            if not giver and self._start(lease, hit, now):
+                continue
+            if giver := giver or self._page_giver(lease):
+                self._start_in_place_of(giver, lease, now)
+                return  # the queue has changed
+            if lease.blocked_since is not None or self._shares.is_owed_pages(lease, self.running):
+                return  # pages that come free are for this request
+            queues.pop(tenant, None)
+
+    def _start(self, lease: Lease, hit: Hit, now: float) -> bool:
+        """Give a waiting request a free slot, unless it must wait for pages."""
+        if not self._admission.admit(lease, hit, self._slots[-1], self.config.step_tokens, now):
+            if self.running and lease.blocked_since is None:
+                self._admit_at = now + _RETRY  # running requests hold the pages
+            return False
+        self._slots.pop()
+        self.waiting.remove(lease)
+        self.running.append(lease)
+        self._shares.admitted(lease)
+        return True
+
+    def _start_in_place_of(self, giver: Lease | None, lease: Lease, now: float) -> None:
+        """Preempt other tenants' requests for as long as `lease` needs and is owed their room."""
+        while giver:
+            self._displace(giver, now)
+            if self._start(lease, self._admission.lookup(lease, now), now):
                 return
-            self._slots.pop()
-            self.waiting.remove(lease)
-            self.running.append(lease)
+            giver = self._page_giver(lease)
+
+    def _page_giver(self, lease: Lease) -> Lease | None:
+        if lease.blocked_since is not None:
+            return None  # its pages come free when some stores end
+        return self._shares.page_giver(lease, self.running)
 
     def _follows(self, lease: Lease) -> bool:
         if lease in self._leaders:
@@ -175,20 +242,35 @@ class Scheduler:
         config = self.config
         scratch = list(range(config.capacity.running, config.capacity.slots))
         self._starved = False
-        ready = [lease for lease in self.running if not lease.loads]
+        ready = [lease for lease in self.running if not lease.loads and _left(lease)]
+        decodes = [lease for lease in ready if _decodes(lease)]
+        if decodes and self._decode_steps < config.decode_interval:
+            self._decode_steps += 1
+            ready = decodes
+        elif len(decodes) < len(ready):
+            self._decode_steps = 0
+        tenants = self._shares.step_order(ready, config.step_tokens)
+        budget = config.step_tokens
+        step: list[Work] = []
+        for index, leases in enumerate(tenants):
+            share = ceil_div(budget, len(tenants) - index)
+            planned = self._plan_tenant(leases, share, scratch, now)
+            budget -= sum(len(work.span.tokens) for work in planned)
+            step += planned
+        return step
+
+    def _plan_tenant(
+        self, ready: list[Lease], tokens: int, scratch: list[int], now: float
+    ) -> list[Work]:
         step: list[Work] = []
         for lease in ready:
-            if _decodes(lease) and len(step) < config.step_tokens:
+            if _decodes(lease) and len(step) < tokens:
                 step += self._work(lease, 1, scratch, now)
         prefills = [lease for lease in ready if not _decodes(lease)]
-        if step and self._decode_steps < config.decode_interval:
-            self._decode_steps += 1
-            return step
         if not prefills:
             return step
-        self._decode_steps = 0
         # Short prefills go first, but the oldest is sure of half of what the decodes leave.
-        budget, oldest = config.step_tokens - len(step), prefills[0]
+        budget, oldest = tokens - len(step), prefills[0]
         reserved = min(_left(oldest), (budget + 1) // 2)
         for lease in sorted(prefills, key=_left):
             reserved = 0 if lease is oldest else reserved
@@ -204,6 +286,7 @@ class Scheduler:
         if lease.ahead_of:
             quick = int(_IDLE_STEP / self.cache.costs.compute(start, start + 1))
             tokens = min(tokens, max(_IDLE_TOKENS, quick))
+        tokens = min(tokens, self._span_limits.get(lease, tokens))
         end = min(lease.length, start + tokens)
         inner = [position for position in lease.captures if position < end]
         if recurrent and len(inner) > len(scratch):
@@ -231,8 +314,14 @@ class Scheduler:
     def _grow(self, lease: Lease, end: int, now: float) -> bool:
         return self._progress.grow(lease, end, len(self._admission.admitted) == 1, now)
 
-    def _preempt(self, now: float) -> None:
-        lease = self.running[-1]
+    def _next_to_preempt(self) -> Lease:
+        return self._shares.over_page_share(self.running) or self.running[-1]
+
+    def _displace(self, lease: Lease, now: float) -> None:
+        self._shares.displaced(lease)
+        self._preempt(lease, now)
+
+    def _preempt(self, lease: Lease, now: float) -> None:
         self._admission.suspend(lease, now)
         self.cache.ledger.preemptions += 1
         self._requeue(lease)
