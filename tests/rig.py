@@ -1,6 +1,7 @@
 """Drives the real step loop one step at a time, and holds its every logit against the oracle."""
 
 import tempfile
+import threading
 import time
 from functools import cache
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 import tiny
 import torch
 
+from warmturn.engine import Engine
 from warmturn.engine.assemble import assemble
 from warmturn.layout import Layout
 from warmturn.models import load_model
@@ -70,6 +72,26 @@ class Turn:
         return self.reuse.cached_tokens
 
 
+class Waited(Turn):
+    def __init__(self, tokens, new, **prompt):
+        super().__init__(tokens, new, (), "", 0, **prompt)
+        self.started, self.ended = threading.Event(), threading.Event()
+
+    def token(self, token):
+        self.started.set()
+        return super().token(token)
+
+    def finish(self, outcome):
+        super().finish(outcome)
+        self.ended.set()
+
+
+def open_engine(**settings):
+    return Engine(
+        pair("lara_mini")[1], Settings(**{"device_cache": 2**25, "disk_cache": 0} | settings)
+    )
+
+
 class Rig:
     """An engine on tiny pages, with freed memory poisoned. `folder` turns the disk on."""
 
@@ -105,7 +127,9 @@ class Rig:
         logits = self.model.forward(spans, memory, tape)
         by_slot = {lease.slot: r for r, lease in self.stepper.leases.items() if lease.admitted}
         rows = iter(logits.cpu())
-        for span in spans if by_slot else ():  # idle prefill is no request's
+        for span in spans:
+            if span.slot not in by_slot:
+                continue  # idle prefill and the probe are no request's, and run alone
             turn = self.turns[by_slot[span.slot]]
             turn.computed += max(0, min(span.end, len(turn.prompt)) - span.start)
             turn.offered = [next(rows) for _ in range(span.logits)]

@@ -76,6 +76,8 @@ class Settings:
     max_queue: int = 1024
     # Seconds that a request may wait for its first step.
     queue_timeout: float = 600.0
+    # Seconds after which a step counts as hung, and the engine stops.
+    step_timeout: float = 600.0
     policy: str = "default"
     record_trace: Path | None = None
     # Leave out the line with which Claude Code begins its system prompt, since it varies.
@@ -110,6 +112,8 @@ class Settings:
         _check_path("record_trace", self.record_trace)
         if not self.queue_timeout > 0:
             raise ConfigError(f"queue_timeout must be above 0, not {self.queue_timeout}")
+        if not self.step_timeout > 0:
+            raise ConfigError(f"step_timeout must be above 0, not {self.step_timeout}")
         if self.speculate not in (None, "ngram", "mtp"):
             raise ConfigError(f"speculate must be ngram or mtp, not {self.speculate!r}")
         if self.speculate and self.draft_model:

@@ -1,33 +1,10 @@
 """The engine's thread and its limits."""
 
-import threading
-
 import pytest
-from rig import Turn, pair, words
+from rig import Waited, open_engine, words
 
-from warmturn.engine import Engine
 from warmturn.errors import ConfigError, OverloadedError
-from warmturn.settings import Settings, parse_size
-
-
-class Waited(Turn):
-    def __init__(self, tokens, new):
-        super().__init__(tokens, new, (), "", 0)
-        self.started, self.ended = threading.Event(), threading.Event()
-
-    def token(self, token):
-        self.started.set()
-        return super().token(token)
-
-    def finish(self, outcome):
-        super().finish(outcome)
-        self.ended.set()
-
-
-def open_engine(**settings):
-    return Engine(
-        pair("lara_mini")[1], Settings(**{"device_cache": 2**25, "disk_cache": 0} | settings)
-    )
+from warmturn.settings import parse_size
 
 
 def test_a_full_queue_refuses_all_of_a_batch_and_closing_ends_the_rest():

@@ -63,6 +63,9 @@ def _settings(
     max_running: Annotated[int, options.MAX_RUNNING] = Settings.max_running,
     max_queue: options.MaxQueue = Settings.max_queue,
     queue_timeout: options.QueueTimeout = Settings.queue_timeout,
+    step_timeout: Annotated[
+        float, option("Scheduling", "Seconds after which a step counts as hung.")
+    ] = Settings.step_timeout,
 ) -> Settings:
     return Settings(
         device=device,
@@ -84,6 +87,7 @@ def _settings(
         max_running=max_running,
         max_queue=max_queue,
         queue_timeout=queue_timeout,
+        step_timeout=step_timeout,
         policy=policy,
         record_trace=record_trace,
     )

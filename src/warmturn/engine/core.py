@@ -2,25 +2,29 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from threading import Lock, Thread
+from threading import Event, Lock, Thread
 from typing import Any, Self
 
 from warmturn.commands import Answer
 from warmturn.engine.assemble import assemble
+from warmturn.engine.failures import BrokenModelError
 from warmturn.engine.loading import load
 from warmturn.engine.recorder import Recorder, header_of
 from warmturn.engine.sampling import check_sampling
 from warmturn.engine.status import Status, capacities, status_of
+from warmturn.engine.watchdog import Watchdog
 from warmturn.errors import ContextOverflowError, OverloadedError, RequestError, WarmturnError
 from warmturn.models import Model
 from warmturn.models.paired import Paired
 from warmturn.request import Prompt, Request
+from warmturn.scheduler.fairness import may_queue
 from warmturn.settings import Settings, format_size
 
 log = logging.getLogger(__name__)
@@ -46,8 +50,10 @@ class Engine:
         self._asked: set[Future[Status]] = set()
         self._closing = self._draining = False
         self.failure: str | None = None  # why it stopped, if nobody asked it to
-        self._thread = Thread(target=self._run, name="warmturn-engine", daemon=True)
-        self._thread.start()
+        self._stopped = Event()  # its thread has ended, or has hung
+        self.stepper.wake = partial(self._inbox.put, lambda: None)
+        self._watchdog = Watchdog(settings.step_timeout, partial(self._hung, settings.step_timeout))
+        Thread(target=self._run, name="warmturn-engine", daemon=True).start()
 
     @classmethod
     def open(cls, folder: Path, settings: Settings) -> Self:
@@ -68,16 +74,20 @@ class Engine:
         return f"{dtype} on {model.device}, context {self.context_length}, {budgets}"
 
     def submit(self, requests: Sequence[Request]) -> None:
-        """Queue all of the requests, or raise and queue none."""
+        """Queue all of one tenant's requests, or raise and queue none."""
         for request in requests:
             self._check(request)
         if len(requests) > self._max_queue:
             raise RequestError(f"{len(requests)} replies exceed the queue's {self._max_queue}", "n")
-        scheduler = self.stepper.scheduler
         with self._lock:
+            if self.failure:
+                raise OverloadedError(f"the engine has stopped: {self.failure}")
             if not self.healthy:
                 raise OverloadedError("the server is shutting down")
-            if len(self._arriving) + len(scheduler.waiting) + len(requests) > self._max_queue:
+            queued = Counter(request.prompt.tenant for request in self._arriving)
+            queued.update(lease.tenant for lease in self.stepper.scheduler.waiting.copy())
+            tenant = requests[0].prompt.tenant
+            if not may_queue(queued, tenant, len(requests), self._max_queue):
                 raise OverloadedError(f"the queue is full: it holds {self._max_queue} requests")
             self._arriving.update(dict.fromkeys(requests))
             self._inbox.put(partial(self._add, requests))
@@ -117,8 +127,8 @@ class Engine:
         """End what runs, and write what the disk lacks."""
         with self._lock:
             self._closing = True
-        self._inbox.put(lambda: None)
-        self._thread.join()
+        self.stepper.wake()
+        self._stopped.wait()
 
     def _check(self, request: Request) -> None:
         tokens = request.prompt.tokens
@@ -146,38 +156,62 @@ class Engine:
         self._inbox.put(lambda: self.stepper.cache.answered(answer, time.monotonic()))
 
     def _run(self) -> None:
-        stepper = self.stepper
         try:
-            while not self._closing:
-                ran = stepper.step()
-                self._receive(0 if ran else self._idle_seconds())
-            self._receive(0)
-            stepper.idle.stop(time.monotonic())
-            for request in list(stepper.leases):
-                stepper.end(request, "cancelled")
-            self._flush()
-        except Exception as error:
+            failure = self._serve()
+            if not self._stopped.is_set():
+                self._receive(0)
+                self.stepper.end_all(failure)
+                # A forward pass never writes to a resume point, so these outlast a broken model.
+                self._flush()
+        except BaseException as error:  # a library's panic is no Exception
             # The cache's books can no longer be trusted, so nothing more is served or stored.
             log.exception("the engine has stopped")
-            with self._lock:
-                self.failure = repr(error)
-                self._closing = True
-            self._abandon(WarmturnError(f"the engine has stopped: {error!r}"))
+            self._abandon(self._fail(repr(error)))
         finally:
-            stepper.close()
+            try:
+                self.stepper.close()
+            finally:
+                self._watchdog.close()
+                self._stopped.set()
+
+    def _serve(self) -> WarmturnError | None:
+        """Step until the engine is closed or its model breaks. Return the error for that."""
+        try:
+            while not self._closing:
+                ran = self.stepper.step()
+                self._receive(0 if ran else self._idle_seconds())
+        except BrokenModelError as error:
+            log.error("the engine has stopped: %s", error)
+            return self._fail(str(error))
+        return None
+
+    def _hung(self, seconds: float) -> None:
+        """On the watchdog's thread. The cache belongs to the hung one, so nothing can be saved."""
+        error = self._fail(f"a step has not ended after {seconds:g} seconds (--step-timeout)")
+        log.error("%s", error)
+        self._abandon(error)
+        self._stopped.set()
+
+    def _fail(self, cause: str) -> WarmturnError:
+        """Take no more requests. Return the error for those that have been taken."""
+        with self._lock:
+            self.failure = self.failure or cause
+            self._closing = True
+        return WarmturnError(f"the engine has stopped: {cause}")
 
     def _idle_seconds(self) -> float:
         """How long to wait for a message, when no step can run."""
-        busy = self.stepper.leases or self.stepper.idle.lease
-        longest = _TICK if busy else _IDLE
+        longest = _TICK if self.stepper.busy else _IDLE
         return min(longest, max(0.001, self.stepper.cache.wake_time() - time.monotonic()))
 
     def _receive(self, timeout: float) -> bool:
         """Do what other threads have asked, waiting up to `timeout` for the first."""
         try:
-            self._inbox.get(timeout=timeout)()
+            with self._watchdog.resting():
+                first = self._inbox.get(timeout=timeout)
         except Empty:
             return False
+        first()
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
         return True

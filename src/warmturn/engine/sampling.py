@@ -16,6 +16,8 @@ _COLDEST = 1e-5
 # top_p looks at this many tokens first, which usually saves sorting the whole vocabulary.
 _SHORTLIST = 256
 
+NOT_FINITE = "the model's logits are not finite: try --dtype float32"
+
 _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
     "max_tokens": ("at least 1", lambda x: x >= 1),
     "temperature": ("from 0 to 100", lambda x: 0 <= x <= 100),
@@ -63,16 +65,19 @@ class Sampler:
         self._offsets: Tensor | None = None
         self._seen: Tensor | None = None
         self._chosen: set[int] = set()
-        self._constraint = sampling.constraint() if sampling.constraint else None
+        self.constraint = sampling.constraint() if sampling.constraint else None
 
     def choose(self, logits: Tensor) -> Token:
-        """Choose the next token from float32 logits of shape `[vocab]`, which stay unchanged."""
+        """Choose the next token from float32 logits of shape `[vocab]`, which stay unchanged.
+
+        This waits for the constraint's mask, unless that is ready.
+        """
         sampling = self._sampling
         scores = self._constrain(self._penalise(logits))
         greedy = sampling.temperature < _COLDEST or sampling.top_k == 1 or sampling.top_p == 0
         best, index = scores.max(dim=0)
         if not math.isfinite(best.item()):
-            raise WarmturnError("the model's logits are not finite: try --dtype float32")
+            raise WarmturnError(NOT_FINITE)
         token = int(index) if greedy else self._draw(scores - best)
         self._record(token)
         if sampling.logprobs is None:
@@ -99,17 +104,17 @@ class Sampler:
         return logits
 
     def _constrain(self, scores: Tensor) -> Tensor:
-        if self._constraint is None:
+        if self.constraint is None:
             return scores
-        mask = np.frombuffer(self._constraint.mask(), np.uint8)
+        mask = np.frombuffer(self.constraint.mask(), np.uint8)
         banned = np.unpackbits(mask, count=len(scores), bitorder="little") == 0
         if banned.all():
             raise WarmturnError("the reply's grammar allows no next token")
         return scores.masked_fill(torch.from_numpy(banned).to(self._device), -math.inf)
 
     def _record(self, token: int) -> None:
-        if self._constraint is not None:
-            self._constraint.accept(token)
+        if self.constraint is not None:
+            self.constraint.accept(token)
         if self._seen is not None:
             self._seen[token] = True
         if self._offsets is not None:
