@@ -131,13 +131,22 @@ def check_reply(form, expected, schema, reply):
         if not found:
             return  # such as a number that is too large to be read
         written = found[0].arguments
-    if form.notation is calls.XML and '"oneOf"' in json.dumps(schema):
-        return  # there it is read as anyOf
+    if form.notation is calls.XML and is_ambiguous(schema, json.loads(written)):
+        return
     try:
         fits = Draft202012Validator(schema, registry=Registry()).is_valid(json.loads(written))
     except (RecursionError, Unresolvable):
         return  # the schema has no meaning
     assert fits, f"{reply!r} does not fit {json.dumps(schema)}"
+
+
+def is_ambiguous(schema, arguments):
+    """Whether XML, which has no quotes, cannot be held to the schema. docs/tools.md says when."""
+    for name, value in arguments.items():
+        kinds = parameter_types(schema, name)
+        if not isinstance(value, str) and (not kinds or "string" in kinds):
+            return True  # written as a string, perhaps, and read as another type
+    return '"oneOf"' in json.dumps(schema)
 
 
 def time(data):
