@@ -84,6 +84,8 @@ class Settings:
     drop_attribution: bool = True
     # Keep a system message in mid-conversation where it is, whatever the template would do.
     system_in_place: bool = True
+    # Tokenise the template's markers as plain text where a client's own text spells them.
+    markers_as_text: bool = True
     # While idle, compute the history that the template will write at the next user message.
     idle_prefill: bool = True
 

@@ -7,9 +7,11 @@ from contextlib import suppress
 from dataclasses import replace
 from threading import BoundedSemaphore
 
+from warmturn.api.caller import Caller
 from warmturn.api.prompts import Rendered, render
 from warmturn.api.results import Chunk
 from warmturn.chat.conversation import Message
+from warmturn.chat.pacing import LockShare, SharingPacer
 from warmturn.chat.template import Template
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.engine import Engine
@@ -24,8 +26,12 @@ _BACKLOG = 16  # histories that may wait to be rendered
 class Lookahead:
     """After a finished answer comes a user message, at which many templates drop all reasoning."""
 
-    def __init__(self, template: Template, tokenizer: Tokenizer, engine: Engine) -> None:
+    def __init__(
+        self, template: Template, tokenizer: Tokenizer, engine: Engine, share: LockShare
+    ) -> None:
         self._template, self._tokenizer, self._engine = template, tokenizer, engine
+        self._share = share
+        self._caller = Caller()  # hangs up at `close`
         self._worker = ThreadPoolExecutor(1, "warmturn-lookahead")
         self._room = BoundedSemaphore(_BACKLOG)
 
@@ -35,6 +41,7 @@ class Lookahead:
                 self._worker.submit(self._prepare, rendered, request, chunks)
 
     def close(self) -> None:
+        self._caller.hung_up.set()
         self._worker.shutdown(cancel_futures=True)
 
     def _prepare(self, rendered: Rendered, request: Request, chunks: Sequence[Chunk]) -> None:
@@ -53,10 +60,13 @@ class Lookahead:
         answer, question = Message("assistant", (text,), reasoning or None), Message("user", ("?",))
         before = rendered.conversation
         after = replace(before, messages=(*before.messages, answer, question))
-        written, prompt = self._template.render(after), rendered.encoded.text
+        pacer = SharingPacer(self._share, self._caller.check_present, self._caller.hung_up.wait)
+        written = self._template.render(self._template.adapt(after, pacer), pacer)
+        prompt = rendered.encoded.text
         if written.startswith(prompt) and written.find(reasoning.strip(), len(prompt)) >= 0:
             return  # the history stays as it was computed
-        later = render(self._template, self._tokenizer, after, self._engine.context_length - 1)
+        limit = self._engine.context_length - 1
+        later = render(self._template, self._tokenizer, after, limit, pacer)
         start = later.outline.starts.get(len(later.conversation.messages) - 1)
         if start is None:
             return

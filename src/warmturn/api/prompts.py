@@ -6,6 +6,7 @@ from warmturn.api.results import Change
 from warmturn.chat.conversation import Conversation
 from warmturn.chat.marks import find_marks
 from warmturn.chat.outline import Outline, find_outline
+from warmturn.chat.pacing import UNPACED, Pacer
 from warmturn.chat.template import Template
 from warmturn.chat.tokenizer import Encoded, Tokenizer
 from warmturn.request import Mark
@@ -54,11 +55,15 @@ class Rendered:
 
 
 def render(
-    template: Template, tokenizer: Tokenizer, conversation: Conversation, limit: int
+    template: Template,
+    tokenizer: Tokenizer,
+    conversation: Conversation,
+    limit: int,
+    pacer: Pacer = UNPACED,
 ) -> Rendered:
-    adapted = template.adapt(conversation)
-    encoded = tokenizer.encode(template.render(adapted), limit)
-    outline = find_outline(template, adapted, encoded.text)
-    marks = find_marks(template, tokenizer, adapted, encoded, outline)
+    adapted = template.adapt(conversation, pacer)
+    encoded = tokenizer.encode(template.render(adapted, pacer, limit), limit, pacer)
+    outline = find_outline(template, adapted, encoded.text, pacer)
+    marks = find_marks(template, tokenizer, adapted, encoded, outline, pacer)
     merged = len(conversation.messages) - len(adapted.messages)
     return Rendered(adapted, merged, encoded, outline, marks)

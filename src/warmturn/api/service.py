@@ -20,6 +20,7 @@ from warmturn.api.report import Observer
 from warmturn.api.results import Change
 from warmturn.chat.conversation import Conversation
 from warmturn.chat.defaults import default_sampling
+from warmturn.chat.pacing import LockShare, Pacer, SharingPacer
 from warmturn.chat.template import Template
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.engine import Engine
@@ -41,13 +42,18 @@ class Service:
         self.observers: list[Observer] = []
         self.tokenizer = Tokenizer(folder)
         self._template = Template(
-            folder, self.tokenizer, settings.system_in_place, settings.drop_attribution
+            folder,
+            self.tokenizer,
+            settings.system_in_place,
+            settings.drop_attribution,
+            settings.markers_as_text,
         )
         self._defaults = default_sampling(folder, self.tokenizer)
         self.engine = Engine.open(folder, settings)
         end_tokens = self._defaults.stop_tokens
         self._replies = Replies(self.tokenizer, self._template, self.engine.vocab_size, end_tokens)
-        self._lookahead = Lookahead(self._template, self.tokenizer, self.engine)
+        self._share = LockShare(lambda: bool(self.engine.stepper.leases))
+        self._lookahead = Lookahead(self._template, self.tokenizer, self.engine, self._share)
         self._closing = threading.Lock()
         self._closed = False
 
@@ -75,10 +81,11 @@ class Service:
 
     def count_tokens(self, conversation: Conversation, caller: Caller = _ANYONE) -> int:
         """Past twice the context, the count is an estimate."""
-        caller.check_present()
-        text = self._template.render(self._template.adapt(conversation))
+        pacer = self._pacer(caller)
+        adapted = self._template.adapt(conversation, pacer)
         try:
-            return len(self.tokenizer.encode(text, self._longest_prompt).tokens)
+            text = self._template.render(adapted, pacer, self._longest_prompt)
+            return self.tokenizer.count(text, self._longest_prompt, pacer)
         except ContextOverflowError as error:
             return error.tokens
 
@@ -90,7 +97,8 @@ class Service:
         caller: Caller = _ANYONE,
     ) -> Generation:
         started = time.monotonic()
-        rendered = render(self._template, self.tokenizer, conversation, self._longest_prompt)
+        pacer = self._pacer(caller)
+        rendered = render(self._template, self.tokenizer, conversation, self._longest_prompt, pacer)
         prompt = _prompt(rendered.encoded.tokens, rendered.marks, options, caller)
         samplings = [options.sampling(self._defaults, number) for number in range(options.n)]
         readers = self._replies.chat(
@@ -114,8 +122,10 @@ class Service:
                 "prompt",
             )
         replies: list[tuple[Prompt, Sampling, Reader]] = []
+        pacer = self._pacer(caller)
         for raw in prompts:
-            prompt = _prompt(self._raw_tokens(raw), (), options, caller)
+            pacer.pause()
+            prompt = _prompt(self._raw_tokens(raw, pacer), (), options, caller)
             for number in range(options.n):
                 reader = self._replies.raw(len(replies), options.stop, prompt.tokens[-4:].tolist())
                 replies.append((prompt, options.sampling(self._defaults, number), reader))
@@ -127,9 +137,12 @@ class Service:
     def _longest_prompt(self) -> int:
         return self.engine.context_length - 1
 
-    def _raw_tokens(self, prompt: Any) -> Tokens:
+    def _pacer(self, caller: Caller) -> Pacer:
+        return SharingPacer(self._share, caller.check_present, caller.hung_up.wait)
+
+    def _raw_tokens(self, prompt: Any, pacer: Pacer) -> Tokens:
         if isinstance(prompt, str):
-            return self.tokenizer.encode_raw(prompt, self._longest_prompt)
+            return self.tokenizer.encode_raw(prompt, self._longest_prompt, pacer)
         if len(prompt) > self._longest_prompt:
             raise ContextOverflowError(len(prompt), self._longest_prompt)
         size = self.engine.vocab_size

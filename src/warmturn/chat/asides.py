@@ -14,8 +14,11 @@ from dataclasses import replace
 from warmturn.chat.conversation import INSTRUCTING, Message, Role, ToolCall
 
 # Renders messages, with the generation prompt or without. It gives "" where the template refuses.
+# All text here is stamped, so a marker that a client spells is not mistaken for a turn.
 Probe = Callable[[Sequence[Message], bool], str]
 
+# A tag. If it is a marker, then a stamp stands for its "<".
+_OPENER = re.compile(r"[<\ud800-\udfff][^<>\s\ud800-\udfff]+>")
 _CALL_ID = "call12345"  # some templates insist on nine letters or digits
 _SYSTEM = Message("system", ("ProbeSystem",))
 _USER = Message("user", ("ProbeUser",))
@@ -30,7 +33,7 @@ class Asides:
         # The token that begins every turn. Without one, an aside joins the message before it.
         self._opener, self._frame = "", ("\n\n", "")
         closed, asking = probe([_USER], False), probe([_USER], True)
-        opener = re.match(r"<[^<>\s]+>", asking.removeprefix(closed))
+        opener = _OPENER.match(asking.removeprefix(closed))
         if closed and opener and (user := _frame(closed + opener[0], _USER, opener[0])):
             system = _frame(probe([_SYSTEM, _USER], True), _SYSTEM, opener[0])
             # Some templates have no system turn, and put that text in the first user turn.
@@ -50,12 +53,14 @@ class Asides:
             tagged = f"{body}{nonce}{index}x{content[len(body) :]}"
             kept[index] = replace(kept[index], parts=(tagged,))
         head, *rest = re.split(nonce + r"(\d+)x", apply(kept))
-        pieces, due = [head], ""
+        pieces = [head]
+        due: list[str] = []
         before, after = self._frame
         for number, piece in zip(rest[::2], rest[1::2], strict=True):
-            due += "".join(before + text + after for text in asides.pop(int(number), ()))
+            due += [before + text + after for text in asides.pop(int(number), ())]
             if (turn := piece.find(self._opener)) >= 0:
-                piece, due = piece[:turn] + due + piece[turn:], ""
+                piece = piece[:turn] + "".join(due) + piece[turn:]
+                due = []
             pieces.append(piece)
         if asides or due:
             raise ValueError("it leaves out the message that a system message follows")

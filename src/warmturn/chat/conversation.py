@@ -25,6 +25,17 @@ class Message:
     tool_call_id: str | None = None
     name: str | None = None
     marked: bool = False  # the client expects a later prompt to share everything up to its end
+    # Where markers begin that the model sampled as tokens. Adapting to a template sets these.
+    sampled_in_content: tuple[int, ...] = ()
+    sampled_in_reasoning: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Size:
+    """Of all that a conversation gives its template."""
+
+    values: int = 0  # messages, and the keys and values in tools, calls and variables
+    characters: int = 0
 
 
 @dataclass(frozen=True)
@@ -40,3 +51,4 @@ class Conversation:
     required_tool: str | None = None
     parallel_tool_calls: bool = True
     response_schema: Mapping[str, Any] | None = None  # a JSON schema
+    size: Size = Size()  # adapting to a template measures it

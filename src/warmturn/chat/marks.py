@@ -6,11 +6,13 @@ compares them with the prompt. Marks only steer snapshots, so a poor one never c
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import lru_cache
 from itertools import pairwise
 
 from warmturn.chat.conversation import Conversation, Message, ToolCall
+from warmturn.chat.markers import PromptText
 from warmturn.chat.outline import Outline, find_outline
+from warmturn.chat.pacing import UNPACED, Pacer
 from warmturn.chat.template import Template
 from warmturn.chat.tokenizer import Encoded, Tokenizer
 from warmturn.errors import RequestError
@@ -23,6 +25,7 @@ _HEADER = 16  # tokens between one message and the next one's content, at most
 # Text can change how this many tokens before it are split, and only this many characters matter.
 _BACK = 6
 _AHEAD = 64
+_REMEMBERED = 256  # encodings of such text
 # Ways for content to begin that may merge with the end of a role header.
 _OPENINGS = ("\n\n", "\nA", " A", "  ", "A", "{")
 
@@ -40,10 +43,11 @@ def find_marks(
     conversation: Conversation,
     prompt: Encoded,
     outline: Outline | None = None,
+    pacer: Pacer = UNPACED,
 ) -> tuple[Mark, ...]:
     """Return the marks strictly inside `prompt`, an adapted conversation's rendering, in order."""
-    finder = _Finder(template, tokenizer, conversation, prompt)
-    outline = outline or find_outline(template, conversation, prompt.text)
+    finder = _Finder(template, tokenizer, conversation, prompt, pacer)
+    outline = outline or find_outline(template, conversation, prompt.text, pacer)
     found = [*finder.contents(outline), *finder.replies(outline), *finder.rewrites()]
     for end in finder.client_marks(outline):
         # One of the marks above usually lies just after, past the next header, and serves as well.
@@ -60,13 +64,26 @@ def find_marks(
 
 
 class _Finder:
+    """It works on stamped text, so that a piece of the prompt is encoded as it was in the whole."""
+
     def __init__(
-        self, template: Template, tokenizer: Tokenizer, conversation: Conversation, prompt: Encoded
+        self,
+        template: Template,
+        tokenizer: Tokenizer,
+        conversation: Conversation,
+        prompt: Encoded,
+        pacer: Pacer,
     ) -> None:
         self._template = template
         self._conversation = conversation
         self._prompt = prompt
-        self._encode = cache(tokenizer.encode)  # role headers repeat
+        self._text = prompt.text.stamped
+        self._pacer = pacer
+        markers = prompt.text.markers
+        # Role headers repeat.
+        self._encode = lru_cache(_REMEMBERED)(
+            lambda stamped: tokenizer.encode(PromptText(stamped, markers))
+        )
 
     def contents(self, outline: Outline) -> Iterator[Mark]:
         """Where each message's content starts. Anchors end the system prompt and the tools."""
@@ -101,7 +118,7 @@ class _Finder:
                 continue
             closing = closings.get(before.role) or closings["user"]
             space = len(before.parts[0]) - len(before.parts[0].rstrip())
-            start = self._prompt.text.find(closing[:_NEAR], end, end + 2 * space + _AHEAD)
+            start = self._text.find(closing[:_NEAR], end, end + 2 * space + _AHEAD)
             yield Mark(self._parting(max(start, end), closing))
 
     def rewrites(self) -> Iterator[Mark]:
@@ -120,8 +137,10 @@ class _Finder:
     def _render(self, *messages: Message, tools: bool = False) -> str:
         probe = replace(self._conversation, messages=messages)
         try:
-            return self._template.render(probe if tools else replace(probe, tools=()))
+            probe = probe if tools else replace(probe, tools=())
+            return self._template.render(probe, self._pacer).stamped
         except RequestError:
+            self._pacer.pause()  # raises again, if it was the client that left
             return ""
 
     def _before_any_content(self, start: int) -> int:
@@ -129,15 +148,16 @@ class _Finder:
 
     def _parting(self, start: int, rest: str) -> int:
         """How many tokens the prompt shares with its first `start` characters, then `rest`."""
-        same = _common_length(self._prompt.text[start : start + len(rest)], rest)
+        same = _common_length(self._text[start : start + len(rest)], rest)
         return self._shared(start + same, rest[same : same + _AHEAD])
 
     def _shared(self, fork: int, rest: str) -> int:
         """As `_parting`, for a short `rest`. Only the text around the fork is encoded again."""
+        self._pacer.pause()
         prompt = self._prompt
         start = prompt.start(prompt.count(fork) - _BACK)
-        ours = self._encode(prompt.text[start : fork + _AHEAD])
-        theirs = self._encode(prompt.text[start:fork] + rest)
+        ours = self._encode(self._text[start : fork + _AHEAD])
+        theirs = self._encode(self._text[start:fork] + rest)
         same = _common_length(ours.tokens.tolist(), theirs.tokens.tolist())
         return prompt.count(min(start + ours.start(same), fork))
 

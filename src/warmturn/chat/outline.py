@@ -6,6 +6,7 @@ import secrets
 from dataclasses import dataclass, field, replace
 
 from warmturn.chat.conversation import Conversation
+from warmturn.chat.pacing import UNPACED, Pacer
 from warmturn.chat.template import Template
 from warmturn.errors import RequestError
 
@@ -25,17 +26,21 @@ class Outline:
     tools: int | None = None  # the first tool's name
 
 
-def find_outline(template: Template, conversation: Conversation, text: str) -> Outline:
+def find_outline(
+    template: Template, conversation: Conversation, text: str, pacer: Pacer = UNPACED
+) -> Outline:
     """Render the conversation with tags in it, and line the result up with `text`."""
     outline = Outline()
     nonce = "t" + secrets.token_hex(8)
     try:
-        tagged = template.render(_tag(conversation, nonce))
+        tagged = template.render(_tag(conversation, nonce, pacer), pacer)
     except RequestError:
+        pacer.pause()  # raises again, if it was the client that left
         return outline
     pieces = re.split(nonce + r"([set])(\d+)x", tagged)
     position = 0
     for piece, kind, number in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=False):
+        pacer.pause()
         found = _end_of(piece, text, position)
         position = position + len(piece) if found is None else found
         if found is None:
@@ -51,10 +56,11 @@ def find_outline(template: Template, conversation: Conversation, text: str) -> O
     return outline
 
 
-def _tag(conversation: Conversation, nonce: str) -> Conversation:
+def _tag(conversation: Conversation, nonce: str, pacer: Pacer) -> Conversation:
     """Tags go inside the content's outer white space, which many templates trim."""
     messages = []
     for index, message in enumerate(conversation.messages):
+        pacer.pause()
         content = message.parts[0]
         body = content.strip()
         if body or message.role in ("user", "tool"):

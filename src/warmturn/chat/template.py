@@ -9,8 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from warmturn.chat.asides import Asides
-from warmturn.chat.conversation import INSTRUCTING, Conversation, Message, ToolCall
+from warmturn.chat.conversation import INSTRUCTING, Conversation, Message
 from warmturn.chat.defaults import read_json
+from warmturn.chat.echoes import Echoes
+from warmturn.chat.guard import Guard, StoppedError
+from warmturn.chat.intake import take_in
+from warmturn.chat.markers import PromptText
+from warmturn.chat.pacing import UNPACED, Pacer
+from warmturn.chat.renderer import Renderer
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.errors import RequestError
 
@@ -28,13 +34,17 @@ class Template:
         tokenizer: Tokenizer,
         system_in_place: bool = True,
         drop_attribution: bool = True,
+        markers_as_text: bool = True,
     ) -> None:
         self._drop_attribution = drop_attribution
-        self._stock = tokenizer.stock
-        self._source = self._stock.chat_template or _processor_template(folder)
-        # These would reach transformers as arguments, not the template as variables.
+        self._tokenizer = tokenizer
+        self._source = tokenizer.stock.chat_template or _processor_template(folder)
+        self._renderer = Renderer(self._source, tokenizer.stock, markers_as_text)
+        self._markers = self._renderer.markers
+        self._echoes = Echoes(self._markers)
+        # To transformers these are arguments, and not the template's variables.
         self._reserved = {"self", "messages", "conversations"}.union(
-            inspect.signature(self._stock.apply_chat_template).parameters
+            inspect.signature(tokenizer.stock.apply_chat_template).parameters
         )
         # Templates differ in what they accept, so ask this one.
         self._knows_developer = bool(re.search("""["']developer\\\\?["']""", str(self._source)))
@@ -47,7 +57,7 @@ class Template:
         self._needs_full_tools = not self._try([_USER], [bare_tool])
         self._asides = Asides(self._probe) if system_in_place else None
 
-    def adapt(self, conversation: Conversation) -> Conversation:
+    def adapt(self, conversation: Conversation, pacer: Pacer = UNPACED) -> Conversation:
         """Return the same conversation in a form that this template takes, one part a message."""
         if not self._source:
             raise RequestError("this model has no chat template: use a raw completion", "messages")
@@ -55,64 +65,66 @@ class Template:
             raise RequestError(
                 f"chat_template_kwargs cannot set {min(reserved)}", "chat_template_kwargs"
             )
+        variables = {k: v for k, v in conversation.variables.items() if self._renderer.reads(k)}
+        conversation = take_in(replace(conversation, variables=variables), pacer)
         given = conversation.messages
         given = _without_attribution(given) if self._drop_attribution else given
-        messages = [self._adapt_message(message) for message in given]
+        messages = []
+        for message in given:
+            pacer.pause()
+            messages.append(self._adapt_message(message))
         leading = list(takewhile(lambda m: m.role in INSTRUCTING, messages))
         if len(leading) > 1 and not self._many_systems:
             text = "\n\n".join(message.parts[0] for message in leading)
             marked = any(message.marked for message in leading)
             messages[: len(leading)] = [replace(leading[0], parts=(text,), marked=marked)]
+        messages = self._echoes.note_sampled(messages, pacer)
         tools = conversation.tools
         if self._needs_full_tools:
             tools = tuple(_fill_tool(tool) for tool in tools)
         return replace(conversation, messages=tuple(messages), tools=tools)
 
-    def render(self, conversation: Conversation) -> str:
-        """Render an adapted conversation, up to where the assistant's reply begins."""
+    def render(
+        self, conversation: Conversation, pacer: Pacer = UNPACED, limit: int | None = None
+    ) -> PromptText:
+        """Render an adapted conversation, up to where the assistant's reply begins.
+
+        It may stop early with ContextOverflowError, once the text has twice `limit` tokens.
+        """
+        guard = Guard(conversation, self._tokenizer, self._markers, limit, pacer)
 
         def apply(messages: Sequence[Message]) -> str:
-            fields = [_message_fields(message) for message in messages]
-            return self._apply(fields, list(conversation.tools), conversation.variables)
+            fields = self._renderer.fields(messages)
+            tools = list(conversation.tools)
+            return self._renderer.render(fields, tools, conversation.variables, guard.watch)
 
+        pacer.pause()
         try:
             if self._asides:
-                return self._asides.render(conversation.messages, apply)
-            return apply(conversation.messages)
+                stamped = self._asides.render(conversation.messages, apply)
+            else:
+                stamped = apply(conversation.messages)
+        except StoppedError as stopped:
+            raise stopped.reason from None
         except Exception as error:  # a template is a program, and can fail in any way
+            cause = self._markers.unstamp(str(error))
             raise RequestError(
-                f"the model's chat template refused the conversation: {error}", "messages"
-            ) from error
+                f"the model's chat template refused the conversation: {cause}", "messages"
+            ) from None
+        return PromptText(stamped, self._markers)
 
     def _adapt_message(self, message: Message) -> Message:
         renamed = message.role == "developer" and not self._knows_developer
+        if len(message.parts) == 1 and not renamed:
+            return message
         parts = (self._separator.join(message.parts),)
         return replace(message, role="system" if renamed else message.role, parts=parts)
 
-    def _apply(
-        self, messages: list[Any], tools: list[Any], variables: Mapping[str, Any], ask: bool = True
-    ) -> str:
-        source = self._source
-        if isinstance(source, dict):  # several templates, by name
-            source = source.get("tool_use" if tools else "default") or source["default"]
-        text: str = self._stock.apply_chat_template(
-            messages,
-            tools=tools or None,
-            chat_template=source,
-            add_generation_prompt=ask,
-            tokenize=False,
-            **variables,
-        )
-        return text
-
-    def _try(self, messages: list[Any], tools: list[Any] | None = None, ask: bool = True) -> str:
-        try:
-            return self._apply(messages, tools or [], {}, ask)
-        except Exception:
-            return ""
+    def _try(self, messages: list[Any], tools: list[Any] | None = None) -> str:
+        return self._renderer.attempt(messages, tools or [])
 
     def _probe(self, messages: Sequence[Message], ask: bool) -> str:
-        return self._try([_message_fields(message) for message in messages], ask=ask)
+        return self._renderer.attempt(self._renderer.fields(messages), [], ask)
 
 
 def _without_attribution(messages: tuple[Message, ...]) -> tuple[Message, ...]:
@@ -140,20 +152,3 @@ def _fill_tool(tool: Mapping[str, Any]) -> Mapping[str, Any]:
     function.setdefault("description", "")
     function.setdefault("parameters", {"type": "object", "properties": {}})
     return {**tool, "function": function}
-
-
-def _message_fields(message: Message) -> dict[str, Any]:
-    # transformers drops the fields that are None, and gives reasoning its other names.
-    return {
-        "role": message.role,
-        "content": "".join(message.parts),
-        "reasoning_content": message.reasoning,
-        "tool_calls": [_call_fields(call) for call in message.tool_calls] or None,
-        "tool_call_id": message.tool_call_id,
-        "name": message.name,
-    }
-
-
-def _call_fields(call: ToolCall) -> dict[str, Any]:
-    fields = {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-    return fields if call.id is None else {"id": call.id, **fields}

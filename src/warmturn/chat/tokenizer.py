@@ -1,7 +1,9 @@
 """A checkpoint's tokenizer, safe to share between threads."""
 
+import random
 import re
 from collections.abc import Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,15 +12,26 @@ from numpy.typing import NDArray
 from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from warmturn.errors import ContextOverflowError, ModelError, RequestError
+from warmturn.chat.intake import check_unicode
+from warmturn.chat.markers import NO_MARKERS, Markers, PromptText
+from warmturn.chat.pacing import UNPACED, Pacer
+from warmturn.chat.plain import PlainEncoder
+from warmturn.chat.slices import SLICE, Run, in_slices
+from warmturn.errors import ContextOverflowError, ModelError
 from warmturn.spec import Tokens
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-_SLICE = 1 << 17  # characters
+# A prompt that does not fit is counted this many tokens past the limit. The rest is an estimate.
+_COUNTED_PAST = 1 << 15
+# Text with more characters than this for each token of the limit is sampled before it is encoded.
+_SUSPECT_CHARACTERS = 8
+_SAMPLES = 64
+_SAMPLE = 384  # characters
+_SAMPLE_MARGIN = 64  # more on either side, whose tokens do not count
 
 
 class Encoded(NamedTuple):
-    text: str
+    text: PromptText
     tokens: Tokens
     ends: NDArray[np.int64]  # the character at which each token ends
 
@@ -46,20 +59,60 @@ class Tokenizer:
         # Byte-level vocabularies spell the space as this letter.
         self._byte_level = self._backend.decoder and self._backend.decoder.decode(["aĠb"]) == "a b"
         self._bytes = {letter: byte for byte, letter in bytes_to_unicode().items()}
+        self._plain = cache(partial(PlainEncoder, self._backend, unknown=self.stock.unk_token_id))
+        # What the model wants before and after a raw prompt.
+        framed = self._backend.encode("a")
+        own = [i for i, added in enumerate(framed.special_tokens_mask) if not added]
+        self._before: list[int] = framed.ids[: min(own, default=len(framed))]
+        self._after: list[int] = framed.ids[max(own, default=len(framed)) + 1 :]
 
-    def encode(self, text: str, limit: int | None = None) -> Encoded:
-        """Encode rendered text, which holds its own special tokens and must fit in `limit`."""
-        encoding = self._encode(text, limit, special=False)
-        ends = np.fromiter((end for _, end in encoding.offsets), np.int64)
-        return Encoded(text, np.array(encoding.ids, np.int32), np.maximum.accumulate(ends))
+    def encode(self, text: str, limit: int | None = None, pacer: Pacer = UNPACED) -> Encoded:
+        """Encode text that holds its own special tokens, and must fit in `limit`.
 
-    def encode_raw(self, text: str, limit: int) -> Tokens:
+        In a PromptText, only the stamped markers are tokens. In any other text, all are.
+        """
+        if not isinstance(text, PromptText):
+            text = PromptText(text, NO_MARKERS)
+        if limit is None:
+            return Encoded(text, *self._encode(text, None, pacer))
+        run = self._encode(text, limit, pacer, past=min(limit, _COUNTED_PAST))
+        if len(run.tokens) > limit:
+            raise ContextOverflowError(len(run.tokens), limit)
+        return Encoded(text, *run)
+
+    def count(self, text: PromptText, limit: int, pacer: Pacer = UNPACED) -> int:
+        """Past twice `limit`, this may raise ContextOverflowError with an estimate."""
+        return len(self._encode(text, limit, pacer, past=limit).tokens)
+
+    def encode_raw(self, text: str, limit: int, pacer: Pacer = UNPACED) -> Tokens:
         """Encode a raw prompt, with a BOS where the model wants one and the text has none."""
-        ids = self._encode(text, limit, special=True).ids
+        whole = PromptText(text, NO_MARKERS)
+        body = self._encode(whole, limit, pacer, past=min(limit, _COUNTED_PAST)).tokens
+        tokens = np.concatenate([self._before, body, self._after]).astype(np.int32)
         bos = self.stock.bos_token
-        if bos and ids[:2] == [self.stock.bos_token_id] * 2 and not text.startswith(bos * 2):
-            del ids[0]
-        return np.array(ids, np.int32)
+        doubled = tokens[:2].tolist() == [self.stock.bos_token_id] * 2
+        if bos and doubled and not text.startswith(bos * 2):
+            tokens = tokens[1:]
+        if len(tokens) > limit:
+            raise ContextOverflowError(len(tokens), limit)
+        return tokens
+
+    def refuse_if_huge(self, text: str, limit: int) -> None:
+        """Refuse text of more than twice `limit` tokens, if a few samples of it show that."""
+        if len(text) <= max(_SUSPECT_CHARACTERS * limit, SLICE):
+            return
+        width = _SAMPLE + 2 * _SAMPLE_MARGIN
+        # At random places, since even steps may fall in with a pattern of the text's own.
+        starts = random.Random(len(text)).choices(range(len(text) - width), k=_SAMPLES)
+        samples = [text[start : start + width] for start in starts]
+        counts = sorted(
+            sum(_SAMPLE_MARGIN < end <= _SAMPLE_MARGIN + _SAMPLE for _, end in encoding.offsets)
+            for encoding in self._backend.encode_batch(samples, add_special_tokens=False)
+        )
+        scale = len(text) / (_SAMPLES * _SAMPLE)
+        # Without the densest quarter, a few unusual samples cannot refuse a text that fits.
+        if sum(counts[: _SAMPLES * 3 // 4]) * scale > 2 * limit:
+            raise ContextOverflowError(round(sum(counts) * scale), limit)
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, without special tokens."""
@@ -76,24 +129,40 @@ class Tokenizer:
             return bytes.fromhex(byte[1])
         return piece.replace("▁", " ").encode()
 
-    def _encode(self, text: str, limit: int | None, special: bool) -> Any:
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise RequestError("the prompt is not valid Unicode: it has a lone surrogate") from None
-        if limit is not None and len(text) > max(8 * limit, _SLICE):
-            self._refuse_if_huge(text, limit)
-        # Unlike `encode`, `encode_batch` releases the interpreter lock.
-        (encoding,) = self._backend.encode_batch([text], add_special_tokens=special)
-        if limit is not None and len(encoding) > limit:
-            raise ContextOverflowError(len(encoding), limit)
-        return encoding
-
-    def _refuse_if_huge(self, text: str, limit: int) -> None:
-        """Count in slices and stop early: encoding megabytes at once takes gigabytes."""
+    def _encode(self, text: PromptText, limit: int | None, pacer: Pacer, past: int = 0) -> Run:
+        """Gives up with an estimate once it is `past` tokens past `limit`."""
+        check_unicode(text)
+        if limit is not None:
+            self.refuse_if_huge(text, limit)
+        runs = []
         count = 0
-        for start in range(0, len(text), _SLICE):
-            piece = text[start : start + _SLICE]
-            count += len(self._backend.encode_batch([piece], add_special_tokens=False)[0])
-            if count > 2 * limit:
-                raise ContextOverflowError(count * len(text) // (start + len(piece)), limit)
+        for run in in_slices(text.stamped, partial(self._encode_slice, text.markers, pacer)):
+            runs.append(run)
+            count += len(run.tokens)
+            if limit is not None and count > limit + past and run.ends[-1] + SLICE < len(text):
+                raise ContextOverflowError(count * len(text) // int(run.ends[-1]), limit)
+        tokens = np.concatenate([run.tokens for run in runs])
+        return Run(tokens, np.concatenate([run.ends for run in runs]))
+
+    def _encode_slice(self, markers: Markers, pacer: Pacer, stamped: str) -> Run:
+        """The tokenizer's own result, unless that has a marker which is not stamped."""
+        text = markers.unstamp(stamped)
+        pacer.pause()
+        with pacer.unlocked():  # unlike `encode`, `encode_batch` releases the interpreter lock
+            (encoding,) = self._backend.encode_batch([text], add_special_tokens=False)
+        ids, offsets = encoding.ids, encoding.offsets
+        real = []
+        forged = False
+        for index, token in enumerate(ids):
+            if token in markers.spellings:
+                # A marker's token may take in the white space beside it.
+                start, end = offsets[index]
+                position = text.find(markers.spellings[token], start, end)
+                if position >= 0 and stamped[position] != text[position]:
+                    real.append((position, token))
+                else:
+                    forged = True
+        if forged:
+            pacer.pause()
+            return self._plain(markers).encode(text, real)
+        return Run(np.array(ids, np.int32), np.fromiter((end for _, end in offsets), np.int64))

@@ -67,6 +67,9 @@ def serve(
     system_in_place: Annotated[
         bool, option("Prompts", "Keep a system message in mid-conversation where it is.")
     ] = Settings.system_in_place,
+    markers_as_text: Annotated[
+        bool, option("Prompts", "Tokenise the template's markers in a client's text as plain text.")
+    ] = Settings.markers_as_text,
     idle_prefill: Annotated[
         bool, option("Prompts", "While idle, prefill history that the template will rewrite.")
     ] = Settings.idle_prefill,
@@ -76,6 +79,7 @@ def serve(
         settings,
         drop_attribution=drop_attribution,
         system_in_place=system_in_place,
+        markers_as_text=markers_as_text,
         idle_prefill=idle_prefill,
     )
     options.check_drain(drain_seconds)
