@@ -177,3 +177,35 @@ def test_prefill_and_decode_apart_give_the_single_servers_tokens(
             assert not any(worker.metric("warmturn_leases") for worker in fleet.workers)
         finally:
             store.start()
+
+
+FAILING_WORKER = """
+import os
+from warmturn.cli import main
+from warmturn.scheduler import Scheduler
+
+schedule = Scheduler.schedule
+
+def fail_on_request(*arguments):
+    if os.path.exists(os.environ["FAIL_ONCE_THIS_EXISTS"]):
+        raise RuntimeError("the device fell off the bus")
+    return schedule(*arguments)
+
+Scheduler.schedule = fail_on_request
+main()
+"""
+
+
+def test_a_worker_whose_engine_fails_leaves_the_fleet_with_an_error(model, running, tmp_path):
+    trigger = tmp_path / "fail"
+    fleet = Fleet(model, running("redis"), tmp_path)
+    command = [sys.executable, "-c", FAILING_WORKER, "worker", str(model.folder), *FLAGS]
+    worker = fleet.start(command, {"FAIL_ONCE_THIS_EXISTS": str(trigger)})
+    fleet.workers.append(worker)
+    with fleet:
+        fleet.ask(words(50, 0))
+        trigger.touch()
+        assert not fleet.post("completions", prompt=[5, 6], max_tokens=1).is_success
+        assert worker.wait(90) == 1
+        eventually(lambda: fleet.joined() == 0)
+    assert "warmturn: the engine has failed" in (tmp_path / "1.log").read_text()

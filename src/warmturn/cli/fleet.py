@@ -73,7 +73,11 @@ def fleet(
     if not (size := parse_size(store_size)):
         raise ConfigError("--store-size must be above 0")
     roles = ["decode" if prefill_workers else "both"] * workers + ["prefill"] * prefill_workers
-    ready = f"Serving at http://127.0.0.1:{port}/v1"
+    ready = (
+        "Dynamo's front end has no API keys and does not check Host, so a web page that points "
+        "its own name at this machine can use it\n"
+    )
+    ready += f"Serving at http://127.0.0.1:{port}/v1"
     plan = Plan(model, port, roles, size, remote_cache, drain_seconds, context.args)
     run(plan, lambda: typer.echo(ready, err=True))
 

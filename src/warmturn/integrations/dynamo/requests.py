@@ -11,6 +11,7 @@ from dynamo.common.backend.agent_context import session_id_from_request
 from dynamo.common.utils.token_ids import token_ids_to_list
 from llguidance import LLMatcher, grammar_from
 
+from warmturn.api.caller import Caller
 from warmturn.api.options import Options, validate
 from warmturn.boundaries import Boundaries
 from warmturn.chat.defaults import default_sampling
@@ -35,8 +36,9 @@ class Requests:
         self._defaults = default_sampling(folder, self.tokenizer)
         self._grammars = Compiler(self.tokenizer, vocab_size, self._defaults.stop_tokens, ())
 
-    def read(self, body: Body) -> tuple[Prompt, list[Sampling]]:
+    def read(self, body: Body, caller: Caller) -> tuple[Prompt, list[Sampling]]:
         """The prompt, and how to sample each of its replies."""
+        caller.check_present()
         stops, sampling = body.get("stop_conditions") or {}, body.get("sampling_options") or {}
         output = body.get("output_options") or {}
         for name, given in (
@@ -66,6 +68,7 @@ class Requests:
     def _constraint(self, guide: Body) -> Callable[[], Constraint] | None:
         if guide.get("structural_tag"):
             raise RequestError("warmturn does not take structural tags")
+        check_size([guide.get(kind) for kind in ("choice", "regex", "grammar")], "guided_decoding")
         try:
             if (schema := guide.get("json")) is not None:
                 schema = json.loads(schema) if isinstance(schema, str) else schema

@@ -5,6 +5,7 @@ import gc
 import logging
 import math
 import os
+import signal
 import tempfile
 import time
 from collections.abc import AsyncGenerator, Iterator
@@ -44,8 +45,10 @@ _MODES = {
     "prefill": DisaggregationMode.PREFILL,
     "decode": DisaggregationMode.DECODE,
 }
+_CANCELLED = {"index": 0, "token_ids": [], "finish_reason": "cancelled"}
 _HANDOVER_SECONDS = 30.0  # the longest that a prefill waits for its state to reach the store
 _SCRAPE_SECONDS = 3.0
+_FAILURE_CHECK_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ class Membership:
 
 
 def run(folder: Path, settings: Settings, membership: Membership) -> None:
-    """Serve until a signal comes."""
+    """Serve until a signal comes, or the engine fails."""
     if membership.role != "both" and not settings.remote_cache:
         raise ConfigError("prefill and decode workers hand state over through --remote-cache")
     patience = math.ceil(membership.drain_seconds + SAVE_SECONDS)
@@ -74,7 +77,7 @@ def run(folder: Path, settings: Settings, membership: Membership) -> None:
             worker = WarmturnWorker(folder, engine, settings, membership)
             gc.freeze()
             log.info("%s", engine.summary)
-            asyncio.run(Worker(worker, worker.config).run())
+            asyncio.run(_serve(worker, engine))
         except WarmturnError:
             raise
         except Exception as error:  # Dynamo raises bare Exceptions
@@ -82,6 +85,22 @@ def run(folder: Path, settings: Settings, membership: Membership) -> None:
         finally:
             engine.close()
             gc.unfreeze()
+    if engine.failure:
+        raise WarmturnError(f"the engine has failed, so the worker has stopped: {engine.failure}")
+
+
+async def _serve(worker: "WarmturnWorker", engine: Engine) -> None:
+    async def stop_on_failure() -> None:
+        while not engine.failure:
+            await asyncio.sleep(_FAILURE_CHECK_SECONDS)
+        # Dynamo's worker has no method to stop it. This signal takes it out of discovery first.
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    watcher = asyncio.create_task(stop_on_failure())
+    try:
+        await Worker(worker, worker.config).run()
+    finally:
+        watcher.cancel()
 
 
 class WarmturnWorker(LLMEngine):  # type: ignore[misc]
@@ -125,16 +144,21 @@ class WarmturnWorker(LLMEngine):  # type: ignore[misc]
         def post(event: Event | Request) -> None:
             loop.call_soon_threadsafe(events.put_nowait, event)
 
+        caller, stopped = Caller(), context.async_killed_or_stopped()
+        stopped.add_done_callback(lambda _: caller.hung_up.set())
         try:
-            call = await asyncio.to_thread(self._call, request, post)
+            call = await asyncio.to_thread(self._call, request, post, caller)
             generation = self._running[context.id()] = Generation(self._engine, call)
         except WarmturnError as error:
-            raise self._translated(error) from None
+            stopped.cancel()
+            if not context.is_stopped():
+                raise self._translated(error) from None
+            yield dict(_CANCELLED)
+            return
         prompt, sampling, _ = call.replies[0]
         # Until it hears this, the router takes the whole prefill for a wait that others would have,
         # and sends their sessions elsewhere. Here short prefills go first, so they have none.
         context.notify_first_token()
-        stopped = context.async_killed_or_stopped()
         stopped.add_done_callback(lambda _: generation.cancel())
         self._report_load()
         try:
@@ -143,7 +167,7 @@ class WarmturnWorker(LLMEngine):  # type: ignore[misc]
                 if isinstance(event := await events.get(), WarmturnError):
                     if not context.is_stopped():
                         raise self._translated(event)
-                    yield {"index": 0, "token_ids": [], "finish_reason": "cancelled"}
+                    yield dict(_CANCELLED)
                     return
                 if isinstance(event, Request):
                     await self._shared(event)
@@ -203,8 +227,9 @@ class WarmturnWorker(LLMEngine):  # type: ignore[misc]
         self._load = publisher
         self._report_load()
 
-    def _call(self, request: Body, post: Any) -> Call:
-        started, (prompt, samplings) = time.monotonic(), self._requests.read(request)
+    def _call(self, request: Body, post: Any, caller: Caller) -> Call:
+        started = time.monotonic()
+        prompt, samplings = self._requests.read(request, caller)
         if is_probe(request):
             prompt = replace(prompt, store=False)
         elif self._it.role == "prefill":
@@ -216,7 +241,7 @@ class WarmturnWorker(LLMEngine):  # type: ignore[misc]
         replies = [
             (prompt, each, IdReader(n, tokenizer, calls)) for n, each in enumerate(samplings)
         ]
-        caller = Caller(session=prompt.hints.session, subagent=prompt.hints.subagent)
+        caller = replace(caller, session=prompt.hints.session, subagent=prompt.hints.subagent)
         observers = [log_request, self._metrics.observe] if prompt.store else []
         locate = partial(Change, part="prompt")
         call = Call(replies, len(replies), caller, post, observers, started, locate)
