@@ -83,9 +83,9 @@ REQUESTS = {
     "messages past the context": ([400], lambda: chat(messages=say("file " * 99) * 16_384)),
     "items": ([400], lambda: post(RESPONSES, {"input": [HI] * 32_769})),
     "parts": ([400], lambda: chat(messages=say([{"type": "text", "text": ""}] * 4097))),
-    "parts, just under": (
+    "parts in all": (
         [400],
-        lambda: chat(messages=say([{"type": "text", "text": "file"}] * 4096) * 39),
+        lambda: chat(messages=say([{"type": "text", "text": "file"}] * 4096) * 17),
     ),
     "tools": ([400], lambda: chat(tools=[tool(f"f{i}") for i in range(2049)])),
     "tool name": ([400], lambda: chat(tools=[tool("f" * 257)])),

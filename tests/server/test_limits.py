@@ -55,9 +55,11 @@ def test_values_count_inside_arguments_but_not_inside_text(live):
     assert "arrays" in refusal(live.http.post(RAW, json={"prompt": [[]] * 500_000}), 413)
 
 
-def test_counting_values_agrees_with_parsing():
+@pytest.mark.parametrize("slice_bytes", [1, 2, 7, 1000])
+def test_counting_values_agrees_with_parsing(monkeypatch, slice_bytes):
     from warmturn.server.body import count_values
 
+    monkeypatch.setattr("warmturn.server.body._SLICE", slice_bytes)
     draw = random.Random(0)
 
     def text():
@@ -75,6 +77,17 @@ def test_counting_values_agrees_with_parsing():
     for _ in range(300):
         value, count = make(4)
         assert count_values(json.dumps(value, ensure_ascii=False).encode()).values == count
+
+
+def test_parts_are_limited_in_the_whole_history(live):
+    texts = [{"type": "text", "text": ""}] * 4000
+    result = {"type": "tool_result", "tool_use_id": "1", "content": texts}
+    for path, body in (
+        (CHAT, {"messages": [{"role": "user", "content": texts}] * 17}),
+        (COUNT, {"messages": [{"role": "user", "content": [result] * 17}]}),
+        ("/v1/responses", {"input": [{"type": "function_call_output", "output": texts}] * 17}),
+    ):
+        assert "65536 parts" in refusal(live.http.post(path, json=body), 400)
 
 
 def test_replies_cannot_multiply_a_request(live, monkeypatch):

@@ -1,5 +1,6 @@
 """The routes."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from functools import cache
@@ -10,7 +11,7 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from warmturn.api.service import Service
 from warmturn.errors import WarmturnError
@@ -23,11 +24,14 @@ from warmturn.server.dialect import Exchange, Json, Refusal, Site, to_json
 from warmturn.server.document import describe
 from warmturn.server.exchange import Exchanges
 from warmturn.server.hints import Hints
+from warmturn.server.pace import Pace
 from warmturn.server.responses import Responses
 from warmturn.server.sites import Sites
 
 _MESSAGES = "/v1/messages"
 _COUNT_TOKENS = "/v1/messages/count_tokens"
+_ANSWER_SECONDS = 0.0025  # about the most CPU time that a small request takes, connection and all
+_LONGEST_DELAY = 0.05  # so that a flood cannot make anyone else wait long
 _DIALECTS: dict[str, type[Exchange]] = {
     "/v1/chat/completions": ChatCompletion,
     "/v1/completions": Completion,
@@ -127,6 +131,26 @@ def face_browsers(app: ASGIApp, sites: Sites, refuse_others: bool) -> ASGIApp:
             await app(scope, receive, send)
 
     return guarded if refuse_others else app
+
+
+def slow_floods(app: ASGIApp) -> ASGIApp:
+    """Make a client that polls or retries in a tight loop wait a little for each answer."""
+    pace = Pace()
+
+    async def slowed(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_later(message: Message) -> None:
+            starts = message["type"] == "http.response.start"
+            if starts and (message["status"] >= 400 or scope["method"] != "POST"):
+                delay = pace.delay()
+                if delay < _LONGEST_DELAY:
+                    pace.charge(_ANSWER_SECONDS)
+                if delay:
+                    await asyncio.sleep(delay)
+            await send(message)
+
+        await app(scope, receive, send_later)
+
+    return slowed
 
 
 def _error_response(request: Request, refusal: Refusal) -> Response:

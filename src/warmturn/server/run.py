@@ -14,7 +14,7 @@ import uvicorn
 from warmturn.api.service import Service
 from warmturn.server.access import Access
 from warmturn.server.address import is_loopback
-from warmturn.server.app import create_app, face_browsers
+from warmturn.server.app import create_app, face_browsers, slow_floods
 from warmturn.server.connections import ACCEPT_BATCH, MAX_HEAD, Capacity, Connections
 from warmturn.server.sites import Sites
 
@@ -66,7 +66,7 @@ class Server(uvicorn.Server):
         """Serve until SIGINT, SIGTERM, `should_exit` or the engine's failure."""
         # A page has no key, and a server beyond loopback is reached by names that it cannot know.
         refuse_others = is_loopback(listener) and not self._access.keyed
-        self.config.app = face_browsers(self._app, self._sites, refuse_others)
+        self.config.app = slow_floods(face_browsers(self._app, self._sites, refuse_others))
         # uvicorn's own handlers cover less: a signal must not cut the last flush short.
         on_main = threading.current_thread() is threading.main_thread()
         signals = (signal.SIGINT, signal.SIGTERM) if on_main else ()
