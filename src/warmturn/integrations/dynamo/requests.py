@@ -54,7 +54,7 @@ class Requests:
         ends = {*(stops.get("stop_token_ids") or ())}
         if not stops.get("ignore_eos"):
             ends |= {*self._defaults.stop_tokens, *(stops.get("stop_token_ids_hidden") or ())}
-        constraint = self._constraint(sampling.get("guided_decoding") or {})
+        constraint = self._constraint(sampling.get("guided_decoding") or {}, caller)
         defaults = replace(self._defaults, stop_tokens=frozenset(ends), constraint=constraint)
         # Ids too large for the array stay out of range, for the engine to refuse.
         ids = np.array(token_ids_to_list(body["token_ids"]), np.int64)
@@ -65,7 +65,11 @@ class Requests:
         prompt = Prompt(tokens, self.boundaries.marks(tokens), salt, hints)
         return prompt, [options.sampling(defaults, number) for number in range(options.n)]
 
-    def _constraint(self, guide: Body) -> Callable[[], Constraint] | None:
+    def close(self) -> None:
+        """End the processes that enforce grammars."""
+        self._grammars.close()
+
+    def _constraint(self, guide: Body, caller: Caller) -> Callable[[], Constraint] | None:
         if guide.get("structural_tag"):
             raise RequestError("warmturn does not take structural tags")
         check_size([guide.get(kind) for kind in ("choice", "regex", "grammar")], "guided_decoding")
@@ -84,7 +88,7 @@ class Requests:
                 return None
         except ValueError as error:
             raise RequestError(f"the grammar cannot be read: {error}"[:400]) from None
-        return self._grammars.compile(grammar, "guided_decoding")
+        return self._grammars.compile(grammar, "guided_decoding", check_wanted=caller.check_present)
 
 
 def _salt(body: Body) -> str:

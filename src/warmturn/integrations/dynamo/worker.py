@@ -202,6 +202,7 @@ class WarmturnWorker(LLMEngine):  # type: ignore[misc]
     async def cleanup(self) -> None:
         await asyncio.to_thread(self._engine.drain, self._it.drain_seconds)
         await asyncio.to_thread(self._engine.close)
+        await asyncio.to_thread(self._requests.close)
 
     async def kv_event_sources(self) -> list[Any]:
         endpoint = str(self._settings.kv_events)
