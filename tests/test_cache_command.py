@@ -4,6 +4,7 @@ import random
 import shutil
 import time
 
+import numpy as np
 import pytest
 from serving import GREEDY, greedy, save_model
 from typer.testing import CliRunner
@@ -11,6 +12,8 @@ from typer.testing import CliRunner
 import warmturn
 from warmturn.cli import app
 from warmturn.errors import ConfigError
+from warmturn.integrations.shelf import Item, Shelf
+from warmturn.spec import StateClass
 from warmturn.store import inventory
 
 OLD, NEW = (random.Random(seed).choices(range(20, 600), k=300) for seed in (1, 2))
@@ -119,3 +122,14 @@ def test_clear_beside_a_server_takes_only_its_own_files(model, folder):
         assert {path for path in folder.rglob("*") if path.is_file()} == set(others)
         assert [hit(model, llm, NEW) for _ in range(2)] == [0, 299]
     assert "0 damaged" in run(folder, "verify") and size(folder) > 1000
+
+
+def test_every_rank_of_a_plug_in_is_listed_and_cleared(tmp_path):
+    for rank in range(3):
+        shelf = Shelf("model", (), {"namespace": "n", "cache_dir": tmp_path}, rank)
+        shelf.write([Item(b"name", StateClass.FULL, 1000)], [np.zeros(1000, np.uint8)])
+    (row,) = json.loads(run(tmp_path, "list", "--json"))["models"]
+    assert (row["files"], row["bytes"]) == (3, size(tmp_path))
+    assert "Checked 3 files" in run(tmp_path, "verify", "--model", row["id"])
+    run(tmp_path, "clear")
+    assert not any(path.is_file() for path in tmp_path.rglob("*"))

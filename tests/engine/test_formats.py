@@ -1,6 +1,7 @@
 """Files of every stored format still open whole. Each version has a fixture that never changes."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from queue import SimpleQueue
@@ -81,9 +82,23 @@ def test_remote_values_of_version_1():
         assert (state == number).all()
 
 
-def test_plug_in_values_of_version_1(tmp_path):
+def plug_in_values(folder, **options):
+    shelf = Shelf("a model", "a layout", {"cache_dir": folder, "namespace": "n", **options})
+    values = {kind: np.empty(16, np.uint8) for kind in StateClass}
+    return [
+        set(value) for kind, value in values.items() if shelf.read(Item(b"name", kind, 16), value)
+    ]
+
+
+def test_plug_in_values_of_version_1(tmp_path, caplog):
     shutil.copytree(FIXTURES / "shelf" / "v1", tmp_path / "v1")
-    shelf = Shelf("a model", "a layout", {"cache_dir": tmp_path, "namespace": "n"})
-    for number, kind in enumerate(StateClass):
-        assert shelf.read(Item(b"name", kind, 16), value := np.empty(16, np.uint8))
-        assert (value == number).all()
+    assert plug_in_values(tmp_path) == []
+    [checkpoint] = re.findall(r'"migrate": "(.*?)"', caplog.text)
+    assert plug_in_values(tmp_path, migrate=checkpoint) == [{0}, {1}, {2}]
+    assert plug_in_values(tmp_path) == [{0}, {1}, {2}]
+
+
+def test_plug_in_values_of_version_2(tmp_path):
+    """Version 2 is of the keys. Its files are still objects of format 1."""
+    shutil.copytree(FIXTURES / "shelf" / "v2", tmp_path / "v1")
+    assert plug_in_values(tmp_path) == [{0}, {1}, {2}]

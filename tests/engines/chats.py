@@ -14,7 +14,7 @@ START, END, SYSTEM, USER, ASSISTANT = range(1, 6)
 LONGEST = 8192
 
 
-def save_model(folder):
+def save_model(folder, weight_bytes=0):
     words = ["?", "<|im_start|>", "<|im_end|>", "system", "user", "assistant", "A", "Left", "right"]
     vocabulary = {word: index for index, word in enumerate(words)}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="?"))
@@ -26,8 +26,18 @@ def save_model(folder):
     config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 32000}
     config |= {"hidden_size": 64, "num_attention_heads": 1, "num_hidden_layers": 3}
     (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": LONGEST}))
-    (folder / "model.safetensors").write_bytes((2).to_bytes(8, "little") + b"{}")  # no tensors
+    tensor = {"dtype": "U8", "shape": [weight_bytes], "data_offsets": [0, weight_bytes]}
+    header = json.dumps({"weight": tensor} if weight_bytes else {}).encode()
+    data = len(header).to_bytes(8, "little") + header + bytes(weight_bytes)
+    (folder / "model.safetensors").write_bytes(data)
     return str(folder)
+
+
+def edit_weights(folder):
+    """One byte, in place."""
+    with (folder / "model.safetensors").open("r+b") as file:
+        file.seek(40_000)
+        file.write(b"\1")
 
 
 def message(role, length, seed):

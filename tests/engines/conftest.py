@@ -18,14 +18,28 @@ def model(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("model"))
 
 
+@pytest.fixture
+def checkpoint(tmp_path):
+    """A model of the test's own, with more weights than samples of them would cover."""
+    from chats import save_model
+
+    (folder := tmp_path / "model").mkdir()
+    save_model(folder, weight_bytes=4 << 20)
+    return folder
+
+
+@pytest.fixture
+def store(tmp_path):
+    from stores import Redis
+
+    yield (store := Redis(tmp_path))
+    store.close()
+
+
 @pytest.fixture(params=["disk", "remote"])
 def tier(request, tmp_path):
     """A tier's name, and the options that choose it alone."""
-    from stores import Redis
-
-    if request.param == "disk":
-        yield "disk", {"cache_dir": str(tmp_path), "disk_cache": "64MiB"}
-        return
-    store = Redis(tmp_path)
-    yield "remote", {"remote_cache": store.url, "disk_cache": 0}
-    store.close()
+    options = {"cache_dir": str(tmp_path / "cache"), "disk_cache": "64MiB"}
+    if request.param == "remote":
+        options |= {"remote_cache": request.getfixturevalue("store").url, "disk_cache": 0}
+    return request.param, options

@@ -4,6 +4,7 @@ Each slot holds the hash of the tokens that its state stands for, and each hit c
 """
 
 import sys
+import time
 from array import array
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
@@ -49,7 +50,7 @@ from sglang.srt.mem_cache.pool_host import common as host_memory  # noqa: E402
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of  # noqa: E402
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool  # noqa: E402
 from sglang.srt.plugins import load_plugins  # noqa: E402
-from sglang.srt.runtime_context import get_parallel  # noqa: E402
+from sglang.srt.runtime_context import get_context, get_parallel  # noqa: E402
 from sglang.srt.sampling.sampling_params import SamplingParams  # noqa: E402
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm  # noqa: E402
 
@@ -103,7 +104,10 @@ def _allocator(classes, tokens, rows):
 
 
 class Rig:
-    def __init__(self, model, classes, tokens=30_000, states=200, plugin=True, **flags):
+    def __init__(
+        self, model, classes, tokens=30_000, states=200, plugin=True, loaded=None, **flags
+    ):
+        """`loaded` has settings of the model, which SGLang must not try to load here."""
         load_plugins()
         self.sliding, self.recurrent = "window" in classes, "recurrent" in classes
         self.args = args = server_args.ServerArgs(
@@ -120,6 +124,8 @@ class Rig:
         )
         args._mamba_cache_chunk_size = GRID
         server_args.set_global_server_args_for_scheduler(args)
+        if loaded:
+            get_context().override("test", **loaded)
         get_parallel().override_permanently(tp_rank=0, pp_rank=0, attn_cp_rank=0, dp_rank=0)
         self.rows = _rows(self.recurrent, states)
         self.allocator = _allocator(classes, tokens, self.rows)
@@ -154,6 +160,9 @@ class Rig:
         self.tree = registry.create_tree_cache(context)
         self._full, self._window = np.zeros((2, tokens + 8), np.int64)
         self._states, self._sent = np.zeros(states + 8, np.int64), 0
+        self._stores = bool(args.hicache_storage_backend)
+        if args.enable_hierarchical_cache:
+            self._copy_hashes(self.tree.cache_controller)
 
     def ask(self, prompt):
         *_, hit = self.steps(prompt)
@@ -166,6 +175,8 @@ class Rig:
         sampling.normalize(None)
         req = Req(str(self._sent), "", array("q", prompt), sampling, vocab_size=32000)
         hit, more, hashes, chunks = None, req, np.array(prefix_hashes(prompt)), 0
+        if self._stores:
+            self._prefetch(req)
         while more:
             adder = PrefillAdder(1, self.tree, self.allocator, None, 1.0, 16384, CHUNK)
             if hit is None:
@@ -174,6 +185,8 @@ class Rig:
                 )
                 adder.add_one_req(req, has_chunked_req=False, truncation_align_size=None)
                 hit, more = req.prefix_len, adder.new_chunked_req
+                if self._stores:
+                    self.tree.ready_to_load_host_cache()
                 self._check_state(req, hashes[hit])
             else:
                 req.init_next_round_input()
@@ -191,6 +204,56 @@ class Rig:
         req.update_finish_state()
         common.release_kv_cache(req, self.tree, checkpoint=True)
         yield hit
+
+    def settle(self):
+        """Wait until all that HiCache has begun to write is in the storage."""
+        tree = self.tree
+        self._poll_until(lambda: not (tree.ongoing_write_through or tree.ongoing_backup))
+
+    def _poll_until(self, done):
+        deadline = time.monotonic() + 120
+        self.tree.check_hicache_events()
+        while not done():
+            assert time.monotonic() < deadline, "HiCache is stuck"
+            time.sleep(0.005)
+            self.tree.check_hicache_events()
+
+    def _prefetch(self, req):
+        """What the scheduler does for a request in its queue, when there is a storage."""
+        tree, handle = self.tree, req.cache_request_handle
+        req.init_next_round_input(tree, cow_mamba=False)
+        matched, node = req.prefix_len + req.host_hit_length, req.last_host_node
+        tokens = req.origin_input_ids
+        tree.prefetch_from_storage(
+            handle,
+            node,
+            tokens[matched:-1],
+            tree.get_last_hash_value(node),
+            matched_prefix_tokens=tokens[:matched],
+        )
+        self._poll_until(lambda: tree.check_prefetch_progress(handle))
+        req.storage_hit_length, req.storage_hit_start = tree.pop_prefetch_loaded_span(handle)
+
+    def _copy_hashes(self, controller):
+        """Copies to and from a device need a GPU. These put a slot's hash in its host page."""
+        memories = {"kv": self._full, "swa": self._window, "mamba": self._states}
+        for name, entry in controller.mem_pool_host.entry_map.items():
+            pool, memory = entry.host_pool, memories[str(name)]
+
+            def back_up(_, hosts, slots, *rest, pool=pool, memory=memory):
+                for host, slot in zip(hosts.tolist(), slots.tolist(), strict=True):
+                    page = pool.get_dummy_flat_data_page()
+                    page.view(torch.uint8)[:8].view(torch.int64)[0] = int(memory[slot])
+                    pool.set_from_flat_data_page(host, page)
+
+            def load(_, hosts, slots, *rest, pool=pool, memory=memory, **more):
+                for host, slot in zip(hosts.tolist(), slots.tolist(), strict=True):
+                    page = pool.get_data_page(host, flat=True)
+                    memory[slot] = page.view(torch.uint8)[:8].view(torch.int64)[0]
+
+            pool.pin_memory = False
+            pool.backup_from_device_all_layer_physical = back_up
+            pool.load_to_device_per_layer_physical = load
 
     def _check_state(self, req, expected):
         if self.recurrent and req.prefix_len:

@@ -2,22 +2,27 @@
 
 import json
 import random
+import re
+import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from chats import ASSISTANT, SYSTEM, USER, asking, forking, message, skewed
-from sglang_rig import GRID, Rig
+from chats import ASSISTANT, SYSTEM, USER, asking, edit_weights, forking, message, skewed
+from sglang_rig import CHUNK, GRID, Rig
 
 from warmturn.errors import ConfigError
 from warmturn.integrations import host
 from warmturn.request import Cause
 from warmturn.spec import StateClass
 
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "shelf"
 THREE = ("full", "window", "recurrent")
 HYBRIDS = [THREE, ("full", "recurrent"), ("full", "window")]
 CHAT = [message(SYSTEM, 300, 0), message(USER, 100, 1), message(ASSISTANT, 60, 2)]
 CHAT.append(message(USER, 700, 3))
+SHORT = asking(*CHAT[:2])
 
 
 @pytest.mark.parametrize("classes", HYBRIDS)
@@ -30,6 +35,21 @@ def test_a_first_fork_at_a_message_hits_to_within_a_block(model, classes, kept):
         hits.append(rig.ask(asking(*CHAT[:kept], message(USER, 50, 9))))
     assert shared - GRID < hits[1] <= shared
     assert hits[0] == 0 or "recurrent" not in classes
+
+
+@pytest.mark.parametrize("classes", HYBRIDS)
+@pytest.mark.parametrize("short_of", ["states", "tokens"])
+@pytest.mark.parametrize("kept", [1, 5])
+def test_a_first_fork_hits_as_well_in_a_full_pool(model, classes, short_of, kept):
+    sizes = {"states": 12} if short_of == "states" else {"tokens": 5000}
+    chat, hits = [*CHAT, *(message(USER, 400, seed) for seed in range(50, 53))], []
+    for strangers in (0, 16):
+        rig = Rig(model, classes, **sizes)
+        for seed in range(strangers):
+            rig.ask(asking(message(USER, 300, 100 + seed)))
+        rig.ask(asking(*chat))
+        hits.append(rig.ask(asking(*chat[:kept], message(USER, 50, 9))))
+    assert hits[1] == hits[0] >= 304
 
 
 @pytest.mark.parametrize("classes", [*HYBRIDS, ("full",)])
@@ -66,15 +86,20 @@ def test_the_ledger_accounts_for_every_token(model):
     assert hits + ledger.computed.total() == sum(map(len, prompts))
 
 
-def with_storage(model, options):
-    """HiCache's real controller and host pools. Its copies to and from a device need a GPU."""
+def test_a_cancelled_prompt_counts_only_what_was_computed(model):
+    rig = Rig(model, ("full",))
+    list(rig.steps(asking(message(USER, 3000, 0)), abort_after=2))
+    assert rig.tree.ledger.computed == {Cause.NEW: 2 * CHUNK}
+
+
+def with_storage(model, options, classes=THREE, **more):
+    """HiCache's real controller and host pools."""
     where = {"module_path": "warmturn.integrations.sglang", "class_name": "Storage"}
     config = json.dumps({"backend_name": "warmturn", "namespace": "test", **where, **options})
     flags = {"hicache_storage_backend": "dynamic", "hicache_storage_backend_extra_config": config}
     flags |= {"enable_hierarchical_cache": True, "hicache_mem_layout": "page_first"}
-    return Rig(
-        model, THREE, tokens=2000, states=16, hicache_ratio=2.0, **flags
-    ).tree.cache_controller
+    flags |= {"hicache_storage_prefetch_policy": "wait_complete"}
+    return Rig(model, classes, tokens=2000, states=16, hicache_ratio=2.0, **flags | more)
 
 
 def test_every_class_comes_back_after_a_restart(model, tier):
@@ -85,11 +110,9 @@ def test_every_class_comes_back_after_a_restart(model, tier):
     owned = {PoolName.KV: keys, PoolName.SWA: keys[3:6], PoolName.MAMBA: keys[5:6]}
     pages = {}
     for restarted in (False, True):
-        controller = with_storage(model, options)
+        controller = with_storage(model, options).tree.cache_controller
         storage, trailing = controller.storage_backend, PoolHitPolicy.TRAILING_PAGES
         pools = storage.registered_pools | {PoolName.KV: storage.mem_pool_host}
-        for pool in pools.values():
-            pool.pin_memory = False
         places = {pool: torch.arange(len(own)) + 3 * restarted for pool, own in owned.items()}
         extras = [
             PoolTransfer(pool, places[pool], keys=owned[pool], hit_policy=trailing)
@@ -114,6 +137,73 @@ def test_every_class_comes_back_after_a_restart(model, tier):
         way = (name, "host") if restarted else ("host", name)
         assert all(storage.shelf.ledger.moved[kind, *way] for kind in StateClass)
         controller.detach_storage_backend()
+
+
+def serve_once(rig, prompt=SHORT):
+    """Ask an engine one prompt and stop it. Return its ledger."""
+    hit = rig.ask(prompt)
+    rig.settle()
+    rig.tree.cache_controller.detach_storage_backend()
+    assert rig.tree.ledger.restored.total() == hit
+    return rig.tree.ledger
+
+
+@pytest.mark.parametrize("classes", [("full",), THREE])
+def test_a_hit_is_counted_under_its_own_tier(model, tier, classes):
+    name, options = tier
+    serve_once(with_storage(model, options, classes))
+    restored = +serve_once(with_storage(model, options, classes)).restored
+    assert restored.keys() == {name} and restored[name] > len(SHORT) - GRID
+
+
+@pytest.mark.parametrize("fault", ["deleted", "flipped", "paused", "late"])
+def test_a_miss_in_the_storage_is_counted_under_its_cause(model, tmp_path, store, fault):
+    options, flags = {"cache_dir": str(tmp_path / "cache")}, {}
+    if slow := fault in ("paused", "late"):
+        options |= {"remote_cache": store.url, "disk_cache": 0}
+    serve_once(with_storage(model, options))
+    if fault == "late":  # SGLang stops waiting before the store's client does
+        options |= {"prefetch_timeout_base": 0.1, "prefetch_timeout_per_ki_token": 0}
+        flags["hicache_storage_prefetch_policy"] = "timeout"
+    rig = with_storage(model, options, **flags)
+    if slow:
+        store.pause()
+    if fault == "deleted":
+        shutil.rmtree(options["cache_dir"])
+    for path in tmp_path.rglob("*.state"):
+        path.write_bytes(path.read_bytes()[:-1] + b"\x55")
+    ledger = serve_once(rig)
+    assert ledger.computed[Cause.SLOW_TIER if slow else Cause.DAMAGED] > len(SHORT) - GRID
+
+
+@pytest.mark.parametrize("change", ["weights", "scales", "setting"])
+def test_another_checkpoint_or_setting_misses(checkpoint, tmp_path, change):
+    (scales := tmp_path / "scales.json").write_text("1")
+    options, hits = {"cache_dir": str(tmp_path / "cache")}, []
+    loaded = {"model_path": str(checkpoint), "quantization_param_path": str(scales)}
+    for last in (False, False, True):
+        if last and change == "weights":
+            edit_weights(checkpoint)
+        if last and change == "scales":
+            scales.write_text("2")
+        if last and change == "setting":
+            loaded["training_free_loop"] = '{"start": 0, "end": 1}'
+        rig = with_storage(str(checkpoint), options, ("full",), loaded=loaded)
+        hits.append(serve_once(rig).restored.total())
+    assert hits == [0, len(SHORT) - 1, 0]
+
+
+def test_values_of_version_1_hit_once_the_user_migrates_them(model, tmp_path, caplog):
+    shutil.unpack_archive(FIXTURES / "sglang-v1.tar.xz", tmp_path)
+    options = {"cache_dir": str(tmp_path), "prefetch_threshold": 1}
+
+    def hit(**more):
+        rig = with_storage(model, options | more, ("full",))
+        return serve_once(rig, asking(message(USER, 12, 0))).restored.total()
+
+    with_storage(model, options, ("full",)).tree.cache_controller.detach_storage_backend()
+    [checkpoint_id] = re.findall(r'"migrate": "(.*?)"', caplog.text)
+    assert hit(migrate=checkpoint_id) == hit() == 16
 
 
 def test_another_version_interface_or_policy_is_refused(model, monkeypatch):

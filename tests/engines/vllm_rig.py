@@ -43,12 +43,14 @@ def _layers(classes):
         yield f"model.layers.{index}.{name}", specs.KVCacheLayerConfig(manager, spec)
 
 
-def _config(model, plugin, overlap, offload, cache):
+def _config(model, plugin, overlap, offload, cache, flags):
     connector = offload and configs.KVTransferConfig(
         kv_connector="OffloadingConnector", kv_role="kv_both", kv_connector_extra_config=offload
     )
     return configs.VllmConfig(
-        model_config=configs.ModelConfig(model=model, dtype="bfloat16", enforce_eager=True),
+        model_config=configs.ModelConfig(
+            **{"model": model, "dtype": "bfloat16", "enforce_eager": True} | flags
+        ),
         device_config=configs.DeviceConfig("cpu"),
         cache_config=configs.CacheConfig(
             **{"block_size": BLOCK, "enable_prefix_caching": True} | cache
@@ -69,9 +71,17 @@ def _config(model, plugin, overlap, offload, cache):
 
 class Rig:
     def __init__(
-        self, model, classes, blocks=2000, plugin=True, overlap=False, offload=None, **cache
+        self,
+        model,
+        classes,
+        blocks=2000,
+        plugin=True,
+        overlap=False,
+        offload=None,
+        flags=None,
+        **cache,
     ):
-        config = _config(model, plugin, overlap, offload, cache)
+        config = _config(model, plugin, overlap, offload, cache, flags or {})
         it = config.cache_config
         it.mamba_block_size, it.kv_cache_layout, it.num_gpu_blocks = BLOCK, "LBNHC", blocks
         groups = kv_cache_planning.get_global_kv_cache_groups(config, [dict(_layers(classes))])
@@ -104,10 +114,12 @@ class Rig:
             view = np.asarray(self.offloader.primary_tier.get_kv_memoryview())
             self._chunks = view.view(np.int64)[:, :BLOCK]
 
-    def send(self, prompt, new=1):
+    def send(self, prompt, new=1, lora=None):
         self._sent += 1
         sampling = SamplingParams(max_tokens=new, ignore_eos=True)
-        request = Request(str(self._sent), prompt, sampling, None, block_hasher=self._hasher)
+        request = Request(
+            str(self._sent), prompt, sampling, None, lora_request=lora, block_hasher=self._hasher
+        )
         self.live[request.request_id] = request
         self.scheduler.add_request(request)
         return request
@@ -116,8 +128,8 @@ class Rig:
         self.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
         del self.live[request.request_id]
 
-    def ask(self, prompt, new=1):
-        request = self.send(prompt, new)
+    def ask(self, prompt, new=1, lora=None):
+        request = self.send(prompt, new, lora)
         self.settle()
         return self.hits[request.request_id]
 

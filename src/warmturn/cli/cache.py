@@ -1,8 +1,10 @@
 """`warmturn cache`"""
 
 import json
+import re
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from math import inf
 from pathlib import Path
@@ -37,7 +39,10 @@ def list_(
     from warmturn.store import inventory
 
     folder, models = _open(cache_dir, model)
-    rows = [_describe(one.name, found) for one in models if (found := [*inventory.objects(one)])]
+    stored: dict[str, list[Stored]] = {}
+    for one in models:
+        stored.setdefault(one.name, []).extend(inventory.objects(one))
+    rows = [_describe(name, files) for name, files in stored.items() if files]
     size = sum(row["bytes"] for row in rows)
     if as_json:
         print(json.dumps({"cache_dir": str(folder), "bytes": size, "models": rows}, indent=2))
@@ -104,11 +109,16 @@ def clear(
     cache_dir: options.CacheDir = None, model: _Model = None, dry_run: _DryRun = False
 ) -> None:
     """Remove all stored state. Files that are not warmturn's stay."""
+    from warmturn.integrations.folder import usage_file
     from warmturn.store import inventory
 
     folder, models = _open(cache_dir, model)
     files = [f for one in models for f in (*inventory.objects(one), *inventory.abandoned(one))]
     _remove(files + (inventory.digests(folder) if model is None else []), dry_run)
+    if model is None and not dry_run:
+        for one in _with_ranks(folder):
+            with suppress(OSError):
+                usage_file(one).unlink()
 
 
 def _open(cache_dir: Path | None, model: str | None) -> tuple[Path, list[Path]]:
@@ -117,12 +127,18 @@ def _open(cache_dir: Path | None, model: str | None) -> tuple[Path, list[Path]]:
     folder = (cache_dir or user_cache_path("warmturn")).expanduser()
     if cache_dir and not folder.is_dir():
         raise ConfigError(f"{folder} is not a folder")
-    models = inventory.models(folder)
+    models = [each for one in _with_ranks(folder) for each in inventory.models(one)]
     if model is not None:
         models = [one for one in models if model and one.name.startswith(model.lower())]
-        if len(models) != 1:
+        if len({one.name for one in models}) != 1:
             raise ConfigError(f"{model!r} is not the id of one model in `warmturn cache list`")
     return folder, models
+
+
+def _with_ranks(folder: Path) -> list[Path]:
+    """The plug-ins give each rank after the first a folder of its own."""
+    ranks = (path for path in folder.glob("rank-*") if re.fullmatch(r"rank-\d+", path.name))
+    return [folder, *sorted(path for path in ranks if path.is_dir())]
 
 
 def _remove(files: Sequence["Stored"], dry_run: bool) -> None:

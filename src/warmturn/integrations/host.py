@@ -3,7 +3,7 @@
 import inspect
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -72,11 +72,25 @@ class Exporter:
             except (OSError, OverflowError, ValueError) as error:
                 raise ConfigError(f"cannot serve metrics on port {port}: {error}") from None
 
-    def collect(self) -> Any:
-        return counters(self._ledger, self._tiers)
+    def collect(self) -> Iterator[Any]:
+        yield from counters(self._ledger, self._tiers)
 
     def close(self) -> None:
         if server := self._server:
             self._server = None
             server.shutdown()
             server.server_close()
+
+
+class HitExporter(Exporter):
+    """For a scheduler. It counts hits from the storage's tiers, but not their bytes or faults."""
+
+    def __init__(self, ledger: Ledger, port: object, rank: int) -> None:
+        super().__init__(ledger, ("device", "host"), port, rank)
+
+    def collect(self) -> Iterator[Any]:
+        for family in super().collect():
+            if family.name == "warmturn_restored_tokens":
+                for tier in ("disk", "remote"):
+                    family.add_metric([tier], self._ledger.restored[tier])
+            yield family

@@ -21,8 +21,10 @@ from warmturn.cache.lookup import explain
 from warmturn.cache.nodes import Node, Point, Visit
 from warmturn.cache.placement import place
 from warmturn.cache.shared import Shared
+from warmturn.cache.tally import Tally
 from warmturn.cache.value import ValuePolicy
 from warmturn.commands import DEVICE
+from warmturn.integrations.outcomes import Loss
 from warmturn.layout import Layout
 from warmturn.request import Hints, Mark, Prompt, Reuse
 from warmturn.spec import Part, StateClass, StateSpec
@@ -132,16 +134,26 @@ class Mirror:
         positions = place(cached // self._unit, lease.length, lease.marks, protected, interval)
         return [position * self._unit for position in positions]
 
-    def admit(self, lease: Lease, tokens: int, restored: dict[str, int]) -> None:
-        """Enter in the ledger the engine's hit on a prompt of `tokens`, and why the rest missed."""
+    def admit(
+        self, lease: Lease, tokens: int, restored: dict[str, int], loss: Loss | None = None
+    ) -> None:
+        """Count the engine's hit on a prompt of `tokens`, and find why the rest missed."""
+        if loss:
+            lease.lost = min(loss.position // self._unit, lease.inserted), loss.cause
         cached, hit = sum(restored.values()), self.cache.admission.lookup(lease, self._now)
         hit.position = hit.start = min(cached // self._unit, lease.inserted)
         hit.known = max(hit.known, hit.start)
         in_units = explain(lease, hit, self.cache.config.tier_names).computed
         causes = Counter({cause: units * self._unit for cause, units in in_units.items()})
         causes[next(reversed(in_units))] += tokens - cached - causes.total()
-        lease.reuse = Reuse(restored=restored, computed=+causes)
-        self.ledger.admit(lease.reuse)
+        lease.tally = Tally(self.ledger, Reuse(restored=restored, computed=+causes), repeat=False)
+        lease.reuse, lease.position = lease.tally.reuse, cached
+
+    def computed(self, lease: Lease, tokens: int) -> None:
+        """The engine has computed a prompt up to `tokens`. Only now do its misses count."""
+        if lease.tally and tokens > lease.position:
+            lease.tally.computed(lease.position, tokens)
+            lease.position = tokens
 
     def finish(
         self,

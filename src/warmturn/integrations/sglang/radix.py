@@ -17,8 +17,9 @@ from sglang.srt.runtime_context import get_disagg, get_memory
 from warmturn.boundaries import Boundaries
 from warmturn.cache import Lease
 from warmturn.errors import ConfigError
-from warmturn.integrations.host import Exporter, load_boundaries, require, stop_reason
+from warmturn.integrations.host import HitExporter, load_boundaries, require, stop_reason
 from warmturn.integrations.mirror import Mirror, Units
+from warmturn.integrations.sglang.hits import Prefetch, explain_hit
 from warmturn.integrations.sglang.ranks import own_rank
 from warmturn.integrations.sglang.victims import Victims
 
@@ -29,7 +30,8 @@ _STOPS = {"FINISH_LENGTH": "length", "FINISH_ABORT": "cancelled"}
 class _Turn:
     lease: Lease
     request: Any  # a weak reference: a request that is dropped from the queue is never released
-    restored: dict[str, int] = field(default_factory=dict)
+    matched: tuple[int, int] = (0, 0)  # tokens on the device, and further ones on the host
+    prefetches: list[Prefetch] = field(default_factory=list)  # until it is admitted
     captures: list[int] = field(default_factory=list)
     nodes: dict[int, int] = field(default_factory=dict)  # the ids of those that it hit or added
 
@@ -47,7 +49,7 @@ def create(context: Any) -> Any:
         raise ConfigError("warmturn's back end cannot be combined with LMCache or FlexKV")
     members = {"_evict_device_next_node": "component_type tracker", "insert": "params"}
     members |= {"_checkpoint_into_tree": "req up_to kwargs", "on_release": "req checkpointed"}
-    require(UnifiedRadixCache, members)
+    require(UnifiedRadixCache, members | {"prefetch_from_storage": None})
     require(PrefillAdder, {"_mamba_branch_cut": "req prefix_len chunk_limit cut_alignment"})
     _cut_at_captures()
     params.tree_core_backend = "python"  # the Rust one cannot be told what to evict
@@ -58,7 +60,7 @@ def create(context: Any) -> Any:
         trust_remote_code=args.trust_remote_code,
     )
     port = os.environ.get("WARMTURN_METRICS_PORT")
-    cache.exporter = Exporter(cache.ledger, ("device", "host"), port, own_rank() if port else 0)
+    cache.exporter = HitExporter(cache.ledger, port, own_rank() if port else 0)
     return cache
 
 
@@ -95,7 +97,7 @@ class RadixCache(UnifiedRadixCache):  # type: ignore[misc]
             self._states.mamba_max_states_per_path = -1  # the mirror thins them
         # Each class has a pool of its own, and is weighed alone.
         self._mirror = Mirror(1, 1, self._hybrid)
-        self._victims = Victims(self, self._mirror)
+        self._victims = Victims(self, self._mirror, self._running_nodes)
         self._turns: dict[str, _Turn] = {}
         self._inserting: _Turn | None = None
         self.ledger = self._mirror.ledger
@@ -111,8 +113,7 @@ class RadixCache(UnifiedRadixCache):  # type: ignore[misc]
         if turn is None or turn.request() is not req:
             turn = self._arrive(req)
         hit = result.device_prefix_len + result.host_hit_length
-        if turn.lease.reuse is None:
-            turn.restored = {"device": result.device_prefix_len, "host": result.host_hit_length}
+        turn.matched = result.device_prefix_len, result.host_hit_length
         turn.nodes[hit] = result.best_match_node
         if not self._places:
             return result
@@ -121,6 +122,14 @@ class RadixCache(UnifiedRadixCache):  # type: ignore[misc]
         turn.captures = sorted({at - at % self._grid for at in planned})
         name = "mamba_branching_seqlen" if self._states else "swa_branching_seqlen"
         return result._replace(**{name: _following(turn, hit)})
+
+    def prefetch_from_storage(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        earlier = self.ongoing_prefetch.get(request)
+        decision = super().prefetch_from_storage(request, *args, **kwargs)
+        ongoing, turn = self.ongoing_prefetch.get(request), self._turns.get(request.rid)
+        if turn and turn.lease.reuse is None and ongoing and not earlier:
+            turn.prefetches.append(Prefetch(ongoing.operation, ongoing.operation.storage_start))
+        return decision
 
     def insert(self, params: Any) -> Any:
         result = super().insert(params)
@@ -132,6 +141,8 @@ class RadixCache(UnifiedRadixCache):  # type: ignore[misc]
     def on_release(self, req: Any, *, checkpointed: bool) -> None:
         super().on_release(req, checkpointed=checkpointed)
         if req.finished() and (turn := self._turns.pop(req.rid, None)):
+            if req.already_computed:  # an abort leaves its last chunk out of the tree
+                self._count(turn, req, req.already_computed)
             stop = _STOPS.get(type(req.finished_reason).__name__, "stop")
             units = _units(req.origin_input_ids + req.output_ids)
             self._finish(turn, units, stop_reason(self.boundaries, stop, req.output_ids))
@@ -142,8 +153,7 @@ class RadixCache(UnifiedRadixCache):  # type: ignore[misc]
             super()._checkpoint_into_tree(req, up_to=up_to, **kwargs)
             return
         asked, stock = len(req.origin_input_ids), super()._checkpoint_into_tree
-        if turn.lease.reuse is None:
-            self._mirror.admit(turn.lease, asked, turn.restored)
+        self._count(turn, req, up_to)
         try:
             if not self._states:  # a chunk's windows are all still there: insert up to each in turn
                 for position in turn.captures:
@@ -162,6 +172,17 @@ class RadixCache(UnifiedRadixCache):  # type: ignore[misc]
     def _evict_device_next_node(self, component_type: Any, tracker: Any) -> Any:
         self._victims.point_at_next(component_type, tracker)
         return super()._evict_device_next_node(component_type, tracker)
+
+    def _count(self, turn: _Turn, req: Any, computed: int) -> None:
+        asked = len(req.origin_input_ids)
+        if turn.lease.reuse is None:
+            restored, loss = explain_hit(self, req, turn.matched, turn.prefetches)
+            self._mirror.admit(turn.lease, asked, restored, loss)
+            turn.prefetches.clear()
+        self._mirror.computed(turn.lease, min(computed, asked))
+
+    def _running_nodes(self) -> set[int]:
+        return {node for turn in self._turns.values() for node in turn.nodes.values()}
 
     def _arrive(self, req: Any) -> _Turn:
         for rid, left in list(self._turns.items()):

@@ -16,6 +16,8 @@ from sglang.srt.runtime_context import get_model
 
 from warmturn.errors import ConfigError
 from warmturn.integrations.host import require
+from warmturn.integrations.outcomes import Outcome
+from warmturn.integrations.sglang.loading import engine_loading
 from warmturn.integrations.sglang.ranks import own_rank
 from warmturn.integrations.shelf import Item, Shelf
 from warmturn.spec import StateClass
@@ -41,9 +43,8 @@ class Storage(HiCacheStorage):  # type: ignore[misc]
         model, rank = get_model(), own_rank()
         variant = it.model_name, model.revision, model.quantization, model.json_model_override_args
         writer = rank - it.tp_rank if it.is_rank_replicated else None
-        self.shelf = Shelf(
-            model.model_path, ("sglang", ranks, variant), self._options, rank, writer
-        )
+        layout = "sglang", ranks, variant
+        self.shelf = Shelf(model.model_path, layout, self._options, rank, writer, engine_loading())
         self._pools: dict[str, _Pool] = {}
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
@@ -119,6 +120,10 @@ class Storage(HiCacheStorage):  # type: ignore[misc]
             written = self.shelf.write(pool.items([key for key, _ in places]), pages)
             results[transfer.name] = written or [False] * len(transfer.keys or ())
         return results
+
+    def outcomes(self, pool: str, keys: Sequence[str]) -> list[Outcome | None]:
+        """Which tier had each page when it was last asked for, or why none did."""
+        return [self.shelf.outcome(item) for item in self._pools[pool].items(keys)]
 
     def clear(self) -> None:
         self.shelf.clear()

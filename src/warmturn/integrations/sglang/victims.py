@@ -1,5 +1,6 @@
 """Steers the eviction walks of SGLang's tree. SGLang does the freeing, and keeps its locks."""
 
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 from sglang.srt.mem_cache.kv.plan import TREE_STATE, TREE_TOKEN
@@ -12,8 +13,9 @@ from warmturn.spec import StateClass
 class Victims:
     """The mirror's keys are the ids of the nodes at which its points lie."""
 
-    def __init__(self, cache: Any, mirror: Mirror) -> None:
-        self._cache, self._mirror = cache, mirror
+    def __init__(self, cache: Any, mirror: Mirror, running: Callable[[], set[int]]) -> None:
+        """The mirror learns of a point when its request ends. Till then it is in `running`."""
+        self._cache, self._mirror, self._running = cache, mirror, running
         self._full, self._state = cache.slot_id(TREE_TOKEN), cache.slot_id(TREE_STATE)
         self._windows = tuple(cache.window_slots())
         require(
@@ -36,7 +38,8 @@ class Victims:
         if tracker[kind] >= component._evict_device_request_cnt or not self._has_choice(kind):
             return
         pool = StateClass.FULL if kind == self._full else StateClass.RECURRENT
-        while (node := self._unneeded(kind)) is None and self._mirror.evict(pool):
+        running = self._running()
+        while (node := self._unneeded(kind, running)) is None and self._mirror.evict(pool):
             pass
         self._mirror.spare.clear()
         if node is None:
@@ -52,24 +55,24 @@ class Victims:
             return any(not leaf.write_back_queued for leaf in core.evictable_device_leaves)
         return core.lru_lists[kind].get_lru_no_lock() is not None
 
-    def _unneeded(self, kind: Any) -> Any:
+    def _unneeded(self, kind: Any, running: set[int]) -> Any:
         """The oldest such node. Ids are in the same order on every rank."""
-        core, kept = self._cache.tree_core, self._mirror.kept
+        core, kept = self._cache.tree_core, running.union(self._mirror.kept)
         if kind == self._full:
             leaves = core.evictable_device_leaves
             nodes = [leaf for leaf in leaves if leaf.id not in kept and not leaf.write_back_queued]
         else:
             holders = core.lru_lists[kind].cache
-            needed = kept.keys() if kind == self._state else self._in_windows(kind)
+            needed = kept if kind == self._state else self._in_windows(kind, kept)
             found = map(holders.get, holders.keys() - needed)
             nodes = [node for node in found if not node.component_data[kind].lock_ref]
         return min(nodes, key=lambda node: node.id, default=None)
 
-    def _in_windows(self, kind: Any) -> set[int]:
+    def _in_windows(self, kind: Any, points: Iterable[Hashable]) -> set[int]:
         """A point's window may lie in several nodes."""
         arena, needed = self._cache.tree_core._node_arena, set()
         size = self._cache.components[kind].sliding_window_size
-        for node in map(arena.get, self._mirror.kept):
+        for node in map(arena.get, points):
             left = size
             while node is not None and node.parent is not None and left > 0:
                 needed.add(node.id)

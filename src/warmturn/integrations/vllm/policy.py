@@ -1,7 +1,7 @@
 """warmturn's order of eviction, for the CPU tier of vLLM's offloading connector."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from vllm.v1.kv_offload.cpu.policies.lru import LRUCachePolicy
@@ -22,6 +22,21 @@ class CachePolicy(LRUCachePolicy):  # type: ignore[misc]
         self._mirror: Mirror | None = None  # the groups are known only from a request
         self._unit = 0  # tokens
         self._windows: dict[int, int] = {}  # by group: the tokens that a snapshot spans, or 0
+        # The mirror learns of a request when it ends. Till then, these are its keys.
+        self._running: dict[bytes, str] = {}  # the id of the latest request to use each
+
+    def insert(self, key: bytes, chunk: Any, req_context: Any) -> None:
+        super().insert(key, chunk, req_context)
+        self._running[key] = req_context.req_id
+
+    def remove(self, key: Any) -> None:
+        super().remove(key)
+        self._running.pop(key, None)
+
+    def on_request_access(self, keys: Iterable[bytes], req_context: Any) -> None:
+        keys = list(keys)
+        super().on_request_access(keys, req_context)
+        self._running.update((key, req_context.req_id) for key in keys if key in self.chunks)
 
     def on_request_finished(
         self, key_groups: Any, insertion_only_keys: Any, reused_keys: Any, req_context: Any
@@ -33,6 +48,8 @@ class CachePolicy(LRUCachePolicy):  # type: ignore[misc]
         others: dict[int, list[tuple[int, bytes]]] = defaultdict(list)
         hashes: dict[int, bytes] = {}
         for key, end in req_context._offload_key_positions.items():
+            if self._running.get(key) == req_context.req_id:
+                del self._running[key]
             position = -(-end // unit)
             if not end % unit:
                 hashes[position] = key[:-4]
@@ -65,6 +82,8 @@ class CachePolicy(LRUCachePolicy):  # type: ignore[misc]
         while mirror and len(evicted) < n and (mirror.spare or mirror.evict()):
             if (key := next(iter(mirror.spare), None)) is not None:
                 del mirror.spare[key]
+                if key in self._running:
+                    continue  # it is claimed or made spare again when its request ends
                 if key in self._evictable and key not in protected and not self._evictable[key]:
                     evicted.append((key, self.chunks[key]))
                     self.remove(key)
@@ -72,10 +91,14 @@ class CachePolicy(LRUCachePolicy):  # type: ignore[misc]
                     busy.append(key)
         if mirror:
             mirror.disown(busy)
-        return [*evicted, *super().evict(n - len(evicted), protected)]
+        for key, chunk in super().evict(n - len(evicted), protected):
+            self._running.pop(key, None)
+            evicted.append((key, chunk))
+        return evicted
 
     def clear(self) -> None:
         super().clear()
+        self._running.clear()
         self._mirror = None
 
     def _learn(self, context: Any) -> Mirror:

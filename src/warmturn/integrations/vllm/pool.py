@@ -63,12 +63,15 @@ class Groups:
 class Order:
     """Reorders the pool's queue of free blocks. A block in use is not in it, so it is safe."""
 
-    def __init__(self, pool: Any, mirror: Mirror, is_live: Callable[[Any], bool]) -> None:
+    def __init__(
+        self, pool: Any, groups: Groups, mirror: Mirror, is_live: Callable[[Any], bool]
+    ) -> None:
         require(pool, {"get_new_blocks": "num_blocks", "deprioritize_blocks": "blocks"})
         require(pool, {"cached_block_hashes_by_block": None})
         require(pool.free_block_queue, {"_cached_head": None, "fake_free_list_head": None})
         self._pool, self._queue = pool, pool.free_block_queue
         self._mirror, self._is_live = mirror, is_live
+        self._snapshot_groups = {group for group, _, _ in groups.others}
         self.block_of = pool.cached_block_hash_to_block.get_one_block
         self._take, pool.get_new_blocks = pool.get_new_blocks, self._new_blocks
 
@@ -91,7 +94,7 @@ class Order:
                 spare.clear()
             elif not (blocks := self._stray()) and not self._mirror.evict():
                 return
-            blocks = [b for b in blocks if b and not b.ref_cnt and not self._is_kept(b)]
+            blocks = [b for b in blocks if b and not b.ref_cnt and not self._is_wanted(b)]
             self._pool.deprioritize_blocks(blocks)
             count -= len(blocks)
 
@@ -104,6 +107,13 @@ class Order:
         self._queue.remove(block)
         self._queue.append(block)
         return []
+
+    def _is_wanted(self, block: Any) -> bool:
+        """A running request holds its full KV. Its snapshots are free blocks until it ends."""
+        if self._is_kept(block):
+            return True
+        in_snapshot = block.block_hash and block.block_hash[-4:] in self._snapshot_groups
+        return bool(in_snapshot) and self._is_live(block)
 
     def _is_kept(self, block: Any) -> bool:
         kept, more = self._mirror.kept, self._pool.cached_block_hashes_by_block

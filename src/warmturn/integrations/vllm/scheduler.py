@@ -14,13 +14,13 @@ from vllm.v1.request import RequestStatus
 
 from warmturn.cache import Lease
 from warmturn.errors import ConfigError
-from warmturn.integrations.host import Exporter, load_boundaries, require, stop_reason
+from warmturn.integrations.host import HitExporter, load_boundaries, require, stop_reason
 from warmturn.integrations.mirror import Units
+from warmturn.integrations.vllm.hits import explain_hit
 from warmturn.integrations.vllm.pool import Groups, Hashes, Order
 from warmturn.request import Mark
 
 _SPLIT = "request num_new_tokens num_new_local_computed_tokens num_external_computed_tokens"
-_HITS = {"device": "num_new_computed_tokens", "host": "num_external_computed_tokens"}
 _CACHE = "request num_tokens retention_interval replay_boundaries"
 _STOPS = {RequestStatus.FINISHED_STOPPED: "stop", RequestStatus.FINISHED_LENGTH_CAPPED: "length"}
 
@@ -48,6 +48,7 @@ class Scheduler(StockScheduler):  # type: ignore[misc]
 
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
         require(StockScheduler, {"_mamba_block_aligned_split": _SPLIT, "_free_blocks": "request"})
+        require(StockScheduler, {"_update_after_schedule": "scheduler_output"})
         if not vllm_config.cache_config.enable_prefix_caching:
             raise ConfigError("warmturn's scheduler needs --enable-prefix-caching")
         if vllm_config.diffusion_config is not None:
@@ -56,7 +57,8 @@ class Scheduler(StockScheduler):  # type: ignore[misc]
         managers = self.kv_cache_manager.coordinator.single_type_managers
         self._groups = Groups(managers, self.hash_block_size)
         self._mirror = self._groups.mirror()
-        self._order = Order(self.kv_cache_manager.block_pool, self._mirror, self._is_live)
+        pool = self.kv_cache_manager.block_pool
+        self._order = Order(pool, self._groups, self._mirror, self._is_live)
         self._turns: dict[str, _Turn] = {}
         self._watch_snapshots(managers)
         self._watch_admissions()
@@ -69,7 +71,7 @@ class Scheduler(StockScheduler):  # type: ignore[misc]
         self.ledger = self._mirror.ledger
         port = os.environ.get("WARMTURN_METRICS_PORT")
         rank = vllm_config.parallel_config.data_parallel_rank_local or 0
-        self._exporter = Exporter(self.ledger, ("device", "host"), port, rank)
+        self._exporter = HitExporter(self.ledger, port, rank)
 
     def add_request(self, request: Any) -> None:
         if request.request_id not in self.requests:
@@ -103,6 +105,14 @@ class Scheduler(StockScheduler):  # type: ignore[misc]
         captures = self._captures(request, start)
         following = bisect_right(captures, start)
         return min(count, captures[following] - start) if following < len(captures) else count
+
+    def _update_after_schedule(self, scheduler_output: Any) -> None:
+        super()._update_after_schedule(scheduler_output)
+        for request_id in scheduler_output.num_scheduled_tokens:
+            if turn := self._turns.get(request_id):
+                request = self.requests[request_id]
+                done = min(request.num_computed_tokens, request.num_prompt_tokens)
+                self._mirror.computed(turn.lease, done)
 
     def _free_blocks(self, request: Any) -> None:
         computed = max(0, request.num_computed_tokens - request.num_in_flight_tokens)
@@ -167,12 +177,14 @@ class Scheduler(StockScheduler):  # type: ignore[misc]
             turn = self._turns.get(request.request_id)
             if turn is None or turn.captures is not None:
                 return allocate(request, *args, **kwargs)
-            restored = {tier: kwargs.get(name, 0) for tier, name in _HITS.items()}
-            turn.captures = self._captures(request, sum(restored.values()))
+            local = kwargs.get("num_new_computed_tokens", 0)
+            hit = local + kwargs.get("num_external_computed_tokens", 0)
+            turn.captures = self._captures(request, hit)
             if (blocks := allocate(request, *args, **kwargs)) is None:
                 turn.captures = None
             else:
-                self._mirror.admit(turn.lease, request.num_prompt_tokens, restored)
+                restored, loss = explain_hit(self.connector, request.request_id, local, hit)
+                self._mirror.admit(turn.lease, request.num_prompt_tokens, restored, loss)
             return blocks
 
         self.kv_cache_manager.allocate_slots = allocate_slots

@@ -13,6 +13,8 @@ from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager
 from warmturn.errors import ConfigError
 from warmturn.integrations.host import require
 from warmturn.integrations.shelf import OPTIONS, Item, Shelf
+from warmturn.integrations.vllm.hits import notes_of
+from warmturn.integrations.vllm.loading import engine_loading
 from warmturn.spec import StateClass
 
 _READERS, _WRITERS = 4, 2
@@ -24,7 +26,7 @@ class _Lookups(AsyncLookupManager):  # type: ignore[misc]
         self._tier = tier
 
     def batch_lookup(self, keys: list[bytes], req_context: Any) -> list[bool]:
-        return self._tier.shelf.has(self._tier.items(keys))
+        return self._tier.shelf.has(self._tier.items(keys, req_context))
 
 
 class SecondaryTier(SecondaryTierManager):  # type: ignore[misc]
@@ -55,26 +57,35 @@ class SecondaryTier(SecondaryTierManager):  # type: ignore[misc]
             (parallel.tp_size, parallel.pp_size, parallel.pcp_size, parallel.dcp_size),
             (config.replicated_layout, config.canonical_layout, config.kv_cache_layout),
         )
-        self.shelf = Shelf(
-            config.model.name, layout, options, parallel.data_parallel_rank_local or 0
-        )
+        rank = parallel.data_parallel_rank_local or 0
+        self.shelf = Shelf(config.model.name, layout, options, rank, loading=engine_loading())
         self._lookups = _Lookups(self)
         self._readers = ThreadPoolExecutor(_READERS, "warmturn-read")
         self._writers = ThreadPoolExecutor(_WRITERS, "warmturn-write")
         self._jobs: dict[int, tuple[Any, bool, list[Future[list[bool]]]]] = {}
 
-    def items(self, keys: Iterable[bytes]) -> list[Item]:
+    def items(self, keys: Iterable[bytes], req_context: Any = None) -> list[Item]:
         kinds, size = self._kinds, self.block_size_bytes
-        return [Item(key, kinds[int.from_bytes(key[-4:], "big")], size) for key in keys]
+        adapter = notes_of(req_context).adapter if req_context else None
+        return [Item(key, kinds[int.from_bytes(key[-4:], "big")], size, adapter) for key in keys]
+
+    def on_new_request(self, req_context: Any) -> Any:
+        # vLLM's hashes cover an adapter's name and path, but not its weights.
+        if lora := getattr(getattr(req_context, "_request_tokens", None), "lora_request", None):
+            notes_of(req_context).adapter = lora.lora_path
+        return super().on_new_request(req_context)
 
     def lookup(self, key: bytes, req_context: Any) -> Any:
         found = self._lookups.lookup(key, req_context)
+        notes_of(req_context).asked[self].add(key)
         return {None: LookupResult.RETRY, True: LookupResult.HIT, False: LookupResult.MISS}[found]
 
     def submit_store(self, job_metadata: Any) -> None:
         job = job_metadata
         values = [self._chunks[chunk].reshape(-1) for chunk in job.chunk_ids]
-        future = self._writers.submit(self.shelf.write, self.items(job.keys), values)
+        future = self._writers.submit(
+            self.shelf.write, self.items(job.keys, job.req_context), values
+        )
         self._jobs[job.job_id] = job, False, [future]
 
     def submit_load(self, job_metadata: Any) -> None:
@@ -82,7 +93,7 @@ class SecondaryTier(SecondaryTierManager):  # type: ignore[misc]
             return [self.shelf.read(item, self._chunks[chunk].reshape(-1))]
 
         job = job_metadata
-        pairs = zip(self.items(job.keys), job.chunk_ids, strict=True)
+        pairs = zip(self.items(job.keys, job.req_context), job.chunk_ids, strict=True)
         self._jobs[job.job_id] = job, True, [self._readers.submit(read, *pair) for pair in pairs]
 
     def get_finished_jobs(self) -> list[Any]:
