@@ -1,10 +1,14 @@
+import json
 import random
+import tracemalloc
 from functools import cache
 
 import pytest
 from replies import Model, calls_of
 
 from warmturn.chat.conversation import Message, ToolCall
+from warmturn.chat.declared import DeclaredParser
+from warmturn.chat.parsing import Expected
 
 # For each template: whether it renders reasoning, text beside a call, and several calls.
 FAMILIES = {
@@ -174,3 +178,18 @@ def test_an_unknown_notation_is_read_by_the_tokenizers_response_template(tmp_pat
         assert calls_of(choice) == [("edit", {"from": 1})]
     assert model.read(f"a{good}", tool_choice="none").text == f"a{good}"
     assert model.read("a[CALL]{", cut=True).text == "a[CALL]{"
+
+
+def test_a_response_template_does_not_copy_the_reply_for_each_character():
+    call = {"open": "[CALL]", "close": "[/CALL]", "content": "json"}
+    call["transform"] = {"type": "function", "function": "{content}"}
+    declared = {"start_anchor": "assistant\n", "fields": {"tool_calls": call, "content": {}}}
+    parser, long = DeclaredParser(declared, Expected({"edit": {}}), "assistant\n"), "a😀" * 5000
+    pieces = parser.push(long + '[CALL]{"name": "edit", "arguments": {"text": "' + long)
+    tracemalloc.start()
+    pieces += parser.push("z")
+    allocated = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    *text, found = pieces + parser.push('"}}[/CALL]', last=True)
+    assert ("".join(text), json.loads(found.arguments)) == (long, {"text": long + "z"})
+    assert allocated < 20_000  # the call's text takes 40,000

@@ -111,15 +111,18 @@ def time(data):
     start = rng.randrange(len(text))
     end = rng.randint(start + 1, min(len(text), start + rng.choice([1, 20, 200])))
 
+    # With an emoji in it, a string takes four bytes a character, so needless copies show sooner.
+    part = text[start:end] + rng.choice(["", "😀"])
+
     def seconds(length):
-        pieces = cut(text[:start] + text[start:end] * (length // (end - start)) + text[end:], 0)
+        pieces = cut(text[:start] + part * (length // len(part)) + text[end:], 0)
         began = process_time()
         read(data, pieces)
         return process_time() - began
 
     # Noise only adds time, so one good measure of three is enough.
     proportional = any(seconds(80_000) < 16 * seconds(10_000) + 0.01 for _ in range(3))
-    assert proportional, f"when {text[start:end]!r} is repeated"
+    assert proportional, f"when {part!r} is repeated"
 
 
 def expected_of(data):

@@ -10,12 +10,40 @@ from warmturn.chat.parsing import Expected, Parser, Reasoning
 
 _REASONING = ("thinking", "reasoning", "reasoning_content")
 _PROMPT_END = 4096  # characters, which hold the generation prompt
+_LOOK_BEHIND = 1024  # characters that a template's pattern may see before its match
 
 
 def declared_markers(declared: object, tokens: Sequence[str]) -> set[str]:
     """The added tokens that a response template names, in a literal or in a pattern."""
     text = str(declared).replace("\\", "")
     return {token for token in tokens if token in text}
+
+
+class _LinearParser(ResponseParser):
+    """transformers' parser, in time that is in proportion to the reply.
+
+    At each feed, that one copies the reply so far and the region so far. This one forgets the
+    start of the reply, and joins a region only when it closes.
+    """
+
+    def __init__(self, declared: dict[str, Any], prompt: str, tools: list[Any]) -> None:
+        self._region: list[str] = []
+        super().__init__(declared, prompt, tools=tools)
+
+    def _accumulate(self, events: list[dict[str, Any]], text: str) -> None:
+        super()._accumulate(events, text)
+        self._region.append(self._body)
+        self._body = ""
+
+    def _close_current(self, events: list[dict[str, Any]]) -> None:
+        self._body, self._region = "".join(self._region), []
+        super()._close_current(events)
+
+    def _process(self, events: list[dict[str, Any]], eos: bool) -> None:
+        super()._process(events, eos)
+        if self._pos > 2 * _LOOK_BEHIND:
+            self._buffer = self._buffer[self._pos - _LOOK_BEHIND :]
+            self._pos = _LOOK_BEHIND
 
 
 class DeclaredParser(Parser):
@@ -30,7 +58,7 @@ class DeclaredParser(Parser):
             for name, parameters in expected.tools.items()
         ]
         try:
-            self._parser = ResponseParser(dict(declared), prompt[-_PROMPT_END:], tools=[*tools])
+            self._parser = _LinearParser(dict(declared), prompt[-_PROMPT_END:], tools)
         except Exception:  # the template is the checkpoint's, and the schemas are the client's
             return
         self._state = self._feed
