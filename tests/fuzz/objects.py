@@ -106,10 +106,11 @@ def restart(folder, shape, values):
         shadow.objects[1][record.key] = (record, contents)
     shadow.start()
     shadow.execute()
+    for blob in shadow.cache.transfers.blobs.values():
+        record = blob.record
+        size = shadow.layout.object_bytes(record.kind, record.end - record.start)
+        assert record.nbytes == size, "an object of the wrong size is in the tree"
     for key, (record, contents) in list(shadow.objects[1].items()):
-        tokens = record.end - record.start
-        if contents is not None:
-            assert record.nbytes == shadow.layout.object_bytes(record.kind, tokens), "it is used"
         try:
             assert not disk.read(record).any()
         except format.DamagedError:
