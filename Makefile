@@ -6,7 +6,7 @@ PIP = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
 # Runs a command in a network namespace that has only loopback. Needs Linux and iproute2.
 ISOLATED = unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 
-.PHONY: serve fleet test test-clients test-engines test-fleet test-page test-sglang test-vllm fuzz lint
+.PHONY: serve fleet test test-clients test-engines test-fleet test-page test-sglang test-vllm endurance fuzz lint
 
 serve: $(VENV)/installed
 	$(VENV)/bin/warmturn serve $(MODEL) $(FLAGS)
@@ -39,6 +39,10 @@ test-vllm test-sglang: test-%: $(VENV)/%/installed
 test-page: $(VENV)/installed-dev
 	$(PIP) --editable '.[page]'
 	$(VENV)/bin/pytest --quiet tests/page $(FLAGS)
+
+# A million seeded steps of forks, evictions, cancels, restarts and damaged stores.
+endurance: $(VENV)/installed-dev
+	$(VENV)/bin/python tests/machine.py $(FLAGS)
 
 # Fuzzes each parser for SECONDS. FLAGS may name some of the targets in tests/fuzz.
 fuzz: $(VENV)/installed-dev

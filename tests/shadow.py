@@ -56,8 +56,13 @@ class Table:
 
 
 class Shadow:
-    def __init__(self, shape="three", pages=400, lower=(), chunk=16, policy="default", **tuning):
-        """`lower` gives each lower tier's size in pages. The last is durable."""
+    def __init__(
+        self, shape="three", pages=400, lower=(), chunk=16, policy="default", beside=None, **tuning
+    ):
+        """`lower` gives each lower tier's size in pages. The last is durable.
+
+        A shadow that runs `beside` another shares that one's disk and remote tier.
+        """
         self.layout = layout = layout_of(shape)
         capacity = divide(layout, pages * layout.page_bytes, 4, chunk, 10**6)
         names = ("host", "disk")[2 - len(lower) :]
@@ -72,6 +77,13 @@ class Shadow:
         self.plan, self.policy = SchedulerConfig(capacity, chunk), policy
         self.context, self.now = capacity.context, 0.0
         self.objects = [{} for _ in self.config.source_names]
+        self.alone = beside is None
+        if beside:
+            beside.alone = False
+            for tier, name in enumerate(self.config.source_names):
+                if name in ("disk", "remote"):
+                    self.objects[tier] = beside.objects[tier]
+        self.on_delete = lambda tier, key: None
         self.catalog = Catalog(Table(self.objects[-1]), layout, cell=10)
         self.start()
 
@@ -137,6 +149,7 @@ class Shadow:
                 case do.Revoke(copy):
                     self.revoked.add(copy)
                 case do.Delete(tier, key):
+                    self.on_delete(tier, key)
                     self.objects[tier].pop(key, None)
                 case do.ClonePages(source, target):
                     self.memory[target] = self.memory[source]
@@ -158,6 +171,9 @@ class Shadow:
             self.cache.answered(do.Found(copy, records), self.now)
             return
         record, fault = copy.record, None
+        if copy.target in self.config.durable_tiers:
+            self._notice_gaps(copy.target, record)
+            self.execute()
         if copy in self.revoked:
             fault = do.Fault.SLOW
         elif copy.source and record.key not in self.objects[copy.source]:
@@ -167,6 +183,13 @@ class Shadow:
         else:
             self._move(copy)
         self.cache.copied(do.Copied(copy, 1e-6, fault), self.now)
+
+    def _notice_gaps(self, tier, record):
+        """As the disk tier does, before it writes an object whose KV is gone."""
+        held, blobs = self.objects[tier], self.cache.transfers.blobs
+        if record.parent in blobs and record.parent not in held:
+            gone = [key for key in blobs if key not in held]
+            self.cache.answered(do.Vanished(tier, gone), self.now)
 
     def _move(self, copy):
         record = copy.record
@@ -181,7 +204,8 @@ class Shadow:
             held = self.objects[copy.target]
             held[record.key] = (record, data)
             size = sum(record.size for record, _ in held.values())
-            assert size <= self.config.sources[copy.target - 1].capacity
+            # Each server applies its own quota to what it knows of.
+            assert size <= self.config.sources[copy.target - 1].capacity or not self.alone
         else:
             self.memory[cells] = data[part]
 

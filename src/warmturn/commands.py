@@ -80,6 +80,13 @@ class Found(NamedTuple):
     records: list[Record] | None  # None if the store did not answer
 
 
+class Vanished(NamedTuple):
+    """The store has noticed, unasked, that a user or another server has removed these objects."""
+
+    tier: int
+    keys: list[bytes]
+
+
 class Revoke(NamedTuple):
     """From here on, the copy must not touch its device pages. It is still answered."""
 
@@ -115,4 +122,4 @@ class Poison(NamedTuple):
 
 
 Command = Copy | Find | Survey | Revoke | Delete | ClonePages | SaveState | RestoreState | Poison
-Answer = Copied | Found
+Answer = Copied | Found | Vanished

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from warmturn.errors import WarmturnError
 from warmturn.spec import Tokens
+from warmturn.transcript import Culprit, Transcript
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -48,6 +49,7 @@ class Prompt:
     handover: Handover | None = None
     # It asks for one more reply to the prompt just before it, and so is no turn of its own.
     repeat: bool = False
+    transcript: Transcript | None = None  # of a conversation
 
 
 class Constraint(Protocol):
@@ -129,6 +131,7 @@ class Reuse:
     restored: dict[str, int] = field(default_factory=dict)  # by tier
     computed: dict[Cause, int] = field(default_factory=dict)
     changed_at: int | None = None  # the first token that differs from the history that it edits
+    culprit: Culprit | None = None  # what made it differ, if that is known
 
     @property
     def cached_tokens(self) -> int:

@@ -4,8 +4,9 @@ import json
 import logging
 import subprocess
 import time
-from threading import Event
+from threading import Event, Thread
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -13,7 +14,7 @@ from drafting import DRAFTERS, rig_with
 from rig import Rig, pair, state_of, words
 from stores import PASSWORD, Redis, eventually, free_port
 
-from warmturn.commands import Fault, Find
+from warmturn.commands import Fault, Find, Record
 from warmturn.errors import ConfigError
 from warmturn.models import load_model
 from warmturn.request import Cause, Handover
@@ -22,6 +23,7 @@ from warmturn.store.remote.catalog import Catalog
 from warmturn.store.remote.objects import Objects, name
 
 CELL = 16
+NO_TOKENS = np.empty(0, np.int32)
 
 
 @pytest.fixture
@@ -293,3 +295,62 @@ def test_tls_works_and_no_password_is_told(tmp_path, join, caplog):
         assert PASSWORD not in caplog.text + " ".join(told)
     finally:
         secure.close()
+
+
+@pytest.mark.parametrize("family", ["lara_mini", "llama"])
+def test_a_request_that_opts_out_of_storing_hits_the_store_and_leaves_nothing(family, store, join):
+    first, second = join(store.url, family), join(store.url, family)
+    history = shared(first, words(70, 1)).history
+    # While it waits, a prompt that begins the same way grows the node at which it ends.
+    shared(second, history[:20], new=1)
+    private = second.send([*history, 5], store=False)
+    second.wait(second.send(history[:20] + words(30, 2)), private)
+    assert private.cached == len(history) - 1 and "remote" in private.reuse.restored
+    assert private.reuse.computed == {Cause.NEW: 2}
+    assert second.ask([*history, 6]).reuse.restored["remote"] >= len(history) - 21
+
+
+def test_a_paused_store_is_the_cause_of_what_it_may_have_held(store, join):
+    first, second = join(store.url), join(store.url, patience=0.05)
+    histories = [shared(first, words(70, seed)).history for seed in (1, 2)]
+    store.pause()
+    try:
+        for history in histories:
+            assert second.ask(history).reuse.computed[Cause.SLOW_TIER] == len(history) - 1
+        turn = second.ask([*histories[0], *words(30, 3)])
+        assert Cause.SLOW_TIER not in turn.reuse.computed
+    finally:
+        store.resume()
+
+
+def test_two_servers_that_write_one_object_at_once_leave_it_whole(store, join):
+    """Each rounds the state in its own way, and the second overtakes the first."""
+    first, second = (join(store.url).store.remote.objects for _ in range(2))
+    record = Record(b"k" * 32, b"r" * 32, b"r" * 32, StateClass.RECURRENT, 9, 9, NO_TOKENS, 20_000)
+    states = [np.full(record.nbytes, value, np.uint8) for value in (1, 2)]
+    rival, put = Thread(target=second.write, args=(record, states[1])), first.client.put
+
+    def put_and_stall(key, value):
+        put(key, value)
+        if key == name(record.key, 2):
+            rival.start()
+            rival.join(0.3)
+
+    first.client.put = put_and_stall
+    first.write(record, states[0])
+    rival.join()
+    found = np.empty(record.nbytes, np.uint8)
+    second.read(record, found)
+    assert (found == 1).all()
+
+
+def test_an_object_that_a_dead_writer_began_is_written_whole(store, join, monkeypatch):
+    monkeypatch.setattr("warmturn.store.remote.objects.TIMEOUT", 0.1)
+    objects = join(store.url).store.remote.objects
+    record = Record(b"k" * 32, b"r" * 32, b"r" * 32, StateClass.RECURRENT, 9, 9, NO_TOKENS, 20_000)
+    objects.client.put(name(record.key, "writer"), b"dead")
+    objects.client.put(name(record.key, 3), bytes(5000))
+    objects.write(record, np.ones(record.nbytes, np.uint8))
+    found = np.empty(record.nbytes, np.uint8)
+    objects.read(record, found)
+    assert found.all()

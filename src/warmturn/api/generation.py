@@ -9,8 +9,10 @@ from itertools import pairwise
 from typing import Protocol
 
 from warmturn.api.caller import Caller
+from warmturn.api.changes import Locate
 from warmturn.api.report import Observer, Report
-from warmturn.api.results import Change, Chunk, Explanation, Usage
+from warmturn.api.results import Chunk, Explanation, Usage
+from warmturn.api.transcripts import reply_of
 from warmturn.engine import Engine
 from warmturn.errors import OverloadedError, WarmturnError
 from warmturn.request import Outcome, Prompt, Request, Reuse, Sampling, Token
@@ -44,7 +46,7 @@ class Call:
     deliver: Deliver
     observers: Sequence[Observer]
     started: float  # on the monotonic clock
-    locate: Callable[[int], Change]  # says where a token of the prompt came from
+    locate: Locate
     # Told of a reply that has run to its end, with all its chunks.
     completed: Callable[[Request, Sequence[Chunk]], object] = lambda request, chunks: None
 
@@ -140,7 +142,10 @@ class _Reply:
             return
         last = self._reader.close(cut_short=outcome.reason == "length")
         self._report(str(last.finish_reason), outcome.lineage, self.cache)
-        generation.call.completed(self.request, [*self._chunks, last])
+        chunks = [*self._chunks, last]
+        if transcript := self.request.prompt.transcript:
+            transcript.replies.append(reply_of(chunks))
+        generation.call.completed(self.request, chunks)
         generation.send_last(last)
 
     def _explain(self, reuse: Reuse) -> Explanation:
@@ -149,7 +154,7 @@ class _Reply:
             return Explanation(computed=computed)
         changed = None
         if reuse.changed_at is not None:
-            changed = self._generation.call.locate(reuse.changed_at)
+            changed = self._generation.call.locate(reuse.changed_at, reuse.culprit)
         return Explanation(reuse.matched, reuse.restored, computed, changed)
 
     def _report(self, outcome: str, lineage: int, cache: Explanation) -> None:

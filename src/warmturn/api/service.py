@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from warmturn.api.caller import Caller
+from warmturn.api.changes import locate_in_conversation, locate_in_raw_prompt
 from warmturn.api.generation import Call, Deliver, Generation
 from warmturn.api.lookahead import Lookahead
 from warmturn.api.options import MAX_REPLIES, Options
 from warmturn.api.prompts import render
 from warmturn.api.reply import Reader, Replies
 from warmturn.api.report import Observer
-from warmturn.api.results import Change
+from warmturn.api.transcripts import transcribe
 from warmturn.chat.conversation import Conversation
 from warmturn.chat.defaults import default_sampling
 from warmturn.chat.pacing import LockShare, Pacer, SharingPacer
@@ -100,12 +101,14 @@ class Service:
         pacer = self._pacer(caller)
         rendered = render(self._template, self.tokenizer, conversation, self._longest_prompt, pacer)
         prompt = _prompt(rendered.encoded.tokens, rendered.marks, options, caller)
+        prompt = replace(prompt, transcript=transcribe(self._template, rendered, pacer))
         samplings = [options.sampling(self._defaults, number) for number in range(options.n)]
         readers = self._replies.chat(
             rendered.conversation, rendered.encoded, options.stop, samplings, caller
         )
         replies = [(prompt, sampling, reader) for sampling, reader in readers]
-        call = Call(replies, options.n, caller, deliver, self.observers, started, rendered.locate)
+        locate = partial(locate_in_conversation, conversation, rendered)
+        call = Call(replies, options.n, caller, deliver, self.observers, started, locate)
         if self.settings.idle_prefill and caller.store and options.n == 1:
             call = replace(call, completed=partial(self._lookahead.completed, rendered))
         return Generation(self.engine, call)
@@ -129,7 +132,7 @@ class Service:
             for number in range(options.n):
                 reader = self._replies.raw(len(replies), options.stop, prompt.tokens[-4:].tolist())
                 replies.append((prompt, options.sampling(self._defaults, number), reader))
-        locate = partial(Change, part="prompt")
+        locate = locate_in_raw_prompt
         call = Call(replies, options.n, caller, deliver, self.observers, started, locate)
         return Generation(self.engine, call)
 

@@ -37,8 +37,7 @@ class Admission:
         tiers = sum(
             1 << tier for tier, until in enumerate(self._resting) if until <= now or not tier
         )
-        limit = min(lease.inserted, lease.length - 1)
-        return find_hit(lease.node.path(), lease.offer, limit, tiers, self._layout, self._costs)
+        return find_hit(lease, tiers, self._layout, self._costs)
 
     def admit(self, lease: Lease, hit: Hit, slot: int, chunk: int, now: float) -> bool:
         """Give the lease its hit and pages for all its tokens, unless it must wait for memory.
@@ -62,6 +61,8 @@ class Admission:
         self._restorer.fill(lease, hit, lease.length)
         if hit.passed_over:
             self._costs.doubt_loads()
+        if max(self._resting) > now:
+            self._note_resting_tiers(lease)
         if lease.loads:
             recompute = self._costs.compute(hit.on_device, hit.start)
             lease.deadline = now + max(self._config.patience, recompute)
@@ -141,6 +142,14 @@ class Admission:
     def is_resting(self, tier: int, now: float) -> bool:
         return self._resting[tier] > now
 
+    def _note_resting_tiers(self, lease: Lease) -> None:
+        """What only a resting tier holds is missed because that tier is slow."""
+        every_tier = (1 << len(self._resting)) - 1
+        best = find_hit(lease, every_tier, self._layout, self._costs)
+        missed = max(best.start, best.passed_over)
+        if lease.lost is None or lease.lost[0] < missed:
+            lease.lost = (missed, Cause.SLOW_TIER)
+
     def _place(self, lease: Lease, hit: Hit) -> list[int]:
         if not lease.store:
             return []
@@ -190,6 +199,7 @@ class Admission:
             pass  # its tokens are counted as they are computed
         elif lease.tally is None:
             plan = explain(lease, hit, self._config.source_names)
+            lease.visit.resumed = hit.position
             lease.tally = Tally(self._ledger, plan, lease.repeat)
             lease.reuse = lease.tally.reuse
             if lease.handover is Handover.RECEIVE:

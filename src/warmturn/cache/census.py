@@ -33,6 +33,10 @@ def bytes_held(cache: Cache, tenant: str | None = None) -> dict[tuple[str, State
         if blob.record.root.startswith(prefix):
             for tier, name in enumerate(names):
                 held[name, blob.record.kind] += blob.record.size * (blob.present >> tier & 1)
+    for name, surplus in zip(names, cache.surplus, strict=True):
+        for record in surplus.strays.values():
+            if record.root.startswith(prefix):
+                held[name, record.kind] += record.size
     return dict(+held)
 
 

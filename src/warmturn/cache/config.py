@@ -63,6 +63,10 @@ class CacheConfig:
         return ("device", *(tier.name for tier in self.lower))
 
     @property
+    def durable_tiers(self) -> list[int]:
+        return [tier for tier, lower in enumerate(self.lower, 1) if lower.durable]
+
+    @property
     def remote_tier(self) -> int:
         return len(self.lower) + 1
 

@@ -3,7 +3,6 @@
 In between, `admission` gives a lease its hit and `progress` follows it as it runs.
 """
 
-from itertools import count
 from math import inf
 
 from warmturn.cache.admission import Admission
@@ -13,6 +12,7 @@ from warmturn.cache.holdings import Holdings
 from warmturn.cache.keys import root_key
 from warmturn.cache.kinship import Kinship, NamedSessions, kinship, recurs
 from warmturn.cache.lease import Lease
+from warmturn.cache.lineage import Lineages, Relation, are_named_apart, served_elsewhere
 from warmturn.cache.nodes import Visit
 from warmturn.cache.placement import snap
 from warmturn.cache.policy import Policy
@@ -22,8 +22,8 @@ from warmturn.cache.recovery import Recovery
 from warmturn.cache.remote import Remote
 from warmturn.cache.saver import Saver
 from warmturn.cache.shared import Shared
-from warmturn.commands import DEVICE, Answer, Command, Copied, Delete, Fault, Found, Record
-from warmturn.request import Prompt
+from warmturn.commands import DEVICE, Answer, Command, Copied, Fault, Found, Record, Vanished
+from warmturn.request import Cause, Prompt
 
 _RESERVE = 16  # over a lower tier, one page in this many is kept free by storing ahead of need
 
@@ -37,19 +37,17 @@ class Cache:
         self._shared = shared = Shared(config)
         self.config, self.layout, self.policy = config, config.layout, policy or Policy()
         self.ledger, self.costs, self.pool = shared.ledger, shared.costs, shared.pool
-        self.tree, self.transfers = shared.tree, shared.transfers
+        self.tree, self.transfers, self.surplus = shared.tree, shared.transfers, shared.surplus
         self.holdings = holdings = kind(shared)
-        self._lineages, self._named = count(1), NamedSessions()
+        self._lineages, self._named = Lineages(config), NamedSessions()
         self._prefetcher = Prefetcher(self.policy)
         self._evictor = Evictor(shared, holdings, self.policy, self._prefetcher)
         self.progress = Progress(shared, holdings, self._evictor)
         self.admission = Admission(shared, holdings, self._evictor, self.progress)
         self.remote = Remote(shared, holdings, self.policy)
-        self._savers = [
-            Saver(tier, shared, holdings, self.policy)
-            for tier, lower in enumerate(config.lower, 1)
-            if lower.durable
-        ]
+        self._savers = {
+            tier: Saver(tier, shared, holdings, self.policy) for tier in config.durable_tiers
+        }
 
     def arrive(
         self, prompt: Prompt, now: float, ahead_of: Visit | None = None, known: int | None = None
@@ -65,31 +63,32 @@ class Cache:
         node, matched = self.tree.match(root, 0, tokens)
         previous = node.visit
         kin = kinship(previous, matched, tokens, self.config) if previous else Kinship.STRANGER
-        replaces = min(previous.length, previous.node.end) if previous else 0
         node = self.tree.extend(node, matched, tokens[matched : length if prompt.store else 0])
         node.leases += 1
         anchors = frozenset(mark.position for mark in prompt.marks if mark.anchor)
-        visit = Visit(node, length, now, anchors, prompt.hints, edits=kin is Kinship.EDITS)
+        visit = Visit(node, length, now, anchors, prompt.hints, ahead_of=ahead_of)
         lease = Lease.of(visit, prompt.tokens, length, self.layout)
         lease.marks = tuple(mark.position for mark in prompt.marks)
-        lease.store, lease.parted, visit.ahead_of = prompt.store, matched, ahead_of
-        lease.repeat = prompt.repeat
-        if previous and kin is not Kinship.STRANGER:
-            lease.replaces, visit.lineage = replaces, previous.lineage
-        visit.lineage = visit.lineage or next(self._lineages)
+        lease.store, lease.repeat = prompt.store, prompt.repeat
+        if known is None:
+            visit.settled = max(lease.marks, default=length - 1)
         if ahead_of:
             visit.history, visit.lineage = ahead_of.history, ahead_of.lineage
-        elif prompt.store and prompt.repeat:
-            # Its client may go on from any of the replies, so none of them follows another.
-            self.policy.arrive(visit, None, matched, None)
-        elif prompt.store:
-            self._relate(lease, previous, kin)
+            ahead_of.foreseen = length
+        else:
+            visit.transcript = prompt.transcript
+            relations = self._trace_history(lease, previous, matched)
+            if prompt.store and prompt.repeat:
+                # Its client may go on from any of the replies, so none of them follows another.
+                self.policy.arrive(visit, None, matched, None)
+            elif prompt.store:
+                self._relate(lease, previous, matched, kin, relations)
         if prompt.store:
             self.tree.pass_through(visit)
         if self.config.remote:
             lease.handover = prompt.handover
-            if not self.admission.is_resting(self.config.remote_tier, now):
-                self.remote.ask(lease, self.admission.lookup(lease, now).start, now)
+            resting = self.admission.is_resting(self.config.remote_tier, now)
+            self.remote.ask(lease, self.admission.lookup(lease, now).start, resting, now)
         return lease
 
     def release(self, lease: Lease, stop: str, now: float, keep: bool = True) -> None:
@@ -114,7 +113,8 @@ class Cache:
                     point.count_fork(now)
             self.tree.pass_through(visit)
             self.holdings.thin(visit)
-            for saver in self._savers:
+            self.tree.forget_losses(node, lease.furthest)
+            for saver in self._savers.values():
                 saver.note(visit, now)
             if self.config.remote and lease.reuse:
                 self.remote.share(lease, now)
@@ -132,7 +132,7 @@ class Cache:
 
     def wake_time(self) -> float:
         """When `drain` next has work that only the passing of time brings."""
-        saves = (saver.wake_time for saver in self._savers)
+        saves = (saver.wake_time for saver in self._savers.values())
         waits = self.admission.next_deadline, self.remote.wake_time
         return min(self._prefetcher.wake_time, *waits, *saves)
 
@@ -143,7 +143,7 @@ class Cache:
             if self.remote.expire(now):
                 self.admission.rest(self.config.remote_tier, now)
         if self.config.lower:
-            for saver in self._savers:
+            for saver in self._savers.values():
                 saver.save_due(now)
             if self._prefetcher.wake_time <= now:
                 for visit, position, price in self._prefetcher.due(now, self._evictor.price(now)):
@@ -161,44 +161,96 @@ class Cache:
         """Take whatever the store has answered."""
         if isinstance(answer, Found):
             self.remote.found(answer)
+        elif isinstance(answer, Vanished):
+            blobs = [self.transfers.vanished(key, answer.tier) for key in answer.keys]
+            self._savers[answer.tier].save_again([blob for blob in blobs if blob])
         else:
             self.copied(answer, now)
 
     def copied(self, done: Copied, now: float) -> None:
         copy, blob = done.copy, self.transfers.finish(done)
         if blob and done.fault is Fault.DAMAGED:
-            self.holdings.lose(blob, copy.source)
+            self.holdings.lose(blob, copy.source, Cause.DAMAGED)
         if blob and done.fault and copy.target != DEVICE:
-            self.holdings.lose(blob, copy.target)
+            cause = Cause.SLOW_TIER if done.fault is Fault.SLOW else Cause.DAMAGED
+            self.holdings.lose(blob, copy.target, cause)
         if copy.target == self.config.remote_tier:
             self.remote.written(done)
         self.admission.loaded(done, now)
 
-    def recover(self, tier: int, written: dict[Record, float]) -> None:
-        """Index what an earlier process left in `tier`, given when each object was written."""
-        recovery = Recovery(tier, self._shared, self.holdings)
-        self._shared.commands.extend(Delete(tier, record.key) for record in recovery.run(written))
+    def recover(self, tier: int, written: dict[Record, float], foreign_bytes: int = 0) -> None:
+        """Index what earlier processes left in `tier`, given when each object was written.
+
+        `foreign_bytes` is what other models have there.
+        """
+        surplus = self.surplus[tier]
+        surplus.foreign_bytes = foreign_bytes
+        for record in Recovery(tier, self._shared, self.holdings).run(written):
+            surplus.add_stray(record)
 
     def save_all(self) -> None:
-        for saver in self._savers:
+        for saver in self._savers.values():
             saver.save_all()
 
-    def _relate(self, lease: Lease, previous: Visit | None, kin: Kinship) -> None:
-        visit, matched = lease.visit, lease.parted
+    def _trace_history(self, lease: Lease, previous: Visit | None, matched: int) -> list[Relation]:
+        """Note on the lease which history it belongs to, and what it changes of it."""
+        visit = lease.visit
+        last = self._named.latest(visit)
+        relations = self._lineages.relate(visit, lease.tokens, previous, matched, last)
+        closest = relations[0] if relations else None
+        self._lineages.enter(visit, closest, remember=lease.store)
+        lease.elsewhere = served_elsewhere(visit, closest)
+        if closest:
+            lease.parted = closest.parted
+            lease.replaces, lease.culprit = closest.verdict.replaces, closest.verdict.culprit
+        return relations
+
+    def _relate(
+        self,
+        lease: Lease,
+        previous: Visit | None,
+        matched: int,
+        kin: Kinship,
+        relations: list[Relation],
+    ) -> None:
+        """Tell eviction what a new prompt means for the last one that went the same way."""
+        visit = lease.visit
+        asked = previous and (previous.ahead_of or previous)
+        verdict = next((each.verdict for each in relations if each.earlier is asked), None)
+        if visit.transcript and verdict is None:
+            kin = Kinship.STRANGER
+        elif visit.transcript and verdict and not verdict.goes_on:
+            kin = Kinship.EDITS
+        if previous and are_named_apart(previous, visit):
+            kin = Kinship.STRANGER
         last = self._named.succeed(visit)
         elsewhere = last is not previous and kin is not Kinship.CONTINUES
         if last and elsewhere and recurs(last, matched, lease.tokens):
             # It parts from its own history at a place that another session has passed since.
-            kin, visit.edits, last.followed = Kinship.STRANGER, False, True
-            lease.replaces, visit.lineage = last.length, last.lineage
+            kin, last.followed = Kinship.STRANGER, True
+        visit.edits = kin is Kinship.EDITS
         if previous:
             if kin is not Kinship.STRANGER:
                 previous.followed = (previous.ahead_of or previous).followed = True
             if kin is Kinship.CONTINUES:
                 previous.continued, visit.unsaved_since = True, previous.unsaved_since
-                if previous.length < min(visit.length, matched + self.config.near):
-                    self.holdings.abandon(previous, matched)
+                self._abandon_reply(visit, previous, matched)
             elif matched >= self.config.near:
                 lease.fork = snap(matched, lease.marks, self.config.near)
         for earlier in self.policy.arrive(visit, previous, matched, last):
             self.tree.touch(earlier.node.path())
+
+    def _abandon_reply(self, visit: Visit, previous: Visit, matched: int) -> None:
+        """Give up the last reply's state, if a next turn shows that no prompt will resume there."""
+        if previous.replaced:
+            self.holdings.abandon(*previous.replaced)
+            previous.replaced = None
+        if previous.length >= min(visit.length, matched + self.config.near):
+            return
+        if not (visit.transcript and previous.transcript):
+            if matched >= previous.settled:
+                self.holdings.abandon(previous, matched)
+        elif visit.transcript.echoes(previous.transcript):
+            self.holdings.abandon(previous, matched)
+        else:
+            visit.replaced = previous, matched

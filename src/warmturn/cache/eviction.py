@@ -69,6 +69,7 @@ class Evictor:
     ) -> None:
         self._pool, self._transfers, self._costs = shared.pool, shared.transfers, shared.costs
         self._holdings, self._policy, self._prefetcher = holdings, policy, prefetcher
+        self._surplus = shared.surplus
         self._rankings = [
             Ranking(tier, nodes, policy, tier) for tier, nodes in enumerate(shared.tree.changed)
         ]
@@ -104,8 +105,20 @@ class Evictor:
     def fit_lower_tiers(self, now: float) -> None:
         transfers = self._transfers
         for tier in range(1, len(self._rankings)):
+            self._shed_surplus(tier)
             while transfers.wanted[tier] > transfers.capacity[tier] and self._evict(tier, now):
-                pass
+                self._shed_surplus(tier)
+
+    def _shed_surplus(self, tier: int) -> None:
+        """Surplus is worth less than anything else in the folder, other models' files too."""
+        transfers, surplus = self._transfers, self._surplus[tier]
+        room = transfers.capacity[tier] - surplus.foreign_bytes
+        while transfers.wanted[tier] + surplus.stray_bytes > room:
+            if transfers.delete_stray(tier):
+                continue
+            if not surplus.points:
+                return
+            self._holdings.drop(next(iter(surplus.points)), tier)
 
     def _evict(self, tier: int, now: float) -> bool:
         point = self._rankings[tier].lowest(now)

@@ -16,6 +16,7 @@ from warmturn.cache.placement import thin
 from warmturn.cache.shared import Shared
 from warmturn.cache.tree import subtree
 from warmturn.commands import DEVICE
+from warmturn.request import Cause
 from warmturn.spec import StateClass
 
 _FORKS_KEPT = 4  # on one path: those taken most often, then the deepest
@@ -25,6 +26,7 @@ class Holdings:
     def __init__(self, shared: Shared) -> None:
         self._layout, self._costs = shared.config.layout, shared.costs
         self._pool, self._tree, self._transfers = shared.pool, shared.tree, shared.transfers
+        self._surplus, self._durable = shared.surplus, shared.config.durable_tiers
         self.notices: Notices | None = None
         token_bytes = self._layout.token_bytes[StateClass.FULL]
         self._extent_tokens = max(1, shared.config.object_bytes // max(1, token_bytes))
@@ -64,33 +66,53 @@ class Holdings:
         lease.pin = point
 
     def thin(self, visit: Visit) -> None:
-        """Drop, from each tier, the points on a visit's path that its tip has left behind."""
+        """Give up, in each tier, the points on a visit's path that its tip has left behind."""
         points = [point for node in visit.node.path() for point in node.points]
         forks = nlargest(_FORKS_KEPT, ((p.forks, p.position) for p in points if p.forks))
-        protected = visit.anchors.union(position for _, position in forks)
-        for tier in range(len(self._tree.changed)):
+        # The visit may be a fork from the end of a history that will go on too.
+        protected = {*visit.anchors, visit.resumed, *(position for _, position in forks)}
+        for tier, surplus in enumerate(self._surplus):
             held = [point for point in points if point.held >> tier & 1]
+            if surplus.points:
+                for point in held:
+                    if point.position in protected:
+                        surplus.points.pop(point, None)
+                held = [point for point in held if point not in surplus.points]
             whole = [point.position for point in held if point.whole >> tier & 1]
             kept = set(thin(whole, visit.length, protected))
             for point in held[:-1]:
-                if point.position not in kept and not (tier == DEVICE and point.pins):
-                    self.drop(point, tier)
+                if point.position in kept or (tier == DEVICE and point.pins):
+                    continue
+                if self._layout.snapshot_kinds and point.whole >> tier & 1:
+                    self._give_up(point, tier)
+                else:
+                    self.drop(point, tier)  # later points keep its KV, so nothing is lost
 
     def abandon(self, visit: Visit, position: int) -> None:
-        """Drop the points of an ended visit's last node, if no prompt shares it past `position`."""
+        """Give up an ended visit's last node, if no prompt shares it past `position`."""
         node = visit.node
         if visit.stop is None or node.visit is not visit or node.parent is None:
             return
         if node.start != position or node.leases or node.children or not position:
             return
+        node.abandoned = True
         for tier in range(len(node.reach)):
             for point in [p for p in node.points if p.held >> tier & 1 and not p.pins]:
                 self._keep_kv(node, position, tier)
-                self.drop(point, tier)
+                self._give_up(point, tier)
+
+    def _give_up(self, point: Point, tier: int) -> None:
+        """Nobody is expected to resume here. What was saved still stays while there is room."""
+        if tier in self._durable:
+            self._surplus[tier].points[point] = None
+        else:
+            self.drop(point, tier)
 
     def _keep_kv(self, node: Node, position: int, tier: int) -> None:
         """Have a tier go on holding the KV that it has before `position`, whatever goes after."""
-        self._mark(self._tree.point(node, position), tier, whole=not self._layout.snapshot_kinds)
+        point = self._tree.point(node, position)
+        self._mark(point, tier, whole=not self._layout.snapshot_kinds)
+        self._surplus[tier].points.pop(point, None)
 
     def keep_snapshot(self, point: Point, state: Handles, window: Handles) -> None:
         point.state, point.window = state, window
@@ -98,6 +120,7 @@ class Holdings:
 
     def store(self, point: Point, tier: int, snapshot: bool = True) -> None:
         """Hold `point` in a lower tier, writing only what the tier lacks."""
+        self._surplus[tier].points.pop(point, None)
         if short := self._short(point, tier):
             table = None
             if point.held & 1 << DEVICE:
@@ -117,6 +140,7 @@ class Holdings:
     def drop(self, point: Point, tier: int) -> None:
         self.drop_snapshot(point, tier)
         point.held &= ~(1 << tier)
+        self._surplus[tier].points.pop(point, None)
         node: Node | None = point.node
         if not point.held:
             point.node.points.remove(point)
@@ -139,19 +163,31 @@ class Holdings:
             self._pool.drop(point.window)
             point.state = point.window = None
 
-    def lose(self, blob: Blob, tier: int) -> None:
+    def lose(self, blob: Blob, tier: int, cause: Cause) -> None:
         """Take in that `tier` lacks `blob`: drop what depends on it, and keep what comes before."""
         if not blob.wanted >> tier & 1:
             return
         if isinstance(blob.owner, Point):
+            blob.owner.node.losses.setdefault(blob.owner.position, cause)
             self.drop_snapshot(blob.owner, tier)
             return
-        home, start = blob.owner, blob.record.start
+        home, start = blob.owner, blob.first
         if start:
             self._keep_kv(home, start, tier)
-        for node in list(subtree(home)):
+        nodes = list(subtree(home))
+        for node in nodes:
+            for position in self._resumable(node, tier):
+                if position > start:
+                    node.losses.setdefault(position, cause)
+        for node in nodes:
             for point in [p for p in node.points if p.position > start and p.held >> tier & 1]:
                 self.drop(point, tier)
+
+    def _resumable(self, node: Node, tier: int) -> list[int]:
+        """Where in a node `tier` can resume. If full KV is enough, the last such place."""
+        if self._layout.replay_tokens is None:
+            return [point.position for point in node.points if point.whole >> tier & 1]
+        return [node.reach[tier]] if node.reach[tier] > node.start else []
 
     def _short(self, point: Point, tier: int) -> list[tuple[Node, int]]:
         """The nodes whose KV in `tier` stops short of `point`, from the top, and how far to go."""
@@ -171,7 +207,7 @@ class Holdings:
             node.extents.append(self._transfers.blob(record, node))
         for blob in node.extents:
             record, pages = blob.record, None
-            if record.start >= end:
+            if blob.first >= end:
                 break
             if blob.wanted >> tier & 1:
                 continue
@@ -191,7 +227,7 @@ class Holdings:
             node.pages = node.pages[:kept]
         else:
             for blob in reversed(node.extents):
-                if blob.record.start < end:
+                if blob.first < end:
                     break
                 self._transfers.release(blob, tier)
             while node.extents and not node.extents[-1].wanted:

@@ -7,6 +7,7 @@ import hashlib
 
 import numpy as np
 
+from warmturn.ancestry import hash_tokens, object_key
 from warmturn.cache.nodes import Node
 from warmturn.commands import Record
 from warmturn.layout import Layout
@@ -54,7 +55,7 @@ def _record(
     tokens: Tokens,
     layout: Layout,
 ) -> Record:
-    key = hashlib.sha256(_prefix_digest(node, end) + f"{kind}:{start}".encode()).digest()
+    key = object_key(_prefix_hash(node, end), kind, start)
     nbytes = layout.object_bytes(kind, end - start)
     return Record(key, node.root, parent, kind, start, end, tokens, nbytes)
 
@@ -62,11 +63,11 @@ def _record(
 def _extent_key(node: Node, position: int) -> bytes:
     """The key of the stored KV that holds the token before `position`; for 0, the root's."""
     extents = node.holder(position).extents
-    keys = (blob.record.key for blob in reversed(extents) if blob.record.start < position)
+    keys = (blob.record.key for blob in reversed(extents) if blob.first < position)
     return next(keys, node.root)
 
 
-def _prefix_digest(node: Node, position: int) -> bytes:
+def _prefix_hash(node: Node, position: int) -> "hashlib._Hash":
     """Hash the path up to `position`, going on from the nearest running hash that is kept."""
     below = []
     while node.parent is not None and (node.chain is None or node.chain[0] > position):
@@ -75,7 +76,6 @@ def _prefix_digest(node: Node, position: int) -> bytes:
     at, chain = node.chain or (0, hashlib.sha256(node.root))
     for step in (node, *reversed(below)):
         until = min(step.end, position)
-        chain = chain.copy()
-        chain.update(step.tokens[at - step.start : until - step.start].astype("<i4").tobytes())
+        chain = hash_tokens(chain, step.tokens[at - step.start : until - step.start])
         step.chain, at = (until, chain), until
-    return chain.digest()
+    return chain

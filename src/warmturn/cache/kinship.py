@@ -7,8 +7,12 @@ from warmturn.cache.config import CacheConfig
 from warmturn.cache.nodes import Visit
 from warmturn.spec import Tokens
 
-_PROBES, _PROBE_TOKENS, _ENOUGH = 6, 12, 2
+# To tell whether text recurs, this many pieces of it are looked for, each of this many tokens.
+PROBES = 6
+PROBE_TOKENS = 12
+_ENOUGH = 2
 _NAMED_SESSIONS = 16384
+_MESSAGES_PER_SESSION = 128  # a longer history counts as several sessions
 
 
 class Kinship(Enum):
@@ -21,16 +25,26 @@ class NamedSessions:
     """The latest visit of each session that a client has named."""
 
     def __init__(self) -> None:
-        self._latest: OrderedDict[tuple[bytes, str], Visit] = OrderedDict()
+        self._latest: OrderedDict[tuple[bytes, str], tuple[Visit, int]] = OrderedDict()
+        self._room = _NAMED_SESSIONS
+
+    def latest(self, visit: Visit) -> Visit | None:
+        """The visit before this one under its session's name."""
+        entry = self._latest.get((visit.node.root, visit.hints.session))
+        return entry[0] if entry else None
 
     def succeed(self, visit: Visit) -> Visit | None:
         """Make `visit` its session's latest, and return the one that was."""
         if not visit.hints.session:
             return None
         name = (visit.node.root, visit.hints.session)
-        last, self._latest[name] = self._latest.pop(name, None), visit
-        if len(self._latest) > _NAMED_SESSIONS:
-            self._latest.popitem(last=False)
+        last, freed = self._latest.pop(name, (None, 0))
+        cost = 1 + len(visit.transcript or ()) // _MESSAGES_PER_SESSION
+        self._latest[name] = visit, cost
+        self._room += freed - cost
+        while self._room < 0:
+            _, (_, freed) = self._latest.popitem(last=False)
+            self._room += freed
         return last
 
 
@@ -55,9 +69,9 @@ def _at_opening(previous: Visit, matched: int, config: CacheConfig) -> bool:
 def recurs(previous: Visit, matched: int, tokens: Tokens) -> bool:
     """Whether pieces of the earlier prompt from after the parting turn up again in this one."""
     rest, found = tokens[matched:].tobytes(), 0
-    for number in range(_PROBES):
-        at = matched + (previous.length - matched) * (2 * number + 1) // (2 * _PROBES)
+    for number in range(PROBES):
+        at = matched + (previous.length - matched) * (2 * number + 1) // (2 * PROBES)
         node = previous.node.holder(at + 1)
-        probe = node.tokens[at - node.start :][:_PROBE_TOKENS]
-        found += len(probe) == _PROBE_TOKENS and probe.tobytes() in rest
+        probe = node.tokens[at - node.start :][:PROBE_TOKENS]
+        found += len(probe) == PROBE_TOKENS and probe.tobytes() in rest
     return found >= _ENOUGH

@@ -12,6 +12,7 @@ from warmturn.commands import DEVICE, Copy, Fault, Record
 from warmturn.layout import Layout
 from warmturn.request import Cause, Handover, Reuse
 from warmturn.spec import Tokens
+from warmturn.transcript import Culprit
 
 
 @dataclass(slots=True, eq=False)
@@ -47,7 +48,8 @@ class Lease:
     marks: tuple[int, ...] = ()
     # Up to here, tokens that the tree lacked stand in for those of an earlier prompt.
     replaces: int = 0
-    parted: int = 0  # where they begin
+    parted: int = 0  # where it differs from that one
+    culprit: Culprit | None = None
     store: bool = True  # without it, the lease leaves nothing in the tree
     # Where it left an earlier prompt, if that was far from that one's end.
     fork: int = 0
@@ -56,6 +58,8 @@ class Lease:
     handover: Handover | None = None
     asking: bool = False  # it waits, until `deadline`, to hear what the remote tier has
     offer: list[Record] = field(default_factory=list)  # the objects of that tier's deepest point
+    unanswered: bool = False  # that tier was too slow to say, or was not asked for that reason
+    elsewhere: int = 0  # how much of the prompt other servers may have put there
 
     # These and its page tables are the sequence's state, while it is admitted.
     window_start: int = 0
@@ -92,6 +96,12 @@ class Lease:
     @property
     def ahead_of(self) -> Visit | None:
         return self.visit.ahead_of
+
+    @property
+    def reusable(self) -> int:
+        """The deepest place where it could resume, since its last token must be computed."""
+        # The tree lacks the tokens of a prompt that opted out, but the remote tier may have them.
+        return min(self.inserted, self.length - 1) if self.store else self.length - 1
 
     @property
     def admitted(self) -> bool:

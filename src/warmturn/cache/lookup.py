@@ -4,9 +4,9 @@ from functools import partial
 
 from warmturn.cache.costs import Costs
 from warmturn.cache.lease import Hit, Lease
-from warmturn.cache.nodes import Node, Point
+from warmturn.cache.nodes import Point
 from warmturn.cache.transfers import top_tier
-from warmturn.commands import DEVICE, Record
+from warmturn.commands import DEVICE
 from warmturn.layout import Layout
 from warmturn.request import Cause, Reuse
 from warmturn.spec import StateClass
@@ -16,10 +16,10 @@ from warmturn.spec import StateClass
 _WORTH_SKIPPING = 0.25
 
 
-def find_hit(
-    path: list[Node], offer: list[Record], limit: int, tiers: int, layout: Layout, costs: Costs
-) -> Hit:
-    """The deepest resume point up to `limit` in `tiers`, unless another is clearly quicker."""
+def find_hit(lease: Lease, tiers: int, layout: Layout, costs: Costs) -> Hit:
+    """The lease's deepest resume point in `tiers`, unless another is clearly quicker."""
+    path, offer = lease.node.path(), lease.offer
+    limit = min(lease.inserted, lease.length - 1)
     reach, known = [0] * len(costs.load), 0
     for node in path:
         if known < node.start:
@@ -28,6 +28,9 @@ def find_hit(
         for tier, end in enumerate(node.reach):
             if reach[tier] == node.start:
                 reach[tier] = end
+    # A later prompt may have grown the lease's last node with tokens of its own.
+    reach = [min(end, lease.inserted) for end in reach]
+    known = min(known, lease.inserted)
     remote = len(reach) - 1
     if offer:
         reach[remote], known = offer[-1].end, max(known, offer[-1].end)
@@ -58,7 +61,7 @@ def find_hit(
                 searching &= (1 << tier) - 1
     if layout.replay_tokens is not None:
         for tier, end in enumerate(reach):
-            at = min(end, limit)
+            at = min(end, lease.length - 1)
             if tiers >> tier & 1 and at > layout.replay_tokens:
                 start = at - layout.replay_tokens
                 options.append(found(at, start, load_seconds=load_seconds(at)))
@@ -66,7 +69,7 @@ def find_hit(
         return found()
 
     def seconds_left(hit: Hit) -> float:
-        return hit.load_seconds + costs.compute(hit.start, limit)
+        return hit.load_seconds + costs.compute(hit.start, lease.reusable)
 
     deepest = max(options, key=lambda hit: (hit.start, -hit.load_seconds))
     quickest = min((*options, found()), key=seconds_left)
@@ -90,7 +93,7 @@ def sources(reach: list[int], tiers: int, end: int) -> list[tuple[int, int, int]
 def explain(lease: Lease, hit: Hit, names: tuple[str, ...]) -> Reuse:
     """Give every token of the prompt a tier or a cause."""
     length = lease.length
-    reuse = Reuse(matched=min(hit.known, lease.inserted))
+    reuse = Reuse(matched=hit.known)
     for tier, first, last in sources(hit.reach, hit.tiers, hit.start):
         # KV that was on the device is credited to the tier that made it usable.
         name = names[hit.snapshot_tier if tier == DEVICE else tier]
@@ -101,8 +104,10 @@ def explain(lease: Lease, hit: Hit, names: tuple[str, ...]) -> Reuse:
     for until, cause in (
         (hit.position, Cause.REBUILT),
         (lost_at, lost_cause),
+        _deepest_loss(hit, old),
         (hit.passed_over, Cause.SLOW_TIER),
-        (min(max(hit.reach), old), Cause.NO_SNAPSHOT),
+        (max(old, lease.elsewhere) if lease.unanswered else 0, Cause.SLOW_TIER),
+        (min(_kept_length(hit), old), Cause.NO_SNAPSHOT),
         (old, Cause.EVICTED),
         (reuse.matched, Cause.LAST_TOKEN),
         (min(lease.replaces, length), Cause.CHANGED),
@@ -112,5 +117,23 @@ def explain(lease: Lease, hit: Hit, names: tuple[str, ...]) -> Reuse:
             reuse.computed[cause] = reuse.computed.get(cause, 0) + until - at
             at = until
     if Cause.CHANGED in reuse.computed:
-        reuse.changed_at = lease.parted
+        reuse.changed_at, reuse.culprit = lease.parted, lease.culprit
     return reuse
+
+
+def _kept_length(hit: Hit) -> int:
+    """How far the path has lost nothing for want of room."""
+    kept = max(hit.reach)
+    for node in hit.path:
+        if node.abandoned and node.start <= kept:
+            kept = max(kept, node.end)
+    return kept
+
+
+def _deepest_loss(hit: Hit, limit: int) -> tuple[int, Cause]:
+    """Where the hit would have ended but for a tier's fault that an earlier copy met, and which."""
+    for node in reversed(hit.path):
+        # A retry resumes one token before a position that is lost.
+        if positions := [position for position in node.losses if position <= limit + 1]:
+            return min(max(positions), limit), node.losses[max(positions)]
+    return 0, Cause.DAMAGED

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 from warmturn.cache.pages import Handles
 from warmturn.commands import Record
-from warmturn.request import Hints
+from warmturn.request import Cause, Hints
 from warmturn.spec import Tokens
+from warmturn.transcript import Transcript
 
 if TYPE_CHECKING:
     from hashlib import _Hash
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 FORK_MEMORY = 600.0
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Visit:
     """One request's passage through the tree: all that eviction knows about a session."""
 
@@ -29,6 +30,7 @@ class Visit:
     anchors: frozenset[int] = frozenset()
     hints: Hints = field(default_factory=Hints)
     reply: int = 0  # tokens
+    resumed: int = 0  # where its hit ended
     # Why its reply ended. None while it waits or runs.
     stop: str | None = None
     # A later request went on from its end.
@@ -42,6 +44,13 @@ class Visit:
     history: History | None = None
     # For idle prefill: the visit whose next prompt this one foresees.
     ahead_of: Visit | None = None
+    foreseen: int = 0  # the length of the history that idle prefill set out to compute after it
+    transcript: Transcript | None = None
+    # Without a transcript: how much of the prompt a later one must share to be its next turn.
+    settled: int = 0
+    # The visit whose reply this prompt has exchanged for another, and where. That may be a fork, so
+    # the reply is kept until this history goes on.
+    replaced: tuple[Visit, int] | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -49,8 +58,11 @@ class Blob:
     """An object of the lower tiers, and where it stands in each."""
 
     record: Record
-    # The node that holds the first token of a range of full KV, or a snapshot's point.
+    # The node that holds the token at `first` of a range of full KV, or a snapshot's point.
     owner: Node | Point
+    # The tree uses the range from here. That is its start, unless it overlaps one that another
+    # server wrote.
+    first: int
     wanted: int = 0
     present: int = 0
     writing: int = 0
@@ -110,6 +122,9 @@ class Node:
     points: list[Point] = field(default_factory=list)  # ascending, above `start`
     # Stored full KV, in order. A split may leave the first one beginning in an ancestor.
     extents: list[Blob] = field(default_factory=list)
+    # Positions that could have been resumed from a lower tier, had the tier not failed, and how.
+    losses: dict[int, Cause] = field(default_factory=dict)
+    abandoned: bool = False  # its state was given up since the next turn rewrote it, not for room
     visit: Visit | None = None  # the latest to pass through
     onward: Node | None = None  # the child that it went on to
     ranks: dict[int, int] = field(default_factory=dict)  # its entry in each of eviction's orders

@@ -46,10 +46,14 @@ class Remote:
     def wake_time(self) -> float:
         return min((lease.deadline for lease in self._finds.values()), default=inf)
 
-    def ask(self, lease: Lease, local: int, now: float) -> None:
+    def ask(self, lease: Lease, local: int, resting: bool, now: float) -> None:
         """Hold a lease back until the store says whether it can resume deeper than `local`."""
-        limit = min(lease.inserted, lease.length - 1)
-        if limit - local >= (1 if lease.handover else self._config.near):
+        limit = lease.reusable
+        if limit - local < (1 if lease.handover else self._config.near):
+            return
+        if resting:
+            lease.unanswered = True
+        else:
             find = Find(lease.node.root, lease.tokens[:limit], local)
             lease.asking, lease.deadline = True, now + self._config.patience
             self._finds[find] = lease
@@ -99,6 +103,7 @@ class Remote:
             self._settle()
         elif lease := self._finds.pop(question, None):
             lease.asking, lease.offer = False, records or []
+            lease.unanswered = records is None
         else:
             return  # it was late, and has been counted
         if records is None:

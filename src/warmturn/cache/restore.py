@@ -67,7 +67,9 @@ class Restorer:
 
     def finish(self, lease: Lease, hit: Hit) -> None:
         """All has arrived: put it in the tree for others, and in the sequence's slot."""
-        if hit.on_device < hit.position or hit.snapshot_tier != DEVICE:
+        loaded = hit.on_device < hit.position or hit.snapshot_tier != DEVICE
+        # The tree lacks the tokens of a prompt that opted out of being stored.
+        if loaded and hit.position <= lease.inserted:
             point = self._tree.point(lease.node, hit.position)
             self._holdings.hold(point, lease.full)
             self._holdings.pin(lease, point)
@@ -114,16 +116,19 @@ class Restorer:
 
     def _load_range(self, lease: Lease, path: list[Node], tier: int, first: int, last: int) -> None:
         # An extent that a split left in several nodes is read once, as far as this path shares it.
-        ends: dict[Record, int] = {}
+        spans: dict[Record, tuple[int, int]] = {}
         if tier == self._remote:
-            ends = {part: part.end for part in lease.offer if part.kind is StateClass.FULL}
+            for part in lease.offer:
+                if part.kind is StateClass.FULL:
+                    spans[part] = part.start, part.end
         else:
             for node in path:
                 if node.end > first and node.start < last:
-                    ends |= {blob.record: min(blob.record.end, node.end) for blob in node.extents}
+                    for blob in node.extents:
+                        spans[blob.record] = blob.first, min(blob.record.end, node.end)
         table, size = self._pool.resolve(lease.full), self._layout.page_tokens
-        for record, shared in ends.items():
-            start, end = max(first, record.start), min(last, shared)
+        for record, (start, end) in spans.items():
+            start, end = max(first, start), min(last, end)
             if start < end:
                 self._load(lease, record, tier, table[start // size : -(-end // size)], start, end)
 

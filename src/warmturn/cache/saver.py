@@ -4,9 +4,10 @@ from collections import deque
 from math import inf
 
 from warmturn.cache.holdings import Holdings
-from warmturn.cache.nodes import Point, Visit
+from warmturn.cache.nodes import Blob, Point, Visit
 from warmturn.cache.policy import Policy
 from warmturn.cache.shared import Shared
+from warmturn.request import Cause
 
 _LONGEST_UNSAVED = 30.0  # seconds: a session that never pauses is still saved this often
 _BACKLOG = 4096  # turns
@@ -53,7 +54,27 @@ class Saver:
         nodes = [(node.visit.time, node.end, node) for node in self._tree if node.visit]
         for _, _, node in sorted(nodes, key=lambda entry: entry[:2], reverse=True):
             for point in reversed(node.points):
+                if self._is_above(point):
+                    self._holdings.store(point, self._tier)
+
+    def save_again(self, vanished: list[Blob]) -> None:
+        """These objects are gone, and all that is written after them would be of no use."""
+        saved = [
+            point
+            for node in self._tree
+            for point in node.points
+            if point.whole >> self._tier & 1 and self._is_above(point)
+        ]
+        for blob in vanished:
+            self._holdings.lose(blob, self._tier, Cause.DAMAGED)
+        for point in saved:
+            if not point.whole >> self._tier & 1:
                 self._holdings.store(point, self._tier)
+
+    def _is_above(self, point: Point) -> bool:
+        """Whether a faster tier holds the point."""
+        faster = (1 << self._tier) - 1
+        return bool(point.held & faster)
 
     def _save(self, visit: Visit, now: float) -> None:
         visit.unsaved_since = None
@@ -67,7 +88,6 @@ class Saver:
         self._holdings.thin(visit)
 
     def _is_worth_saving(self, point: Point, now: float) -> bool:
-        above = point.held & (1 << self._tier) - 1
-        if not above or point.whole >> self._tier & 1:
+        if not self._is_above(point) or point.whole >> self._tier & 1:
             return False
         return self._policy.stores(point, self._tier, self._costs, now)

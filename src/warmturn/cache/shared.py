@@ -4,6 +4,7 @@ from warmturn.cache.config import CacheConfig
 from warmturn.cache.costs import Costs
 from warmturn.cache.ledger import Ledger
 from warmturn.cache.pages import PagePool
+from warmturn.cache.surplus import Surplus
 from warmturn.cache.transfers import Transfers
 from warmturn.cache.tree import Tree
 from warmturn.commands import Command
@@ -16,4 +17,7 @@ class Shared:
         self.ledger, self.costs = Ledger(), Costs(config)
         self.pool = PagePool(config.pages, self.commands if config.poison else None)
         self.tree = Tree(config, self.pool)
-        self.transfers = Transfers(config, self.pool, self.ledger, self.costs, self.commands)
+        self.surplus = [Surplus() for _ in config.tier_names]  # only a durable tier has any
+        self.transfers = Transfers(
+            config, self.pool, self.ledger, self.costs, self.commands, self.surplus
+        )

@@ -5,6 +5,7 @@ from warmturn.cache.costs import Costs
 from warmturn.cache.ledger import Ledger
 from warmturn.cache.nodes import Blob, Node, Point
 from warmturn.cache.pages import Handles, PagePool
+from warmturn.cache.surplus import Surplus
 from warmturn.commands import DEVICE, Command, Copied, Copy, Delete, Fault, Record, Revoke
 from warmturn.plan import PageTable
 
@@ -23,12 +24,14 @@ class Transfers:
         ledger: Ledger,
         costs: Costs,
         commands: list[Command],
+        surplus: list[Surplus],
     ) -> None:
+        self._surplus, self._durable = surplus, config.durable_tiers
         self._pool, self._ledger, self._costs, self._commands = pool, ledger, costs, commands
         self._names, self._drafter_share = config.source_names, config.drafter_share
         self._remote = config.remote_tier
         self.capacity = [0, *(tier.capacity for tier in config.lower)]
-        # Bytes by tier: wanted there, and really there or being written.
+        # Bytes by tier: wanted there, and really there or being written, strays aside.
         self.wanted = [0] * len(self.capacity)
         self.used = [0] * len(self.capacity)
         self.blobs: dict[bytes, Blob] = {}
@@ -42,8 +45,8 @@ class Transfers:
 
     def blob(self, record: Record, owner: Node | Point) -> Blob:
         """The blob for `record`. One that is still on its way out of a tier is taken back."""
-        blob = self.blobs.setdefault(record.key, Blob(record, owner))
-        blob.owner = owner
+        blob = self.blobs.setdefault(record.key, Blob(record, owner, record.start))
+        blob.owner, blob.first = owner, record.start
         return blob
 
     def adopt(self, blob: Blob, tier: int) -> None:
@@ -58,6 +61,9 @@ class Transfers:
         record, bit, others = blob.record, 1 << tier, blob.wanted
         blob.wanted |= bit
         self.wanted[tier] += record.size
+        if self._surplus[tier].take_stray(record.key):
+            blob.present |= bit
+            self.used[tier] += record.size
         if (blob.present | blob.writing) & bit:
             return
         blob.writing |= bit
@@ -85,6 +91,27 @@ class Transfers:
             blob.wanted ^= 1 << tier
             self.wanted[tier] -= blob.record.size
             self._tidy(blob, tier)
+
+    def delete_stray(self, tier: int) -> bool:
+        """Delete an object that the tree does not use. Return whether there was one."""
+        surplus = self._surplus[tier]
+        if not surplus.strays:
+            return False
+        key = next(iter(surplus.strays))
+        surplus.take_stray(key)
+        self._commands.append(Delete(tier, key))
+        return True
+
+    def vanished(self, key: bytes, tier: int) -> Blob | None:
+        """Account for an object that something else has removed. Return it, if it was counted."""
+        self._surplus[tier].take_stray(key)
+        blob = self.blobs.get(key)
+        if blob is None or not blob.present >> tier & 1:
+            return None
+        blob.present ^= 1 << tier
+        self.used[tier] -= blob.record.size
+        self._ledger.faults[self._names[tier], Fault.DAMAGED] += 1
+        return blob
 
     def revoke(self, copy: Copy) -> None:
         """Take a copy's device pages back at once."""
@@ -117,7 +144,7 @@ class Transfers:
                 dropped.append(Copied(copy, 0.0, Fault.SLOW))
             elif source != DEVICE and not blob.present >> source & 1:
                 continue
-            elif target == DEVICE or self.used[target] + blob.record.size <= self.capacity[target]:
+            elif target == DEVICE or self._make_room(target, blob.record.size):
                 self.used[target] += blob.record.size * (target != DEVICE)
                 self._start(copy, self._queued.pop(copy))
         if self._queued and not (self._started or dropped):
@@ -155,7 +182,7 @@ class Transfers:
             if not blob.readers[source]:
                 del blob.readers[source]
             if fault is Fault.DAMAGED:
-                self._delete(blob, source)
+                self._remove(blob, source, keep_stray=False)
         if target != DEVICE:
             blob.writing ^= 1 << target
             if fault is None:
@@ -165,6 +192,13 @@ class Transfers:
         self._tidy(blob, source or target)
         self._tidy(blob, target or source)
         return blob
+
+    def _make_room(self, tier: int, size: int) -> bool:
+        """Delete strays until an object fits. Return whether it does."""
+        surplus, free = self._surplus[tier], self.capacity[tier] - self.used[tier]
+        while surplus.strays and surplus.stray_bytes + surplus.foreign_bytes + size > free:
+            self.delete_stray(tier)
+        return size <= free
 
     def _start(self, copy: Copy, blob: Blob | None) -> Copy:
         self._commands.append(copy)
@@ -177,14 +211,18 @@ class Transfers:
 
     def _tidy(self, blob: Blob, tier: int) -> None:
         if not blob.wanted >> tier & 1 and tier not in blob.readers:
-            self._delete(blob, tier)
+            self._remove(blob, tier, keep_stray=tier in self._durable)
         if not (blob.wanted or blob.present or blob.writing or blob.readers):
             self.blobs.pop(blob.record.key, None)
 
-    def _delete(self, blob: Blob, tier: int) -> None:
-        if blob.present >> tier & 1:
-            blob.present ^= 1 << tier
-            self.used[tier] -= blob.record.size
+    def _remove(self, blob: Blob, tier: int, keep_stray: bool) -> None:
+        if not blob.present >> tier & 1:
+            return
+        blob.present ^= 1 << tier
+        self.used[tier] -= blob.record.size
+        if keep_stray:
+            self._surplus[tier].add_stray(blob.record)
+        else:
             self._commands.append(Delete(tier, blob.record.key))
 
 

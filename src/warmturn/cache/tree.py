@@ -119,6 +119,13 @@ class Tree:
         node.tokens, node.end = node.tokens[: node.known - node.start], node.known
         return node
 
+    def forget_losses(self, node: Node, position: int) -> None:
+        """The path has been computed again up to `position`, so a later miss has a later cause."""
+        for step in node.path():
+            step.abandoned = step.abandoned and step.start >= position
+            if step.losses:
+                step.losses = {at: cause for at, cause in step.losses.items() if at > position}
+
     def touch(self, nodes: Iterable[Node]) -> None:
         ranked = dict.fromkeys(node for node in nodes if node.points)
         for changed in self.changed:
@@ -129,6 +136,8 @@ class Tree:
         self._ghost_room += self._ghosts.pop(node, 0)
         if self._is_ghost(node):
             self._ghosts[node] = len(node.tokens) * self._token_bytes + _NODE_BYTES
+            if node.visit and node.visit.transcript:
+                self._ghosts[node] += node.visit.transcript.messages.nbytes
             self._ghost_room -= self._ghosts[node]
 
     def forget_ghosts(self) -> None:
@@ -168,6 +177,7 @@ class Tree:
         lower.parent, lower.start, lower.tokens = upper, at, lower.tokens[at - start :].copy()
         upper.children[int(lower.tokens[0])] = lower
         upper.visit, upper.onward = lower.visit, lower
+        upper.abandoned = lower.abandoned
         if upper.parent is not None and upper.parent.onward is lower:
             upper.parent.onward = upper
         if lower.chain is not None and lower.chain[0] <= at:
@@ -189,12 +199,21 @@ class Tree:
         lower.points = lower.points[len(upper.points) :]
         for point in upper.points:
             point.node = upper
-        upper.extents = [blob for blob in lower.extents if blob.record.start < at]
+        upper.extents = [blob for blob in lower.extents if blob.first < at]
         lower.extents = [blob for blob in lower.extents if blob.record.end > at]
         for blob in upper.extents:
             if blob.owner is lower:
                 blob.owner = upper
+        if lower.losses:
+            self._split_losses(upper, lower)
         for changed in self.changed:
             changed[upper] = changed[lower] = None
         self.retire(lower)  # all its points may have gone to the upper half
         return upper
+
+    def _split_losses(self, upper: Node, lower: Node) -> None:
+        for position in [position for position in lower.losses if position <= upper.end]:
+            upper.losses[position] = lower.losses.pop(position)
+        if lower.losses and self._layout.replay_tokens is not None:
+            # Such a model resumes wherever it has full KV, so the upper half has lost its end too.
+            upper.losses.setdefault(upper.end, lower.losses[max(lower.losses)])

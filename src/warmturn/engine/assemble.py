@@ -87,7 +87,7 @@ def assemble(
     if disk:
         now = time.monotonic()
         written = {record: now - age for record, age in disk.scan().items()}
-        cache.recover(len(config.lower), written)
+        cache.recover(len(config.lower), written, disk.foreign_bytes)
         if disk.damaged:
             cache.ledger.faults["disk", Fault.DAMAGED] += disk.damaged
             log.warning("removed %d damaged files from the disk cache", disk.damaged)

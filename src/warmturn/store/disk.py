@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import shutil
 import time
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from warmturn.store import format, inventory
 
 _SUFFIX = ".state"
 _PARTIAL = ".partial"
+_LOOK_EVERY = 30.0  # seconds between two listings of the folder, while it is being written to
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +59,9 @@ class DiskTier:
         self._make_folders()
         self._sizes: dict[bytes, int] = {}
         self._foreign = self._other_models()
-        self._total = self._foreign_bytes = 0
+        self._total = 0
+        self.foreign_bytes = 0  # of other models' files
+        self._listed = time.monotonic()
         self.damaged = 0  # files that `scan` had to remove
 
     def scan(self) -> dict[Record, float]:
@@ -67,7 +71,7 @@ class DiskTier:
             for file in inventory.abandoned(folder):
                 _remove(file.path)
             if folder != self._folder:
-                self._foreign_bytes += inventory.size(folder)
+                self.foreign_bytes += inventory.size(folder)
         for file in inventory.objects(self._folder):
             if file.record:
                 ages[file.record] = max(0.0, now - file.written)
@@ -81,8 +85,27 @@ class DiskTier:
     def has(self, key: bytes) -> bool:
         return self._path(key).exists()
 
+    def vanished(self, record: Record) -> list[bytes]:
+        """Before `record` is written: the keys of the files that something else has removed.
+
+        An object is of no use without the KV before it, so the cache must hear of any gap.
+        """
+        orphaned = record.parent in self._sizes and not self.has(record.parent)
+        if not orphaned and time.monotonic() - self._listed < _LOOK_EVERY:
+            return []
+        self._listed = time.monotonic()
+        self._make_folders()
+        names = {path.name for path in self._folder.iterdir()}
+        keys = [key for key in self._sizes if f"{key.hex()}{_SUFFIX}" not in names]
+        for key in keys:
+            self._total -= self._sizes.pop(key)
+        return keys
+
     def buffer(self, record: Record) -> Tensor:
         return torch.empty(record.nbytes, dtype=torch.uint8)
+
+    def discard(self, record: Record) -> None:
+        """A buffer is no part of the tier."""
 
     def read(self, record: Record) -> Tensor:
         data = self.buffer(record)
@@ -97,13 +120,14 @@ class DiskTier:
         state = data.numpy()
         header = format.encode_header(record, state)
         size = len(header) + record.nbytes
-        while self._foreign_bytes > 0 and self._total + self._foreign_bytes + size > self._quota:
+        while self.foreign_bytes > 0 and self._total + self.foreign_bytes + size > self._quota:
             if other := next(self._foreign, None):
                 _remove(other.path)
-            self._foreign_bytes -= other.size if other else self._foreign_bytes
+            self.foreign_bytes -= other.size if other else self.foreign_bytes
         self._make_folders()  # the user may have cleared the cache by hand
         path = self._path(record.key)
-        partial = path.with_suffix(f".{os.getpid()}{_PARTIAL}")
+        # Servers in two containers may have the same process id, and write the same object.
+        partial = path.with_suffix(f".{os.getpid()}.{secrets.token_hex(4)}{_PARTIAL}")
         try:
             with open(partial, "wb", opener=_private) as file:
                 file.write(header)

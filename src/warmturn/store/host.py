@@ -41,6 +41,9 @@ class HostTier:
         self._objects[record.key] = (data, ranges)
         return data
 
+    def discard(self, record: Record) -> None:
+        self.delete(record.key)
+
     def read(self, record: Record) -> Extents:
         return self._objects[record.key][0]
 

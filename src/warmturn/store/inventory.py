@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 from xxhash import xxh3_128
 
+from warmturn.ancestry import find_parents
 from warmturn.commands import Record
 from warmturn.errors import ConfigError
 from warmturn.spec import StateClass
@@ -23,7 +24,7 @@ from warmturn.store.format import DamagedError
 
 _MODEL = re.compile(r"[0-9a-f]{32}")
 _OBJECT = re.compile(r"[0-9a-f]{64}\.state")
-_PARTIAL = re.compile(r"[0-9a-f]{64}\.(\d{1,9})\.partial")
+_PARTIAL = re.compile(r"[0-9a-f]{64}\.(\d{1,9})(\.[0-9a-f]{8})?\.partial")
 _DIGEST = re.compile(r"\d+(-\d+){4}")
 _READ_BYTES = 2**22
 
@@ -124,19 +125,20 @@ class _Range:
 
 def _forest(stored: list[Stored]) -> tuple[list[_Range], list[Stored]]:
     """The ranges, parents first, and the files that are damaged or have lost their KV."""
-    ranges: dict[bytes, _Range] = {}
     unusable = [file for file in stored if not file.record]
-    whole = [(file.record, file) for file in stored if file.record]
-    whole.sort(key=lambda pair: (pair[0].kind is not StateClass.FULL, pair[0].start))
-    for record, file in whole:
-        parent = ranges.get(record.parent)
-        alone = not record.end  # a plug-in's value, whose place in a history only its engine knows
-        if alone or (record.kind is StateClass.FULL and (parent or record.start == 0)):
-            ranges[record.key] = _Range(file, record.start, parent, {})
-        elif parent:
-            parent.snapshots.setdefault(record.end, []).append(file)
+    files = {file.record: file for file in stored if file.record}
+    # A plug-in's value stands alone: only its engine knows its place in a history.
+    parents: dict[Record, Record | None] = {record: None for record in files if not record.end}
+    parents |= find_parents(record for record in files if record.end)
+    unusable += [file for record, file in files.items() if record not in parents]
+    ranges: dict[Record, _Range] = {}
+    for record, parent in parents.items():
+        if parent is None:
+            ranges[record] = _Range(files[record], record.start, None, {})
+        elif record.kind is StateClass.FULL:
+            ranges[record] = _Range(files[record], record.start, ranges[parent], {})
         else:
-            unusable.append(file)
+            ranges[parent].snapshots.setdefault(record.end, []).append(files[record])
     for one in reversed(ranges.values()):
         inside = (file.written for files in one.snapshots.values() for file in files)
         one.latest = max(one.latest, one.file.written, *inside)

@@ -26,8 +26,10 @@ from warmturn.commands import (
     Revoke,
     SaveState,
     Survey,
+    Vanished,
 )
 from warmturn.errors import UnavailableError
+from warmturn.store.disk import DiskTier
 from warmturn.store.extents import Extents
 from warmturn.store.lanes import lane_for
 from warmturn.store.pool import DevicePool
@@ -134,7 +136,7 @@ class Store:
             started = max(started, self._last_load[copy.source])
             self._last_load[copy.source] = ended
         elif fault:
-            self.tiers[copy.target].delete(copy.record.key)
+            self.tiers[copy.target].discard(copy.record)
         del self._jobs[copy]
         self._report(Copied(copy, max(0.0, ended - started), fault))
         if copy.target != DEVICE and self.tiers[copy.target] is not self.remote:
@@ -157,13 +159,19 @@ class Store:
             if copy.pages is not None and not self._exchange(job, data):
                 return Fault.SLOW
             if copy.target != DEVICE:
-                self.tiers[copy.target].write(record, data)
+                self._write(copy, data)
         except UnavailableError:
             return Fault.SLOW
         except Exception as error:  # whatever a tier does, it costs no more than a miss
             self._warn("a cache object is %s and will be recomputed: %r", fault, error)
             return fault
         return None
+
+    def _write(self, copy: Copy, data: Tensor | Extents) -> None:
+        tier = self.tiers[copy.target]
+        if isinstance(tier, DiskTier) and (keys := tier.vanished(copy.record)):
+            self._report(Vanished(copy.target, keys))
+        tier.write(copy.record, data)
 
     def _exchange(self, job: _Job, data: Tensor | Extents) -> bool:
         """Copy between the device's pages and `data`, unless the job has been revoked."""

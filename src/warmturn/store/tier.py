@@ -16,7 +16,10 @@ class Tier(Protocol):
     """
 
     def buffer(self, record: Record) -> Tensor | Extents:
-        """Memory to fill and pass to `write`. If it is not written, `delete` follows."""
+        """Memory to fill and pass to `write`. If it is not written, `discard` follows."""
+
+    def discard(self, record: Record) -> None:
+        """Take back a buffer. An object that another server wrote under its key must stay."""
 
     def read(self, record: Record) -> Tensor | Extents:
         """Return an object that the caller will not change, or raise."""

@@ -25,8 +25,9 @@ from dynamo.llm.exceptions import EngineShutdown, InvalidArgument, WorkerUnavail
 from prometheus_client import CollectorRegistry, Metric
 
 from warmturn.api.caller import Caller
+from warmturn.api.changes import locate_in_raw_prompt
 from warmturn.api.generation import Call, Event, Generation
-from warmturn.api.results import Change, Chunk
+from warmturn.api.results import Chunk
 from warmturn.engine import Engine
 from warmturn.engine.events import BLOCK_TOKENS
 from warmturn.errors import ConfigError, OverloadedError, RequestError, WarmturnError
@@ -244,7 +245,7 @@ class WarmturnWorker(LLMEngine):  # type: ignore[misc]
         ]
         caller = replace(caller, session=prompt.hints.session, subagent=prompt.hints.subagent)
         observers = [log_request, self._metrics.observe] if prompt.store else []
-        locate = partial(Change, part="prompt")
+        locate = locate_in_raw_prompt
         call = Call(replies, len(replies), caller, post, observers, started, locate)
         if prompt.handover is Handover.SEND:
             call = replace(call, completed=lambda ended, chunks: post(ended))

@@ -2,7 +2,7 @@
 
 Positions fall into cells of a fixed size. Full KV is stored a cell at a time, and a point adds the
 KV from its cell's start, its window and its recurrent state. A flag on a cell says that it is worth
-asking for each position in it. Nothing is ever updated, so writers need no lock.
+asking for each position in it. Nothing is ever updated.
 """
 
 import hashlib

@@ -22,7 +22,8 @@ class Client(Protocol):
 
     def get(self, keys: Sequence[str]) -> list[bytes | None]: ...
 
-    def put(self, key: str, value: bytes | memoryview) -> None: ...
+    def put(self, key: str, value: bytes | memoryview) -> None:
+        """A key that has a value keeps it."""
 
     def delete(self, keys: Sequence[str]) -> None: ...
 

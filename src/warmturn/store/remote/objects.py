@@ -1,5 +1,7 @@
 """Stored objects as values: the disk's format, cut into pieces that every store takes."""
 
+import secrets
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from io import BytesIO
@@ -8,12 +10,13 @@ from itertools import islice
 from warmturn.commands import Record
 from warmturn.errors import UnavailableError
 from warmturn.store import format
-from warmturn.store.remote.client import Client
+from warmturn.store.remote.client import TIMEOUT, Client
 
 PIECE_BYTES = 4 << 20
+_POLL = 0.02  # seconds
 
 
-def name(key: bytes, piece: int = 0) -> str:
+def name(key: bytes, piece: int | str = 0) -> str:
     return f"warmturn/{format.VERSION}/{key.hex()}/{piece}"
 
 
@@ -41,11 +44,44 @@ class Objects:
             raise
 
     def write(self, record: Record, state: format.Bytes) -> None:
+        names = self._names(record)
+        if len(names) == 1:
+            self._put_pieces(record, state)
+            return
+        # Two servers round the same state differently, so a mix of their pieces would fail its
+        # checksum. The one that gets this key writes the object.
+        claim, token = name(record.key, "writer"), secrets.token_bytes(16)
+        self.client.put(claim, token)
+        if self.client.get([claim]) != [token] and self._await_other_writer(names):
+            return
+        try:
+            present = self.client.present(names)
+            if not all(present):
+                if any(present):
+                    self.client.delete(names)  # what an eviction or a crash has left
+                self._put_pieces(record, state)
+        finally:
+            with suppress(UnavailableError, OSError):
+                self.client.delete([claim])
+
+    def _put_pieces(self, record: Record, state: format.Bytes) -> None:
         """The first piece goes last, since its presence is what a search looks for."""
         size = self._piece_bytes
         for piece, each in reversed(list(enumerate(self._names(record)))):
             part = state[piece * size : (piece + 1) * size].data
             self.client.put(each, part if piece else format.encode_header(record, state) + part)
+
+    def _await_other_writer(self, names: list[str]) -> bool:
+        """Return whether it has finished. One that adds no piece for a while has died."""
+        pieces, deadline = 0, time.monotonic() + TIMEOUT
+        while time.monotonic() < deadline:
+            present = sum(self.client.present(names))
+            if present == len(names):
+                return True
+            if present > pieces:
+                pieces, deadline = present, time.monotonic() + TIMEOUT
+            time.sleep(_POLL)
+        return False
 
     def _names(self, record: Record) -> list[str]:
         count = max(1, -(-record.nbytes // self._piece_bytes))

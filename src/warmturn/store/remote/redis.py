@@ -48,7 +48,7 @@ class RedisClient:
 
     def put(self, key: str, value: bytes | memoryview) -> None:
         with _answered():
-            self._redis.set(key, value, ex=_LIFETIME)
+            self._redis.set(key, value, ex=_LIFETIME, nx=True)
 
     def delete(self, keys: Sequence[str]) -> None:
         with _answered():

@@ -18,6 +18,9 @@ class RemoteTier:
     def buffer(self, record: Record) -> Tensor:
         return torch.empty(record.nbytes, dtype=torch.uint8)
 
+    def discard(self, record: Record) -> None:
+        """A buffer is no part of the tier."""
+
     def read(self, record: Record) -> Tensor:
         data = self.buffer(record)
         self.objects.read(record, data.numpy())
