@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from warmturn.commands import Fault
-from warmturn.request import Cause, Reuse
+from warmturn.request import Cause
 from warmturn.spec import StateClass
 
 
@@ -50,10 +50,3 @@ class Ledger:
     faults: Counter[tuple[str, Fault]] = field(default_factory=Counter)  # objects, by tier
     speculation: Speculation = field(default_factory=Speculation)
     migration: Migration = field(default_factory=Migration)
-
-    def admit(self, reuse: Reuse) -> None:
-        self.requests += 1
-        for tier, tokens in reuse.restored.items():
-            self.restored[tier] += tokens
-        for cause, tokens in reuse.computed.items():
-            self.computed[cause] += tokens
