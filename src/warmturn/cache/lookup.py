@@ -100,14 +100,18 @@ def explain(lease: Lease, hit: Hit, names: tuple[str, ...]) -> Reuse:
         reuse.restored[name] = reuse.restored.get(name, 0) + last - first
     old = min(reuse.matched, length - 1)
     lost_at, lost_cause = lease.lost or (0, Cause.DAMAGED)
+    kept = min(_kept_length(hit), old)
+    unheard = 0  # how much a remote tier that did not answer may have had
+    if lease.unanswered:
+        unheard = max(lease.elsewhere, old if kept < old else 0)
     at = hit.start
     for until, cause in (
         (hit.position, Cause.REBUILT),
         (lost_at, lost_cause),
         _deepest_loss(hit, old),
         (hit.passed_over, Cause.SLOW_TIER),
-        (max(old, lease.elsewhere) if lease.unanswered else 0, Cause.SLOW_TIER),
-        (min(_kept_length(hit), old), Cause.NO_SNAPSHOT),
+        (unheard, Cause.SLOW_TIER),
+        (kept, Cause.NO_SNAPSHOT),
         (old, Cause.EVICTED),
         (reuse.matched, Cause.LAST_TOKEN),
         (min(lease.replaces, length), Cause.CHANGED),
