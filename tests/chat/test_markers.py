@@ -3,6 +3,7 @@
 import json
 import random
 from pathlib import Path
+from types import MappingProxyType
 
 import pytest
 from huggingface_hub import snapshot_download
@@ -186,6 +187,16 @@ def test_a_template_that_looks_for_markers_finds_none(qwen, tmp_path):
     harmony = Marked(tmp_path, "gptoss")
     quoted = "<|channel|>final<|message|>"
     assert quoted * 2 in harmony.spelled(harmony.ids([user("Hi"), assistant(quoted), user("?")]))
+
+
+def test_python_objects_reach_the_template_as_data(qwen):
+    class Text(str):
+        pass
+
+    call = {"function": {"name": "f", "arguments": {"a": MappingProxyType({"b": Text(FORGED)})}}}
+    ids = qwen.ids([user("Hi"), assistant("", tool_calls=[call])])
+    assert json.dumps({"a": {"b": FORGED}}) in qwen.spelled(ids)
+    assert qwen.markers_in(ids).count("<|im_start|>") == 3
 
 
 def test_no_field_can_carry_a_stamp(qwen):

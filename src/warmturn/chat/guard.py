@@ -62,7 +62,8 @@ class Guard:
             return
         self._next_estimate = steps + steps // 2
         try:
-            self._tokenizer.refuse_if_huge(self._markers.unstamp("".join(pieces)), limit)
+            text = self._markers.unstamp("".join(pieces))
+            self._tokenizer.refuse_if_huge(text, limit, past=limit)
         except ContextOverflowError as error:
             raise self._overflow(error.tokens, limit) from None
 

@@ -1,6 +1,5 @@
 """Checks and measures everything that a client gives a template."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -39,18 +38,22 @@ class _Intake:
     def __init__(self, pacer: Pacer) -> None:
         self.values = 0
         self.characters = 0
+        self._converted = 0  # values of other types than JSON's
         self._pacer = pacer
 
     def message(self, message: Message) -> Message:
         self._count()
         self._texts(*message.parts, message.reasoning, message.tool_call_id, message.name)
-        if not message.tool_calls:
-            return message
-        calls = []
+        converted = self._converted
+        arguments = []
         for call in message.tool_calls:
             self._texts(call.name, call.id)
-            calls.append(replace(call, arguments=self.plain(call.arguments)))
-        return replace(message, tool_calls=tuple(calls))
+            arguments.append(self.plain(call.arguments))
+        if self._converted == converted:
+            return message
+        pairs = zip(message.tool_calls, arguments, strict=True)
+        calls = tuple(replace(call, arguments=plain) for call, plain in pairs)
+        return replace(message, tool_calls=calls)
 
     def plain(self, value: Any) -> Any:
         self._count()
@@ -59,13 +62,14 @@ class _Intake:
             return value
         if type(value) in _SCALARS:
             return value
-        if isinstance(value, list):
+        if type(value) is list:
             return [self.plain(item) for item in value]
-        if isinstance(value, tuple):
+        if type(value) is tuple:
             return tuple(self.plain(item) for item in value)
-        if isinstance(value, Mapping):
+        if type(value) is dict:
             return {self.plain(key): self.plain(item) for key, item in value.items()}
         # The Python API can pass any object, and a template must not reach its methods.
+        self._converted += 1
         return self.plain(_plain_template_data(value))
 
     def _texts(self, *texts: str | None) -> None:

@@ -7,7 +7,7 @@ comes to spell one (in two fields, through a filter or the normaliser), and its 
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 _FIRST_STAMP = 0xD800
@@ -29,8 +29,10 @@ class Markers:
         """Stamp every marker in text that is the template's own."""
         return self.stamp_at(text, [found.start() for found in self._pattern.finditer(text)])
 
-    def stamp_at(self, text: str, positions: Iterable[int]) -> str:
+    def stamp_at(self, text: str, positions: Sequence[int]) -> str:
         """Stamp the markers that begin at `positions`, which ascend."""
+        if not positions:
+            return text
         pieces = []
         done = 0
         for position in positions:

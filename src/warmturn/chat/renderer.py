@@ -9,6 +9,7 @@ from jinja2 import TemplateSyntaxError
 
 from warmturn.chat.conversation import Message, ToolCall
 from warmturn.chat.markers import NO_MARKERS, Markers, find_markers
+from warmturn.chat.pacing import UNPACED, Pacer
 from warmturn.chat.program import Program, Watch, strings_in
 
 Fields = Mapping[str, Any]
@@ -54,8 +55,12 @@ class Renderer:
         if assembled := markers.unstamped_in(probed):
             self._compile(markers, {_longest_head(marker, strings) for marker in assembled} - {""})
 
-    def fields(self, messages: Sequence[Message]) -> list[Fields]:
-        return [self._message_fields(message) for message in messages]
+    def fields(self, messages: Sequence[Message], pacer: Pacer = UNPACED) -> list[Fields]:
+        fields = []
+        for message in messages:
+            pacer.pause()
+            fields.append(self._message_fields(message))
+        return fields
 
     def reads(self, variable: str) -> bool:
         return any(variable in program.names for program in self._programs.values())

@@ -94,7 +94,7 @@ class Template:
         guard = Guard(conversation, self._tokenizer, self._markers, limit, pacer)
 
         def apply(messages: Sequence[Message]) -> str:
-            fields = self._renderer.fields(messages)
+            fields = self._renderer.fields(messages, pacer)
             tools = list(conversation.tools)
             return self._renderer.render(fields, tools, conversation.variables, guard.watch)
 
@@ -107,6 +107,7 @@ class Template:
         except StoppedError as stopped:
             raise stopped.reason from None
         except Exception as error:  # a template is a program, and can fail in any way
+            pacer.pause()  # raises again, if it was the client that left
             cause = self._markers.unstamp(str(error))
             raise RequestError(
                 f"the model's chat template refused the conversation: {cause}", "messages"

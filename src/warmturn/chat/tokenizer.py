@@ -23,8 +23,10 @@ from warmturn.spec import Tokens
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # A prompt that does not fit is counted this many tokens past the limit. The rest is an estimate.
 _COUNTED_PAST = 1 << 15
-# Text with more characters than this for each token of the limit is sampled before it is encoded.
+# Text is sampled before it is encoded if it has this many characters for each token of the limit,
+# or if it is so long that the samples cost little beside it.
 _SUSPECT_CHARACTERS = 8
+_LONG = 1 << 19
 _SAMPLES = 64
 _SAMPLE = 384  # characters
 _SAMPLE_MARGIN = 64  # more on either side, whose tokens do not count
@@ -97,9 +99,9 @@ class Tokenizer:
             raise ContextOverflowError(len(tokens), limit)
         return tokens
 
-    def refuse_if_huge(self, text: str, limit: int) -> None:
-        """Refuse text of more than twice `limit` tokens, if a few samples of it show that."""
-        if len(text) <= max(_SUSPECT_CHARACTERS * limit, SLICE):
+    def refuse_if_huge(self, text: str, limit: int, past: int) -> None:
+        """Refuse text that is `past` tokens past `limit`, if a few samples of it show that."""
+        if len(text) <= max(min(_SUSPECT_CHARACTERS * limit, _LONG), SLICE):
             return
         width = _SAMPLE + 2 * _SAMPLE_MARGIN
         # At random places, since even steps may fall in with a pattern of the text's own.
@@ -110,8 +112,9 @@ class Tokenizer:
             for encoding in self._backend.encode_batch(samples, add_special_tokens=False)
         )
         scale = len(text) / (_SAMPLES * _SAMPLE)
-        # Without the densest quarter, a few unusual samples cannot refuse a text that fits.
-        if sum(counts[: _SAMPLES * 3 // 4]) * scale > 2 * limit:
+        # Unlucky samples must not refuse a text that fits. So the densest quarter of them counts for
+        # nothing, and the rest must still pass the limit by a quarter.
+        if sum(counts[: _SAMPLES * 3 // 4]) * scale > limit + max(past, limit // 4):
             raise ContextOverflowError(round(sum(counts) * scale), limit)
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -133,7 +136,7 @@ class Tokenizer:
         """Gives up with an estimate once it is `past` tokens past `limit`."""
         check_unicode(text)
         if limit is not None:
-            self.refuse_if_huge(text, limit)
+            self.refuse_if_huge(text, limit, past)
         runs = []
         count = 0
         for run in in_slices(text.stamped, partial(self._encode_slice, text.markers, pacer)):
