@@ -69,10 +69,10 @@ def watched(service, monkeypatch):
     return watched
 
 
-@pytest.mark.parametrize("template", ["gptoss", "gemma4", "gemma4_v10"])
-def test_work_grows_in_proportion_to_the_history(tmp_path, template):
+@pytest.mark.parametrize(("template", "few"), [("gptoss", 60), ("gemma4", 15), ("gemma4_v10", 15)])
+def test_work_grows_in_proportion_to_the_history(tmp_path, template, few):
     chat = Marked(tmp_path, template)
-    short, long = (python_calls(lambda n=n: chat.ids(rounds(n), TOOLS)) for n in (15, 60))
+    short, long = (python_calls(lambda n=n: chat.ids(rounds(n), TOOLS)) for n in (few, 4 * few))
     assert long < 4.2 * short
     # Answers among the calls are what these templates look ahead for.
     write = Writer()
@@ -166,8 +166,8 @@ def test_a_hang_up_ends_a_rendering(tmp_path):
 
 
 def test_long_work_rests_only_while_replies_are_written(monkeypatch):
-    clock = SimpleNamespace(now=100.0, used=0.0)
-    fake = SimpleNamespace(monotonic=lambda: clock.now, thread_time=lambda: clock.used)
+    clock = SimpleNamespace(now=100.0)
+    fake = SimpleNamespace(monotonic=lambda: clock.now)
     monkeypatch.setattr(pacing, "time", fake)
 
     def rests(milliseconds, share):
@@ -180,7 +180,6 @@ def test_long_work_rests_only_while_replies_are_written(monkeypatch):
         pacer = pacing.SharingPacer(share, lambda: None, rest)
         for _ in range(milliseconds):
             clock.now += 0.001
-            clock.used += 0.001
             pacer.pause()
         return taken
 
@@ -189,7 +188,7 @@ def test_long_work_rests_only_while_replies_are_written(monkeypatch):
     assert not rests(100, busy)
     taken = rests(2000, busy)
     assert sum(taken) > 1.5 * 2 and len(taken) > 500
-    assert not rests(15, busy)  # a small request does not pay for a large one
+    assert not rests(8, busy)  # a small request does not pay for a large one
 
 
 def grouping_digits():

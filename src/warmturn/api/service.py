@@ -88,6 +88,7 @@ class Service:
             text = self._template.render(adapted, pacer, self._longest_prompt)
             return self.tokenizer.count(text, self._longest_prompt, pacer)
         except ContextOverflowError as error:
+            pacer.pause()  # an estimate has its cost too
             return error.tokens
 
     def chat(

@@ -9,7 +9,7 @@ from warmturn.chat.tokenizer import Tokenizer
 from warmturn.errors import ContextOverflowError, RequestError
 
 # A template may take this many steps, and so many more for each value in the conversation.
-FREE_STEPS = 200_000
+FREE_STEPS = 100_000
 STEPS_PER_VALUE = 8
 
 _FIRST_ESTIMATE = 4096  # steps. Each later one comes after half as many again

@@ -11,8 +11,8 @@ from threading import Lock
 
 _SHARE = 1 / 3  # of the time, for all prompts together
 _STRETCH_SECONDS = 0.002  # of work between two rests
-# Ordinary requests never rest: each has some time of its own, and more after a quiet spell.
-_OWN_SECONDS = 0.02
+# Small requests never rest: each has some time of its own, and more after a quiet spell.
+_OWN_SECONDS = 0.01
 _BURST_SECONDS = 0.1
 # The tokenizer needs no lock, but it takes a core. A context of real text needs less than this.
 _UNLOCKED_SECONDS = 2.0
@@ -53,32 +53,31 @@ UNPACED = Pacer()
 
 
 class SharingPacer(Pacer):
+    """It counts elapsed time: a thread may hold the lock while it waits for a core."""
+
     def __init__(
         self, share: LockShare, check_wanted: Callable[[], None], rest: Callable[[float], object]
     ) -> None:
         self._share = share
         self._check_wanted = check_wanted
         self._rest = rest
-        self._next_look = 0.0  # on the monotonic clock
-        self._counted_until = time.thread_time() + _OWN_SECONDS
+        self._counted_until = time.monotonic() + _OWN_SECONDS
         self._unlocked_left = _UNLOCKED_SECONDS
 
     def pause(self) -> None:
         self._check_wanted()
-        if time.monotonic() < self._next_look:
+        worked = time.monotonic() - self._counted_until
+        if worked < _STRETCH_SECONDS:
             return
-        used = time.thread_time() - self._counted_until
-        if used > 0:
-            self._counted_until += used
-            if seconds := self._share.charge(used):
-                self._rest(seconds)
-                self._check_wanted()
-        self._next_look = time.monotonic() + _STRETCH_SECONDS
+        if seconds := self._share.charge(worked):
+            self._rest(seconds)
+            self._check_wanted()
+        self._counted_until = time.monotonic()
 
     @contextmanager
     def unlocked(self) -> Iterator[None]:
-        began = time.thread_time()
+        began = time.monotonic()
         yield
-        excused = min(time.thread_time() - began, self._unlocked_left)
+        excused = min(time.monotonic() - began, self._unlocked_left)
         self._unlocked_left -= excused
         self._counted_until += excused

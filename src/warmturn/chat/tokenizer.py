@@ -106,14 +106,14 @@ class Tokenizer:
         width = _SAMPLE + 2 * _SAMPLE_MARGIN
         # At random places, since even steps may fall in with a pattern of the text's own.
         starts = random.Random(len(text)).choices(range(len(text) - width), k=_SAMPLES)
-        samples = [text[start : start + width] for start in starts]
-        counts = sorted(
-            sum(_SAMPLE_MARGIN < end <= _SAMPLE_MARGIN + _SAMPLE for _, end in encoding.offsets)
-            for encoding in self._backend.encode_batch(samples, add_special_tokens=False)
-        )
+        samples = "".join(text[start : start + width] for start in starts)
+        (encoding,) = self._backend.encode_batch([samples], add_special_tokens=False)
+        ends = np.sort([end for _, end in encoding.offsets])
+        firsts = np.arange(_SAMPLES) * width + _SAMPLE_MARGIN
+        counts = sorted((ends.searchsorted(firsts + _SAMPLE) - ends.searchsorted(firsts)).tolist())
         scale = len(text) / (_SAMPLES * _SAMPLE)
-        # Unlucky samples must not refuse a text that fits. So the densest quarter of them counts for
-        # nothing, and the rest must still pass the limit by a quarter.
+        # Unlucky samples must not refuse a text that fits. So the densest quarter of them counts
+        # for nothing, and the rest must still pass the limit by a quarter.
         if sum(counts[: _SAMPLES * 3 // 4]) * scale > limit + max(past, limit // 4):
             raise ContextOverflowError(round(sum(counts) * scale), limit)
 
