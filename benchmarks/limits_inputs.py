@@ -60,7 +60,8 @@ def chain(links):
 
 def tiny_chunks():
     start = f"POST {RAW} HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n"
-    return start.encode() + b"1\r\n \r\n" * 20_000 + b"0\r\n\r\n"
+    body = json.dumps({"prompt": "Hi", "max_tokens": 1}).ljust(20_000)
+    return (start + "".join(f"1\r\n{each}\r\n" for each in body) + "0\r\n\r\n").encode()
 
 
 # By name: the statuses that are right, and what makes the request.
@@ -68,7 +69,7 @@ REQUESTS = {
     "another origin": ([403], lambda: head(RAW, 0, "Origin: https://other.example\r\n")),
     "headers": ([431], lambda: head(RAW, 0, "a: b\r\n" * 12_000)),
     "body": ([413], lambda: post(RAW, b" " * (16 * MIB + 1))),
-    "body in tiny chunks": ([400], tiny_chunks),
+    "body in tiny chunks": ([200], tiny_chunks),
     "JSON values": ([413], lambda: chat(unknown=[[]] * 5_000_000)),
     "JSON values in arguments": ([413], lambda: chat(messages=call(str([[]] * 3_000_000)))),
     "JSON values, just under": ([400], lambda: chat(unknown=[[]] * 249_000, n=0)),

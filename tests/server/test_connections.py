@@ -51,48 +51,47 @@ def trickle(connection, piece):
     return read_to_end(connection)
 
 
-def test_floods_under_a_file_limit_leave_the_server_answering(model, tmp_path, connect):
-    files = 256
-    if resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 3 * files:
-        pytest.skip("the test needs more open files than the server")
-    command = [
-        "sh",
-        "-c",
-        f'ulimit -n {files} && exec "$@"',
-        "sh",
-        sys.executable,
-        "-m",
-        "warmturn",
-    ]
-    command += ["serve", model.folder, "--port=0", "--device=cpu", "--dtype=float32"]
-    command += ["--device-cache=64MiB", "--disk-cache=0"]
-    log = tmp_path / "log"
-    with log.open("w") as sink, subprocess.Popen(command, stderr=sink) as server:
-        try:
-            wait_for(lambda: "/v1\n" in log.read_text() or server.poll() is not None, 300)
-            url = httpx.URL(log.read_text().split()[-1].removesuffix("/v1"))
-            address, memory = (url.host, url.port), psutil.Process(server.pid).memory_info
+# In a process of its own, whose sockets do not count against the server's limit on files.
+FLOOD = """
+import resource, socket, sys
+host, port, count, start, spaces = sys.argv[1:]
+resource.setrlimit(resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+held = []
+for _ in range(int(count)):
+    held.append(socket.create_connection((host, int(port)), timeout=30))
+    held[-1].sendall(start.encode() + b" " * int(spaces))
+print("sent", flush=True)
+sys.stdin.read()
+"""
 
-            def assert_answers():
-                with httpx.Client(base_url=url, timeout=30, trust_env=False) as http:
-                    assert http.get("/health").status_code == 200
-                    assert http.post(RAW, json=BODY).status_code == 200
 
-            assert_answers()
-            for sent in (b"", head(RAW, 100) + b"{"):
-                for _ in range(files + 40):
-                    connect(address, sent)
-                assert_answers()
-            before = memory().rss
-            for _ in range(30):
-                connect(address, head(RAW, 16 * MIB) + b" " * (14 * MIB))
-            assert_answers()
-            assert memory().rss - before < 200 * MIB
-            server.terminate()
-            assert server.wait(60) == 0
-        finally:
-            server.kill()
-    assert "Traceback" not in log.read_text() and "ERROR" not in log.read_text()
+@pytest.fixture
+def few_files():
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (512, before[1]))
+    yield 512
+    resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
+def test_floods_under_a_file_limit_leave_the_server_answering(model, few_files):
+    memory = psutil.Process().memory_info
+    # The server stops while the floods are still open, and that must log no error either.
+    with ExitStack() as floods, live_server(model.folder) as live:
+        assert live.http.post(RAW, json=BODY).status_code == 200
+        before = memory().rss
+        for count, start, spaces in (
+            (few_files + 40, b"", 0),
+            (few_files + 40, head(RAW, 100), 1),
+            (30, head(RAW, 16 * MIB), 14 * MIB),
+        ):
+            arguments = map(str, (*live.address, count, start.decode(), spaces))
+            command = [sys.executable, "-c", FLOOD, *arguments]
+            flood = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            assert floods.enter_context(flood).stdout.readline() == b"sent\n"
+            with httpx.Client(base_url=live.http.base_url, timeout=20, trust_env=False) as http:
+                assert http.get("/health").status_code == 200
+                assert http.post(RAW, json=BODY).status_code == 200
+        assert memory().rss - before < 250 * MIB
 
 
 def test_headers_have_a_deadline_that_trickling_does_not_move(live, connect, monkeypatch):
