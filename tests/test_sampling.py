@@ -45,6 +45,18 @@ def test_top_p_reaches_past_the_shortlist():
     assert 900 < max(chosen) <= 1000
 
 
+@pytest.mark.parametrize("fields", [{"top_p": 0.6}, {"top_k": 1500}, {"top_k": 1500, "top_p": 0.6}])
+def test_a_wide_cut_draws_as_a_stable_sort_would_and_without_one(fields, monkeypatch):
+    logits = torch.randint(40, (3000,), generator=torch.Generator().manual_seed(0)) / 32
+    weights, ids = (logits - logits.max()).exp().sort(descending=True, stable=True)
+    weights = weights[: fields.get("top_k")]
+    weights = weights[weights.cumsum(0) - weights < fields.get("top_p", 2) * weights.sum()]
+    sums = weights.double().cumsum(0)
+    points = sums[-1] * (1 - torch.from_numpy(np.random.default_rng(3).random(50)))
+    monkeypatch.setattr(torch.Tensor, "sort", None)
+    assert draws(logits, 50, seed=3, **fields) == ids[torch.searchsorted(sums, points)].tolist()
+
+
 def test_a_seed_fixes_the_draws():
     logits = torch.zeros(1000)
     assert draws(logits, 8, seed=-5) == draws(logits, 8, seed=-5) != draws(logits, 8, seed=5)

@@ -125,21 +125,42 @@ class Sampler:
     def _draw(self, scores: Tensor) -> int:
         """Sample from scores whose largest is 0, after top_k, top_p and min_p in that order."""
         sampling = self._sampling
-        weights = (scores / sampling.temperature).exp()
+        by_token = weights = (scores / sampling.temperature).exp()
         ids = None
         if 0 < sampling.top_k < len(weights):
-            weights, ids = weights.topk(sampling.top_k)
+            weights, ids = _largest(by_token, sampling.top_k)
+        mass = sampling.top_p * weights.sum()
+        if sampling.top_p < 1 and weights is by_token:
+            weights, ids = _largest(by_token, min(_SHORTLIST, len(by_token)))
+            if weights.sum() < mass:
+                weights, ids = _largest(by_token, len(by_token))
+        ranked = weights
         if sampling.top_p < 1:
-            mass = sampling.top_p * weights.sum()
-            if ids is None:
-                head, ids = weights.topk(min(_SHORTLIST, len(weights)))
-                if head.sum() < mass:
-                    head, ids = weights.sort(descending=True)
-                weights = head
             weights = weights * (weights.cumsum(0) - weights < mass.clamp(min=0.5))
         if sampling.min_p:
             weights = weights * (weights >= sampling.min_p)
         # Summed on the host in float64: not every device has it, and float32 loses the tail.
         sums = weights.cpu().double().cumsum(0)
         index = int(torch.searchsorted(sums, sums[-1] * (1 - self._random.random())))
-        return index if ids is None else int(ids[index])
+        if ids is not None:
+            return int(ids[index])
+        return index if ranked is by_token else _token_at(index, ranked, by_token)
+
+
+def _largest(weights: Tensor, count: int) -> tuple[Tensor, Tensor | None]:
+    """The largest weights in descending order, and their tokens if those are cheap to have.
+
+    On a CPU, a sort that keeps track of the tokens is many times slower. A request that asked for
+    one at every token would slow the step for all the others.
+    """
+    if count > _SHORTLIST and weights.device.type == "cpu":
+        return torch.from_numpy(np.sort(weights.numpy())[::-1][:count].copy()), None
+    values, ids = weights.topk(count)
+    return values, ids
+
+
+def _token_at(rank: int, ranked: Tensor, by_token: Tensor) -> int:
+    """The token whose weight is `ranked[rank]`. Equal weights rank by their tokens' ids."""
+    weight = float(ranked[rank])
+    heavier = np.count_nonzero(ranked.numpy() > weight)
+    return int(np.flatnonzero(by_token.numpy() == weight)[rank - heavier])
