@@ -156,6 +156,7 @@ def test_a_long_limit_on_a_string_without_quotes_is_followed(model_for):
         ({"maxLength": 5, "$ref": "#/$defs/short"}, "ab", "abc"),
         ({"type": ["string", "null"], "anyOf": [{"type": "null"}]}, None, "a"),
         ({"$ref": "#/$defs/either/anyOf/1"}, 1, "a"),
+        ({"maxLength": 1, "anyOf": [{}] * 300}, "a", "ab"),
         ({"const": {"$ref": "#"}}, {"$ref": "#"}, {"$ref": "#/$defs/root"}),
     ],
 )
@@ -165,6 +166,17 @@ def test_a_parameter_without_quotes_follows_all_of_its_schema(model_for, paramet
     sampling, _ = start(model, **forced(parameter, **definitions))
     for value, allowed in ((fits, True), (misfits, False)):
         call = ToolCall("f", {"a": value})
+        written = model.written(Message("assistant", ("",), tool_calls=(call,)))
+        assert allows(sampling, model.tokenizer.encode(written).tokens.tolist()) == allowed
+
+
+def test_a_tool_has_the_parameters_of_the_schema_that_it_extends(model_for):
+    model = model_for("qwen3_coder")
+    base = {"properties": {"a": {"type": "integer"}}, "required": ["a"]}
+    own = {"properties": {"b": {"type": "string"}}, "required": ["b"], "allOf": [base]}
+    sampling, _ = start(model, tools=tools(f=own), required_tool="f")
+    for arguments, allowed in (({"a": 1, "b": "x"}, True), ({"b": "x"}, False)):
+        call = ToolCall("f", arguments)
         written = model.written(Message("assistant", ("",), tool_calls=(call,)))
         assert allows(sampling, model.tokenizer.encode(written).tokens.tolist()) == allowed
 

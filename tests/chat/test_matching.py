@@ -29,6 +29,8 @@ def compiler(tmp_path_factory):
     with closing(Compiler(Tokenizer(folder), VOCAB, frozenset([END]), ())) as compiler:
         compiler.compile(GRAMMAR, "schema")
         yield compiler
+        left = workers(compiler)
+    assert not any(worker.is_running() for worker in left)
 
 
 def workers(compiler):

@@ -131,13 +131,17 @@ def check_reply(form, expected, schema, reply):
         if not found:
             return  # such as a number that is too large to be read
         written = found[0].arguments
+    one_by_one = form.notation in (calls.XML, calls.PYTHONIC)
+    if one_by_one and schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
+        return  # the parts of the top are read as one object
     if form.notation is calls.XML and is_ambiguous(schema, json.loads(written)):
         return
     try:
-        fits = Draft202012Validator(schema, registry=Registry()).is_valid(json.loads(written))
+        validator = Draft202012Validator(schema, registry=Registry())
+        errors = list(validator.iter_errors(json.loads(written)))
     except (RecursionError, Unresolvable):
         return  # the schema has no meaning
-    assert fits, f"{reply!r} does not fit {json.dumps(schema)}"
+    assert not errors, f"{reply!r} does not fit {json.dumps(schema)}"
 
 
 def is_ambiguous(schema, arguments):

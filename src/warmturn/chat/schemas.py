@@ -20,10 +20,11 @@ _DATA = {"const", "enum", "default", "examples"}
 # Under these is an object whose keys are names, not keywords, and whose values are schemas.
 _BY_NAME = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
 
+_BRANCHING = ("$ref", "anyOf", "oneOf", "allOf")
 _CONSTRAINING = {
     *("type", "const", "enum", "pattern", "required", "properties", "additionalProperties"),
     *("minLength", "maxLength", "minimum", "maximum", "minItems", "maxItems", "items"),
-    *("$ref", "allOf", "anyOf", "oneOf", "not"),
+    *(*_BRANCHING, "not"),
 }
 _TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
 _TYPE_NAMES = {
@@ -127,8 +128,8 @@ def branches(
 ) -> list[Mapping[str, Any]]:
     """The alternatives that a schema offers, with local references followed.
 
-    If there are too many, the result is one alternative that takes anything. `spend` is told how
-    much work each piece is, before it is done.
+    If there are too many, only the schema's own keywords are returned. `spend` is told how much
+    work each piece is, before it is done.
     """
     if not isinstance(schema, Mapping):
         return [] if schema is False else [{}]
@@ -136,18 +137,18 @@ def branches(
     queue = [schema]
     copied = 0
     for each in queue:
-        key = next((key for key in ("$ref", "anyOf", "oneOf", "allOf") if key in each), "")
+        key = next((key for key in _BRANCHING if key in each), "")
         inner = [_target(each[key], root)] if key == "$ref" else each.get(key)
         if not (key and inner and isinstance(inner, list)) or (key == "allOf" and len(inner) > 1):
             found.append(each)
             continue
         if len(queue) + len(inner) > _MAX_BRANCHES:
-            return [{}]
+            return [_without_alternatives(schema)]
         parts = [one if isinstance(one, Mapping) else {} for one in inner if one is not False]
         keywords = sum(len(each) + len(part) for part in parts)
         spend(keywords)
         if (copied := copied + keywords) > _MAX_KEYWORDS:
-            return [{}]
+            return [_without_alternatives(schema)]
         for part in parts:
             rest = {name: value for name, value in each.items() if name != key}
             both, clashes = _both(part, rest)
@@ -158,6 +159,10 @@ def branches(
             else:
                 queue.append(both)
     return found
+
+
+def _without_alternatives(schema: Mapping[str, Any]) -> Mapping[str, Any]:
+    return {key: schema[key] for key in sorted(_CONSTRAINING - {*_BRANCHING}) if key in schema}
 
 
 def _both(inner: Mapping[str, Any], outer: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
@@ -171,10 +176,20 @@ def _both(inner: Mapping[str, Any], outer: Mapping[str, Any]) -> tuple[dict[str,
             both[keyword] = shared[0] if len(shared) == 1 else shared
         elif keyword[:3] in ("min", "max") and type(first) is type(second) is int:
             both[keyword] = max(first, second) if keyword[:3] == "min" else min(first, second)
-        elif first is not second:
-            is_short = isinstance(first, list) and len(first) <= _MAX_BRANCHES
-            clashes |= not ((is_short or isinstance(first, str | bool)) and first == second)
+        elif keyword == "required" and _are_short(list, first, second):
+            both[keyword] = first + second
+        elif keyword == "properties" and _are_short(dict, first, second):
+            both[keyword] = first | second
+            clashes |= not first.keys().isdisjoint(second)
+        elif _are_short(list, first, second) or isinstance(first, str | int):
+            clashes |= first != second
+        else:
+            clashes |= first is not second
     return both, clashes
+
+
+def _are_short(kind: type[list[Any] | dict[str, Any]], *values: object) -> bool:
+    return all(isinstance(value, kind) and len(value) <= _MAX_BRANCHES for value in values)
 
 
 def _admits(declared: object, name: str) -> bool:

@@ -33,6 +33,13 @@ class Supervisor:
         self._budget = min(_MAX_TOTAL_MEMORY, psutil.virtual_memory().total // 4)
 
     def run(self) -> None:
+        try:
+            self._serve()
+        finally:
+            for lifeline in list(self._workers):
+                self._end_worker(lifeline)
+
+    def _serve(self) -> None:
         next_look = 0.0
         # The socket alone is not enough: a process that the server has forked holds it open too.
         while os.getppid() == self._server:
@@ -103,7 +110,6 @@ def main() -> None:
             connection.send("ready")
         control = socket.socket(fileno=sys.stdin.fileno())
         Supervisor(control, table, server=int(sys.argv[1])).run()
-    os.killpg(os.getpid(), signal.SIGKILL)  # this process leads a group, with its workers in it
 
 
 if __name__ == "__main__":

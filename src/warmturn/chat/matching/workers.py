@@ -164,7 +164,7 @@ class _Supervisor:
                 process_group=0,
             )
         self.pid = process.pid
-        self.close = weakref.finalize(self, _kill, process, self._control, os.getpid())
+        self.close = weakref.finalize(self, _stop, process, self._control, os.getpid())
         with Connection(os.dup(self._control.fileno())) as connection:
             connection.send(vocabulary)
             if not connection.poll(_PATIENCE):
@@ -189,9 +189,14 @@ def _socket_pair() -> tuple[socket.socket, socket.socket]:
     return pair
 
 
-def _kill(process: subprocess.Popen[bytes], control: socket.socket, owner: int) -> None:
-    control.close()
-    if os.getpid() == owner:  # a fork of this process runs its finalisers too
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
+def _stop(process: subprocess.Popen[bytes], control: socket.socket, owner: int) -> None:
+    with control:
+        if os.getpid() != owner:
+            return  # a fork of this process runs its finalisers too
+        with suppress(OSError):
+            control.shutdown(socket.SHUT_RDWR)
+    try:
+        process.wait(_EXIT_PATIENCE)
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)
         process.wait()
