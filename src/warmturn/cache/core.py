@@ -10,11 +10,9 @@ from warmturn.cache.config import CacheConfig
 from warmturn.cache.eviction import Evictor
 from warmturn.cache.holdings import Holdings
 from warmturn.cache.keys import root_key
-from warmturn.cache.kinship import Kinship, NamedSessions, kinship, recurs
+from warmturn.cache.kinship import Kinship, kinship
 from warmturn.cache.lease import Lease
-from warmturn.cache.lineage import Lineages, Relation, are_named_apart, served_elsewhere
 from warmturn.cache.nodes import Visit
-from warmturn.cache.placement import snap
 from warmturn.cache.policy import Policy
 from warmturn.cache.prefetch import Prefetcher
 from warmturn.cache.progress import Progress
@@ -22,6 +20,7 @@ from warmturn.cache.recovery import Recovery
 from warmturn.cache.remote import Remote
 from warmturn.cache.saver import Saver
 from warmturn.cache.shared import Shared
+from warmturn.cache.succession import Succession
 from warmturn.commands import DEVICE, Answer, Command, Copied, Fault, Found, Record, Vanished
 from warmturn.request import Cause, Prompt
 
@@ -39,7 +38,7 @@ class Cache:
         self.ledger, self.costs, self.pool = shared.ledger, shared.costs, shared.pool
         self.tree, self.transfers, self.surplus = shared.tree, shared.transfers, shared.surplus
         self.holdings = holdings = kind(shared)
-        self._lineages, self._named = Lineages(config), NamedSessions()
+        self._succession = Succession(shared, holdings, self.policy)
         self._prefetcher = Prefetcher(self.policy)
         self._evictor = Evictor(shared, holdings, self.policy, self._prefetcher)
         self.progress = Progress(shared, holdings, self._evictor)
@@ -77,12 +76,7 @@ class Cache:
             ahead_of.foreseen = length
         else:
             visit.transcript = prompt.transcript
-            relations = self._trace_history(lease, previous, matched)
-            if prompt.store and prompt.repeat:
-                # Its client may go on from any of the replies, so none of them follows another.
-                self.policy.arrive(visit, None, matched, None)
-            elif prompt.store:
-                self._relate(lease, previous, matched, kin, relations)
+            self._succession.link(lease, previous, matched, kin)
         if prompt.store:
             self.tree.pass_through(visit)
         if self.config.remote:
@@ -191,66 +185,3 @@ class Cache:
     def save_all(self) -> None:
         for saver in self._savers.values():
             saver.save_all()
-
-    def _trace_history(self, lease: Lease, previous: Visit | None, matched: int) -> list[Relation]:
-        """Note on the lease which history it belongs to, and what it changes of it."""
-        visit = lease.visit
-        last = self._named.latest(visit)
-        relations = self._lineages.relate(visit, lease.tokens, previous, matched, last)
-        closest = relations[0] if relations else None
-        self._lineages.enter(visit, closest, remember=lease.store)
-        lease.elsewhere = served_elsewhere(visit, closest)
-        if closest:
-            lease.parted = closest.parted
-            lease.replaces, lease.culprit = closest.verdict.replaces, closest.verdict.culprit
-        return relations
-
-    def _relate(
-        self,
-        lease: Lease,
-        previous: Visit | None,
-        matched: int,
-        kin: Kinship,
-        relations: list[Relation],
-    ) -> None:
-        """Tell eviction what a new prompt means for the last one that went the same way."""
-        visit = lease.visit
-        asked = previous and (previous.ahead_of or previous)
-        verdict = next((each.verdict for each in relations if each.earlier is asked), None)
-        if visit.transcript and verdict is None:
-            kin = Kinship.STRANGER
-        elif visit.transcript and verdict and not verdict.goes_on:
-            kin = Kinship.EDITS
-        if previous and are_named_apart(previous, visit):
-            kin = Kinship.STRANGER
-        last = self._named.succeed(visit)
-        elsewhere = last is not previous and kin is not Kinship.CONTINUES
-        if last and elsewhere and recurs(last, matched, lease.tokens):
-            # It parts from its own history at a place that another session has passed since.
-            kin, last.followed = Kinship.STRANGER, True
-        visit.edits = kin is Kinship.EDITS
-        if previous:
-            if kin is not Kinship.STRANGER:
-                previous.followed = (previous.ahead_of or previous).followed = True
-            if kin is Kinship.CONTINUES:
-                previous.continued, visit.unsaved_since = True, previous.unsaved_since
-                self._abandon_reply(visit, previous, matched)
-            elif matched >= self.config.near:
-                lease.fork = snap(matched, lease.marks, self.config.near)
-        for earlier in self.policy.arrive(visit, previous, matched, last):
-            self.tree.touch(earlier.node.path())
-
-    def _abandon_reply(self, visit: Visit, previous: Visit, matched: int) -> None:
-        """Give up the last reply's state, if a next turn shows that no prompt will resume there."""
-        if previous.replaced:
-            self.holdings.abandon(*previous.replaced)
-            previous.replaced = None
-        if previous.length >= min(visit.length, matched + self.config.near):
-            return
-        if not (visit.transcript and previous.transcript):
-            if matched >= previous.settled:
-                self.holdings.abandon(previous, matched)
-        elif visit.transcript.echoes(previous.transcript):
-            self.holdings.abandon(previous, matched)
-        else:
-            visit.replaced = previous, matched
