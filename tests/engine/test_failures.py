@@ -122,7 +122,7 @@ def gives_nan(model, spans, memory, tape=None):
 def test_the_engine_stops_and_saves_once_every_forward_fails(forward, cause, tmp_path, monkeypatch):
     disk = {"disk_cache": 2**30, "cache_dir": tmp_path}
     engine = open_engine(**disk)
-    for saver in engine.stepper.cache._savers:
+    for saver in engine.stepper.cache._savers.values():
         saver.save_due = lambda now: None  # so that only the last save can write the turn
     first = ask(engine, words(70, 1))
     with monkeypatch.context() as patch:
