@@ -46,6 +46,7 @@ class Copy:
 
 class Fault(StrEnum):
     DAMAGED = "damaged"  # the source is missing or fails its checksum
+    UNREAD = "unread"  # the source may be sound, but the machine lacked the means to read it
     UNWRITTEN = "unwritten"  # the target refused the object
     SLOW = "slow"  # the copy was revoked, or the store did not answer
 

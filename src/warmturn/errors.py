@@ -1,5 +1,16 @@
 """The errors that warmturn raises on purpose."""
 
+import errno
+
+_PASSING = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ETIMEDOUT, errno.ESTALE}
+
+
+def is_passing(error: Exception) -> bool:
+    """Whether a read failed for want of memory, file handles or a mount, and may work later."""
+    if isinstance(error, OSError):
+        return error.errno in _PASSING
+    return isinstance(error, MemoryError | RuntimeError)  # torch's allocator raises the second
+
 
 class WarmturnError(Exception):
     """The base of every error below."""

@@ -16,6 +16,7 @@ MESSAGE = np.dtype(
         # The tokens of its content. An assistant's message reaches from the content before it.
         ("start", np.int32),
         ("end", np.int32),
+        ("text_start", np.int32),  # past an assistant's header and reasoning
         ("from_assistant", np.bool_),
         ("digest", np.uint64),  # of all its fields but the reasoning
         # These two are as in `Reply`.
@@ -27,7 +28,7 @@ MESSAGE = np.dtype(
 
 
 class Reply(NamedTuple):
-    """Digests that ignore white space, which the APIs do not all carry back as it was."""
+    """Digests that ignore the white space which the APIs do not all carry back as it was."""
 
     words: int  # of the text and the calls
     reasoning: int
@@ -36,7 +37,8 @@ class Reply(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Transcript:
     messages: NDArray[np.void]
-    opening: int  # the index of the first message after the system prompt
+    opening: int  # the index of the first message after the system prompt and any greeting
+    rewrites_replies: bool  # the template renders an old reply unlike it was asked for and written
     tools: int  # their digest, or 0 if the template shows none
     # The replies that this prompt has had. Only the engine's thread uses the list.
     replies: list[Reply] = field(default_factory=list)
@@ -49,6 +51,9 @@ class Transcript:
 
     def end(self, index: int) -> int:
         return int(self.messages["end"][index])
+
+    def text_start(self, index: int) -> int:
+        return int(self.messages["text_start"][index])
 
     def echoes(self, earlier: "Transcript") -> bool:
         """Whether it has, after the messages of `earlier`, one of the replies that those had."""

@@ -1,5 +1,6 @@
 """With room to spare, what was saved hits whole: on real files, across restarts and writers."""
 
+import errno
 import random
 import shutil
 
@@ -148,3 +149,18 @@ def test_whatever_was_saved_hits_whole_after_any_order_of_events(family, seed, t
     rig = Rig(family, tmp_path)
     for history in histories:
         assert Cause.DAMAGED not in resume(rig, history).reuse.computed
+
+
+@pytest.mark.parametrize("error", [OSError(errno.EMFILE, "Too many open files"), MemoryError()])
+def test_a_read_that_fails_for_a_passing_reason_costs_one_miss_and_no_file(error, tmp_path):
+    rig = Rig("llama", tmp_path, save_delay=0)
+    histories = [saved(rig, SYSTEM + words(20, seed)).history for seed in (1, 2)]
+    rig.restart()
+
+    def fail(record):
+        raise error
+
+    rig.store.tiers[1].read = fail
+    assert saved(rig, histories[0]).reuse.computed[Cause.SLOW_TIER] == len(histories[0]) - 1
+    rig.restart(flush=False)
+    resume(rig, histories[1])

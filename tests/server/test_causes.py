@@ -114,6 +114,7 @@ def rewind(session):
 
 
 def drop_the_oldest_turn(session):
+    stranger(session)
     del session.messages[1:3]
     session.check_changed(session.ask(), part="message", message=1)
 
@@ -274,3 +275,47 @@ def test_each_api_says_what_became_of_saved_sessions(cause, model, script, tmp_p
             assert AVOIDABLE & why["computed"].keys() <= {cause, "changed"}
             assert why["changed"]["part"] == "template"
         go.set()
+
+
+def test_a_history_that_the_tree_has_forgotten_was_evicted(model, script, write):
+    with live_server(model.folder, idle_prefill=False) as live:
+        session = Session(DIALECTS[0](live), script, write, named=True)
+        session.ask()
+        live.service.engine.status().result()  # its thread is idle from here on
+        cache = live.service.engine.stepper.cache
+        cache.tree._ghost_room = 0
+        for point in [point for node in cache.tree for point in node.points]:
+            cache.holdings.drop(point, 0)
+        cache.tree.forget_ghosts()
+        session.append()
+        why = session.ask()
+    assert why["changed"] is None and why["computed"].keys() == {"evicted", "new"}
+    assert why["computed"]["evicted"] >= len(session.before)
+
+
+def test_white_space_that_a_client_changes_inside_a_reply_is_its_change(served, write):
+    with scripted(served.model) as script:
+        session = Session(DIALECTS[0](served.live), script, write, True, served.rewrites)
+        session.ask()
+        session.answer = session.answer.replace(" ", "\n")
+        session.append()
+        why = session.ask()
+    assert why["changed"]["part"] == ("template" if served.rewrites else "message")
+
+
+def test_two_chats_that_open_with_one_greeting_are_two_histories(live, script, write):
+    opening = [write.say("system", 60), write.say("assistant")]
+    for _ in range(2):
+        _, why = chat(live, [*opening, write.say("user", 20)])
+    assert why["changed"] is None
+
+
+def test_an_edit_of_an_old_reply_is_traced_after_a_restart(tmp_path, write):
+    model = save_model(tmp_path / "model", "llama", "qwen2_5")
+    messages = [write.say(role) for role in ("user", "assistant", "user", "assistant", "user")]
+    for content in (messages[1]["content"], "[summary]"):
+        messages[1]["content"] = content
+        with live_server(model.folder, disk_cache=2**30, cache_dir=tmp_path / "cache") as live:
+            _, why = chat(live, messages, max_tokens=1)
+    assert (why["changed"]["message"], why["changed"]["offset"]) == (1, 0)
+    assert why["restored"]["disk"] == why["changed"]["token"]

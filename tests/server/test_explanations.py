@@ -76,3 +76,5 @@ def test_a_follow_up_after_a_long_tool_loop_computes_only_its_message(idle, mode
     computed = usage.prompt_tokens - usage.prompt_tokens_details.cached_tokens
     message = len(model.tokenizer.encode(messages[-1]["content"]))
     assert (computed <= message + 8, ahead > 500) == (idle, idle)
+    changed = usage.cache_explanation["changed"]
+    assert changed is None if idle else changed["part"] == "template"

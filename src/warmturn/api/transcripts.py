@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest
 
 from warmturn.api.prompts import Rendered
 from warmturn.api.results import Chunk
-from warmturn.chat.conversation import INSTRUCTING, Conversation, Message, ToolCall
+from warmturn.chat.conversation import Conversation, Message, ToolCall
 from warmturn.chat.pacing import Pacer
 from warmturn.chat.template import Template
 from warmturn.errors import RequestError
@@ -33,10 +33,13 @@ def transcribe(template: Template, rendered: Rendered, pacer: Pacer) -> Transcri
         return None
     # Many templates show reasoning only in the replies since the user last spoke.
     last_user = max((i for i, message in enumerate(messages) if message.role == "user"), default=0)
-    shown_before = shown_after = False
+    shown_before = shown_after = rewrites = False
     if any(message.role == "assistant" for message in messages):
-        shown_before = _shows_reasoning(template, conversation, _ANSWER, _USER)
-        shown_after = _shows_reasoning(template, conversation, _CALL, _RESULT)
+        follow_up = _render(template, conversation, _ANSWER, _USER)
+        shown_before = _PROBE in follow_up
+        shown_after = _PROBE in _render(template, conversation, _CALL, _RESULT)
+        rewrites = not follow_up.startswith(_render(template, conversation))
+        rewrites |= shown_after and not shown_before
     rows = []
     for index, (start, end) in enumerate(_spans(rendered)):
         pacer.pause()
@@ -47,13 +50,14 @@ def transcribe(template: Template, rendered: Rendered, pacer: Pacer) -> Transcri
         if message.role == "assistant":
             reply = _reply(message.parts[0], message.reasoning or "", calls)
             shown = shown_after if index > last_user else shown_before
-            rows.append((start, end, True, digest, reply.words, reply.reasoning, shown))
+            text = _text_start(rendered, index, end)
+            rows.append((start, end, text, True, digest, reply.words, reply.reasoning, shown))
         else:
-            rows.append((start, end, False, digest, 0, 0, False))
-    spoken = (index for index, message in enumerate(messages) if message.role not in INSTRUCTING)
+            rows.append((start, end, start, False, digest, 0, 0, False))
+    spoken = (index for index, message in enumerate(messages) if message.role in ("user", "tool"))
     opening = next(spoken, len(messages) - 1)
     tools = 0 if rendered.outline.tools is None else _digest(conversation.tools)
-    return Transcript(np.array(rows, MESSAGE), opening, tools)
+    return Transcript(np.array(rows, MESSAGE), opening, rewrites, tools)
 
 
 def reply_of(chunks: Sequence[Chunk]) -> Reply:
@@ -79,16 +83,25 @@ def _spans(rendered: Rendered) -> Iterable[tuple[int, int]]:
         yield start, end
 
 
-def _shows_reasoning(template: Template, conversation: Conversation, *exchange: Message) -> bool:
+def _text_start(rendered: Rendered, index: int, end: int) -> int:
+    if index not in rendered.outline.ends:
+        return end
+    text = rendered.conversation.messages[index].parts[0].strip()
+    return rendered.encoded.count(rendered.outline.ends[index] - len(text))
+
+
+def _render(template: Template, conversation: Conversation, *exchange: Message) -> str:
     probe = replace(conversation, messages=(_USER, *exchange), tools=())
     try:
-        return _PROBE in template.render(probe)
+        return template.render(probe)
     except RequestError:
-        return False
+        return ""
 
 
 def _reply(text: str, reasoning: str, calls: list[tuple[str, Any]]) -> Reply:
-    words = _digest([text.translate(_NO_WHITE_SPACE), calls])
+    # Text on both sides of a call comes back as several blocks, which the template joins.
+    text = text.translate(_NO_WHITE_SPACE) if calls else text.strip()
+    words = _digest([text, calls])
     return Reply(words, _digest(reasoning.translate(_NO_WHITE_SPACE)))
 
 

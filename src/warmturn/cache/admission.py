@@ -117,10 +117,12 @@ class Admission:
                 lease.offer = []
             elif lease.handover is Handover.RECEIVE:
                 self._ledger.migration.add("received", done.copy.record.nbytes, done.seconds)
+        if done.fault in (Fault.UNREAD, Fault.UNWRITTEN):
+            self.rest(done.copy.source, now)  # the object stays, so it would be tried again at once
         if lease.loads:
             return  # even after a fault, so that one attempt finds all the damage
         if lease.fault:
-            cause = Cause.SLOW_TIER if lease.fault is Fault.SLOW else Cause.DAMAGED
+            cause = Cause.DAMAGED if lease.fault is Fault.DAMAGED else Cause.SLOW_TIER
             self._give_up(lease, cause, now)
         else:
             self._begin(lease, lease.hit)

@@ -18,6 +18,7 @@ class Verdict(NamedTuple):
     # From the parting up to here, the new prompt stands in for tokens that were computed before.
     replaces: int = 0
     culprit: Culprit | None = None  # None if only the place is known
+    forgotten: int = 0  # up to here it was computed before, though the tree no longer knows it
 
 
 def computed_length(visit: Visit) -> int:
@@ -31,6 +32,8 @@ def blame_tokens(earlier: Visit, parted: int, length: int) -> Verdict:
     appended = parted >= earlier.length - 1 and length > earlier.length
     if appended or parted >= earlier.length:
         return Verdict(goes_on=True)
+    if earlier.node.removed:
+        return Verdict(goes_on=False)  # the two may agree for longer than the tree remembers
     return Verdict(False, min(earlier.length, earlier.node.end))
 
 
@@ -56,7 +59,13 @@ def blame_messages(earlier: Visit, parted: int, length: int, new: Transcript) ->
     first_new = int(np.flatnonzero(seen).max(initial=-1)) + 1
     new_from = new.start(first_new) if first_new < len(new) else length
     before = computed_length(earlier) if echoed else min(earlier.length, earlier.node.end)
-    return Verdict(goes_on, min(new_from, max(before, earlier.foreseen)), culprit)
+    if culprit == "template" and earlier.node.removed:
+        # They only seem to part, where the tree has forgotten the earlier one's tokens.
+        changed_from = [new.start(index) for index in _differing(old, new, parted)]
+        return Verdict(goes_on, forgotten=min(new_from, before, *changed_from))
+    if earlier.foreseen and goes_on:
+        before = earlier.foreseen  # idle prefill has worked out how the history is rendered now
+    return Verdict(goes_on, min(new_from, before), culprit)
 
 
 def _differing(old: Transcript, new: Transcript, parted: int) -> list[int]:
@@ -98,25 +107,30 @@ def _changed_otherwise(
         return index
     if replies:
         return "template"
-    if parted < min(earlier.length, new.start(index) + _HEADER):
+    if parted < earlier.length and _at_head(new, index, parted):
         return "template"  # it asked for the reply in other words than it now renders before one
     # A client that hung up has a part of the reply, and nobody knows which.
     return index if old.replies else None
 
 
+def _at_head(new: Transcript, index: int, parted: int) -> bool:
+    """Whether the parting lies in an assistant's message before anything that it says."""
+    return parted <= min(new.text_start(index), new.start(index) + _HEADER)
+
+
 def _blame_by_place(earlier: Visit, parted: int, length: int, new: Transcript) -> Verdict:
     """After a restart, the earlier prompt and its reply are known only as tokens."""
     before = computed_length(earlier)
-    if parted >= before:
-        return Verdict(goes_on=True)
+    if parted >= before or earlier.node.removed:
+        return Verdict(goes_on=parted >= before)
     if parted > new.end(len(new) - 1):
         return Verdict(goes_on=False)
     answers = new.answers()
     replaces = min(before, length)
     for index in answers:
         if new.start(index) < parted <= new.end(index):
-            at_its_head = parted <= new.start(index) + _HEADER
-            if at_its_head and not new.messages["shows_reasoning"][index]:
+            rewritten = new.rewrites_replies and not new.messages["shows_reasoning"][index]
+            if rewritten and _at_head(new, index, parted):
                 return Verdict(True, min(replaces, new.end(answers[-1])), "template")
             if index == answers[-1]:
                 return Verdict(goes_on=True)  # the client and the tokenizer are equally likely

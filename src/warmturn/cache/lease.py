@@ -50,6 +50,7 @@ class Lease:
     replaces: int = 0
     parted: int = 0  # where it differs from that one
     culprit: Culprit | None = None
+    forgotten: int = 0  # up to here it was computed before, though the tree no longer knows it
     store: bool = True  # without it, the lease leaves nothing in the tree
     # Where it left an earlier prompt, if that was far from that one's end.
     fork: int = 0

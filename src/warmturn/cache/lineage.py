@@ -17,6 +17,7 @@ from warmturn.spec import Tokens
 from warmturn.transcript import Transcript
 
 _TRIES_KEPT = 128
+_LATEST_TRIED = 2  # an earlier prompt ended where this one does, or a turn before
 
 
 class Relation(NamedTuple):
@@ -28,14 +29,14 @@ class Relation(NamedTuple):
 
 
 class Lineages:
-    """Owns the numbers of histories, and an index of them by their first message."""
+    """Owns the numbers of histories, and an index of them by their first and last messages."""
 
     def __init__(self, config: CacheConfig) -> None:
         self._config = config
         self._numbers = count(1)
-        # The tree cannot find a history whose head has changed. An entry lasts as long as the tree
-        # or a session's name keeps its visit.
-        self._by_opening: WeakValueDictionary[tuple[bytes, int], Visit] = WeakValueDictionary()
+        # The tree cannot find a history whose head has changed or been cut off. An entry lasts as
+        # long as the tree or a session's name keeps its visit.
+        self._by_message: WeakValueDictionary[tuple[bytes, int], Visit] = WeakValueDictionary()
 
     def relate(
         self, visit: Visit, tokens: Tokens, previous: Visit | None, matched: int, last: Visit | None
@@ -45,10 +46,11 @@ class Lineages:
         `previous` is the latest that shares `matched` tokens, and `last` had its session id.
         """
         shared: dict[Visit, int] = {}
-        key, path = _opening_key(visit), None
+        path = None
+        alike = [self._by_message.get(key) for key in _message_keys(visit, _LATEST_TRIED)]
         # Idle prefill speaks for the request whose next prompt it foresees.
         nearest = previous and (previous.ahead_of or previous)
-        for earlier in (last, nearest, key and self._by_opening.get(key)):
+        for earlier in (last, nearest, *alike):
             if earlier and earlier is nearest:
                 shared[earlier] = matched
             elif earlier:
@@ -69,8 +71,8 @@ class Lineages:
     def enter(self, visit: Visit, closest: Relation | None, remember: bool) -> None:
         visit.lineage = closest.earlier.lineage if closest else 0
         visit.lineage = visit.lineage or next(self._numbers)
-        if remember and (key := _opening_key(visit)):
-            self._by_opening[key] = visit
+        if remember:
+            self._by_message.update(dict.fromkeys(_message_keys(visit, 1), visit))
         if closest and closest.verdict.goes_on:
             old, new = closest.earlier.transcript, visit.transcript
             if old and new and old is not new and len(old) == len(new):
@@ -100,10 +102,12 @@ class Lineages:
         task_start, task_end = new.start(new.opening), new.end(first_answer - 1)
         if same_name and parted >= task_start - 1:
             return True
-        shared_task = parted - task_start
-        if parted > task_end or shared_task >= max(self._config.near, task_end - parted):
+        if parted > task_end:
             return True
+        # After a restart, two sessions' ids are unknown, and their tasks may well begin alike.
         if old := earlier.transcript:
+            if parted - task_start >= max(self._config.near, task_end - parted):
+                return True
             if _repeats_an_exchange(old, new):
                 return True
             same_task = old.messages["digest"][old.opening] == new.messages["digest"][new.opening]
@@ -129,10 +133,14 @@ def served_elsewhere(visit: Visit, closest: Relation | None) -> int:
     return visit.transcript.end(answers[-1])
 
 
-def _opening_key(visit: Visit) -> tuple[bytes, int] | None:
-    if not visit.transcript:
-        return None
-    return visit.node.root, int(visit.transcript.messages["digest"][visit.transcript.opening])
+def _message_keys(visit: Visit, latest: int) -> list[tuple[bytes, int]]:
+    """Of the prompt's first message, and of the last one before each of its latest replies."""
+    transcript = visit.transcript
+    if not transcript:
+        return []
+    asked = [*(index - 1 for index in transcript.answers() if index), len(transcript) - 1]
+    digests = transcript.messages["digest"][[transcript.opening, *asked[-latest:]]]
+    return [(visit.node.root, digest) for digest in digests.tolist()]
 
 
 def _shared_length(node: Node, path: set[Node]) -> int:

@@ -112,7 +112,7 @@ def explain(lease: Lease, hit: Hit, names: tuple[str, ...]) -> Reuse:
         (hit.passed_over, Cause.SLOW_TIER),
         (unheard, Cause.SLOW_TIER),
         (kept, Cause.NO_SNAPSHOT),
-        (old, Cause.EVICTED),
+        (max(old, min(lease.forgotten, length - 1)), Cause.EVICTED),
         (reuse.matched, Cause.LAST_TOKEN),
         (min(lease.replaces, length), Cause.CHANGED),
         (length, Cause.NEW),

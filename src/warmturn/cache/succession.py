@@ -44,6 +44,7 @@ class Succession:
         if closest:
             lease.parted = closest.parted
             lease.replaces, lease.culprit = closest.verdict.replaces, closest.verdict.culprit
+            lease.forgotten = closest.verdict.forgotten
         return relations
 
     def _steer_eviction(

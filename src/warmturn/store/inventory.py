@@ -17,7 +17,7 @@ from xxhash import xxh3_128
 
 from warmturn.ancestry import find_parents
 from warmturn.commands import Record
-from warmturn.errors import ConfigError
+from warmturn.errors import ConfigError, is_passing
 from warmturn.spec import StateClass
 from warmturn.store import format
 from warmturn.store.format import DamagedError
@@ -51,6 +51,8 @@ def objects(model: Path, thorough: bool = False) -> Iterator[Stored]:
         except FileNotFoundError:
             continue
         except OSError as error:
+            if is_passing(error):  # or a sound file would be removed as damaged
+                raise ConfigError(f"cannot read {path}: {error.strerror}") from error
             yield Stored(path, found.st_size, found.st_mtime, damage=str(error.strerror))
 
 

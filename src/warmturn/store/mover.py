@@ -28,7 +28,7 @@ from warmturn.commands import (
     Survey,
     Vanished,
 )
-from warmturn.errors import UnavailableError
+from warmturn.errors import UnavailableError, is_passing
 from warmturn.store.disk import DiskTier
 from warmturn.store.extents import Extents
 from warmturn.store.lanes import lane_for
@@ -163,6 +163,8 @@ class Store:
         except UnavailableError:
             return Fault.SLOW
         except Exception as error:  # whatever a tier does, it costs no more than a miss
+            if fault is Fault.DAMAGED and is_passing(error):
+                fault = Fault.UNREAD
             self._warn("a cache object is %s and will be recomputed: %r", fault, error)
             return fault
         return None
