@@ -5,7 +5,8 @@ import random
 import subprocess
 import sys
 import time
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 
 import psutil
 import pytest
@@ -13,6 +14,7 @@ from serving import END, VOCAB, save_tokenizer
 
 from warmturn.api.caller import Caller
 from warmturn.chat.masks import Compiler
+from warmturn.chat.matching.workers import Worker
 from warmturn.chat.tokenizer import Tokenizer
 from warmturn.errors import RequestError
 
@@ -20,6 +22,8 @@ ITEM = {"type": "object", "properties": {"path": {"type": "string", "maxLength":
 LIST = {"type": "array", "items": ITEM | {"additionalProperties": False}, "maxItems": 3}
 GRAMMAR = f'start: thought %json {json.dumps(LIST)}\nthought[lazy]: /[a-z ]{{0,9}}/ "</think>"'
 ENDLESS = "start: /((a{1000}){1000}){1000}/"
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux copies workers")
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +35,20 @@ def compiler(tmp_path_factory):
         yield compiler
         left = workers(compiler)
     assert not any(worker.is_running() for worker in left)
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """The grammars that workers have been asked to compile."""
+    grammars, call = [], Worker.call
+
+    def record(worker, check_wanted, method, *arguments):
+        if method == "compile":
+            grammars.append(arguments[0])
+        return call(worker, check_wanted, method, *arguments)
+
+    monkeypatch.setattr(Worker, "call", record)
+    return grammars
 
 
 def workers(compiler):
@@ -92,14 +110,59 @@ def test_a_reply_goes_on_when_its_worker_is_killed(compiler):
     for index, token in enumerate(tokens):
         assert constraint.mask() == masks[index]
         for worker in workers(compiler) if index == 5 else ():
-            worker.kill()
+            with suppress(psutil.NoSuchProcess):  # the last reply's worker is ending anyway
+                worker.kill()
         constraint.accept(token)
     assert len(tokens) > 6
 
 
-def test_a_stalled_worker_holds_up_no_other_grammar_and_goes_with_its_reply(compiler):
+@linux_only
+def test_concurrent_requests_and_all_their_replies_share_one_compile(compiler, compiles):
+    with ThreadPoolExecutor(4) as pool:
+        makers = list(pool.map(lambda _: compiler.compile(GRAMMAR, "schema", "many"), range(4)))
+    replies = [make() for make in makers for _ in range(9)]
+    tokens, masks = walk(makers[0], random.Random(2))
+    for reply in replies:
+        assert reply.mask() == masks[0]
+        reply.accept(tokens[0])
+    for reply in replies:
+        assert reply.mask() == masks[1]
+        reply.close()
+    assert compiles == [GRAMMAR]
+
+
+@linux_only
+@pytest.mark.parametrize("victim", ["workers", "supervisor"])
+def test_replies_share_one_more_compile_after_a_kill(compiler, compiles, victim):
+    make = compiler.compile(GRAMMAR, "schema", victim)
+    supervisor = psutil.Process(compiler._workers._supervisor.pid)
+    victims = workers(compiler) if victim == "workers" else [supervisor]
+    for process in victims:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    wait_for(lambda: all(map(has_ended, victims)))
+    replies = [make() for _ in range(4)]
+    assert len({reply.mask() for reply in replies}) == 1
+    assert compiles == [GRAMMAR] * 2
+
+
+@linux_only
+def test_a_forked_worker_has_the_caps_and_its_end_is_explained(compiler):
+    original = compiler._workers.start()
+    original.call(lambda: None, "compile", GRAMMAR)
     before = workers(compiler)
-    constraint = compiler.compile("start: /[ab]+/", "schema")()
+    with closing(original):
+        copy = original.fork()
+    (process,) = workers(compiler) - before
+    assert 0 < process.rlimit(psutil.RLIMIT_AS)[0] < process.memory_info().vms + 2**30
+    with pytest.raises(Exception, match="too much CPU time"):
+        copy.call(lambda: None, "compile", ENDLESS)
+
+
+def test_a_stalled_worker_holds_up_no_other_grammar_and_goes_with_its_reply(compiler):
+    make = compiler.compile("start: /[ab]+/", "schema")
+    before = workers(compiler)
+    constraint = make()
     token = allowed(constraint.mask())[-1]
     (worker,) = workers(compiler) - before
     worker.suspend()
@@ -147,9 +210,9 @@ def test_tenants_share_no_worker_and_few_are_kept(compiler):
     before = workers(compiler)
     compiler.compile(GRAMMAR, "schema")
     assert workers(compiler) <= before
-    for tenant in range(20):
+    for tenant in range(36):
         compiler.compile(GRAMMAR, "schema", str(tenant))
-    wait_for(lambda: len(workers(compiler) - before) == 16)
+    wait_for(lambda: len(workers(compiler) - before) == 32)
 
 
 SCRIPT = """
@@ -163,6 +226,8 @@ empty = tokenizers.Tokenizer(tokenizers.models.BPE()).to_str()
 workers = Workers(lambda: Vocabulary(257, frozenset([256]), plain, empty))
 worker = workers.start()
 worker.call(lambda: None, "compile", 'start: "a"')
+copy = worker.fork() if worker.can_fork else workers.start()
+copy.call(lambda: None, "compile", 'start: "b"')
 if not os.fork():  # this holds the sockets open for as long as the test likes
     sys.stdin.read()
     os._exit(0)
@@ -179,7 +244,7 @@ def test_no_process_outlives_a_killed_program_or_runs_its_script_again(tmp_path)
         assert program.stdout.readline() == "started\n"
         supervisor = psutil.Process(int(program.stdout.readline()))
         family = [supervisor, *supervisor.children()]
-        assert len(family) == 2
+        assert len(family) == 3
         if sys.platform == "linux":
             assert not any("torch" in each.path for each in supervisor.memory_maps())
         program.kill()

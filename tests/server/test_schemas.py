@@ -1,6 +1,7 @@
 """Schemas that would end or stall a process, through the routes."""
 
 import json
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -63,10 +64,10 @@ def test_a_pattern_that_takes_for_ever_in_mid_reply_ends_only_that_reply(live, m
 
 def test_killed_processes_are_replaced(live, model):
     assert_still_enforces(live, model)
-    family = psutil.Process().children(recursive=True)
-    supervisor = live.service._replies._compiler._workers._supervisor.pid
-    doomed = [each for each in family if supervisor in (each.pid, each.ppid())]
+    supervisor = psutil.Process(live.service._replies._compiler._workers._supervisor.pid)
+    doomed = [supervisor, *supervisor.children()]
     assert len(doomed) > 1
     for process in doomed:
-        process.kill()
+        with suppress(psutil.NoSuchProcess):  # the last reply's worker is ending anyway
+            process.kill()
     assert_still_enforces(live, model)

@@ -9,9 +9,10 @@ from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from threading import Event, Thread
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from warmturn.chat.matching.matcher import GrammarError
+from warmturn.chat.matching.templates import Templates
 from warmturn.chat.matching.vocabulary import Vocabulary
 from warmturn.chat.matching.workers import CheckWanted, Worker, WorkerLostError, Workers
 from warmturn.chat.tokenizer import Tokenizer
@@ -19,6 +20,8 @@ from warmturn.errors import RequestError
 from warmturn.request import Constraint
 
 _MOST_LOSSES = 3  # of one reply's workers, after which it fails
+
+_Result = TypeVar("_Result")
 
 
 class Compiler:
@@ -29,6 +32,7 @@ class Compiler:
     ) -> None:
         self._ends = ends
         self._workers = Workers(partial(_vocabulary, tokenizer, size, ends, markers))
+        self._templates = Templates(self._workers)
 
     def compile(
         self, grammar: str, param: str, tenant: str = "", check_wanted: CheckWanted = lambda: None
@@ -42,13 +46,12 @@ class Compiler:
             raise RequestError("a schema or a name has a lone surrogate", param) from None
         # Tenants share no workers: a quick answer would tell one what another has sent.
         source = _Grammar(grammar, param, key=(tenant, digest))
-        session = _Session(self._workers, source, check_wanted)
-        session.mask()
-        session.close()
-        return partial(_Masks, self._workers, source)
+        _Session(self._templates, source, check_wanted).compile()
+        return partial(_Masks, self._templates, source)
 
     def close(self) -> None:
         self._workers.close()
+        self._templates.close()
 
 
 class _Grammar(NamedTuple):
@@ -60,26 +63,21 @@ class _Grammar(NamedTuple):
 class _Session:
     """One reply's use of a worker. If that is lost, a new one is brought to the same place."""
 
-    def __init__(self, workers: Workers, grammar: _Grammar, check_wanted: CheckWanted) -> None:
-        self._workers, self._grammar, self._check_wanted = workers, grammar, check_wanted
+    def __init__(self, templates: Templates, grammar: _Grammar, check_wanted: CheckWanted) -> None:
+        self._templates, self._grammar, self._check_wanted = templates, grammar, check_wanted
         self.tokens: list[int] = []  # the reply so far
         self._worker: Worker | None = None
         self._told = 0  # how many of the tokens the worker has
         self._losses = 0
         self._foresees = True
 
+    def compile(self) -> None:
+        key, text = self._grammar.key, self._grammar.text
+        self._retry(lambda: self._templates.compile(key, text, self._check_wanted))
+
     def mask(self) -> bytes:
         """The mask after `tokens`."""
-        while True:
-            try:
-                return (self._call("advance") if self._worker else self._begin())[0]
-            except GrammarError as error:
-                message = f"the schema cannot be enforced: {error}"
-                raise RequestError(message, self._grammar.param) from None
-            except WorkerLostError:
-                self._losses += 1
-                if self._losses >= _MOST_LOSSES:
-                    raise
+        return self._retry(lambda: self._call("advance") if self._worker else self._begin())[0]
 
     def foresee(self, drafts: Sequence[int]) -> list[bytes]:
         """The mask after each of the first few drafts."""
@@ -92,16 +90,25 @@ class _Session:
 
     def close(self) -> None:
         if self._worker:
-            self._workers.keep(self._grammar.key, self._worker)
+            self._worker.close()
             self._worker = None
 
+    def _retry(self, attempt: Callable[[], _Result]) -> _Result:
+        while True:
+            try:
+                return attempt()
+            except GrammarError as error:
+                message = f"the schema cannot be enforced: {error}"
+                raise RequestError(message, self._grammar.param) from None
+            except WorkerLostError:
+                self._losses += 1
+                if self._losses >= _MOST_LOSSES:
+                    raise
+
     def _begin(self) -> list[bytes]:
-        self._check_wanted()
-        worker = None if self._losses else self._workers.reuse(self._grammar.key)
-        if worker is None:
-            worker = self._workers.start()
-            worker.call(self._check_wanted, "compile", self._grammar.text)
-        self._worker, self._told = worker, 0
+        key, text = self._grammar.key, self._grammar.text
+        self._worker = self._templates.fork(key, text, self._check_wanted)
+        self._told = 0
         return self._call("begin")
 
     def _call(self, method: str, *arguments: object) -> list[bytes]:
@@ -126,14 +133,14 @@ _Jobs = SimpleQueue[_Next | list[_Next] | None]
 class _Masks:
     """A `Constraint`. It only queues jobs, for a thread of its own that talks to the worker."""
 
-    def __init__(self, workers: Workers, grammar: _Grammar) -> None:
+    def __init__(self, templates: Templates, grammar: _Grammar) -> None:
         self._jobs: _Jobs = SimpleQueue()
         self._mask: Future[bytes] = Future()
         self._drafts: deque[_Next] = deque()
         closed = Event()
         # The thread has no reference to this object, so dropping it is as good as closing it.
         self._close = weakref.finalize(self, _stop, self._jobs, closed)
-        session = _Session(workers, grammar, partial(_check_open, closed))
+        session = _Session(templates, grammar, partial(_check_open, closed))
         arguments = (session, self._mask, self._jobs, closed)
         Thread(target=_follow, args=arguments, name="warmturn-masks", daemon=True).start()
 

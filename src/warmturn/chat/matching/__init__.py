@@ -3,7 +3,8 @@
 A grammar can overflow llguidance's stack, or take any amount of memory or time, both while it is
 compiled and at any later token. So each one gets a worker process, with caps.
 
-    workers.py     the server's side: starts workers, talks to them, and keeps some for reuse
+    templates.py   compiles each grammar once, and forks a worker for each reply from the result
+    workers.py     the server's side: starts workers, and talks to them
     supervisor.py  a small process that holds the vocabulary, and forks and kills the workers
     matcher.py     what a worker does
 

@@ -1,8 +1,9 @@
-"""A worker process: compiles one grammar, and then follows one reply at a time through it."""
+"""A worker process: compiles one grammar, and is then forked for each reply that follows it."""
 
 import os
 import resource
 import signal
+import socket
 import sys
 import threading
 import time
@@ -39,6 +40,8 @@ _LIMITS = LLParserLimits(
 )
 _LONGEST_ERROR = 300
 
+FORK = "fork"  # a call to the process itself, and not to its `Matcher`
+
 
 class GrammarError(Exception):
     """llguidance has refused the grammar, or given up on it. The argument says why."""
@@ -51,6 +54,9 @@ def serve(connection: Connection, table: LLTokenizer) -> None:
     with suppress(EOFError, OSError):
         while True:
             method, arguments = connection.recv()
+            if method == FORK:
+                connection = _fork(connection)
+                continue
             try:
                 answer = getattr(matcher, method)(*arguments)
             except GrammarError as error:
@@ -58,8 +64,28 @@ def serve(connection: Connection, table: LLTokenizer) -> None:
             connection.send(answer)
 
 
+def _fork(connection: Connection) -> Connection:
+    """Copy this process, caps and all. Return the connection that each of the two is to serve.
+
+    The copy's parent exits at once, which makes the copy a child of the supervisor.
+    """
+    with socket.socket(fileno=os.dup(connection.fileno())) as channel:
+        _, (descriptor,), _, _ = socket.recv_fds(channel, 1, 1)
+    copy = Connection(descriptor)
+    if parent := os.fork():
+        copy.close()
+        os.waitpid(parent, 0)
+        connection.send([])
+        return connection
+    if os.fork():
+        os._exit(0)
+    connection.close()
+    copy.send(os.getpid())
+    return copy
+
+
 class Matcher:
-    """Call `compile` once. Each reply then calls `begin`, and the others as it goes on."""
+    """Call `compile` once. A reply then calls `begin`, and the others as it goes on."""
 
     def __init__(self, table: LLTokenizer) -> None:
         self._table = table

@@ -3,8 +3,12 @@
 The server sends a Vocabulary, and then two sockets for each worker that it wants. The worker gets
 the first. The second is its lifeline: once the server shuts that, the worker is killed, and the
 lifeline carries back its exit code. When the server has gone, all workers go, and so does this.
+
+A worker can also be forked from another. It then becomes a child of this process, and the server
+sends its process id with a lifeline.
 """
 
+import ctypes
 import faulthandler
 import os
 import selectors
@@ -22,6 +26,8 @@ from warmturn.chat.matching import matcher
 
 _TICK = 0.25  # seconds between looks at the server and at the workers' memory
 _MAX_TOTAL_MEMORY = 4 << 30  # bytes for all workers, or a quarter of the machine's if that is less
+_PR_SET_CHILD_SUBREAPER = 36  # see prctl(2)
+PID_BYTES = 4  # each message is the id of a process to adopt, or 0 to have one started
 
 
 class Supervisor:
@@ -38,6 +44,9 @@ class Supervisor:
         finally:
             for lifeline in list(self._workers):
                 self._end_worker(lifeline)
+            for unadopted in psutil.Process().children(recursive=True):
+                with suppress(psutil.Error):
+                    unadopted.kill()
 
     def _serve(self) -> None:
         next_look = 0.0
@@ -47,10 +56,13 @@ class Supervisor:
                 if key.fileobj is not self._control:
                     self._end_worker(key.fd)
                     continue
-                message, descriptors, _, _ = socket.recv_fds(self._control, 1, 2)
+                message, descriptors, _, _ = socket.recv_fds(self._control, PID_BYTES, 2)
                 if not message:
                     return
-                self._start_worker(*descriptors)
+                if pid := int.from_bytes(message):
+                    self._adopt(pid, *descriptors)
+                else:
+                    self._start_worker(*descriptors)
             if time.monotonic() >= next_look:
                 next_look = time.monotonic() + _TICK
                 self._keep_to_budget()
@@ -65,6 +77,9 @@ class Supervisor:
         if not pid:
             self._be_worker(channel, lifeline)
         os.close(channel)
+        self._adopt(pid, lifeline)
+
+    def _adopt(self, pid: int, lifeline: int) -> None:
         self._workers[lifeline] = psutil.Process(pid)
         self._selector.register(lifeline, selectors.EVENT_READ)
 
@@ -102,12 +117,20 @@ class Supervisor:
             del growth[largest]
 
 
+def _inherit_orphans() -> bool:
+    """Become the parent of any descendant whose own has exited. Return whether that worked."""
+    arguments = map(ctypes.c_ulong, (1, 0, 0, 0))
+    return sys.platform == "linux" and not ctypes.CDLL(None).prctl(
+        _PR_SET_CHILD_SUBREAPER, *arguments
+    )
+
+
 def main() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, exit codes are thrown away
     with suppress(EOFError, ConnectionError):
         with Connection(os.dup(sys.stdin.fileno())) as connection:
             table = connection.recv().table()
-            connection.send("ready")
+            connection.send(_inherit_orphans())
         control = socket.socket(fileno=sys.stdin.fileno())
         Supervisor(control, table, server=int(sys.argv[1])).run()
 

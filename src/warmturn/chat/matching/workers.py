@@ -8,20 +8,20 @@ import subprocess
 import sys
 import time
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, Pipe
 from threading import Lock
 
-from warmturn.chat.matching.matcher import MAX_MEMORY, GrammarError
+from warmturn.chat.matching.matcher import FORK, MAX_MEMORY, GrammarError
+from warmturn.chat.matching.supervisor import PID_BYTES
 from warmturn.chat.matching.vocabulary import Vocabulary
 from warmturn.errors import OverloadedError
 from warmturn.settings import format_size
 
 log = logging.getLogger(__name__)
 
-_KEPT = 16  # idle workers. An agent sends the same grammar on every turn
-_POLL = 0.02  # seconds between looks at whether an answer is still wanted
+POLL = 0.02  # seconds between looks at whether an answer is still wanted
 _PATIENCE = 120.0  # seconds, for a process that gets no CPU and so never reaches its limit on that
 _EXIT_PATIENCE = 5.0
 # What it says of a grammar, when one of these signals ends its worker.
@@ -43,8 +43,11 @@ class WorkerLostError(OverloadedError):
 class Worker:
     """One thread at a time may use it."""
 
-    def __init__(self, channel: Connection, lifeline: socket.socket) -> None:
-        self._channel, self._lifeline = channel, lifeline
+    def __init__(
+        self, channel: Connection, lifeline: socket.socket, supervisor: "_Supervisor"
+    ) -> None:
+        self._channel, self._lifeline, self._supervisor = channel, lifeline, supervisor
+        self.can_fork = supervisor.can_adopt
 
     def call(self, check_wanted: CheckWanted, method: str, *arguments: object) -> list[bytes]:
         """Call a method of the worker's `Matcher`. If this raises, the worker has been closed."""
@@ -57,6 +60,24 @@ class Worker:
             raise
         return answer
 
+    def fork(self) -> "Worker":
+        """An independent copy of this worker. If this raises, the worker has been closed."""
+        try:
+            with ExitStack() as on_failure:
+                on_failure.callback(self.close)
+                channel, their_channel = Pipe()
+                on_failure.enter_context(channel)
+                with their_channel:
+                    self._ask_to_fork(their_channel)
+                _receive(self._channel)  # by now, the copy is the supervisor's child
+                pid = _receive(channel)
+                assert isinstance(pid, int)
+                copy = self._supervisor.adopt(pid, channel)
+                on_failure.pop_all()
+        except (EOFError, OSError):
+            raise WorkerLostError("the process that enforces the schema was lost") from None
+        return copy
+
     def close(self) -> None:
         """Have the supervisor kill it, whatever it is doing."""
         with suppress(OSError):
@@ -64,11 +85,17 @@ class Worker:
         self._lifeline.close()
         self._channel.close()
 
+    def _ask_to_fork(self, their_channel: Connection) -> None:
+        self._channel.send((FORK, ()))
+        with socket.socket(fileno=os.dup(self._channel.fileno())) as channel:
+            channel.setblocking(True)  # whatever default timeout the program has set
+            socket.send_fds(channel, [b"c"], [their_channel.fileno()])
+
     def _exchange(self, check_wanted: CheckWanted, message: object) -> list[bytes] | GrammarError:
         deadline = time.monotonic() + _PATIENCE
         try:
             self._channel.send(message)
-            while not self._channel.poll(_POLL):
+            while not self._channel.poll(POLL):
                 check_wanted()
                 if time.monotonic() > deadline:
                     raise OverloadedError("the server is too busy to enforce the schema")
@@ -86,15 +113,13 @@ class Worker:
 
 
 class Workers:
-    """Starts workers, and keeps those that were used last. Any thread may call it."""
+    """Starts workers. Any thread may call it."""
 
     def __init__(self, vocabulary: Callable[[], Vocabulary]) -> None:
         self._vocabulary = vocabulary
         self._starting = Lock()  # guards the supervisor, which starts with the first grammar
         self._supervisor: _Supervisor | None = None
         self._closed = False
-        self._keeping = Lock()
-        self._idle: list[tuple[Hashable, Worker]] = []  # oldest first
 
     def start(self) -> Worker:
         """A worker that has compiled nothing yet."""
@@ -107,27 +132,11 @@ class Workers:
                 log.warning("a process to enforce a schema could not start: %r", error)
                 raise WorkerLostError("no process could be started to enforce the schema") from None
 
-    def keep(self, key: Hashable, worker: Worker) -> None:
-        with self._keeping:
-            self._idle.append((key, worker))
-            if len(self._idle) > _KEPT:
-                self._idle.pop(0)[1].close()
-
-    def reuse(self, key: Hashable) -> Worker | None:
-        with self._keeping:
-            for index, (known, _) in enumerate(self._idle):
-                if known == key:
-                    return self._idle.pop(index)[1]
-        return None
-
     def close(self) -> None:
         with self._starting:
             self._closed = True
             if self._supervisor:
                 self._supervisor.close()
-        with self._keeping:
-            while self._idle:
-                self._idle.pop()[1].close()
 
     def _start(self) -> Worker:
         if self._supervisor:
@@ -167,9 +176,7 @@ class _Supervisor:
         self.close = weakref.finalize(self, _stop, process, self._control, os.getpid())
         with Connection(os.dup(self._control.fileno())) as connection:
             connection.send(vocabulary)
-            if not connection.poll(_PATIENCE):
-                raise TimeoutError("the supervisor did not answer")
-            connection.recv()
+            self.can_adopt = bool(_receive(connection))
 
     def fork(self) -> Worker:
         with ExitStack() as theirs:
@@ -178,8 +185,23 @@ class _Supervisor:
             lifeline, their_lifeline = _socket_pair()
             theirs.enter_context(their_lifeline)
             descriptors = [their_channel.fileno(), their_lifeline.fileno()]
-            socket.send_fds(self._control, [b"w"], descriptors)
-        return Worker(channel, lifeline)
+            socket.send_fds(self._control, [bytes(PID_BYTES)], descriptors)
+        return Worker(channel, lifeline, self)
+
+    def adopt(self, pid: int, channel: Connection) -> Worker:
+        """Put a worker that another has forked in the supervisor's charge."""
+        lifeline, their_lifeline = _socket_pair()
+        with their_lifeline, ExitStack() as on_failure:
+            on_failure.enter_context(lifeline)
+            socket.send_fds(self._control, [pid.to_bytes(PID_BYTES)], [their_lifeline.fileno()])
+            on_failure.pop_all()
+        return Worker(channel, lifeline, self)
+
+
+def _receive(connection: Connection) -> object:
+    if not connection.poll(_PATIENCE):
+        raise TimeoutError("the process did not answer")
+    return connection.recv()
 
 
 def _socket_pair() -> tuple[socket.socket, socket.socket]:
