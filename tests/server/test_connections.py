@@ -193,3 +193,38 @@ def test_a_flood_from_one_tenant_spares_the_upload_of_another(model, connect, mo
         assert other.recv(12) == b"HTTP/1.1 200"
         for connection in streams:
             connection.close()
+
+
+def check_health(connection, key=b"none"):
+    connection.sendall(HEALTH[:-2] + b"x-api-key: " + key + b"\r\n\r\n")
+    answer = b""
+    while not answer.endswith(b"}"):
+        piece = connection.recv(1000)
+        assert piece, "the connection was closed"
+        answer += piece
+    assert answer.startswith(b"HTTP/1.1 200")
+
+
+@pytest.mark.parametrize("keys", [{}, {"a": "ann", "b": "bo"}])
+def test_a_connection_that_has_made_a_request_outlasts_floods(model, connect, monkeypatch, keys):
+    monkeypatch.setattr("warmturn.server.connections.MAX_CONNECTIONS", 16)
+    with live_server(model.folder, Access(keys)) as live:
+        kept = connect(live.address)
+        check_health(kept, b"b")
+        for sent in (b"", b"GET /", head(RAW, 9, x_api_key="a")):
+            for _ in range(40):
+                connect(live.address, sent)
+            check_health(connect(live.address))  # so the whole flood has been accepted
+            check_health(kept, b"b")
+
+
+def test_idle_connections_make_room_for_new_ones(model, connect, monkeypatch):
+    monkeypatch.setattr("warmturn.server.connections.MAX_CONNECTIONS", 16)
+    with live_server(model.folder, Access({"a": "ann", "b": "bo"})) as live:
+        kept = connect(live.address)
+        check_health(kept, b"b")
+        for _ in range(40):
+            check_health(connect(live.address), b"a")
+        newcomers = [connect(live.address) for _ in range(4)]
+        for connection in [*reversed(newcomers), kept]:
+            check_health(connection)

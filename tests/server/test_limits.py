@@ -1,5 +1,6 @@
 """What one request may cost, and how clients share the work of preparing requests."""
 
+import asyncio
 import json
 import random
 import socket
@@ -9,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 from serving import GREEDY, TOOLS, WORDS, head, live_server, post, save_model, wait_for
 
+from warmturn.errors import RequestError
 from warmturn.server.access import Access
 
 CHAT, RAW, COUNT = "/v1/chat/completions", "/v1/completions", "/v1/messages/count_tokens"
@@ -149,8 +151,9 @@ def held(live, monkeypatch, method):
         release.set()
 
 
-def flood(stack, live, path, count, padding=0, **headers):
+def flood(stack, live, path, count, padding=0, fields=None, **headers):
     body = {"messages": [{"role": "user", "content": "hold"}], "unknown": " " * padding}
+    body |= fields or {}
     for _ in range(count):
         connection = stack.enter_context(socket.create_connection(live.address, timeout=30))
         connection.sendall(post(path, body, **headers))
@@ -174,10 +177,77 @@ def test_preparation_ends_with_its_client(live, monkeypatch, path, method):
 
 
 def test_a_small_request_does_not_wait_behind_large_ones(live, monkeypatch):
-    with held(live, monkeypatch, "count_tokens") as calls, ExitStack() as clients:
-        flood(clients, live, COUNT, 40, padding=100_000)
+    with held(live, monkeypatch, "chat") as calls, ExitStack() as clients:
+        flood(clients, live, CHAT, 40, padding=100_000)
         wait_for(lambda: calls)
         assert live.http.post(CHAT, json=BODY, timeout=20).status_code == 200
+
+
+def test_a_reply_does_not_wait_behind_counts(live, monkeypatch):
+    with held(live, monkeypatch, "count_tokens") as calls, ExitStack() as clients:
+        flood(clients, live, COUNT, 20)
+        wait_for(lambda: calls)
+        assert live.http.post(CHAT, json=BODY, timeout=20).status_code == 200
+
+
+def test_work_in_debt_holds_no_thread_and_delays_no_other_job(monkeypatch):
+    from warmturn.server.preparation import THREADS, Job, Meter, Preparation
+
+    async def scenario():
+        preparation = Preparation(shared=True, replying=lambda: True)
+        hung_up = threading.Event()
+
+        def run(tenant, job):
+            return preparation.run(tenant, job, 1, hung_up, lambda meter: "done")
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Meter, "seconds", lambda meter: 1000.0)
+            await run("ann", Job.COUNT)
+            await run("bo", Job.COUNT)
+        # These are as many as there are threads.
+        in_debt = [asyncio.create_task(run(name, Job.COUNT)) for name in ["ann", "bo"] * THREADS]
+        await asyncio.sleep(0)
+        try:
+            async with asyncio.timeout(20):
+                assert await run("ann", Job.PROMPT) == "done"
+                assert await run("cy", Job.COUNT) == "done"
+            assert not any(task.done() for task in in_debt)
+        finally:
+            hung_up.set()
+        for task in in_debt:
+            with pytest.raises(RequestError, match="closed the connection"):
+                await task
+
+    asyncio.run(scenario())
+
+
+SCHEMA = {"type": "json_schema", "name": "x", "schema": {"type": "object"}}
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (CHAT, {"response_format": {"type": "json_schema", "json_schema": SCHEMA}}),
+        (CHAT, {"tools": TOOLS, "tool_choice": "required"}),
+        ("/v1/messages", {"output_config": {"format": SCHEMA}}),
+        ("/v1/responses", {"input": "Hi", "text": {"format": SCHEMA}}),
+    ],
+)
+def test_a_plain_request_does_not_wait_behind_grammars(live, monkeypatch, path, fields):
+    compiling, release = threading.Event(), threading.Event()
+
+    def compile_slowly(*arguments):
+        compiling.set()
+        release.wait(120)
+        raise RequestError("the schema cannot be enforced")
+
+    monkeypatch.setattr("warmturn.chat.masks.Compiler.compile", compile_slowly)
+    with ExitStack() as clients:
+        clients.callback(release.set)
+        flood(clients, live, path, 20, fields=fields)
+        assert compiling.wait(30)
+        assert live.http.post(CHAT, json=BODY, timeout=20).status_code == 200
+    wait_for(lambda: not live.server.server_state.tasks)
 
 
 def test_one_tenant_leaves_threads_and_body_bytes_for_another(model, monkeypatch):
@@ -188,8 +258,8 @@ def test_one_tenant_leaves_threads_and_body_bytes_for_another(model, monkeypatch
             body = json.dumps(BODY) + " " * padding
             return live.http.post(CHAT, content=body, headers={"x-api-key": key}, timeout=20)
 
-        with held(live, monkeypatch, "count_tokens") as calls, ExitStack() as clients:
-            flood(clients, live, COUNT, 40, x_api_key="a")
+        with held(live, monkeypatch, "chat") as calls, ExitStack() as clients:
+            flood(clients, live, CHAT, 40, x_api_key="a")
             wait_for(lambda: calls)
             assert ask("b").status_code == 200
         with ExitStack() as clients:

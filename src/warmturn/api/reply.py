@@ -127,6 +127,8 @@ class Replies:
     def _constraint(
         self, conversation: Conversation, expected: Expected, prompt: str, caller: Caller
     ) -> Callable[[], Constraint] | None:
+        if not needs_grammar(conversation):
+            return None
         schema = conversation.response_schema
         if _must_call(conversation):
             if self._format.notation is None:
@@ -138,8 +140,6 @@ class Replies:
             if not expected.tools:
                 raise RequestError("tool_choice requires a tool that is not listed", "tool_choice")
             schema, param = None, "tools"
-        elif schema is None:
-            return None
         else:
             param = "response_format"
             check_size(schema, param)
@@ -161,6 +161,10 @@ class Replies:
             parser = MarkerParser(self._format, expected, prompt.text)
         text = Detokenizer(self._tokenizer, markers=self._markers)
         return Reader(index, self._tokenizer, self._end_tokens, stops, text, parser)
+
+
+def needs_grammar(conversation: Conversation) -> bool:
+    return _must_call(conversation) or conversation.response_schema is not None
 
 
 def _must_call(conversation: Conversation) -> bool:

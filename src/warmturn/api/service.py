@@ -54,6 +54,8 @@ class Service:
         end_tokens = self._defaults.stop_tokens
         self._replies = Replies(self.tokenizer, self._template, self.engine.vocab_size, end_tokens)
         self._share = LockShare(lambda: bool(self.engine.stepper.leases))
+        # Counts have an account of their own, so that no prompt rests for their work.
+        self._counting_share = LockShare(lambda: bool(self.engine.stepper.leases))
         self._lookahead = Lookahead(self._template, self.tokenizer, self.engine, self._share)
         self._closing = threading.Lock()
         self._closed = False
@@ -82,7 +84,7 @@ class Service:
 
     def count_tokens(self, conversation: Conversation, caller: Caller = _ANYONE) -> int:
         """Past twice the context, the count is an estimate."""
-        pacer = self._pacer(caller)
+        pacer = SharingPacer(self._counting_share, caller.check_present, caller.hung_up.wait)
         adapted = self._template.adapt(conversation, pacer)
         try:
             text = self._template.render(adapted, pacer, self._longest_prompt)

@@ -10,6 +10,7 @@ from warmturn.api.caller import Caller
 from warmturn.api.generation import Deliver, Generation
 from warmturn.api.messages import History
 from warmturn.api.options import Options, TopLogprobs, validate
+from warmturn.api.reply import needs_grammar
 from warmturn.api.results import Chunk, Logprob, ToolCall
 from warmturn.errors import RequestError
 from warmturn.server.dialect import Json, Site, unsupported
@@ -52,6 +53,7 @@ class ChatCompletion(OpenAIExchange):
         self._service = site.service
         self._options = validate(Options, data | renamed)
         self._conversation = within_limits(validate(History, data).conversation())
+        self.needs_grammar = needs_grammar(self._conversation)
         self._calls: Counter[int] = Counter()  # streamed so far, by choice
 
     def start(self, deliver: Deliver, caller: Caller) -> Generation:

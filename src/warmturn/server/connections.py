@@ -67,6 +67,13 @@ class _Phase(Enum):
     IDLE = auto()  # between requests
 
 
+class _Group(NamedTuple):
+    """Connections that have made a request, and that one flood would have in common."""
+
+    tenant: str | None  # of the latest request, or None if that had no valid key
+    uploading: bool
+
+
 class Connections:
     """All of a server's connections. At the cap, one that waits for its client makes room."""
 
@@ -74,8 +81,10 @@ class Connections:
         self._cap = cap
         self._access = access
         self._open: set[_Connection] = set()
-        # Those that wait, by the tenant whose body is due (else None), the longest silent first.
-        self._waiting: dict[str | None, dict[_Connection, None]] = defaultdict(dict)
+        # Those that wait, the longest silent first. Under None are those yet to make a request.
+        self._waiting: dict[_Group | None, dict[_Connection, None]] = defaultdict(dict)
+        # Every client begins there, so some must be left time to send their first request.
+        self._room_for_new = max(ACCEPT_BATCH, cap // 16)
         self.slow_reads = Pace()
         self.buffer = memoryview(bytearray(MAX_HEAD))  # each read is copied out before the next
 
@@ -91,21 +100,27 @@ class Connections:
         self._open.add(connection)
         self._waiting[None][connection] = None
         if len(self._open) > self._cap:
-            # From the largest group, so that nobody's flood closes another tenant's upload.
-            largest = max(self._waiting.values(), key=len)
-            silent = next(iter(largest))
+            silent = next(iter(self._first_to_close()))
             self.remove(silent)
             silent.evict(f"the server is at its limit of {self._cap} connections")
 
+    def _first_to_close(self) -> dict["_Connection", None]:
+        new = self._waiting[None]
+        if len(new) > self._room_for_new:
+            return new
+        # The largest group, so that a flood of requests closes its own connections too.
+        groups = [members for group, members in self._waiting.items() if group is not None]
+        return max(groups, key=len, default=None) or new
+
     def remove(self, connection: "_Connection") -> None:
         self._open.discard(connection)
-        self._waiting[connection.tenant].pop(connection, None)
+        self._waiting[connection.group].pop(connection, None)
 
-    def heard(self, connection: "_Connection", tenant: str | None, waiting: bool) -> None:
-        self._waiting[connection.tenant].pop(connection, None)
-        connection.tenant = tenant
+    def heard(self, connection: "_Connection", group: _Group | None, waiting: bool) -> None:
+        self._waiting[connection.group].pop(connection, None)
+        connection.group = group
         if waiting and connection in self._open:
-            self._waiting[tenant][connection] = None
+            self._waiting[group][connection] = None
 
     def tenant_of(self, headers: list[tuple[bytes, bytes]]) -> str | None:
         with suppress(HTTPException):
@@ -118,7 +133,7 @@ class _Connection(H11Protocol, asyncio.BufferedProtocol):
 
     def __init__(self, *args: Any, **keywords: Any) -> None:
         super().__init__(*args, **keywords)
-        self.tenant: str | None = None  # while its body is due
+        self.group: _Group | None = None  # until its first request
         self._phase: _Phase | None = None
         self._read_deadline: asyncio.TimerHandle | None = None
         self._write_deadline: asyncio.TimerHandle | None = None
@@ -200,10 +215,13 @@ class _Connection(H11Protocol, asyncio.BufferedProtocol):
             self._enter(_Phase.REPLY)
 
     def _enter(self, phase: _Phase) -> None:
-        tenant = self.tenant
+        group = self.group
         if phase is not self._phase:
             self._phase = phase
-            tenant = self.everyone.tenant_of(self.headers) if phase is _Phase.BODY else None
+            if phase in (_Phase.BODY, _Phase.REPLY):
+                group = _Group(self.everyone.tenant_of(self.headers), phase is _Phase.BODY)
+            elif group is not None:
+                group = _Group(group.tenant, uploading=False)
             if self._read_deadline:
                 self._read_deadline.cancel()
             if phase is _Phase.HEAD:
@@ -214,7 +232,7 @@ class _Connection(H11Protocol, asyncio.BufferedProtocol):
                 self._read_deadline = self.loop.call_later(seconds, self.transport.close)
         # Only a POST counts against the cap on requests, so no other may keep its connection.
         served = phase is _Phase.REPLY and self.scope["method"] == "POST"
-        self.everyone.heard(self, tenant, waiting=not served or self.flow.write_paused)
+        self.everyone.heard(self, group, waiting=not served or self.flow.write_paused)
 
     def _time_out(self) -> None:
         self._refuse(408, f"the headers did not come within the limit of {HEAD_SECONDS:g} seconds")

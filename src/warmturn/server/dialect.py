@@ -76,6 +76,7 @@ class Exchange(ABC):
     fields: ClassVar[tuple[type[BaseModel], ...]]
     takes_token_ids: ClassVar[bool] = False  # which may be far more than other JSON values
     streamed: bool
+    needs_grammar: bool = False  # which `start` then waits to have compiled
 
     @abstractmethod
     def __init__(self, site: Site, data: Any) -> None: ...

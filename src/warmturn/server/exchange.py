@@ -2,9 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
@@ -20,7 +20,7 @@ from warmturn.server.budget import Budget
 from warmturn.server.dialect import Exchange, Refusal, Site, to_json
 from warmturn.server.feed import Feed, count_logprobs
 from warmturn.server.hints import read_caller
-from warmturn.server.preparation import Meter, Preparation
+from warmturn.server.preparation import Job, Meter, Preparation
 
 MAX_BODY = 16 << 20
 MAX_ARRIVING = 128 << 20  # of bodies that are still being read
@@ -30,7 +30,10 @@ KEEP_ALIVE = 10.0  # the longest silence in a stream, in seconds
 
 _VALUE_BYTES = 64  # about what a parsed JSON value takes, besides its text
 
-_Prepared = TypeVar("_Prepared")
+
+class _Body(NamedTuple):
+    size: int  # in bytes
+    parse: Callable[[], Any]  # call it once, on a thread
 
 
 class Exchanges:
@@ -47,16 +50,8 @@ class Exchanges:
 
     async def respond(self, request: Request, tenant: str, dialect: type[Exchange]) -> Response:
         feed = Feed()
-
-        def prepare(data: Any, meter: Meter) -> tuple[Exchange, Generation]:
-            caller = replace(read_caller(tenant, request.headers, data), hung_up=feed.hung_up)
-            exchange = dialect(self._site, data)
-            caller.check_present()
-            return exchange, meter.excuse(lambda: exchange.start(feed.deliver, caller))
-
-        exchange, generation = await self._prepare(
-            request, tenant, feed, prepare, dialect.takes_token_ids
-        )
+        async with self._admit(request, tenant, feed, dialect.takes_token_ids) as body:
+            exchange, generation = await self._start(request, tenant, dialect, body, feed)
         feed.attach(generation)
         if not feed.closed:
             self._replying.add(feed)
@@ -64,28 +59,56 @@ class Exchanges:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(_stream(exchange, feed), 200, headers, "text/event-stream")
         chunks = await _gather(feed)
-        body = await asyncio.to_thread(lambda: to_json(exchange.whole(collect(chunks))))
-        return Response(body, media_type="application/json")
+        whole = await asyncio.to_thread(lambda: to_json(exchange.whole(collect(chunks))))
+        return Response(whole, media_type="application/json")
 
     async def count_tokens(self, request: Request, tenant: str) -> int:
         feed = Feed()
+        async with self._admit(request, tenant, feed, token_ids=False) as body:
 
-        def count(data: Any, meter: Meter) -> int:
-            conversation = validate(anthropic.Prompt, data).conversation(self._site)
-            caller = Caller(tenant, hung_up=feed.hung_up)
-            return self._site.service.count_tokens(conversation, caller)
+            def count(meter: Meter) -> int:
+                # Nothing is excused. Tokenising takes a core from the streams, and a count has no
+                # reply to wait for, so a client could otherwise keep every core busy.
+                conversation = validate(anthropic.Prompt, body.parse()).conversation(self._site)
+                caller = Caller(tenant, hung_up=feed.hung_up)
+                return self._site.service.count_tokens(conversation, caller)
 
-        return await self._prepare(request, tenant, feed, count, token_ids=False)
+            return await self._preparation.run(tenant, Job.COUNT, body.size, feed.hung_up, count)
 
-    async def _prepare(
-        self,
-        request: Request,
-        tenant: str,
-        feed: Feed,
-        work: Callable[[Any, Meter], _Prepared],
-        token_ids: bool,
-    ) -> _Prepared:
-        """Read the body and give it to `work`, on a thread. A hang-up closes `feed`."""
+    async def _start(
+        self, request: Request, tenant: str, dialect: type[Exchange], body: _Body, feed: Feed
+    ) -> tuple[Exchange, Generation]:
+        """Only parsing shows whether a request needs a grammar. If so, it changes threads then."""
+        parsed: list[tuple[Exchange, Caller]] = []
+
+        def start(meter: Meter) -> tuple[Exchange, Generation]:
+            exchange, caller = parsed.pop()
+            caller.check_present()
+            self._check_healthy()
+            return exchange, meter.excuse(lambda: exchange.start(feed.deliver, caller))
+
+        def parse_and_start(meter: Meter) -> tuple[Exchange, Generation] | None:
+            data = body.parse()
+            caller = replace(read_caller(tenant, request.headers, data), hung_up=feed.hung_up)
+            exchange = dialect(self._site, data)
+            parsed.append((exchange, caller))
+            return None if exchange.needs_grammar else start(meter)
+
+        run = self._preparation.run
+        try:
+            started = await run(tenant, Job.PROMPT, body.size, feed.hung_up, parse_and_start)
+            return started or await run(tenant, Job.GRAMMAR, body.size, feed.hung_up, start)
+        finally:
+            parsed.clear()  # a refusal's traceback keeps this frame, perhaps for a long time
+
+    @asynccontextmanager
+    async def _admit(
+        self, request: Request, tenant: str, feed: Feed, token_ids: bool
+    ) -> AsyncIterator[_Body]:
+        """Read the body, for the block to prepare. A hang-up closes `feed`.
+
+        The request holds its budgets until the block fails, or else until the response is over.
+        """
         with self._arriving.claim(tenant) as take:
             body = await read_body(request, MAX_BODY, take)
 
@@ -94,26 +117,26 @@ class Exchanges:
             hold = claims.enter_context(self._held.claim(tenant))
             hold(len(body))
 
-            def parse_and_work(meter: Meter) -> _Prepared:
-                if not self._site.service.healthy:
-                    raise OverloadedError("the server is shutting down")
+            def parse() -> Any:
+                self._check_healthy()
                 data, values = parse_body(body, token_ids)
                 body.clear()
                 hold(values * _VALUE_BYTES)
-                return work(data, meter)
+                return data
 
             watcher = asyncio.create_task(self._watch(request, feed))
             self._watchers.add(watcher)
             watcher.add_done_callback(self._watchers.discard)
             try:
-                prepared = await self._preparation.run(
-                    tenant, len(body), feed.hung_up, parse_and_work
-                )
+                yield _Body(len(body), parse)
             finally:
                 body.clear()
             kept = claims.pop_all()
             watcher.add_done_callback(lambda _: kept.close())
-        return prepared
+
+    def _check_healthy(self) -> None:
+        if not self._site.service.healthy:
+            raise OverloadedError("the server is shutting down")
 
     async def _watch(self, request: Request, feed: Feed) -> None:
         # ASGI also reports a disconnect once the response is over, so this ends in every case.

@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from enum import Enum, auto
 from threading import Event
 from typing import TypeVar
 
@@ -18,8 +19,17 @@ _Result = TypeVar("_Result")
 
 # Bodies up to each size have threads of their own, so none queues behind far larger ones.
 _SIZE_CLASSES = (64 << 10, 2 << 20)
-# For one tenant in one class. Tokenising releases the interpreter lock, so more cores help.
+# For one tenant, job and class. Tokenising releases the interpreter lock, so more cores help.
 THREADS = min(8, max(2, (os.cpu_count() or 1) // 2))
+_POLL_SECONDS = 0.05  # how soon work that waits for its pace notices that it need not
+
+
+class Job(Enum):
+    """Each has its own threads and pace, so that none waits behind another."""
+
+    PROMPT = auto()  # parses a request for a reply, and starts it unless it needs a grammar
+    GRAMMAR = auto()  # starts a reply that needs one, which may take seconds to compile
+    COUNT = auto()  # parses a request for a count of tokens, and counts them
 
 
 class Meter:
@@ -49,26 +59,35 @@ class Preparation:
 
     def __init__(self, shared: bool, replying: Callable[[], bool]) -> None:
         threads = 2 * THREADS if shared else THREADS
-        self._pools = [
-            ThreadPoolExecutor(threads, "warmturn-prepare") for _ in range(len(_SIZE_CLASSES) + 1)
-        ]
+        self._pools: dict[tuple[Job, int], ThreadPoolExecutor] = defaultdict(
+            lambda: ThreadPoolExecutor(threads, "warmturn-prepare")
+        )
         self._replying = replying
-        self._shares: dict[tuple[str, int], _Share] = defaultdict(_Share)
+        self._shares: dict[tuple[str, Job, int], _Share] = defaultdict(_Share)
 
     async def run(
-        self, tenant: str, size: int, hung_up: Event, work: Callable[[Meter], _Result]
+        self, tenant: str, job: Job, size: int, hung_up: Event, work: Callable[[Meter], _Result]
     ) -> _Result:
         """Do `work` for a body of `size` bytes, unless its client hangs up first."""
         size_class = sum(size > bound for bound in _SIZE_CLASSES)
-        share = self._shares[tenant, size_class]
+        share = self._shares[tenant, job, size_class]
         async with share.threads:
+            # Inside the semaphore, or a whole queue would start as soon as the debt was paid.
+            await self._wait_for(share.pace, hung_up)
             return await asyncio.get_running_loop().run_in_executor(
-                self._pools[size_class], self._paced, share.pace, hung_up, work
+                self._pools[job, size_class], self._metered, share.pace, hung_up, work
             )
 
-    def _paced(self, pace: Pace, hung_up: Event, work: Callable[[Meter], _Result]) -> _Result:
-        if self._replying():
-            hung_up.wait(pace.delay())
+    async def _wait_for(self, pace: Pace, hung_up: Event) -> None:
+        """Wait on the event loop, since a thread that slept would be lost to other tenants."""
+        due = time.monotonic() + pace.delay()
+        while self._replying() and not hung_up.is_set():
+            left = due - time.monotonic()
+            if left <= 0:
+                return
+            await asyncio.sleep(min(left, _POLL_SECONDS))
+
+    def _metered(self, pace: Pace, hung_up: Event, work: Callable[[Meter], _Result]) -> _Result:
         if hung_up.is_set():
             raise RequestError("the client closed the connection")
         meter = Meter()

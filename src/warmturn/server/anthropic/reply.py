@@ -8,6 +8,7 @@ from typing import Any
 from warmturn.api.caller import Caller
 from warmturn.api.generation import Deliver, Generation
 from warmturn.api.options import pick_options, validate
+from warmturn.api.reply import needs_grammar
 from warmturn.api.results import Chunk, Result, ToolCall, Usage
 from warmturn.errors import RequestError
 from warmturn.server.anthropic.request import Body
@@ -50,6 +51,7 @@ class Messages(Exchange):
         self._service = site.service
         self._options = pick_options(body)
         self._conversation = body.conversation(site)
+        self.needs_grammar = needs_grammar(self._conversation)
         self._hide_thinking = body.thinking is not None and body.thinking.display == "omitted"
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant"}
         self._head["model"] = site.name

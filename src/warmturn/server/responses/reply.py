@@ -9,6 +9,7 @@ from typing import Any
 from warmturn.api.caller import Caller
 from warmturn.api.generation import Deliver, Generation
 from warmturn.api.options import pick_options, validate
+from warmturn.api.reply import needs_grammar
 from warmturn.api.results import Chunk, Result, ToolCall, Usage
 from warmturn.server.dialect import (
     Exchange,
@@ -44,6 +45,7 @@ class Responses(Exchange):
         self._options = pick_options(body)
         self._toolbox = Toolbox(site, body.tools)
         self._conversation = body.conversation(self._toolbox)
+        self.needs_grammar = needs_grammar(self._conversation)
         self._pack = "reasoning.encrypted_content" in body.include
         self._output: list[Json] = []  # the items that have ended
         self._response: Json = {
