@@ -118,7 +118,23 @@ def gives_nan(model, spans, memory, tape=None):
     return torch.full((sum(span.logits for span in spans), model.vocab_size), torch.nan)
 
 
-@pytest.mark.parametrize(("forward", "cause"), [(raises, "device is lost"), (gives_nan, "finite")])
+def cannot_decode(model, spans, memory, tape=None, forward=Model.forward):
+    if any(len(span.tokens) == 1 for span in spans):
+        raise RuntimeError("a bad decode kernel")
+    return forward(model, spans, memory, tape)
+
+
+def cannot_prefill(model, spans, memory, tape=None, forward=Model.forward):
+    if any(len(span.tokens) > 4 for span in spans):
+        raise RuntimeError("a bad prefill kernel")
+    return forward(model, spans, memory, tape)
+
+
+BREAKAGES = [(raises, "device is lost"), (gives_nan, "finite")]
+BREAKAGES += [(cannot_decode, "decode kernel"), (cannot_prefill, "prefill kernel")]
+
+
+@pytest.mark.parametrize(("forward", "cause"), BREAKAGES)
 def test_the_engine_stops_and_saves_once_every_forward_fails(forward, cause, tmp_path, monkeypatch):
     disk = {"disk_cache": 2**30, "cache_dir": tmp_path}
     engine = open_engine(**disk)

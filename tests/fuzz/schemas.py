@@ -5,6 +5,7 @@ at random, and the reply must then fit the schema as jsonschema reads it.
 """
 
 import json
+import math
 import random
 import zlib
 from functools import cache
@@ -150,7 +151,16 @@ def is_ambiguous(schema, arguments):
         kinds = parameter_types(schema, name)
         if not isinstance(value, str) and (not kinds or "string" in kinds):
             return True  # written as a string, perhaps, and read as another type
+        if "number" in kinds and isinstance(value, str) and is_too_large(value):
+            return True
     return '"oneOf"' in json.dumps(schema)
+
+
+def is_too_large(text):
+    try:
+        return math.isinf(float(text))
+    except ValueError:
+        return False
 
 
 def time(data):

@@ -89,6 +89,7 @@ def test_a_tensor_left_over_in_another_shard_is_refused(tmp_path, family):
     ("family", "extra"),
     [
         ("llama", f"{DOWN}.bias"),
+        ("qwen3_next", "mtp_head.weight"),
         ("llama", f"base_model.model.{DOWN}.lora_A.weight"),
         ("llama", "model.layers.2.input_layernorm.weight"),
         ("llama", "model.layers.0.visual.weight"),

@@ -22,11 +22,11 @@ def tool(name, description):
 
 
 @pytest.fixture(scope="module", params=["rewrites", "appends"])
-def served(request, model, tmp_path_factory):
+def served(request, tmp_path_factory):
     """One template drops old reasoning, and the other never changes what it has written."""
     rewrites = request.param == "rewrites"
-    if not rewrites:
-        model = save_model(tmp_path_factory.mktemp("model"), "llama", "qwen2_5")
+    template = "qwen3_5_think" if rewrites else "qwen2_5"
+    model = save_model(tmp_path_factory.mktemp("model"), "llama", template)
     with live_server(model.folder, idle_prefill=False) as live:
         yield SimpleNamespace(model=model, live=live, rewrites=rewrites)
 
@@ -147,9 +147,10 @@ EVENTS = [retry, edit, edit_and_truncate, rewind, drop_the_oldest_turn, reorder_
 EVENTS += [edit_the_reply, stranger]
 
 
-@pytest.mark.parametrize("named", [True, False])
 @pytest.mark.parametrize("dialect", DIALECTS)
-def test_each_event_gets_its_cause_place_and_count(dialect, named, served, write):
+def test_each_event_gets_its_cause_place_and_count(dialect, served, write):
+    # Each API is tried with a session id on one template, and without on the other.
+    named = DIALECTS.index(dialect) % 2 == served.rewrites
     with scripted(served.model) as script:
         session = Session(dialect(served.live), script, write, named, served.rewrites)
         assert [*session.ask()["computed"]][-1] == "new"
@@ -319,3 +320,10 @@ def test_an_edit_of_an_old_reply_is_traced_after_a_restart(tmp_path, write):
             _, why = chat(live, messages, max_tokens=1)
     assert (why["changed"]["message"], why["changed"]["offset"]) == (1, 0)
     assert why["restored"]["disk"] == why["changed"]["token"]
+
+
+def test_two_applications_whose_users_say_the_same_are_two_histories(live, script, write):
+    for _ in range(2):
+        messages = [write.say("system", 60), {"role": "user", "content": "Hi"}]
+        _, why = chat(live, messages, [tool(f"{write.text(1)}_{n}", "Do it.") for n in range(2)])
+    assert why["changed"] is None

@@ -73,7 +73,8 @@ class Cache:
             visit.settled = max(lease.marks, default=length - 1)
         if ahead_of:
             visit.history, visit.lineage = ahead_of.history, ahead_of.lineage
-            ahead_of.foreseen = length
+            if prompt.store:
+                ahead_of.foreseen = length
         else:
             visit.transcript = prompt.transcript
             self._succession.link(lease, previous, matched, kin)

@@ -8,10 +8,11 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warmturn.cache.blame import Verdict, blame_messages, blame_tokens, computed_length
 from warmturn.cache.config import CacheConfig
-from warmturn.cache.kinship import PROBE_TOKENS, PROBES, Kinship, kinship, recurs
+from warmturn.cache.kinship import PROBE_TOKENS, PROBES, Kinship, kinship
 from warmturn.cache.nodes import Node, Visit
 from warmturn.spec import Tokens
 from warmturn.transcript import Transcript
@@ -55,7 +56,9 @@ class Lineages:
                 shared[earlier] = matched
             elif earlier:
                 path = path or set(visit.node.path())
-                shared[earlier] = min(matched, _shared_length(earlier.node, path))
+                # Later turns may have grown its node.
+                own = computed_length(earlier)
+                shared[earlier] = min(matched, own, _shared_length(earlier.node, path))
         relations = []
         for earlier, parted in shared.items():
             if visit.transcript:
@@ -65,7 +68,7 @@ class Lineages:
             relation = Relation(earlier, parted, verdict)
             if self._is_one_history(relation, visit, tokens):
                 relations.append(relation)
-        relations.sort(key=lambda each: (each.parted, each.verdict.goes_on), reverse=True)
+        relations.sort(key=_closeness, reverse=True)
         return relations
 
     def enter(self, visit: Visit, closest: Relation | None, remember: bool) -> None:
@@ -113,9 +116,9 @@ class Lineages:
             same_task = old.messages["digest"][old.opening] == new.messages["digest"][new.opening]
             if same_task and (same_name or 2 * parted >= earlier.length):
                 return True
-            if same_task and recurs(earlier, parted, tokens):
+            if same_task and _has_its_system_prompt(relation, old, new, tokens):
                 return True
-        return _contents_recur(earlier, parted, new, tokens)
+        return _contents_recur(relation, new.messages[new.opening :], tokens)
 
 
 def are_named_apart(one: Visit, other: Visit) -> bool:
@@ -131,6 +134,12 @@ def served_elsewhere(visit: Visit, closest: Relation | None) -> int:
     if closest and visit.transcript.start(answers[-1]) < computed_length(closest.earlier):
         return 0  # its last turn was here
     return visit.transcript.end(answers[-1])
+
+
+def _closeness(relation: Relation) -> tuple[int, bool, float]:
+    verdict = relation.verdict
+    unchanged = verdict.goes_on and not isinstance(verdict.culprit, int)
+    return relation.parted, unchanged, relation.earlier.time
 
 
 def _message_keys(visit: Visit, latest: int) -> list[tuple[bytes, int]]:
@@ -157,9 +166,18 @@ def _repeats_an_exchange(old: Transcript, new: Transcript) -> bool:
     return bool((seen[new.opening : -1] & repeated[new.opening + 1 :]).any())
 
 
-def _contents_recur(earlier: Visit, parted: int, new: Transcript, tokens: Tokens) -> bool:
-    """Whether what the client says after the parting was in the earlier prompt too."""
-    rows = new.messages[new.opening :]
+def _has_its_system_prompt(
+    relation: Relation, old: Transcript, new: Transcript, tokens: Tokens
+) -> bool:
+    """The same one, or much of it."""
+    theirs, ours = old.messages[: old.opening], new.messages[: new.opening]
+    same = np.array_equal(theirs["digest"], ours["digest"])
+    return same or _contents_recur(relation, ours, tokens)
+
+
+def _contents_recur(relation: Relation, rows: NDArray[np.void], tokens: Tokens) -> bool:
+    """Whether what the client says in these messages, after the parting, was said before."""
+    earlier, parted, _ = relation
     rows = rows[~rows["from_assistant"]]
     rows = rows[rows["end"] - np.maximum(rows["start"], parted) >= PROBE_TOKENS]
     # Messages that lie past the earlier prompt's end are probably new.

@@ -14,6 +14,7 @@ from warmturn.scheduler import Scheduler, Work
 # For this long after a batch has failed, each prefill gets a forward pass of its own. A client that
 # sends its request again then costs the others nothing.
 _WARY_SECONDS = 60.0
+_PROBE_TOKENS = 16
 _PROBES = 3  # that must fail in a row, before the model counts as broken
 _PROBE_PAUSE = 0.5  # seconds between them, in which a passing shortage of memory may end
 
@@ -70,13 +71,15 @@ class Suspects:
 
 
 class Probe:
-    """After a request has failed, tries a prompt of two tokens, unless another gets a token first.
+    """After a request has failed, tries a short prefill and a decode, unless a reply decodes first.
 
-    No client has a say in that prompt, so no run of bad requests can make the model look broken.
+    It tries both since they use different kernels. No client has a say in its prompt, so no run of
+    bad requests can make the model look broken.
     """
 
     def __init__(self, scheduler: Scheduler, vocab_size: int) -> None:
         self._scheduler, self._vocab_size = scheduler, vocab_size
+        self._length = max(1, min(_PROBE_TOKENS, scheduler.config.capacity.context - 2))
         self.lease: Lease | None = None
         self._after: tuple[str, Visit] | None = None  # the failed request's tenant and visit
         self._due = 0.0
@@ -96,11 +99,19 @@ class Probe:
     def start_if_due(self, now: float) -> None:
         if self._after and not self.lease and now >= self._due:
             tenant, visit = self._after
-            tokens = np.full(2, self._vocab_size // (2 + self._failures), np.int32)
+            tokens = np.full(self._length, self._vocab_size // (2 + self._failures), np.int32)
             prompt = Prompt(tokens, tenant=tenant, store=False)
             # As idle work, it counts as no request, and never times out in the queue.
             self.lease = self._scheduler.add(prompt, now, ahead_of=visit)
             self._scheduler.put_first(self.lease)
+
+    def passed(self, end: int) -> None:
+        """Its span up to `end` has run well."""
+        assert self.lease
+        if end == self._length:
+            self.lease.append(int(self.lease.tokens[-1]))  # for the next step to decode
+        elif end > self._length:
+            self.reassure()
 
     def stop(self, now: float) -> None:
         if self.lease:
@@ -116,4 +127,4 @@ class Probe:
         self._due = now + _PROBE_PAUSE
         if self._failures >= _PROBES:
             cause = f"{type(error).__name__}: {error}"
-            raise BrokenModelError(f"every forward pass fails: {cause}") from error
+            raise BrokenModelError(f"the model fails even on a short prompt: {cause}") from error

@@ -114,7 +114,7 @@ class Stepper:
     def step(self) -> bool:
         """Run the model, if anything is ready. Return whether it ran.
 
-        Raise BrokenModelError once no forward pass works any more.
+        Raise BrokenModelError once the model can finish no reply.
         """
         for lease in self.scheduler.overdue(time.monotonic()):
             waited = f"{self.scheduler.config.queue_timeout:g} seconds"
@@ -195,7 +195,7 @@ class Stepper:
         # Reading the logits also brings out an error that the device has not reported yet.
         if not self.model.forward([work.span], self._memory, None).max().isfinite():
             raise WarmturnError(NOT_FINITE)
-        self._probe.reassure()
+        self._probe.passed(work.span.end)
 
     def _prepare(self, work: Work) -> None:
         """Have the masks for a span's logits computed while the forward pass runs."""
@@ -246,7 +246,8 @@ class Stepper:
         reply = self._replies[lease]
         request = reply.request
         token = self._sampler(lease).choose(logits)
-        self._probe.reassure()
+        if lease.length > len(request.prompt.tokens):
+            self._probe.reassure()  # it has been through a prefill and a decode
         lease.append(token.id)
         self.cache.ledger.generated += 1
         if request.listener.token(token) or token.id in request.sampling.stop_tokens:

@@ -86,7 +86,11 @@ def check_loaded(folder: Path, weights: Weights, stock: Any, report: Mapping[str
 
     sources = _sources(weights, stock)
     unused = [name for key in report["unexpected_keys"] for name in sources.get(key, [key])]
-    _refuse(folder, "not used by the model that the config describes", unused)
+    # Its report leaves out whatever matches a family's own loose patterns for tensors to ignore.
+    state = stock.state_dict()
+    placeless = [name for key, names in sources.items() if key not in state for name in names]
+    unused += [name for name in placeless if not _MXFP4_EXPERTS.search(name)]
+    _refuse(folder, "not used by the model that the config describes", set(unused))
 
     conflicts = set()
     for first, *others in sources.values():
