@@ -24,7 +24,7 @@ from warmturn.server.dialect import Exchange, Json, Refusal, Site, to_json
 from warmturn.server.document import describe
 from warmturn.server.exchange import Exchanges
 from warmturn.server.hints import Hints
-from warmturn.server.pace import Pace
+from warmturn.server.pace import Pace, Refusals
 from warmturn.server.responses import Responses
 from warmturn.server.sites import Sites
 
@@ -133,14 +133,17 @@ def face_browsers(app: ASGIApp, sites: Sites, refuse_others: bool) -> ASGIApp:
     return guarded if refuse_others else app
 
 
-def slow_floods(app: ASGIApp) -> ASGIApp:
+def slow_floods(app: ASGIApp, refusals: Refusals) -> ASGIApp:
     """Make a client that polls or retries in a tight loop wait a little for each answer."""
     pace = Pace()
 
     async def slowed(scope: Scope, receive: Receive, send: Send) -> None:
         async def send_later(message: Message) -> None:
             starts = message["type"] == "http.response.start"
-            if starts and (message["status"] >= 400 or scope["method"] != "POST"):
+            if starts and message["status"] >= 400 and scope["method"] == "POST":
+                declared = Request(scope).headers.get("content-length", "0")
+                await asyncio.sleep(refusals.delay(int(declared)))
+            elif starts and scope["method"] != "POST":
                 delay = pace.delay()
                 if delay < _LONGEST_DELAY:
                     pace.charge(_ANSWER_SECONDS)

@@ -21,7 +21,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from warmturn.server.access import Access
 from warmturn.server.dialect import Refusal, to_json
 from warmturn.server.openai import error_body
-from warmturn.server.pace import Pace
+from warmturn.server.pace import Pace, Refusals
 
 MAX_CONNECTIONS = 4096
 MAX_HEAD = 64 << 10  # bytes of a request's line and headers, and of what is pipelined behind it
@@ -77,7 +77,8 @@ class _Group(NamedTuple):
 class Connections:
     """All of a server's connections. At the cap, one that waits for its client makes room."""
 
-    def __init__(self, cap: int, access: Access) -> None:
+    def __init__(self, cap: int, access: Access, refusals: Refusals) -> None:
+        self.refusals = refusals
         self._cap = cap
         self._access = access
         self._open: set[_Connection] = set()
@@ -201,7 +202,7 @@ class _Connection(H11Protocol, asyncio.BufferedProtocol):
         if self.transport.is_closing():
             self._enter(_Phase.IDLE)
         elif state is h11.IDLE and self._unparsed() >= MAX_HEAD:
-            self._refuse(431, f"the headers are larger than the limit of {MAX_HEAD >> 10} KiB")
+            self._refuse_head()
         elif self.cycle is None or self.cycle.response_complete:
             begun = state is not h11.IDLE or self._unparsed()
             self._enter(_Phase.HEAD if begun else _Phase.IDLE)
@@ -233,6 +234,11 @@ class _Connection(H11Protocol, asyncio.BufferedProtocol):
         # Only a POST counts against the cap on requests, so no other may keep its connection.
         served = phase is _Phase.REPLY and self.scope["method"] == "POST"
         self.everyone.heard(self, group, waiting=not served or self.flow.write_paused)
+
+    def _refuse_head(self) -> None:
+        message = f"the headers are larger than the limit of {MAX_HEAD >> 10} KiB"
+        self.transport.pause_reading()
+        self.loop.call_later(self.everyone.refusals.delay(MAX_HEAD), self._refuse, 431, message)
 
     def _time_out(self) -> None:
         self._refuse(408, f"the headers did not come within the limit of {HEAD_SECONDS:g} seconds")

@@ -16,6 +16,7 @@ from warmturn.server.access import Access
 from warmturn.server.address import is_loopback
 from warmturn.server.app import create_app, face_browsers, slow_floods
 from warmturn.server.connections import ACCEPT_BATCH, MAX_HEAD, Capacity, Connections
+from warmturn.server.pace import Refusals
 from warmturn.server.sites import Sites
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,9 @@ class Server(uvicorn.Server):
         self._access = access or Access()
         self._sites = sites or Sites()
         self._app = create_app(service, name, self._access)
-        connections = Connections(Capacity.of_this_process().connections, self._access)
+        self._refusals = Refusals(lambda: bool(service.engine.stepper.leases))
+        capacity = Capacity.of_this_process()
+        connections = Connections(capacity.connections, self._access, self._refusals)
         config = uvicorn.Config(
             self._app,
             # The limits on connections are written for these, whatever else is installed.
@@ -66,7 +69,8 @@ class Server(uvicorn.Server):
         """Serve until SIGINT, SIGTERM, `should_exit` or the engine's failure."""
         # A page has no key, and a server beyond loopback is reached by names that it cannot know.
         refuse_others = is_loopback(listener) and not self._access.keyed
-        self.config.app = slow_floods(face_browsers(self._app, self._sites, refuse_others))
+        guarded = face_browsers(self._app, self._sites, refuse_others)
+        self.config.app = slow_floods(guarded, self._refusals)
         # uvicorn's own handlers cover less: a signal must not cut the last flush short.
         on_main = threading.current_thread() is threading.main_thread()
         signals = (signal.SIGINT, signal.SIGTERM) if on_main else ()
