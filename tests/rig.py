@@ -176,9 +176,10 @@ class Rig:
         return (torch.stack(turn.logits) - expected).abs().nan_to_num(torch.inf).max().item()
 
     def settle(self):
-        """Let the copies end, and check that nothing has leaked."""
+        """Let the copies and the engine's own work end, and check that nothing has leaked."""
         self.step()
-        self.until(lambda: not self.cache.busy)
+        assert not self.stepper.leases
+        self.until(lambda: not self.cache.busy and not self.stepper.busy)
         integrity.check_idle(self.cache)
 
     def close(self, flush=True):

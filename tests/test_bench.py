@@ -1,6 +1,6 @@
 import json
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import combinations
 
@@ -33,7 +33,8 @@ def plain_server(answer):
             status, body = answer(self.headers, request)
             self.send_response(status)
             self.end_headers()
-            self.wfile.write(body.encode())
+            with suppress(ConnectionError):  # the client may leave once it has seen the status
+                self.wfile.write(body.encode())
 
         def log_message(self, *_):
             pass

@@ -263,10 +263,14 @@ def test_one_tenant_leaves_threads_and_body_bytes_for_another(model, monkeypatch
             wait_for(lambda: calls)
             assert ask("b").status_code == 200
         with ExitStack() as clients:
-            for _ in range(10):
+
+            def is_refused_beside_one_more():
+                # Bodies that arrive together may all be refused, so add them one at a time.
                 connection = clients.enter_context(socket.create_connection(live.address))
                 connection.sendall(head(CHAT, 2 * MIB, x_api_key="a") + b" " * MIB)
-            wait_for(lambda: ask("a", 3 * MIB // 2).status_code == 429)
+                return ask("a", 3 * MIB // 2).status_code == 429
+
+            wait_for(is_refused_beside_one_more)
             assert ask("b", 3 * MIB // 2).status_code == 200
         wait_for(lambda: ask("a", 3 * MIB).status_code == 200)
 
