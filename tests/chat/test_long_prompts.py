@@ -165,6 +165,20 @@ def test_a_hang_up_ends_a_rendering(tmp_path):
         chat.template.render(adapted, Leaving())
 
 
+def test_a_large_schema_is_checked_with_rests(service, monkeypatch):
+    """A schema that is served costs as much as one that is refused."""
+
+    def pauses(fields):
+        seen = []
+        monkeypatch.setattr(pacing.SharingPacer, "pause", lambda self: seen.append(self))
+        schema = {"$defs": {f"d{i}": {"type": "null"} for i in range(fields)}, "type": "null"}
+        asked = replace(conversation([USER]), response_schema=schema)
+        service.chat(asked, Options(max_tokens=1), lambda event: None).cancel()
+        return len(seen)
+
+    assert pauses(2000) - pauses(0) >= 2000
+
+
 def test_long_work_rests_only_while_replies_are_written(monkeypatch):
     clock = SimpleNamespace(now=100.0)
     fake = SimpleNamespace(monotonic=lambda: clock.now)

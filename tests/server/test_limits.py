@@ -288,3 +288,23 @@ def test_paced_work_gets_a_quarter_of_the_time(monkeypatch):
     now += 1
     account.charge(0.1)
     assert account.delay() == 0
+
+
+def test_work_that_ends_in_a_refusal_counts_double(monkeypatch):
+    from warmturn.server import preparation
+
+    charged = []
+    monkeypatch.setattr(preparation.Meter, "seconds", lambda self: 0.1)
+    monkeypatch.setattr(preparation.Pace, "charge", lambda self, seconds: charged.append(seconds))
+
+    def refuse(meter):
+        raise RequestError("too long")
+
+    async def prepare(work):
+        threads = preparation.Preparation(shared=False, replying=lambda: True)
+        return await threads.run("", preparation.Job.PROMPT, 1, threading.Event(), work)
+
+    assert asyncio.run(prepare(lambda meter: "served")) == "served"
+    with pytest.raises(RequestError, match="too long"):
+        asyncio.run(prepare(refuse))
+    assert charged == [0.1, 0.2]

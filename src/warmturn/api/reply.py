@@ -13,6 +13,7 @@ from warmturn.chat.formats import find_format
 from warmturn.chat.grammar import write_grammar
 from warmturn.chat.harmony import HarmonyParser
 from warmturn.chat.masks import Compiler
+from warmturn.chat.pacing import UNPACED, Pacer
 from warmturn.chat.parsing import Expected, MarkerParser, Parser, Reasoning
 from warmturn.chat.schemas import check_size
 from warmturn.chat.template import Template
@@ -111,10 +112,12 @@ class Replies:
         stops: Sequence[str],
         samplings: Sequence[Sampling],
         caller: Caller | None = None,
+        pacer: Pacer = UNPACED,
     ) -> list[tuple[Sampling, Reader]]:
         """For each reply to an adapted conversation: how to sample it, and its reader."""
         expected = _expected(conversation)
-        constraint = self._constraint(conversation, expected, prompt.text, caller or Caller())
+        caller = caller or Caller()
+        constraint = self._constraint(conversation, expected, prompt.text, caller, pacer)
         return [
             (replace(sampling, constraint=constraint), self._reader(index, stops, expected, prompt))
             for index, sampling in enumerate(samplings)
@@ -125,7 +128,12 @@ class Replies:
         self._compiler.close()
 
     def _constraint(
-        self, conversation: Conversation, expected: Expected, prompt: str, caller: Caller
+        self,
+        conversation: Conversation,
+        expected: Expected,
+        prompt: str,
+        caller: Caller,
+        pacer: Pacer,
     ) -> Callable[[], Constraint] | None:
         if not needs_grammar(conversation):
             return None
@@ -142,11 +150,11 @@ class Replies:
             schema, param = None, "tools"
         else:
             param = "response_format"
-            check_size(schema, param)
+            check_size(schema, param, pacer)
             if self._format.notation is None:
                 expected = replace(expected, tools={})
-        check_size(list(expected.tools.values()), "tools")
-        grammar = write_grammar(self._format, prompt, expected, schema, caller.check_present)
+        check_size(list(expected.tools.values()), "tools", pacer)
+        grammar = write_grammar(self._format, prompt, expected, schema, pacer)
         return self._compiler.compile(grammar, param, caller.tenant, caller.check_present)
 
     def _reader(

@@ -107,7 +107,7 @@ class Service:
         prompt = replace(prompt, transcript=transcribe(self._template, rendered, pacer))
         samplings = [options.sampling(self._defaults, number) for number in range(options.n)]
         readers = self._replies.chat(
-            rendered.conversation, rendered.encoded, options.stop, samplings, caller
+            rendered.conversation, rendered.encoded, options.stop, samplings, caller, pacer
         )
         replies = [(prompt, sampling, reader) for sampling, reader in readers]
         locate = partial(locate_in_conversation, conversation, rendered)

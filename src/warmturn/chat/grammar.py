@@ -5,11 +5,12 @@ Its lexer is greedy and never backs up, so no literal may begin another that can
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from warmturn.chat import calls
 from warmturn.chat.formats import Format
+from warmturn.chat.pacing import UNPACED, Pacer
 from warmturn.chat.parsing import Expected
 from warmturn.chat.schemas import branches, moved, types
 from warmturn.errors import RequestError
@@ -35,24 +36,17 @@ def write_grammar(
     prompt: str,
     expected: Expected,
     schema: Schema | None,
-    check_wanted: Callable[[], object] = lambda: None,
+    pacer: Pacer = UNPACED,
 ) -> str:
-    """Free reasoning, then either calls to the expected tools or JSON that fits `schema`.
-
-    `check_wanted` is called often, and raises once nobody wants the grammar any more.
-    """
-    return _Writer(form, expected, schema, check_wanted).write(prompt)
+    """Free reasoning, then either calls to the expected tools or JSON that fits `schema`."""
+    return _Writer(form, expected, schema, pacer).write(prompt)
 
 
 class _Writer:
     def __init__(
-        self,
-        form: Format,
-        expected: Expected,
-        schema: Schema | None,
-        check_wanted: Callable[[], object],
+        self, form: Format, expected: Expected, schema: Schema | None, pacer: Pacer
     ) -> None:
-        self._check_wanted = check_wanted
+        self._pacer = pacer
         self._form, self._one_call, self._schema = form, expected.one_call, schema
         self._tools = {name: _parameters(name, each) for name, each in expected.tools.items()}
         # Beside a schema, calls are a way out that nobody asked to have enforced.
@@ -206,7 +200,7 @@ class _Writer:
         return shapes
 
     def _spend(self, work: int) -> None:
-        self._check_wanted()
+        self._pacer.pause()
         self._work += work
         if self._work > _MAX_WORK:
             raise RequestError(f"the schemas expand to over {_MAX_WORK} values", "tools")
@@ -242,6 +236,7 @@ class _Writer:
 
     def _rule(self, body: str, options: str = "", kind: str = "rule") -> str:
         """Name a body. A `kind` in capitals makes it one token of the lexer."""
+        self._pacer.pause()
         name = self._names.setdefault((options, body), f"{kind}_{len(self._names)}")
         self._length += len(body)
         if self._length > _MAX_LENGTH:

@@ -16,6 +16,9 @@ _TAG = re.compile(r"[^\w\s].+[^\w\s]", re.DOTALL)
 # A model may have been trained on these, even where its template has no use for them.
 _WELL_KNOWN = re.compile(r"<\|.+\|>|</?(think|tool_call|tool_response)>")
 
+# Never matches. The anchor lets a search give up at once, without trying every position.
+_NOTHING = r"\A(?!)"
+
 
 class Markers:
     def __init__(self, spellings: Mapping[int, str]) -> None:
@@ -66,7 +69,7 @@ class PromptText(str):
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     """Matches any of `texts`, and the longest where several begin, as a tokenizer does."""
     longest_first = sorted(texts, key=len, reverse=True)
-    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+    return re.compile("|".join(map(re.escape, longest_first)) or _NOTHING)
 
 
 NO_MARKERS = Markers({})

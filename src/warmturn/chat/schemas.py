@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from warmturn.chat.pacing import UNPACED, Pacer
 from warmturn.errors import RequestError
 
 MAX_DEPTH = 64  # of objects and arrays
@@ -19,6 +20,13 @@ _MAX_KEYWORDS = 16 * _MAX_BRANCHES  # in those alternatives together
 _DATA = {"const", "enum", "default", "examples"}
 # Under these is an object whose keys are names, not keywords, and whose values are schemas.
 _BY_NAME = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
+# The value of each of these is a literal, and so is each entry of the others.
+_LITERAL = {"const", "pattern", "$ref"}
+_OF_LITERALS = {"enum", "required", "properties", "patternProperties"}
+
+_ARRAYS = (list, tuple)
+_OBJECTS = (dict, Mapping)  # `dict` is first, since the test for it is several times as quick
+_CONTAINERS = _ARRAYS + _OBJECTS
 
 _BRANCHING = ("$ref", "anyOf", "oneOf", "allOf")
 _CONSTRAINING = {
@@ -38,68 +46,90 @@ _TYPE_NAMES = {
 }
 
 
-def check_size(schema: object, param: str) -> None:
+def check_size(schema: object, param: str, pacer: Pacer = UNPACED) -> None:
     """Raise RequestError if a schema, or a list of them, is too large to compile."""
-    _measure(schema, param)
+    if _measure(schema, param, pacer) <= MAX_LITERAL:
+        return  # no part is longer than the whole
     for each in _subschemas(schema):
+        pacer.pause()
         for what, literal in _literals(each):
-            if _measure(literal, param) > MAX_LITERAL:
+            length = len(literal) if isinstance(literal, str) else _measure(literal, param, pacer)
+            if length > MAX_LITERAL:
                 raise RequestError(f"{what} is longer than {MAX_LITERAL} characters", param)
 
 
-def _measure(root: object, param: str) -> int:
+def _measure(root: object, param: str, pacer: Pacer) -> int:
     """About how many characters a value takes to write. Raise if it is past the limits."""
     values = characters = 0
-    stack = [(root, 1)]
-    while stack:
-        value, depth = stack.pop()
-        if isinstance(value, str):
-            characters += len(value)
-        elif isinstance(value, Mapping | list | tuple):
-            if depth > MAX_DEPTH:
-                raise RequestError(f"a schema is nested deeper than {MAX_DEPTH} levels", param)
-            if (values := values + len(value)) > MAX_VALUES:
-                raise RequestError(f"the schemas hold more than {MAX_VALUES} values", param)
-            if isinstance(value, Mapping):
-                if not all(isinstance(key, str) for key in value):
-                    raise RequestError("a schema has a key that is not a string", param)
-                characters += sum(map(len, value))
-                value = value.values()
-            stack.extend((child, depth + 1) for child in value)
-        elif isinstance(value, int | float):
-            if not abs(value) <= _MAX_INTEGER:
-                raise RequestError("a schema has a number that is out of range", param)
-        elif value is not None:
-            raise RequestError(f"a schema has a {type(value).__name__}, which is not JSON", param)
+    level = [root]
+    depth = 1
+    while level:
+        below: list[object] = []
+        for value in level:
+            if isinstance(value, str):
+                characters += len(value)
+            elif isinstance(value, _CONTAINERS):
+                pacer.pause()
+                if depth > MAX_DEPTH:
+                    raise RequestError(f"a schema is nested deeper than {MAX_DEPTH} levels", param)
+                values += len(value)
+                if values > MAX_VALUES:
+                    raise RequestError(f"the schemas hold more than {MAX_VALUES} values", param)
+                if isinstance(value, _ARRAYS):
+                    below += value
+                else:
+                    characters += _key_characters(value, param)
+                    below += value.values()
+            else:
+                _check_scalar(value, param)
         if characters > MAX_CHARACTERS:
             raise RequestError(f"the schemas hold more than {MAX_CHARACTERS} characters", param)
+        level = below
+        depth += 1
     return characters + values
+
+
+def _key_characters(value: Mapping[Any, Any], param: str) -> int:
+    characters = 0
+    for key in value:
+        if not isinstance(key, str):
+            raise RequestError("a schema has a key that is not a string", param)
+        characters += len(key)
+    return characters
+
+
+def _check_scalar(value: object, param: str) -> None:
+    if isinstance(value, int | float):
+        if not abs(value) <= _MAX_INTEGER:
+            raise RequestError("a schema has a number that is out of range", param)
+    elif value is not None:
+        raise RequestError(f"a schema has a {type(value).__name__}, which is not JSON", param)
 
 
 def _subschemas(root: object) -> Iterator[Mapping[str, Any]]:
     stack = [root]
     while stack:
         schema = stack.pop()
-        if isinstance(schema, list | tuple):
+        if isinstance(schema, _ARRAYS):
             stack.extend(schema)
-        elif isinstance(schema, Mapping):
+        elif isinstance(schema, _OBJECTS):
             yield schema
             for keyword, value in schema.items():
-                if keyword in _BY_NAME and isinstance(value, Mapping):
+                if keyword in _BY_NAME and isinstance(value, _OBJECTS):
                     stack.extend(value.values())
-                elif keyword not in _DATA:
+                elif keyword not in _DATA and not isinstance(value, str):
                     stack.append(value)
 
 
 def _literals(schema: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
     """The parts of one schema that become text or patterns in its grammar, and their names."""
-    for keyword in ("const", "pattern", "$ref"):
-        if keyword in schema:
-            yield f"a schema's {keyword}", schema[keyword]
-    for keyword in ("enum", "required", "properties", "patternProperties"):
-        if isinstance(entries := schema.get(keyword), Mapping | list | tuple):
+    for keyword, value in schema.items():
+        if keyword in _LITERAL:
+            yield f"a schema's {keyword}", value
+        elif keyword in _OF_LITERALS and isinstance(value, _CONTAINERS):
             what = f"an entry of a schema's {keyword}"
-            yield from ((what, entry) for entry in entries)
+            for entry in value:
+                yield what, entry
 
 
 def moved(schema: Any, place: str) -> Any:

@@ -23,6 +23,9 @@ _SIZE_CLASSES = (64 << 10, 2 << 20)
 THREADS = min(8, max(2, (os.cpu_count() or 1) // 2))
 _POLL_SECONDS = 0.05  # how soon work that waits for its pace notices that it need not
 
+# Work for a request that is refused or abandoned helps nobody, so it is charged at this many times.
+_WASTE_FACTOR = 2
+
 
 class Job(Enum):
     """Each has its own threads and pace, so that none waits behind another."""
@@ -91,15 +94,17 @@ class Preparation:
         if hung_up.is_set():
             raise RequestError("the client closed the connection")
         meter = Meter()
+        factor = 1
         try:
             return work(meter)
         except (WarmturnError, HTTPException) as refusal:
+            factor = _WASTE_FACTOR
             # Its traceback holds the parsed body, and may sit in a reference cycle for a long time.
             refusal.__cause__ = refusal.__context__ = None
             raise refusal.with_traceback(None)  # noqa: B904
         finally:
             if self._replying():
-                pace.charge(meter.seconds())
+                pace.charge(meter.seconds() * factor)
 
 
 class _Share:
