@@ -3,10 +3,11 @@ VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 SECONDS ?= 600
 PIP = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
+PYTEST = $(VENV)/bin/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
 # Runs a command in a network namespace that has only loopback. Needs Linux and iproute2.
 ISOLATED = unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 
-.PHONY: serve fleet test test-clients test-engines test-fleet test-page test-sglang test-vllm endurance fuzz lint
+.PHONY: serve fleet test test-slow test-clients test-engines test-fleet test-page test-sglang test-vllm endurance fuzz lint
 
 serve: $(VENV)/installed
 	$(VENV)/bin/warmturn serve $(MODEL) $(FLAGS)
@@ -15,7 +16,11 @@ fleet: $(VENV)/installed-fleet
 	$(VENV)/bin/warmturn fleet $(MODEL) $(FLAGS)
 
 test: $(VENV)/installed-dev
-	$(VENV)/bin/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile $(FLAGS)
+	$(PYTEST) -m 'not slow' $(FLAGS)
+
+# Long runs, whole processes, real weights and the Triton kernels.
+test-slow: $(VENV)/installed-dev
+	$(PYTEST) -m slow $(FLAGS)
 
 # Real agent programs. Needs npm.
 test-clients: $(VENV)/installed-dev $(VENV)/clients/installed

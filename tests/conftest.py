@@ -1,4 +1,15 @@
+import gc
 import os
+
+import pytest
 
 # Test models are tiny and test processes many, so a second thread in each only gets in the way.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_libraries():
+    """Keep each full collection from walking the libraries. Some commands thaw them again."""
+    if not gc.get_freeze_count():
+        gc.collect()
+        gc.freeze()

@@ -8,6 +8,7 @@ import json
 from types import SimpleNamespace as Reply
 
 import anthropic
+import serving
 
 
 class Chat:
@@ -64,7 +65,7 @@ class Messages:
             api_key="none",
             max_retries=0,
             timeout=60,
-            http_client=anthropic.DefaultHttpxClient(trust_env=False),
+            http_client=anthropic.DefaultHttpxClient(**serving.LOOPBACK),
         )
 
     def body(self, messages, tools=()):

@@ -2,6 +2,7 @@
 
 import json
 import random
+import ssl
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -21,6 +22,8 @@ VOCAB = 640
 END = 2
 # Request fields for a greedy reply that runs to its max_tokens.
 GREEDY = {"temperature": 0, "logit_bias": {str(END): -100}}
+# For HTTP clients. They share one TLS context, since building one reads every certificate.
+LOOPBACK = {"trust_env": False, "verify": ssl.create_default_context()}
 WORDS = ["file", "test", "value", "error", "line", "cache", "read", "write", "path", "state"]
 TOOLS = [
     {
@@ -118,13 +121,13 @@ def live_server(model, access=None, **settings):
     server = Server(service, "served", access)
     with (
         listen("127.0.0.1", 0) as listener,
-        httpx.Client(base_url=url_of(listener), timeout=60, trust_env=False) as http,
+        httpx.Client(base_url=url_of(listener), timeout=60, **LOOPBACK) as http,
         openai.OpenAI(
             base_url=f"{url_of(listener)}/v1",
             api_key="none",
             max_retries=0,
             timeout=60,
-            http_client=openai.DefaultHttpxClient(trust_env=False),
+            http_client=openai.DefaultHttpxClient(**LOOPBACK),
         ) as client,
     ):
         live = SimpleNamespace(

@@ -66,6 +66,7 @@ def test_a_drain_lets_a_reply_finish(tmp_path):
     assert '"length"' in last and "[DONE]" in done
 
 
+@pytest.mark.slow
 def test_sigterm_drains_until_a_second_one_and_keeps_the_cache(tmp_path):
     model, prompt = save_model(tmp_path / "model"), list(range(20, 320))
     settings = {"device": "cpu", "dtype": "float32", "device_cache": "64MiB"}

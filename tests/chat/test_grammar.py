@@ -95,6 +95,7 @@ def allows(sampling, ids):
 
 
 @pytest.mark.parametrize("name", NOTATIONS)
+@pytest.mark.slow
 def test_required_calls_are_made_and_fit_their_schemas(model_for, name):
     model = model_for(name)
     replies = list(sampled(model, 8, tools=TOOLS, tool_choice="required"))
@@ -107,6 +108,7 @@ def test_required_calls_are_made_and_fit_their_schemas(model_for, name):
 
 
 @pytest.mark.parametrize("name", [*NOTATIONS, "smollm2"])
+@pytest.mark.slow
 def test_a_schema_leaves_the_choice_of_a_call_unless_tools_are_off(model_for, name):
     model, ends = model_for(name), set()
     for tool_choice, seeds in (("auto", 12), ("none", 2)):
@@ -293,6 +295,7 @@ def ask(service, conversation, **options):
 
 
 @pytest.mark.parametrize("drafts", [False, True])
+@pytest.mark.slow
 def test_the_engine_enforces_each_of_several_replies(tmp_path, drafts, monkeypatch):
     monkeypatch.setattr(Pacer, "threshold", lambda self, batch: 0.0)
     model = save_model(tmp_path, template="qwen3_5_nothink")
@@ -305,6 +308,7 @@ def test_the_engine_enforces_each_of_several_replies(tmp_path, drafts, monkeypat
     assert len({choice.tool_calls[0].arguments for choice in choices}) > 1
 
 
+@pytest.mark.slow
 def test_smollm2_answers_in_json():
     fields = {"capital": {"type": "string", "maxLength": 20}}
     schema = {"properties": fields, "required": ["capital"], "additionalProperties": False}

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from rig import Rig, words
 
 VICTIM = """
@@ -29,6 +30,7 @@ rig.settle()
 """
 
 
+@pytest.mark.slow
 def test_sigkill_during_a_write(tmp_path):
     command = [sys.executable, "-c", VICTIM, str(tmp_path)]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], timeout=120, check=False)

@@ -50,7 +50,13 @@ def tight_rig(family, folder, rng):
     return Rig(family, folder, pages=pages, step_tokens=chunk, decode_interval=rng.randint(0, 2))
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+def slow_unless_usual(family):
+    """The usual families have every class of state between them."""
+    usual = family in ("lara_mini", "gemma3")
+    return pytest.param(family, marks=() if usual else pytest.mark.slow)
+
+
+@pytest.mark.parametrize("family", [slow_unless_usual(each) for each in tiny.FAMILIES])
 def test_batching_forks_eviction_preemption_and_restart(family, tmp_path):
     rng = random.Random(family)
     rig = tight_rig(family, tmp_path, rng)

@@ -197,6 +197,7 @@ def test_a_checkpoint_without_a_head_and_a_foreign_tokenizer_are_refused(tmp_pat
         load(tmp_path / "target", Settings(disk_cache=0, draft_model=tmp_path / "draft"))
 
 
+@pytest.mark.slow
 def test_recurrent_state_does_not_drift_over_8000_decoded_tokens():
     rig = Rig("qwen3_5", model=(long := long_qwen())[1], pages=2400, speculate="ngram")
     rig.stock = long[0]

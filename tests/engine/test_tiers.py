@@ -40,6 +40,7 @@ def test_prompts_pushed_down_with_late_copies_answer_as_if_cold(tier, tmp_path):
 
 
 @pytest.mark.parametrize("policy", ["default", "lru"])
+@pytest.mark.slow
 def test_sessions_in_rotation_meet_no_cliff_as_they_outgrow_the_device(policy):
     rig = Rig(pages=750, host_cache=64 * MIB, separate_host=True, policy=policy, step_tokens=64)
     histories, tiers, working_set = [words(30, seed) for seed in range(6)], [], []

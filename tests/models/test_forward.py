@@ -78,6 +78,7 @@ def test_a_capture_resumes_at_its_own_token_and_no_other(saved, drive, tokens):
     ("dtype", "arithmetic"),
     [("bfloat16", "native"), ("bfloat16", "widened"), ("bfloat16", None), ("float16", None)],
 )
+@pytest.mark.slow
 def test_sixteen_bits_stay_close(saved, drive, tokens, dtype, arithmetic):
     folder, stock, _ = saved
     model = load_model(folder, dtype=dtype, arithmetic=arithmetic)

@@ -21,6 +21,8 @@ from warmturn.spec import StateClass
 triton = pytest.importorskip("triton")
 from warmturn.ops.cuda import backend  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 PAGE, PAGES, SLOTS = 4, 256, 16
 

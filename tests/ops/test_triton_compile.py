@@ -59,6 +59,7 @@ def compile_all():
     kernels.scan(batch, torch.empty(1, 16, 128, 128), x, x, x, Gates(x[..., 0], x[..., 0]))
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_for_sm_90(tmp_path):
     """In a process of its own, since the interpreter alters Triton's modules."""
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}

@@ -244,6 +244,7 @@ def test_several_replies_to_a_cold_prompt_are_one_turn_with_no_hit(model, write)
 
 
 @pytest.mark.parametrize("cause", ["nothing", "evicted", "damaged", "slow_tier"])
+@pytest.mark.slow
 def test_each_api_says_what_became_of_saved_sessions(cause, model, script, tmp_path):
     write, go = Writer(cause), threading.Event()
     settings = {"disk_cache": 2**30, "cache_dir": tmp_path / "cache", "idle_prefill": False}

@@ -73,6 +73,7 @@ def few_files():
     resource.setrlimit(resource.RLIMIT_NOFILE, before)
 
 
+@pytest.mark.slow
 def test_floods_under_a_file_limit_leave_the_server_answering(model, few_files):
     memory = psutil.Process().memory_info
     # The server stops while the floods are still open, and that must log no error either.
@@ -206,6 +207,7 @@ def check_health(connection, key=b"none"):
 
 
 @pytest.mark.parametrize("keys", [{}, {"a": "ann", "b": "bo"}])
+@pytest.mark.slow
 def test_a_connection_that_has_made_a_request_outlasts_floods(model, connect, monkeypatch, keys):
     monkeypatch.setattr("warmturn.server.connections.MAX_CONNECTIONS", 16)
     with live_server(model.folder, Access(keys)) as live:

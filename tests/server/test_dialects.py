@@ -69,6 +69,7 @@ def test_a_forced_call_and_a_schema_are_enforced(api, script):
         api.ask(HI, tools, **api.force("other"))
 
 
+@pytest.mark.slow
 def test_silence_is_filled_with_events(api, live, script, monkeypatch):
     """The model is held before its first token, and in the middle of a call."""
     monkeypatch.setattr(exchange, "KEEP_ALIVE", 0.01)

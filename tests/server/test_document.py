@@ -23,6 +23,7 @@ def status_of(live, path, body):
 
 
 @pytest.mark.parametrize("path", PATHS)
+@pytest.mark.slow
 def test_no_request_gets_a_500(live, script, path):
     schema = schemathesis.openapi.from_dict(live.http.get("/openapi.json").json())
     operation = schema[f"/v1/{path}"]["POST"]

@@ -12,6 +12,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
+@pytest.mark.slow
 def test_a_conversation_with_smollm2_is_that_of_transformers():
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     stock = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)

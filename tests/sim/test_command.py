@@ -42,6 +42,7 @@ def test_a_saved_trace_sweeps_to_json_text_and_a_page(simulate, tmp_path):
     assert "&lt;script&gt;" in html and not any(s in html for s in ("<script", "<b>", "http"))
 
 
+@pytest.mark.slow
 def test_a_search_brackets_the_budget_that_a_hit_rate_needs(simulate):
     flags = "--generate 4 --serial --device-cache 28MiB --policy lru --json"
     base = json.loads(simulate(flags))

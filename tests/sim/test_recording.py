@@ -65,6 +65,7 @@ def simulate(path, model, serial):
 @pytest.mark.parametrize(
     ("family", "policy"), [("lara_mini", "default"), ("lara_mini", "lru"), ("gemma3", "default")]
 )
+@pytest.mark.slow
 def test_a_replay_hits_as_the_live_engine_did_under_eviction(tmp_path, family, policy):
     model, path = pair(family)[1], tmp_path / "trace.jsonl"
     layout = Layout(model.spec)

@@ -57,6 +57,7 @@ def test_full_kv_with_room_for_everything_reaches_the_ceiling(agents, policy):
 
 @pytest.mark.parametrize("serial", [True, False])
 @pytest.mark.parametrize("parts", [(FULL, RECURRENT), (FULL, WINDOW)], ids=["state", "window"])
+@pytest.mark.slow
 def test_lower_tiers_win_back_what_a_small_device_loses(agents, parts, serial):
     setup = Setup(3 * GIB, serial=serial)
     small = replay(agents, shape(*parts), setup)
