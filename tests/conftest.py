@@ -13,3 +13,8 @@ def frozen_libraries():
     if not gc.get_freeze_count():
         gc.collect()
         gc.freeze()
+
+
+def pytest_unconfigure():
+    # Otherwise the last collection passes over Triton's objects, and it reports them as leaks.
+    gc.unfreeze()

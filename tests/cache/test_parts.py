@@ -98,6 +98,7 @@ def test_forgotten_history_leaves_no_node_behind():
     assert len(shadow.cache.tree.roots) < 20
 
 
+@pytest.mark.slow
 def test_the_tree_stays_small_while_evicted_replies_are_rewritten():
     shadow, rng = Shadow(pages=200, lower=(400,), ghost_bytes=100_000), random.Random(0)
     histories = [[] for _ in range(12)]

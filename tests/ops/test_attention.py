@@ -83,6 +83,7 @@ def test_matches_the_reference_and_touches_only_its_own_rows(backend, window, se
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("group", "dim", "window"), [(4, 64, 0), (3, 22, 700), (130, 40, 0)])
+@pytest.mark.slow
 def test_native_attention_over_long_histories(compiled, dtype, group, dim, window):
     torch.manual_seed(0)
     k, v = torch.randn(2, 1300, KV_HEADS, dim) * torch.logspace(-7, 0.5, dim)

@@ -36,6 +36,7 @@ def test_reported_hits_are_the_work_skipped(api, live, script, write, stream, mo
         assert (computed <= 2) == repeated and len(script.check()) == reply.prompt
 
 
+@pytest.mark.slow
 def test_tenants_share_nothing_on_the_device_or_on_disk(model, script, write, tmp_path):
     histories = {dialect: [write.say("user", 300)] for dialect in DIALECTS}
     access = Access({"key-a": "a", "key-b": "b", "key-c": "c"})
@@ -76,6 +77,7 @@ def test_a_request_can_opt_out_of_being_stored(api, script, write):
     assert hits[:3] == [0, 0, 0] and hits[3] >= len(script.check()) - 2
 
 
+@pytest.mark.slow
 def test_an_echo_that_differs_costs_at_most_that_reply(api, model, script, write):
     def spelled(text):
         return [model.tokenizer.encode(c, add_special_tokens=False)[0] for c in text]
