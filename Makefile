@@ -29,7 +29,7 @@ test-clients: $(VENV)/installed-dev $(VENV)/clients/installed
 # Real Dynamo, Mooncake, and the valkey-server or redis-server that is on PATH.
 test-fleet: $(VENV)/installed-dev $(VENV)/installed-fleet
 	$(PIP) --editable '.[mooncake]'
-	$(ISOLATED) $(VENV)/bin/pytest --quiet --numprocesses 2 --dist loadfile tests/fleet $(FLAGS)
+	$(ISOLATED) $(VENV)/bin/pytest --quiet --numprocesses 2 --dist loadfile tests/integrations/fleet $(FLAGS)
 
 # The plug-ins, inside each engine's own environment. Needs valkey-server or redis-server too.
 test-engines: test-vllm test-sglang
@@ -38,7 +38,7 @@ test-vllm test-sglang: test-%: $(VENV)/%/installed
 	$(VENV)/$*/bin/pip freeze | grep -Ei '^(torch|transformers)' > $(VENV)/$*/before.txt
 	$(VENV)/$*/bin/pip install --quiet ./plugins
 	$(VENV)/$*/bin/pip freeze | grep -Ei '^(torch|transformers)' | diff $(VENV)/$*/before.txt -
-	$(ISOLATED) $(VENV)/$*/bin/pytest --quiet --disable-warnings tests/engines/test_$*.py $(FLAGS)
+	$(ISOLATED) $(VENV)/$*/bin/pytest --quiet --disable-warnings tests/integrations/engines/test_$*.py $(FLAGS)
 
 # The built-in page, in the Chromium that is on PATH.
 test-page: $(VENV)/installed-dev
@@ -47,12 +47,12 @@ test-page: $(VENV)/installed-dev
 
 # A million seeded steps of forks, evictions, cancels, restarts and damaged stores.
 endurance: $(VENV)/installed-dev
-	$(VENV)/bin/python tests/machine.py $(FLAGS)
+	$(VENV)/bin/python tests/support/machine.py $(FLAGS)
 
 # Fuzzes each parser for SECONDS. FLAGS may name some of the targets in tests/fuzz.
 fuzz: $(VENV)/installed-dev
 	$(PIP) --editable '.[fuzz]'
-	PYTHONPATH=tests $(VENV)/bin/python -m fuzz --seconds $(SECONDS) $(FLAGS)
+	PYTHONPATH=tests:tests/support $(VENV)/bin/python -m fuzz --seconds $(SECONDS) $(FLAGS)
 
 lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .
@@ -83,6 +83,6 @@ $(VENV)/clients/installed: tests/clients/package.json
 	npm install --prefix $(@D) --no-audit --no-fund
 	touch $@
 
-$(VENV)/vllm/installed $(VENV)/sglang/installed: $(VENV)/%/installed: tests/engines/install tests/engines/*.txt
-	tests/engines/install $* $(@D)
+$(VENV)/vllm/installed $(VENV)/sglang/installed: $(VENV)/%/installed: tests/integrations/engines/install tests/integrations/engines/*.txt
+	tests/integrations/engines/install $* $(@D)
 	touch $@

@@ -11,9 +11,9 @@ from queue import SimpleQueue
 
 import numpy as np
 
-from warmturn.engine.assemble import assemble
+from warmturn.core.request import Prompt, Request, Sampling
+from warmturn.engine.build import assemble
 from warmturn.models import find_model, load_model
-from warmturn.request import Prompt, Request, Sampling
 from warmturn.settings import Settings, format_size
 
 

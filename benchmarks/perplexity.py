@@ -19,10 +19,10 @@ import numpy as np
 import torch
 from transformers import AutoTokenizer
 
+from warmturn.core.spec import StateClass
+from warmturn.core.step import Span
 from warmturn.models import find_model, load_model
 from warmturn.ops.memory import Memory
-from warmturn.plan import Span
-from warmturn.spec import StateClass
 
 CHUNK, PAGE = 512, 16
 PAIRS = {None: "F16", "int8": "Q8_0", "int4": "Q4_0"}

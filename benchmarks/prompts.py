@@ -16,8 +16,8 @@ from typing import Any
 from warmturn.api.messages import History
 from warmturn.api.options import validate
 from warmturn.api.prompts import render
-from warmturn.chat.template import Template
-from warmturn.chat.tokenizer import Tokenizer
+from warmturn.chat.prompt.template import Template
+from warmturn.chat.tokens.tokenizer import Tokenizer
 from warmturn.errors import RequestError
 from warmturn.models import find_model
 

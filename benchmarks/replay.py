@@ -14,12 +14,12 @@ from dataclasses import replace
 from transformers import Qwen3NextConfig
 
 from warmturn.models import read_cost, read_spec
-from warmturn.sim.formats import parse
-from warmturn.sim.generate import generate
 from warmturn.sim.machine import Shape
 from warmturn.sim.replay import replay
 from warmturn.sim.setup import Setup
-from warmturn.sim.trace import Trace, merge
+from warmturn.sim.traces.formats import parse
+from warmturn.sim.traces.generate import generate
+from warmturn.sim.traces.trace import Trace, merge
 
 GIB, HOUR = 2**30, 3600
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
+from warmturn.core.spec import StateClass
 from warmturn.models import read_spec
-from warmturn.spec import StateClass
 
 ROWS, SIZE = 512, 2048
 

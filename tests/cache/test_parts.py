@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from shadow import Shadow
 
 from warmturn.cache.pages import PagePool
-from warmturn.cache.placement import place, thin
+from warmturn.cache.snapshots import place, thin
+from warmturn.core.request import Cause, Mark
 from warmturn.errors import StaleHandleError
-from warmturn.request import Cause, Mark
 
 
 def lost(points, position):
@@ -126,7 +126,7 @@ def test_a_retry_after_a_cancel_is_the_same_history_and_nothing_changed():
     shadow.end(first, "cancelled")
     retry = shadow.ask(prompt)
     assert (retry.reuse.computed, retry.reuse.changed_at) == ({Cause.NEW: 84}, None)
-    assert retry.visit.lineage == first.visit.lineage
+    assert retry.visit.history_id == first.visit.history_id
 
 
 def test_a_follower_does_not_time_out_while_its_prefix_is_computed():

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from shadow import RECURRENT, Shadow
 
-from warmturn.cache.keys import root_key
-from warmturn.cache.returns import ReturnModel
-from warmturn.request import Cause, Hints, Prompt
+from warmturn.cache.index.keys import root_key
+from warmturn.cache.policy.return_model import ReturnModel
+from warmturn.core.request import Cause, Hints, Prompt
 
 
 def turn(shadow, tokens, at, stop="stop", hints=None):

@@ -5,9 +5,9 @@ from serving import save_tokenizer
 
 from warmturn.api.messages import History
 from warmturn.api.options import validate
-from warmturn.chat.marks import find_marks
-from warmturn.chat.template import Template
-from warmturn.chat.tokenizer import Tokenizer
+from warmturn.chat.prompt.marks import find_marks
+from warmturn.chat.prompt.template import Template
+from warmturn.chat.tokens.tokenizer import Tokenizer
 
 
 class Chat:

@@ -7,7 +7,7 @@ import torch
 from drafting import rig_with
 from rig import Rig, Waited, open_engine, words
 
-from warmturn.engine.speculation.pacing import Pacer
+from warmturn.engine.drafting.pacing import Pacer
 from warmturn.errors import OverloadedError
 from warmturn.models import Model
 
@@ -39,7 +39,7 @@ def test_only_the_prefill_that_runs_out_of_memory_fails(kind, monkeypatch):
     rig = rig_with("model", step_tokens=48) if kind == "drafting" else Rig(kind, step_tokens=48)
     failed = fail_when(rig, poisoned)
     decoding = rig.send(words(20, 1), new=14)
-    unstored = rig.send(words(9, 2), new=14, store=False)
+    unstored = rig.send(words(9, 2), new=14, cacheable=False)
     rig.until(lambda: len(decoding.reply) > 4)
     prefilling = rig.send(words(90, 3))
     rig.step()

@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 from rig import Rig, Turn, pair, words
 
-from warmturn.engine.speculation.pacing import Pacer
+from warmturn.engine.drafting.pacing import Pacer
 from warmturn.errors import RequestError
-from warmturn.models.paired import DraftModel, Paired
+from warmturn.runner.speculation.paired import DraftModel, Paired
 
 
 class Gate:

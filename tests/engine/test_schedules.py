@@ -7,9 +7,9 @@ import pytest
 import tiny
 from rig import PAGE, TOLERANCE, Rig, pair, words
 
-from warmturn.commands import RestoreState
-from warmturn.layout import Layout
-from warmturn.spec import StateClass
+from warmturn.core.commands import RestoreState
+from warmturn.core.layout import Layout
+from warmturn.core.spec import StateClass
 
 
 def next_prompt(rng, turns):

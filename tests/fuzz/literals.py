@@ -2,7 +2,7 @@
 
 import json
 
-from warmturn.chat.literals import GEMMA_QUOTE, MAX_DEPTH, depth_of, read_value
+from warmturn.chat.tools.literals import GEMMA_QUOTE, MAX_DEPTH, depth_of, read_value
 
 MAX_BYTES = 600
 WORDS = [

@@ -16,11 +16,11 @@ import numpy as np
 from shadow import Shadow
 from xxhash import xxh3_128_digest
 
-from warmturn.commands import Find
-from warmturn.integrations.shelf import Item, Shelf
-from warmturn.spec import StateClass
+from warmturn.core.commands import Find
+from warmturn.core.spec import StateClass
 from warmturn.store import format, inventory
 from warmturn.store.disk import DiskTier
+from warmturn.store.keyed.store import Item, KeyedStore
 from warmturn.store.remote.catalog import Catalog
 from warmturn.store.remote.objects import Objects, name
 
@@ -171,14 +171,14 @@ def read_shelf(folder, value):
     """Put `value` in place of a plug-in's own, under that one's key."""
     options = {"namespace": "fuzz", "cache_dir": folder, "disk_cache": 2**20}
     item = Item(b"name", StateClass.FULL, 2304)
-    Shelf("model", (), options).write([item], [np.zeros(item.size, np.uint8)])
+    KeyedStore("model", (), options).write([item], [np.zeros(item.size, np.uint8)])
     [path] = folder.rglob("*.state")
     if len(value) > FIELDS.size:
         end = FIELDS.size + 16 + 4 * FIELDS.unpack_from(value)[5]
         header = value[: KEY.start] + bytes.fromhex(path.stem) + value[KEY.stop : end]
         value = with_sum(header) + value[end + 16 :]
     path.write_bytes(value)
-    shelf, state = Shelf("model", (), options), np.ones(item.size, np.uint8)
+    shelf, state = KeyedStore("model", (), options), np.ones(item.size, np.uint8)
     offered = shelf.has([item]) == [True]
     if shelf.read(item, state):
         assert not state.any()

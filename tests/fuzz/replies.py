@@ -5,13 +5,13 @@ import random
 from itertools import groupby
 from time import process_time
 
-from warmturn.chat import calls
-from warmturn.chat.calls import Call
-from warmturn.chat.declared import DeclaredParser
-from warmturn.chat.formats import Format
-from warmturn.chat.harmony import HarmonyParser
-from warmturn.chat.literals import MAX_DEPTH, depth_of
-from warmturn.chat.parsing import Expected, MarkerParser
+from warmturn.chat.reply.declared import DeclaredParser
+from warmturn.chat.reply.formats import Format
+from warmturn.chat.reply.harmony import HarmonyParser
+from warmturn.chat.reply.parsing import Expected, MarkerParser
+from warmturn.chat.tools import calls
+from warmturn.chat.tools.calls import Call
+from warmturn.chat.tools.literals import MAX_DEPTH, depth_of
 
 MAX_BYTES = 700
 PROPERTIES = {

@@ -17,14 +17,14 @@ from jsonschema import Draft202012Validator
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
-from warmturn.chat import calls
-from warmturn.chat.calls import Call
-from warmturn.chat.formats import Format
-from warmturn.chat.grammar import write_grammar
-from warmturn.chat.harmony import HarmonyParser
-from warmturn.chat.masks import Compiler
-from warmturn.chat.parsing import Expected, MarkerParser
-from warmturn.chat.schemas import check_size, parameter_types
+from warmturn.chat.grammar.masks import Compiler
+from warmturn.chat.grammar.writer import write_grammar
+from warmturn.chat.reply.formats import Format
+from warmturn.chat.reply.harmony import HarmonyParser
+from warmturn.chat.reply.parsing import Expected, MarkerParser
+from warmturn.chat.tools import calls
+from warmturn.chat.tools.calls import Call
+from warmturn.chat.tools.schemas import check_size, parameter_types
 from warmturn.errors import RequestError
 
 MAX_BYTES = 200

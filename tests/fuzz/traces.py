@@ -19,15 +19,15 @@ import numpy as np
 
 from warmturn.bench.workload import Limits, Workload, ancestry
 from warmturn.cli.simulation import Sweep
+from warmturn.core.spec import Part, StateClass, StateSpec
 from warmturn.errors import ConfigError
-from warmturn.sim.files import zstd
-from warmturn.sim.formats import read_traces
 from warmturn.sim.machine import Machine, Shape
-from warmturn.sim.objects import items
 from warmturn.sim.replay import replay
 from warmturn.sim.report import render
-from warmturn.sim.trace import merge
-from warmturn.spec import Part, StateClass, StateSpec
+from warmturn.sim.traces.files import zstd
+from warmturn.sim.traces.formats import read_traces
+from warmturn.sim.traces.objects import items
+from warmturn.sim.traces.trace import merge
 
 MAX_BYTES = 3072
 _WORDS = """"requests":[ "hash_ids":[ "block_size": "tool_tokens": "system_tokens": "t": "out":

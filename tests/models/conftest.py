@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
+from warmturn.core.spec import StateClass
+from warmturn.core.step import Capture, Span
 from warmturn.ops.memory import Memory
-from warmturn.plan import Capture, Span
-from warmturn.spec import StateClass
 
 PAGE, PAGES, SLOTS = 4, 512, 32
 

@@ -3,8 +3,8 @@ import pytest
 import tiny
 import torch
 
+from warmturn.core.spec import StateClass
 from warmturn.models import load_model, read_spec
-from warmturn.spec import StateClass
 
 
 def gap(a, b):

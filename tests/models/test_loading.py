@@ -8,10 +8,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from warmturn.core.layout import Layout
+from warmturn.core.spec import StateClass
 from warmturn.errors import ConfigError, ModelError
-from warmturn.layout import Layout
 from warmturn.models import find_model, load_model, read_cost, read_spec
-from warmturn.spec import StateClass
 
 
 def edit_config(folder, **fields):

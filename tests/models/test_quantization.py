@@ -2,11 +2,11 @@ import pytest
 import tiny
 import torch
 
-from warmturn.engine.loading import load
 from warmturn.errors import ConfigError
 from warmturn.models import layers, load_model
-from warmturn.ops import quantized
-from warmturn.ops.quantized import GROUP, QuantizedMatrix, quantize
+from warmturn.ops.reference import quantized
+from warmturn.ops.reference.quantized import GROUP, QuantizedMatrix, quantize
+from warmturn.runner.loading import load
 from warmturn.settings import Settings
 
 

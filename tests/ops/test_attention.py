@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 import torch
 
-from warmturn.ops import paging
+from warmturn.core.step import Span
 from warmturn.ops.batch import Batch
 from warmturn.ops.memory import Memory
 from warmturn.ops.native.backend import NativeBackend
-from warmturn.plan import Span
+from warmturn.ops.reference import paging
 
 CPU = torch.device("cpu")
 PAGE, PAGES, KV_HEADS, DIM = 4, 256, 2, 8

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from warmturn.ops import linear
 from warmturn.ops.backend import CpuBackend
+from warmturn.ops.reference import linear
 
 
 @pytest.mark.parametrize("arithmetic", ["native", "widened"])

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from warmturn.ops.backend import Backend
 from warmturn.ops.native.linear import Arena, PackedMatrix
-from warmturn.ops.quantized import GROUP, quantize
+from warmturn.ops.reference.quantized import GROUP, quantize
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 import torch
 
-from warmturn.ops import recurrent
+from warmturn.core.step import Capture, Span
 from warmturn.ops.batch import Batch
 from warmturn.ops.memory import Memory
-from warmturn.ops.recurrent import Gates
-from warmturn.plan import Capture, Span
+from warmturn.ops.reference import recurrent
+from warmturn.ops.reference.recurrent import Gates
 
 SLOTS = 32
 

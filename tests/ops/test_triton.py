@@ -8,15 +8,15 @@ import pytest
 import tiny
 import torch
 
+from warmturn.core.spec import StateClass
+from warmturn.core.step import Capture, Span
 from warmturn.errors import ConfigError
 from warmturn.models import load_model, loading
 from warmturn.ops.backend import Backend, choose_backend
 from warmturn.ops.batch import Batch
 from warmturn.ops.cuda import graphs
 from warmturn.ops.memory import Memory
-from warmturn.ops.recurrent import Gates
-from warmturn.plan import Capture, Span
-from warmturn.spec import StateClass
+from warmturn.ops.reference.recurrent import Gates
 
 triton = pytest.importorskip("triton")
 from warmturn.ops.cuda import backend  # noqa: E402

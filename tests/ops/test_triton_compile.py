@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 
+from warmturn.core.step import Span
 from warmturn.ops.batch import Batch
 from warmturn.ops.memory import Memory
-from warmturn.ops.recurrent import Gates
-from warmturn.plan import Span
+from warmturn.ops.reference.recurrent import Gates
 
 triton = pytest.importorskip("triton")
 SHARED_MEMORY = 99 * 1024  # the least that a block may have, from Ampere on

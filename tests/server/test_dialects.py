@@ -14,8 +14,8 @@ from warmturn.api.caller import Caller
 from warmturn.api.messages import MAX_TOOLS
 from warmturn.api.options import validate
 from warmturn.server import exchange
-from warmturn.server.anthropic import Prompt
-from warmturn.server.dialect import Site
+from warmturn.server.dialects.anthropic import Prompt
+from warmturn.server.dialects.base import Site
 from warmturn.server.hints import MAX_SESSION_LENGTH, read_caller
 
 BAD_REQUEST = (openai.BadRequestError, anthropic.BadRequestError)

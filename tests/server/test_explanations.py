@@ -5,7 +5,7 @@ import time
 import pytest
 from serving import TOOLS, live_server, prompt_ids
 
-from warmturn.request import Cause
+from warmturn.core.request import Cause
 
 
 def ask(live, messages, tools=TOOLS, **more):

@@ -241,7 +241,7 @@ def test_a_plain_request_does_not_wait_behind_grammars(live, monkeypatch, path, 
         release.wait(120)
         raise RequestError("the schema cannot be enforced")
 
-    monkeypatch.setattr("warmturn.chat.masks.Compiler.compile", compile_slowly)
+    monkeypatch.setattr("warmturn.chat.grammar.masks.Compiler.compile", compile_slowly)
     with ExitStack() as clients:
         clients.callback(release.set)
         flood(clients, live, path, 20, fields=fields)

@@ -107,7 +107,7 @@ def test_the_board_is_bounded_and_forgets_what_opted_out():
     seen = board.Board()
     for number in range(1000):
         seen.observe(replace(REPORT, caller=Caller("ann", str(min(number, 500)))))
-    seen.observe(replace(REPORT, caller=Caller("ann", "private", store=False)))
+    seen.observe(replace(REPORT, caller=Caller("ann", "private", cacheable=False)))
     view = seen.view("ann")
     assert (view["requests"], len(view["sessions"])) == (1001, board.SESSIONS)
     latest = view["sessions"][0]

@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 
 from warmturn.cli import app
 from warmturn.cli.options import parse_duration
+from warmturn.core.routing import ROUTINGS
 from warmturn.errors import ConfigError
-from warmturn.routing import ROUTINGS
 
 MIB = 2**20
 

@@ -9,11 +9,11 @@ import shutil
 
 import pytest
 
+from warmturn.core.request import Mark
 from warmturn.errors import ConfigError
-from warmturn.request import Mark
-from warmturn.sim.files import zstd
-from warmturn.sim.formats import read_traces
-from warmturn.sim.trace import merge
+from warmturn.sim.traces.files import zstd
+from warmturn.sim.traces.formats import read_traces
+from warmturn.sim.traces.trace import merge
 
 ROWS = [
     {"timestamp": 5000, "input_length": 1100, "output_length": 9, "hash_ids": [0, 1, 2]},

@@ -17,14 +17,14 @@ from typer.testing import CliRunner
 
 from warmturn.bench.workload import Limits, Workload, ancestry
 from warmturn.cli import app
+from warmturn.core.spec import Part, StateClass, StateSpec
 from warmturn.errors import ConfigError
-from warmturn.sim.files import zstd
-from warmturn.sim.formats import read_traces
 from warmturn.sim.machine import Shape
 from warmturn.sim.replay import replay
 from warmturn.sim.setup import Setup
-from warmturn.sim.trace import merge
-from warmturn.spec import Part, StateClass, StateSpec
+from warmturn.sim.traces.files import zstd
+from warmturn.sim.traces.formats import read_traces
+from warmturn.sim.traces.trace import merge
 
 MIB = 2**20
 ROW = {"timestamp": 0, "input_length": 512, "output_length": 1, "hash_ids": [0]}
@@ -203,9 +203,9 @@ PADDED = lines(ROW) + b" " * 10**5
     ids=range(14),
 )
 def test_a_file_fits_a_limit_and_not_half_of_it(load, monkeypatch, limit, data, most, message):
-    monkeypatch.setattr(f"warmturn.sim.limits.{limit}", most)
+    monkeypatch.setattr(f"warmturn.sim.traces.limits.{limit}", most)
     assert load(data).turns
-    monkeypatch.setattr(f"warmturn.sim.limits.{limit}", most // 2)
+    monkeypatch.setattr(f"warmturn.sim.traces.limits.{limit}", most // 2)
     with pytest.raises(ConfigError, match=message):
         load(data)
 

@@ -9,17 +9,17 @@ import numpy as np
 import pytest
 from rig import Turn, pair, words
 
-from warmturn.cache.tree import common_length
+from warmturn.cache.index.tree import common_length
+from warmturn.core.layout import Layout
 from warmturn.engine import Engine
-from warmturn.engine.recorder import Runs
 from warmturn.errors import ConfigError
-from warmturn.layout import Layout
 from warmturn.settings import Settings
-from warmturn.sim.formats import read_traces
 from warmturn.sim.machine import Shape
 from warmturn.sim.replay import replay
 from warmturn.sim.setup import Setup
-from warmturn.sim.trace import merge
+from warmturn.sim.traces.formats import read_traces
+from warmturn.sim.traces.trace import merge
+from warmturn.telemetry.recorder import Runs
 
 
 class Waited(Turn):

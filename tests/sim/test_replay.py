@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import pytest
 
-from warmturn.routing import ROUTINGS
-from warmturn.sim.formats import parse
-from warmturn.sim.generate import generate
+from warmturn.core.routing import ROUTINGS
+from warmturn.core.spec import Part, StateClass, StateSpec
 from warmturn.sim.machine import Machine, Shape
 from warmturn.sim.replay import replay
 from warmturn.sim.setup import Setup
-from warmturn.sim.trace import merge
-from warmturn.spec import Part, StateClass, StateSpec
+from warmturn.sim.traces.formats import parse
+from warmturn.sim.traces.generate import generate
+from warmturn.sim.traces.trace import merge
 
 GIB, TOKEN, STATE = 2**30, 2**14, 2**25
 FULL = Part(0, "kv", StateClass.FULL, (TOKEN // 2,), "bfloat16")

@@ -11,7 +11,7 @@ class Caller:
     tenant: str = ""  # from the API key. Tenants share nothing
     session: str = ""  # the client's id for this history. It steers eviction, never a hit
     subagent: bool = False
-    store: bool = True  # without it, the request may hit but leaves nothing behind
+    cacheable: bool = True  # without it, the request may hit but leaves nothing behind
     # Set by whoever holds the connection, once nobody is left to read a reply.
     hung_up: Event = field(default_factory=Event, compare=False, repr=False)
 

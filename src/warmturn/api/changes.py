@@ -5,7 +5,7 @@ from collections.abc import Callable
 from warmturn.api.prompts import Rendered
 from warmturn.api.results import Change
 from warmturn.chat.conversation import Conversation
-from warmturn.transcript import Culprit
+from warmturn.core.transcript import Culprit
 
 # Takes the first token that differs, and what the cache blames for it, if it knows.
 Locate = Callable[[int, Culprit | None], Change]

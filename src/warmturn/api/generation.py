@@ -13,9 +13,9 @@ from warmturn.api.changes import Locate
 from warmturn.api.report import Observer, Report
 from warmturn.api.results import Chunk, Explanation, Usage
 from warmturn.api.transcripts import reply_of
+from warmturn.core.request import Outcome, Prompt, Request, Reuse, Sampling, Token
 from warmturn.engine import Engine
 from warmturn.errors import OverloadedError, WarmturnError
-from warmturn.request import Outcome, Prompt, Request, Reuse, Sampling, Token
 
 log = logging.getLogger(__name__)
 
@@ -136,12 +136,12 @@ class _Reply:
             return
         self.cache = self._explain(outcome.reuse)
         if outcome.reason == "cancelled":
-            self._report("cancelled", outcome.lineage, self.cache)
+            self._report("cancelled", outcome.history_id, self.cache)
             # Whoever cancels a generation has stopped reading, so a reader sees only a shutdown.
             generation.send(OverloadedError("the engine shut down before the reply ended"))
             return
         last = self._reader.close(cut_short=outcome.reason == "length")
-        self._report(str(last.finish_reason), outcome.lineage, self.cache)
+        self._report(str(last.finish_reason), outcome.history_id, self.cache)
         chunks = [*self._chunks, last]
         if transcript := self.request.prompt.transcript:
             transcript.replies.append(reply_of(chunks))
@@ -157,12 +157,12 @@ class _Reply:
             changed = self._generation.call.locate(reuse.changed_at, reuse.culprit)
         return Explanation(reuse.matched, reuse.restored, computed, changed)
 
-    def _report(self, outcome: str, lineage: int, cache: Explanation) -> None:
+    def _report(self, outcome: str, history_id: int, cache: Explanation) -> None:
         call = self._generation.call
         seconds = time.monotonic() - call.started
         report = Report(
             caller=call.caller,
-            lineage=lineage,
+            history_id=history_id,
             started=time.time() - seconds,
             seconds=seconds,
             outcome=outcome,

@@ -68,7 +68,7 @@ class LLM:
         extras = {name: options.pop(name, None) for name in History.model_fields}
         conversation = validate(History, extras | {"messages": messages}).conversation()
         known = validate(_KnownOptions, options)
-        caller = Caller(store=known.cache_store)
+        caller = Caller(cacheable=known.cache_store)
         start = partial(self._service.chat, conversation, known, caller=caller)
         return self._run(start, stream)
 
@@ -88,7 +88,7 @@ class LLM:
         `cache_store` and `logprobs` (how many alternatives to report).
         """
         known = validate(_KnownOptions, options)
-        caller = Caller(store=known.cache_store)
+        caller = Caller(cacheable=known.cache_store)
         start = partial(self._service.complete, split_prompts(prompt), known, caller=caller)
         return self._run(start, stream)
 

@@ -12,11 +12,11 @@ from warmturn.api.prompts import Rendered, render
 from warmturn.api.results import Chunk
 from warmturn.chat.conversation import Message
 from warmturn.chat.pacing import LockShare, SharingPacer
-from warmturn.chat.template import Template
-from warmturn.chat.tokenizer import Tokenizer
+from warmturn.chat.prompt.template import Template
+from warmturn.chat.tokens.tokenizer import Tokenizer
+from warmturn.core.request import Request
 from warmturn.engine import Engine
 from warmturn.errors import RequestError
-from warmturn.request import Request
 
 log = logging.getLogger(__name__)
 

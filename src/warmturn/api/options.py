@@ -6,8 +6,8 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from warmturn.core.request import Sampling
 from warmturn.errors import RequestError
-from warmturn.request import Sampling
 
 MAX_REPLIES = 128  # bounds n, a list of prompts, and their product
 MAX_TOP_LOGPROBS = 20

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from warmturn.chat.conversation import Conversation
-from warmturn.chat.marks import find_marks
-from warmturn.chat.outline import Outline, find_outline
 from warmturn.chat.pacing import UNPACED, Pacer
-from warmturn.chat.template import Template
-from warmturn.chat.tokenizer import Encoded, Tokenizer
-from warmturn.request import Mark
+from warmturn.chat.prompt.marks import find_marks
+from warmturn.chat.prompt.outline import Outline, find_outline
+from warmturn.chat.prompt.template import Template
+from warmturn.chat.tokens.tokenizer import Encoded, Tokenizer
+from warmturn.core.request import Mark
 
 
 @dataclass(frozen=True)

@@ -6,21 +6,21 @@ from dataclasses import replace
 
 from warmturn.api.caller import Caller
 from warmturn.api.results import Chunk, FinishReason, Logprob, ToolCall
-from warmturn.chat.calls import HARMONY, Call
 from warmturn.chat.conversation import Conversation
-from warmturn.chat.declared import DeclaredParser, declared_markers
-from warmturn.chat.formats import find_format
-from warmturn.chat.grammar import write_grammar
-from warmturn.chat.harmony import HarmonyParser
-from warmturn.chat.masks import Compiler
+from warmturn.chat.grammar.masks import Compiler
+from warmturn.chat.grammar.writer import write_grammar
 from warmturn.chat.pacing import UNPACED, Pacer
-from warmturn.chat.parsing import Expected, MarkerParser, Parser, Reasoning
-from warmturn.chat.schemas import check_size
-from warmturn.chat.template import Template
-from warmturn.chat.text import Detokenizer, StopStrings
-from warmturn.chat.tokenizer import Encoded, Tokenizer
+from warmturn.chat.prompt.template import Template
+from warmturn.chat.reply.declared import DeclaredParser, declared_markers
+from warmturn.chat.reply.formats import find_format
+from warmturn.chat.reply.harmony import HarmonyParser
+from warmturn.chat.reply.parsing import Expected, MarkerParser, Parser, Reasoning
+from warmturn.chat.reply.text import Detokenizer, StopStrings
+from warmturn.chat.tokens.tokenizer import Encoded, Tokenizer
+from warmturn.chat.tools.calls import HARMONY, Call
+from warmturn.chat.tools.schemas import check_size
+from warmturn.core.request import Constraint, Sampling, Token
 from warmturn.errors import RequestError
-from warmturn.request import Constraint, Sampling, Token
 
 
 class Reader:

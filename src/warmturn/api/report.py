@@ -13,7 +13,7 @@ class Report:
 
     caller: Caller
     # The same number for the turns of one history, found from content. 0 if it never ran.
-    lineage: int
+    history_id: int
     started: float  # Unix time
     seconds: float
     outcome: str  # stop, length, tool_calls, cancelled or error

@@ -20,16 +20,16 @@ from warmturn.api.reply import Reader, Replies
 from warmturn.api.report import Observer
 from warmturn.api.transcripts import transcribe
 from warmturn.chat.conversation import Conversation
-from warmturn.chat.defaults import default_sampling
 from warmturn.chat.pacing import LockShare, Pacer, SharingPacer
-from warmturn.chat.template import Template
-from warmturn.chat.tokenizer import Tokenizer
+from warmturn.chat.prompt.defaults import default_sampling
+from warmturn.chat.prompt.template import Template
+from warmturn.chat.tokens.tokenizer import Tokenizer
+from warmturn.core.request import Hints, Mark, Prompt, Sampling
+from warmturn.core.spec import Tokens
 from warmturn.engine import Engine
 from warmturn.errors import ContextOverflowError, RequestError
 from warmturn.models import find_model
-from warmturn.request import Hints, Mark, Prompt, Sampling
 from warmturn.settings import Settings
-from warmturn.spec import Tokens
 
 _ANYONE = Caller()
 
@@ -53,9 +53,9 @@ class Service:
         self.engine = Engine.open(folder, settings)
         end_tokens = self._defaults.stop_tokens
         self._replies = Replies(self.tokenizer, self._template, self.engine.vocab_size, end_tokens)
-        self._share = LockShare(lambda: bool(self.engine.stepper.leases))
+        self._share = LockShare(lambda: self.engine.has_requests)
         # Counts have an account of their own, so that no prompt rests for their work.
-        self._counting_share = LockShare(lambda: bool(self.engine.stepper.leases))
+        self._counting_share = LockShare(lambda: self.engine.has_requests)
         self._lookahead = Lookahead(self._template, self.tokenizer, self.engine, self._share)
         self._closing = threading.Lock()
         self._closed = False
@@ -112,7 +112,7 @@ class Service:
         replies = [(prompt, sampling, reader) for sampling, reader in readers]
         locate = partial(locate_in_conversation, conversation, rendered)
         call = Call(replies, options.n, caller, deliver, self.observers, started, locate)
-        if self.settings.idle_prefill and caller.store and options.n == 1:
+        if self.settings.idle_prefill and caller.cacheable and options.n == 1:
             call = replace(call, completed=partial(self._lookahead.completed, rendered))
         return Generation(self.engine, call)
 
@@ -159,7 +159,7 @@ class Service:
 
 def _prompt(tokens: Tokens, marks: tuple[Mark, ...], options: Options, caller: Caller) -> Prompt:
     hints = Hints(caller.session, caller.subagent)
-    return Prompt(tokens, marks, options.cache_salt, hints, caller.tenant, caller.store)
+    return Prompt(tokens, marks, options.cache_salt, hints, caller.tenant, caller.cacheable)
 
 
 def split_prompts(prompt: Any) -> list[Any]:

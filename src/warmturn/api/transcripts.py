@@ -12,9 +12,9 @@ from warmturn.api.prompts import Rendered
 from warmturn.api.results import Chunk
 from warmturn.chat.conversation import Conversation, Message, ToolCall
 from warmturn.chat.pacing import Pacer
-from warmturn.chat.template import Template
+from warmturn.chat.prompt.template import Template
+from warmturn.core.transcript import MESSAGE, Reply, Transcript
 from warmturn.errors import RequestError
-from warmturn.transcript import MESSAGE, Reply, Transcript
 
 _PROBE = "WarmturnThought"
 _CALL_ID = "call12345"  # some templates insist on nine letters or digits

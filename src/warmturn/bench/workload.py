@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from warmturn.errors import ConfigError
-from warmturn.sim.limits import PROMPT_TOKENS
-from warmturn.sim.trace import Segments, Trace, Turn
+from warmturn.sim.traces.limits import PROMPT_TOKENS
+from warmturn.sim.traces.trace import Segments, Trace, Turn
 
 # Each, after a space, is meant to be one token in any vocabulary for English.
 _WORDS = """the of and to in is that for it with as was on be at by this had not are but from or

@@ -4,18 +4,18 @@ from math import inf
 
 import numpy as np
 
+from warmturn.cache.allocation import Hit, Lease
 from warmturn.cache.eviction import Evictor
-from warmturn.cache.holdings import Holdings
-from warmturn.cache.lease import Hit, Lease
+from warmturn.cache.growth import Progress
+from warmturn.cache.index.nodes import Visit
 from warmturn.cache.lookup import explain, find_hit
-from warmturn.cache.nodes import Visit
-from warmturn.cache.placement import place, snap
-from warmturn.cache.progress import Progress
 from warmturn.cache.restore import Restorer
-from warmturn.cache.shared import Shared
-from warmturn.cache.tally import Tally
-from warmturn.commands import DEVICE, Copied, Fault
-from warmturn.request import Cause, Handover
+from warmturn.cache.snapshots import place, snap
+from warmturn.cache.state import Shared
+from warmturn.cache.stats import Tally
+from warmturn.cache.tiers.residency import Holdings
+from warmturn.core.commands import DEVICE, Copied, Fault
+from warmturn.core.request import Cause, Handover
 
 _NO_SLOT = -1  # a prefetch is a lease that never runs
 _REST = 10.0  # seconds for which a tier is not read after it has kept a request waiting

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from warmturn.cache.core import Cache
-from warmturn.cache.keys import tenant_key
-from warmturn.cache.nodes import Node
+from warmturn.cache.index.keys import tenant_key
+from warmturn.cache.index.nodes import Node
+from warmturn.cache.manager import CacheManager
 from warmturn.cache.pages import Handles
-from warmturn.commands import DEVICE
-from warmturn.spec import StateClass
+from warmturn.core.commands import DEVICE
+from warmturn.core.spec import StateClass
 
 
-def bytes_held(cache: Cache, tenant: str | None = None) -> dict[tuple[str, StateClass], int]:
+def bytes_held(cache: CacheManager, tenant: str | None = None) -> dict[tuple[str, StateClass], int]:
     """By tier and class, for one tenant or for all, without what only running requests hold."""
     names = cache.config.tier_names
     prefix = b"" if tenant is None else tenant_key(cache.config.fingerprint, tenant)

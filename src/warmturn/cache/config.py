@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from math import inf
 from typing import Self
 
-from warmturn.layout import Layout
-from warmturn.spec import StateClass
+from warmturn.core.layout import Layout
+from warmturn.core.spec import StateClass
 
 MIB = 2**20
 

@@ -4,12 +4,12 @@ from heapq import heapify, heappop, heappush
 from itertools import count
 from math import inf
 
-from warmturn.cache.holdings import Holdings
-from warmturn.cache.nodes import Node, Point
-from warmturn.cache.policy import Policy
-from warmturn.cache.prefetch import Prefetcher
-from warmturn.cache.shared import Shared
-from warmturn.commands import DEVICE
+from warmturn.cache.index.nodes import Node, Point
+from warmturn.cache.policy.base import Policy
+from warmturn.cache.state import Shared
+from warmturn.cache.tiers.prefetch import Prefetcher
+from warmturn.cache.tiers.residency import Holdings
+from warmturn.core.commands import DEVICE
 
 
 class Ranking:

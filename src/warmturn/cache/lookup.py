@@ -2,14 +2,14 @@
 
 from functools import partial
 
-from warmturn.cache.costs import Costs
-from warmturn.cache.lease import Hit, Lease
-from warmturn.cache.nodes import Point
-from warmturn.cache.transfers import top_tier
-from warmturn.commands import DEVICE
-from warmturn.layout import Layout
-from warmturn.request import Cause, Reuse
-from warmturn.spec import StateClass
+from warmturn.cache.allocation import Hit, Lease
+from warmturn.cache.index.nodes import Point
+from warmturn.cache.policy.costs import Costs
+from warmturn.cache.tiers.transfers import top_tier
+from warmturn.core.commands import DEVICE
+from warmturn.core.layout import Layout
+from warmturn.core.request import Cause, Reuse
+from warmturn.core.spec import StateClass
 
 # A deeper hit is given up only to save more seconds than this: estimates are rough, and a load
 # leaves the device free for other requests.

@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from warmturn.commands import Command, Poison
+from warmturn.core.commands import Command, Poison
+from warmturn.core.step import PageTable
 from warmturn.errors import StaleHandleError
-from warmturn.plan import PageTable
 
 # A handle is a page's id in the low 32 bits, under a generation that changes when it is freed.
 Handles = NDArray[np.int64]

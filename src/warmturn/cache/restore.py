@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from warmturn.cache.holdings import Holdings
-from warmturn.cache.lease import Hit, Lease
+from warmturn.cache.allocation import Hit, Lease
+from warmturn.cache.index.nodes import Node
 from warmturn.cache.lookup import sources
-from warmturn.cache.nodes import Node
 from warmturn.cache.pages import Handles, no_pages
-from warmturn.cache.shared import Shared
-from warmturn.commands import DEVICE, ClonePages, Copy, Record, RestoreState
-from warmturn.plan import PageTable
-from warmturn.spec import StateClass
+from warmturn.cache.state import Shared
+from warmturn.cache.tiers.residency import Holdings
+from warmturn.core.commands import DEVICE, ClonePages, Copy, Record, RestoreState
+from warmturn.core.spec import StateClass
+from warmturn.core.step import PageTable
 
 
 class Restorer:

@@ -109,8 +109,8 @@ def clear(
     cache_dir: options.CacheDir = None, model: _Model = None, dry_run: _DryRun = False
 ) -> None:
     """Remove all stored state. Files that are not warmturn's stay."""
-    from warmturn.integrations.folder import usage_file
     from warmturn.store import inventory
+    from warmturn.store.keyed.folder import usage_file
 
     folder, models = _open(cache_dir, model)
     files = [f for one in models for f in (*inventory.objects(one), *inventory.abandoned(one))]

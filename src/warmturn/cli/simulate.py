@@ -6,8 +6,8 @@ from typing import Annotated
 
 from warmturn.cli import options
 from warmturn.cli.options import option
+from warmturn.core.routing import ROUTINGS
 from warmturn.errors import ConfigError
-from warmturn.routing import ROUTINGS
 from warmturn.settings import POLICIES, Settings, parse_size
 
 

@@ -13,14 +13,14 @@ from warmturn.cli.output import plain_console, progress, table
 from warmturn.errors import ConfigError
 from warmturn.settings import Settings
 from warmturn.sim import tables
-from warmturn.sim.formats import parse, read_traces
-from warmturn.sim.generate import generate
 from warmturn.sim.machine import Machine, Shape
 from warmturn.sim.replay import replay
 from warmturn.sim.result import Result
 from warmturn.sim.setup import Setup
 from warmturn.sim.sizing import enough, search
-from warmturn.sim.trace import Trace, copied, merge
+from warmturn.sim.traces.formats import parse, read_traces
+from warmturn.sim.traces.generate import generate
+from warmturn.sim.traces.trace import Trace, copied, merge
 
 _DEVICE = 32 * 2**30
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from warmturn.cache import Lease
-from warmturn.cache.nodes import Visit
+from warmturn.cache.index.nodes import Visit
+from warmturn.core.request import Prompt
 from warmturn.errors import WarmturnError
-from warmturn.request import Prompt
 from warmturn.scheduler import Scheduler, Work
 
 # For this long after a batch has failed, each prefill gets a forward pass of its own. A client that
@@ -100,7 +100,7 @@ class Probe:
         if self._after and not self.lease and now >= self._due:
             tenant, visit = self._after
             tokens = np.full(self._length, self._vocab_size // (2 + self._failures), np.int32)
-            prompt = Prompt(tokens, tenant=tenant, store=False)
+            prompt = Prompt(tokens, tenant=tenant, cacheable=False)
             # As idle work, it counts as no request, and never times out in the queue.
             self.lease = self._scheduler.add(prompt, now, ahead_of=visit)
             self._scheduler.put_first(self.lease)

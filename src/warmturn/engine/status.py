@@ -3,10 +3,10 @@
 from copy import deepcopy
 from dataclasses import dataclass
 
-from warmturn.cache import Ledger
 from warmturn.cache.census import bytes_held
+from warmturn.core.ledger import Ledger
+from warmturn.core.spec import StateClass
 from warmturn.scheduler import Scheduler
-from warmturn.spec import StateClass
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import Any, cast, get_args
 
 import transformers
 
+from warmturn.core.spec import DType
 from warmturn.errors import ConfigError, ModelError
 from warmturn.models.families import Family, family_of
-from warmturn.spec import DType
 
 _DTYPES = get_args(DType)
 # The frequencies of the last two change with the sequence's length, but only past a threshold.

@@ -12,8 +12,8 @@ from warmturn.models.mixers import DeltaNet
 from warmturn.ops.backend import Backend
 from warmturn.ops.batch import Batch
 from warmturn.ops.blocks import Attend, Block, Delta, Fused
-from warmturn.ops.host import release_freed_memory
-from warmturn.ops.linear import Projection
+from warmturn.ops.libc import release_freed_memory
+from warmturn.ops.reference.linear import Projection
 
 _HEAD_NORMS = ("q_norm", "k_norm")
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from warmturn.core.spec import DType, Part, StateClass
 from warmturn.models.mixers import Mixer, Stateful, sum_of_squares
 from warmturn.ops.backend import Backend
 from warmturn.ops.batch import Batch
-from warmturn.ops.recurrent import Gates
-from warmturn.spec import DType, Part, StateClass
+from warmturn.ops.reference.recurrent import Gates
 
 
 class KimiDelta(Mixer):

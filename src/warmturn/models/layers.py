@@ -10,8 +10,8 @@ from warmturn.errors import ModelError
 from warmturn.models.families import Family
 from warmturn.ops.backend import Backend
 from warmturn.ops.batch import Batch
-from warmturn.ops.host import release_freed_memory
-from warmturn.ops.linear import Grouped, Projection, Table
+from warmturn.ops.libc import release_freed_memory
+from warmturn.ops.reference.linear import Grouped, Projection, Table
 
 # Arguments that reach attention from the trunk, and have no bearing on its result.
 _PASSED_ALONG = frozenset({"position_ids", "use_cache", "cache"})

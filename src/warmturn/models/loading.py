@@ -16,8 +16,8 @@ from warmturn.models.model import Model
 from warmturn.models.shape import cost_of, spec_of
 from warmturn.models.weights import Weights, check_loaded, is_text_weight, open_weights
 from warmturn.ops.backend import Arithmetic, choose_backend
-from warmturn.ops.host import release_workers
-from warmturn.ops.quantized import BITS
+from warmturn.ops.libc import release_workers
+from warmturn.ops.reference.quantized import BITS
 from warmturn.store.digests import stamp
 
 _GATES = ["A_log", "dt_bias", "mixer.D", "mamba.D"]
@@ -48,7 +48,11 @@ def load_model(
     try:
         stamps = [stamp(file) for file in files]
         with open_weights(files, config, lambda name: is_text_weight(name, config)) as weights:
-            stock = load_stock(folder, weights, config, torch_dtype).requires_grad_(False).to(place)
+            stock = (
+                load_transformers_model(folder, weights, config, torch_dtype)
+                .requires_grad_(False)
+                .to(place)
+            )
         identity = fingerprint(config, files, dtype_name, rounding, digests)
         if stamps != [stamp(file) for file in files]:
             raise ModelError(f"the weights in {folder} changed while they were loading")
@@ -91,7 +95,9 @@ def _device(name: str) -> torch.device:
     return torch.device(device.type, device.index or 0)
 
 
-def load_stock(folder: Path, weights: Weights, config: Config, dtype: torch.dtype) -> Any:
+def load_transformers_model(
+    folder: Path, weights: Weights, config: Config, dtype: torch.dtype
+) -> Any:
     """transformers' model, with exactly these weights. `folder` is named in errors."""
     base = config.stock_class
     # transformers reads these from the class, and finds a layout's conversions by the class's name.

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from warmturn.core.spec import DType, Part, StateClass
 from warmturn.errors import ModelError
 from warmturn.ops.backend import Backend
 from warmturn.ops.batch import Batch
-from warmturn.ops.recurrent import Gates
-from warmturn.spec import DType, Part, StateClass
+from warmturn.ops.reference.recurrent import Gates
 
 
 class Stateful(nn.Module):

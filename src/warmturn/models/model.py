@@ -7,12 +7,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from warmturn.core.spec import StateSpec
+from warmturn.core.step import Span
 from warmturn.models.shape import Cost
 from warmturn.ops.backend import Backend
 from warmturn.ops.batch import Batch, Redo
 from warmturn.ops.memory import Memory
-from warmturn.plan import Span
-from warmturn.spec import StateSpec
 
 
 @dataclass(frozen=True, eq=False)

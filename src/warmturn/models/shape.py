@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from warmturn.core.spec import DType, Part, StateClass, StateSpec
 from warmturn.errors import ModelError
 from warmturn.models.config import Config, read_config
 from warmturn.models.files import find_config
@@ -12,7 +13,6 @@ from warmturn.models.kimi import latent_width
 from warmturn.models.layers import is_experts, kv_layer, replace_mixers
 from warmturn.models.mixers import Stateful
 from warmturn.ops.backend import Backend
-from warmturn.spec import DType, Part, StateClass, StateSpec
 
 
 class Cost(NamedTuple):

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from warmturn.errors import ConfigError
-from warmturn.ops import attention, linear, recurrent
 from warmturn.ops.batch import Batch
 from warmturn.ops.blocks import Block, Fused
-from warmturn.ops.linear import Grouped, Projection
 from warmturn.ops.native import library
-from warmturn.ops.quantized import Quantized, QuantizedMatrix, quantize
-from warmturn.ops.recurrent import Gates
+from warmturn.ops.reference import attention, linear, recurrent
+from warmturn.ops.reference.linear import Grouped, Projection
+from warmturn.ops.reference.quantized import Quantized, QuantizedMatrix, quantize
+from warmturn.ops.reference.recurrent import Gates
 
 # "native" multiplies in the weights' own type, and "widened" in float32.
 Arithmetic = Literal["native", "widened"]

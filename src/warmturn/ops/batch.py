@@ -9,8 +9,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from warmturn.core.step import Span
 from warmturn.ops.memory import Memory
-from warmturn.plan import Span
 
 T = TypeVar("T")
 # Repeats one layer's update of recurrent state, on another batch, from these rows of its inputs.

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from warmturn.ops.batch import Batch
-from warmturn.ops.linear import Projection
 from warmturn.ops.memory import PartKey
+from warmturn.ops.reference.linear import Projection
 
 # Updates float32 hidden states in place, given each token's rotary cosines and then its sines.
 Fused = Callable[[Batch, Tensor, Tensor], None]

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from warmturn.core.layout import Layout, ceil_div
 from warmturn.errors import ConfigError
-from warmturn.layout import Layout, ceil_div
 from warmturn.settings import format_size
 
 _CAPTURE_SLOTS = 6

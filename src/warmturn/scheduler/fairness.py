@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
 from warmturn.cache import Lease
-from warmturn.layout import Layout
+from warmturn.core.layout import Layout
 
 # When tenants cannot all run at once, they take turns of this many steps. A request's turn doubles
 # each time it is cut short, so that it ends even if its state is always evicted in between.

@@ -15,17 +15,18 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from warmturn.api.service import Service
 from warmturn.errors import WarmturnError
-from warmturn.server import anthropic, openai, watch
+from warmturn.server import watch
 from warmturn.server.access import Access
-from warmturn.server.chat_completions import ChatCompletion
-from warmturn.server.completions import Completion
 from warmturn.server.connections import Capacity
-from warmturn.server.dialect import Exchange, Json, Refusal, Site, to_json
+from warmturn.server.dialects import anthropic, openai
+from warmturn.server.dialects.base import Exchange, Json, Refusal, Site, to_json
+from warmturn.server.dialects.chat_completions import ChatCompletion
+from warmturn.server.dialects.completions import Completion
+from warmturn.server.dialects.responses import Responses
 from warmturn.server.document import describe
 from warmturn.server.exchange import Exchanges
 from warmturn.server.hints import Hints
 from warmturn.server.pace import Pace, Refusals
-from warmturn.server.responses import Responses
 from warmturn.server.sites import Sites
 
 _MESSAGES = "/v1/messages"

@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 from warmturn.api.messages import MAX_MESSAGES
 from warmturn.errors import RequestError
 from warmturn.server.budget import Take
-from warmturn.server.responses.request import MAX_ITEMS
+from warmturn.server.dialects.responses.request import MAX_ITEMS
 
 # A body may fall this far behind the slowest rate, so it may also pause for this long.
 BODY_SECONDS = 15.0

@@ -19,8 +19,8 @@ from starlette.exceptions import HTTPException
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from warmturn.server.access import Access
-from warmturn.server.dialect import Refusal, to_json
-from warmturn.server.openai import error_body
+from warmturn.server.dialects.base import Refusal, to_json
+from warmturn.server.dialects.openai import error_body
 from warmturn.server.pace import Pace, Refusals
 
 MAX_CONNECTIONS = 4096

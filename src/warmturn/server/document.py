@@ -8,7 +8,7 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from warmturn.server.dialect import Json
+from warmturn.server.dialects.base import Json
 
 
 def describe(app: FastAPI, bodies: Mapping[str, Sequence[type[BaseModel]]]) -> Json:

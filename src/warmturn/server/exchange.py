@@ -14,10 +14,10 @@ from warmturn.api.generation import Generation
 from warmturn.api.options import validate
 from warmturn.api.results import Chunk, collect
 from warmturn.errors import OverloadedError, RequestError, WarmturnError
-from warmturn.server import anthropic
 from warmturn.server.body import parse_body, read_body
 from warmturn.server.budget import Budget
-from warmturn.server.dialect import Exchange, Refusal, Site, to_json
+from warmturn.server.dialects import anthropic
+from warmturn.server.dialects.base import Exchange, Refusal, Site, to_json
 from warmturn.server.feed import Feed, count_logprobs
 from warmturn.server.hints import read_caller
 from warmturn.server.preparation import Job, Meter, Preparation

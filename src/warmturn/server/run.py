@@ -40,7 +40,7 @@ class Server(uvicorn.Server):
         self._access = access or Access()
         self._sites = sites or Sites()
         self._app = create_app(service, name, self._access)
-        self._refusals = Refusals(lambda: bool(service.engine.stepper.leases))
+        self._refusals = Refusals(lambda: service.engine.has_requests)
         capacity = Capacity.of_this_process()
         connections = Connections(capacity.connections, self._access, self._refusals)
         config = uvicorn.Config(

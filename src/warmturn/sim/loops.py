@@ -7,13 +7,13 @@ from heapq import heappop, heappush
 from math import inf
 
 from warmturn.cache import Lease
-from warmturn.layout import ceil_div
+from warmturn.core.layout import ceil_div
+from warmturn.core.spec import Tokens
 from warmturn.scheduler import Work
 from warmturn.sim.machine import Shape, TimedStore, Timer
 from warmturn.sim.result import Served
 from warmturn.sim.setup import Setup, build, fits
-from warmturn.sim.trace import FILLER, Trace, Turn
-from warmturn.spec import Tokens
+from warmturn.sim.traces.trace import FILLER, Trace, Turn
 
 _TICK = 0.1  # seconds between looks at requests that wait, as in the engine
 _BATCH = 0.25  # seconds

@@ -7,8 +7,8 @@ from itertools import count
 from math import inf
 
 from warmturn.cache import TierConfig
-from warmturn.commands import Command, Copied, Copy, Fault, Revoke
-from warmturn.spec import StateClass, StateSpec
+from warmturn.core.commands import Command, Copied, Copy, Fault, Revoke
+from warmturn.core.spec import StateClass, StateSpec
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from itertools import count, zip_longest
 from math import inf
 
-from warmturn.cache.keys import root_key
-from warmturn.routing import PREFILL_WEIGHT, TIER_CREDITS
+from warmturn.cache.index.keys import root_key
+from warmturn.core.routing import PREFILL_WEIGHT, TIER_CREDITS
+from warmturn.core.spec import Tokens
 from warmturn.sim.loops import Loop, loop_for
 from warmturn.sim.machine import Shape
 from warmturn.sim.result import Result, summarise
 from warmturn.sim.setup import Setup
-from warmturn.sim.trace import Trace, Turn
-from warmturn.spec import Tokens
+from warmturn.sim.traces.trace import Trace, Turn
 
 
 def replay(

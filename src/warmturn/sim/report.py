@@ -6,7 +6,7 @@ from html import escape
 
 from warmturn.sim import plots, tables
 from warmturn.sim.result import Result
-from warmturn.sim.trace import Trace
+from warmturn.sim.traces.trace import Trace
 
 _TIERS = ("device", "host", "disk")
 _STYLE = """

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warmturn.cache import Cache, Ledger
-from warmturn.request import Cause, Reuse
+from warmturn.cache import CacheManager
+from warmturn.core.ledger import Ledger
+from warmturn.core.request import Cause, Reuse
+from warmturn.core.spec import StateClass
 from warmturn.sim.setup import Setup
-from warmturn.sim.trace import Trace, Turn
-from warmturn.spec import StateClass
+from warmturn.sim.traces.trace import Trace, Turn
 
 
 class Served(NamedTuple):
@@ -84,7 +85,7 @@ class Result:
 def summarise(
     trace: Trace,
     setup: Setup,
-    caches: list[Cache],
+    caches: list[CacheManager],
     served: dict[Turn, Served],
     refused: Counter[str],
     loads: list[float],

@@ -3,16 +3,16 @@
 from dataclasses import astuple, dataclass, field, replace
 from math import inf
 
-from warmturn.cache import Cache, CacheConfig, TierConfig, make_policy
+from warmturn.cache import CacheConfig, CacheManager, TierConfig, make_policy
+from warmturn.cache.policy.oracle import Oracle
+from warmturn.core.layout import Layout, ceil_div
+from warmturn.core.spec import StateClass, StateSpec
 from warmturn.errors import ConfigError
-from warmturn.layout import Layout, ceil_div
 from warmturn.scheduler import Scheduler, SchedulerConfig, divide
 from warmturn.settings import Settings, format_size
-from warmturn.sim import limits
 from warmturn.sim.machine import Machine, Shape
-from warmturn.sim.oracle import Oracle
-from warmturn.sim.trace import Trace, Turn
-from warmturn.spec import StateClass, StateSpec
+from warmturn.sim.traces import limits
+from warmturn.sim.traces.trace import Trace, Turn
 
 _ANY_LENGTH = 2**31  # traces come from other models, so this one's context is not enforced
 
@@ -75,9 +75,9 @@ def build(trace: Trace, shape: Shape, setup: Setup) -> Scheduler:
         config = config.scaled(trace.unit)
     if setup.policy == "oracle":
         turns = [turn for turn in trace.turns if fits(turn, capacity.context)]
-        cache = Cache(config, Oracle(config, turns))
+        cache = CacheManager(config, Oracle(config, turns))
     else:
-        cache = Cache(config, make_policy(setup.policy, config))
+        cache = CacheManager(config, make_policy(setup.policy, config))
     return Scheduler(SchedulerConfig(capacity, chunk, interval, setup.queue_timeout), cache)
 
 

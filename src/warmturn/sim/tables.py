@@ -7,7 +7,7 @@ from warmturn.settings import format_size
 from warmturn.sim.result import Result
 from warmturn.sim.setup import Setup
 from warmturn.sim.sizing import enough
-from warmturn.sim.trace import Trace
+from warmturn.sim.traces.trace import Trace
 
 
 class Table(NamedTuple):

@@ -13,7 +13,7 @@ import torch
 from platformdirs import user_cache_path
 from torch import Tensor
 
-from warmturn.commands import Record
+from warmturn.core.commands import Record
 from warmturn.errors import ConfigError
 from warmturn.store import format, inventory
 

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128, xxh3_128_digest
 
-from warmturn.commands import Record
-from warmturn.spec import StateClass
+from warmturn.core.commands import Record
+from warmturn.core.spec import StateClass
 
 VERSION = 1
 _MAGIC = b"warmturn"

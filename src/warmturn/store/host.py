@@ -5,7 +5,7 @@ from bisect import bisect_left
 import torch
 from torch import Tensor
 
-from warmturn.commands import OBJECT_OVERHEAD, Record
+from warmturn.core.commands import OBJECT_OVERHEAD, Record
 from warmturn.store.extents import Extents
 
 # Objects are padded to a multiple of this, which the cache's count of each one covers.

@@ -15,10 +15,10 @@ from pathlib import Path
 import psutil
 from xxhash import xxh3_128
 
-from warmturn.ancestry import find_parents
-from warmturn.commands import Record
+from warmturn.core.ancestry import find_parents
+from warmturn.core.commands import Record
+from warmturn.core.spec import StateClass
 from warmturn.errors import ConfigError, is_passing
-from warmturn.spec import StateClass
 from warmturn.store import format
 from warmturn.store.format import DamagedError
 

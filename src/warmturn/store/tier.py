@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from warmturn.commands import Record
+from warmturn.core.commands import Record
 from warmturn.store.extents import Extents
 
 

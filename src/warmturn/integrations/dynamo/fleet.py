@@ -18,8 +18,8 @@ from threading import Event
 import httpx
 import psutil
 
+from warmturn.core.routing import ROUTER_FLAGS
 from warmturn.errors import ConfigError, WarmturnError
-from warmturn.routing import ROUTER_FLAGS
 
 _LOOPBACK = "127.0.0.1"
 _HOSTS = ("EVENT_PLANE", "TCP_RPC", "TCP_RESPONSE_STREAM", "SYSTEM")

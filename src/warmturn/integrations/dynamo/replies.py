@@ -4,8 +4,8 @@ from dataclasses import asdict
 from typing import Any
 
 from warmturn.api.results import Chunk, Logprob
-from warmturn.chat.tokenizer import Tokenizer
-from warmturn.request import Token
+from warmturn.chat.tokens.tokenizer import Tokenizer
+from warmturn.core.request import Token
 
 
 class IdReader:

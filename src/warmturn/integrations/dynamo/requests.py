@@ -13,13 +13,13 @@ from llguidance import LLMatcher, grammar_from
 
 from warmturn.api.caller import Caller
 from warmturn.api.options import Options, validate
-from warmturn.boundaries import Boundaries
-from warmturn.chat.defaults import default_sampling
-from warmturn.chat.masks import Compiler
-from warmturn.chat.schemas import check_size
-from warmturn.chat.tokenizer import Tokenizer
+from warmturn.chat.grammar.masks import Compiler
+from warmturn.chat.prompt.defaults import default_sampling
+from warmturn.chat.tokens.tokenizer import Tokenizer
+from warmturn.chat.tools.schemas import check_size
+from warmturn.core.request import Constraint, Hints, Prompt, Sampling
 from warmturn.errors import RequestError
-from warmturn.request import Constraint, Hints, Prompt, Sampling
+from warmturn.integrations.boundaries import Boundaries
 
 # The router takes a salt from KV events only under this tag.
 _SALT_TAG = "dynamo-cache-salt:"

@@ -28,16 +28,16 @@ from warmturn.api.caller import Caller
 from warmturn.api.changes import locate_in_raw_prompt
 from warmturn.api.generation import Call, Event, Generation
 from warmturn.api.results import Chunk
+from warmturn.core.request import Handover, Request
 from warmturn.engine import Engine
-from warmturn.engine.events import BLOCK_TOKENS
 from warmturn.errors import ConfigError, OverloadedError, RequestError, WarmturnError
 from warmturn.integrations.dynamo.fleet import SAVE_SECONDS
 from warmturn.integrations.dynamo.replies import IdReader, output
 from warmturn.integrations.dynamo.requests import Body, Requests
-from warmturn.request import Handover, Request
 from warmturn.server.watch.line import log_request
 from warmturn.server.watch.metrics import Metrics
 from warmturn.settings import Settings
+from warmturn.telemetry.kv_events import BLOCK_TOKENS
 
 log = logging.getLogger(__name__)
 
@@ -110,8 +110,8 @@ class WarmturnWorker(LLMEngine):  # type: ignore[misc]
         self._requests, self._metrics = Requests(folder, engine.vocab_size), Metrics()
         self._running: dict[str, Generation] = {}
         self._load: Any = None
-        cache = engine.stepper.cache
-        self._blocks = max(1, cache.pool.count * cache.layout.page_tokens // BLOCK_TOKENS)
+        device_tokens = engine.scheduler_config.capacity.pages * engine.layout.page_tokens
+        self._blocks = max(1, device_tokens // BLOCK_TOKENS)
         self._prompt_tokens = self._cached_tokens = 0
         self.config = WorkerConfig(
             namespace=it.namespace,
@@ -129,7 +129,7 @@ class WarmturnWorker(LLMEngine):  # type: ignore[misc]
         raise ConfigError("start a worker with `warmturn worker`")
 
     async def start(self, worker_id: int) -> Any:
-        plan = self._engine.stepper.scheduler.config
+        plan = self._engine.scheduler_config
         limits = LlmRegistration(
             context_length=self._engine.context_length,
             kv_cache_block_size=BLOCK_TOKENS,
@@ -181,7 +181,7 @@ class WarmturnWorker(LLMEngine):  # type: ignore[misc]
                 out = output(held.pop(event.index), sampling.logprobs is not None)
                 if prompt.handover is Handover.SEND:
                     out["disaggregated_params"] = {"warmturn": "remote"}
-                if event.usage and prompt.store:
+                if event.usage and prompt.cacheable:
                     self._prompt_tokens += event.usage.prompt_tokens
                     self._cached_tokens += event.usage.cached_tokens
                 yield out
@@ -233,7 +233,7 @@ class WarmturnWorker(LLMEngine):  # type: ignore[misc]
         started = time.monotonic()
         prompt, samplings = self._requests.read(request, caller)
         if is_probe(request):
-            prompt = replace(prompt, store=False)
+            prompt = replace(prompt, cacheable=False)
         elif self._it.role == "prefill":
             prompt = replace(prompt, handover=Handover.SEND)
             samplings = [replace(samplings[0], max_tokens=1, stop_tokens=frozenset())]
@@ -244,7 +244,7 @@ class WarmturnWorker(LLMEngine):  # type: ignore[misc]
             (prompt, each, IdReader(n, tokenizer, calls)) for n, each in enumerate(samplings)
         ]
         caller = replace(caller, session=prompt.hints.session, subagent=prompt.hints.subagent)
-        observers = [log_request, self._metrics.observe] if prompt.store else []
+        observers = [log_request, self._metrics.observe] if prompt.cacheable else []
         locate = locate_in_raw_prompt
         call = Call(replies, len(replies), caller, post, observers, started, locate)
         if prompt.handover is Handover.SEND:

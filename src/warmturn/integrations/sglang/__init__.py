@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from warmturn.integrations.host import require_version
+from warmturn.integrations.plugin import require_version
 
 
 def register() -> None:

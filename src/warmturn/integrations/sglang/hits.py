@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from sglang.srt.mem_cache.hicache_storage import PoolName
 
-from warmturn.integrations.outcomes import Loss, Outcome, loss_beyond
+from warmturn.core.request import Cause, Loss
 from warmturn.integrations.sglang.storage import Storage
-from warmturn.request import Cause
+from warmturn.store.keyed.outcomes import Outcome, loss_beyond
 
 
 class Prefetch(NamedTuple):

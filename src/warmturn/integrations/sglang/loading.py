@@ -5,7 +5,7 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_exec, get_lora, get_model, get_spec
 
-from warmturn.integrations.checkpoint import Loading, Source
+from warmturn.store.keyed.checkpoint import Loading, Source
 
 _SETTINGS = (
     *("dtype", "kv_cache_dtype", "indexer_kv_cache_dtype", "qsa_indexer_dtype"),

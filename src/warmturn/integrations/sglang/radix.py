@@ -14,14 +14,15 @@ from sglang.srt.mem_cache.registry import create_unified_radix_cache
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.runtime_context import get_disagg, get_memory
 
-from warmturn.boundaries import Boundaries
 from warmturn.cache import Lease
+from warmturn.cache.external import Mirror, Units
 from warmturn.errors import ConfigError
-from warmturn.integrations.host import HitExporter, load_boundaries, require, stop_reason
-from warmturn.integrations.mirror import Mirror, Units
+from warmturn.integrations.boundaries import Boundaries
+from warmturn.integrations.plugin import load_boundaries, require, stop_reason
 from warmturn.integrations.sglang.hits import Prefetch, explain_hit
 from warmturn.integrations.sglang.ranks import own_rank
 from warmturn.integrations.sglang.victims import Victims
+from warmturn.telemetry.exporter import HitExporter
 
 _STOPS = {"FINISH_LENGTH": "length", "FINISH_ABORT": "cancelled"}
 

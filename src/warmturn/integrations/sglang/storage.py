@@ -14,13 +14,13 @@ from sglang.srt.mem_cache.hicache_storage import (
 )
 from sglang.srt.runtime_context import get_model
 
+from warmturn.core.spec import StateClass
 from warmturn.errors import ConfigError
-from warmturn.integrations.host import require
-from warmturn.integrations.outcomes import Outcome
+from warmturn.integrations.plugin import require
 from warmturn.integrations.sglang.loading import engine_loading
 from warmturn.integrations.sglang.ranks import own_rank
-from warmturn.integrations.shelf import Item, Shelf
-from warmturn.spec import StateClass
+from warmturn.store.keyed.outcomes import Outcome
+from warmturn.store.keyed.store import Item, KeyedStore
 
 _KV = str(PoolName.KV)
 _KINDS = {str(PoolName.SWA): StateClass.WINDOW, str(PoolName.MAMBA): StateClass.RECURRENT}
@@ -44,7 +44,9 @@ class Storage(HiCacheStorage):  # type: ignore[misc]
         variant = it.model_name, model.revision, model.quantization, model.json_model_override_args
         writer = rank - it.tp_rank if it.is_rank_replicated else None
         layout = "sglang", ranks, variant
-        self.shelf = Shelf(model.model_path, layout, self._options, rank, writer, engine_loading())
+        self.shelf = KeyedStore(
+            model.model_path, layout, self._options, rank, writer, engine_loading()
+        )
         self._pools: dict[str, _Pool] = {}
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:

@@ -5,9 +5,9 @@ from typing import Any
 
 from sglang.srt.mem_cache.kv.plan import TREE_STATE, TREE_TOKEN
 
-from warmturn.integrations.host import require
-from warmturn.integrations.mirror import Mirror
-from warmturn.spec import StateClass
+from warmturn.cache.external import Mirror
+from warmturn.core.spec import StateClass
+from warmturn.integrations.plugin import require
 
 
 class Victims:

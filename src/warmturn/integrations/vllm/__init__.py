@@ -1,6 +1,6 @@
 """Plug-ins for vLLM. These three names are public."""
 
-from warmturn.integrations.host import require_version
+from warmturn.integrations.plugin import require_version
 
 require_version("vllm")  # before any import from it can fail less clearly
 

@@ -4,7 +4,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from warmturn.integrations.outcomes import Loss, Outcome, loss_beyond
+from warmturn.core.request import Loss
+from warmturn.store.keyed.outcomes import Outcome, loss_beyond
 
 # vLLM's names for the tiers that a key can be promoted from. Any other is on another machine.
 _TIERS = {"host": "host", "disk": "disk"}

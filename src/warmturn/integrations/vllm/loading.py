@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm.config import VllmConfig
 
-from warmturn.integrations.checkpoint import Loading, Source
+from warmturn.store.keyed.checkpoint import Loading, Source
 
 _MODEL = (
     *("dtype", "quantization", "quantization_config", "disable_sliding_window"),

@@ -6,8 +6,8 @@ from typing import Any
 
 from vllm.v1.kv_offload.cpu.policies.lru import LRUCachePolicy
 
-from warmturn.integrations.host import require
-from warmturn.integrations.mirror import Mirror
+from warmturn.cache.external import Mirror
+from warmturn.integrations.plugin import require
 from warmturn.integrations.vllm.scheduler import units_of
 
 

@@ -9,9 +9,9 @@ from vllm.v1.core.single_type_kv_cache_manager import (
     SlidingWindowManager,
 )
 
+from warmturn.cache.external import Mirror
 from warmturn.errors import ConfigError
-from warmturn.integrations.host import require
-from warmturn.integrations.mirror import Mirror
+from warmturn.integrations.plugin import require
 
 Hashes = Sequence[bytes]
 

@@ -13,12 +13,13 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, Mamb
 from vllm.v1.request import RequestStatus
 
 from warmturn.cache import Lease
+from warmturn.cache.external import Units
+from warmturn.core.request import Mark
 from warmturn.errors import ConfigError
-from warmturn.integrations.host import HitExporter, load_boundaries, require, stop_reason
-from warmturn.integrations.mirror import Units
+from warmturn.integrations.plugin import load_boundaries, require, stop_reason
 from warmturn.integrations.vllm.hits import explain_hit
 from warmturn.integrations.vllm.pool import Groups, Hashes, Order
-from warmturn.request import Mark
+from warmturn.telemetry.exporter import HitExporter
 
 _SPLIT = "request num_new_tokens num_new_local_computed_tokens num_external_computed_tokens"
 _CACHE = "request num_tokens retention_interval replay_boundaries"

@@ -10,12 +10,12 @@ from vllm.v1.kv_offload.async_lookup import AsyncLookupManager
 from vllm.v1.kv_offload.base import LookupResult, Medium
 from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager
 
+from warmturn.core.spec import StateClass
 from warmturn.errors import ConfigError
-from warmturn.integrations.host import require
-from warmturn.integrations.shelf import OPTIONS, Item, Shelf
+from warmturn.integrations.plugin import require
 from warmturn.integrations.vllm.hits import notes_of
 from warmturn.integrations.vllm.loading import engine_loading
-from warmturn.spec import StateClass
+from warmturn.store.keyed.store import OPTIONS, Item, KeyedStore
 
 _READERS, _WRITERS = 4, 2
 
@@ -58,7 +58,7 @@ class SecondaryTier(SecondaryTierManager):  # type: ignore[misc]
             (config.replicated_layout, config.canonical_layout, config.kv_cache_layout),
         )
         rank = parallel.data_parallel_rank_local or 0
-        self.shelf = Shelf(config.model.name, layout, options, rank, loading=engine_loading())
+        self.shelf = KeyedStore(config.model.name, layout, options, rank, loading=engine_loading())
         self._lookups = _Lookups(self)
         self._readers = ThreadPoolExecutor(_READERS, "warmturn-read")
         self._writers = ThreadPoolExecutor(_WRITERS, "warmturn-write")

@@ -11,7 +11,7 @@ from warmturn.ops.batch import Batch
 from warmturn.ops.cuda.graphs import DecodeGraphs, step_of
 from warmturn.ops.cuda.kernels.attention import attend, merge_splits, write_pages
 from warmturn.ops.cuda.kernels.recurrent import convolve, linear_scan
-from warmturn.ops.recurrent import Gates
+from warmturn.ops.reference.recurrent import Gates
 
 # A few queries cannot fill a GPU, so this many programs share each one's keys.
 SPLITS = 16

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from warmturn.core.step import PageTable, Span
 from warmturn.ops.backend import Network
 from warmturn.ops.batch import Batch
 from warmturn.ops.cuda.capture import HostWatch, NeedsHost, Recorder, Work, cuda_recorder
 from warmturn.ops.memory import Memory
-from warmturn.ops.step import Step, plan_step
-from warmturn.plan import PageTable, Span
+from warmturn.ops.metadata import Step, plan_step
 
 # The batch sizes that get a graph. Each sequence of a batch takes a lane.
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64)

@@ -9,13 +9,13 @@ from torch import Tensor
 from warmturn.ops.backend import CpuBackend
 from warmturn.ops.batch import Batch
 from warmturn.ops.blocks import Block, Fused
-from warmturn.ops.linear import Grouped
 from warmturn.ops.native import calls
 from warmturn.ops.native.blocks import FusedBlocks
 from warmturn.ops.native.calls import address, pool, rows, step_of
 from warmturn.ops.native.library import DTYPES
 from warmturn.ops.native.linear import Arena, PackedMatrix
-from warmturn.ops.recurrent import Gates
+from warmturn.ops.reference.linear import Grouped
+from warmturn.ops.reference.recurrent import Gates
 
 
 class NativeBackend(CpuBackend):

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from warmturn.ops.batch import Batch
 from warmturn.ops.blocks import Attend, Block, Delta
-from warmturn.ops.linear import Projection
 from warmturn.ops.memory import Memory
 from warmturn.ops.native import calls
 from warmturn.ops.native.calls import address, rows, step_of
 from warmturn.ops.native.library import DTYPES
 from warmturn.ops.native.linear import PackedMatrix
+from warmturn.ops.reference.linear import Projection
 
 _FEED, _ATTEND, _DELTA = range(3)
 

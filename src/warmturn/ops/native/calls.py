@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from warmturn.ops.batch import Batch
-from warmturn.ops.step import plan_step
+from warmturn.ops.metadata import plan_step
 
 
 def _integers(names: str) -> list[tuple[str, type[c_int64]]]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from warmturn.ops.native.library import DTYPES
-from warmturn.ops.quantized import GROUP, Quantized
+from warmturn.ops.reference.quantized import GROUP, Quantized
 
 _FORMAT_OF_BITS = {8: 3, 4: 4}
 _NO_MEMORY = 1

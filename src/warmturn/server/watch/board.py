@@ -8,9 +8,9 @@ from threading import Lock
 from typing import Any
 
 from warmturn.api.report import Report
+from warmturn.core.spec import StateClass
 from warmturn.engine.status import Status
 from warmturn.server.watch.line import where
-from warmturn.spec import StateClass
 
 SESSIONS, TURNS, MISSES = 40, 60, 500  # the latest that are kept, for each tenant
 _COSTLIEST = 5
@@ -41,7 +41,7 @@ class _Tenant:
     def session(self, report: Report) -> _Session:
         name, subagent = report.caller.session[:_LONGEST_NAME], report.caller.subagent
         # Sub-agents may share their parent's id, and each has a history of its own.
-        key = (name, report.lineage if subagent or not name else 0)
+        key = (name, report.history_id if subagent or not name else 0)
         if key not in self.sessions:
             self.opened += 1
             self.sessions[key] = _Session(self.opened, name, subagent)
@@ -65,7 +65,7 @@ class Board:
             if report.repeat:
                 return
             tenant.requests += 1
-            if not (report.lineage and report.caller.store):
+            if not (report.history_id and report.caller.cacheable):
                 return
             session = tenant.session(report)
             session.count += 1

@@ -17,10 +17,10 @@ def log_request(report: Report) -> None:
 
 def describe(report: Report) -> str:
     caller, cache = report.caller, report.cache
-    who = [f"history {report.lineage}" if report.lineage else "not started"]
+    who = [f"history {report.history_id}" if report.history_id else "not started"]
     who += [f"tenant {_quote(caller.tenant)}"] * bool(caller.tenant)
     who += [f"session {_quote(caller.session)}"] * bool(caller.session)
-    who += ["sub-agent"] * caller.subagent + ["not stored"] * (not caller.store)
+    who += ["sub-agent"] * caller.subagent + ["not stored"] * (not caller.cacheable)
     prompt = (
         f"prompt {report.prompt_tokens}, matched {cache.matched_tokens}, "
         f"restored {_split(cache.restored)}, computed {_split(cache.computed)}"

@@ -6,9 +6,9 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from warmturn.api.report import Report
-from warmturn.cache.counters import Rows, counters, fill
+from warmturn.core.spec import StateClass
 from warmturn.engine.status import Status
-from warmturn.spec import StateClass
+from warmturn.telemetry.prometheus import Rows, counters, fill
 
 _FIRST = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 300, 600)
 _BETWEEN = (0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 5, 15)

@@ -9,9 +9,9 @@ import hashlib
 
 import numpy as np
 
-from warmturn.commands import Find, Record, Survey
-from warmturn.layout import Layout
-from warmturn.spec import StateClass, Tokens
+from warmturn.core.commands import Find, Record, Survey
+from warmturn.core.layout import Layout
+from warmturn.core.spec import StateClass, Tokens
 from warmturn.store.remote.objects import Objects, name
 
 CELL_TOKENS = 256

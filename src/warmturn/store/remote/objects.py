@@ -7,7 +7,7 @@ from contextlib import suppress
 from io import BytesIO
 from itertools import islice
 
-from warmturn.commands import Record
+from warmturn.core.commands import Record
 from warmturn.errors import UnavailableError
 from warmturn.store import format
 from warmturn.store.remote.client import TIMEOUT, Client

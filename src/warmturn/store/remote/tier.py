@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from warmturn.commands import Record
-from warmturn.layout import Layout
+from warmturn.core.commands import Record
+from warmturn.core.layout import Layout
 from warmturn.store.remote.catalog import Catalog
 from warmturn.store.remote.client import connect
 from warmturn.store.remote.objects import Objects

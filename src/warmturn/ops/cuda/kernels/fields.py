@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from warmturn.ops.step import Entry
+from warmturn.ops.metadata import Entry
 
 FIELDS = tl.constexpr(len(Entry._fields))
 ROW, START, TOKENS, SLOT, KEPT, OLDEST, FULL_ROW, WINDOW_ROW, FIRST_STOP, END_STOP = (

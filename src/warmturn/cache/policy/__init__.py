@@ -1,0 +1,1 @@
+"""What is worth keeping: the scores by which eviction ranks resume points."""

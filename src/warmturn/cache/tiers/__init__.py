@@ -1,0 +1,1 @@
+"""Which tier holds what, and the copies that bring each tier in line."""

@@ -1,0 +1,1 @@
+"""Constrains a reply to a grammar."""

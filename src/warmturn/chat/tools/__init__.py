@@ -1,0 +1,1 @@
+"""Tool calls and their schemas."""

@@ -1,0 +1,1 @@
+"""The plain types that all layers share. Nothing here imports torch."""

@@ -1,0 +1,137 @@
+"""How a model's state maps onto pages of one size, so that all three classes share one pool."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from warmturn.core.spec import Part, StateClass, StateSpec
+
+_ALIGN = 64
+_KV_ALIGN = 16
+_KV = (StateClass.FULL, StateClass.WINDOW)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+class Place(NamedTuple):
+    """Which of its class's rows holds a KV part, and from which byte."""
+
+    row: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The pool is `planes` arrays of token rows, and a page is `page_tokens` rows of each plane.
+
+    A row is as wide as the widest KV part, and narrower parts of one class share a row. Each row
+    of full KV has its own plane, so consecutive pages are one strided tensor to attention. Window
+    rows fill the same planes, in as many pages side by side (columns) as they need. A recurrent
+    snapshot is plain bytes, cut into pages.
+    """
+
+    spec: StateSpec
+    page_tokens: int = 32
+
+    @cached_property
+    def planes(self) -> int:
+        return self._rows(StateClass.FULL) or self._rows(StateClass.WINDOW) or 1
+
+    @cached_property
+    def row_bytes(self) -> int:
+        sizes = [part.nbytes for part in self.spec.parts if part.kind is not StateClass.RECURRENT]
+        return max(sizes, default=1024)
+
+    @cached_property
+    def places(self) -> dict[Part, Place]:
+        """Where each KV part lies. The widest go first, each into the first row that has room."""
+        places = {}
+        for kind in _KV:
+            ends: list[int] = []
+            for part in sorted(self.spec.of(kind), key=lambda part: -part.nbytes):
+                starts = [ceil_div(end, _KV_ALIGN) * _KV_ALIGN for end in ends] + [0]
+                row = next(i for i, at in enumerate(starts) if at + part.nbytes <= self.row_bytes)
+                ends[row : row + 1] = [starts[row] + part.nbytes]
+                places[part] = Place(row, starts[row])
+        return places
+
+    def _rows(self, kind: StateClass) -> int:
+        return len({self.places[part].row for part in self.spec.of(kind)})
+
+    @cached_property
+    def page_bytes(self) -> int:
+        return self.planes * self.page_tokens * self.row_bytes
+
+    @cached_property
+    def full_columns(self) -> int:
+        return ceil_div(self._rows(StateClass.FULL), self.planes)
+
+    @cached_property
+    def window_columns(self) -> int:
+        return ceil_div(self._rows(StateClass.WINDOW), self.planes)
+
+    @cached_property
+    def token_bytes(self) -> dict[StateClass, int]:
+        """What one token of each KV class takes in a stored object."""
+        return {kind: self._rows(kind) * self.row_bytes for kind in _KV}
+
+    @cached_property
+    def state_offsets(self) -> dict[Part, int]:
+        """Where each recurrent part begins in a snapshot."""
+        offsets, end = {}, 0
+        for part in self.spec.of(StateClass.RECURRENT):
+            offsets[part] = end
+            end += ceil_div(part.nbytes, _ALIGN) * _ALIGN
+        return offsets
+
+    @cached_property
+    def state_bytes(self) -> int:
+        return max((at + part.nbytes for part, at in self.state_offsets.items()), default=0)
+
+    @cached_property
+    def state_pages(self) -> int:
+        return ceil_div(self.state_bytes, self.page_bytes)
+
+    @cached_property
+    def slot_bytes(self) -> int:
+        return self.state_pages * self.page_bytes
+
+    @cached_property
+    def snapshot_kinds(self) -> tuple[StateClass, ...]:
+        """The classes that a resume point needs besides full KV."""
+        return tuple(k for k in (StateClass.WINDOW, StateClass.RECURRENT) if self.spec.of(k))
+
+    @cached_property
+    def replay_tokens(self) -> int | None:
+        """Tokens to replay over full KV to rebuild all other state; None if no number will do.
+
+        Each window layer reaches `window - 1` tokens further back. Recurrent layers cannot take
+        part: the inexact first outputs of a replayed window would stay in their state. Layers that
+        borrow another's KV add nothing, since they come after every layer that keeps state.
+        """
+        if self.state_bytes:
+            return None
+        layers = {part.layer for part in self.spec.of(StateClass.WINDOW)}
+        return len(layers) * (self.spec.window - 1)
+
+    def blocks(self, tokens: int) -> int:
+        return -(-tokens // self.page_tokens)
+
+    def window_start(self, position: int) -> int:
+        """The first position whose window KV the token at `position` sees."""
+        return max(0, position - self.spec.window + 1) if self.window_columns else position
+
+    def window_pages(self, chunk: int) -> int:
+        """The most window pages that a sequence holds while it computes `chunk` tokens."""
+        return (self.blocks(self.spec.window + chunk) + 1) * self.window_columns
+
+    def object_bytes(self, kind: StateClass, tokens: int) -> int:
+        if kind is StateClass.RECURRENT:
+            return self.state_bytes
+        return self.token_bytes[kind] * tokens
+
+    def snapshot_bytes(self, position: int) -> int:
+        window = position - self.window_start(position)
+        return self.state_bytes + self.token_bytes[StateClass.WINDOW] * window

@@ -1,0 +1,52 @@
+"""The one account of computed tokens and moved bytes, which replies, metrics and plans all read."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from warmturn.core.commands import Fault
+from warmturn.core.request import Cause
+from warmturn.core.spec import StateClass
+
+
+@dataclass
+class Speculation:
+    """Seconds are estimated against the latest steps that had no drafts."""
+
+    drafted: int = 0
+    accepted: int = 0
+    saved_seconds: float = 0.0  # the steps that accepted drafts stood in for
+    spent_seconds: float = 0.0  # drafting, verifying, rolling back, and the drafter's own prefill
+    moved_bytes: float = 0.0  # the drafter's share of copies between tiers
+    moved_seconds: float = 0.0
+
+    @property
+    def net_seconds(self) -> float:
+        return self.saved_seconds - self.spent_seconds - self.moved_seconds
+
+
+@dataclass
+class Migration:
+    """Hand-overs from a prefill worker to a decode worker, through the remote tier."""
+
+    received: int = 0  # requests whose whole prefill was there
+    fallbacks: int = 0  # requests that computed some of it again
+    bytes: Counter[str] = field(default_factory=Counter)  # "sent" and "received"
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+
+    def add(self, direction: str, size: int, seconds: float) -> None:
+        self.bytes[direction] += size
+        self.seconds[direction] += seconds
+
+
+@dataclass
+class Ledger:
+    requests: int = 0
+    generated: int = 0
+    preemptions: int = 0
+    prefetched: int = 0  # tokens
+    restored: Counter[str] = field(default_factory=Counter)  # tokens, by tier
+    computed: Counter[Cause] = field(default_factory=Counter)  # tokens
+    moved: Counter[tuple[StateClass, str, str]] = field(default_factory=Counter)  # bytes, from, to
+    faults: Counter[tuple[str, Fault]] = field(default_factory=Counter)  # objects, by tier
+    speculation: Speculation = field(default_factory=Speculation)
+    migration: Migration = field(default_factory=Migration)

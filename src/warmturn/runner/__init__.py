@@ -1,0 +1,1 @@
+"""Runs the model. This package owns everything on the device."""

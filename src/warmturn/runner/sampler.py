@@ -1,0 +1,166 @@
+"""Chooses each token of one reply from the model's logits."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warmturn.core.request import Sampling, Token
+from warmturn.core.spec import Tokens
+from warmturn.errors import RequestError, WarmturnError
+
+# Below this temperature the choice is greedy.
+_COLDEST = 1e-5
+# top_p looks at this many tokens first, which usually saves sorting the whole vocabulary.
+_SHORTLIST = 256
+
+NOT_FINITE = "the model's logits are not finite: try --dtype float32"
+
+_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
+    "max_tokens": ("at least 1", lambda x: x >= 1),
+    "temperature": ("from 0 to 100", lambda x: 0 <= x <= 100),
+    "top_p": ("from 0 to 1", lambda x: 0 <= x <= 1),
+    "top_k": ("at least 0", lambda x: x >= 0),
+    "min_p": ("from 0 to 1", lambda x: 0 <= x <= 1),
+    "presence_penalty": ("from -2 to 2", lambda x: -2 <= x <= 2),
+    "frequency_penalty": ("from -2 to 2", lambda x: -2 <= x <= 2),
+    "repetition_penalty": ("from 0.01 to 100", lambda x: 0.01 <= x <= 100),
+    "logprobs": ("at least 0", lambda x: x >= 0),
+}
+
+
+def check_sampling(sampling: Sampling, vocab_size: int) -> None:
+    """Raise RequestError, naming the field, unless a Sampler can follow `sampling`."""
+    for name, (wanted, allowed) in _RANGES.items():
+        value = getattr(sampling, name)
+        if value is not None and not allowed(value):
+            raise RequestError(f"{name} must be {wanted}, not {value}", name)
+    for token, bias in sampling.logit_bias.items():
+        if not 0 <= token < vocab_size:
+            raise RequestError(
+                f"logit_bias names token {token}, but ids run from 0 to {vocab_size - 1}",
+                "logit_bias",
+            )
+        if not -100 <= bias <= 100:
+            raise RequestError(f"a logit_bias must be from -100 to 100, not {bias}", "logit_bias")
+
+
+class Sampler:
+    """One reply's sampling state. Its draws depend on nothing but the seed and the logits.
+
+    The repetition penalty covers the prompt and the reply, as in transformers. The presence and
+    frequency penalties cover the reply alone.
+    """
+
+    def __init__(self, sampling: Sampling, prompt: Tokens, device: torch.device) -> None:
+        self._sampling = sampling
+        self._prompt = prompt
+        self._device = device
+        self._random = np.random.default_rng(
+            None if sampling.seed is None else sampling.seed % 2**64
+        )
+        # Both span the vocabulary, so they are made at the first token and only if needed.
+        self._offsets: Tensor | None = None
+        self._seen: Tensor | None = None
+        self._chosen: set[int] = set()
+        self.constraint = sampling.constraint() if sampling.constraint else None
+
+    def choose(self, logits: Tensor) -> Token:
+        """Choose the next token from float32 logits of shape `[vocab]`, which stay unchanged.
+
+        This waits for the constraint's mask, unless that is ready.
+        """
+        sampling = self._sampling
+        scores = self._constrain(self._penalise(logits))
+        greedy = sampling.temperature < _COLDEST or sampling.top_k == 1 or sampling.top_p == 0
+        best, index = scores.max(dim=0)
+        if not math.isfinite(best.item()):
+            raise WarmturnError(NOT_FINITE)
+        token = int(index) if greedy else self._draw(scores - best)
+        self._record(token)
+        if sampling.logprobs is None:
+            return Token(token)
+        logprobs = logits.log_softmax(-1)
+        values, ids = logprobs.topk(min(sampling.logprobs, len(logprobs)))
+        top = tuple(zip(ids.tolist(), values.tolist(), strict=True))
+        return Token(token, logprobs[token].item(), top)
+
+    def _penalise(self, logits: Tensor) -> Tensor:
+        sampling = self._sampling
+        if (penalty := sampling.repetition_penalty) != 1:
+            if self._seen is None:
+                self._seen = torch.zeros(len(logits), dtype=torch.bool, device=self._device)
+                self._seen[torch.tensor(self._prompt, dtype=torch.long, device=self._device)] = True
+            lowered = torch.where(logits > 0, logits / penalty, logits * penalty)
+            logits = torch.where(self._seen, lowered, logits)
+        if sampling.logit_bias or sampling.presence_penalty or sampling.frequency_penalty:
+            if self._offsets is None:
+                self._offsets = torch.zeros(len(logits), device=self._device)
+                biases = self._offsets.new_tensor(list(sampling.logit_bias.values()))
+                self._offsets[list(sampling.logit_bias)] = biases
+            logits = logits + self._offsets
+        return logits
+
+    def _constrain(self, scores: Tensor) -> Tensor:
+        if self.constraint is None:
+            return scores
+        mask = np.frombuffer(self.constraint.mask(), np.uint8)
+        banned = np.unpackbits(mask, count=len(scores), bitorder="little") == 0
+        if banned.all():
+            raise WarmturnError("the reply's grammar allows no next token")
+        return scores.masked_fill(torch.from_numpy(banned).to(self._device), -math.inf)
+
+    def _record(self, token: int) -> None:
+        if self.constraint is not None:
+            self.constraint.accept(token)
+        if self._seen is not None:
+            self._seen[token] = True
+        if self._offsets is not None:
+            presence = 0.0 if token in self._chosen else self._sampling.presence_penalty
+            self._offsets[token] -= self._sampling.frequency_penalty + presence
+            self._chosen.add(token)
+
+    def _draw(self, scores: Tensor) -> int:
+        """Sample from scores whose largest is 0, after top_k, top_p and min_p in that order."""
+        sampling = self._sampling
+        by_token = weights = (scores / sampling.temperature).exp()
+        ids = None
+        if 0 < sampling.top_k < len(weights):
+            weights, ids = _largest(by_token, sampling.top_k)
+        mass = sampling.top_p * weights.sum()
+        if sampling.top_p < 1 and weights is by_token:
+            weights, ids = _largest(by_token, min(_SHORTLIST, len(by_token)))
+            if weights.sum() < mass:
+                weights, ids = _largest(by_token, len(by_token))
+        ranked = weights
+        if sampling.top_p < 1:
+            weights = weights * (weights.cumsum(0) - weights < mass.clamp(min=0.5))
+        if sampling.min_p:
+            weights = weights * (weights >= sampling.min_p)
+        # Summed on the host in float64: not every device has it, and float32 loses the tail.
+        sums = weights.cpu().double().cumsum(0)
+        index = int(torch.searchsorted(sums, sums[-1] * (1 - self._random.random())))
+        if ids is not None:
+            return int(ids[index])
+        return index if ranked is by_token else _token_at(index, ranked, by_token)
+
+
+def _largest(weights: Tensor, count: int) -> tuple[Tensor, Tensor | None]:
+    """The largest weights in descending order, and their tokens if those are cheap to have.
+
+    On a CPU, a sort that keeps track of the tokens is many times slower. A request that asked for
+    one at every token would slow the step for all the others.
+    """
+    if count > _SHORTLIST and weights.device.type == "cpu":
+        return torch.from_numpy(np.sort(weights.numpy())[::-1][:count].copy()), None
+    values, ids = weights.topk(count)
+    return values, ids
+
+
+def _token_at(rank: int, ranked: Tensor, by_token: Tensor) -> int:
+    """The token whose weight is `ranked[rank]`. Equal weights rank by their tokens' ids."""
+    weight = float(ranked[rank])
+    heavier = np.count_nonzero(ranked.numpy() > weight)
+    return int(np.flatnonzero(by_token.numpy() == weight)[rank - heavier])

@@ -1,0 +1,111 @@
+"""Qwen3.5's multi-token-prediction head, as a drafter.
+
+From the target's hidden state for one token and the embedding of the next, one decoder layer
+predicts the token after that. The pair's KV is kept at the later token's position, so that it
+depends on that token's prefix alone, and the last hidden state is a part of recurrent state. The
+first token is paired with zeros.
+"""
+
+import copy
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from warmturn.core.spec import Part, StateClass
+from warmturn.errors import ModelError
+from warmturn.models import layers
+from warmturn.models.config import Config, read_config
+from warmturn.models.files import weight_files
+from warmturn.models.loading import load_transformers_model
+from warmturn.models.model import Model
+from warmturn.models.shape import spec_of
+from warmturn.models.weights import open_weights
+from warmturn.ops.batch import Batch
+
+_HEAD = re.compile(r"(model\.)?mtp\.")
+_INPUTS = ("mtp.fc.weight", "mtp.pre_fc_norm_embedding.weight", "mtp.pre_fc_norm_hidden.weight")
+_HIDDEN = (0, "hidden")
+
+
+class PredictionHead:
+    disturbs_state = False
+
+    def __init__(self, folder: Path, target: Model) -> None:
+        config = read_config(folder / "config.json")
+        weights = _read(folder, config)
+        if not config.text.model_type.startswith("qwen3_5") or not set(_INPUTS) <= set(weights):
+            raise ModelError(f"{folder} has no Qwen3.5 multi-token-prediction head (mtp.* weights)")
+        self.weight_bytes = sum(weight.nbytes for weight in weights.values())
+        mix, *norms = (weights.pop(name).to(target.device, target.dtype) for name in _INPUTS)
+        self._mix = target.backend.projection(mix, None)
+        self._scales = [1 + norm.float() for norm in norms]
+
+        # The head is a model of one layer, whose embedding and output are the target's.
+        text = copy.deepcopy(config.text)
+        text.num_hidden_layers, text.layer_types = 1, ["full_attention"]
+        text.vocab_size, text.pad_token_id, text.tie_word_embeddings = 1, None, True
+        family = replace(config.family, renames={r"^mtp\.": "model."})
+        config, width = replace(config, family=family, text=text), text.hidden_size
+        weights["model.embed_tokens.weight"] = torch.zeros(1, width)
+        stock = load_transformers_model(folder, weights, config, target.dtype)
+        stock.requires_grad_(False).to(target.device)
+        layers.replace_stateless(stock, target.backend)
+        layers.replace_attention(stock)
+
+        spec = spec_of(stock, config, config.dtype(str(target.dtype).removeprefix("torch.")))
+        hidden = Part(*_HIDDEN, StateClass.RECURRENT, (1, width), "float32")
+        self.spec, self.fingerprint = replace(spec, parts=(*spec.parts, hidden)), "mtp 1"
+        self._layer, self._backend, self._epsilon = (
+            stock.base_model,
+            target.backend,
+            text.rms_norm_eps,
+        )
+        self._target: Any = target.network
+        cast(Any, target.network).base_model.register_forward_hook(_keep_hidden, with_kwargs=True)
+        # As a convolution, these taps give each token the hidden state of the one before.
+        self._delay = torch.tensor([[1.0], [0.0]], device=target.device).repeat(1, width)
+
+    def follow(self, batch: Batch, hidden: Tensor | None) -> None:
+        assert hidden is not None
+        self._run(batch, self._delayed(batch, hidden))
+
+    def guess(self, batch: Batch, carried: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        if carried is None:
+            carried = batch.memory.tensors[_HIDDEN][batch.indices([s.slot for s in batch.spans]), 0]
+        hidden = self._run(batch, carried)
+        return self._target.lm_head(hidden), hidden
+
+    def _delayed(self, batch: Batch, hidden: Tensor) -> Tensor:
+        if batch.tape is not None:
+            kept = hidden.clone()
+            batch.tape.append(lambda again, rows: self._delayed(again, kept[rows]))
+        return self._backend.conv(batch, batch.memory.tensors[_HIDDEN], hidden, self._delay, None)
+
+    def _run(self, batch: Batch, before: Tensor) -> Tensor:
+        embedded = self._target.get_input_embeddings()(batch.tokens)
+        pair = [
+            F.rms_norm(x.float(), scale.shape, scale, self._epsilon)
+            for x, scale in zip((embedded, before), self._scales, strict=True)
+        ]
+        hidden: Tensor = self._layer(
+            inputs_embeds=self._mix(torch.cat(pair, 1).to(embedded.dtype))[None],
+            position_ids=batch.positions[None],
+            use_cache=False,
+            batch=batch,
+            backend=self._backend,
+        ).last_hidden_state
+        return hidden[0]
+
+
+def _keep_hidden(module: object, args: object, kwargs: dict[str, Any], output: Any) -> None:
+    kwargs["batch"].hidden = output.last_hidden_state[0]
+
+
+def _read(folder: Path, config: Config) -> dict[str, Tensor]:
+    with open_weights(weight_files(folder), config, _HEAD.match) as weights:
+        return {name.removeprefix("model."): reader[...] for name, reader in weights.items()}

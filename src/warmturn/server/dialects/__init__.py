@@ -1,0 +1,1 @@
+"""The APIs that the server speaks, each as a module or package."""

@@ -1,5 +1,0 @@
-"""OpenAI Responses, without stored responses: every request brings its whole history."""
-
-from warmturn.server.responses.reply import Responses
-
-__all__ = ["Responses"]

@@ -1,0 +1,1 @@
+"""What the server tells the outside about its cache: counters, KV events and traces."""

@@ -1,0 +1,185 @@
+"""Publishes which prefixes each tier can resume, in vLLM's format for KV events, over ZMQ."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from itertools import count
+from queue import Empty, SimpleQueue
+from threading import Thread
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from warmturn.cache import CacheConfig
+from warmturn.cache.index.events import Notice, Place
+from warmturn.cache.index.keys import root_key
+from warmturn.core.spec import StateClass, Tokens
+from warmturn.errors import ConfigError
+
+BLOCK_TOKENS = 32
+_MEDIA = {"device": "GPU", "host": "CPU", "disk": "STORAGE"}
+_GROUPS = {
+    StateClass.FULL: (0, "full_attention"),
+    StateClass.WINDOW: (1, "sliding_window"),
+    StateClass.RECURRENT: (2, "mamba"),
+}
+_POLL = 0.05  # seconds between looks for new subscribers
+
+Event = dict[str, Any]
+
+
+class _Block(NamedTuple):
+    parent: int | None
+    tokens: bytes
+    salt: str  # on a first block
+
+
+class Blocks:
+    """One tier's blocks. A block is announced for as long as a resume point lies at or past it."""
+
+    def __init__(self, config: CacheConfig, tier: int) -> None:
+        self._layout, self._medium = config.layout, _MEDIA[config.tier_names[tier]]
+        self._unsalted = root_key(config.fingerprint, "")
+        self._blocks: dict[int, _Block] = {}  # parents come first
+        self._children: Counter[int | None] = Counter()
+        self._points: Counter[int] = Counter()
+        self._tips: dict[int, int] = {}  # by a point's serial
+
+    def add(self, serial: int, place: Place) -> Iterator[Event]:
+        salt = place.salt
+        if salt is None:
+            salt = "" if place.root == self._unsalted else place.root.hex()
+        tokens: Tokens = np.concatenate(place.runs)
+        data, size = tokens.astype("<i4").tobytes(), 4 * BLOCK_TOKENS
+        # A restart forgets salts, so one root's blocks may be announced under two.
+        seed = xxh3_64_intdigest(place.root + salt.encode(errors="surrogatepass"))
+        tip: int | None = None
+        new = []
+        for at in range(0, len(data) - size + 1, size):
+            parent, block = tip, data[at : at + size]
+            tip = xxh3_64_intdigest(block, seed if tip is None else tip)
+            if tip not in self._blocks:
+                self._blocks[tip] = _Block(parent, block, "" if at else salt)
+                self._children[parent] += 1
+                new.append(tip)
+        if tip is None:
+            return
+        self._tips[serial] = tip
+        self._points[tip] += 1
+        if new:
+            yield self._stored(new, StateClass.FULL)
+        if self._points[tip] == 1:
+            yield from (self._stored([tip], kind) for kind in self._layout.snapshot_kinds)
+
+    def remove(self, serial: int) -> Iterator[Event]:
+        if (tip := self._tips.pop(serial, None)) is None:
+            return
+        self._points[tip] -= 1
+        if self._points[tip]:
+            return
+        del self._points[tip]
+        yield from (self._removed([tip], kind) for kind in self._layout.snapshot_kinds)
+        gone = []
+        while tip is not None and not (self._points[tip] or self._children[tip]):
+            gone.append(tip)
+            del self._children[tip]
+            tip = self._blocks.pop(tip).parent
+            self._children[tip] -= 1
+        if gone:
+            yield self._removed(gone, StateClass.FULL)
+
+    def replay(self) -> Iterator[Event]:
+        run: list[int] = []
+        for key, block in self._blocks.items():
+            if run and block.parent != run[-1]:
+                yield self._stored(run, StateClass.FULL)
+                run = []
+            run.append(key)
+        if run:
+            yield self._stored(run, StateClass.FULL)
+        for tip in self._points:
+            yield from (self._stored([tip], kind) for kind in self._layout.snapshot_kinds)
+
+    def _stored(self, keys: list[int], kind: StateClass) -> Event:
+        blocks, (group, name) = [self._blocks[key] for key in keys], _GROUPS[kind]
+        event = {
+            "type": "BlockStored",
+            "block_hashes": keys,
+            "parent_block_hash": blocks[0].parent,
+            "token_ids": np.frombuffer(b"".join(b.tokens for b in blocks), "<i4").tolist(),
+            "block_size": BLOCK_TOKENS,
+            "lora_id": None,
+            "medium": self._medium,
+            "lora_name": None,
+            "group_idx": group,
+            "kv_cache_spec_kind": name,
+        }
+        if blocks[0].salt:
+            event["extra_keys"] = [[block.salt] if block.salt else None for block in blocks]
+        if kind is StateClass.WINDOW:
+            event["kv_cache_spec_sliding_window"] = self._layout.spec.window
+        return event
+
+    def _removed(self, keys: list[int], kind: StateClass) -> Event:
+        where = {"medium": self._medium, "group_idx": _GROUPS[kind][0]}
+        return {"type": "BlockRemoved", "block_hashes": keys, **where}
+
+
+class Publisher:
+    """Hashes and sends on a thread of its own. Each new subscriber brings a replay of all."""
+
+    def __init__(self, endpoint: str, config: CacheConfig) -> None:
+        try:
+            import zmq
+        except ImportError:
+            raise ConfigError("KV events need the events extra: pip install pyzmq") from None
+        self._context = zmq.Context()
+        self._socket = self._context.socket(zmq.XPUB)
+        self._socket.setsockopt(zmq.XPUB_VERBOSE, 1)
+        self._socket.setsockopt(zmq.SNDHWM, 100_000)
+        try:
+            self._socket.bind(endpoint)
+        except zmq.ZMQError as error:
+            self._context.destroy()
+            raise ConfigError(f"cannot publish KV events at {endpoint}: {error}") from None
+        self._tiers = [Blocks(config, tier) for tier in range(len(config.tier_names))]
+        self._notices: SimpleQueue[list[Notice] | None] = SimpleQueue()
+        self._numbers = count()
+        self._thread = Thread(target=self._run, name="warmturn-events", daemon=True)
+        self._thread.start()
+
+    def publish(self, notices: list[Notice]) -> None:
+        if notices:
+            self._notices.put(notices)
+
+    def close(self) -> None:
+        self._notices.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        while (notices := self._next()) is not None:
+            if self._socket.poll(0) and self._socket.recv().startswith(b"\x01"):
+                self._send([{"type": "AllBlocksCleared"}])
+                for tier in self._tiers:
+                    for event in tier.replay():
+                        self._send([event])
+            events: list[Event] = []
+            for serial, number, place in notices:
+                tier = self._tiers[number]
+                events += tier.add(serial, place) if place else tier.remove(serial)
+            if events:
+                self._send(events)
+        self._send([{"type": "AllBlocksCleared"}])
+        self._context.destroy(linger=200)
+
+    def _next(self) -> list[Notice] | None:
+        try:
+            return self._notices.get(timeout=_POLL)
+        except Empty:
+            return []
+
+    def _send(self, events: list[Event]) -> None:
+        batch = msgspec.msgpack.encode([time.time(), events, 0])
+        self._socket.send_multipart((b"", next(self._numbers).to_bytes(8, "big"), batch))

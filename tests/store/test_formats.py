@@ -1,0 +1,106 @@
+"""Files of every stored format still open whole. Each version has a fixture that never changes."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+from queue import SimpleQueue
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from warmturn.cache import CacheConfig, CacheManager, TierConfig
+from warmturn.cache.index.keys import root_key
+from warmturn.core.commands import Find
+from warmturn.core.layout import Layout
+from warmturn.core.request import Prompt
+from warmturn.core.spec import Part, StateClass, StateSpec
+from warmturn.store.device_pool import DevicePool
+from warmturn.store.disk import DiskTier
+from warmturn.store.executor import CommandExecutor
+from warmturn.store.keyed.store import Item, KeyedStore
+from warmturn.store.remote.catalog import Catalog
+from warmturn.store.remote.objects import Objects
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+# The fixture holds tokens 0 to 9, under the salt "salt". Part i has 100 i + p at position p.
+PARTS = [
+    Part(layer, name, kind, (2,), "float32")
+    for layer, kind in enumerate(StateClass)
+    for name in ("a", "b")
+]
+
+
+def open_cache(folder):
+    layout, answers = Layout(StateSpec(tuple(PARTS), window=4), page_tokens=16), SimpleQueue()
+    cache = CacheManager(
+        CacheConfig(layout, "f" * 64, 20, (TierConfig("disk", 2**20, durable=True),))
+    )
+    disk = DiskTier(folder, "f" * 64, 2**20)
+    cache.recover(1, disk.scan())
+    store = CommandExecutor(DevicePool(layout, 20, 1, torch.device("cpu")), [disk], answers.put)
+
+    def settle():
+        store.execute(cache.drain(0))
+        while cache.transfers.busy:
+            cache.copied(answers.get(timeout=60), 0)
+            store.execute(cache.drain(0))
+
+    return cache, store.pool, settle
+
+
+def test_objects_of_version_1(tmp_path):
+    shutil.copytree(FIXTURES / "cache" / "v1", tmp_path / "v1")
+    cache, pool, settle = open_cache(tmp_path)
+    lease = cache.arrive(Prompt(np.arange(11, dtype=np.int32), salt="salt"), 0)
+    assert cache.admission.admit(lease, cache.admission.lookup(lease, 0), 0, 1, 0)
+    settle()
+    assert lease.reuse.restored == {"disk": 10}
+    for index, part in enumerate(PARTS):
+        table, positions = {
+            StateClass.FULL: (lease.full, np.arange(10)),
+            StateClass.WINDOW: (lease.window, np.arange(7, 10)),
+            StateClass.RECURRENT: (None, np.array([10])),
+        }[part.kind]
+        rows = [0] if table is None else cache.pool.resolve(table)[0, 0] * 16 + positions
+        found = pool.tensors[part.layer, part.name][rows]
+        assert found.tolist() == [[100 * index + at] * 2 for at in positions]
+
+
+def test_remote_values_of_version_1():
+    """The fixture has a point after tokens 0 to 299. Its object n is filled with the byte n."""
+    values = json.loads((FIXTURES / "remote" / "v1.json").read_text())
+    client = SimpleNamespace(
+        present=lambda keys: [key in values for key in keys],
+        get=lambda keys: [bytes.fromhex(values[key]) for key in keys],
+    )
+    objects, layout = Objects(client), Layout(StateSpec(tuple(PARTS), window=4))
+    find = Find(root_key("f" * 64, "salt"), np.arange(400, dtype=np.int32), 0)
+    records = Catalog(objects, layout).answer(find)
+    assert [(r.start, r.end) for r in records] == [(0, 256), (256, 300), (297, 300), (300, 300)]
+    for number, record in enumerate(records):
+        objects.read(record, state := np.empty(record.nbytes, np.uint8))
+        assert (state == number).all()
+
+
+def plug_in_values(folder, **options):
+    shelf = KeyedStore("a model", "a layout", {"cache_dir": folder, "namespace": "n", **options})
+    values = {kind: np.empty(16, np.uint8) for kind in StateClass}
+    return [
+        set(value) for kind, value in values.items() if shelf.read(Item(b"name", kind, 16), value)
+    ]
+
+
+def test_plug_in_values_of_version_1(tmp_path, caplog):
+    shutil.copytree(FIXTURES / "shelf" / "v1", tmp_path / "v1")
+    assert plug_in_values(tmp_path) == []
+    [checkpoint] = re.findall(r'"migrate": "(.*?)"', caplog.text)
+    assert plug_in_values(tmp_path, migrate=checkpoint) == [{0}, {1}, {2}]
+    assert plug_in_values(tmp_path) == [{0}, {1}, {2}]
+
+
+def test_plug_in_values_of_version_2(tmp_path):
+    """Version 2 is of the keys. Its files are still objects of format 1."""
+    shutil.copytree(FIXTURES / "shelf" / "v2", tmp_path / "v1")
+    assert plug_in_values(tmp_path) == [{0}, {1}, {2}]

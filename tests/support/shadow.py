@@ -1,0 +1,233 @@
+"""The real cache and scheduler over a memory of numbers, with copies that end when a test says.
+
+Each position's state is a hash of its salt and prefix, so any wrong byte is seen at once.
+"""
+
+import integrity
+import numpy as np
+
+from warmturn.cache import CacheConfig, CacheManager, TierConfig, make_policy
+from warmturn.core import commands as do
+from warmturn.core.layout import Layout
+from warmturn.core.request import Mark, Prompt
+from warmturn.core.spec import Part, StateClass, StateSpec
+from warmturn.scheduler import Scheduler, SchedulerConfig, divide
+from warmturn.store.remote.catalog import Catalog
+
+PAGE, WINDOW, JUNK = 4, 6, -1
+FULL, SLIDING, RECURRENT = StateClass
+SHAPES = {
+    "three": [FULL, SLIDING, SLIDING, RECURRENT],
+    "full": [FULL],
+    "window": [FULL, SLIDING],
+    "recurrent": [FULL, RECURRENT],
+    "no full": [SLIDING, RECURRENT],
+}
+
+
+def layout_of(shape):
+    sizes = {FULL: (64,), SLIDING: (64,), RECURRENT: (600,)}
+    parts = (Part(i, "x", kind, sizes[kind], "float32") for i, kind in enumerate(SHAPES[shape]))
+    return Layout(StateSpec(tuple(parts), WINDOW), PAGE)
+
+
+def states(tokens, salt):
+    """The state after each token."""
+    chain = [len(salt) + 1]
+    for token in tokens:
+        chain.append((chain[-1] * 1_000_003 + int(token) + 1) % (2**61 - 1))
+    return np.array(chain[1:], np.int64)
+
+
+class Table:
+    """What the catalog asks of a store, over the remote tier's dictionary."""
+
+    def __init__(self, objects):
+        self.objects, self.client, self.flags = objects, self, set()
+
+    def whole(self, records):
+        return [record.key in self.objects for record in records]
+
+    def present(self, keys):
+        return [k in self.flags or bytes.fromhex(k.split("/")[2]) in self.objects for k in keys]
+
+    def put(self, key, value):
+        self.flags.add(key)
+
+
+class Shadow:
+    def __init__(
+        self, shape="three", pages=400, lower=(), chunk=16, policy="default", beside=None, **tuning
+    ):
+        """`lower` gives each lower tier's size in pages. The last is durable.
+
+        A shadow that runs `beside` another shares that one's disk and remote tier.
+        """
+        self.layout = layout = layout_of(shape)
+        capacity = divide(layout, pages * layout.page_bytes, 4, chunk, 10**6)
+        names = ("host", "disk")[2 - len(lower) :]
+        tiers = tuple(
+            TierConfig(name, size * layout.page_bytes, durable=name == "disk")
+            for name, size in zip(names, lower, strict=True)
+        )
+        small = {"interval": 8, "slack": 4, "near": 2, "object_bytes": 3 * layout.page_bytes}
+        self.config = CacheConfig(
+            layout, "model", capacity.pages, tiers, poison=True, **small | tuning
+        )
+        self.plan, self.policy = SchedulerConfig(capacity, chunk), policy
+        self.context, self.now = capacity.context, 0.0
+        self.objects = [{} for _ in self.config.source_names]
+        self.alone = beside is None
+        if beside:
+            beside.alone = False
+            for tier, name in enumerate(self.config.source_names):
+                if name in ("disk", "remote"):
+                    self.objects[tier] = beside.objects[tier]
+        self.on_delete = lambda tier, key: None
+        self.catalog = Catalog(Table(self.objects[-1]), layout, cell=10)
+        self.start()
+
+    def start(self):
+        """Start as a new process would, with nothing but the durable tier."""
+        self.cache = CacheManager(self.config, make_policy(self.policy, self.config))
+        self.scheduler = Scheduler(self.plan, self.cache)
+        self.memory = np.full((self.config.pages, PAGE), JUNK)
+        self.slots = np.full(self.plan.capacity.slots, JUNK)
+        self.copies, self.revoked, self.requests = [], set(), {}
+        for tier, config in enumerate(self.config.lower, 1):
+            if not config.durable:
+                self.objects[tier].clear()
+            self.cache.recover(tier, {record: 0.0 for record, _ in self.objects[tier].values()})
+
+    def send(self, tokens, new=1, marks=(), salt="", store=True):
+        marks = tuple(mark if isinstance(mark, Mark) else Mark(mark) for mark in marks)
+        prompt = Prompt(np.array(tokens, np.int32), marks, salt, cacheable=store)
+        lease = self.scheduler.add(prompt, self.now)
+        self.requests[lease] = (salt, min(self.context, len(tokens) + new))
+        return lease
+
+    def end(self, lease, stop="stop"):
+        del self.requests[lease]
+        self.scheduler.finish(lease, stop, self.now)
+
+    def ask(self, tokens, new=1, marks=(), salt=""):
+        lease = self.send(tokens, new, marks, salt)
+        self.settle()
+        return lease
+
+    def settle(self):
+        for _ in range(10_000):
+            self.step()
+            if not (self.requests or self.copies):
+                self.execute()
+                if not self.copies:
+                    return integrity.check_idle(self.cache)
+            while self.copies:
+                self.finish_copy(0)
+        raise AssertionError("the scheduler is stuck")
+
+    def step(self):
+        self.now += 0.001
+        step = self.scheduler.schedule(self.now)
+        self.execute()
+        assert sum(len(work.span.tokens) for work in step) <= self.plan.step_tokens
+        for lease, span, _ in step:
+            self._compute(span, states(lease.tokens[: span.end], self.requests[lease][0]))
+        self.scheduler.complete(step, self.now)
+        for lease, span, _ in step:
+            if span.logits:
+                lease.append(lease.length % 3)
+                if lease.length >= self.requests[lease][1]:
+                    self.end(lease)
+        return step
+
+    def execute(self):
+        for command in self.cache.drain(self.now):
+            match command:
+                case do.Copy() | do.Find() | do.Survey():
+                    self.copies.append(command)
+                case do.Revoke(copy):
+                    self.revoked.add(copy)
+                case do.Delete(tier, key):
+                    self.on_delete(tier, key)
+                    self.objects[tier].pop(key, None)
+                case do.ClonePages(source, target):
+                    self.memory[target] = self.memory[source]
+                case do.SaveState(slot, pages):
+                    self.memory[pages] = self.slots[slot]
+                case do.RestoreState(slot, None):
+                    self.slots[slot] = 0
+                case do.RestoreState(slot, pages):
+                    [self.slots[slot]] = set(self.memory[pages].ravel())
+                case do.Poison(pages):
+                    self.memory[pages] = JUNK
+
+    def finish_copy(self, index, fail=False):
+        """Carry out a copy only now, however long ago it was asked for."""
+        self.execute()
+        copy = self.copies.pop(index)
+        if not isinstance(copy, do.Copy):
+            records = None if fail else self.catalog.answer(copy)
+            self.cache.answered(do.Found(copy, records), self.now)
+            return
+        record, fault = copy.record, None
+        if copy.target in self.config.durable_tiers:
+            self._notice_gaps(copy.target, record)
+            self.execute()
+        if copy in self.revoked:
+            fault = do.Fault.SLOW
+        elif copy.source and record.key not in self.objects[copy.source]:
+            fault = do.Fault.DAMAGED
+        elif fail:
+            fault = do.Fault.UNWRITTEN if copy.target else do.Fault.DAMAGED
+        else:
+            self._move(copy)
+        self.cache.copied(do.Copied(copy, 1e-6, fault), self.now)
+
+    def _notice_gaps(self, tier, record):
+        """As the disk tier does, before it writes an object whose KV is gone."""
+        held, blobs = self.objects[tier], self.cache.transfers.blobs
+        if record.parent in blobs and record.parent not in held:
+            gone = [key for key in blobs if key not in held]
+            self.cache.answered(do.Vanished(tier, gone), self.now)
+
+    def _move(self, copy):
+        record = copy.record
+        if copy.pages is not None:
+            cells, part = (copy.pages,), slice(None)
+            if record.kind is not RECURRENT:
+                cells = _cells(copy.pages, copy.first, copy.first, copy.last)
+                part = slice(copy.first - record.start, copy.last - record.start)
+        data = self.objects[copy.source][record.key][1] if copy.source else self.memory[cells]
+        assert JUNK not in data
+        if copy.target:
+            held = self.objects[copy.target]
+            held[record.key] = (record, data)
+            size = sum(record.size for record, _ in held.values())
+            # Each server applies its own quota to what it knows of.
+            assert size <= self.config.sources[copy.target - 1].capacity or not self.alone
+        else:
+            self.memory[cells] = data[part]
+
+    def _compute(self, span, expected):
+        start, end, kept = span.start, span.end, min(span.full_kept, span.end)
+        first = max(start, kept)
+        self.memory[_cells(span.full, 0, first, end)] = expected[first:, None]
+        assert (self.memory[_cells(span.full, 0, 0, end)] == expected[:, None]).all()
+        if self.layout.window_columns:
+            origin = span.window_start
+            # A replay may begin without a window, if it is long enough to make a whole one.
+            replays = span.full_kept - origin >= WINDOW - 1
+            assert origin == self.layout.window_start(start) or replays
+            self.memory[_cells(span.window, origin, start, end)] = expected[start:, None]
+            seen = self.memory[_cells(span.window, origin, origin, end)]
+            assert (seen == expected[origin:, None]).all()
+        if self.layout.state_pages:
+            assert self.slots[span.slot] == (expected[start - 1] if start else 0)
+            for position, slot in (*span.captures, (end, span.slot)):
+                self.slots[slot] = expected[position - 1]
+
+
+def _cells(table, origin, first, last):
+    positions = np.arange(first, last)
+    return table[positions // PAGE - origin // PAGE], (positions % PAGE)[:, None]
