@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from warmturn.ops.backend import choose_backend
 from warmturn.ops.native import library
 from warmturn.ops.native.linear import Arena, PackedMatrix
 from warmturn.ops.reference import linear
 from warmturn.ops.reference.quantized import quantize
+from warmturn.ops.select import choose_backend
 
 OUTPUTS, INPUTS = 7168, 1024
 ROWS = (1, 8, 16, 512)

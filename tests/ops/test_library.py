@@ -12,8 +12,9 @@ import pytest
 import torch
 
 from warmturn.errors import ConfigError
-from warmturn.ops.backend import CpuBackend, choose_backend
+from warmturn.ops.backend import CpuBackend
 from warmturn.ops.native import library
+from warmturn.ops.select import choose_backend
 
 
 @pytest.fixture

@@ -12,11 +12,12 @@ from warmturn.core.spec import StateClass
 from warmturn.core.step import Capture, Span
 from warmturn.errors import ConfigError
 from warmturn.models import load_model, loading
-from warmturn.ops.backend import Backend, choose_backend
+from warmturn.ops.backend import Backend
 from warmturn.ops.batch import Batch
 from warmturn.ops.cuda import graphs
 from warmturn.ops.memory import Memory
 from warmturn.ops.reference.recurrent import Gates
+from warmturn.ops.select import choose_backend
 
 triton = pytest.importorskip("triton")
 from warmturn.ops.cuda import backend  # noqa: E402
@@ -227,6 +228,6 @@ def test_the_kernels_are_refused_without_cuda_or_triton(monkeypatch):
     assert choose_backend(cuda, torch.float32, kernels="triton").name == "triton"
     with pytest.raises(ConfigError, match="need a CUDA device"):
         choose_backend(torch.device("cpu"), torch.float32, kernels="triton")
-    monkeypatch.setattr("warmturn.ops.backend.find_spec", lambda name: None)
+    monkeypatch.setattr("warmturn.ops.select.find_spec", lambda name: None)
     with pytest.raises(ConfigError, match="pip install triton"):
         choose_backend(cuda, torch.float32, kernels="triton")

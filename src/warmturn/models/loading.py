@@ -15,9 +15,10 @@ from warmturn.models.fused import Trunk
 from warmturn.models.model import Model
 from warmturn.models.shape import cost_of, spec_of
 from warmturn.models.weights import Weights, check_loaded, is_text_weight, open_weights
-from warmturn.ops.backend import Arithmetic, choose_backend
+from warmturn.ops.backend import Arithmetic
 from warmturn.ops.libc import release_workers
 from warmturn.ops.reference.quantized import BITS
+from warmturn.ops.select import choose_backend
 from warmturn.store.digests import stamp
 
 _GATES = ["A_log", "dt_bias", "mixer.D", "mamba.D"]

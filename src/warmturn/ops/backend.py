@@ -1,16 +1,13 @@
 """The operators that a model runs on. Another chip or kernel library is another back end."""
 
 from collections.abc import Callable, Sequence
-from importlib.util import find_spec
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from warmturn.errors import ConfigError
 from warmturn.ops.batch import Batch
 from warmturn.ops.blocks import Block, Fused
-from warmturn.ops.native import library
 from warmturn.ops.reference import attention, linear, recurrent
 from warmturn.ops.reference.linear import Grouped, Projection
 from warmturn.ops.reference.quantized import Quantized, QuantizedMatrix, quantize
@@ -156,36 +153,3 @@ def _has_arithmetic(dtype: torch.dtype) -> bool:
         return bool(found and torch.ops.mkldnn._is_mkldnn_bf16_supported())
     found = has("avx512_fp16") or has("amx_fp16")
     return bool(found and torch.ops.mkldnn._is_mkldnn_fp16_supported())
-
-
-def _triton_backend(device: torch.device) -> Backend:
-    if device.type != "cuda":
-        raise ConfigError(f"the triton kernels need a CUDA device, and the device is {device}")
-    if find_spec("triton") is None:
-        raise ConfigError("the triton kernels need the cuda extra: pip install triton")
-    from warmturn.ops.cuda.backend import TritonBackend
-
-    return TritonBackend()
-
-
-def choose_backend(
-    device: torch.device,
-    dtype: torch.dtype,
-    arithmetic: Arithmetic | None = None,
-    kernels: str = "auto",
-) -> Backend:
-    """`arithmetic` is a choice among torch's CPU kernels, so it rules out the native ones."""
-    if kernels == "triton":
-        return _triton_backend(device)
-    if device.type != "cpu":
-        if kernels == "native":
-            raise ConfigError(f"the native kernels run on a CPU, not on {device}")
-        return Backend()
-    if kernels == "native" or (kernels == "auto" and not arithmetic):
-        from warmturn.ops.native.backend import NativeBackend  # it imports this module
-
-        if compiled := library.load():
-            return NativeBackend(dtype, compiled)
-        if kernels == "native":
-            raise ConfigError("the native kernels need a C compiler with OpenMP, such as gcc")
-    return CpuBackend(dtype, arithmetic)
