@@ -1,33 +1,35 @@
-"""How background threads copy to and from the device, beside the step that is running."""
+"""Copy streams: how background threads copy to and from the device while a step is running."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 
-class Lane:
-    """For a device whose work runs in the order in which it is issued, from whatever thread."""
+class CopyStream:
+    """Copies on a device that runs all work in the order it was issued, from whichever thread."""
 
     def mark(self) -> object:
-        """On the step's thread: note the work so far, for `copy` to come after."""
+        """Return a marker of the device work issued so far. Call this on the step's thread."""
         return None
 
     def copy(self, target: Tensor, source: Tensor, after: object) -> None:
-        """Copy, and return when that is done."""
+        """Copy once the work before the marker `after` has run, and return when that is done."""
         target.copy_(source)
 
 
-class CpuLane(Lane):
+class CpuCopyStream(CopyStream):
+    """Copies through NumPy, since torch would start a second team of threads and slow the step."""
+
     def copy(self, target: Tensor, source: Tensor, after: object) -> None:
-        # torch would start a second team of threads, which slows the step.
         np.copyto(target.numpy(), source.numpy())
 
 
-class CudaLane(Lane):
-    """Copies on a stream of their own, so that they overlap the model's kernels."""
+class CudaCopyStream(CopyStream):
+    """Owns a CUDA stream for copies alone, so that they overlap the model's kernels."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._stream = device, torch.cuda.Stream(device)
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
 
     def mark(self) -> object:
         return torch.cuda.current_stream(self._device).record_event()
@@ -36,14 +38,18 @@ class CudaLane(Lane):
         assert isinstance(after, torch.cuda.Event)
         self._stream.wait_event(after)
         with torch.cuda.stream(self._stream):
-            # A plane is dense on both sides, so torch needs no temporary for it.
-            planes = zip(target, source, strict=True) if target.dim() > 1 else [(target, source)]
-            for into, plane in planes:
-                into.copy_(plane, non_blocking=True)
+            # There are gaps between the planes, and torch would need a temporary to copy across
+            # them. A single plane is contiguous on both sides.
+            planes = zip(torch.atleast_2d(target), torch.atleast_2d(source), strict=True)
+            for target_plane, source_plane in planes:
+                target_plane.copy_(source_plane, non_blocking=True)
         self._stream.record_event().synchronize()
 
 
-def lane_for(device: torch.device) -> Lane:
+def lane_for(device: torch.device) -> CopyStream:
+    """Return a new copy stream of the kind that `device` needs."""
     if device.type == "cuda":
-        return CudaLane(device)
-    return CpuLane() if device.type == "cpu" else Lane()
+        return CudaCopyStream(device)
+    if device.type == "cpu":
+        return CpuCopyStream()
+    return CopyStream()

@@ -1,6 +1,7 @@
-"""The device's memory: one pool of pages for all classes, and the running requests' slots."""
+"""The device's cache memory: one pool of pages for every class of state, and the slots."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -16,36 +17,48 @@ _NAN = 0xFF  # repeated, this byte is NaN in every float type
 
 
 class DevicePool:
+    """Owns the bytes of the pages and the slots. The cache decides which of them are in use.
+
+    The pages are stored as [plane, token, byte], where a plane holds one row of KV for each token,
+    such as one layer's keys. A page is the same `page_tokens` tokens of every plane. A slot holds
+    the recurrent state of one running sequence.
+    """
+
     def __init__(self, layout: Layout, pages: int, slots: int, device: torch.device) -> None:
-        self.layout, self.device = layout, device
+        self.layout = layout
+        self.device = device
         shape = (layout.planes, pages * layout.page_tokens, layout.row_bytes)
         self._rows = torch.empty(shape, dtype=torch.uint8, device=device)
-        self._pages = self._rows.view(layout.planes, pages, -1)
+        self._pages = self._rows.view(layout.planes, pages, -1)  # the same bytes, by page
         self._slots = torch.empty((slots, layout.slot_bytes), dtype=torch.uint8, device=device)
-        # What operators see, by layer and name: typed views, and each KV part's table column.
+        # For the operators, by layer and name: a typed view of each part of the model's state, and
+        # the column of the block table that has a KV part's pages.
         self.tensors: dict[tuple[int, str], Tensor] = {}
         self.columns: dict[tuple[int, str], int] = {}
         for part, (row, offset) in layout.places.items():
             column, plane = divmod(row, layout.planes)
-            self.tensors[part.layer, part.name] = _view(self._rows[plane], offset, part)
+            self.tensors[part.layer, part.name] = _typed_view(self._rows[plane], offset, part)
             self.columns[part.layer, part.name] = column
         for part, offset in layout.state_offsets.items():
-            self.tensors[part.layer, part.name] = _view(self._slots, offset, part)
+            self.tensors[part.layer, part.name] = _typed_view(self._slots, offset, part)
 
     def clone(self, source: PageTable, target: PageTable) -> None:
+        """Copy each page of `source` to the matching page of `target`."""
         for old, new in zip(source.ravel().tolist(), target.ravel().tolist(), strict=True):
             self._pages[:, new] = self._pages[:, old]
 
     def save_state(self, slot: int, pages: PageTable) -> None:
-        for paged, offset in self._state_pieces(pages):
-            paged.copy_(self._slots[slot, offset : offset + len(paged)])
+        """Copy a slot's recurrent state into a snapshot's pages."""
+        for piece, offset in self._snapshot_pieces(pages):
+            piece.copy_(self._slots[slot, offset : offset + len(piece)])
 
     def restore_state(self, slot: int, pages: PageTable | None) -> None:
+        """Fill a slot from a snapshot's pages, or with zeros for a sequence that has none."""
         if pages is None:
             self._slots[slot].zero_()
             return
-        for paged, offset in self._state_pieces(pages):
-            self._slots[slot, offset : offset + len(paged)].copy_(paged)
+        for piece, offset in self._snapshot_pieces(pages):
+            self._slots[slot, offset : offset + len(piece)].copy_(piece)
 
     def copy_slot(self, source: int, target: int) -> None:
         self._slots[target] = self._slots[source]
@@ -59,41 +72,49 @@ class DevicePool:
             self._pages.index_fill_(1, torch.from_numpy(pages.ravel()).to(self.device), _NAN)
 
     def pieces(self, copy: Copy, data: Extents) -> Iterator[tuple[Tensor, Tensor]]:
-        """Pair the device's side of a copy with the same bytes in its object.
+        """Yield each piece of device memory that `copy` covers, with its place in `data`.
 
-        A KV object is [row, token, byte], and a recurrent one is a slot's bytes.
+        `data` is the stored object. A KV object is [row, token, byte], and a recurrent one is the
+        bytes of a slot.
         """
-        record, pages, layout = copy.record, copy.pages, self.layout
-        assert pages is not None
-        if record.kind is StateClass.RECURRENT:
-            for paged, offset in self._state_pieces(pages):
-                yield from data.pair(paged[None], offset, len(paged))
-            return
-        if not record.nbytes:
-            return
-        size = layout.page_tokens
-        stride = (record.end - record.start) * layout.row_bytes
-        rows = record.nbytes // stride
-        origin = copy.first - copy.first % size
-        for column, first_row in enumerate(range(0, rows, layout.planes)):
+        assert copy.pages is not None
+        if copy.record.kind is StateClass.RECURRENT:
+            for piece, offset in self._snapshot_pieces(copy.pages):
+                yield from data.pair(piece[None], offset, len(piece))
+        elif copy.record.nbytes:
+            yield from self._kv_pieces(copy, copy.pages, data)
+
+    def _kv_pieces(
+        self, copy: Copy, pages: PageTable, data: Extents
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        record = copy.record
+        page_tokens = self.layout.page_tokens
+        row_bytes = self.layout.row_bytes
+        row_stride = (record.end - record.start) * row_bytes  # within the object
+        rows = record.nbytes // row_stride
+        table_start = copy.first - copy.first % page_tokens  # the position at which `pages` begins
+        # Each column of the table has one row for each plane, but the last column may have fewer.
+        for column, first_row in enumerate(range(0, rows, self.layout.planes)):
             planes = self._rows[: rows - first_row]
-            for index, page, count in _runs(pages[:, column]):
-                begins = origin + index * size
-                first, last = max(copy.first, begins), min(copy.last, begins + count * size)
+            for block, page, count in _consecutive_runs(pages[:, column]):
+                run_start = table_start + block * page_tokens
+                first = max(copy.first, run_start)
+                last = min(copy.last, run_start + count * page_tokens)
                 if last <= first:
                     continue
-                at = page * size + first - begins
-                offset = first_row * stride + (first - record.start) * layout.row_bytes
-                paged = planes[:, at : at + last - first].view(len(planes), -1)
-                yield from data.pair(paged, offset, stride)
+                pool_token = page * page_tokens + first - run_start
+                piece = planes[:, pool_token : pool_token + last - first].view(len(planes), -1)
+                offset = first_row * row_stride + (first - record.start) * row_bytes
+                yield from data.pair(piece, offset, row_stride)
 
-    def _state_pieces(self, pages: PageTable) -> Iterator[tuple[Tensor, int]]:
-        """Each unbroken piece of a snapshot's pages, and the snapshot's byte at which it begins.
+    def _snapshot_pieces(self, pages: PageTable) -> Iterator[tuple[Tensor, int]]:
+        """Yield each contiguous piece of a snapshot's pages, with its offset in the snapshot.
 
-        A snapshot fills its pages' first plane, then their second, and so on.
+        Recurrent state fills the first plane of all its pages, then the second, and so on.
         """
-        offset, total = 0, self.layout.state_bytes
-        runs = _runs(pages.ravel())
+        total = self.layout.state_bytes
+        offset = 0
+        runs = _consecutive_runs(pages.ravel())
         for plane in self._pages:
             for _, page, count in runs:
                 if offset == total:
@@ -103,13 +124,14 @@ class DevicePool:
                 offset += len(piece)
 
 
-def _view(rows: Tensor, offset: int, part: Part) -> Tensor:
+def _typed_view(rows: Tensor, offset: int, part: Part) -> Tensor:
+    """View the bytes at `offset` in each row with the part's type and shape."""
     typed = rows[:, offset : offset + part.nbytes].view(getattr(torch, part.dtype))
     return typed.view(len(rows), *part.shape)
 
 
-def _runs(ids: PageTable) -> list[tuple[int, int, int]]:
-    """Runs of consecutive pages: each one's index in `ids`, first page and length."""
-    starts = [0, *(np.flatnonzero(np.diff(ids) != 1) + 1).tolist()]
-    ends = [*starts[1:], len(ids)]
-    return [(a, int(ids[a]), b - a) for a, b in zip(starts, ends, strict=True) if b > a]
+def _consecutive_runs(pages: PageTable) -> list[tuple[int, int, int]]:
+    """Return each run of consecutive pages as its index in `pages`, first page and length."""
+    breaks = (np.flatnonzero(np.diff(pages) != 1) + 1).tolist()
+    bounds = pairwise([0, *breaks, len(pages)])
+    return [(start, int(pages[start]), end - start) for start, end in bounds if end > start]

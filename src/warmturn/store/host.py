@@ -1,4 +1,4 @@
-"""The host tier: objects in one block of RAM, pinned if the device is a CUDA one."""
+"""The host tier: stored objects in one allocation of RAM, which is pinned for a CUDA device."""
 
 from bisect import bisect_left
 
@@ -8,17 +8,19 @@ from torch import Tensor
 from warmturn.core.commands import OBJECT_OVERHEAD, Record
 from warmturn.store.extents import Extents
 
-# Objects are padded to a multiple of this, which the cache's count of each one covers.
+# Objects are padded to a multiple of this. The cache charges each object as much on top of its
+# size, so the padding never exceeds the budget.
 _ALIGN = OBJECT_OVERHEAD
 
-_Range = tuple[int, int]  # the start and end of some bytes of the block
+_Range = tuple[int, int]  # the start and end of some bytes of the tier's memory
 
 
 class HostTier:
-    """Pinning is slow and torch's pinned allocator rounds sizes up, so the block is pinned once.
+    """Owns the tier's memory, and the record of which bytes hold which stored object.
 
-    An object that no gap can hold is spread over several. So every byte lies in the block, and
-    whatever fits the budget can be stored, however the free room is cut up.
+    The memory is allocated and pinned once, because pinning is slow and torch's pinned allocator
+    rounds sizes up. An object that fits in no single gap is spread over several, so whatever fits
+    the budget can be stored, however fragmented the free space is.
     """
 
     def __init__(self, capacity: int, device: torch.device) -> None:
@@ -27,16 +29,19 @@ class HostTier:
         if self._pinned:
             runtime = torch.cuda.cudart()
             torch.cuda.check_error(runtime.cudaHostRegister(self._block.data_ptr(), capacity, 0))
-        self._room = _FreeRoom(capacity - capacity % _ALIGN)
+        self._free_list = _FreeList(capacity - capacity % _ALIGN)
         self._objects: dict[bytes, tuple[Extents, list[_Range]]] = {}
 
     def buffer(self, record: Record) -> Extents:
+        """Allocate the object's place in the tier, and return it for the caller to fill."""
         self.delete(record.key)
-        ranges = self._room.take(record.nbytes + -record.nbytes % _ALIGN)
-        parts, left = [], record.nbytes
+        padding = -record.nbytes % _ALIGN
+        ranges = self._free_list.allocate(record.nbytes + padding)
+        parts = []
+        remaining = record.nbytes
         for start, end in ranges:
-            parts.append(self._block[start : min(end, start + left)])
-            left -= end - start
+            parts.append(self._block[start : min(end, start + remaining)])
+            remaining -= end - start
         data = Extents(parts)
         self._objects[record.key] = (data, ranges)
         return data
@@ -45,10 +50,11 @@ class HostTier:
         self.delete(record.key)
 
     def read(self, record: Record) -> Extents:
-        return self._objects[record.key][0]
+        data, _ = self._objects[record.key]
+        return data
 
     def write(self, record: Record, data: Tensor | Extents) -> None:
-        # Extents come from `buffer`, and so are in place already.
+        # Extents come from `buffer`, so their bytes are in the tier already.
         if isinstance(data, Tensor):
             self.buffer(record).fill(data)
 
@@ -56,7 +62,7 @@ class HostTier:
         if key in self._objects:
             _, ranges = self._objects.pop(key)
             for start, end in ranges:
-                self._room.give_back(start, end)
+                self._free_list.free(start, end)
 
     def close(self) -> None:
         if self._pinned:
@@ -64,40 +70,43 @@ class HostTier:
             torch.cuda.cudart().cudaHostUnregister(self._block.data_ptr())
 
 
-class _FreeRoom:
-    """The gaps between the block's objects."""
+class _FreeList:
+    """Owns the list of gaps between the tier's objects."""
 
     def __init__(self, size: int) -> None:
         self._gaps: list[_Range] = [(0, size)]  # ascending, and never adjacent
-        self._free = size
+        self._free_bytes = size
 
-    def take(self, size: int) -> list[_Range]:
-        """As few ranges as can hold `size` bytes.
+    def allocate(self, size: int) -> list[_Range]:
+        """Allocate `size` bytes in as few ranges as possible.
 
-        The largest gaps are used up until one can hold the rest, and then the smallest that can.
+        This uses up the largest gaps until the remainder fits in one, and then takes the smallest
+        gap that the remainder fits in.
         """
-        if size > self._free:
-            raise MemoryError(f"the host tier has {self._free} bytes free, and needs {size}")
-        self._free -= size
+        if size > self._free_bytes:
+            raise MemoryError(f"the host tier has {self._free_bytes} bytes free, and needs {size}")
+        self._free_bytes -= size
         by_length = sorted((end - start, start) for start, end in self._gaps)
         ranges = []
-        while size:
-            index = min(bisect_left(by_length, (size, 0)), len(by_length) - 1)
-            length, start = by_length.pop(index)
-            taken = min(size, length)
-            at = bisect_left(self._gaps, (start, 0))
+        remaining = size
+        while remaining:
+            best_fit = bisect_left(by_length, (remaining, 0))
+            length, start = by_length.pop(min(best_fit, len(by_length) - 1))
+            taken = min(remaining, length)
+            index = bisect_left(self._gaps, (start, 0))
             if taken == length:
-                del self._gaps[at]
+                del self._gaps[index]
             else:
-                self._gaps[at] = (start + taken, start + length)
+                self._gaps[index] = (start + taken, start + length)
             ranges.append((start, start + taken))
-            size -= taken
+            remaining -= taken
         return ranges
 
-    def give_back(self, start: int, end: int) -> None:
-        self._free += end - start
+    def free(self, start: int, end: int) -> None:
+        """Make a range a gap again, and merge it with the gaps that it touches."""
+        self._free_bytes += end - start
         first = last = bisect_left(self._gaps, (start, end))
-        if first and self._gaps[first - 1][1] == start:
+        if first > 0 and self._gaps[first - 1][1] == start:
             first -= 1
             start = self._gaps[first][0]
         if last < len(self._gaps) and self._gaps[last][0] == end:

@@ -1,6 +1,6 @@
 """The back end that launches the Triton kernels."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,16 +13,32 @@ from warmturn.ops.cuda.kernels.attention import attend, merge_splits, write_page
 from warmturn.ops.cuda.kernels.recurrent import convolve, linear_scan
 from warmturn.ops.reference.recurrent import Gates
 
-# A few queries cannot fill a GPU, so this many programs share each one's keys.
+# A decode has too few queries to fill a GPU, so its keys are split among this many programs.
 SPLITS = 16
-_FEW_TOKENS = 8  # a decode, with or without drafts
-_TILE = 16  # the least that `tl.dot` takes
-# In bytes. The smallest tiles of wider heads overflow shared memory, so torch attends to those.
-_WIDEST_ROW = 2048
+_MAX_DECODE_TOKENS = 8  # spans up to this length count as a decode, which may have drafts
+_TILE = 16  # the smallest size that `tl.dot` takes
+_CHANNEL_TILE = 128  # of the convolution
+_WIDTH_TILE = 256  # of a row of KV that is being written
+# Tiles of queries, keys and values have to fit in shared memory together, so each has limits.
+_MAX_TILE_KEYS = 64
+_MAX_TILE_BYTES = 16384
+# With wider heads even the smallest tiles overflow shared memory, so torch's attention is used.
+_MAX_HEAD_BYTES = 2048
+
+
+class _Pool(NamedTuple):
+    """Where a layer's keys or values are stored, in the order of the kernels' arguments."""
+
+    column: int  # of the block table
+    rows: Tensor  # [token, head, dim]
+    stride: int  # between rows
 
 
 class TritonBackend(Backend):
-    """Outputs start as zeros, since no kernel writes the padding rows of a graph."""
+    """Runs attention, convolutions and scans in Triton, and owns one model's decode graphs.
+
+    The kernels' outputs start as zeros, since no kernel writes the padding rows of a graph.
+    """
 
     name = "triton"
 
@@ -46,39 +62,41 @@ class TritonBackend(Backend):
         window: int = 0,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        if _row_bytes(k) > _WIDEST_ROW:
+        if _head_bytes(k) > _MAX_HEAD_BYTES:
             return super().attention(batch, layer, q, k, v, scale=scale, window=window, sinks=sinks)
         return _paged_attention(batch, layer, q, {"k": k, "v": v}, scale, window, sinks)
 
     def latent_attention(
         self, batch: Batch, layer: int, q: Tensor, latent: Tensor, *, scale: float
     ) -> Tensor:
-        if _row_bytes(latent) > _WIDEST_ROW:
+        if _head_bytes(latent) > _MAX_HEAD_BYTES:
             return super().latent_attention(batch, layer, q, latent, scale=scale)
         return _paged_attention(batch, layer, q, {"latent": latent}, scale, 0, None)
 
     def conv(
         self, batch: Batch, states: Tensor, x: Tensor, taps: Tensor, bias: Tensor | None
     ) -> Tensor:
-        step, (width, channels) = step_of(batch), taps.shape
+        step = step_of(batch)
+        width, channels = taps.shape
         out = x.new_zeros(x.shape, dtype=torch.float32)
         inputs = (x.contiguous(), taps.contiguous(), bias)
         _launch(
             convolve,
-            (len(step.spans), cdiv(channels, 128)),
+            (len(step.spans), cdiv(channels, _CHANNEL_TILE)),
             (step.spans, step.stops, states, states.stride(0), *inputs, out),
             CHANNELS=channels,
             HISTORY=width - 1,
             HISTORY_BLOCK=next_power_of_2(width),
             TOKEN_BLOCK=_TILE,
-            CHANNEL_BLOCK=128,
+            CHANNEL_BLOCK=_CHANNEL_TILE,
         )
         return out
 
     def scan(
         self, batch: Batch, states: Tensor, q: Tensor, k: Tensor, v: Tensor, gates: Gates
     ) -> Tensor:
-        step, (_, heads, k_dim, v_dim) = step_of(batch), states.shape
+        step = step_of(batch)
+        _, heads, k_dim, v_dim = states.shape
         out = v.new_zeros(v.shape)
         inputs = [None if x is None else x.contiguous() for x in (q, k, v, *gates)]
         _launch(
@@ -90,7 +108,7 @@ class TritonBackend(Backend):
             DECAY_BY_KEY=gates.by_channel,
             K=k_dim,
             V=v_dim,
-            K_BLOCK=_block(k_dim),
+            K_BLOCK=_block_size(k_dim),
             V_BLOCK=_TILE,
         )
         return out
@@ -102,72 +120,79 @@ def _paged_attention(
     batch: Batch,
     layer: int,
     q: Tensor,
-    stored: dict[str, Tensor],
+    new_kv: dict[str, Tensor],
     scale: float,
     window: int,
     sinks: Tensor | None,
 ) -> Tensor:
-    """`stored` has the new keys and then the new values, or one part that is both."""
-    step, memory = step_of(batch), batch.memory
+    """Write `new_kv` to the layer's pages, and attend over the pages.
+
+    `new_kv` has, by name, the keys and then the values, or one latent that serves as both.
+    """
+    step = step_of(batch)
+    memory = batch.memory
     table = step.window if window else step.full
-    pages = (step.spans, table, table.shape[1])
+    table_arguments = (step.spans, table, table.shape[1])
     paging = {"WINDOW": window, "PAGE": memory.page_tokens}
-    pools: list[tuple[int, Tensor, int]] = []
-    for name, new in stored.items():
-        pool, width = memory.tensors[layer, name], new.shape[1:].numel()
-        place = (memory.columns[layer, name], pool, pool.stride(0))
-        pools.append(place)
+    pools: list[_Pool] = []
+    for name, new in new_kv.items():
+        rows = memory.tensors[layer, name]
+        pool = _Pool(memory.columns[layer, name], rows, rows.stride(0))
+        pools.append(pool)
+        width = new.shape[1:].numel()
         _launch(
             write_pages,
-            (len(step.spans), cdiv(step.longest, _TILE), cdiv(width, 256)),
-            (*pages, *place, new.contiguous()),
+            (len(step.spans), cdiv(step.longest, _TILE), cdiv(width, _WIDTH_TILE)),
+            (*table_arguments, *pool, new.contiguous()),
             **paging,
             WIDTH=width,
             TOKEN_BLOCK=_TILE,
-            WIDTH_BLOCK=256,
+            WIDTH_BLOCK=_WIDTH_TILE,
         )
 
-    (tokens, heads, k_dim), (_, kv_heads, v_dim) = q.shape, pools[-1][1].shape
+    keys, values = pools[0], pools[-1]
+    tokens, heads, k_dim = q.shape
+    _, kv_heads, v_dim = values.rows.shape
     group = heads // kv_heads
-    few = step.longest <= _FEW_TOKENS
-    splits = SPLITS if few else 1
-    # Tiles of queries, keys and values have to fit in shared memory together.
-    key_block = min(64, max(_TILE, 16384 // _row_bytes(q)))
-    query_block = _TILE if few else key_block
-    weights = q.new_zeros(tokens, heads, splits, dtype=torch.float32)
-    parts = weights.new_zeros(tokens, heads, splits, v_dim)
-    shapes = {"HEADS": heads, "SPLITS": splits, "V": v_dim, "V_BLOCK": _block(v_dim)}
+    is_decode = step.longest <= _MAX_DECODE_TOKENS
+    splits = SPLITS if is_decode else 1
+    key_block = min(_MAX_TILE_KEYS, max(_TILE, _MAX_TILE_BYTES // _head_bytes(q)))
+    query_block = _TILE if is_decode else key_block
+    logsumexps = q.new_zeros(tokens, heads, splits, dtype=torch.float32)
+    partials = logsumexps.new_zeros(tokens, heads, splits, v_dim)
+    shapes = {"HEADS": heads, "SPLITS": splits, "V": v_dim, "V_BLOCK": _block_size(v_dim)}
     _launch(
         attend,
         (len(step.spans), cdiv(step.longest * group, query_block), kv_heads * splits),
-        (*pages, *pools[0], *pools[-1], q.contiguous(), parts, weights, float(scale)),
+        (*table_arguments, *keys, *values, q.contiguous(), partials, logsumexps, float(scale)),
         **paging,
         **shapes,
         GROUP=group,
         K=k_dim,
-        K_BLOCK=_block(k_dim),
+        K_BLOCK=_block_size(k_dim),
         QUERY_BLOCK=query_block,
         KEY_BLOCK=key_block,
-        LATENT=len(stored) == 1,
+        LATENT=len(new_kv) == 1,
         num_stages=2,
     )
     out = q.new_empty(tokens, heads, v_dim)
     _launch(
         merge_splits,
         (cdiv(tokens * heads, _TILE),),
-        (parts, weights, sinks, out, tokens * heads),
+        (partials, logsumexps, sinks, out, tokens * heads),
         **shapes,
         ROW_BLOCK=_TILE,
     )
     return out
 
 
-def _row_bytes(x: Tensor) -> int:
-    """Of one head, in a tile."""
-    return _block(x.shape[-1]) * x.itemsize
+def _head_bytes(x: Tensor) -> int:
+    """Return the bytes that one head of one token takes in a tile."""
+    return _block_size(x.shape[-1]) * x.itemsize
 
 
-def _block(size: int) -> int:
+def _block_size(size: int) -> int:
+    """Return the size of the smallest tile that holds `size` elements."""
     return max(_TILE, int(next_power_of_2(size)))
 
 

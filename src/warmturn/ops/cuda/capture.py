@@ -1,4 +1,4 @@
-"""Records a function as a CUDA graph, and tells whether a function can be recorded."""
+"""Captures a forward pass as a CUDA graph, and detects one that cannot be captured."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,25 +7,27 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-Work = Callable[[], Tensor]
-# Turns work into a function that repeats it. Each result is valid until the next repeat of any.
-Recorder = Callable[[Work], Work]
+Forward = Callable[[], Tensor]
+# Captures a forward pass, and returns the function that replays it. A replay's result is valid
+# until the next replay of any graph from the same capturer.
+Capturer = Callable[[Forward], Forward]
 
 
-def cuda_recorder(device: torch.device) -> Recorder:
-    """Its graphs share one pool of memory, so they must run one at a time."""
-    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+def cuda_capturer(device: torch.device) -> Capturer:
+    """Return a capturer whose graphs share one pool of memory, and so must run one at a time."""
+    pool = torch.cuda.graph_pool_handle()
+    stream = torch.cuda.Stream(device)
 
-    def record(work: Work) -> Work:
+    def capture(forward: Forward) -> Forward:
         with torch.cuda.device(device):
-            # Compiling a kernel, or setting up cuBLAS for a stream, is not allowed in a capture.
+            # Run once first: compiling a kernel or setting up cuBLAS is illegal in a capture.
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
-                work()
+                forward()
             graph = torch.cuda.CUDAGraph()
-            # Other threads go on copying state between tiers meanwhile.
+            # The mode lets other threads go on copying state between tiers during the capture.
             with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                result = work()
+                result = forward()
 
         def replay() -> Tensor:
             with torch.cuda.device(device):
@@ -34,15 +36,15 @@ def cuda_recorder(device: torch.device) -> Recorder:
 
         return replay
 
-    return record
+    return capture
 
 
-class NeedsHost(Exception):
-    """The work depends on values that a graph would freeze."""
+class NotCapturable(Exception):
+    """The forward pass uses values on the host, which a graph would freeze at their first value."""
 
 
-class HostWatch(TorchFunctionMode):
-    """Raises NeedsHost when a tensor's values reach the host, or decide a shape."""
+class HostSyncDetector(TorchFunctionMode):
+    """Raises NotCapturable when a tensor's values go to or from the host, or decide a shape."""
 
     _NAMES = frozenset(
         {"__bool__", "__float__", "__index__", "__int__", "cpu", "item", "numpy", "tolist"}
@@ -50,6 +52,7 @@ class HostWatch(TorchFunctionMode):
     )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (name := getattr(func, "__name__", "")) in self._NAMES:
-            raise NeedsHost(name)
+        name = getattr(func, "__name__", None)
+        if name in self._NAMES:
+            raise NotCapturable(name)
         return func(*args, **(kwargs or {}))

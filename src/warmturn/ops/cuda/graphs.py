@@ -1,8 +1,12 @@
-"""Decode steps as graphs. The host updates a few buffers, and the graph derives the rest."""
+"""Runs decode steps as CUDA graphs.
+
+Before each replay the host updates a few static buffers. The graph derives all of the step's other
+metadata from them, on the device.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -11,34 +15,58 @@ from torch import Tensor
 from warmturn.core.step import PageTable, Span
 from warmturn.ops.backend import Network
 from warmturn.ops.batch import Batch
-from warmturn.ops.cuda.capture import HostWatch, NeedsHost, Recorder, Work, cuda_recorder
+from warmturn.ops.cuda.capture import (
+    Capturer,
+    Forward,
+    HostSyncDetector,
+    NotCapturable,
+    cuda_capturer,
+)
 from warmturn.ops.memory import Memory
 from warmturn.ops.metadata import Step, plan_step
 
-# The batch sizes that get a graph. Each sequence of a batch takes a lane.
-BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64)
-# A page table starts with room for this many blocks. When it has to grow, graphs are made anew.
-LEAST_BLOCKS = 256
-# A lane's token, position, slot, full_kept and window_start. No slot marks it as padding.
-_PADDING = (0, 0, -1, 0, 0)
+# The batch sizes that get a graph. A batch is padded to the next of them.
+BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64)
+_MAX_BATCH_SIZE = BATCH_SIZES[-1]
+# A static block table starts with room for this many blocks in each sequence. Growing it changes
+# its address, so all graphs are then captured again.
+MIN_BLOCKS = 256
+
+
+class _Inputs(NamedTuple):
+    """What the host sends for one sequence of the batch, besides its block tables."""
+
+    token: int
+    position: int
+    slot: int
+    full_kept: int
+    window_start: int
+
+
+# This row lives in an integer tensor, so a negative slot is what marks it as padding.
+_PADDING = _Inputs(token=0, position=0, slot=-1, full_kept=0, window_start=0)
 
 
 class _NoSpans:
+    """Replaces a batch's spans, and raises when an operator tries to read them."""
+
     def __getitem__(self, index: object) -> NoReturn:
-        raise NeedsHost("spans")
+        raise NotCapturable("spans")
 
     def __len__(self) -> NoReturn:
-        raise NeedsHost("spans")
+        raise NotCapturable("spans")
 
 
 class _GraphBatch(Batch):
-    """Its spans are on the device alone, so an operator that plans on the host cannot run."""
+    """A batch whose metadata is only on the device. An operator that plans on the host raises."""
 
     def __init__(self, memory: Memory, step: Step, tokens: Tensor, positions: Tensor) -> None:
         super().__init__((), memory, tokens.device)
-        absent: Any = _NoSpans()
-        self.spans, self.step = absent, step
-        self._tokens, self._positions = tokens, positions
+        no_spans: Any = _NoSpans()
+        self.spans = no_spans
+        self.step = step
+        self._tokens = tokens
+        self._positions = positions
 
     @property
     def tokens(self) -> Tensor:
@@ -53,104 +81,151 @@ class _GraphBatch(Batch):
         return torch.arange(len(self._tokens), device=self.device)
 
     def __iter__(self) -> NoReturn:
-        raise NeedsHost("spans")
+        raise NotCapturable("spans")
 
 
 def step_of(batch: Batch) -> Step:
-    return batch.step if isinstance(batch, _GraphBatch) else batch.shared(plan_step)
+    """Return the metadata that the kernels read, whether or not the batch is a graph's."""
+    if isinstance(batch, _GraphBatch):
+        return batch.step
+    return batch.shared(plan_step)
 
 
-class _Table:
-    """A page table for each lane, and the host's copy by which it finds what has changed."""
+class _StaticBlockTables:
+    """Owns the device's block tables of one class of KV, with `blocks` rows for each sequence.
 
-    def __init__(self, tables: list[PageTable], least: int, device: torch.device) -> None:
-        self.blocks = max(least, 1 << (max(map(len, tables)) - 1).bit_length())
-        self._known = np.zeros((BUCKETS[-1] * self.blocks, tables[0].shape[1]), np.int64)
-        self.tensor = torch.zeros(self._known.shape, dtype=torch.int64, device=device)
+    It also keeps a copy on the host, so that it sends only the rows that have changed.
+    """
+
+    def __init__(self, tables: list[PageTable], min_blocks: int, device: torch.device) -> None:
+        longest = max(map(len, tables))
+        next_power_of_two = 1 << (longest - 1).bit_length()
+        self.blocks = max(min_blocks, next_power_of_two)
+        shape = (_MAX_BATCH_SIZE * self.blocks, tables[0].shape[1])
+        self._host_copy = np.zeros(shape, np.int64)
+        self.tensor = torch.zeros(shape, dtype=torch.int64, device=device)
+
+    def can_hold(self, tables: list[PageTable]) -> bool:
+        return max(map(len, tables)) <= self.blocks
 
     def update(self, tables: list[PageTable]) -> None:
         changed = []
-        for lane, table in enumerate(tables):
-            known = self._known[lane * self.blocks :][: len(table)]
-            changed.append(np.flatnonzero((known != table).any(1)) + lane * self.blocks)
-            known[:] = table
-        if len(rows := np.concatenate(changed)):
-            sent = torch.from_numpy(np.column_stack([rows, self._known[rows]]))
-            sent = sent.to(self.tensor.device)
-            self.tensor.index_copy_(0, sent[:, 0], sent[:, 1:])
+        for sequence, table in enumerate(tables):
+            first_row = sequence * self.blocks
+            previous = self._host_copy[first_row : first_row + len(table)]
+            changed.append(first_row + np.flatnonzero((previous != table).any(1)))
+            previous[:] = table
+        rows = np.concatenate(changed)
+        if len(rows):
+            # One transfer carries both the rows' numbers, in its first column, and their pages.
+            numbered = torch.from_numpy(np.column_stack([rows, self._host_copy[rows]]))
+            numbered = numbered.to(self.tensor.device)
+            self.tensor.index_copy_(0, numbered[:, 0], numbered[:, 1:])
 
 
-def _tables(spans: Sequence[Span]) -> tuple[list[PageTable], list[PageTable]]:
-    return [span.full for span in spans], [span.window for span in spans]
+def _full_tables(spans: Sequence[Span]) -> list[PageTable]:
+    return [span.full for span in spans]
 
 
-class _Buffers:
-    """Everything whose address is in a graph, and those graphs."""
+def _window_tables(spans: Sequence[Span]) -> list[PageTable]:
+    return [span.window for span in spans]
 
-    def __init__(self, batch: Batch, least: Sequence[int], record: Recorder) -> None:
-        self.memory, self._record = batch.memory, record
-        self._lanes = batch.indices([_PADDING] * BUCKETS[-1])
-        pairs = zip(_tables(batch.spans), least, strict=True)
-        self.tables = [_Table(tables, blocks, batch.device) for tables, blocks in pairs]
-        self._graphs: dict[int, Work] = {}
 
-    def fit(self, batch: Batch) -> bool:
-        pairs = zip(self.tables, _tables(batch.spans), strict=True)
-        roomy = all(max(map(len, tables)) <= held.blocks for held, tables in pairs)
-        return roomy and batch.memory is self.memory
+class _GraphSet:
+    """Owns the graph of each batch size, and the static buffers whose addresses are in them."""
+
+    def __init__(self, batch: Batch, previous: "_GraphSet | None", capture: Capturer) -> None:
+        """Make buffers that can hold `batch`, and are no smaller than those of `previous`."""
+        full_blocks = previous._full.blocks if previous else MIN_BLOCKS
+        window_blocks = previous._window.blocks if previous else MIN_BLOCKS
+        self._full = _StaticBlockTables(_full_tables(batch.spans), full_blocks, batch.device)
+        self._window = _StaticBlockTables(_window_tables(batch.spans), window_blocks, batch.device)
+        self._inputs = batch.indices([_PADDING] * _MAX_BATCH_SIZE)
+        self._memory = batch.memory
+        self._capture = capture
+        self._replays: dict[int, Forward] = {}  # by batch size
+
+    def can_run(self, batch: Batch) -> bool:
+        return (
+            batch.memory is self._memory
+            and self._full.can_hold(_full_tables(batch.spans))
+            and self._window.can_hold(_window_tables(batch.spans))
+        )
 
     def run(self, spans: Sequence[Span], network: Network) -> Tensor:
-        size = next(size for size in BUCKETS if size >= len(spans))
-        if size not in self._graphs:
-            # Recording runs the work too, so it gets nothing but padding.
-            self._fill([], size)
-            work = partial(self._decode, size, network)
-            with HostWatch():
-                work()
-            self._graphs[size] = self._record(work)
-        self._fill(spans, size)
-        for held, tables in zip(self.tables, _tables(spans), strict=True):
-            held.update(tables)
-        return self._graphs[size]()[: len(spans)].clone()
+        """Return the spans' logits. The first batch of each size captures that size's graph."""
+        size = next(size for size in BATCH_SIZES if size >= len(spans))
+        if size not in self._replays:
+            # Checking and capturing both run the forward pass. On padding it changes no state.
+            self._send_inputs([], size)
+            forward = partial(self._forward, size, network)
+            with HostSyncDetector():
+                forward()
+            self._replays[size] = self._capture(forward)
+        self._send_inputs(spans, size)
+        self._full.update(_full_tables(spans))
+        self._window.update(_window_tables(spans))
+        logits = self._replays[size]()
+        return logits[: len(spans)].clone()  # the next replay overwrites the graph's own
 
-    def _fill(self, spans: Sequence[Span], size: int) -> None:
-        # A model without recurrent state may give its spans no slot.
-        lanes = [(s.tokens[0], s.start, max(s.slot, 0), s.full_kept, s.window_start) for s in spans]
-        filled = np.array([*lanes, *[_PADDING] * (size - len(spans))], np.int64)
-        self._lanes[:size].copy_(torch.from_numpy(filled))
+    def _send_inputs(self, spans: Sequence[Span], size: int) -> None:
+        rows = [_PADDING] * size
+        for index, span in enumerate(spans):
+            slot = max(span.slot, 0)  # a model without recurrent state may give its spans no slot
+            rows[index] = _Inputs(
+                span.tokens[0], span.start, slot, span.full_kept, span.window_start
+            )
+        self._inputs[:size].copy_(torch.from_numpy(np.array(rows, np.int64)))
 
-    def _decode(self, size: int, network: Network) -> Tensor:
-        tokens, positions, slots, kept, oldest = self._lanes[:size].T.contiguous()
-        full, window = self.tables
-        lane = torch.arange(size, device=tokens.device)
-        count, slots = (slots >= 0).long(), slots.clamp(min=0)
-        places = (kept, oldest, lane * full.blocks, lane * window.blocks)
-        entries = torch.stack([lane, positions, count, slots, *places, lane, lane + count], 1)
-        step = Step(entries, torch.stack([count, slots], 1), full.tensor, window.tensor, 1)
-        return network(_GraphBatch(self.memory, step, tokens, positions))
+    def _forward(self, size: int, network: Network) -> Tensor:
+        """Build what `plan_step` would, from the static buffers alone, and run the network."""
+        tokens, positions, slots, full_kept, window_start = self._inputs[:size].T.contiguous()
+        rows = torch.arange(size, device=tokens.device)
+        token_counts = (slots >= 0).long()  # one for a sequence, and none for padding
+        slots = slots.clamp(min=0)
+        entry_fields = [  # in the order of `Entry`
+            rows,
+            positions,
+            token_counts,
+            slots,
+            full_kept,
+            window_start,
+            rows * self._full.blocks,
+            rows * self._window.blocks,
+            rows,  # each sequence has one stop, at its end
+            rows + token_counts,
+        ]
+        entries = torch.stack(entry_fields, 1)
+        stops = torch.stack([token_counts, slots], 1)
+        step = Step(entries, stops, self._full.tensor, self._window.tensor, longest=1)
+        return network(_GraphBatch(self._memory, step, tokens, positions))
 
 
 class DecodeGraphs:
-    """Serves one network. `recorder` makes what records a new set of graphs on a device."""
+    """Owns the graphs of one network, and knows whether that network can be captured at all."""
 
-    def __init__(self, recorder: Callable[[torch.device], Recorder] = cuda_recorder) -> None:
-        self._recorder = recorder
-        self._buffers: _Buffers | None = None
-        self._needs_host = False
+    def __init__(self, new_capturer: Callable[[torch.device], Capturer] = cuda_capturer) -> None:
+        """`new_capturer` is called once for each new set of graphs."""
+        self._new_capturer = new_capturer
+        self._graphs: _GraphSet | None = None
+        self._capturable = True
 
     def run(self, batch: Batch, network: Network) -> Tensor | None:
-        """The step's logits, or None, with no state changed, if it has to run eagerly."""
-        spans = batch.spans
-        decodes = all(len(span.tokens) == span.logits == 1 for span in spans)
-        if self._needs_host or not decodes or batch.tape is not None or len(spans) > BUCKETS[-1]:
+        """Return the step's logits, or None, with no state changed, if it has to run eagerly."""
+        if not (self._capturable and _is_plain_decode(batch)):
             return None
-        if not (self._buffers and self._buffers.fit(batch)):
-            least = (
-                [t.blocks for t in self._buffers.tables] if self._buffers else [LEAST_BLOCKS] * 2
-            )
-            self._buffers = _Buffers(batch, least, self._recorder(batch.device))
+        if self._graphs is None or not self._graphs.can_run(batch):
+            self._graphs = _GraphSet(batch, self._graphs, self._new_capturer(batch.device))
         try:
-            return self._buffers.run(spans, network)
-        except NeedsHost:
-            self._needs_host, self._buffers = True, None
+            return self._graphs.run(batch.spans, network)
+        except NotCapturable:
+            self._capturable = False
+            self._graphs = None
             return None
+
+
+def _is_plain_decode(batch: Batch) -> bool:
+    """Return whether a graph can hold the batch: one token for each sequence, and no drafts."""
+    if batch.tape is not None or len(batch.spans) > _MAX_BATCH_SIZE:
+        return False
+    return all(len(span.tokens) == span.logits == 1 for span in batch.spans)

@@ -1,5 +1,6 @@
-"""The Triton kernels. Only a model's shapes are compiled in: lengths come from `Step`.
+"""The Triton kernels. Only a model's shapes are compiled in, and all lengths are read from `Step`.
 
-Activations are contiguous. Pools have a stride between rows, and may hold NaN wherever nothing has
-been written, so no load reaches such a place. Sizes that end in _BLOCK are powers of two.
+Activations are contiguous, and the pools of pages and slots have a stride between their rows. A
+pool may hold NaN wherever nothing has been written, so every load masks such places out. Sizes
+that end in _BLOCK are those of tiles, and are powers of two.
 """

@@ -1,32 +1,35 @@
-"""Writes KV into pages, and attends over them."""
+"""The kernels that write KV into pages, and attend over the pages."""
 
 import triton
 import triton.language as tl
 
 from warmturn.ops.cuda.kernels.fields import (
     FIELDS,
+    FULL_KEPT,
     FULL_ROW,
-    KEPT,
-    OLDEST,
     ROW,
     START,
     TOKENS,
     WINDOW_ROW,
+    WINDOW_START,
 )
 
-# The score of nothing. Unlike minus infinity, it can be taken from itself.
-NOTHING = tl.constexpr(-1e30)
+# The running maximum before any key is seen. Minus infinity would give NaN when subtracted from
+# itself.
+LOWEST_SCORE = tl.constexpr(-1e30)
 
 
 @triton.jit
 def _pool_rows(
     span, table, columns, column, positions, mask, WINDOW: tl.constexpr, PAGE: tl.constexpr
 ):
+    """Look up in the span's block table the pool's rows that hold `positions`."""
     if WINDOW:
-        first = tl.load(span + WINDOW_ROW) - tl.load(span + OLDEST) // PAGE
+        block_zero = tl.load(span + WINDOW_ROW) - tl.load(span + WINDOW_START) // PAGE
     else:
-        first = tl.load(span + FULL_ROW)
-    pages = tl.load(table + (first + positions // PAGE) * columns + column, mask=mask, other=0)
+        block_zero = tl.load(span + FULL_ROW)
+    blocks = block_zero + positions // PAGE
+    pages = tl.load(table + blocks * columns + column, mask=mask, other=0)
     return pages * PAGE + positions % PAGE
 
 
@@ -45,18 +48,21 @@ def write_pages(
     TOKEN_BLOCK: tl.constexpr,
     WIDTH_BLOCK: tl.constexpr,
 ):
-    """The grid is spans, tiles of tokens, and tiles of a row."""
+    """Copy the step's new keys or values from `source` to their pages in `pool`.
+
+    The grid is spans, tiles of tokens, and tiles of a row.
+    """
     span = spans + tl.program_id(0) * FIELDS
     tokens = tl.program_id(1) * TOKEN_BLOCK + tl.arange(0, TOKEN_BLOCK)
-    across = tl.program_id(2) * WIDTH_BLOCK + tl.arange(0, WIDTH_BLOCK)[None, :]
+    elements = tl.program_id(2) * WIDTH_BLOCK + tl.arange(0, WIDTH_BLOCK)[None, :]
     positions = tl.load(span + START) + tokens
-    live = tokens < tl.load(span + TOKENS)
+    valid = tokens < tl.load(span + TOKENS)
     if not WINDOW:
-        live &= positions >= tl.load(span + KEPT)
-    rows = _pool_rows(span, table, columns, column, positions, live, WINDOW, PAGE)
-    mask = live[:, None] & (across < WIDTH)
-    data = tl.load(source + (tl.load(span + ROW) + tokens)[:, None] * WIDTH + across, mask=mask)
-    tl.store(pool + rows[:, None] * stride + across, data, mask=mask)
+        valid &= positions >= tl.load(span + FULL_KEPT)
+    rows = _pool_rows(span, table, columns, column, positions, valid, WINDOW, PAGE)
+    mask = valid[:, None] & (elements < WIDTH)
+    data = tl.load(source + (tl.load(span + ROW) + tokens)[:, None] * WIDTH + elements, mask=mask)
+    tl.store(pool + rows[:, None] * stride + elements, data, mask=mask)
 
 
 @triton.jit(do_not_specialize=["key_column", "value_column"])
@@ -71,8 +77,8 @@ def attend(
     values,
     value_stride,
     queries,
-    parts,
-    weights,
+    partials,
+    logsumexps,
     scale,
     WINDOW: tl.constexpr,
     PAGE: tl.constexpr,
@@ -87,69 +93,78 @@ def attend(
     KEY_BLOCK: tl.constexpr,
     LATENT: tl.constexpr,
 ):
-    """Leave the output over one split of the keys in `parts`, and its logsumexp in `weights`.
+    """Attend over one split of the keys, and store the result in `partials` and `logsumexps`.
 
-    The grid is spans, tiles of queries, and KV heads times splits. The heads of a group become more
-    queries of their one KV head, which is then read once. With LATENT, keys are the values too.
+    The grid is spans, tiles of queries, and KV heads times splits. The GROUP query heads that share
+    a KV head are folded into the queries, so that the KV head is read once for all of them. With
+    LATENT, the keys are the values too.
     """
     span = spans + tl.program_id(0) * FIELDS
-    start, count = tl.load(span + START), tl.load(span + TOKENS)
+    start = tl.load(span + START)
+    count = tl.load(span + TOKENS)
     first = tl.program_id(1) * QUERY_BLOCK
     if first >= count * GROUP:
         return
-    head, split = tl.program_id(2) // SPLITS, tl.program_id(2) % SPLITS
+    head = tl.program_id(2) // SPLITS
+    split = tl.program_id(2) % SPLITS
     folded = first + tl.arange(0, QUERY_BLOCK)
-    live = folded < count * GROUP
-    own = (start + folded // GROUP)[:, None]
+    valid = folded < count * GROUP
+    query_positions = (start + folded // GROUP)[:, None]
     rows = (tl.load(span + ROW) + folded // GROUP) * HEADS + head * GROUP + folded % GROUP
-    k_dims, v_dims = tl.arange(0, K_BLOCK)[None, :], tl.arange(0, V_BLOCK)[None, :]
-    q = tl.load(queries + rows[:, None] * K + k_dims, mask=live[:, None] & (k_dims < K), other=0.0)
+    k_dims = tl.arange(0, K_BLOCK)[None, :]
+    v_dims = tl.arange(0, V_BLOCK)[None, :]
+    q = tl.load(queries + rows[:, None] * K + k_dims, mask=valid[:, None] & (k_dims < K), other=0.0)
 
+    # The tile's queries see the positions from `low` to `high`, of which this split takes a part.
     high = start + tl.minimum(count, (first + QUERY_BLOCK - 1) // GROUP + 1)
-    low = start * 0
+    low = start * 0  # a zero of the positions' type
     if WINDOW:
-        low = tl.maximum(tl.load(span + OLDEST), start + first // GROUP - WINDOW + 1)
-    share = tl.cdiv(high - low, SPLITS * KEY_BLOCK) * KEY_BLOCK
-    low += split * share
-    high = tl.minimum(high, low + share)
+        low = tl.maximum(tl.load(span + WINDOW_START), start + first // GROUP - WINDOW + 1)
+    split_keys = tl.cdiv(high - low, SPLITS * KEY_BLOCK) * KEY_BLOCK
+    low += split * split_keys
+    high = tl.minimum(high, low + split_keys)
 
-    best = tl.full([QUERY_BLOCK], NOTHING, tl.float32)
+    # An online softmax: `total` and `out` are scaled by exp(-max_score).
+    max_score = tl.full([QUERY_BLOCK], LOWEST_SCORE, tl.float32)
     total = tl.zeros([QUERY_BLOCK], tl.float32)
     out = tl.zeros([QUERY_BLOCK, V_BLOCK], tl.float32)
-    for at in range(low, high, KEY_BLOCK):
-        positions = at + tl.arange(0, KEY_BLOCK)
-        there = positions < high
-        k_rows = _pool_rows(span, table, columns, key_column, positions, there, WINDOW, PAGE)
-        k_at = keys + k_rows[:, None] * key_stride + head * K + k_dims
-        k = tl.load(k_at, mask=there[:, None] & (k_dims < K), other=0.0)
+    for tile_start in range(low, high, KEY_BLOCK):
+        positions = tile_start + tl.arange(0, KEY_BLOCK)
+        in_split = positions < high
+        k_rows = _pool_rows(span, table, columns, key_column, positions, in_split, WINDOW, PAGE)
+        k_pointers = keys + k_rows[:, None] * key_stride + head * K + k_dims
+        k = tl.load(k_pointers, mask=in_split[:, None] & (k_dims < K), other=0.0)
         if LATENT:
             v = k
         else:
-            v_rows = _pool_rows(span, table, columns, value_column, positions, there, WINDOW, PAGE)
-            v_at = values + v_rows[:, None] * value_stride + head * V + v_dims
-            v = tl.load(v_at, mask=there[:, None] & (v_dims < V), other=0.0)
-        seen = there[None, :] & (positions[None, :] <= own)
+            v_rows = _pool_rows(
+                span, table, columns, value_column, positions, in_split, WINDOW, PAGE
+            )
+            v_pointers = values + v_rows[:, None] * value_stride + head * V + v_dims
+            v = tl.load(v_pointers, mask=in_split[:, None] & (v_dims < V), other=0.0)
+        visible = in_split[None, :] & (positions[None, :] <= query_positions)
         if WINDOW:
-            seen &= positions[None, :] > own - WINDOW
+            visible &= positions[None, :] > query_positions - WINDOW
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-        scores = tl.where(seen, scores, float("-inf"))
-        higher = tl.maximum(best, tl.max(scores, 1))
-        fade, shares = tl.exp(best - higher), tl.exp(scores - higher[:, None])
-        total = total * fade + tl.sum(shares, 1)
-        out = out * fade[:, None] + tl.dot(shares.to(v.dtype), v, input_precision="ieee")
-        best = higher
+        scores = tl.where(visible, scores, float("-inf"))
+        new_max = tl.maximum(max_score, tl.max(scores, 1))
+        rescale = tl.exp(max_score - new_max)
+        weights = tl.exp(scores - new_max[:, None])
+        total = total * rescale + tl.sum(weights, 1)
+        out = out * rescale[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
+        max_score = new_max
 
-    total = tl.where(total == 0, 1.0, total)
-    places = rows * SPLITS + split
-    tl.store(weights + places, best + tl.log(total), mask=live)
-    mask = live[:, None] & (v_dims < V)
-    tl.store(parts + places[:, None] * V + v_dims, out / total[:, None], mask=mask)
+    total = tl.where(total == 0, 1.0, total)  # a query may see no key of this split
+    split_rows = rows * SPLITS + split
+    tl.store(logsumexps + split_rows, max_score + tl.log(total), mask=valid)
+    mask = valid[:, None] & (v_dims < V)
+    tl.store(partials + split_rows[:, None] * V + v_dims, out / total[:, None], mask=mask)
 
 
 @triton.jit(do_not_specialize=["count"])
 def merge_splits(
-    parts,
-    weights,
+    partials,
+    logsumexps,
     sinks,
     out,
     count,
@@ -159,23 +174,28 @@ def merge_splits(
     V_BLOCK: tl.constexpr,
     ROW_BLOCK: tl.constexpr,
 ):
-    """A row is one head of one token. A sink is one more split, whose output is zero."""
+    """Combine the splits' outputs into `out`, weighting each by its logsumexp.
+
+    The grid is tiles of rows, where a row is one head of one token. An attention sink counts as one
+    more split, whose output is zero.
+    """
     rows = tl.program_id(0).to(tl.int64) * ROW_BLOCK + tl.arange(0, ROW_BLOCK)
     dims = tl.arange(0, V_BLOCK)[None, :]
-    live = rows < count
-    mask = live[:, None] & (dims < V)
-    best = tl.full([ROW_BLOCK], NOTHING, tl.float32)
+    valid = rows < count
+    mask = valid[:, None] & (dims < V)
+    max_score = tl.full([ROW_BLOCK], LOWEST_SCORE, tl.float32)
     if sinks is not None:
-        best = tl.maximum(best, tl.load(sinks + rows % HEADS).to(tl.float32))
+        max_score = tl.maximum(max_score, tl.load(sinks + rows % HEADS).to(tl.float32))
     total = tl.full([ROW_BLOCK], 1.0, tl.float32)
     merged = tl.zeros([ROW_BLOCK, V_BLOCK], tl.float32)
     for split in range(SPLITS):
-        places = rows * SPLITS + split
-        weight = tl.load(weights + places, mask=live, other=0.0)
-        part = tl.load(parts + places[:, None] * V + dims, mask=mask, other=0.0)
-        higher = tl.maximum(best, weight)
-        fade, share = tl.exp(best - higher), tl.exp(weight - higher)
-        total = total * fade + share
-        merged = merged * fade[:, None] + part * share[:, None]
-        best = higher
+        split_rows = rows * SPLITS + split
+        logsumexp = tl.load(logsumexps + split_rows, mask=valid, other=0.0)
+        partial = tl.load(partials + split_rows[:, None] * V + dims, mask=mask, other=0.0)
+        new_max = tl.maximum(max_score, logsumexp)
+        rescale = tl.exp(max_score - new_max)
+        weight = tl.exp(logsumexp - new_max)
+        total = total * rescale + weight
+        merged = merged * rescale[:, None] + partial * weight[:, None]
+        max_score = new_max
     tl.store(out + rows[:, None] * V + dims, merged / total[:, None], mask=mask)

@@ -1,4 +1,7 @@
-"""The causal convolution and the linear scan."""
+"""The kernels for recurrent state: the causal convolution and the linear scan.
+
+Both write a span's state out at each of its stops: at the snapshots inside it, and at its end.
+"""
 
 import triton
 import triton.language as tl
@@ -8,7 +11,7 @@ from warmturn.ops.cuda.kernels.fields import END_STOP, FIELDS, FIRST_STOP, ROW, 
 
 @triton.jit
 def _conv_inputs(x, state, tokens, mask, CHANNELS: tl.constexpr, HISTORY: tl.constexpr):
-    """The inputs at `tokens`, where those before the span's first come from its state."""
+    """Load the inputs at `tokens`. Negative ones precede the span, and come from its state."""
     new = tl.load(x + tokens * CHANNELS, mask=mask & (tokens >= 0), other=0.0)
     old = tl.load(state + (tokens + HISTORY) * CHANNELS, mask=mask & (tokens < 0), other=0.0)
     return new.to(tl.float32) + old
@@ -30,30 +33,38 @@ def convolve(
     TOKEN_BLOCK: tl.constexpr,
     CHANNEL_BLOCK: tl.constexpr,
 ):
-    """The grid is spans and tiles of channels, so that each piece of state has one writer."""
+    """Convolve each span's inputs into `out`, and keep the last HISTORY of them as its state.
+
+    The grid is spans and tiles of channels, so that each piece of state has one writer.
+    """
     span = spans + tl.program_id(0) * FIELDS
     count = tl.load(span + TOKENS)
     channels = tl.program_id(1) * CHANNEL_BLOCK + tl.arange(0, CHANNEL_BLOCK)[None, :]
-    there = channels < CHANNELS
+    in_range = channels < CHANNELS
     origin = tl.load(span + ROW) * CHANNELS + channels
     state = states + tl.load(span + SLOT) * stride + channels
     for first in range(0, count, TOKEN_BLOCK):
         tokens = first + tl.arange(0, TOKEN_BLOCK)[:, None]
-        live = there & (tokens < count)
+        valid = in_range & (tokens < count)
         result = tl.zeros([TOKEN_BLOCK, CHANNEL_BLOCK], tl.float32)
         for tap in tl.static_range(HISTORY + 1):
-            given = _conv_inputs(x + origin, state, tokens + tap - HISTORY, live, CHANNELS, HISTORY)
-            result += given * tl.load(taps + tap * CHANNELS + channels, mask=there, other=0.0)
+            inputs = _conv_inputs(
+                x + origin, state, tokens + tap - HISTORY, valid, CHANNELS, HISTORY
+            )
+            result += inputs * tl.load(taps + tap * CHANNELS + channels, mask=in_range, other=0.0)
         if bias is not None:
-            result += tl.load(bias + channels, mask=there, other=0.0)
-        tl.store(out + origin + tokens * CHANNELS, result, mask=live)
-    back = tl.arange(0, HISTORY_BLOCK)[:, None]
-    mask = there & (back < HISTORY)
+            result += tl.load(bias + channels, mask=in_range, other=0.0)
+        tl.store(out + origin + tokens * CHANNELS, result, mask=valid)
+    history_rows = tl.arange(0, HISTORY_BLOCK)[:, None]
+    mask = in_range & (history_rows < HISTORY)
     for stop in range(tl.load(span + FIRST_STOP), tl.load(span + END_STOP)):
-        done, slot = tl.load(stops + 2 * stop), tl.load(stops + 2 * stop + 1)
-        latest = _conv_inputs(x + origin, state, done - HISTORY + back, mask, CHANNELS, HISTORY)
+        done = tl.load(stops + 2 * stop)
+        slot = tl.load(stops + 2 * stop + 1)
+        latest = _conv_inputs(
+            x + origin, state, done - HISTORY + history_rows, mask, CHANNELS, HISTORY
+        )
         tl.debug_barrier()  # every thread has read the old state before any replaces it
-        tl.store(states + slot * stride + back * CHANNELS + channels, latest, mask=mask)
+        tl.store(states + slot * stride + history_rows * CHANNELS + channels, latest, mask=mask)
 
 
 @triton.jit
@@ -76,12 +87,17 @@ def linear_scan(
     K_BLOCK: tl.constexpr,
     V_BLOCK: tl.constexpr,
 ):
-    """The grid is spans, heads and tiles of the value dimension, whose state stays in registers."""
+    """Run the recurrence of `Backend.scan` over each span, one token at a time.
+
+    The grid is spans, heads, and tiles of the value dimension. A tile's state stays in registers.
+    """
     span = spans + tl.program_id(0) * FIELDS
-    head, row = tl.program_id(1), tl.load(span + ROW)
+    head = tl.program_id(1)
+    row = tl.load(span + ROW)
     k_dims = tl.arange(0, K_BLOCK)
     v_dims = tl.program_id(2) * V_BLOCK + tl.arange(0, V_BLOCK)
-    in_k, in_v = k_dims < K, v_dims < V
+    in_k = k_dims < K
+    in_v = v_dims < V
     tile = states + (head * K + k_dims[:, None]) * V + v_dims[None, :]
     mask = in_k[:, None] & in_v[None, :]
     state = tl.load(tile + tl.load(span + SLOT) * stride, mask=mask, other=0.0)
@@ -89,18 +105,19 @@ def linear_scan(
     for stop in range(tl.load(span + FIRST_STOP), tl.load(span + END_STOP)):
         end = row + tl.load(stops + 2 * stop)
         for token in range(first, end):
-            at = token * HEADS + head
-            q = tl.load(queries + at // GROUP * K + k_dims, mask=in_k, other=0.0)[:, None]
-            k = tl.load(keys + at // GROUP * K + k_dims, mask=in_k, other=0.0)[:, None]
-            update = tl.load(values + at * V + v_dims, mask=in_v, other=0.0)
+            head_row = token * HEADS + head
+            q = tl.load(queries + head_row // GROUP * K + k_dims, mask=in_k, other=0.0)[:, None]
+            k = tl.load(keys + head_row // GROUP * K + k_dims, mask=in_k, other=0.0)[:, None]
+            update = tl.load(values + head_row * V + v_dims, mask=in_v, other=0.0)
             if DECAY_BY_KEY:
-                state *= tl.exp(tl.load(log_decay + at * K + k_dims, mask=in_k, other=0.0))[:, None]
+                by_key = tl.load(log_decay + head_row * K + k_dims, mask=in_k, other=0.0)
+                state *= tl.exp(by_key)[:, None]
             else:
-                state *= tl.exp(tl.load(log_decay + at))
+                state *= tl.exp(tl.load(log_decay + head_row))
             if beta is not None:
-                update = (update - tl.sum(k * state, 0)) * tl.load(beta + at)
+                update = (update - tl.sum(k * state, 0)) * tl.load(beta + head_row)
             state += k * update[None, :]
-            tl.store(out + at * V + v_dims, tl.sum(q * state, 0), mask=in_v)
+            tl.store(out + head_row * V + v_dims, tl.sum(q * state, 0), mask=in_v)
         tl.debug_barrier()  # every thread has read the old state before any replaces it
         tl.store(tile + tl.load(stops + 2 * stop + 1) * stride, state, mask=mask)
         first = end
