@@ -181,7 +181,7 @@ def measure_ceilings(folder: Path) -> dict[str, float]:
     pinned.numpy().tofile(path)
     drop_from_page_cache([path])
     with path.open("rb", buffering=0) as file:
-        disk_seconds = seconds_for(lambda: file.readinto(pinned.numpy()))
+        disk_seconds = seconds_for(lambda: file.readinto(pinned.numpy().data))
     path.unlink()
     return {
         "operations": 2 * size**3 / median_seconds(lambda: matrix @ matrix, samples),

@@ -134,6 +134,9 @@ def _window_tables(spans: Sequence[Span]) -> list[PageTable]:
 class _GraphSet:
     """Owns the graph of each batch size, and the static buffers whose addresses are in them."""
 
+    _full: _StaticBlockTables
+    _window: _StaticBlockTables
+
     def __init__(self, batch: Batch, previous: "_GraphSet | None", capture: Capturer) -> None:
         """Make buffers that can hold `batch`, and are no smaller than those of `previous`."""
         full_blocks = previous._full.blocks if previous else MIN_BLOCKS
