@@ -30,7 +30,7 @@ class Driver:
         self.states = [tensors[p.layer, p.name] for p in model.spec.of(StateClass.RECURRENT)]
 
     def open(self, length):
-        """A zeroed slot and a page table."""
+        """Return a zeroed slot and a block table, for a new sequence of this length."""
         slot = self.free_slots.pop()
         for state in self.states:
             state[slot] = 0
@@ -55,7 +55,7 @@ class Driver:
         return self.model.forward(spans, self.memory).cpu()
 
     def logits(self, tokens):
-        """Of all the tokens: two prefill chunks, then two steps of decode."""
+        """Return the logits of all the tokens, from two prefill chunks and two steps of decode."""
         count = len(tokens)
         where = self.open(count)
         cuts = [

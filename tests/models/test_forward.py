@@ -30,20 +30,20 @@ def saved(request, tmp_path_factory):
     ],
 )
 def test_fused_layers_follow_the_config(tmp_path, drive, tokens, family, overrides):
-    stock, model = tiny.save(family, tmp_path, **overrides), load_model(tmp_path)
+    hf_model, model = tiny.save(family, tmp_path, **overrides), load_model(tmp_path)
     fused = model.backend.fuses and "hidden_act" not in overrides
-    assert hasattr(model.network, "trunk") == fused
-    assert gap(drive(model).logits(tokens), tiny.oracle(stock, tokens)) < 1e-4
+    assert hasattr(model.network, "fused_decoder") == fused
+    assert gap(drive(model).logits(tokens), tiny.oracle(hf_model, tokens)) < 1e-4
 
 
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
 def test_ragged_batches_match_one_forward(saved, drive, kernels):
-    folder, stock, _ = saved
+    folder, hf_model, _ = saved
     model = load_model(folder, kernels=kernels)
     assert read_spec(str(folder)) == model.spec
     rng, driver = np.random.default_rng(2), drive(model)
     texts = [rng.integers(3, 128, length) for length in (150, 60, 9, 7)]
-    expected = [tiny.oracle(stock, text) for text in texts]
+    expected = [tiny.oracle(hf_model, text) for text in texts]
     places = [driver.open(len(text)) for text in texts]
     done = [0] * len(texts)
     while live := [i for i in rng.permutation(len(texts)) if done[i] < len(texts[i])]:
@@ -59,8 +59,8 @@ def test_ragged_batches_match_one_forward(saved, drive, kernels):
 
 
 def test_a_capture_resumes_at_its_own_token_and_no_other(saved, drive, tokens):
-    _, stock, model = saved
-    driver, expected = drive(model), tiny.oracle(stock, tokens)
+    _, hf_model, model = saved
+    driver, expected = drive(model), tiny.oracle(hf_model, tokens)
     slot, table = driver.open(len(tokens))
     first = driver.span(tokens, 0, 48, slot, table, logits=0, captures=(1, 20, 21, 47))
     assert driver.run(first).shape == (0, model.vocab_size)
@@ -80,13 +80,13 @@ def test_a_capture_resumes_at_its_own_token_and_no_other(saved, drive, tokens):
 )
 @pytest.mark.slow
 def test_sixteen_bits_stay_close(saved, drive, tokens, dtype, arithmetic):
-    folder, stock, _ = saved
+    folder, hf_model, _ = saved
     model = load_model(folder, dtype=dtype, arithmetic=arithmetic)
     for part in model.spec.parts:
         assert part.dtype == ("float32" if part.kind is StateClass.RECURRENT else dtype)
     gates = [p for name, p in model.network.named_parameters() if name.endswith(("A_log", ".D"))]
     assert all(gate.dtype == torch.float32 for gate in gates)
-    logits, expected = drive(model).logits(tokens), tiny.oracle(stock, tokens)
+    logits, expected = drive(model).logits(tokens), tiny.oracle(hf_model, tokens)
     assert logits.dtype == torch.float32
     assert logits.isfinite().all()
     # The median, because rounding can send a token to another expert.

@@ -16,8 +16,8 @@ from warmturn.models import find_model, load_model
 DOWN = "model.layers.0.mlp.down_proj"
 
 
-def tensors_of(stock):
-    return {name: weight.clone() for name, weight in stock.state_dict().items()}
+def tensors_of(hf_model):
+    return {name: weight.clone() for name, weight in hf_model.state_dict().items()}
 
 
 def write(folder, *shards):
@@ -166,8 +166,10 @@ _ROTARY = [f"model.layers.0.self_attn.rotary_emb.{part}" for part in ("inv_freq"
 def test_what_has_no_bearing_on_the_text_may_be_left(
     tmp_path, drive, tokens, family, config, extras
 ):
-    stock = tiny.save(family, tmp_path, **config)
+    hf_model = tiny.save(family, tmp_path, **config)
     # Their type does not matter either.
-    write(tmp_path, tensors_of(stock) | {name: torch.ones(3, dtype=torch.int8) for name in extras})
+    write(
+        tmp_path, tensors_of(hf_model) | {name: torch.ones(3, dtype=torch.int8) for name in extras}
+    )
     logits = drive(load_model(tmp_path)).logits(tokens)
-    torch.testing.assert_close(logits, tiny.oracle(stock, tokens), atol=1e-4, rtol=0)
+    torch.testing.assert_close(logits, tiny.oracle(hf_model, tokens), atol=1e-4, rtol=0)

@@ -28,9 +28,9 @@ def edit_weights(folder, change):
 
 @pytest.fixture
 def check(drive, tokens):
-    def check(folder, stock, **options):
+    def check(folder, hf_model, **options):
         model = load_model(find_model(str(folder)), **options)
-        expected = tiny.oracle(stock, tokens)
+        expected = tiny.oracle(hf_model, tokens)
         torch.testing.assert_close(drive(model).logits(tokens), expected, atol=1e-4, rtol=0)
         return model
 
@@ -44,9 +44,9 @@ def llama(tmp_path):
 
 
 def test_shards(tmp_path, check):
-    stock = tiny.build("lara_mini")
-    stock.save_pretrained(tmp_path, max_shard_size="200KB")
-    check(tmp_path, stock)
+    hf_model = tiny.build("lara_mini")
+    hf_model.save_pretrained(tmp_path, max_shard_size="200KB")
+    check(tmp_path, hf_model)
     shard = sorted(tmp_path.glob("*.safetensors"))[1]
     shard.unlink()
     with pytest.raises(ModelError, match=shard.name):
@@ -89,22 +89,22 @@ def test_multimodal_wrappers_are_served_as_text(tmp_path, check, family, vision,
         tie_word_embeddings=tied,
         **({"mm_tokens_per_image": 4} if family == "gemma3" else {}),
     )
-    stock = tiny.sensitise(transformers.AutoModelForImageTextToText.from_config(config).eval())
-    stock.save_pretrained(tmp_path, save_original_format=original)
-    model = check(tmp_path, stock)
-    text = {*stock.model.language_model.parameters(), stock.lm_head.weight}
+    hf_model = tiny.sensitise(transformers.AutoModelForImageTextToText.from_config(config).eval())
+    hf_model.save_pretrained(tmp_path, save_original_format=original)
+    model = check(tmp_path, hf_model)
+    text = {*hf_model.model.language_model.parameters(), hf_model.lm_head.weight}
     assert model.weight_bytes == sum(weight.nbytes for weight in text)
     assert read_spec(str(tmp_path / "config.json")) == model.spec
 
 
 def test_mxfp4_experts_are_dequantised(tmp_path, check):
-    stock = tiny.save("gpt_oss", tmp_path)
+    hf_model = tiny.save("gpt_oss", tmp_path)
     magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
     values = torch.cat([magnitudes, -magnitudes])
     generator = torch.Generator().manual_seed(0)
 
     def quantise(weights):
-        for name, weight in stock.named_parameters():
+        for name, weight in hf_model.named_parameters():
             if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
                 experts, inputs, outputs = weight.shape
                 blocks = (experts, outputs, inputs // 32)
@@ -117,7 +117,7 @@ def test_mxfp4_experts_are_dequantised(tmp_path, check):
 
     edit_weights(tmp_path, quantise)
     edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"}, dtype=None)
-    check(tmp_path, stock, dtype="float32")
+    check(tmp_path, hf_model, dtype="float32")
     assert load_model(tmp_path).dtype == torch.bfloat16
     edit_weights(tmp_path, lambda w: w.pop("model.layers.0.mlp.experts.down_proj_scales"))
     with pytest.raises(ModelError, match="weights"):

@@ -15,10 +15,9 @@ def test_eight_bits_round_to_the_nearest_step(monkeypatch):
     torch.manual_seed(0)
     weight = torch.randn(50, 3 * GROUP + 5) * torch.logspace(-6, 3, 50)[:, None]
     weight[7], weight[9, :GROUP] = 0, 0
-    for exact, kept in zip(
-        weight.split(GROUP, 1), quantize(weight, 8).floats().split(GROUP, 1), strict=True
-    ):
-        assert ((kept - exact).abs() <= exact.abs().amax(1, keepdim=True) / 252).all()
+    rounded_groups = quantize(weight, 8).floats().split(GROUP, 1)
+    for exact, rounded in zip(weight.split(GROUP, 1), rounded_groups, strict=True):
+        assert ((rounded - exact).abs() <= exact.abs().amax(1, keepdim=True) / 252).all()
 
 
 def test_four_bits_beat_scaling_by_the_largest_weight():
@@ -33,20 +32,20 @@ def test_four_bits_beat_scaling_by_the_largest_weight():
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5_moe", "gpt_oss"])
 @pytest.mark.parametrize("bits", [8, 4])
 def test_a_model_is_transformers_on_the_rounded_weights(tmp_path, drive, tokens, family, bits):
-    stock = tiny.save(family, tmp_path)
+    hf_model = tiny.save(family, tmp_path)
     options = {"quantization": f"int{bits}"}
     model = load_model(tmp_path, kernels="torch", **options)
-    kept = ("gate", "router", "shared_expert_gate", "in_proj_a", "in_proj_b")
-    for name, module in stock.requires_grad_(False).named_modules():
+    unquantised = ("gate", "router", "shared_expert_gate", "in_proj_a", "in_proj_b")
+    for name, module in hf_model.requires_grad_(False).named_modules():
         matrices = []
         if layers.is_experts(module):
-            stacks = module.gate_up_proj, module.down_proj
-            matrices = [m for each in stacks for m in (each.mT if module.is_transposed else each)]
-        elif isinstance(module, torch.nn.Linear) and name.split(".")[-1] not in kept:
+            for stack in (module.gate_up_proj, module.down_proj):
+                matrices.extend(stack.mT if module.is_transposed else stack)
+        elif isinstance(module, torch.nn.Linear) and name.split(".")[-1] not in unquantised:
             matrices = [module.weight]
         for matrix in matrices:
             matrix.copy_(quantize(matrix, 8 if name == "lm_head" else bits).floats())
-    expected = stock(torch.from_numpy(tokens)[None]).logits[0]
+    expected = hf_model(torch.from_numpy(tokens)[None]).logits[0]
     torch.testing.assert_close(drive(model).logits(tokens), expected, atol=2e-4, rtol=0)
     # The native kernels round the activations too, which can send a token to another expert.
     errors = (drive(load_model(tmp_path, **options)).logits(tokens) - expected).norm(dim=1)
@@ -65,8 +64,8 @@ def test_quantisation_changes_the_fingerprint_and_the_size(tmp_path):
 
 
 def test_a_tied_embedding_is_held_once(tmp_path):
-    stock = tiny.save("gemma3", tmp_path)
-    assert stock.lm_head.weight is stock.get_input_embeddings().weight
+    hf_model = tiny.save("gemma3", tmp_path)
+    assert hf_model.lm_head.weight is hf_model.get_input_embeddings().weight
     network = load_model(tmp_path, quantization="int8").network
     assert network.get_input_embeddings().table is network.lm_head.project
     assert all(weight.dim() == 1 for weight in network.parameters())

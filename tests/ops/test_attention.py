@@ -107,8 +107,8 @@ def test_consecutive_pages_are_read_in_place_and_scattered_ones_in_tiles():
     def pieces(pages):
         table = np.stack([pages, pages], 1)
         span = Span(400, np.zeros(1, np.int32), 1, 0, table, table[:0], 0)
-        layout = paging.Layout(0, (0, 1), 1, torch.float32)
-        (tile,) = paging.plan_reads(Batch([span], empty_memory(), CPU), layout)
+        config = paging.AttentionConfig(0, (0, 1), 1, torch.float32)
+        (tile,) = paging.plan_reads(Batch([span], empty_memory(), CPU), config)
         return [piece.keys for piece in tile.pieces]
 
     assert pieces(np.arange(5, 106)) == [slice(20, 421)]

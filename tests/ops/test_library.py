@@ -19,7 +19,7 @@ from warmturn.ops.select import choose_backend
 
 @pytest.fixture
 def fresh(monkeypatch, tmp_path):
-    """An empty cache, and one small source. Gives the two folders."""
+    """Set up an empty cache and one small source file, and return their two folders."""
     sources, cache = tmp_path / "sources", tmp_path / "cache"
     sources.mkdir()
     (sources / "answer.c").write_text("int answer(void) { return 1; }")
@@ -60,7 +60,10 @@ def test_torch_serves_without_a_compiler(fresh, monkeypatch, caplog, compiler):
 
 
 def start_processes(count=1):
-    """The answer of each. A damaged library would crash a process, which gives minus its signal."""
+    """Load the library in new processes, and return their exit codes.
+
+    A code is the library's answer, or minus the signal if a damaged library crashed the process.
+    """
     context = multiprocessing.get_context("fork")
     processes = [
         context.Process(target=lambda: sys.exit(library.load().answer())) for _ in range(count)
@@ -86,7 +89,7 @@ DAMAGE = {
 
 @pytest.fixture
 def kept(fresh):
-    """The file that a first start has left, of a library that answers 42."""
+    """Return the cached file that a first start leaves, for a library that answers 42."""
     sources, cache = fresh
     (sources / "answer.c").write_text("int answer(void) { return 42; }")
     assert start_processes() == [42]

@@ -28,7 +28,7 @@ def threads():
 
 
 def weights_in(form, outputs, inputs):
-    """What to pack, and its exact values. They are transposed, like gpt-oss's experts."""
+    """Return a weight to pack, and its exact values. It is transposed, like gpt-oss's experts."""
     weight = (torch.randn(inputs, outputs) / inputs**0.5).T
     if form in (8, 4):
         narrow = quantize(weight, form)
@@ -37,7 +37,7 @@ def weights_in(form, outputs, inputs):
 
 
 def inputs_for(form, rows, inputs):
-    """Inputs that a format's arithmetic takes without rounding."""
+    """Return inputs that a format's arithmetic takes without rounding."""
     if form not in (8, 4):
         return torch.randn(rows, inputs).bfloat16().float()
     x = torch.randint(-127, 128, (rows, inputs)).float()
@@ -127,6 +127,8 @@ def test_torch_runs_experts_too(bits):
     backend, weights, biases = Backend(), torch.randn(4, 30, 50), torch.randn(4, 30)
     backend.bits = bits
     x, experts = torch.randn(5, 50), torch.tensor([0, 0, 2, 3, 3])
-    exact = torch.stack([quantize(each, bits).floats() for each in weights]) if bits else weights
+    exact = weights
+    if bits:
+        exact = torch.stack([quantize(weight, bits).floats() for weight in weights])
     expected = (exact[experts] @ x[..., None])[..., 0] + biases[experts]
     torch.testing.assert_close(backend.experts(weights, biases)(x, experts), expected)

@@ -37,7 +37,7 @@ def pool(batch, *shape):
 
 
 def token_loop(batch, states, advance):
-    """The outputs and the final pool, in float64."""
+    """Return the outputs and the final pool, computed one token at a time in float64."""
     states, outputs = states.double(), []
     for row, span in batch:
         captures = dict(span.captures)

@@ -12,33 +12,43 @@ from warmturn.errors import ConfigError, ModelError
 from warmturn.models.families import Family, family_of
 
 _DTYPES = get_args(DType)
-# The frequencies of the last two change with the sequence's length, but only past a threshold.
-_ROTARY = ("default", "linear", "llama3", "yarn", "proportional", "dynamic", "longrope")
+# With the last two, the frequencies change once a sequence passes some length. `_context_length`
+# ends the context there, since cached keys would no longer be valid.
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional", "dynamic", "longrope")
 
 
 @dataclass(frozen=True)
 class Config:
+    """What warmturn needs from a checkpoint's config.json."""
+
     family: Family
     # transformers' config of the text model, without any multimodal wrapper.
     text: Any
     saved_dtype: str
+    # The method with which the checkpoint itself is quantised. This is not `--quantization`.
     quantization: str | None
     context_length: int
 
     @property
     def stock_class(self) -> Any:
+        """transformers' class for the text model."""
         return getattr(transformers, f"{self.family.prefix}ForCausalLM")
 
-    def dtype(self, asked: str) -> DType:
-        if asked == "auto":
+    def dtype(self, requested: str) -> DType:
+        """Return the type to run in. "auto" is the checkpoint's if supported, and else float32."""
+        if requested == "auto":
             return cast(DType, self.saved_dtype if self.saved_dtype in _DTYPES else "float32")
-        if asked not in _DTYPES:
-            raise ConfigError(f"dtype must be auto, {', '.join(_DTYPES)}, not {asked!r}")
-        return cast(DType, asked)
+        if requested not in _DTYPES:
+            raise ConfigError(f"dtype must be auto, {', '.join(_DTYPES)}, not {requested!r}")
+        return cast(DType, requested)
 
     def require_loadable(self) -> None:
-        """Quantised weights stop a load, though the config still tells the state's shape."""
-        if self.quantization and (self.quantization, self.text.model_type) != ("mxfp4", "gpt_oss"):
+        """Raise if the checkpoint's weights are quantised in a way that warmturn cannot load.
+
+        `read_config` does not check this, since the simulator needs only the config.
+        """
+        is_gpt_oss_mxfp4 = self.quantization == "mxfp4" and self.text.model_type == "gpt_oss"
+        if self.quantization and not is_gpt_oss_mxfp4:
             raise ModelError(
                 f"checkpoints quantised with {self.quantization!r} are not supported: "
                 "use the model's unquantised checkpoint"
@@ -56,23 +66,25 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_config(path: Path) -> Config:
+    """Return the config in a config.json, or raise ModelError if the model is not supported."""
     raw = read_json(path)
     family = family_of(raw.get("model_type"))
     try:
         outer: Any = transformers.CONFIG_MAPPING[raw["model_type"]].from_json_file(path)
-    except Exception as error:  # each config class raises what it likes
+    except Exception as error:  # config classes raise errors of many types
         raise ModelError(f"{path} is not a valid {raw['model_type']} config: {error}") from error
     text = outer.get_text_config()
     text.tie_word_embeddings = bool(outer.tie_word_embeddings)
     _check_task(raw.get("architectures") or [])
     _check_attention(text, family)
-    quantization = _take_quantization(outer) or _take_quantization(text)
-    dtype = text.dtype or outer.dtype or ("bfloat16" if quantization else "float32")
-    saved = str(dtype).removeprefix("torch.")
-    return Config(family, text, saved, quantization, _context_length(text))
+    quantization = _pop_quantization(outer) or _pop_quantization(text)
+    default_dtype = "bfloat16" if quantization else "float32"
+    saved_dtype = str(text.dtype or outer.dtype or default_dtype).removeprefix("torch.")
+    return Config(family, text, saved_dtype, quantization, _context_length(text))
 
 
-def _take_quantization(config: Any) -> str | None:
+def _pop_quantization(config: Any) -> str | None:
+    """Remove the quantisation settings from a transformers config, and return their method."""
     settings = vars(config).pop("quantization_config", None)
     if not settings:
         return None
@@ -87,7 +99,7 @@ def _check_task(architectures: list[str]) -> None:
 
 
 def _check_attention(text: Any, family: Family) -> None:
-    # With "vision", only the tokens of an image see ahead.
+    # "vision" is allowed: only an image's tokens then see later ones, and text stays causal.
     bidirectional = getattr(text, "use_bidirectional_attention", None) or "vision"
     if bidirectional != "vision" or not getattr(text, "is_causal", True):
         raise ModelError("bidirectional attention is not supported: its history cannot be cached")
@@ -98,20 +110,22 @@ def _check_attention(text: Any, family: Family) -> None:
     if getattr(text, "num_kv_shared_layers", 0) >= text.num_hidden_layers:
         raise ModelError("num_kv_shared_layers leaves no layer with KV of its own to share")
     for kind in getattr(text, "layer_types", None) or ():
-        if kind != "full_attention" and kind not in family.layers:
+        if kind != "full_attention" and kind not in family.layer_types:
             raise ModelError(f"{kind!r} layers are not supported in {text.model_type} models")
         if kind == "sliding_attention" and (text.sliding_window or 0) < 1:
             raise ModelError("the config has sliding_attention layers but no sliding_window")
 
 
 def _context_length(text: Any) -> int:
-    """The longest sequence in which a token's rotation does not depend on what follows it."""
+    """Return the longest length at which rotary embeddings do not depend on the length."""
     length = int(text.max_position_embeddings)
     settings = getattr(text, "rope_parameters", None) or {}
-    for rotary in [each for each in settings.values() if isinstance(each, dict)] or [settings]:
-        kind = rotary.get("rope_type", "default")
-        if kind not in _ROTARY:
+    # There is either one set of parameters, or one for each type of layer.
+    by_layer_type = [value for value in settings.values() if isinstance(value, dict)]
+    for rope in by_layer_type or [settings]:
+        kind = rope.get("rope_type", "default")
+        if kind not in _ROPE_TYPES:
             raise ModelError(f"rotary embeddings of type {kind!r} are not supported")
         if kind == "longrope":
-            length = min(length, rotary["original_max_position_embeddings"])
+            length = min(length, rope["original_max_position_embeddings"])
     return length

@@ -1,5 +1,8 @@
-"""The families that warmturn serves. Others can run without an error and be wrong, so this is an
-allowlist: add a family only together with its test against transformers."""
+"""The model families that warmturn serves.
+
+This is an allowlist, because another family can run without an error and give wrong logits. Add a
+family only together with its test against transformers, in tests/support/tiny.py.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -12,29 +15,31 @@ from warmturn.models.mixers import (
     Mamba2,
     ScaledMamba2,
     ShortConv,
-    Stateful,
+    StatefulLayer,
 )
 
 
 @dataclass(frozen=True)
 class Family:
-    """Names in transformers' modelling code."""
+    """Says where a family's parts are in transformers' modelling code, and what replaces them."""
 
-    # What its class names begin with: there is a `{prefix}ForCausalLM`.
+    # The start of its class names: transformers has a `{prefix}ForCausalLM`.
     prefix: str
-    # Its kinds of layer, besides full attention.
-    layers: tuple[str, ...] = ()
-    # Its recurrent and latent classes, without the prefix, and what replaces each.
-    mixers: Mapping[str, type[Stateful]] = field(default_factory=dict)
-    # Where a multimodal checkpoint keeps the text weights, unless transformers knows that.
+    # The values that its config's `layer_types` may have, besides "full_attention".
+    layer_types: tuple[str, ...] = ()
+    # Its recurrent and latent attention classes, without the prefix, and what replaces each.
+    mixers: Mapping[str, type[StatefulLayer]] = field(default_factory=dict)
+    # Patterns that rename a multimodal checkpoint's text weights, if transformers has none for it.
     renames: Mapping[str, str] = field(default_factory=dict)
     # Its attention class, without the prefix.
     attention: str = "Attention"
-    # If `fused.py` knows its layers: what its norms add to their weights.
+    # What its RMS norms add to their weights: 1 if they scale by `1 + weight`, and else 0. Set it
+    # only if `fused.py` can run the family's layers, since that is what turns fusing on.
     norm_offset: float | None = None
 
 
-_SLIDING, _LINEAR = "sliding_attention", "linear_attention"
+_SLIDING = "sliding_attention"
+_LINEAR = "linear_attention"
 _QWEN3_5 = Family("Qwen3_5", (_LINEAR,), {"GatedDeltaNet": DeltaNet}, norm_offset=1)
 _QWEN3_5_MOE = replace(_QWEN3_5, prefix="Qwen3_5Moe")
 _GEMMA3 = Family(
@@ -49,7 +54,7 @@ _GEMMA3 = Family(
 _GEMMA4 = Family("Gemma4", (_SLIDING,), renames=_GEMMA3.renames, attention="TextAttention")
 _GEMMA4_UNIFIED = replace(_GEMMA4, prefix="Gemma4Unified")
 
-# By `model_type`.
+# The keys are the `model_type` of config.json.
 FAMILIES = {
     "falcon_h1": Family("FalconH1", ("hybrid",), {"Mixer": ScaledMamba2}),
     "gemma3": _GEMMA3,
@@ -79,6 +84,7 @@ FAMILIES = {
 
 
 def family_of(model_type: object) -> Family:
+    """Return the family of a `model_type`, or raise ModelError with the supported ones."""
     if isinstance(model_type, str) and model_type in FAMILIES:
         return FAMILIES[model_type]
     names = ", ".join(name for name in FAMILIES if not name.endswith("_text"))

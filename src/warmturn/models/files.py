@@ -8,7 +8,9 @@ from huggingface_hub import errors
 from warmturn.errors import ModelError
 from warmturn.models.config import read_config, read_json
 
-_CONFIG, _SINGLE, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+_CONFIG = "config.json"
+_SINGLE = "model.safetensors"  # the weights of a checkpoint that has no shards
+_INDEX = "model.safetensors.index.json"  # lists the shards of one that has
 _MODELOPT = "hf_quant_config.json"
 _TEXT_FILES = [
     "added_tokens.json",
@@ -30,17 +32,18 @@ def find_model(name: str) -> Path:
     config = find_config(name)
     read_config(config).require_loadable()
     folder = config.parent
-    if not _local(name):
+    if not _local_path(name):
+        # The small files come first, since they say which weights to fetch, if any.
         folder = _download(name, [_CONFIG, _INDEX, _MODELOPT, *_TEXT_FILES])
         _refuse_modelopt(folder)
         folder = _download(name, _shards(folder) if (folder / _INDEX).is_file() else [_SINGLE])
-    weight_files(folder)
+    weight_files(folder)  # raises if any is missing
     return folder
 
 
 def find_config(name: str) -> Path:
-    """Return the config of a folder or hub id. The path of a config stands for itself."""
-    if path := _local(name):
+    """Return the path of a model's config. `name` is a folder, a hub id or that path itself."""
+    if path := _local_path(name):
         if path.is_file() and path.suffix != ".json":
             raise ModelError(f"{name} is a file: give a folder with {_CONFIG} and safetensors")
         if path.is_dir() and not (path / _CONFIG).is_file():
@@ -48,12 +51,12 @@ def find_config(name: str) -> Path:
         return path / _CONFIG if path.is_dir() else path
     try:
         return Path(hub.hf_hub_download(name, _CONFIG))
-    except Exception as error:  # the hub's errors share no base with its HTTP client's
+    except Exception as error:  # the hub's errors and its HTTP client's have no common base class
         raise _hub_error(name, error) from error
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files that transformers will read, which prefers a single one to an index."""
+    """Return a checkpoint's weight files. As in transformers, a single file wins over an index."""
     if (folder / _SINGLE).is_file():
         return [folder / _SINGLE]
     if not (folder / _INDEX).is_file():
@@ -66,6 +69,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def _shards(folder: Path) -> list[str]:
+    """Return the names of the files that the index lists."""
     weights = read_json(folder / _INDEX).get("weight_map")
     if not isinstance(weights, dict) or not weights:
         raise ModelError(f"{folder / _INDEX} has no weight_map")
@@ -77,7 +81,10 @@ def _shards(folder: Path) -> list[str]:
 
 
 def _refuse_modelopt(folder: Path) -> None:
-    """NVIDIA's ModelOpt may declare its quantisation only here. This spares a long download."""
+    """Raise if NVIDIA's ModelOpt quantised the checkpoint, before its weights are downloaded.
+
+    ModelOpt may say so only in its own file, and not in config.json.
+    """
     if (folder / _MODELOPT).is_file():
         settings = read_json(folder / _MODELOPT).get("quantization")
         if isinstance(settings, dict) and (method := settings.get("quant_algo")):
@@ -87,7 +94,8 @@ def _refuse_modelopt(folder: Path) -> None:
             )
 
 
-def _local(name: str) -> Path | None:
+def _local_path(name: str) -> Path | None:
+    """Return `name` as a path, or None if nothing is there."""
     try:
         path = Path(name).expanduser()
         return path if name and path.exists() else None

@@ -1,6 +1,5 @@
 """Runs the layers of Llama and Qwen models as fused blocks, in place of transformers' modules."""
 
-from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
@@ -9,123 +8,173 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from warmturn.models.mixers import DeltaNet
-from warmturn.ops.backend import Backend
+from warmturn.ops.backend import UNQUANTIZED, Backend
 from warmturn.ops.batch import Batch
-from warmturn.ops.blocks import Attend, Block, Delta, Fused
+from warmturn.ops.blocks import AttentionMixer, Block, DeltaMixer, Fused
 from warmturn.ops.libc import release_freed_memory
 from warmturn.ops.reference.linear import Projection
 
-_HEAD_NORMS = ("q_norm", "k_norm")
 
+class FusedDecoder(nn.Module):
+    """Runs all decoder layers and the final norm, in float32, from embeddings to hidden states.
 
-class Trunk(nn.Module):
-    """From tokens to the last hidden states, in float32. It takes the stock model's layers."""
+    It owns the layers' weights: building it removes the layers from transformers' model.
+    """
 
-    def __init__(self, stock: Any, backend: Backend, norm_offset: float) -> None:
+    def __init__(self, hf_model: Any, backend: Backend, norm_offset: float) -> None:
         super().__init__()
-        base, self._epsilon = stock.base_model, stock.config.rms_norm_eps
-        reader = _Reader(backend, norm_offset, self._epsilon)
-        self._norm, self._rotary = reader.norm(base.norm), base.rotary_emb
+        base = hf_model.base_model
+        self._epsilon = hf_model.config.rms_norm_eps
+        builder = _BlockBuilder(backend, norm_offset, self._epsilon)
+        self._norm = builder.norm_weight(base.norm)
+        self._rotary = base.rotary_emb
+        # Registered as submodules, so that `layers.replace_stateless` finds their matrices.
         self.experts = nn.ModuleList()
-        blocks: list[Block | _Sparse] = []
+        blocks: list[Block | _MoeBlock] = []
+        # Take the layers one at a time, so that only one is ever in memory in both forms.
         while base.layers:
             layer = base.layers.pop(0)
-            blocks.append(reader.mixer(layer))
+            blocks.append(builder.mixer_block(layer))
             if hasattr(layer.mlp, "experts"):
-                norm = reader.norm(layer.post_attention_layernorm)
-                blocks.append(sparse := _Sparse(layer.mlp, norm, self._epsilon, stock.dtype))
-                self.experts.append(sparse)
+                norm = builder.norm_weight(layer.post_attention_layernorm)
+                moe = _MoeBlock(layer.mlp, norm, self._epsilon, hf_model.dtype)
+                blocks.append(moe)
+                self.experts.append(moe)
             else:
-                blocks.append(reader.feed(layer))
+                blocks.append(builder.mlp_block(layer))
             del layer
             release_freed_memory()
         self._stages: list[Fused] = []
-        for fusable, run in groupby(blocks, lambda block: isinstance(block, Block)):
+        for is_fusable, run in groupby(blocks, lambda block: isinstance(block, Block)):
             group: list[Any] = list(run)
-            self._stages += [backend.fuse(group)] if fusable else group
+            if is_fusable:
+                self._stages.append(backend.fuse(group))
+            else:
+                self._stages.extend(group)
 
     def forward(self, batch: Batch, embedded: Tensor) -> Tensor:
         hidden = embedded.float()
         angles = torch.outer(batch.positions.float(), self._rotary.inv_freq)
-        turns = torch.cat([angles.cos(), angles.sin()], 1).mul_(self._rotary.attention_scaling)
+        cos_sin = torch.cat([angles.cos(), angles.sin()], 1).mul_(self._rotary.attention_scaling)
         for stage in self._stages:
-            stage(batch, hidden, turns)
+            stage(batch, hidden, cos_sin)
         return F.rms_norm(hidden, self._norm.shape, self._norm, self._epsilon)
 
 
-class _Sparse(nn.Module):
-    """A mixture of experts stays transformers' own, between the fused blocks."""
+class _MoeBlock(nn.Module):
+    """Runs transformers' own mixture-of-experts module as a residual block, between fused ones."""
 
     def __init__(self, mlp: nn.Module, norm: Tensor, epsilon: float, dtype: torch.dtype) -> None:
         super().__init__()
-        self.mlp, self._norm, self._epsilon, self._dtype = mlp, norm, epsilon, dtype
+        self.mlp = mlp
+        self._norm = norm
+        self._epsilon = epsilon
+        self._dtype = dtype
 
-    def forward(self, batch: Batch, hidden: Tensor, turns: Tensor) -> None:
+    def forward(self, batch: Batch, hidden: Tensor, cos_sin: Tensor) -> None:
         normed = F.rms_norm(hidden, self._norm.shape, self._norm, self._epsilon)
         out = self.mlp(normed.to(self._dtype)[None])
-        hidden += (out[0] if isinstance(out, tuple) else out)[0]
+        if isinstance(out, tuple):
+            out = out[0]
+        hidden += out[0]
 
 
-class _Reader:
+class _BlockBuilder:
+    """Builds `Block`s from the weights of transformers' decoder layers."""
+
     def __init__(self, backend: Backend, norm_offset: float, epsilon: float) -> None:
-        self._backend, self._offset, self._epsilon = backend, norm_offset, epsilon
+        self._backend = backend
+        self._norm_offset = norm_offset
+        self._epsilon = epsilon
 
-    def norm(self, module: Any) -> Tensor:
-        weight: Tensor = module.weight.float() + self._offset
+    def norm_weight(self, norm: Any) -> Tensor:
+        """Return the factors by which an RMS norm module scales its output."""
+        weight: Tensor = norm.weight.float() + self._norm_offset
         return weight
 
-    def feed(self, layer: Any) -> Block:
-        norm, mlp = self.norm(layer.post_attention_layernorm), layer.mlp
-        before = self._joined([mlp.gate_proj, mlp.up_proj])
-        return Block(norm, self._epsilon, before, self._joined([mlp.down_proj]))
+    def mlp_block(self, layer: Any) -> Block:
+        norm = self.norm_weight(layer.post_attention_layernorm)
+        in_proj = self._projection([layer.mlp.gate_proj, layer.mlp.up_proj])
+        return Block(norm, self._epsilon, in_proj, self._projection([layer.mlp.down_proj]))
 
-    def mixer(self, layer: Any) -> Block:
-        norm = self.norm(layer.input_layernorm)
+    def mixer_block(self, layer: Any) -> Block:
+        """Return the block for a layer's attention or gated delta net."""
+        norm = self.norm_weight(layer.input_layernorm)
         if hasattr(layer, "linear_attn"):
-            return Block(norm, self._epsilon, *self._delta(layer.linear_attn))
-        return Block(norm, self._epsilon, *self._attention(layer.self_attn))
+            return self._delta_block(norm, layer.linear_attn)
+        return self._attention_block(norm, layer.self_attn)
 
-    def _attention(self, stock: Any) -> tuple[Projection, Projection, Attend]:
-        dim, width, queries = stock.head_dim, stock.o_proj.in_features, stock.q_proj.out_features
-        order, gated = torch.arange(queries + 2 * stock.k_proj.out_features), queries > width
-        if gated:  # each head's gate follows its query
-            query, gate = order[:queries].view(-1, 2, dim).unbind(1)
-            order = torch.cat([query.flatten(), order[queries:], gate.flatten()])
-        norms = [self.norm(getattr(stock, n)) if hasattr(stock, n) else None for n in _HEAD_NORMS]
-        window = getattr(stock, "sliding_window", None) or 0
-        heads = (width // dim, stock.k_proj.out_features // dim)
-        return (
-            self._joined([stock.q_proj, stock.k_proj, stock.v_proj], order),
-            self._joined([stock.o_proj]),
-            Attend(stock.layer_idx, *heads, dim, stock.scaling, window, norms[0], norms[1], gated),
+    def _attention_block(self, norm: Tensor, attention: Any) -> Block:
+        dim = attention.head_dim
+        heads_width = attention.o_proj.in_features
+        q_width = attention.q_proj.out_features
+        kv_width = attention.k_proj.out_features
+        order = torch.arange(q_width + 2 * kv_width)
+        gated = q_width > heads_width
+        if gated:
+            # In q_proj each head's gate follows its query. The kernel wants all the gates last.
+            query_rows, gate_rows = order[:q_width].view(-1, 2, dim).unbind(1)
+            order = torch.cat([query_rows.flatten(), order[q_width:], gate_rows.flatten()])
+        mixer = AttentionMixer(
+            layer=attention.layer_idx,
+            heads=heads_width // dim,
+            kv_heads=kv_width // dim,
+            dim=dim,
+            scale=attention.scaling,
+            window=getattr(attention, "sliding_window", None) or 0,
+            q_norm=self.norm_weight(attention.q_norm) if hasattr(attention, "q_norm") else None,
+            k_norm=self.norm_weight(attention.k_norm) if hasattr(attention, "k_norm") else None,
+            gated=gated,
         )
+        in_proj = self._projection([attention.q_proj, attention.k_proj, attention.v_proj], order)
+        return Block(norm, self._epsilon, in_proj, self._projection([attention.o_proj]), mixer)
 
-    def _delta(self, mixer: DeltaNet) -> tuple[Projection, Projection, Delta]:
-        stock = mixer.stock
-        if hasattr(stock, "in_proj_qkvz"):
-            linears = [stock.in_proj_qkvz], [stock.in_proj_ba]
-            indices = (torch.arange(each.out_features)[None, None] for (each,) in linears)
-            rows = [part.flatten() for part in stock.fix_query_key_value_ordering(*indices)]
-            orders: Sequence[Tensor | None] = torch.cat(rows[:4]), torch.cat(rows[4:])
+    def _delta_block(self, norm: Tensor, delta_net: DeltaNet) -> Block:
+        hf_layer = delta_net.hf_layer
+        if hasattr(hf_layer, "in_proj_qkvz"):
+            input_linears = [hf_layer.in_proj_qkvz]
+            gate_linears = [hf_layer.in_proj_ba]
+            input_order, gate_order = _deinterleaved_rows(hf_layer)
         else:
-            linears = [stock.in_proj_qkv, stock.in_proj_z], [stock.in_proj_b, stock.in_proj_a]
-            orders = None, None
-        delta = Delta(
-            mixer.layer,
-            *(stock.num_v_heads, stock.num_k_heads, stock.head_k_dim, stock.head_v_dim),
-            gates=self._joined(linears[1], orders[1], least_bits=16),
-            taps=mixer.taps,
-            conv_bias=mixer.conv_bias,
-            rate=mixer.rate,
-            step_bias=stock.dt_bias.float(),
-            out_norm=mixer.norm_weight,
+            input_linears = [hf_layer.in_proj_qkv, hf_layer.in_proj_z]
+            gate_linears = [hf_layer.in_proj_b, hf_layer.in_proj_a]
+            input_order = gate_order = None
+        mixer = DeltaMixer(
+            layer=delta_net.layer,
+            heads=hf_layer.num_v_heads,
+            key_heads=hf_layer.num_k_heads,
+            key_dim=hf_layer.head_k_dim,
+            value_dim=hf_layer.head_v_dim,
+            gates=self._projection(gate_linears, gate_order, least_bits=UNQUANTIZED),
+            taps=delta_net.taps,
+            conv_bias=delta_net.conv_bias,
+            decay_rate=delta_net.decay_rate,
+            dt_bias=hf_layer.dt_bias.float(),
+            out_norm=delta_net.norm_weight,
         )
-        return self._joined(linears[0], orders[0]), self._joined([stock.out_proj]), delta
+        in_proj = self._projection(input_linears, input_order)
+        return Block(norm, self._epsilon, in_proj, self._projection([hf_layer.out_proj]), mixer)
 
-    def _joined(
+    def _projection(
         self, linears: list[nn.Linear], order: Tensor | None = None, least_bits: int = 0
     ) -> Projection:
+        """Return one projection that gives the outputs of all `linears`, permuted by `order`."""
         rows = slice(None) if order is None else order
-        weight = torch.cat([each.weight for each in linears])[rows]
-        bias = None if linears[0].bias is None else torch.cat([e.bias for e in linears])[rows]
+        weight = torch.cat([linear.weight for linear in linears])[rows]
+        bias = None
+        if linears[0].bias is not None:
+            bias = torch.cat([linear.bias for linear in linears])[rows]
         return self._backend.projection(weight, bias, least_bits=least_bits)
+
+
+def _deinterleaved_rows(hf_layer: Any) -> tuple[Tensor, Tensor]:
+    """Return the orders that sort Qwen3-Next's two projections into (q, k, v, z) and (b, a).
+
+    Their rows are interleaved by key head. transformers has a method that sorts the outputs, and
+    passing row numbers through it reveals the order.
+    """
+    qkvz_rows = torch.arange(hf_layer.in_proj_qkvz.out_features)[None, None]
+    ba_rows = torch.arange(hf_layer.in_proj_ba.out_features)[None, None]
+    parts = hf_layer.fix_query_key_value_ordering(qkvz_rows, ba_rows)
+    q, k, v, z, b, a = (part.flatten() for part in parts)
+    return torch.cat([q, k, v, z]), torch.cat([b, a])

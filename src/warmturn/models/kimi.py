@@ -7,72 +7,80 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from warmturn.core.spec import DType, Part, StateClass
-from warmturn.models.mixers import Mixer, Stateful, sum_of_squares
+from warmturn.models.mixers import L2_NORM_EPSILON, RecurrentLayer, StatefulLayer, sum_of_squares
 from warmturn.ops.backend import Backend
 from warmturn.ops.batch import Batch
 from warmturn.ops.reference.recurrent import Gates
 
 
-class KimiDelta(Mixer):
+class KimiDelta(RecurrentLayer):
     """A delta net in which each channel of a key decays at its own rate."""
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        stock = self.stock
-        return super().shapes() | {"scan": (stock.num_heads, stock.head_dim, stock.head_dim)}
+    def state_shapes(self) -> dict[str, tuple[int, ...]]:
+        hf_layer = self.hf_layer
+        scan_shape = (hf_layer.num_heads, hf_layer.head_dim, hf_layer.head_dim)
+        return super().state_shapes() | {"scan": scan_shape}
 
     def mix(self, batch: Batch, x: Tensor) -> Tensor:
-        stock = self.stock
-        qkv = torch.cat([stock.q_proj(x), stock.k_proj(x), stock.v_proj(x)], 1)
-        qkv = F.silu(self.convolve(batch, qkv), inplace=True).unflatten(1, (3, stock.num_heads, -1))
+        hf_layer = self.hf_layer
+        qkv = torch.cat([hf_layer.q_proj(x), hf_layer.k_proj(x), hf_layer.v_proj(x)], 1)
+        qkv = F.silu(self.convolve(batch, qkv), inplace=True)
+        qkv = qkv.unflatten(1, (3, hf_layer.num_heads, -1))
         qk = qkv[:, :2]
-        qk.mul_(sum_of_squares(qk).add_(1e-6).rsqrt_())
+        qk.mul_(sum_of_squares(qk).add_(L2_NORM_EPSILON).rsqrt_())
         q, k, v = qkv.unbind(1)
-        gates = Gates(stock.forget_gate(x[None])[0], stock.b_proj(x).float().sigmoid())
-        y = self.scan(batch, q.mul_(stock.head_dim**-0.5), k, v, gates)
-        gate = stock.g_b_proj(stock.g_a_proj(x)).view(y.shape)
-        out: Tensor = stock.o_proj(stock.o_norm(y, gate).flatten(1).to(x.dtype))
+        gates = Gates(hf_layer.forget_gate(x[None])[0], hf_layer.b_proj(x).float().sigmoid())
+        y = self.scan(batch, q.mul_(hf_layer.head_dim**-0.5), k, v, gates)
+        gate = hf_layer.g_b_proj(hf_layer.g_a_proj(x)).view(y.shape)
+        out: Tensor = hf_layer.o_proj(hf_layer.o_norm(y, gate).flatten(1).to(x.dtype))
         return out
 
 
-class LatentAttention(Stateful):
-    """Keeps one latent per token, and never expands it into the heads' keys and values.
+class LatentAttention(StatefulLayer):
+    """Multi-head latent attention (MLA), which caches one latent for each token.
 
-    Both are linear in the latent, so the keys' matrix moves onto the queries, and the values'
-    matrix onto the output.
+    The latent is never expanded into the heads' keys and values. Both are linear in it, so the key
+    matrix is applied to the queries instead, and the value matrix to attention's output. This is
+    known as weight absorption.
     """
 
-    def __init__(self, stock: Any, backend: Backend) -> None:
-        super().__init__(stock, backend)
-        expand = stock.kv_b_proj.weight.unflatten(0, (stock.num_heads, -1))
-        del stock.kv_b_proj
-        self.to_keys: Tensor = expand[:, : stock.qk_nope_head_dim]
-        self.to_values: Tensor = expand[:, stock.qk_nope_head_dim :]
+    def __init__(self, hf_layer: Any, backend: Backend) -> None:
+        super().__init__(hf_layer, backend)
+        by_head = hf_layer.kv_b_proj.weight.unflatten(0, (hf_layer.num_heads, -1))
+        del hf_layer.kv_b_proj  # or `layers.replace_stateless` would pack a copy that is never used
+        self.to_keys: Tensor = by_head[:, : hf_layer.qk_nope_head_dim]
+        self.to_values: Tensor = by_head[:, hf_layer.qk_nope_head_dim :]
 
     def parts(self, dtype: DType) -> list[Part]:
-        return [Part(self.layer, "latent", StateClass.FULL, (1, latent_width(self.stock)), dtype)]
+        shape = (1, latent_width(self.hf_layer))
+        return [Part(self.layer, "latent", StateClass.FULL, shape, dtype)]
 
     def forward(self, hidden_states: Tensor, *, batch: Batch, **_: object) -> tuple[Tensor, None]:
-        stock, x = self.stock, hidden_states[0]
-        rank, own = stock.kv_lora_rank, stock.qk_nope_head_dim
-        if stock.q_lora_rank is None:
-            q = stock.q_proj(x)
+        hf_layer = self.hf_layer
+        x = hidden_states[0]
+        rank = hf_layer.kv_lora_rank
+        nope_dim = hf_layer.qk_nope_head_dim  # the key channels that come from the compressed part
+        if hf_layer.q_lora_rank is None:
+            q = hf_layer.q_proj(x)
         else:
-            q = stock.q_b_proj(stock.q_a_layernorm(stock.q_a_proj(x)))
-        q = q.unflatten(1, (stock.num_heads, -1))
-        q = torch.cat([_by_head(q[..., :own], self.to_keys), q[..., own:]], 2)
-        # After the compressed part come key channels that all heads share as they are.
-        latent = stock.kv_a_proj_with_mqa(x)
-        latent = torch.cat([stock.kv_a_layernorm(latent[:, :rank]), latent[:, rank:]], 1)
-        mean = self.backend.latent_attention(
-            batch, self.layer, q, latent[:, None], scale=stock.scaling
+            q = hf_layer.q_b_proj(hf_layer.q_a_layernorm(hf_layer.q_a_proj(x)))
+        q = q.unflatten(1, (hf_layer.num_heads, -1))
+        q = torch.cat([_by_head(q[..., :nope_dim], self.to_keys), q[..., nope_dim:]], 2)
+        # A latent is `rank` compressed channels, then key channels that all heads use unchanged.
+        latent = hf_layer.kv_a_proj_with_mqa(x)
+        latent = torch.cat([hf_layer.kv_a_layernorm(latent[:, :rank]), latent[:, rank:]], 1)
+        attended = self.backend.latent_attention(
+            batch, self.layer, q, latent[:, None], scale=hf_layer.scaling
         )
-        return stock.o_proj(_by_head(mean[..., :rank], self.to_values.mT).flatten(1))[None], None
+        values = _by_head(attended[..., :rank], self.to_values.mT)
+        return hf_layer.o_proj(values.flatten(1))[None], None
 
 
 def latent_width(attention: Any) -> int:
+    """Return the number of channels that a latent attention layer caches for each token."""
     return int(attention.kv_lora_rank + attention.qk_rope_head_dim)
 
 
 def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
-    """x [tokens, heads, dim] times each head's own matrix."""
+    """Multiply each head of x [tokens, heads, dim] by that head's matrix."""
     return torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1)

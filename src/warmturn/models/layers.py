@@ -1,4 +1,4 @@
-"""Puts a stock model's attention, projections and experts on a back end."""
+"""Replaces the attention, linear layers and experts of transformers' model with a back end's."""
 
 import re
 from typing import Any
@@ -8,27 +8,31 @@ from transformers import AttentionInterface
 
 from warmturn.errors import ModelError
 from warmturn.models.families import Family
-from warmturn.ops.backend import Backend
+from warmturn.ops.backend import AT_LEAST_INT8, UNQUANTIZED, Backend
 from warmturn.ops.batch import Batch
 from warmturn.ops.libc import release_freed_memory
 from warmturn.ops.reference.linear import Grouped, Projection, Table
 
-# Arguments that reach attention from the trunk, and have no bearing on its result.
-_PASSED_ALONG = frozenset({"position_ids", "use_cache", "cache"})
-# Routers and recurrent layers' gates: small, and an error in them changes much.
+# Arguments that transformers passes down to attention, and that do not affect its result.
+_IGNORED_ARGUMENTS = frozenset({"position_ids", "use_cache", "cache"})
+# Routers and the gates of recurrent layers. They are small, and sensitive to rounding.
 _NEVER_QUANTISED = re.compile(
     r"(^|\.)(gate|router|shared_expert_gate|in_proj_(a|b|ba)|b_proj|[fg]_[ab]_proj)(\.|$)"
 )
 
 
 def kv_layer(attention: Any) -> int:
-    """The layer whose pages it reads. One that borrows KV is given the lender's new keys and
-    values too, so storing them again changes nothing."""
+    """Return the index of the layer whose KV pages an attention module reads.
+
+    That is its own, unless it shares an earlier layer's KV, as Gemma 4's last layers do.
+    transformers gives such a layer the earlier one's new keys and values, so it is harmless that
+    they are stored a second time.
+    """
     if not vars(attention).get("is_kv_shared_layer"):
         return int(attention.layer_idx)
     config = attention.config
-    owners = config.layer_types[: -config.num_kv_shared_layers]
-    return max(layer for layer, kind in enumerate(owners) if kind == attention.layer_type)
+    unshared_types = config.layer_types[: -config.num_kv_shared_layers]
+    return max(layer for layer, kind in enumerate(unshared_types) if kind == attention.layer_type)
 
 
 def _attend(
@@ -45,8 +49,13 @@ def _attend(
     s_aux: Tensor | None = None,
     **others: object,
 ) -> tuple[Tensor, None]:
+    """Run attention on the back end. transformers calls this as its attention function.
+
+    `batch` and `backend` arrive as keyword arguments of the model's forward pass. `s_aux` holds
+    attention sinks. An unknown argument that is set raises, since ignoring it could be wrong.
+    """
     for name, given in (others | {"attention_mask": mask}).items():
-        if name not in _PASSED_ALONG and (isinstance(given, Tensor) or given):
+        if name not in _IGNORED_ARGUMENTS and (isinstance(given, Tensor) or given):
             raise ModelError(f"attention with the argument {name!r} is not supported")
     q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
     out = backend.attention(
@@ -56,6 +65,8 @@ def _attend(
 
 
 class Linear(nn.Module):
+    """Replaces an `nn.Linear` with a back end's projection."""
+
     def __init__(self, project: Projection) -> None:
         super().__init__()
         self.project = project
@@ -65,13 +76,13 @@ class Linear(nn.Module):
 
 
 class Embedding(nn.Module):
-    """Reads a tied embedding out of the output head, which holds the only copy."""
+    """Replaces a tied embedding. It reads rows from the output head, which holds the only copy."""
 
-    def __init__(self, stock: Any, table: Table) -> None:
+    def __init__(self, hf_embedding: Any, table: Table) -> None:
         super().__init__()
         self.table = table
-        scale = getattr(stock, "embed_scale", None)  # Gemma's
-        self.scale: Tensor | None = None if scale is None else scale.to(stock.weight.dtype)
+        scale = getattr(hf_embedding, "embed_scale", None)  # Gemma scales its embeddings
+        self.scale: Tensor | None = None if scale is None else scale.to(hf_embedding.weight.dtype)
 
     def forward(self, tokens: Tensor) -> Tensor:
         rows = self.table.rows(tokens)
@@ -79,26 +90,31 @@ class Embedding(nn.Module):
 
 
 class Experts(nn.Module):
-    """Sorts the tokens by expert, and runs all the chosen experts as one grouped product."""
+    """Replaces a layer's experts. It sorts the tokens by expert, and runs grouped products."""
 
-    def __init__(self, stock: Any, backend: Backend) -> None:
+    def __init__(self, hf_experts: Any, backend: Backend) -> None:
         super().__init__()
-        self.activate = stock._apply_gate if stock.has_gate else stock.act_fn
-        self.up = self._take(stock, "gate_up_proj" if stock.has_gate else "up_proj", backend)
-        self.down = self._take(stock, "down_proj", backend)
+        self.activate = hf_experts._apply_gate if hf_experts.has_gate else hf_experts.act_fn
+        up_name = "gate_up_proj" if hf_experts.has_gate else "up_proj"
+        self.up = self._take_weights(hf_experts, up_name, backend)
+        self.down = self._take_weights(hf_experts, "down_proj", backend)
 
     @staticmethod
-    def _take(stock: Any, name: str, backend: Backend) -> Grouped:
-        weights = getattr(stock, name)
-        delattr(stock, name)  # the back end may keep them in a layout of its own
-        biases = getattr(stock, f"{name}_bias") if stock.has_bias else None
-        return backend.experts(weights.mT if stock.is_transposed else weights, biases)
+    def _take_weights(hf_experts: Any, name: str, backend: Backend) -> Grouped:
+        weights = getattr(hf_experts, name)
+        # The back end may repack the weights. `activate` can keep transformers' module alive, so
+        # remove them from it, or they would be in memory twice.
+        delattr(hf_experts, name)
+        biases = getattr(hf_experts, f"{name}_bias") if hf_experts.has_bias else None
+        return backend.experts(weights.mT if hf_experts.is_transposed else weights, biases)
 
-    def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+    def forward(self, x: Tensor, chosen: Tensor, routing_weights: Tensor) -> Tensor:
+        """Return the weighted sum of each token's experts. The last two are [tokens, top k]."""
         experts, order = chosen.flatten().sort(stable=True)
-        inner = self.activate(self.up(x[order // chosen.shape[1]], experts))
+        token_rows = order // chosen.shape[1]
+        inner = self.activate(self.up(x[token_rows], experts))
         by_token: Tensor = self.down(inner, experts)[order.argsort()].unflatten(0, chosen.shape)
-        return (by_token * shares[..., None]).sum(1).to(x.dtype)
+        return (by_token * routing_weights[..., None]).sum(1).to(x.dtype)
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -109,39 +125,44 @@ def _is_matrix(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_experts(module)
 
 
-def replace_mixers(stock: nn.Module, family: Family, backend: Backend) -> None:
-    for name, module in list(stock.named_modules()):
-        if mixer := family.mixers.get(type(module).__name__.removeprefix(family.prefix)):
-            stock.set_submodule(name, mixer(module, backend))
+def replace_mixers(hf_model: nn.Module, family: Family, backend: Backend) -> None:
+    """Replace the recurrent layers and latent attention that `family.mixers` lists."""
+    for name, module in list(hf_model.named_modules()):
+        if replacement := family.mixers.get(type(module).__name__.removeprefix(family.prefix)):
+            hf_model.set_submodule(name, replacement(module, backend))
 
 
-def replace_stateless(stock: Any, backend: Backend) -> None:
-    # Hold names only, so that each old weight is freed as soon as it is replaced.
-    for name in [name for name, each in stock.named_modules() if _is_matrix(each)]:
-        module = stock.get_submodule(name)
+def replace_stateless(hf_model: Any, backend: Backend) -> None:
+    """Replace the linear layers, the experts and the output head. The back end may quantise."""
+    # Keep names and not modules, so that each old weight is freed as soon as it is replaced.
+    names = [name for name, module in hf_model.named_modules() if _is_matrix(module)]
+    for name in names:
+        module = hf_model.get_submodule(name)
         if name == "lm_head":
-            _replace_head(stock, backend)
+            _replace_head(hf_model, backend)
         elif isinstance(module, nn.Linear):
-            bits = 16 if _NEVER_QUANTISED.search(name) else 0
-            project = backend.projection(module.weight, module.bias, least_bits=bits)
-            stock.set_submodule(name, Linear(project))
+            least_bits = UNQUANTIZED if _NEVER_QUANTISED.search(name) else 0
+            project = backend.projection(module.weight, module.bias, least_bits=least_bits)
+            hf_model.set_submodule(name, Linear(project))
         else:
-            stock.set_submodule(name, Experts(module, backend))
+            hf_model.set_submodule(name, Experts(module, backend))
         del module
         release_freed_memory()
 
 
-def _replace_head(stock: Any, backend: Backend) -> None:
-    head, embedding = stock.lm_head, stock.get_input_embeddings()
+def _replace_head(hf_model: Any, backend: Backend) -> None:
+    head = hf_model.lm_head
+    embedding = hf_model.get_input_embeddings()
     tied = head.weight is embedding.weight
-    project = backend.projection(head.weight, head.bias, tied=tied, least_bits=8)
-    stock.lm_head = Linear(project)
+    project = backend.projection(head.weight, head.bias, tied=tied, least_bits=AT_LEAST_INT8)
+    hf_model.lm_head = Linear(project)
     if tied and isinstance(project, Table):
-        name = next(name for name, module in stock.named_modules() if module is embedding)
-        stock.set_submodule(name, Embedding(embedding, project))
+        name = next(name for name, module in hf_model.named_modules() if module is embedding)
+        hf_model.set_submodule(name, Embedding(embedding, project))
 
 
-def replace_attention(stock: Any) -> None:
-    # transformers builds no mask for an implementation that has registered no mask function.
+def replace_attention(hf_model: Any) -> None:
+    """Make the model's attention layers call `_attend`."""
+    # No mask function is registered under this name, so transformers builds no attention mask.
     AttentionInterface.register("warmturn", _attend)
-    stock.config._attn_implementation = "warmturn"
+    hf_model.config._attn_implementation = "warmturn"

@@ -11,7 +11,7 @@ from warmturn.models import layers
 from warmturn.models.config import Config, read_config
 from warmturn.models.files import weight_files
 from warmturn.models.fingerprint import fingerprint
-from warmturn.models.fused import Trunk
+from warmturn.models.fused import FusedDecoder
 from warmturn.models.model import Model
 from warmturn.models.shape import cost_of, spec_of
 from warmturn.models.weights import Weights, check_loaded, is_text_weight, open_weights
@@ -21,7 +21,8 @@ from warmturn.ops.reference.quantized import BITS
 from warmturn.ops.select import choose_backend
 from warmturn.store.digests import stamp
 
-_GATES = ["A_log", "dt_bias", "mixer.D", "mamba.D"]
+# Parameters of recurrent layers that stay in float32, whatever the model's type.
+_FLOAT32_PARAMETERS = ["A_log", "dt_bias", "mixer.D", "mamba.D"]
 
 
 def load_model(
@@ -34,58 +35,61 @@ def load_model(
     kernels: str = "auto",
     quantization: str | None = None,
 ) -> Model:
-    """`digests` is a folder in which to remember the hashes of weight files.
+    """Return the model in `folder`, ready to run.
 
-    `arithmetic` overrides how a CPU multiplies 16-bit weights.
+    `digests` is a folder in which to cache the hashes of weight files. `arithmetic` overrides how a
+    CPU multiplies 16-bit weights. The other arguments are those of `Settings`.
     """
     config = read_config(folder / "config.json")
     config.require_loadable()
-    place, dtype_name = _device(device), config.dtype(dtype)
+    torch_device = _resolve_device(device)
+    dtype_name = config.dtype(dtype)
     torch_dtype = getattr(torch, dtype_name)
-    backend = choose_backend(place, torch_dtype, arithmetic, kernels)
+    backend = choose_backend(torch_device, torch_dtype, arithmetic, kernels)
     backend.bits = BITS[quantization] if quantization else None
-    rounding = f"{backend.name}-{quantization}" if quantization else backend.name
+    arithmetic_name = f"{backend.name}-{quantization}" if quantization else backend.name
     files = weight_files(folder)
     try:
+        # The files are read twice, to load and to hash. Their stamps show a change in between.
         stamps = [stamp(file) for file in files]
         with open_weights(files, config, lambda name: is_text_weight(name, config)) as weights:
-            stock = (
-                load_transformers_model(folder, weights, config, torch_dtype)
-                .requires_grad_(False)
-                .to(place)
-            )
-        identity = fingerprint(config, files, dtype_name, rounding, digests)
+            hf_model = load_transformers_model(folder, weights, config, torch_dtype)
+            hf_model.requires_grad_(False).to(torch_device)
+        model_fingerprint = fingerprint(config, files, dtype_name, arithmetic_name, digests)
         if stamps != [stamp(file) for file in files]:
             raise ModelError(f"the weights in {folder} changed while they were loading")
     except OSError as error:
         raise ModelError(f"cannot read the weights in {folder}: {error}") from error
 
-    weight_bytes = sum(weight.nbytes for weight in stock.parameters())
-    layers.replace_mixers(stock, config.family, backend)
-    spec, offset = spec_of(stock, config, dtype_name), config.family.norm_offset
-    if backend.fuses and offset is not None and config.text.hidden_act == "silu":
-        stock.trunk = Trunk(stock, backend, offset)
-    layers.replace_stateless(stock, backend)
-    layers.replace_attention(stock)
-    release_workers()
+    weight_bytes = sum(weight.nbytes for weight in hf_model.parameters())
+    layers.replace_mixers(hf_model, config.family, backend)
+    spec = spec_of(hf_model, config, dtype_name)
+    norm_offset = config.family.norm_offset
+    if backend.fuses and norm_offset is not None and config.text.hidden_act == "silu":
+        hf_model.fused_decoder = FusedDecoder(hf_model, backend, norm_offset)
+    layers.replace_stateless(hf_model, backend)
+    layers.replace_attention(hf_model)
+    release_workers()  # the model will run on another thread
     return Model(
         spec=spec,
-        device=place,
+        device=torch_device,
         dtype=torch_dtype,
         vocab_size=config.text.vocab_size,
         context_length=config.context_length,
-        fingerprint=identity,
+        fingerprint=model_fingerprint,
         weight_bytes=weight_bytes - backend.bytes_saved,
         cost=cost_of(config),
         backend=backend,
-        network=stock,
+        network=hf_model,
     )
 
 
-def _device(name: str) -> torch.device:
+def _resolve_device(name: str) -> torch.device:
+    """Return the device with this name. "auto" is the accelerator if there is one, else the CPU."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
+    default = accelerator or torch.device("cpu")
     try:
-        device = (accelerator or torch.device("cpu")) if name == "auto" else torch.device(name)
+        device = default if name == "auto" else torch.device(name)
     except RuntimeError as error:
         raise ConfigError(f"{name!r} is not a device: try auto, cpu, cuda or cuda:1") from error
     if device.type == "cpu":
@@ -99,20 +103,22 @@ def _device(name: str) -> torch.device:
 def load_transformers_model(
     folder: Path, weights: Weights, config: Config, dtype: torch.dtype
 ) -> Any:
-    """transformers' model, with exactly these weights. `folder` is named in errors."""
+    """Return transformers' model with exactly these weights. `folder` is only for messages."""
     base = config.stock_class
-    # transformers reads these from the class, and finds a layout's conversions by the class's name.
-    settings = {
+    # transformers reads which parameters stay in float32 from the class, so this needs a subclass.
+    # It keeps the class's name, by which transformers finds the checkpoint's weight conversions.
+    float32_parameters = [*(base._keep_in_fp32_modules_strict or ()), *_FLOAT32_PARAMETERS]
+    attributes = {
         "__module__": base.__module__,
-        "_keep_in_fp32_modules_strict": [*(base._keep_in_fp32_modules_strict or ()), *_GATES],
+        "_keep_in_fp32_modules_strict": float32_parameters,
         "_keep_in_fp32_modules": None,
     }
-    loader: Any = type(base.__name__, (base,), settings)
+    subclass: Any = type(base.__name__, (base,), attributes)
     text = copy.deepcopy(config.text)
     if config.quantization:
         text.quantization_config = {"quant_method": config.quantization, "dequantize": True}
     try:
-        stock, report = loader.from_pretrained(
+        hf_model, report = subclass.from_pretrained(
             None,
             state_dict=dict(weights),
             config=text,
@@ -120,10 +126,10 @@ def load_transformers_model(
             key_mapping=dict(config.family.renames) or None,
             attn_implementation="eager",
             experts_implementation="eager",
-            ignore_mismatched_sizes=True,
+            ignore_mismatched_sizes=True,  # `check_loaded` refuses them, and names them
             output_loading_info=True,
         )
     except Exception as error:  # from transformers, safetensors or torch
         raise ModelError(f"cannot load the weights in {folder}: {error}") from error
-    check_loaded(folder, weights, stock, report)
-    return stock.eval()
+    check_loaded(folder, weights, hf_model, report)
+    return hf_model.eval()

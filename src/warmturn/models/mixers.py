@@ -1,4 +1,8 @@
-"""Replacements for transformers' recurrent layers: their weights, on our operators and state."""
+"""Replacements for transformers' recurrent layers.
+
+Each uses the original layer's weights, but runs on the back end's operators and keeps its state in
+the batch's `Memory`. `families.py` says which class replaces which layer.
+"""
 
 from typing import Any, ClassVar
 
@@ -12,162 +16,197 @@ from warmturn.ops.backend import Backend
 from warmturn.ops.batch import Batch
 from warmturn.ops.reference.recurrent import Gates
 
+# Added under the square root when a delta net scales its queries and keys to unit length.
+L2_NORM_EPSILON = 1e-6
 
-class Stateful(nn.Module):
-    """A layer that declares its own state. `stock` is the module that it replaces."""
 
-    def __init__(self, stock: Any, backend: Backend) -> None:
+class StatefulLayer(nn.Module):
+    """A layer that declares the state that it needs. It owns `hf_layer`, which it replaces."""
+
+    def __init__(self, hf_layer: Any, backend: Backend) -> None:
         super().__init__()
-        self.stock: Any = stock
+        self.hf_layer: Any = hf_layer
         self.backend = backend
-        self.layer: int = stock.layer_idx
+        self.layer: int = hf_layer.layer_idx
 
     def parts(self, dtype: DType) -> list[Part]:
-        """Its state, in a model whose activations are of type `dtype`."""
+        """Return the parts of its state, in a model whose activations are of type `dtype`."""
         raise NotImplementedError
 
 
-class Mixer(Stateful):
-    """A recurrent layer with a causal convolution."""
+class RecurrentLayer(StatefulLayer):
+    """A recurrent layer with a causal convolution.
 
-    conv_name: ClassVar[str] = "conv1d"
+    A subclass implements `mix` with `convolve` and `scan`. If it scans, it also adds the shape of
+    that state to `state_shapes`.
+    """
 
-    def __init__(self, stock: Any, backend: Backend) -> None:
-        super().__init__(stock, backend)
-        activation = getattr(stock, "activation", "silu")
+    conv_name: ClassVar[str] = "conv1d"  # the attribute of `hf_layer` that holds the convolution
+
+    def __init__(self, hf_layer: Any, backend: Backend) -> None:
+        super().__init__(hf_layer, backend)
+        activation = getattr(hf_layer, "activation", "silu")
         if activation not in ("silu", "swish"):
             raise ModelError(f"recurrent layers with activation {activation!r} are not supported")
-        conv = getattr(stock, self.conv_name)
+        conv = getattr(hf_layer, self.conv_name)
         self.taps: Tensor = conv.weight[:, 0].T.float().contiguous()
         self.conv_bias: Tensor | None = None if conv.bias is None else conv.bias.float()
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
+    def state_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Return the shape of each part of one sequence's state, by the part's name."""
         width, channels = self.taps.shape
         return {"conv": (width - 1, channels)}
 
     def parts(self, dtype: DType) -> list[Part]:
         return [
             Part(self.layer, name, StateClass.RECURRENT, shape, "float32")
-            for name, shape in self.shapes().items()
+            for name, shape in self.state_shapes().items()
         ]
 
     def forward(self, hidden_states: Tensor, *, batch: Batch, **_: object) -> Tensor:
         return self.mix(batch, hidden_states[0])[None]
 
     def mix(self, batch: Batch, x: Tensor) -> Tensor:
+        """Return the layer's output for the batch's hidden states x, [tokens, hidden size]."""
         raise NotImplementedError
 
     def convolve(self, batch: Batch, x: Tensor) -> Tensor:
+        """Run `Backend.conv` on this layer's state, and record the update if there is a tape."""
         states = batch.memory.tensors[self.layer, "conv"]
         if batch.tape is not None:
-            batch.tape.append(lambda again, rows: self.convolve(again, x[rows]))
+            batch.tape.append(lambda accepted, rows: self.convolve(accepted, x[rows]))
         return self.backend.conv(batch, states, x, self.taps, self.conv_bias)
 
     def scan(self, batch: Batch, q: Tensor, k: Tensor, v: Tensor, gates: Gates) -> Tensor:
+        """Run `Backend.scan` on this layer's state, and record the update if there is a tape."""
         if batch.tape is not None:
-            batch.tape.append(
-                lambda again, rows: self.scan(again, q[rows], k[rows], v[rows], gates.of(rows))
-            )
+
+            def redo(accepted: Batch, rows: Tensor) -> Tensor:
+                return self.scan(accepted, q[rows], k[rows], v[rows], gates.of(rows))
+
+            batch.tape.append(redo)
         scan = self.backend.channel_scan if gates.by_channel else self.backend.scan
         return scan(batch, batch.memory.tensors[self.layer, "scan"], q, k, v, gates)
 
 
-class ShortConv(Mixer):
+class ShortConv(RecurrentLayer):
+    """LFM2's gated short convolution. It has no scan."""
+
     conv_name = "conv"
 
     def mix(self, batch: Batch, x: Tensor) -> Tensor:
-        before, after, inner = self.stock.in_proj(x).chunk(3, -1)
-        mixed = self.convolve(batch, before * inner).mul_(after)
-        out: Tensor = self.stock.out_proj(mixed.to(x.dtype))
+        in_gate, out_gate, inner = self.hf_layer.in_proj(x).chunk(3, -1)
+        mixed = self.convolve(batch, in_gate * inner).mul_(out_gate)
+        out: Tensor = self.hf_layer.out_proj(mixed.to(x.dtype))
         return out
 
 
-class DeltaNet(Mixer):
-    def __init__(self, stock: Any, backend: Backend) -> None:
-        super().__init__(stock, backend)
-        self.rate: Tensor = -stock.A_log.float().exp()
-        self.norm_weight: Tensor = stock.norm.weight.float()
+class DeltaNet(RecurrentLayer):
+    """A gated delta net, as in Qwen3.5."""
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        stock = self.stock
-        return super().shapes() | {"scan": (stock.num_v_heads, stock.head_k_dim, stock.head_v_dim)}
+    def __init__(self, hf_layer: Any, backend: Backend) -> None:
+        super().__init__(hf_layer, backend)
+        self.decay_rate: Tensor = -hf_layer.A_log.float().exp()
+        self.norm_weight: Tensor = hf_layer.norm.weight.float()
+
+    def state_shapes(self) -> dict[str, tuple[int, ...]]:
+        hf_layer = self.hf_layer
+        scan_shape = (hf_layer.num_v_heads, hf_layer.head_k_dim, hf_layer.head_v_dim)
+        return super().state_shapes() | {"scan": scan_shape}
 
     def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The convolution's input, the output gate, and the logits of beta and of the decay."""
-        stock = self.stock
-        return stock.in_proj_qkv(x), stock.in_proj_z(x), stock.in_proj_b(x), stock.in_proj_a(x)
+        """Return the convolution's input, and the logits of the output gate, beta and the decay."""
+        hf_layer = self.hf_layer
+        return (
+            hf_layer.in_proj_qkv(x),
+            hf_layer.in_proj_z(x),
+            hf_layer.in_proj_b(x),
+            hf_layer.in_proj_a(x),
+        )
 
     def mix(self, batch: Batch, x: Tensor) -> Tensor:
-        stock = self.stock
-        qkv, gate, beta, step = self.project(x)
+        hf_layer = self.hf_layer
+        qkv, gate, beta_logits, dt_logits = self.project(x)
         qkv = F.silu(self.convolve(batch, qkv), inplace=True)
-        qk = qkv[:, : 2 * stock.key_dim].unflatten(1, (2, -1, stock.head_k_dim))
-        v = qkv[:, 2 * stock.key_dim :].unflatten(1, (-1, stock.head_v_dim))
-        scale = sum_of_squares(qk).add_(1e-6).rsqrt_()
-        scale[:, 0].mul_(stock.head_k_dim**-0.5)
+        qk = qkv[:, : 2 * hf_layer.key_dim].unflatten(1, (2, -1, hf_layer.head_k_dim))
+        v = qkv[:, 2 * hf_layer.key_dim :].unflatten(1, (-1, hf_layer.head_v_dim))
+
+        # Scale q and k to unit length, and q also by 1 / sqrt(dim).
+        scale = sum_of_squares(qk).add_(L2_NORM_EPSILON).rsqrt_()
+        scale[:, 0].mul_(hf_layer.head_k_dim**-0.5)
         q, k = qk.mul_(scale).unbind(1)
-        gates = Gates(self.rate * F.softplus(step.float() + stock.dt_bias), beta.float().sigmoid())
-        y = self.scan(batch, q, k, v, gates)
-        mean_square = sum_of_squares(y).div_(stock.head_v_dim)
-        y.mul_(mean_square.add_(stock.norm.variance_epsilon).rsqrt_()).mul_(self.norm_weight)
-        out: Tensor = stock.out_proj(y.flatten(1).to(x.dtype).mul_(F.silu(gate)))
+        log_decay = self.decay_rate * F.softplus(dt_logits.float() + hf_layer.dt_bias)
+        y = self.scan(batch, q, k, v, Gates(log_decay, beta_logits.float().sigmoid()))
+
+        # An RMS norm of each head, in place.
+        mean_square = sum_of_squares(y).div_(hf_layer.head_v_dim)
+        y.mul_(mean_square.add_(hf_layer.norm.variance_epsilon).rsqrt_()).mul_(self.norm_weight)
+        out: Tensor = hf_layer.out_proj(y.flatten(1).to(x.dtype).mul_(F.silu(gate)))
         return out
 
 
 class InterleavedDeltaNet(DeltaNet):
-    """Qwen3-Next fuses the projections, and orders their rows by key head."""
+    """Qwen3-Next's delta net, which fuses the projections and orders their rows by key head."""
 
     def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        stock = self.stock
-        parts = stock.fix_query_key_value_ordering(
-            stock.in_proj_qkvz(x)[None], stock.in_proj_ba(x)[None]
+        hf_layer = self.hf_layer
+        parts = hf_layer.fix_query_key_value_ordering(
+            hf_layer.in_proj_qkvz(x)[None], hf_layer.in_proj_ba(x)[None]
         )
-        q, k, v, gate, beta, step = (part[0].flatten(1) for part in parts)
-        return torch.cat([q, k, v], 1), gate, beta, step
+        q, k, v, gate, beta_logits, dt_logits = (part[0].flatten(1) for part in parts)
+        return torch.cat([q, k, v], 1), gate, beta_logits, dt_logits
 
 
-class Mamba2(Mixer):
-    def __init__(self, stock: Any, backend: Backend) -> None:
-        super().__init__(stock, backend)
-        self.rate: Tensor = -stock.A_log.float().exp()
+class Mamba2(RecurrentLayer):
+    """A Mamba-2 layer. Its x, B and C are the scan's v, k and q."""
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        stock = self.stock
-        return super().shapes() | {"scan": (stock.num_heads, stock.ssm_state_size, stock.head_dim)}
+    def __init__(self, hf_layer: Any, backend: Backend) -> None:
+        super().__init__(hf_layer, backend)
+        self.decay_rate: Tensor = -hf_layer.A_log.float().exp()
+
+    def state_shapes(self) -> dict[str, tuple[int, ...]]:
+        hf_layer = self.hf_layer
+        scan_shape = (hf_layer.num_heads, hf_layer.ssm_state_size, hf_layer.head_dim)
+        return super().state_shapes() | {"scan": scan_shape}
 
     def project(self, x: Tensor) -> Tensor:
-        projected: Tensor = self.stock.in_proj(x)
+        """Return the output gate, the convolution's input and the logits of dt, side by side."""
+        projected: Tensor = self.hf_layer.in_proj(x)
         return projected
 
-    def gated(self, y: Tensor, gate: Tensor) -> Tensor:
-        out: Tensor = self.stock.norm(y, gate)
+    def apply_gate(self, y: Tensor, gate: Tensor) -> Tensor:
+        out: Tensor = self.hf_layer.norm(y, gate)
         return out
 
     def mix(self, batch: Batch, x: Tensor) -> Tensor:
-        stock = self.stock
-        width = stock.intermediate_size
-        gate, inner, step = self.project(x).split([width, stock.conv_dim, stock.num_heads], 1)
+        hf_layer = self.hf_layer
+        width = hf_layer.intermediate_size
+        sizes = [width, hf_layer.conv_dim, hf_layer.num_heads]
+        gate, inner, dt_logits = self.project(x).split(sizes, 1)
         inner = F.silu(self.convolve(batch, inner), inplace=True)
-        v = inner[:, :width].unflatten(1, (stock.num_heads, -1))
-        k, q = inner[:, width:].unflatten(1, (2, stock.n_groups, -1)).unbind(1)
-        step = F.softplus(step.float() + stock.dt_bias).clamp_(*stock.time_step_limit)
-        y = self.scan(batch, q, k, v * step[..., None], Gates(self.rate * step))
-        y.addcmul_(v, stock.D[:, None])
-        out: Tensor = stock.out_proj(self.gated(y.flatten(1), gate).to(x.dtype))
+        v = inner[:, :width].unflatten(1, (hf_layer.num_heads, -1))
+        k, q = inner[:, width:].unflatten(1, (2, hf_layer.n_groups, -1)).unbind(1)
+        dt = F.softplus(dt_logits.float() + hf_layer.dt_bias).clamp_(*hf_layer.time_step_limit)
+        y = self.scan(batch, q, k, v * dt[..., None], Gates(self.decay_rate * dt))
+        y.addcmul_(v, hf_layer.D[:, None])
+        out: Tensor = hf_layer.out_proj(self.apply_gate(y.flatten(1), gate).to(x.dtype))
         return out
 
 
 class ScaledMamba2(Mamba2):
-    """Falcon-H1 scales the input and each part of its projection, and may have no norm."""
+    """Falcon-H1's Mamba-2, which scales its input and its projection, and may have no norm."""
 
     def project(self, x: Tensor) -> Tensor:
-        scales: Tensor = self.stock.mup_vector[0]
-        return super().project(x * self.stock.ssm_in_multiplier) * scales
+        scales: Tensor = self.hf_layer.mup_vector[0]
+        return super().project(x * self.hf_layer.ssm_in_multiplier) * scales
 
-    def gated(self, y: Tensor, gate: Tensor) -> Tensor:
-        return super().gated(y, gate) if self.stock.mamba_rms_norm else y * F.silu(gate)
+    def apply_gate(self, y: Tensor, gate: Tensor) -> Tensor:
+        if self.hf_layer.mamba_rms_norm:
+            return super().apply_gate(y, gate)
+        return y * F.silu(gate)
 
 
 def sum_of_squares(x: Tensor) -> Tensor:
+    """Return the sum of squares over the last dimension, which is kept with size 1."""
     norm: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
     return norm.square_()

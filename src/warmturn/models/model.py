@@ -1,4 +1,4 @@
-"""A loaded model, and its one operation."""
+"""A loaded model, and its forward pass."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,38 +17,46 @@ from warmturn.ops.memory import Memory
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """Holds weights and no state: all of that is in the `Memory` given to `forward`."""
+    """Owns the weights. All KV and recurrent state is in the `Memory` that `forward` is given."""
 
-    spec: StateSpec
+    spec: StateSpec  # the state that it needs
     device: torch.device
     dtype: torch.dtype
     vocab_size: int
     context_length: int
-    # State may pass between two models only if their fingerprints are equal.
+    # Cached state may pass between two models only if their fingerprints are equal.
     fingerprint: str
     weight_bytes: int
     cost: Cost
     backend: Backend
+    # transformers' model, with its layers replaced by ones that call `backend`.
     network: nn.Module = field(repr=False)
 
     @torch.inference_mode()
     def forward(
         self, spans: Sequence[Span], memory: Memory, tape: list[Redo] | None = None
     ) -> Tensor:
-        """Advance each span's state, and return float32 logits [sum(span.logits), vocab]."""
+        """Advance each span's state, and return float32 logits [sum(span.logits), vocab].
+
+        If `tape` is a list, each update of recurrent state appends a function that redoes it.
+        """
         if not spans:
             return torch.empty(0, self.vocab_size, dtype=torch.float32, device=self.device)
         return self.backend.step(Batch(spans, memory, self.device, tape), self.run)
 
     def run(self, batch: Batch) -> Tensor:
+        """Return the batch's logits, computed directly and never by replaying a captured graph."""
         network: Any = self.network
-        if hasattr(network, "trunk"):
-            batch.hidden = network.trunk(batch, network.get_input_embeddings()(batch.tokens))
-            return cast(Tensor, network.lm_head(batch.hidden[batch.wanted]))
+        if hasattr(network, "fused_decoder"):
+            embedded = network.get_input_embeddings()(batch.tokens)
+            batch.hidden = network.fused_decoder(batch, embedded)
+            return cast(Tensor, network.lm_head(batch.hidden[batch.logit_rows]))
+        # transformers sees the packed tokens as one sequence, and passes `batch` and `backend`
+        # down to the layers that replace its own.
         logits: Tensor = network(
             input_ids=batch.tokens[None],
             position_ids=batch.positions[None],
-            logits_to_keep=batch.wanted,
+            logits_to_keep=batch.logit_rows,
             use_cache=False,
             batch=batch,
             backend=self.backend,

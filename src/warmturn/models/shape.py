@@ -1,4 +1,4 @@
-"""What a model keeps and what it costs, read from its modules. Neither needs the weights."""
+"""Works out a model's state and its FLOPs for each token. Neither needs the weights."""
 
 from math import inf
 from typing import Any, NamedTuple
@@ -11,75 +11,92 @@ from warmturn.models.config import Config, read_config
 from warmturn.models.files import find_config
 from warmturn.models.kimi import latent_width
 from warmturn.models.layers import is_experts, kv_layer, replace_mixers
-from warmturn.models.mixers import Stateful
+from warmturn.models.mixers import StatefulLayer
 from warmturn.ops.backend import Backend
+
+# For each channel of each head and each earlier token: a multiply and an add for the score, and the
+# same for the weighted value.
+_ATTENTION_FLOPS_PER_CHANNEL = 4
 
 
 class Cost(NamedTuple):
-    """A token at depth d takes about `2 * parameters + attention_flops * d` FLOPs."""
+    """A token that follows d others takes about `2 * parameters + attention_flops * d` FLOPs."""
 
-    # Those that one token uses, without the embeddings and the output head.
+    # The active parameters for one token, without the embeddings and the output head.
     parameters: int
-    # Of the full attention layers. Window layers stop growing with depth, and are left out.
+    # This counts full attention only, since the cost of a sliding window stops growing with d.
     attention_flops: int
 
     @property
     def depth_scale(self) -> float:
-        """The depth at which attention has doubled a token's cost."""
+        """The context length at which attention has doubled the cost of a token."""
         return 2 * self.parameters / self.attention_flops if self.attention_flops else inf
 
 
 def read_spec(name_or_folder: str, dtype: str = "auto") -> StateSpec:
+    """Return the state that a model needs, from its config alone."""
     config = read_config(find_config(name_or_folder))
-    stock = _skeleton(config)
-    replace_mixers(stock, config.family, Backend())
-    return spec_of(stock, config, config.dtype(dtype))
+    hf_model = _meta_model(config)
+    replace_mixers(hf_model, config.family, Backend())
+    return spec_of(hf_model, config, config.dtype(dtype))
 
 
 def read_cost(name_or_folder: str) -> Cost:
+    """Return a model's cost, from its config alone."""
     return cost_of(read_config(find_config(name_or_folder)))
 
 
 def cost_of(config: Config) -> Cost:
-    stock = _skeleton(config)
+    hf_model = _meta_model(config)
     parameters = 0
-    for module in stock.base_model.modules():
+    for module in hf_model.base_model.modules():
         count = sum(weight.numel() for weight in module.parameters(recurse=False))
         if is_experts(module):
             parameters += count // module.num_experts * _experts_per_token(config.text)
         elif not isinstance(module, torch.nn.Embedding):
             parameters += count
-    full = [module for module in _attention_layers(stock, config) if not _window(module)]
-    width = sum(latent_width(each) if _is_latent(each) else each.head_dim for each in full)
-    return Cost(parameters, 4 * config.text.num_attention_heads * width)
+    head_channels = 0  # of one head, summed over the full attention layers
+    for attention in _attention_layers(hf_model, config):
+        if not _window(attention):
+            is_latent = _is_latent(attention)
+            head_channels += latent_width(attention) if is_latent else attention.head_dim
+    channels = config.text.num_attention_heads * head_channels
+    return Cost(parameters, _ATTENTION_FLOPS_PER_CHANNEL * channels)
 
 
-def spec_of(stock: Any, config: Config, dtype: DType) -> StateSpec:
-    """`stock` has had its mixers replaced."""
-    replaced = [each for each in stock.modules() if isinstance(each, Stateful)]
-    parts = [part for each in replaced for part in each.parts(dtype)]
+def spec_of(hf_model: Any, config: Config, dtype: DType) -> StateSpec:
+    """Return the state that a model needs. `replace_mixers` must already have run on it."""
+    parts: list[Part] = []
+    for module in hf_model.modules():
+        if isinstance(module, StatefulLayer):
+            parts += module.parts(dtype)
     window = 0
-    for module in _attention_layers(stock, config):
-        if _is_latent(module) or kv_layer(module) != module.layer_idx:
+    for attention in _attention_layers(hf_model, config):
+        # Latent attention declared its own part above. A layer that shares KV has none of its own.
+        if _is_latent(attention) or kv_layer(attention) != attention.layer_idx:
             continue
-        window = _window(module) or window
-        kind = StateClass.WINDOW if _window(module) else StateClass.FULL
-        shape = (config.text.num_attention_heads // module.num_key_value_groups, module.head_dim)
-        parts += [Part(module.layer_idx, name, kind, shape, dtype) for name in ("k", "v")]
+        kind = StateClass.FULL
+        if _window(attention):
+            kind = StateClass.WINDOW
+            window = _window(attention)
+        kv_heads = config.text.num_attention_heads // attention.num_key_value_groups
+        shape = (kv_heads, attention.head_dim)
+        parts += [Part(attention.layer_idx, name, kind, shape, dtype) for name in ("k", "v")]
     return StateSpec(tuple(sorted(parts, key=lambda part: part.layer)), window)
 
 
-def _skeleton(config: Config) -> Any:
+def _meta_model(config: Config) -> Any:
+    """Return transformers' model on the meta device, where its weights have shapes and no data."""
     try:
         with torch.device("meta"):
             return config.stock_class(config.text)
-    except Exception as error:  # modelling code raises what it likes on sizes that do not fit
+    except Exception as error:  # sizes that do not fit together raise errors of many types
         raise ModelError(f"the config does not describe a valid model: {error}") from error
 
 
-def _attention_layers(stock: Any, config: Config) -> list[Any]:
-    name = config.family.prefix + config.family.attention
-    return [module for module in stock.modules() if type(module).__name__ == name]
+def _attention_layers(hf_model: Any, config: Config) -> list[Any]:
+    class_name = config.family.prefix + config.family.attention
+    return [module for module in hf_model.modules() if type(module).__name__ == class_name]
 
 
 def _experts_per_token(text: Any) -> int:
@@ -91,4 +108,5 @@ def _is_latent(attention: Any) -> bool:
 
 
 def _window(attention: Any) -> int:
+    """Return the length of a layer's sliding window, or 0 for full attention."""
     return getattr(attention, "sliding_window", None) or 0

@@ -1,1 +1,5 @@
-"""Stateful and hot operators. They know tensors and spans, and no model family."""
+"""The operators that hold state or take most of the time: attention, scans and matrix products.
+
+They know tensors and spans, and nothing of any model family. `backend.py` is the interface, and
+`select.py` chooses among its implementations: `reference/` (torch), `native/` (C) and `cuda/`.
+"""

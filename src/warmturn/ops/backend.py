@@ -1,4 +1,7 @@
-"""The operators that a model runs on. Another chip or kernel library is another back end."""
+"""The interface between a model and its kernels, with an implementation in plain torch.
+
+To support another chip or kernel library, subclass `Backend` and return it from `select.py`.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Literal
@@ -13,61 +16,74 @@ from warmturn.ops.reference.linear import Grouped, Projection
 from warmturn.ops.reference.quantized import Quantized, QuantizedMatrix, quantize
 from warmturn.ops.reference.recurrent import Gates
 
-# "native" multiplies in the weights' own type, and "widened" in float32.
+# How torch multiplies 16-bit weights on a CPU: "native" in their own type, "widened" in float32.
 Arithmetic = Literal["native", "widened"]
+# A model's forward pass, from a batch to its logits.
 Network = Callable[[Batch], Tensor]
 
-# A call into oneDNN costs more than a smaller matrix does.
-_WORTH_PACKING = 1 << 16
+# Values for `least_bits` in `Backend.projection`.
+AT_LEAST_INT8 = 8
+UNQUANTIZED = 16
+
+# With fewer elements than this in a matrix, the call into oneDNN costs more than the product.
+_MIN_PACKED_ELEMENTS = 1 << 16
 
 
 class Backend:
-    """Plain torch, for any device. A subclass overrides what it can do faster.
+    """Runs every operator in plain torch, on any device. A subclass overrides what it does faster.
 
-    Activations are packed: their first dimension runs over the batch's tokens.
+    It owns the quantisation setting and the count of bytes saved. The state of sequences is in
+    `batch.memory`. Activations are packed: their first dimension runs over all the batch's tokens.
     """
 
-    # Goes into the fingerprint. Back ends that round differently must differ in it.
+    # Part of the model's fingerprint. Back ends that round differently must have different names.
     name = "torch"
-    # The width to which `projection` and `experts` quantise, and the memory that this has saved.
+    # The width to which `projection` and `experts` quantise weights, or None to leave them alone.
     bits: int | None = None
-    bytes_saved = 0
-    fuses = False  # whether it has `fuse`
+    bytes_saved = 0  # by quantisation, so far
+    fuses = False  # whether it implements `fuse`
 
     def __init__(self) -> None:
         self._kernel = attention.in_float32_tiles(attention.plain)
 
     def step(self, batch: Batch, network: Network) -> Tensor:
-        """Return `network(batch)`. A back end may replay a recording of it instead."""
+        """Return `network(batch)`. A back end may replay a captured graph of it instead."""
         return network(batch)
 
     def projection(
         self, weight: Tensor, bias: Tensor | None, *, tied: bool = False, least_bits: int = 0
     ) -> Projection:
-        """Prepare `x @ weight.T + bias`. A tied weight has another user, so a copy costs memory,
-        unless the result is a `Table`. `least_bits` limits quantisation, and 16 rules it out."""
-        kept = self._narrowed(weight, least_bits)
-        if isinstance(kept, Quantized):
-            return QuantizedMatrix(kept, bias)
-        return self._dense(kept, bias, tied)
+        """Return a function that computes `x @ weight.T + bias`.
+
+        `tied` says that the embedding shares this weight. A repacked copy would then double its
+        memory, unless the result is a `Table`, which the embedding can read too.
+        The weight is not quantised below `least_bits`, and not at all with `UNQUANTIZED`.
+        """
+        stored = self._maybe_quantize(weight, least_bits)
+        if isinstance(stored, Quantized):
+            return QuantizedMatrix(stored, bias)
+        return self._float_projection(stored, bias, tied)
 
     def experts(self, weights: Tensor, biases: Tensor | None) -> Grouped:
-        """Prepare a stack of projections, [experts, outputs, inputs]."""
-        pairs = zip(weights, [None] * len(weights) if biases is None else biases, strict=True)
-        return linear.one_by_one([self.projection(weight, bias) for weight, bias in pairs])
+        """Return a grouped product with the experts' weights, [experts, outputs, inputs]."""
+        projections = [
+            self.projection(weight, None if biases is None else biases[expert])
+            for expert, weight in enumerate(weights)
+        ]
+        return linear.one_by_one(projections)
 
     def fuse(self, blocks: Sequence[Block]) -> Fused:
-        """Prepare consecutive blocks, whose projections are this back end's, to run as one call."""
+        """Return one call that runs consecutive blocks. This back end made their projections."""
         raise NotImplementedError
 
-    def _narrowed(self, weight: Tensor, least_bits: int = 0) -> Tensor | Quantized:
-        if not self.bits or least_bits > 8:
+    def _maybe_quantize(self, weight: Tensor, least_bits: int = 0) -> Tensor | Quantized:
+        if not self.bits or least_bits > AT_LEAST_INT8:
             return weight
-        narrow = quantize(weight, max(self.bits, least_bits))
-        self.bytes_saved += weight.nbytes - narrow.nbytes
-        return narrow
+        quantized = quantize(weight, max(self.bits, least_bits))
+        self.bytes_saved += weight.nbytes - quantized.nbytes
+        return quantized
 
-    def _dense(self, weight: Tensor, bias: Tensor | None, tied: bool) -> Projection:
+    def _float_projection(self, weight: Tensor, bias: Tensor | None, tied: bool) -> Projection:
         return linear.direct(weight, bias)
 
     def attention(
@@ -82,74 +98,89 @@ class Backend:
         window: int = 0,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """Store k and v in the layer's pages, then attend causally. All are [tokens, heads, dim].
+        """Store k and v in the layer's pages, then return causal attention over the history.
 
-        `sinks` holds a score for each head, which takes a share of the softmax and adds nothing.
+        q, k and v are [tokens, heads, dim]. `window` is a sliding window's length, or 0 for full
+        attention. `sinks` holds one more logit for each head, which joins the softmax and has no
+        value to contribute.
         """
         return attention.paged_attention(self._kernel, batch, layer, q, k, v, scale, window, sinks)
 
     def latent_attention(
         self, batch: Batch, layer: int, q: Tensor, latent: Tensor, *, scale: float
     ) -> Tensor:
-        """Full attention in which `latent` [tokens, 1, dim], stored once, is both key and value."""
+        """Return full attention in which `latent` [tokens, 1, dim] is both key and value (MLA).
+
+        The latent is stored once.
+        """
         return attention.latent_attention(self._kernel, batch, layer, q, latent, scale)
 
     def conv(
         self, batch: Batch, states: Tensor, x: Tensor, taps: Tensor, bias: Tensor | None
     ) -> Tensor:
-        """A depthwise causal convolution of x [tokens, channels] by taps [width, channels].
+        """Return the depthwise causal convolution of x [tokens, channels].
 
-        `states` is [slots, width - 1, channels]: the latest inputs. It also receives the captures.
+        `taps` is [width, channels]. `states` is [slots, width - 1, channels], and holds each
+        sequence's latest inputs. Each span's slot is updated, and so are the slots of its captures.
         """
         return recurrent.causal_conv(batch, states, x, taps, bias)
 
     def scan(
         self, batch: Batch, states: Tensor, q: Tensor, k: Tensor, v: Tensor, gates: Gates
     ) -> Tensor:
-        """For each token: S *= decay; S += outer(k, u); yield q @ S.
+        """Return the outputs of a linear recurrence, as in Mamba-2 or a gated delta net.
 
+        With S as a head's state, each token does: S *= decay; S += outer(k, u); out = q @ S.
         u is v, or beta * (v - k @ S) under the delta rule. Heads of v may share a head of q and k.
-        `states` is [slots, heads, key dim, value dim], and also receives the captures.
+        `states` is [slots, heads, key dim, value dim]. Each span's slot is updated, and so are the
+        slots of its captures.
         """
         return recurrent.linear_scan(batch, states, q, k, v, gates)
 
     def channel_scan(
         self, batch: Batch, states: Tensor, q: Tensor, k: Tensor, v: Tensor, gates: Gates
     ) -> Tensor:
-        """`scan` under the delta rule, with a decay [tokens, heads, key dim] for each row of S."""
+        """Run `scan` under the delta rule, where each row of S has its own decay.
+
+        `gates.log_decay` is [tokens, heads, key dim].
+        """
         return recurrent.linear_scan(batch, states, q, k, v, gates)
 
 
 class CpuBackend(Backend):
+    """Runs on torch's own CPU kernels: oneDNN for products, and flash attention."""
+
     def __init__(self, dtype: torch.dtype, arithmetic: Arithmetic | None = None) -> None:
-        capable = _has_arithmetic(dtype)
-        self._widen = dtype != torch.float32 and (
-            arithmetic == "widened" if arithmetic else not capable
-        )
-        self._pack = capable
+        self._use_onednn = _onednn_multiplies_in(dtype)
+        if dtype == torch.float32:
+            self._widen = False
+        elif arithmetic:
+            self._widen = arithmetic == "widened"
+        else:
+            self._widen = not self._use_onednn
         self.name = "cpu-widened" if self._widen else "cpu-native"
         flash = attention.flash_cpu
         self._kernel = attention.in_float32_tiles(flash) if self._widen else flash
 
-    def _dense(self, weight: Tensor, bias: Tensor | None, tied: bool) -> Projection:
+    def _float_projection(self, weight: Tensor, bias: Tensor | None, tied: bool) -> Projection:
         if self._widen:
             return linear.widened(weight, bias)
-        if self._pack and not tied and weight.numel() >= _WORTH_PACKING:
-            return linear.in_few_shapes(linear.packed(weight, bias))
+        if self._use_onednn and not tied and weight.numel() >= _MIN_PACKED_ELEMENTS:
+            return linear.with_bucketed_rows(linear.packed(weight, bias))
         project = linear.direct(weight, bias)
-        # torch gives 16-bit products to oneDNN by itself.
-        return project if weight.dtype == torch.float32 else linear.in_few_shapes(project)
+        # torch sends 16-bit products to oneDNN by itself, so they need the buckets too.
+        return project if weight.dtype == torch.float32 else linear.with_bucketed_rows(project)
 
 
-def _has_arithmetic(dtype: torch.dtype) -> bool:
-    """Whether oneDNN is there, and can use instructions that multiply in `dtype`."""
+def _onednn_multiplies_in(dtype: torch.dtype) -> bool:
+    """Return whether oneDNN is available, and can use this CPU's instructions for `dtype`."""
     if not torch.backends.mkldnn.is_available():
         return False
-    has = torch.cpu.get_capabilities().get
+    cpu_has = torch.cpu.get_capabilities().get
     if dtype == torch.float32:
-        return bool(has("avx2"))
+        return bool(cpu_has("avx2"))
     if dtype == torch.bfloat16:
-        found = has("avx512_bf16") or has("amx_bf16") or has("bf16")
-        return bool(found and torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    found = has("avx512_fp16") or has("amx_fp16")
-    return bool(found and torch.ops.mkldnn._is_mkldnn_fp16_supported())
+        has_instructions = cpu_has("avx512_bf16") or cpu_has("amx_bf16") or cpu_has("bf16")
+        return bool(has_instructions and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    has_instructions = cpu_has("avx512_fp16") or cpu_has("amx_fp16")
+    return bool(has_instructions and torch.ops.mkldnn._is_mkldnn_fp16_supported())

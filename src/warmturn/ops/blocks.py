@@ -1,6 +1,7 @@
-"""Residual blocks, described whole so that a back end can run many of them as one call.
+"""Descriptions of whole residual blocks, so that a back end can run many of them as one call.
 
-A block adds `after(mix(before(rms_norm(x))))` to x. Its tensors are float32 and contiguous.
+A block computes `x += out_proj(mix(in_proj(rms_norm(x))))`, where `mix` is attention, a gated delta
+net or an MLP's activation. All tensors here are float32 and contiguous.
 """
 
 from collections.abc import Callable
@@ -12,55 +13,62 @@ from warmturn.ops.batch import Batch
 from warmturn.ops.memory import PartKey
 from warmturn.ops.reference.linear import Projection
 
-# Updates float32 hidden states in place, given each token's rotary cosines and then its sines.
+# Takes (batch, hidden, cos_sin), and updates the float32 hidden states in place. A row of cos_sin
+# holds a token's rotary cosines and then its sines.
 Fused = Callable[[Batch, Tensor, Tensor], None]
 
 
 @dataclass(frozen=True)
-class Attend:
-    """Takes queries, keys, values and, if `gated`, the logits of an output gate."""
+class AttentionMixer:
+    """Attention. `in_proj` gives queries, keys, values and, if `gated`, an output gate's logits."""
 
     layer: int
     heads: int
     kv_heads: int
     dim: int
     scale: float
-    window: int
+    window: int  # 0 for full attention
     q_norm: Tensor | None
     k_norm: Tensor | None
     gated: bool
 
 
 @dataclass(frozen=True)
-class Delta:
-    """A gated delta net. Takes queries, keys, values and the output gate."""
+class DeltaMixer:
+    """A gated delta net. `in_proj` gives queries, keys, values and the output gate's logits."""
 
     layer: int
     heads: int
     key_heads: int
     key_dim: int
     value_dim: int
-    gates: Projection  # from the normed input to the logits of beta, then of the decay
-    taps: Tensor
+    gates: Projection  # from the normed input to the logits of beta, then those of the decay
+    taps: Tensor  # the convolution's weights, [width, channels]
     conv_bias: Tensor | None
-    rate: Tensor
-    step_bias: Tensor
+    # A head's log decay is `decay_rate * softplus(logit + dt_bias)`.
+    decay_rate: Tensor
+    dt_bias: Tensor
     out_norm: Tensor
 
 
 @dataclass(frozen=True)
 class Block:
-    """Without a mixer, it multiplies the SiLU of its first half by its second half."""
+    """One residual block.
+
+    Without a mixer it is a SwiGLU MLP: the SiLU of the first half of `in_proj`'s output is
+    multiplied by the second half.
+    """
 
     norm: Tensor
     epsilon: float
-    before: Projection
-    after: Projection
-    mixer: Attend | Delta | None = None
+    in_proj: Projection
+    out_proj: Projection
+    mixer: AttentionMixer | DeltaMixer | None = None
 
     @property
     def parts(self) -> list[PartKey]:
+        """The keys in `Memory.tensors` of the state that the block reads and writes."""
         if self.mixer is None:
             return []
-        names = ("k", "v") if isinstance(self.mixer, Attend) else ("conv", "scan")
+        names = ("k", "v") if isinstance(self.mixer, AttentionMixer) else ("conv", "scan")
         return [(self.mixer.layer, name) for name in names]

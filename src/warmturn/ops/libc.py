@@ -1,4 +1,4 @@
-"""Dealings with the host's C runtime. Where it lacks a function, there is nothing to do."""
+"""Calls into the C runtime. Each does nothing on a system that lacks the function."""
 
 import ctypes
 import sys
@@ -7,7 +7,7 @@ _OMP_PAUSE_SOFT = 1
 
 
 def release_freed_memory() -> None:
-    """glibc keeps freed blocks for the thread that first asked for them. Give them back."""
+    """Return freed memory to the system. glibc otherwise keeps it for the allocating thread."""
     _call("malloc_trim", 0)
 
 

@@ -1,4 +1,4 @@
-"""A step's metadata, as the tensors from which kernels read every length and address."""
+"""Builds the tensors from which the C and Triton kernels read a step's lengths and addresses."""
 
 from typing import NamedTuple
 
@@ -10,51 +10,72 @@ from warmturn.ops.batch import Batch
 
 
 class Entry(NamedTuple):
-    """One row of `Step.spans`. The kernels read these fields by their place."""
+    """One span, as a row of `Step.spans`. Kernels read the fields by index, so their order matters.
 
-    row: int  # of its first token, among the packed ones
+    `start`, `slot`, `full_kept` and `window_start` are those of the `Span`.
+    """
+
+    row: int  # of the span's first token in the packed batch
     start: int
-    tokens: int  # none in a padding row, which then writes no state
+    tokens: int  # 0 in a padding row, which then writes no state
     slot: int
     full_kept: int
     window_start: int
-    full_row: int  # where its rows of each page table begin
+    # The rows of `Step.full` and `Step.window` at which the span's block tables begin.
+    full_row: int
     window_row: int
+    # The span's rows of `Step.stops` are [first_stop, end_stop).
     first_stop: int
     end_stop: int
 
 
 class Step(NamedTuple):
-    spans: Tensor
-    # Pairs: after so many of a span's tokens, recurrent state goes to this slot. A span's captures
-    # come first, and then its own end.
+    """The metadata of one step, as int64 tensors on the batch's device."""
+
+    spans: Tensor  # an `Entry` in each row
+    # Rows of (tokens, slot): after that many of a span's tokens, its recurrent state is written to
+    # that slot. A span has a stop for each capture, and a last one for its end and its own slot.
     stops: Tensor
-    # The spans' page tables, one below the other.
+    # The spans' block tables, concatenated: those of full attention, and of the sliding window.
     full: Tensor
     window: Tensor
-    longest: int  # the most tokens in a span, which only sizes the grid
+    longest: int  # the most tokens in any span, used only to size the launch grid
 
 
 def plan_step(batch: Batch) -> Step:
+    """Return the batch's metadata. Call it through `batch.shared`, so that it is built once."""
     entries: list[Entry] = []
     stops: list[tuple[int, int]] = []
     full_row = window_row = 0
     for row, span in batch:
-        first_stop, count = len(stops), len(span.tokens)
+        first_stop = len(stops)
+        tokens = len(span.tokens)
         stops += [(position - span.start, slot) for position, slot in span.captures]
-        stops.append((count, span.slot))
-        places = (span.full_kept, span.window_start, full_row, window_row)
-        entries.append(Entry(row, span.start, count, span.slot, *places, first_stop, len(stops)))
+        stops.append((tokens, span.slot))
+        entries.append(
+            Entry(
+                row,
+                span.start,
+                tokens,
+                span.slot,
+                span.full_kept,
+                span.window_start,
+                full_row,
+                window_row,
+                first_stop,
+                len(stops),
+            )
+        )
         full_row += len(span.full)
         window_row += len(span.window)
 
-    def stacked(tables: list[PageTable]) -> Tensor:
+    def concatenated(tables: list[PageTable]) -> Tensor:
         return batch.indices(np.concatenate(tables)).contiguous()
 
     return Step(
-        batch.indices(entries),
-        batch.indices(stops),
-        stacked([span.full for span in batch.spans]),
-        stacked([span.window for span in batch.spans]),
-        max(entry.tokens for entry in entries),
+        spans=batch.indices(entries),
+        stops=batch.indices(stops),
+        full=concatenated([span.full for span in batch.spans]),
+        window=concatenated([span.window for span in batch.spans]),
+        longest=max(entry.tokens for entry in entries),
     )

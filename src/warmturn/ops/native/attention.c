@@ -1,17 +1,21 @@
-/* Attention over pages: stores the new keys and values, cuts the work into tasks, and merges them. */
+/* Paged attention: stores the new KV, splits the work into tasks, and merges the tasks' results. */
 #include "attention_task.h"
 
-/* A few queries cannot occupy many threads, so their keys are cut into up to this many ranges. The
- * cuts do not depend on the count of threads, so neither does the result. */
+/* A few queries cannot keep many threads busy, so their keys are split into up to this many ranges,
+ * as in flash decoding. The ranges do not depend on the number of threads, so neither does the
+ * result. */
 #define SPLITS 32
+/* Below this many products, another thread costs more than it saves. */
 #define SHARED_WORK 16384
 
-/* Consecutive queries of one span. */
+/* Consecutive queries of one span. Their keys are split into `splits` ranges. There is a task for
+ * each range, or with many rows for each range of each KV head. */
 typedef struct {
     Task task;
     int64_t splits, tasks;
 } Tile;
 
+/* Writes the step's keys and values to their pages. Full KV that is already cached is left alone. */
 static void store(const Layer *l, Rows k, Rows v) {
     const int64_t size = l->a.kv_heads * l->a.dim;
     for (const Span *span = l->step->spans; span < l->step->spans + l->step->count; span++) {
@@ -29,12 +33,13 @@ INLINE int64_t result_floats(const Attention *a, const Task *t) {
     return t->tokens * a->heads * (a->dim + 2);
 }
 
+/* Splits every span's queries into tiles, and returns the number of tiles. */
 static int64_t plan(const Attention *a, const Step *step, Tile *tiles) {
     const int64_t group = a->heads / a->kv_heads, most = greatest(1, MANY_ROWS / group);
     int64_t count = 0;
     for (const Span *span = step->spans; span < step->spans + step->count; span++) {
         const int64_t splits = divide_up(SPLITS, divide_up(span->tokens, most) * a->kv_heads);
-        /* Later queries see more keys, so they go first. */
+        /* Later queries see more keys. They go first, so that the longest tasks start earliest. */
         for (int64_t first = (span->tokens - 1) / most * most; first >= 0; first -= most) {
             Task t = {span, first, least(most, span->tokens - first)};
             t.end = span->start + first + t.tokens;
@@ -49,6 +54,7 @@ static int64_t plan(const Attention *a, const Step *step, Tile *tiles) {
     return count;
 }
 
+/* Runs task number `index` of a tile. */
 static void run(const Layer *l, const Tile *tile, int64_t index, float *scratch) {
     Task t = tile->task;
     const int64_t split = index % tile->splits;
@@ -64,6 +70,7 @@ static void run(const Layer *l, const Tile *tile, int64_t index, float *scratch)
     }
 }
 
+/* Combines one row's results over all ranges of keys, and the sink if there is one, into `out`. */
 static void merge(const Attention *a, const Tile *tile, int64_t row, Rows out) {
     const Task *t = &tile->task;
     const int64_t dim = a->dim, head = row % a->heads, apart = result_floats(a, t);

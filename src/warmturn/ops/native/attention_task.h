@@ -1,15 +1,18 @@
-/* One thread's work in attention: some queries of a span over a range of its keys, a block of keys
- * at a time, with a running softmax. */
+/* One attention task, which one thread runs: some queries of a span against a range of its keys. It
+ * takes a block of keys at a time, and keeps a running (online) softmax. */
 #pragma once
 
 #include "mixing.h"
 #include "vector.h"
 
-/* A row is one head of one query. A few rows are vectorised along the head, and many side by side. */
+/* In this file a row is one head of one query. With up to FEW_ROWS for each KV head, as in decode,
+ * `attend_few` vectorises along the head's dimension. With more, as in prefill, `attend_many`
+ * vectorises across rows. FEW_KEYS and MANY_KEYS are the sizes of their blocks of keys. */
 #define FEW_ROWS 12
 #define MANY_ROWS 128
 #define FEW_KEYS 16
 #define MANY_KEYS 72
+/* The running maximum before any key is seen. It is finite, so that subtracting it gives no NaN. */
 #define HIDDEN -1e30f
 
 typedef struct {
@@ -21,13 +24,15 @@ typedef struct {
 
 typedef struct {
     const Span *span;
-    int64_t first, tokens; /* of the span */
-    int64_t kv_head;       /* or -1 for a few rows, which take every head in one pass over memory */
-    int64_t low, end;      /* positions of keys */
-    /* [token][head]: the weighted sum of values, then the greatest score and the sum of weights. */
+    int64_t first, tokens; /* the queries: the index of the first in the span, and how many */
+    int64_t kv_head;       /* -1 with few rows, which take all heads in one pass over memory */
+    int64_t low, end;      /* the keys' positions are [low, end) */
+    /* For each [token][head], dim + 2 floats: the weighted sum of values, the greatest score, and
+     * the sum of the weights. */
     float *results;
 } Task;
 
+/* Returns the address of the key or value at a position, by way of the span's block table. */
 INLINE char *entry_at(const Layer *l, const Span *span, const Pool *pool, int64_t position) {
     const Step *step = l->step;
     const uint32_t size = step->page_tokens, block = (uint32_t)position / size;
@@ -39,7 +44,8 @@ INLINE char *entry_at(const Layer *l, const Span *span, const Pool *pool, int64_
 }
 
 INLINE int64_t head_bytes(const Attention *a) { return a->dim * (a->dtype == DTYPE_F32 ? 4 : 2); }
-/* Widened keys are padded, so that their rows do not fall in the same sets of the cache. */
+/* The floats between keys that have been converted to float32. The padding keeps their rows from
+ * falling in the same sets of the CPU's cache. */
 INLINE int64_t pitch_of(const Attention *a) { return round_up(a->dim, PAIR) + 16; }
 
 INLINE int64_t scratch_floats(const Attention *a) {
@@ -48,11 +54,13 @@ INLINE int64_t scratch_floats(const Attention *a) {
     return round_up(2 * (rows + MANY_KEYS) * pitch_of(a) + 3 * rows, 16);
 }
 
+/* Whether the causal mask or the sliding window hides a key from a query. Both are positions. */
 INLINE int is_hidden(int64_t query, int64_t key, int64_t window) {
     return key > query || (window && key <= query - window);
 }
 
-/* c[i] = c[i] * kept + the sum over t of a[i * across + t * along] * b[t], for vector pairs b, c. */
+/* A small matrix product: c[i] = c[i] * kept + the sum over t of a[i * across + t * along] * b[t].
+ * Each b[t] and c[i] is a pair of vectors. If `kept` is NULL, c is overwritten. */
 typedef struct {
     const float *a, *b, *kept;
     float *c;
@@ -78,6 +86,7 @@ INLINE void add_rows(Sum s, const int rows) {
     }
 }
 
+/* Computes `rows` rows of a Sum, six at a time so that their sums stay in registers. */
 static void product(Sum s, int64_t rows) {
     for (; rows >= 6; rows -= 6, s.a += 6 * s.across, s.c += 6 * s.c_stride) add_rows(s, 6);
     switch (rows) {
@@ -89,7 +98,7 @@ static void product(Sum s, int64_t rows) {
     }
 }
 
-/* Scores of `rows` queries against two keys. */
+/* Computes the scores of `rows` queries against two keys. */
 INLINE void dots(const float *q, const float *k, int64_t pitch, float *scores, const int rows) {
     Floats sums[4][2] = {{{0}}};
     for (int64_t i = 0; i < pitch - 16; i += LANES)
@@ -111,7 +120,8 @@ static void score_few(const float *q, const float *keys, int64_t pitch, float *s
         }
 }
 
-/* Widens one head of some keys or values, and prefetches the same head of the next ones. */
+/* Copies one head of some keys or values out of their pages as float32, and prefetches the same head
+ * of the next ones. */
 static void gather(const Layer *l, const Task *t, const Pool *pool, int64_t head, int64_t first,
                    int64_t count, float *to) {
     const int64_t size = head_bytes(&l->a), pitch = pitch_of(&l->a);
@@ -122,7 +132,8 @@ static void gather(const Layer *l, const Task *t, const Pool *pool, int64_t head
     }
 }
 
-/* Turns one row's scores into weights, and rescales what it has summed. `result` is as in Task. */
+/* Does one step of the running softmax for one row: turns its scores into weights, and rescales its
+ * sums if the maximum has grown. `result` is laid out like an entry of `Task.results`. */
 INLINE void weigh_few(float *restrict scores, float *restrict result, int64_t width) {
     float top = result[width], sum = 0;
     for (int key = 0; key < FEW_KEYS; key++) top = scores[key] > top ? scores[key] : top;
@@ -177,7 +188,8 @@ static void attend_few(const Layer *l, const Task *t, float *scratch) {
     }
 }
 
-/* `weigh_few` for a panel of rows. It leaves in `kept` the factor for what they have summed. */
+/* Does what `weigh_few` does, for a panel of rows. It leaves in `kept` the factor by which the caller
+ * must rescale their weighted sums of values. */
 INLINE void weigh_many(float scores[][PAIR], int64_t count, float *restrict tops,
                        float *restrict sums, float *restrict kept) {
     for (int r = 0; r < PAIR; r++) kept[r] = tops[r];
@@ -191,7 +203,8 @@ INLINE void weigh_many(float scores[][PAIR], int64_t count, float *restrict tops
         for (int r = 0; r < PAIR; r++) sums[r] += scores[key][r] = exponential(scores[key][r] - tops[r]);
 }
 
-/* Queries and sums lie in panels, [panel][dim][row], so that no key is transposed. */
+/* Queries and sums are stored in panels of PAIR rows, as [panel][dim][row], so that the keys need no
+ * transposing. */
 static void attend_many(const Layer *l, const Task *t, float *scratch) {
     const Attention *a = &l->a;
     const int64_t group = a->heads / a->kv_heads, rows = t->tokens * group, dim = a->dim;

@@ -1,4 +1,4 @@
-"""The back end that runs on the compiled kernels."""
+"""The back end that runs on the C kernels."""
 
 import ctypes
 from collections.abc import Sequence
@@ -9,9 +9,10 @@ from torch import Tensor
 from warmturn.ops.backend import CpuBackend
 from warmturn.ops.batch import Batch
 from warmturn.ops.blocks import Block, Fused
+from warmturn.ops.memory import PartKey
 from warmturn.ops.native import calls
 from warmturn.ops.native.blocks import FusedBlocks
-from warmturn.ops.native.calls import address, pool, rows, step_of
+from warmturn.ops.native.calls import address, as_pool, as_rows, kernel_step
 from warmturn.ops.native.library import DTYPES
 from warmturn.ops.native.linear import Arena, PackedMatrix
 from warmturn.ops.reference.linear import Grouped
@@ -19,22 +20,28 @@ from warmturn.ops.reference.recurrent import Gates
 
 
 class NativeBackend(CpuBackend):
+    """Runs every operator in C. It owns the arena from which packed weights take their memory."""
+
     fuses = True
 
     def __init__(self, dtype: torch.dtype, library: ctypes.CDLL) -> None:
         super().__init__(dtype)
         self.library = library
+        # Instruction sets with different vector widths round differently. The panel size tells
+        # them apart in the fingerprint.
         self.name = f"{self.name}-compiled-{library.wt_linear_panel()}"
-        self._arena, self._dtype = Arena(), dtype
-        calls.declare(library)
+        self._arena = Arena()
+        self._dtype = dtype
+        calls.declare_signatures(library)
 
     def projection(
         self, weight: Tensor, bias: Tensor | None, *, tied: bool = False, least_bits: int = 0
     ) -> PackedMatrix:
-        return PackedMatrix(self.library, self._arena, [self._narrowed(weight, least_bits)], bias)
+        stored = self._maybe_quantize(weight, least_bits)
+        return PackedMatrix(self.library, self._arena, [stored], bias)
 
     def experts(self, weights: Tensor, biases: Tensor | None) -> Grouped:
-        stack = [self._narrowed(weight) for weight in weights]
+        stack = [self._maybe_quantize(weight) for weight in weights]
         return PackedMatrix(self.library, self._arena, stack, biases).grouped
 
     def fuse(self, blocks: Sequence[Block]) -> Fused:
@@ -52,17 +59,19 @@ class NativeBackend(CpuBackend):
         window: int = 0,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        return self._attend(batch, [(layer, "k"), (layer, "v")], q, k, v, scale, window, sinks)
+        return self._attend(batch, (layer, "k"), (layer, "v"), q, k, v, scale, window, sinks)
 
     def latent_attention(
         self, batch: Batch, layer: int, q: Tensor, latent: Tensor, *, scale: float
     ) -> Tensor:
-        return self._attend(batch, [(layer, "latent")] * 2, q, latent, latent, scale, 0, None)
+        part = (layer, "latent")
+        return self._attend(batch, part, part, q, latent, latent, scale, window=0, sinks=None)
 
     def _attend(
         self,
         batch: Batch,
-        parts: list[tuple[int, str]],
+        key_part: PartKey,
+        value_part: PartKey,
         q: Tensor,
         k: Tensor,
         v: Tensor,
@@ -71,31 +80,39 @@ class NativeBackend(CpuBackend):
         sinks: Tensor | None,
     ) -> Tensor:
         tensors, columns = batch.memory.tensors, batch.memory.columns
-        pools = (calls.Pool * 2)(*(pool(tensors[part], columns[part]) for part in parts))
-        sinks = None if sinks is None else sinks.float().contiguous()
-        sizes = (q.shape[1], *k.shape[1:], window, DTYPES[tensors[parts[0]].dtype])
-        layer = calls.Attention(*sizes, scale, address(sinks))
-        out = torch.empty(q.shape, dtype=torch.float32)
-        calls.check(
-            self.library.wt_attention(layer, step_of(batch), pools, *map(rows, (q, k, v, out)))
+        pools = (calls.Pool * 2)(
+            as_pool(tensors[key_part], columns[key_part]),
+            as_pool(tensors[value_part], columns[value_part]),
         )
+        sinks = None if sinks is None else sinks.float().contiguous()
+        heads = q.shape[1]
+        _, kv_heads, dim = k.shape
+        kv_dtype = DTYPES[tensors[key_part].dtype]
+        layer = calls.Attention(heads, kv_heads, dim, window, kv_dtype, scale, address(sinks))
+        out = torch.empty(q.shape, dtype=torch.float32)
+        activations = map(as_rows, (q, k, v, out))
+        calls.check(self.library.wt_attention(layer, kernel_step(batch), pools, *activations))
         return out.to(q.dtype)
 
     def conv(
         self, batch: Batch, states: Tensor, x: Tensor, taps: Tensor, bias: Tensor | None
     ) -> Tensor:
-        out, taps = torch.empty(x.shape, dtype=torch.float32), taps.contiguous()
-        layer = calls.Conv(*taps.shape, address(taps), address(bias))
-        self.library.wt_conv(layer, step_of(batch), pool(states), rows(x), rows(out))
+        out = torch.empty(x.shape, dtype=torch.float32)
+        taps = taps.contiguous()
+        width, channels = taps.shape
+        layer = calls.Conv(width, channels, address(taps), address(bias))
+        self.library.wt_conv(layer, kernel_step(batch), as_pool(states), as_rows(x), as_rows(out))
         return out
 
     def scan(
         self, batch: Batch, states: Tensor, q: Tensor, k: Tensor, v: Tensor, gates: Gates
     ) -> Tensor:
         out = torch.empty(v.shape, dtype=torch.float32)
-        layer = calls.Scan(v.shape[1], *k.shape[1:], v.shape[2], gates.by_channel)
-        activations = (q, k, v, gates.log_decay.exp(), gates.beta, out)
-        self.library.wt_scan(layer, step_of(batch), pool(states), *map(rows, activations))
+        _, heads, value_dim = v.shape
+        _, key_heads, key_dim = k.shape
+        layer = calls.Scan(heads, key_heads, key_dim, value_dim, gates.by_channel)
+        activations = map(as_rows, (q, k, v, gates.log_decay.exp(), gates.beta, out))
+        self.library.wt_scan(layer, kernel_step(batch), as_pool(states), *activations)
         return out
 
-    channel_scan = scan
+    channel_scan = scan  # the C kernel handles both kinds of decay

@@ -1,4 +1,4 @@
-/* Whole residual blocks, so that a step runs with no Python between them. ops/blocks.py says what
+/* Runs whole residual blocks, so that a step needs no Python between them. ops/blocks.py says what
  * they compute. */
 #include "linear.h"
 #include "mixing.h"
@@ -11,9 +11,11 @@
     PRAGMA(omp parallel for if (rows > 1 && rows * (width) > SHARED_WORK)) \
     for (int64_t row = 0; row < rows; row++)
 
+/* The kinds of block: an MLP (feed-forward), attention, and a gated delta net. */
 enum { FEED, ATTEND, DELTA };
 
-/* As `_Block` in blocks.py. A kind of block leaves the others' fields zero. */
+/* `_Block` in blocks.py has the same fields in the same order. It calls `rate` and `step_bias`
+ * `decay_rate` and `dt_bias`. The fields that a kind of block does not use are zero. */
 typedef struct {
     int64_t kind;
     double epsilon;
@@ -30,12 +32,14 @@ typedef struct {
     const float *rate, *step_bias, *out_norm;
 } Block;
 
+/* The buffers for a step's activations, which every block reuses. */
 typedef struct {
     const Step *step;
     Rows normed, projected, mixed, inner, gates;
-    Rows turns; /* each token's cosines, then its sines */
+    Rows turns; /* each token's rotary cosines, then its sines */
 } Work;
 
+/* The middle of an MLP block: SwiGLU. */
 static void feed(const Block *b, const Work *w) {
     const int64_t rows = w->step->rows, size = b->out->inputs;
     EACH_ROW(size) {
@@ -46,6 +50,8 @@ static void feed(const Block *b, const Work *w) {
     }
 }
 
+/* The middle of an attention block: the norms and rotary embedding of q and k, attention, and the
+ * output gate if there is one. */
 static int attend(const Block *b, const Work *w, const Pool *pools) {
     const Attention *a = &b->attention;
     const int64_t rows = w->step->rows, half = w->turns.stride / 2, size = a->heads * a->dim;
@@ -75,7 +81,8 @@ static int attend(const Block *b, const Work *w, const Pool *pools) {
     return 0;
 }
 
-/* The part of a delta block that updates state. It overwrites `gates`. */
+/* The part of a delta block that updates state: the convolution and the scan. It replaces the logits
+ * in `gates` with beta and the decay. */
 static void recur(const Block *b, const Step *step, const Pool *pools, Rows qkv, Rows gates,
                   Rows inner, Rows out) {
     const Scan *s = &b->scan;
@@ -100,6 +107,8 @@ static void recur(const Block *b, const Step *step, const Pool *pools, Rows qkv,
             from_column(gates, s->heads), gates, out);
 }
 
+/* The middle of a delta block. If `*kept` is not NULL, it saves there the inputs that `wt_recur`
+ * needs, and moves the pointer past them. */
 static int delta(const Block *b, const Work *w, const Pool *pools, float **kept) {
     const int64_t rows = w->step->rows, channels = b->conv.channels, dim = b->scan.value_dim;
     const Rows gates = {w->gates.data, b->gates->outputs}, inner = {w->inner.data, channels};
@@ -137,8 +146,9 @@ static int run_block(const Block *b, Work *w, const Pool *pools, Rows hidden, fl
     return 0;
 }
 
-/* Adds each block's output to `hidden`. `pools` has two for each block. If `kept` is not NULL, each
- * delta block appends to it the rows that `wt_recur` takes. Returns 0 or NO_MEMORY. */
+/* Runs the blocks in order, adding each one's output to `hidden`. `pools` has two entries for each
+ * block. If `kept` is not NULL, each delta block appends to it the rows that `wt_recur` takes.
+ * Returns 0 or NO_MEMORY. */
 int wt_blocks(const Block *blocks, int64_t count, const Pool *pools, const Step *step, Rows hidden,
               Rows turns, float *kept) {
     int64_t widths[5] = {blocks->in->inputs}, floats = 0;
@@ -160,7 +170,8 @@ int wt_blocks(const Block *blocks, int64_t count, const Pool *pools, const Step 
     return error;
 }
 
-/* Repeats a delta block's update of its state from kept rows, which it overwrites. */
+/* Redoes a delta block's update of its state, from rows that `wt_blocks` kept. It overwrites those
+ * rows. Speculation uses this to advance the state by the accepted draft tokens only. */
 int wt_recur(const Block *b, const Pool *pools, const Step *step, Rows kept) {
     const int64_t channels = b->conv.channels, width = channels + b->out->inputs;
     const Rows inner = {new_floats(step->rows * width), width};

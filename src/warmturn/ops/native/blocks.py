@@ -1,4 +1,4 @@
-"""Describes residual blocks to blocks.c, and runs them."""
+"""Converts `Block`s to the structures of blocks.c, and runs them."""
 
 import ctypes
 from collections.abc import Sequence
@@ -11,87 +11,127 @@ import torch
 from torch import Tensor
 
 from warmturn.ops.batch import Batch
-from warmturn.ops.blocks import Attend, Block, Delta
+from warmturn.ops.blocks import AttentionMixer, Block, DeltaMixer
 from warmturn.ops.memory import Memory
 from warmturn.ops.native import calls
-from warmturn.ops.native.calls import address, rows, step_of
+from warmturn.ops.native.calls import address, as_pool, as_rows, kernel_step
 from warmturn.ops.native.library import DTYPES
 from warmturn.ops.native.linear import PackedMatrix
 from warmturn.ops.reference.linear import Projection
 
-_FEED, _ATTEND, _DELTA = range(3)
+# The kinds of block, as blocks.c numbers them: FEED, ATTEND and DELTA.
+_MLP, _ATTENTION, _DELTA = range(3)
+# Keys and values, or the convolution's and the scan's state. An MLP leaves its two empty.
+_POOLS_PER_BLOCK = 2
 
 
 class _Block(ctypes.Structure):
+    """`Block` in blocks.c. The fields must be in the same order."""
+
     _fields_ = (
         ("kind", c_int64),
         ("epsilon", c_double),
-        *((name, c_void_p) for name in ("norm", "before", "after")),
+        ("norm", c_void_p),
+        ("in_proj", c_void_p),
+        ("out_proj", c_void_p),
         ("attention", calls.Attention),
-        *((name, c_void_p) for name in ("q_norm", "k_norm")),
+        ("q_norm", c_void_p),
+        ("k_norm", c_void_p),
         ("gated", c_int64),
         ("gates", c_void_p),
         ("conv", calls.Conv),
         ("scan", calls.Scan),
-        *((name, c_void_p) for name in ("rate", "step_bias", "out_norm")),
+        ("decay_rate", c_void_p),
+        ("dt_bias", c_void_p),
+        ("out_norm", c_void_p),
     )
 
 
 class FusedBlocks:
+    """Runs consecutive blocks in one C call.
+
+    It owns their C structures, and keeps alive the `Block`s whose tensors those point to.
+    """
+
     def __init__(self, library: ctypes.CDLL, blocks: Sequence[Block], dtype: torch.dtype) -> None:
-        self._library, self._blocks = library, blocks
-        self._described = (_Block * len(blocks))(*(_describe(block, dtype) for block in blocks))
+        self._library = library
+        self._blocks = blocks
+        self._structs = (_Block * len(blocks))(*(_to_struct(block, dtype) for block in blocks))
         self._pools: WeakKeyDictionary[Memory, ctypes.Array[calls.Pool]] = WeakKeyDictionary()
-        # The recurrent blocks, and the width of the rows from which each can repeat an update.
-        self._kept = {
-            index: block.conv.channels + 2 * block.scan.heads
-            for index, block in enumerate(self._described)
-            if block.kind == _DELTA
+        # For each delta block, by index: the floats to save for each token, so that the block's
+        # update can be redone. They are the convolution's input, and two gate logits for each head.
+        self._saved_widths = {
+            index: struct.conv.channels + 2 * struct.scan.heads
+            for index, struct in enumerate(self._structs)
+            if struct.kind == _DELTA
         }
 
-    def __call__(self, batch: Batch, hidden: Tensor, turns: Tensor) -> None:
-        kept = None
-        if batch.tape is not None and self._kept:
-            sizes = [len(hidden) * width for width in self._kept.values()]
-            kept = hidden.new_empty(sum(sizes))
-            for index, inputs in zip(self._kept, kept.split(sizes), strict=True):
+    def __call__(self, batch: Batch, hidden: Tensor, cos_sin: Tensor) -> None:
+        saved = None
+        if batch.tape is not None and self._saved_widths:
+            # The C call below fills this buffer, one delta block after another.
+            sizes = [len(hidden) * width for width in self._saved_widths.values()]
+            saved = hidden.new_empty(sum(sizes))
+            for index, inputs in zip(self._saved_widths, saved.split(sizes), strict=True):
                 batch.tape.append(partial(self._redo, index, inputs.view(len(hidden), -1)))
-        blocks = (self._described, len(self._blocks), self._pools_in(batch.memory))
-        activations = (rows(hidden), rows(turns), address(kept))
-        calls.check(self._library.wt_blocks(*blocks, step_of(batch), *activations))
-
-    def _redo(self, index: int, inputs: Tensor, batch: Batch, chosen: Tensor) -> None:
-        block, pools = self._described[index], self._pools_in(batch.memory)[2 * index]
-        status = self._library.wt_recur(
-            ctypes.byref(block), pools, step_of(batch), rows(inputs[chosen])
+        status = self._library.wt_blocks(
+            self._structs,
+            len(self._blocks),
+            self._pools_in(batch.memory),
+            kernel_step(batch),
+            as_rows(hidden),
+            as_rows(cos_sin),
+            address(saved),
         )
         calls.check(status)
 
+    def _redo(self, index: int, inputs: Tensor, batch: Batch, rows: Tensor) -> None:
+        """Update the state of delta block `index` for `batch`, from some rows of saved inputs."""
+        block = ctypes.byref(self._structs[index])
+        pools = self._pools_in(batch.memory)[_POOLS_PER_BLOCK * index]
+        calls.check(self._library.wt_recur(block, pools, kernel_step(batch), as_rows(inputs[rows])))
+
     def _pools_in(self, memory: Memory) -> "ctypes.Array[calls.Pool]":
+        """Return the array of every block's pools, which is built once for each `Memory`."""
         if memory not in self._pools:
-            pools = self._pools[memory] = (calls.Pool * (2 * len(self._blocks)))()
+            pools = (calls.Pool * (_POOLS_PER_BLOCK * len(self._blocks)))()
+            self._pools[memory] = pools
             for index, block in enumerate(self._blocks):
-                for at, key in enumerate(block.parts, 2 * index):
-                    pools[at] = calls.pool(memory.tensors[key], memory.columns.get(key, 0))
+                for offset, part in enumerate(block.parts):
+                    pool = as_pool(memory.tensors[part], memory.columns.get(part, 0))
+                    pools[_POOLS_PER_BLOCK * index + offset] = pool
         return self._pools[memory]
 
 
-def _matrix(projection: Projection) -> int:
+def _matrix_address(projection: Projection) -> int:
     return cast(PackedMatrix, projection).address
 
 
-def _describe(block: Block, dtype: torch.dtype) -> _Block:
-    norm, mixer = address(block.norm), block.mixer
-    it = _Block(_FEED, block.epsilon, norm, _matrix(block.before), _matrix(block.after))
-    if isinstance(mixer, Attend):
-        sizes = (mixer.heads, mixer.kv_heads, mixer.dim, mixer.window, DTYPES[dtype])
-        it.kind, it.attention = _ATTEND, calls.Attention(*sizes, mixer.scale, None)
-        it.q_norm, it.k_norm, it.gated = address(mixer.q_norm), address(mixer.k_norm), mixer.gated
-    elif isinstance(mixer, Delta):
-        it.kind, it.gates = _DELTA, _matrix(mixer.gates)
-        it.conv = calls.Conv(*mixer.taps.shape, address(mixer.taps), address(mixer.conv_bias))
-        it.scan = calls.Scan(mixer.heads, mixer.key_heads, mixer.key_dim, mixer.value_dim, False)
-        it.rate, it.step_bias, it.out_norm = map(
-            address, (mixer.rate, mixer.step_bias, mixer.out_norm)
+def _to_struct(block: Block, dtype: torch.dtype) -> _Block:
+    struct = _Block(
+        kind=_MLP,
+        epsilon=block.epsilon,
+        norm=address(block.norm),
+        in_proj=_matrix_address(block.in_proj),
+        out_proj=_matrix_address(block.out_proj),
+    )
+    mixer = block.mixer
+    if isinstance(mixer, AttentionMixer):
+        struct.kind = _ATTENTION
+        struct.attention = calls.Attention(
+            mixer.heads, mixer.kv_heads, mixer.dim, mixer.window, DTYPES[dtype], mixer.scale, None
         )
-    return it
+        struct.q_norm = address(mixer.q_norm)
+        struct.k_norm = address(mixer.k_norm)
+        struct.gated = mixer.gated
+    elif isinstance(mixer, DeltaMixer):
+        struct.kind = _DELTA
+        struct.gates = _matrix_address(mixer.gates)
+        struct.conv = calls.Conv(*mixer.taps.shape, address(mixer.taps), address(mixer.conv_bias))
+        struct.scan = calls.Scan(
+            mixer.heads, mixer.key_heads, mixer.key_dim, mixer.value_dim, by_channel=False
+        )
+        struct.decay_rate = address(mixer.decay_rate)
+        struct.dt_bias = address(mixer.dt_bias)
+        struct.out_norm = address(mixer.out_norm)
+    return struct

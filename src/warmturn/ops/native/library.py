@@ -1,4 +1,4 @@
-"""Compiles the C files beside this one for this CPU, once, and loads the result."""
+"""Compiles the C files in this folder for this CPU, caches the library on disk, and loads it."""
 
 import ctypes
 import hashlib
@@ -7,6 +7,7 @@ import os
 import platform
 import shlex
 import shutil
+import stat
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -20,22 +21,30 @@ from platformdirs import user_cache_path
 log = logging.getLogger(__name__)
 
 _SOURCES = Path(__file__).parent
-_FLAGS: tuple[str, ...] = ("-std=gnu11", "-O3", "-fopenmp", "-fPIC")
-_FLAGS += ("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast")
+_FLAGS = (
+    "-std=gnu11",
+    "-O3",
+    "-fopenmp",
+    "-fPIC",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-ffp-contract=fast",
+)
 _THIS_CPU = ("-march=native",)
 _COMPILE_SECONDS = 300
+_HASH_DIGITS = 32
 
-# As in common.h.
+# The DTYPE constants of common.h.
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 
 @cache
 def load(target: tuple[str, ...] = _THIS_CPU) -> ctypes.CDLL | None:
-    """The kernels, or None where they cannot be built. Calls into them release the GIL.
+    """Return the compiled kernels, or None if they cannot be built. Calls to them release the GIL.
 
     `target` holds the compiler's flags for an instruction set.
     """
-    # torch's libgomp is already loaded, so the kernels link to it and share its threads.
+    # Make sure that torch's libgomp is loaded first: the kernels link to it and share its threads.
     torch.get_num_threads()
     try:
         return _load_or_build([*_compiler(), *_FLAGS, *target])
@@ -45,56 +54,68 @@ def load(target: tuple[str, ...] = _THIS_CPU) -> ctypes.CDLL | None:
 
 
 def _compiler() -> list[str]:
-    if named := shlex.split(os.environ.get("CC", "")):
-        return named
-    if found := next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))), None):
-        return [found]
+    """Return the command that runs a C compiler: `$CC`, or else the first one on the path."""
+    if command := shlex.split(os.environ.get("CC", "")):
+        return command
+    for name in ("cc", "gcc", "clang"):
+        if path := shutil.which(name):
+            return [path]
     raise OSError("no C compiler was found")
 
 
 def _private_cache() -> Path | None:
-    """Code is loaded from this folder, so nobody else may be able to write to it."""
+    """Return the folder for compiled libraries, or None if it cannot be made or is not private.
+
+    Code is loaded from this folder, so no other user may be able to write to it.
+    """
     folder = user_cache_path("warmturn-kernels")
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        stat = folder.stat()
+        status = folder.stat()
     except OSError:
         return None
-    mine = hasattr(os, "getuid") and stat.st_uid == os.getuid() and not stat.st_mode & 0o022
-    return folder if mine else None
+    is_ours = hasattr(os, "getuid") and status.st_uid == os.getuid()
+    others_can_write = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return folder if is_ours and not others_can_write else None
 
 
 def _load_or_build(command: Sequence[str]) -> ctypes.CDLL:
-    key, folder = _build_key(command), _private_cache()
-    if folder and (library := _load_kept(folder, key)):
+    key = _build_key(command)
+    folder = _private_cache()
+    if folder and (library := _load_cached(folder, key)):
         return library
     with tempfile.TemporaryDirectory() as scratch:
         built = Path(scratch) / "kernels.so"
         sources = map(str, sorted(_SOURCES.glob("*.c")))
         _run([*command, "-shared", *sources, "-o", str(built), "-lm"])
         if folder:
-            with suppress(OSError):  # the folder is read-only, full, or may not hold programs
-                return ctypes.CDLL(str(_keep(built.read_bytes(), folder, key)))
+            # The cache may be read-only, full or mounted noexec. The temporary file then serves.
+            with suppress(OSError):
+                return ctypes.CDLL(str(_save_to_cache(built.read_bytes(), folder, key)))
         return ctypes.CDLL(str(built))
 
 
 def _build_key(command: Sequence[str]) -> str:
-    """Covers all that decides what the compiler writes."""
+    """Return a hash of everything that decides the compiler's output."""
     # The predefined macros name the compiler's version and every instruction set that it may use.
     macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
     key = hashlib.sha256(repr((command, platform.machine(), sorted(macros.splitlines()))).encode())
     for source in sorted(_SOURCES.glob("*.[ch]")):
         key.update(hashlib.sha256(source.read_bytes()).digest())
-    return key.hexdigest()[:32]
+    return key.hexdigest()[:_HASH_DIGITS]
 
 
 def _file_name(key: str, content: bytes) -> str:
-    """The name carries the file's checksum, so that one rename puts both in place."""
-    return f"{key}-{hashlib.sha256(content).hexdigest()[:32]}.so"
+    """Return a cached library's name. It holds the checksum, so one rename publishes both."""
+    return f"{key}-{hashlib.sha256(content).hexdigest()[:_HASH_DIGITS]}.so"
 
 
-def _load_kept(folder: Path, key: str) -> ctypes.CDLL | None:
-    """The dynamic loader checks little, and damaged code ends the process. So check it first."""
+def _load_cached(folder: Path, key: str) -> ctypes.CDLL | None:
+    """Return the cached library for `key`, if there is an intact one. Damaged ones are removed.
+
+    The checksum is needed because the dynamic loader checks little, and damaged code would crash
+    the process.
+    """
     for library in folder.glob(f"{key}-*.so"):
         with suppress(OSError):
             if library.name == _file_name(key, library.read_bytes()):
@@ -104,8 +125,8 @@ def _load_kept(folder: Path, key: str) -> ctypes.CDLL | None:
     return None
 
 
-def _keep(content: bytes, folder: Path, key: str) -> Path:
-    """Processes that race here each put a whole file in place."""
+def _save_to_cache(content: bytes, folder: Path, key: str) -> Path:
+    """Write a library atomically, so that processes which race each put a whole file in place."""
     library = folder / _file_name(key, content)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         partial = Path(scratch) / "partial"
@@ -115,10 +136,11 @@ def _keep(content: bytes, folder: Path, key: str) -> Path:
 
 
 def _run(command: Sequence[str]) -> str:
-    done = subprocess.run(
+    """Run the compiler and return its output. If it fails, raise OSError with its first error."""
+    result = subprocess.run(
         command, capture_output=True, text=True, errors="replace", timeout=_COMPILE_SECONDS
     )
-    if done.returncode:
-        errors = [line for line in done.stderr.splitlines() if "error" in line]
-        raise OSError(f"{command[0]} failed: {errors[0] if errors else done.returncode}")
-    return done.stdout
+    if result.returncode:
+        errors = [line for line in result.stderr.splitlines() if "error" in line]
+        raise OSError(f"{command[0]} failed: {errors[0] if errors else result.returncode}")
+    return result.stdout

@@ -1,7 +1,8 @@
-/* Products of activations and packed weights. One layout serves one row and thousands. */
+/* Products of activations and packed weights. The same layout serves decode and prefill. */
 #include "linear_tile.h"
 
-/* Rows go in bands of this size, which stay in a core's cache while the weights stream past. */
+/* Rows are taken in bands of about this size. A band stays in a core's cache while the weights
+ * stream past it. */
 #define BAND_BYTES (384 << 10)
 #define PREFETCH_BYTES 4096
 /* Below these sizes, another thread costs more than it saves. */
@@ -23,6 +24,7 @@ typedef struct {
 
 int wt_linear_panel(void) { return PANEL; }
 
+/* Rounds a block of activations to int8 with one scale. `zero` is the weights' zero point. */
 INLINE void quantise(const float *values, Quantised *to, int zero) {
     int32_t top = 0, sum = 0;
 #pragma omp simd reduction(max : top)
@@ -33,7 +35,7 @@ INLINE void quantise(const float *values, Quantised *to, int zero) {
     float largest = bits_to_float(top), inverse = largest > 1e-30f ? 127 / largest : 0;
 #pragma omp simd reduction(+ : sum)
     for (int i = 0; i < BLOCK; i++) {
-        /* The addition leaves the rounded integer in the low bits. */
+        /* Adding 1.5 * 2^23 leaves the rounded integer in the float's low bits. */
         int32_t code = float_to_bits(values[i] * inverse + 0x1.8p23f) - 0x4b400000;
         to->values[i] = code;
         sum += (int8_t)code;
@@ -42,6 +44,7 @@ INLINE void quantise(const float *values, Quantised *to, int zero) {
     to->correction = -zero * sum;
 }
 
+/* Converts one block of a row's inputs to the type that weights of this format are multiplied by. */
 INLINE void prepare_block(const char *restrict from, char *restrict to, int dtype, int format) {
     const int narrow = format == FORMAT_BF16 && DOT_BF16;
     float values[BLOCK];
@@ -73,6 +76,7 @@ static void prepare(const Product *p, Group group) {
     }
 }
 
+/* Adds the bias to a group's sums, and writes `count` outputs of each row, starting at `first`. */
 INLINE void store(const Product *p, Group group, int64_t first, float sums[][PANEL], int count) {
     for (int64_t r = 0; r < group.rows; r++) {
         const int64_t at = (group.first + r) * p->m.outputs + first;
@@ -90,7 +94,8 @@ INLINE void store(const Product *p, Group group, int64_t first, float sums[][PAN
     }
 }
 
-/* Each group fetches its share of the next panel, so that memory and arithmetic overlap. */
+/* Multiplies a band's `count` groups by one panel. Each group prefetches a part of the next panel, so
+ * that reading memory overlaps with the arithmetic. */
 static void multiply(const Product *p, const Group *band, int64_t count, int64_t panel) {
     _Alignas(64) float sums[FLOAT_ROWS][PANEL];
     const int64_t first = panel * PANEL, share = p->panel_bytes / count;
@@ -105,7 +110,8 @@ static void multiply(const Product *p, const Group *band, int64_t count, int64_t
     }
 }
 
-/* This thread's panels, for every band. Shares rotate, since they are seldom all equal. */
+/* Multiplies every band by this thread's share of the panels. The shares are seldom equal, so the
+ * threads rotate through them from one band to the next. */
 static void multiply_share(const Product *p, const Group *groups, int64_t count) {
     const int64_t threads = omp_get_num_threads();
     const int64_t most = 1 + BAND_BYTES / (p->row_bytes * most_rows(p->m.format));
@@ -121,6 +127,7 @@ static void multiply_share(const Product *p, const Group *groups, int64_t count)
     }
 }
 
+/* Splits each expert's rows into even groups of at most `most` rows. Returns the number of groups. */
 static int64_t split(Group *groups, int64_t rows, const int64_t *experts, int64_t most) {
     int64_t count = 0;
     for (int64_t first = 0; first < rows;) {
@@ -163,6 +170,7 @@ int wt_linear(const Matrix *m, const void *x, void *out, int64_t rows, int dtype
     return 0;
 }
 
+/* Returns one weight of a packed block, as float32. */
 INLINE float weight_at(const char *block, int format, int output, int input) {
     if (format == FORMAT_F32) return ((const float *)block)[input * PANEL + output];
     if (format == FORMAT_F16)
@@ -177,7 +185,7 @@ INLINE float weight_at(const char *block, int format, int output, int input) {
     return (code - zero_point(format)) * bf16_to_float(scales[output % LANES * 2 + output / LANES]);
 }
 
-/* Unpacks rows of the weights, for a tied embedding. */
+/* Unpacks rows of the weights, for a tied embedding. Returns 0 or BAD_INDEX. */
 int wt_linear_rows(const Matrix *m, const int64_t *indices, float *out, int64_t count) {
     const int64_t size = weight_block_bytes(m->format), blocks = divide_up(m->inputs, BLOCK);
     for (int64_t i = 0; i < count; i++)

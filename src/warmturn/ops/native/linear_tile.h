@@ -4,23 +4,24 @@
 #include "linear.h"
 #include "simd.h"
 
+/* PANEL is the number of outputs in a panel, and VECTOR the number of bytes in a vector. */
 #define PANEL (2 * LANES)
 #define VECTOR (4 * LANES)
 #define FULL_PACE 256
 #define EACH_ROW _Pragma("GCC unroll 12") for (int r = 0; r < rows; r++)
 
-/* One row's share of a block, quantised. */
+/* One block of one row's activations, quantised. */
 typedef struct {
     int8_t values[BLOCK];
     float scale;
-    int32_t correction; /* for the weights' zero point */
+    int32_t correction; /* added to the dot product, to cancel the weights' zero point */
 } Quantised;
 
 typedef struct {
     const char *weights;
     const char *inputs; /* [block][row] */
     int64_t blocks;
-    /* Weights to prefetch: `pace / FULL_PACE` bytes of them for each byte that is used. */
+    /* The next weights to prefetch. It moves `pace / FULL_PACE` bytes for each byte that is used. */
     const char *ahead;
     int64_t pace;
     float (*sums)[PANEL];
@@ -40,7 +41,7 @@ INLINE int64_t input_block_bytes(int format) {
     return BLOCK * (format == FORMAT_BF16 && DOT_BF16 ? 2 : 4);
 }
 
-/* Moves past `bytes` of weights. */
+/* Moves past `bytes` of weights, and prefetches the ones ahead. */
 INLINE void advance(Tile *t, const int bytes) {
     __builtin_prefetch(t->ahead, 0, 2);
     if (bytes > 64) __builtin_prefetch(t->ahead + 64, 0, 2);
@@ -57,6 +58,7 @@ INLINE void add_products(Floats sums[][2], Floats left, Floats right, const char
     }
 }
 
+/* Adds the products of one block of float weights to `sums`. */
 INLINE void float_block(Tile *t, Floats sums[][2], const int format, const int rows) {
     const char *x = t->inputs;
     const int steps = format == FORMAT_BF16 ? BLOCK / 2 : BLOCK;
@@ -81,7 +83,7 @@ INLINE void float_block(Tile *t, Floats sums[][2], const int format, const int r
         }
 #else
         add_products(sums, first_bf16(left), first_bf16(right), x + 8 * step, rows);
-        __asm__ volatile("" : "+r"(w)); /* reading them again spares two registers */
+        __asm__ volatile("" : "+r"(w)); /* forces a reload of the weights, which frees two registers */
         left = load_words(w), right = load_words(w + VECTOR);
         add_products(sums, second_bf16(left), second_bf16(right), x + 8 * step + 4, rows);
 #endif
@@ -97,6 +99,7 @@ INLINE void add_dots(Ints dots[][2], Words left, Words right, const Quantised *x
     }
 }
 
+/* Adds the products of one block of quantised weights to `sums`. */
 INLINE void integer_block(Tile *t, Floats sums[][2], const int format, const int rows) {
     const Quantised *x = (const Quantised *)t->inputs;
     const int zero = zero_point(format);
@@ -136,7 +139,7 @@ INLINE void fixed_tile(Tile t, const int format, const int rows) {
     }
 }
 
-/* The compiler makes one loop for each format and each count of rows. */
+/* These macros have the compiler build a separate inner loop for each format and number of rows. */
 #define ROWS(format, rows) \
     case rows: if (rows <= most_rows(format)) fixed_tile(*t, format, rows); break;
 #define TILES(name, f) \

@@ -1,11 +1,11 @@
-/* The kernels that read and write state. Each starts its own threads. ops/backend.py says what
- * they compute. */
+/* The kernels that mix tokens, and so read and write state. Each starts its own threads. The methods
+ * of `Backend` in ops/backend.py say what they compute. */
 #pragma once
 
 #include "step.h"
 
 typedef struct {
-    int64_t heads, kv_heads, dim, window, dtype; /* of the pools */
+    int64_t heads, kv_heads, dim, window, dtype; /* window is 0 for full attention; dtype is the KV's */
     double scale;
     const float *sinks; /* or NULL */
 } Attention;
@@ -19,7 +19,7 @@ typedef struct {
     int64_t heads, key_heads, key_dim, value_dim, by_channel;
 } Scan;
 
-/* `pools` are those of keys and of values. Returns 0 or NO_MEMORY. */
+/* `pools[0]` holds the keys, and `pools[1]` the values. Returns 0 or NO_MEMORY. */
 int wt_attention(const Attention *attention, const Step *step, const Pool *pools, Rows q, Rows k,
                  Rows v, Rows out);
 

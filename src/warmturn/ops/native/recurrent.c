@@ -2,13 +2,14 @@
 #include "mixing.h"
 #include "vector.h"
 
+/* The convolution divides its channels among threads in parts of this size. */
 #define CHANNELS 512
-/* Tokens for which a slab of the state stays in the first-level cache. */
+/* A slab of the state stays in the L1 cache for this many tokens. See `one_slab`. */
 #define CHUNK 32
 /* Below this many products, another thread costs more than it saves. */
 #define SHARED_WORK 16384
 
-/* A span's input at `token`. Those before its first are in its state. */
+/* Returns a span's input at index `token`. A negative index is an earlier input, from its state. */
 INLINE const float *input_at(const Conv *c, const Span *span, const Pool *states, Rows x,
                              int64_t token) {
     if (token >= 0) return row_of(x, span->row + token);
@@ -47,6 +48,7 @@ typedef struct {
     Rows q, k, v, decay, beta, out;
 } Head;
 
+/* Advances one head's state by the token in `row`, and writes that token's output. */
 static void one_token(const Scan *s, const Head *h, int64_t row) {
     const int64_t size = s->value_dim, by_channel = s->by_channel;
     const float *q = row_of(h->q, row), *k = row_of(h->k, row), *v = row_of(h->v, row);
@@ -72,8 +74,9 @@ static void one_token(const Scan *s, const Head *h, int64_t row) {
     }
 }
 
-/* Columns of the state are independent. This takes two vectors of them through several tokens,
- * and reads what the next key recalls in the pass that writes this one. */
+/* Advances a slab of one head's state (PAIR columns) through the rows [first, end). Columns do not
+ * depend on one another, so each slab can go alone. The pass that writes one token's update also
+ * computes k @ S for the next token, in `recalled`. */
 static void one_slab(const Scan *s, const Head *h, int64_t column, int64_t first, int64_t end) {
     const int64_t size = s->key_dim;
     Floats slab[size][2] __attribute__((aligned(64))), recalled[2] = {{0}};
@@ -104,6 +107,7 @@ static void one_slab(const Scan *s, const Head *h, int64_t column, int64_t first
         memcpy(h->state + i * s->value_dim + column, slab[i], sizeof *slab);
 }
 
+/* Advances one head's state through the rows [row, end). */
 static void advance(const Scan *s, const Head *h, int64_t row, int64_t end) {
     if (end - row == 1 || s->by_channel || s->value_dim % PAIR) {
         for (; row < end; row++) one_token(s, h, row);

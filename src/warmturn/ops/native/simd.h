@@ -3,6 +3,7 @@
 
 #include "common.h"
 
+/* LANES is the number of floats in a vector. */
 #if defined(__AVX512VNNI__) && defined(__AVX512BW__)
 #define LANES 16
 #elif defined(__AVX2__) && defined(__F16C__)
@@ -11,13 +12,15 @@
 #define LANES 4
 #endif
 
+/* DOT_BF16 says whether the CPU can multiply bfloat16 directly. */
 #if LANES == 16 && defined(__AVX512BF16__)
 #define DOT_BF16 1
 #else
 #define DOT_BF16 0
 #endif
 
-/* The most rows whose sums fit in registers. Integer sums need a float one each as well. */
+/* The most rows whose sums fit in registers. Each integer sum needs a float sum beside it, so fewer
+ * of those fit. */
 #define FLOAT_ROWS (LANES == 16 ? 12 : 6)
 #define INTEGER_ROWS (LANES == 16 ? 6 : 4)
 
@@ -28,13 +31,14 @@ typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2), may_a
 
 INLINE Words load_words(const char *at) { return *(const Words *)at; }
 
+/* Broadcasts the 32 bits at an address to every lane. */
 INLINE Words spread_word(const char *at) {
     uint32_t word;
     memcpy(&word, at, sizeof word);
     return (Words){0} + word;
 }
 
-/* Each word holds two bfloat16. */
+/* These convert the first and the second of the two bfloat16 in each 32-bit word to float32. */
 INLINE Floats first_bf16(Words pairs) { return (Floats)(pairs << 16); }
 INLINE Floats second_bf16(Words pairs) { return (Floats)(pairs & 0xffff0000u); }
 
@@ -61,7 +65,8 @@ INLINE Floats load_f16(const char *at) {
 #endif
 }
 
-/* Left to itself, GCC reorders these until the sums no longer fit in AVX2's sixteen registers. */
+/* Returns sums + a * b. It is in assembly because GCC otherwise reorders these operations until the
+ * sums no longer fit in AVX2's sixteen registers. */
 INLINE Floats add_product(Floats sums, Floats a, Floats b) {
 #if LANES == 8 && defined(__FMA__)
     __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
@@ -71,7 +76,7 @@ INLINE Floats add_product(Floats sums, Floats a, Floats b) {
 #endif
 }
 
-/* Whether dot_bytes takes the zero point off the weights. If not, its caller corrects the sum. */
+/* Whether dot_bytes subtracts the zero point from the weights. If not, its caller corrects the sum. */
 #define DOT_CENTRES(zero) (LANES == 8 && (zero) == 128)
 
 /* Adds to each sum the products of its word's four unsigned weights and four signed inputs. */
@@ -82,7 +87,7 @@ INLINE Ints dot_bytes(Ints sums, Words weights, Words inputs, const int zero) {
     return sums;
 #elif LANES == 8
     __m256i w = (__m256i)weights, x = (__m256i)inputs;
-    if (DOT_CENTRES(zero)) { /* or a pair of products could overflow 16 bits */
+    if (DOT_CENTRES(zero)) { /* with unsigned weights, a pair of products could overflow 16 bits */
         w = (__m256i)(weights ^ 0x80808080u);
         x = _mm256_sign_epi8(x, w);
         w = _mm256_abs_epi8(w);

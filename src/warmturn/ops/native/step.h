@@ -1,14 +1,16 @@
-/* One step's spans, as ops/step.py lays them out. */
+/* One step's metadata. ops/metadata.py builds it and describes the fields. */
 #pragma once
 
 #include "common.h"
 
+/* Consecutive tokens of one sequence. This is `Entry` in ops/metadata.py. */
 typedef struct {
     int64_t row, start, tokens, slot, full_kept, window_start;
     int64_t full_row, window_row, first_stop, end_stop;
 } Span;
 
-/* After so many of a span's tokens, recurrent state goes to this slot. The last is its own. */
+/* After this many of a span's tokens, its recurrent state is written to this slot. A span has a stop
+ * for each capture, and a last one for its end and its own slot. */
 typedef struct {
     int64_t tokens, slot;
 } Stop;
@@ -16,17 +18,20 @@ typedef struct {
 typedef struct {
     const Span *spans;
     const Stop *stops;
-    const int64_t *full, *window; /* page tables */
+    const int64_t *full, *window; /* the spans' block tables, concatenated */
+    /* `count` is the number of spans, and `rows` the number of tokens in all of them. */
     int64_t count, rows, full_columns, window_columns, page_tokens;
 } Step;
 
-/* Activations, a row for each token. */
+/* Activations, with one row for each token. `stride` is in floats. */
 typedef struct {
     float *data;
     int64_t stride;
 } Rows;
 
-/* One part of a layer's state: an entry for each token of each page, or for each slot. */
+/* One part of a layer's state. KV has an entry for each token of each page, and recurrent state one
+ * for each slot. `stride` is the bytes between entries. `column` is the column of the block table
+ * that lists a KV part's pages. */
 typedef struct {
     char *data;
     int64_t stride, column;

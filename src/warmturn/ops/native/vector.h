@@ -5,9 +5,11 @@
 
 #include "simd.h"
 
+/* The floats in two vectors. */
 #define PAIR (2 * LANES)
 
-/* Within two units of the last place, and zero below exp(-80). Loops over it vectorise. */
+/* exp(x), accurate to two units in the last place, and zero below exp(-80). Unlike with expf, loops
+ * that call it can be vectorised. */
 INLINE float exponential(float x) {
     const float bounded = x < -80 ? -80 : x > 80 ? 80 : x;
     const float shifted = bounded * 1.44269504f + 0x1.8p23f, whole = shifted - 0x1.8p23f;
@@ -22,6 +24,7 @@ INLINE float exponential(float x) {
 INLINE float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
 INLINE float silu(float x) { return x / (1 + exponential(-x)); }
 
+/* Returns the sum of a vector's lanes. */
 INLINE float total(Floats v) {
 #if LANES == 16
     return _mm512_reduce_add_ps((__m512)v);
@@ -49,6 +52,7 @@ INLINE void rms_norm(const float *x, float *out, const float *weight, int64_t si
     for (int64_t i = 0; i < size; i++) out[i] = x[i] * scale * weight[i];
 }
 
+/* Converts `size` elements from `dtype` to float32. */
 INLINE void widen(const char *restrict from, float *restrict to, int64_t size, int64_t dtype) {
     int64_t i = 0;
     if (dtype == DTYPE_F32) {
@@ -64,6 +68,7 @@ INLINE void widen(const char *restrict from, float *restrict to, int64_t size, i
     memcpy(to + i, &last, (size - i) * sizeof *to);
 }
 
+/* Converts `size` elements from float32 to `dtype`. */
 INLINE void narrow(const float *restrict from, char *restrict to, int64_t size, int64_t dtype) {
     uint16_t *halves = (uint16_t *)to;
     if (dtype == DTYPE_F32) memcpy(to, from, size * sizeof *from);
@@ -71,7 +76,8 @@ INLINE void narrow(const float *restrict from, char *restrict to, int64_t size, 
     else for (int64_t i = 0; i < size; i++) halves[i] = float_to_f16(from[i]);
 }
 
-/* x86 multiplies denormals slowly, and decayed state is full of them. Returns the mode before. */
+/* Makes this thread treat denormal numbers as zero, and returns the previous mode. x86 multiplies
+ * them slowly, and decayed state is full of them. */
 INLINE unsigned flush_denormals(void) {
 #if defined(__AVX2__)
     const unsigned before = _mm_getcsr();

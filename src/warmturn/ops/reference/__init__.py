@@ -1,1 +1,1 @@
-"""The operators in plain torch. They run on any device, and the other back ends must equal them."""
+"""The operators in plain torch, for any device. The other back ends are tested against them."""

@@ -1,4 +1,8 @@
-"""Attention over pages: a kernel runs on each piece of the history, and logsumexps merge them."""
+"""Paged attention in torch.
+
+A dense kernel runs on each piece of the history. The partial results are then merged by their
+logsumexps (`lse`), as in flash decoding. `paging.py` chooses the pieces.
+"""
 
 from collections.abc import Callable
 from functools import reduce
@@ -8,23 +12,23 @@ from torch import Tensor
 
 from warmturn.ops.batch import Batch
 from warmturn.ops.reference import paging
-from warmturn.ops.reference.paging import Layout, Rows
+from warmturn.ops.reference.paging import AttentionConfig, Rows
 
-# The output over some keys [1, heads, queries, dim], and the logsumexp of their scores.
+# Attention over some of the keys: the output [1, heads, queries, dim], and the scores' logsumexp.
 Partial = tuple[Tensor, Tensor]
 # Takes q, k and v as [1, heads, tokens, dim], an additive mask and the scale.
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, float], Partial]
 
 
 def flash_cpu(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Partial:
-    out, weight = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
+    out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
         q, k, v, attn_mask=mask, scale=scale
     )
-    return out, weight
+    return out, lse
 
 
 def plain(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Partial:
-    """Runs on any device. It builds its scores, so give it one tile of keys at a time."""
+    """Attend on any device. This builds the whole score matrix, so pass one tile of keys."""
     scores = (q * scale) @ k.mT
     if mask is not None:
         scores += mask
@@ -32,9 +36,12 @@ def plain(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) ->
 
 
 def in_float32_tiles(kernel: Kernel) -> Kernel:
+    """Wrap a kernel so that it computes in float32, converting one tile of keys at a time."""
+
     def run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Partial:
         q = q.float()
-        if mask is not None:  # a masked piece is small, and part of it could hide every key
+        # A masked piece is small and stays whole: in one tile of it, a query might see no key.
+        if mask is not None:
             return kernel(q, k.float(), v.float(), mask.float(), scale)
 
         def tile(first: int) -> Partial:
@@ -47,11 +54,15 @@ def in_float32_tiles(kernel: Kernel) -> Kernel:
 
 
 def _merge(a: Partial, b: Partial) -> Partial:
-    share = torch.sigmoid(b[1] - a[1])[..., None]
-    return a[0].float().lerp_(b[0].float(), share), torch.logaddexp(a[1], b[1])
+    """Combine attention over two disjoint sets of keys. This may overwrite the output in `a`."""
+    out_a, lse_a = a
+    out_b, lse_b = b
+    weight_of_b = torch.sigmoid(lse_b - lse_a)[..., None]
+    return out_a.float().lerp_(out_b.float(), weight_of_b), torch.logaddexp(lse_a, lse_b)
 
 
 def _read(pool: Tensor, rows: Rows) -> Tensor:
+    """Return some rows of a KV pool as [1, heads, tokens, dim]."""
     tokens = pool[rows] if isinstance(rows, slice) else pool.index_select(0, rows)
     return tokens.transpose(0, 1)[None]
 
@@ -67,50 +78,56 @@ def paged_attention(
     window: int,
     sinks: Tensor | None,
 ) -> Tensor:
+    """Implement `Backend.attention` with the given dense kernel."""
     memory = batch.memory
     keys, values = memory.tensors[layer, "k"], memory.tensors[layer, "v"]
     columns = (memory.columns[layer, "k"], memory.columns[layer, "v"])
-    layout = Layout(window, columns, q.shape[1] // k.shape[1], q.dtype)
-    writes = batch.shared(paging.plan_writes, layout)
+    config = AttentionConfig(window, columns, q.shape[1] // k.shape[1], q.dtype)
+    writes = batch.shared(paging.plan_writes, config)
     keys[writes.keys] = k[writes.source]
     values[writes.values] = v[writes.source]
-    return _attend(kernel, batch, layout, q, keys, values, scale, sinks)
+    return _attend(kernel, batch, config, q, keys, values, scale, sinks)
 
 
 def latent_attention(
     kernel: Kernel, batch: Batch, layer: int, q: Tensor, latent: Tensor, scale: float
 ) -> Tensor:
-    pool, column = batch.memory.tensors[layer, "latent"], batch.memory.columns[layer, "latent"]
-    layout = Layout(0, (column, column), q.shape[1], q.dtype)
-    writes = batch.shared(paging.plan_writes, layout)
+    """Implement `Backend.latent_attention` with the given dense kernel."""
+    pool = batch.memory.tensors[layer, "latent"]
+    column = batch.memory.columns[layer, "latent"]
+    config = AttentionConfig(window=0, columns=(column, column), group=q.shape[1], dtype=q.dtype)
+    writes = batch.shared(paging.plan_writes, config)
     pool[writes.keys] = latent[writes.source]
-    return _attend(kernel, batch, layout, q, pool, pool, scale, None)
+    return _attend(kernel, batch, config, q, pool, pool, scale, None)
 
 
 def _attend(
     kernel: Kernel,
     batch: Batch,
-    layout: Layout,
+    config: AttentionConfig,
     q: Tensor,
     keys: Tensor,
     values: Tensor,
     scale: float,
     sinks: Tensor | None,
 ) -> Tensor:
+    """Return attention over the pools `keys` and `values`, which already hold this step's KV."""
     tokens, heads, dim = q.shape
-    kv_heads, group = keys.shape[1], layout.group
+    kv_heads = keys.shape[1]
+    group = config.group
     out = q.new_empty(tokens, heads, dim)
-    for tile in batch.shared(paging.plan_reads, layout):
-        # The heads of a group become more queries of their one KV head, which is then read once.
+    for tile in batch.shared(paging.plan_reads, config):
+        # Treat a group's query heads as more queries of their KV head, so that it is read once.
         folded = q[tile.queries].transpose(0, 1).contiguous().view(1, kv_heads, -1, dim)
         partials = (
             kernel(folded, _read(keys, piece.keys), _read(values, piece.values), piece.mask, scale)
             for piece in tile.pieces
         )
-        result, weight = reduce(_merge, partials)
+        result, lse = reduce(_merge, partials)
         result = result[0].unflatten(1, (group, -1))
         if sinks is not None:
-            weight = weight[0].unflatten(1, (group, -1))
-            result = result * torch.sigmoid(weight - sinks.view(kv_heads, group, 1))[..., None]
+            # A sink takes part of the softmax, so scale by the part that is left for the keys.
+            lse = lse[0].unflatten(1, (group, -1))
+            result = result * torch.sigmoid(lse - sinks.view(kv_heads, group, 1))[..., None]
         out[tile.queries].unflatten(1, (kv_heads, group)).copy_(result.permute(2, 0, 1, 3))
     return out

@@ -9,15 +9,16 @@ from torch.nn import functional as F
 from warmturn.core.step import Capture
 from warmturn.ops.batch import Batch
 
+# A prefill goes through the scan in chunks of at most this many tokens.
 CHUNK = 32
-# A decay below exp(-30) becomes zero, so that no product is denormal, which CPUs do slowly.
+# A decay below exp(-30) becomes zero, because CPUs multiply denormal numbers slowly.
 _LEAST_LOG_DECAY = -30.0
-# On a CPU, a state this big costs more to gather and scatter than to step where it lies.
+# On a CPU, a state this large is cheaper to update in place than to gather and scatter in a batch.
 _IN_PLACE_BYTES = 128 * 1024
 
 
 class Gates(NamedTuple):
-    """For each token and head. Without `beta`, the scan is Mamba-2's; with it, the delta rule."""
+    """A scan's gates, [tokens, heads]. With `beta` it follows the delta rule, else Mamba-2's."""
 
     log_decay: Tensor
     beta: Tensor | None = None
@@ -28,40 +29,44 @@ class Gates(NamedTuple):
         return self.log_decay.ndim == 3
 
     def of(self, rows: slice | Tensor) -> "Gates":
+        """Return the gates of the given tokens."""
         return Gates(self.log_decay[rows], None if self.beta is None else self.beta[rows])
 
 
-class _Steps(NamedTuple):
-    """Spans of one token that advance together. Slices select in place."""
+class _Decodes(NamedTuple):
+    """Spans of one token that advance together. Slices update their state in place."""
 
     rows: slice | Tensor
     slots: slice | Tensor
 
 
-def _plan_steps(batch: Batch, in_place: bool) -> list[_Steps]:
-    steps = [(row, span.slot) for row, span in batch if len(span.tokens) == 1]
-    if in_place or len(steps) < 2:
-        return [_Steps(slice(row, row + 1), slice(slot, slot + 1)) for row, slot in steps]
-    rows, slots = zip(*steps, strict=True)
-    return [_Steps(batch.indices(rows), batch.indices(slots))]
+def _plan_decodes(batch: Batch, in_place: bool) -> list[_Decodes]:
+    decodes = [(row, span.slot) for row, span in batch if len(span.tokens) == 1]
+    if in_place or len(decodes) < 2:
+        return [_Decodes(slice(row, row + 1), slice(slot, slot + 1)) for row, slot in decodes]
+    rows, slots = zip(*decodes, strict=True)
+    return [_Decodes(batch.indices(rows), batch.indices(slots))]
 
 
-def _steps(batch: Batch, states: Tensor) -> list[_Steps]:
-    big = states.shape[1:].numel() * states.itemsize >= _IN_PLACE_BYTES
-    return batch.shared(_plan_steps, big and states.is_cpu)
+def _decodes(batch: Batch, states: Tensor) -> list[_Decodes]:
+    """Return the batch's one-token spans: as one group, or singly if their states are large."""
+    is_large = states.shape[1:].numel() * states.itemsize >= _IN_PLACE_BYTES
+    return batch.shared(_plan_decodes, is_large and states.is_cpu)
 
 
 def causal_conv(
     batch: Batch, states: Tensor, x: Tensor, taps: Tensor, bias: Tensor | None
 ) -> Tensor:
+    """Implement `Backend.conv`."""
     history = len(taps) - 1
     out = torch.empty(x.shape, dtype=torch.float32, device=x.device)
-    for rows, slots in _steps(batch, states):
+    for rows, slots in _decodes(batch, states):
         inputs = torch.cat([states[slots], x[rows].unsqueeze(1)], 1)
         states[slots] = inputs[:, 1:]
         out[rows] = (inputs * taps).sum(1)
     for row, span in batch:
-        if (count := len(span.tokens)) == 1:
+        count = len(span.tokens)
+        if count == 1:
             continue
         inputs = out.new_empty(history + count, x.shape[1])
         inputs[:history] = states[span.slot]
@@ -77,9 +82,10 @@ def causal_conv(
 def linear_scan(
     batch: Batch, states: Tensor, q: Tensor, k: Tensor, v: Tensor, gates: Gates
 ) -> Tensor:
+    """Implement `Backend.scan` and `Backend.channel_scan`."""
     out = v.new_empty(v.shape)
     group = v.shape[1] // k.shape[1]
-    advance = _channel_chunk if gates.by_channel else _chunk
+    scan_chunk = _channel_scan_chunk if gates.by_channel else _scan_chunk
 
     def inputs(rows: slice | Tensor) -> tuple[Tensor, Tensor, Tensor, Gates]:
         queries, keys = q[rows], k[rows]
@@ -87,31 +93,36 @@ def linear_scan(
             queries, keys = queries.repeat_interleave(group, 1), keys.repeat_interleave(group, 1)
         return queries, keys, v[rows], gates.of(rows)
 
-    for rows, slots in _steps(batch, states):
+    for rows, slots in _decodes(batch, states):
         state = states[slots]
-        out[rows] = _step(state, *inputs(rows))
-        if isinstance(slots, Tensor):
+        out[rows] = _scan_token(state, *inputs(rows))
+        if isinstance(slots, Tensor):  # indexing by a tensor made a copy
             states[slots] = state
     for row, span in batch:
         if len(span.tokens) == 1:
             continue
-        state, first = states[span.slot], row
-        # A chunk ends at every capture, where the state is then simply copied.
+        state = states[span.slot]
+        first_row = row
+        # A chunk ends at every capture, so that the capture is a plain copy of the state.
         for position, slot in (*span.captures, Capture(span.end, span.slot)):
-            last = row + position - span.start
-            for start in range(first, last, CHUNK):
-                chunk = slice(start, min(start + CHUNK, last))
-                out[chunk] = advance(state, *inputs(chunk))
+            end_row = row + position - span.start
+            for start in range(first_row, end_row, CHUNK):
+                chunk = slice(start, min(start + CHUNK, end_row))
+                out[chunk] = scan_chunk(state, *inputs(chunk))
             if slot != span.slot:
                 states[slot] = state
-            first = last
+            first_row = end_row
     return out
 
 
-def _step(state: Tensor, q: Tensor, k: Tensor, v: Tensor, gates: Gates) -> Tensor:
-    """One token of several sequences. `state` is [sequences, heads, key dim, value dim]."""
+def _scan_token(state: Tensor, q: Tensor, k: Tensor, v: Tensor, gates: Gates) -> Tensor:
+    """Advance several sequences by one token each, and return their outputs.
+
+    `state` is [sequences, heads, key dim, value dim], and is updated in place.
+    """
     state.mul_(gates.log_decay.exp().reshape(*state.shape[:2], -1, 1))
-    k, update = k.unsqueeze(2), v.unsqueeze(2)
+    k = k.unsqueeze(2)
+    update = v.unsqueeze(2)
     if gates.beta is not None:
         update = (update - k @ state).mul_(gates.beta[..., None, None])
     state.addcmul_(k.mT, update)
@@ -119,12 +130,17 @@ def _step(state: Tensor, q: Tensor, k: Tensor, v: Tensor, gates: Gates) -> Tenso
 
 
 def _decay(log_decay: Tensor) -> Tensor:
+    """Exponentiate in place, with zero for anything below `_LEAST_LOG_DECAY`."""
     return torch.threshold_(log_decay, _LEAST_LOG_DECAY, -torch.inf).exp_()
 
 
-def _chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, gates: Gates) -> Tensor:
-    """Several tokens of one sequence, as matrix products. `state` is updated in place."""
-    q, k, update = q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1)
+def _scan_chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, gates: Gates) -> Tensor:
+    """Advance one sequence by several tokens, using matrix products, and return their outputs.
+
+    `state` is [heads, key dim, value dim], and is updated in place.
+    """
+    q, k = q.transpose(0, 1), k.transpose(0, 1)
+    update = v.transpose(0, 1)
     count = q.shape[1]
     log_decay = gates.log_decay.T.unsqueeze(2)
     since_start = _decay(log_decay.cumsum(1))
@@ -132,8 +148,8 @@ def _chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, gates: Gates) -> Tens
     # difference of running sums would lose the small ones after a strong decay.
     between = _decay(log_decay.expand(-1, -1, count).tril(-1).cumsum(1)).tril_()
     if gates.beta is not None:
-        # Each update depends on the earlier ones: a unit triangular system. Decay factors out of
-        # its inverse.
+        # Each update depends on the earlier ones, which makes a unit triangular system. It is
+        # inverted without the decay, which factors out and is applied to the inverse.
         beta = gates.beta.T.unsqueeze(2)
         system = torch.bmm(k, k.mT).mul_(beta)
         inverse = torch.linalg.solve_triangular(
@@ -147,11 +163,16 @@ def _chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, gates: Gates) -> Tens
     return out.transpose(0, 1)
 
 
-def _channel_chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, gates: Gates) -> Tensor:
-    """`_chunk` for the delta rule with a decay for each channel, which does not factor out."""
+def _channel_scan_chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, gates: Gates) -> Tensor:
+    """Do what `_scan_chunk` does, for the delta rule with a decay for each channel of the key.
+
+    Such a decay does not factor out of the triangular system, so the system includes it.
+    """
     assert gates.beta is not None
-    qk, beta = torch.stack([q, k]).transpose(1, 2), gates.beta.T.unsqueeze(2)
+    qk = torch.stack([q, k]).transpose(1, 2)
+    beta = gates.beta.T.unsqueeze(2)
     (scores, system), since_start, until_end = _decayed_scores(qk, gates.log_decay.transpose(0, 1))
+    # What the queries and the keys read from the state as it was at the chunk's start.
     out, recalled = (qk * since_start) @ state
     update = torch.linalg.solve_triangular(
         system * beta, (v.transpose(0, 1) - recalled) * beta, upper=False, unitriangular=True
@@ -161,23 +182,32 @@ def _channel_chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, gates: Gates)
 
 
 def _decayed_scores(qk: Tensor, log_decay: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each query and key of qk [2, heads, tokens, dim] times each earlier key, as decayed by then.
+    """Return the dot product of each query and key with each earlier key, decayed up to its token.
 
-    Also returns the decay from the chunk's start to each token, and from there to its end.
-    Blocks of tokens are joined in pairs. The decay between two tokens splits at the seam into two
-    factors, neither above one, so nothing overflows however strong it is.
+    `qk` is [2, heads, tokens, dim]: the queries, then the keys. The other two results are the decay
+    from the chunk's start to each token, and from each token to the chunk's end.
+
+    Blocks of tokens are joined in pairs, doubling in size. The decay from a token in the early
+    block to one in the late block splits at their boundary into two factors. Neither is above one,
+    so nothing overflows however strong the decay is.
     """
     count = qk.shape[2]
-    size = 1 << (count - 1).bit_length()
-    qk, since = (F.pad(x, (0, 0, 0, size - count)) for x in (qk, log_decay))
+    levels = (count - 1).bit_length()
+    size = 2**levels
+    padding = (0, 0, 0, size - count)
+    qk = F.pad(qk, padding)
+    # The log decay since the start of each token's block, and until the end of that block.
+    since = F.pad(log_decay, padding)
     until = torch.zeros_like(since)
     scores = torch.diag_embed((qk * qk[1]).sum(3))
-    for half in (1 << level for level in range(size.bit_length() - 1)):
-        pairs = (size // half // 2, 2, half)
-        (early, late), (since_early, since_late), (until_early, _) = (
-            x.unflatten(-2, pairs).unbind(-3) for x in (qk, since, until)
-        )
+    for level in range(levels):
+        block_size = 2**level
+        pairs = (size // block_size // 2, 2, block_size)
+        early, late = qk.unflatten(-2, pairs).unbind(-3)
+        since_early, since_late = since.unflatten(-2, pairs).unbind(-3)
+        until_early, _ = until.unflatten(-2, pairs).unbind(-3)
         block = (late * _decay(since_late.clone())) @ (early[1] * _decay(until_early.clone())).mT
+        # Each pair's scores of late tokens against early keys, as a view.
         across = scores.unflatten(3, pairs).unflatten(2, pairs)[:, :, :, 1, :, :, 0]
         across.diagonal(dim1=2, dim2=4).copy_(block.movedim(2, -1))
         until_early += since_late[:, :, -1:]
