@@ -2,14 +2,25 @@
 
 import errno
 
-_PASSING = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ETIMEDOUT, errno.ESTALE}
+_TRANSIENT_ERRNOS = {
+    errno.EMFILE,
+    errno.ENFILE,
+    errno.ENOMEM,
+    errno.EAGAIN,
+    errno.ETIMEDOUT,
+    errno.ESTALE,
+}
 
 
 def is_passing(error: Exception) -> bool:
-    """Whether a read failed for want of memory, file handles or a mount, and may work later."""
+    """Return whether a read's failure is transient, and so says nothing about the file itself.
+
+    That is so when the process is out of memory or file handles, or a network mount is down.
+    """
     if isinstance(error, OSError):
-        return error.errno in _PASSING
-    return isinstance(error, MemoryError | RuntimeError)  # torch's allocator raises the second
+        return error.errno in _TRANSIENT_ERRNOS
+    # torch raises RuntimeError when it cannot allocate memory.
+    return isinstance(error, MemoryError | RuntimeError)
 
 
 class WarmturnError(Exception):
@@ -37,15 +48,16 @@ class ContextOverflowError(RequestError):
 
     def __init__(self, tokens: int, limit: int) -> None:
         super().__init__(f"prompt is too long: {tokens} tokens > {limit} maximum")
-        self.tokens, self.limit = tokens, limit
+        self.tokens = tokens
+        self.limit = limit
 
 
 class OverloadedError(WarmturnError):
-    """The request was not served, and may be sent again later."""
+    """The server did not take the request, and the client may send it again later."""
 
 
 class UnavailableError(WarmturnError):
-    """A store did not answer in time. To a request, that is a miss."""
+    """A store did not answer in time. A request sees this as a cache miss."""
 
 
 class StaleHandleError(WarmturnError):

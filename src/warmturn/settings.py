@@ -9,9 +9,9 @@ from warmturn.errors import ConfigError
 POLICIES = ("default", "lru")
 QUANTIZATIONS = ("int8", "int4")
 KERNELS = ("auto", "torch", "native", "triton")
-SIZES = ("device_cache", "host_cache", "disk_cache")  # the settings that are in bytes
-_MOST_BYTES = 2**60
-_MOST_RUNNING = 2**20  # each has its place in a list that is made at the start
+SIZES = ("device_cache", "host_cache", "disk_cache")  # the settings that are sizes in bytes
+_MAX_BYTES = 2**60
+_MAX_RUNNING = 2**20  # the engine lists a slot for each running request when it starts
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
@@ -21,14 +21,16 @@ def parse_size(size: int | str) -> int:
     if not found:
         raise ConfigError(f"{size!r} is not a size: write one such as 4GiB, 500MB or 0")
     number, prefix, binary = found.groups()
+    base = 1024 if binary else 1000
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-    count = float(number) * (1024 if binary else 1000) ** power
-    if count > _MOST_BYTES:
-        raise ConfigError(f"a size must be at most {_MOST_BYTES} bytes, not {size}")
+    count = float(number) * base**power
+    if count > _MAX_BYTES:
+        raise ConfigError(f"a size must be at most {_MAX_BYTES} bytes, not {size}")
     return int(count)
 
 
 def format_size(size: float) -> str:
+    """Return a number of bytes in binary units, such as `1.5 GiB`."""
     for unit in ("B", "KiB", "MiB", "GiB"):
         if size < 1024:
             return f"{size:.4g} {unit}"
@@ -37,7 +39,7 @@ def format_size(size: float) -> str:
 
 
 def _check_path(name: str, path: Path | None) -> None:
-    """The file system's calls raise something other than OSError for these two mistakes."""
+    """Raise ConfigError for the two mistakes in a path that would not raise OSError when used."""
     if path is None:
         return
     if "\0" in str(path):
@@ -50,47 +52,56 @@ def _check_path(name: str, path: Path | None) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Budgets are in bytes. None takes a default that suits the machine and the model."""
+    """The settings of one engine. Creating it checks them, and raises ConfigError.
+
+    Cache budgets are in bytes. A limit of None takes a default that suits the machine and model.
+    """
 
     device: str = "auto"
     dtype: str = "auto"
     quantization: str | None = None
     kernels: str = "auto"
+    # The budgets of three tiers, and the disk tier's folder.
     device_cache: int | None = None
     host_cache: int = 0
     disk_cache: int | None = None
     cache_dir: Path | None = None
-    remote_cache: str | None = field(default=None, repr=False)  # a URL, which may hold a password
-    kv_events: str | None = None  # a ZMQ endpoint to bind
-    # The most tokens in a prompt and its reply.
+    # The remote tier's URL. It may hold a password, so the repr leaves it out.
+    remote_cache: str | None = field(default=None, repr=False)
+    # The ZMQ endpoint at which to publish KV events.
+    kv_events: str | None = None
+    # The most tokens in a prompt and its reply together.
     max_context: int | None = None
     # The token budget of one step.
     step_tokens: int | None = None
     # Decode-only steps between two prefill steps, while any request is decoding.
     decode_interval: int = 4
-    # "ngram" or "mtp". A draft model is the third kind of drafter.
+    # The drafter for speculative decoding: "ngram" or "mtp". Or give `draft_model` instead.
     speculate: str | None = None
     draft_model: str | Path | None = None
-    draft_tokens: int = 15  # at most, in one step
+    # The most draft tokens verified in one step.
+    draft_tokens: int = 15
     max_running: int = 32
     max_queue: int = 1024
     # Seconds that a request may wait for its first step.
     queue_timeout: float = 600.0
     # Seconds after which a step counts as hung, and the engine stops.
     step_timeout: float = 600.0
+    # The eviction policy, one of `POLICIES`.
     policy: str = "default"
+    # A file to which each request's hashes and timing are added, for the simulator.
     record_trace: Path | None = None
-    # Leave out the line with which Claude Code begins its system prompt, since it varies.
+    # Drop the first line of Claude Code's system prompt. It varies, which would prevent a hit.
     drop_attribution: bool = True
-    # Keep a system message in mid-conversation where it is, whatever the template would do.
+    # Keep a mid-conversation system message where it is, even if the chat template would move it.
     system_in_place: bool = True
-    # Tokenise the template's markers as plain text where a client's own text spells them.
+    # If a client's text contains one of the chat template's markers, tokenise it as plain text.
     markers_as_text: bool = True
-    # While idle, compute the history that the template will write at the next user message.
+    # While idle, prefill the history as the template will rewrite it at the next user message.
     idle_prefill: bool = True
 
     def __post_init__(self) -> None:
-        least = {
+        minimums = {
             "device_cache": 1,
             "host_cache": 0,
             "disk_cache": 0,
@@ -101,17 +112,18 @@ class Settings:
             "max_running": 1,
             "max_queue": 1,
         }
-        for name, bound in least.items():
+        for name, bound in minimums.items():
             value = getattr(self, name)
             if value is not None and value < bound:
                 raise ConfigError(f"{name} must be at least {bound}, not {value}")
-        most = dict.fromkeys(SIZES, _MOST_BYTES) | {"max_running": _MOST_RUNNING}
-        for name, bound in most.items():
+        maximums = dict.fromkeys(SIZES, _MAX_BYTES) | {"max_running": _MAX_RUNNING}
+        for name, bound in maximums.items():
             value = getattr(self, name)
             if value is not None and value > bound:
                 raise ConfigError(f"{name} must be at most {bound}, not {value}")
         _check_path("cache_dir", self.cache_dir)
         _check_path("record_trace", self.record_trace)
+        # Written with `not`, so that NaN is refused too.
         if not self.queue_timeout > 0:
             raise ConfigError(f"queue_timeout must be above 0, not {self.queue_timeout}")
         if not self.step_timeout > 0:

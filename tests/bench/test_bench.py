@@ -54,7 +54,7 @@ def test_prompts_share_what_the_trace_shares(form):
     def words(workload, turn):
         body = workload.body(turn)
         if form == "chat":
-            return " ".join(one["content"] for one in body["messages"][::2]).split()
+            return " ".join(message["content"] for message in body["messages"][::2]).split()
         return body["prompt"] if form == "ids" else body["prompt"].split()
 
     workload = Workload(trace, form, "one", limits)
@@ -64,7 +64,7 @@ def test_prompts_share_what_the_trace_shares(form):
         blocks = shared(a.units(), b.units()) if a.salt == b.salt else 0
         assert shared(prompts[i], prompts[j]) // 4 == blocks
         best[j] = max(best[j], blocks)
-    assert [kin.shared for kin in ancestry(turns)] == best and any(best)
+    assert [prefix.shared for prefix in ancestry(turns)] == best and any(best)
     assert words(Workload(trace, form, "one", limits), turns[0]) == prompts[0]
     assert shared(words(Workload(trace, form, "two", limits), turns[0]), prompts[0]) < 4
 
@@ -85,8 +85,8 @@ def test_warmturn_reaches_the_ceiling(tmp_path):
 def test_a_server_that_reports_no_cached_tokens(tmp_path):
     rows = [(0, [1, 2]), (100, [1, 2, 3]), (200, list(range(9))), (300, [1, 4, 5])]
     lines = [
-        {"timestamp": at, "input_length": 512 * len(ids), "output_length": 5, "hash_ids": ids}
-        for at, ids in rows
+        {"timestamp": time, "input_length": 512 * len(ids), "output_length": 5, "hash_ids": ids}
+        for time, ids in rows
     ]
     (trace := tmp_path / "mooncake.jsonl").write_text("\n".join(map(json.dumps, lines)))
     seen = set()

@@ -126,8 +126,8 @@ def test_clear_beside_a_server_takes_only_its_own_files(model, folder):
 
 def test_every_rank_of_a_plug_in_is_listed_and_cleared(tmp_path):
     for rank in range(3):
-        shelf = KeyedStore("model", (), {"namespace": "n", "cache_dir": tmp_path}, rank)
-        shelf.write([Item(b"name", StateClass.FULL, 1000)], [np.zeros(1000, np.uint8)])
+        store = KeyedStore("model", (), {"namespace": "n", "cache_dir": tmp_path}, rank)
+        store.write([Item(b"name", StateClass.FULL, 1000)], [np.zeros(1000, np.uint8)])
     (row,) = json.loads(run(tmp_path, "list", "--json"))["models"]
     assert (row["files"], row["bytes"]) == (3, size(tmp_path))
     assert "Checked 3 files" in run(tmp_path, "verify", "--model", row["id"])

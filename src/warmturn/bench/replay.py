@@ -1,4 +1,4 @@
-"""Sends each request at its time in the trace, once the request that it builds on has ended."""
+"""Sends each request at its time in the trace, but not before the one that it extends has ended."""
 
 import asyncio
 import time
@@ -15,27 +15,33 @@ from warmturn.errors import ConfigError
 
 @dataclass
 class Replay:
+    """One run of a workload against a server. It owns the results, which `run` fills in."""
+
     workload: Workload
     target: Target
     time_scale: float
     concurrency: int
-    model: str = ""
-    seconds: float = 0
-    samples: dict[int, Sample] = field(default_factory=dict)  # by turn
+    model: str | None = None  # the model that is asked for, once the run has started
+    seconds: float = 0  # from the start until the latest request ended
+    samples: dict[int, Sample] = field(default_factory=dict)  # by the index of the turn
 
     def run(self, advance: Callable[[], object] = lambda: None) -> None:
-        """An interrupt ends it early, and keeps the samples so far."""
+        """Send the requests, and call `advance` after each. Ctrl-C keeps the samples so far."""
         with suppress(KeyboardInterrupt):
             asyncio.run(self._run(advance))
 
     async def _run(self, advance: Callable[[], object]) -> None:
-        turns, slots = self.workload.turns, asyncio.Semaphore(self.concurrency)
-        kin, tasks = ancestry(turns), list[asyncio.Task[None]]()
+        turns = self.workload.turns
+        prefixes = ancestry(turns)
+        in_flight = asyncio.Semaphore(self.concurrency)
+        tasks: list[asyncio.Task[None]] = []
 
-        async def one(index: int, due: float) -> None:
-            if (source := kin[index].source) is not None:
+        async def run_turn(index: int, due: float) -> None:
+            # The shared prefix can be a hit only after the turn that first sent it has ended.
+            source = prefixes[index].source
+            if source is not None:
                 await tasks[source]
-            async with slots:
+            async with in_flight:
                 await self._send(http, index, due)
             self.seconds = time.monotonic() - started
             advance()
@@ -48,17 +54,18 @@ class Replay:
                     for index, turn in enumerate(turns):
                         due = started + (turn.time - turns[0].time) * self.time_scale
                         await asyncio.sleep(due - time.monotonic())
-                        tasks.append(group.create_task(one(index, due)))
+                        tasks.append(group.create_task(run_turn(index, due)))
             except* ConfigError as errors:
                 raise errors.exceptions[0] from None
 
     async def _send(self, http: httpx.AsyncClient, index: int, due: float) -> None:
-        # Only the bytes are kept while it is in flight: a list of ids takes ten times as much.
+        # Keep only the encoded body while in flight. A list of token ids is ten times as large.
         fields = {"model": self.model, "temperature": 0} | self.target.extra
         content = encode(self.workload.body(self.workload.turns[index]) | fields)
         delay = max(0.0, time.monotonic() - due)
         sample = await send(http, self.workload.route, content, self.target.timeout)
-        if sample.hopeless and all(other.error for other in self.samples.values()):
+        # Give up if this error would recur, unless the server has already served a request.
+        if sample.fatal and all(other.error for other in self.samples.values()):
             raise ConfigError(f"{http.base_url}{self.workload.route}: {sample.error}")
         sample.delay = delay
         self.samples[index] = sample

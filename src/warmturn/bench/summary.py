@@ -1,4 +1,4 @@
-"""The figures of a replay. Failed requests count as failures, and in nothing else."""
+"""Computes and formats a replay's figures. A failed request counts only among the failures."""
 
 import re
 from collections import Counter
@@ -12,78 +12,103 @@ from warmturn.bench.workload import ancestry
 
 Json = dict[str, Any]
 
+_ERROR_KINDS_SHOWN = 10
+_STATUS_CHARS = len("HTTP 400:")
+
 
 def summarise(replay: Replay) -> Json:
+    """Return the figures that `bench --json` prints.
+
+    "ceiling" is the hit rate of a cache that never evicts.
+    """
     workload = replay.workload
     served = [index for index in sorted(replay.samples) if not replay.samples[index].error]
-    turns, samples = [workload.turns[i] for i in served], [replay.samples[i] for i in served]
-    total, reusable = 0, 0.0
-    for turn, sample, kin in zip(turns, samples, ancestry(turns), strict=True):
+    turns = [workload.turns[index] for index in served]
+    samples = [replay.samples[index] for index in served]
+    errors = [sample.error for sample in replay.samples.values() if sample.error]
+    total = 0
+    reusable = 0.0
+    for turn, sample, prefix in zip(turns, samples, ancestry(turns), strict=True):
         tokens = sample.prompt_tokens or turn.length * workload.unit
         total += tokens
-        # Every server computes a prompt's last token, for its logits.
-        reusable += min(tokens - 1, tokens * kin.shared / turn.length)
+        # A prompt's last token is never a hit: every server computes it, to get its logits.
+        reusable += min(tokens - 1, tokens * prefix.shared / turn.length)
     counts = [sample.cached_tokens for sample in samples if sample.cached_tokens is not None]
     cached = sum(counts) if counts else None
     return {
         "trace": workload.name,
-        "model": replay.model,
+        "model": replay.model or "",
         "salt": workload.salt,
         "seconds": replay.seconds,
         "requests": len(samples),
         "failed": len(replay.samples) - len(samples),
         "skipped": workload.skipped,
         "unsent": len(workload.turns) - len(replay.samples),
-        "errors": _errors([sample.error for sample in replay.samples.values() if sample.error]),
+        "errors": _count_errors(errors),
         "prompt_tokens": total,
         "cached_tokens": cached,
         "reply_tokens": sum(sample.reply_tokens or len(sample.gaps) + 1 for sample in samples),
         "hit_rate": None if cached is None else cached / total,
         "ceiling": reusable / total if total else None,
-        "ttft_seconds": _spread([sample.first_token or 0 for sample in samples]),
-        "inter_token_seconds": _spread([gap for sample in samples for gap in sample.gaps]),
-        "delay_seconds": _spread([sample.delay for sample in samples]),
+        "ttft_seconds": _statistics([sample.first_token or 0 for sample in samples]),
+        "inter_token_seconds": _statistics([gap for sample in samples for gap in sample.gaps]),
+        "delay_seconds": _statistics([sample.delay for sample in samples]),
     }
 
 
 def headline(figures: Json) -> list[str]:
-    others = {"failed": "failed", "skipped": "over --max-prompt", "unsent": "interrupted"}
-    rest = "".join(f", {figures[name]:,} {text}" for name, text in others.items() if figures[name])
+    """Return the lines of text that come before the table of timings."""
+    labels = {"failed": "failed", "skipped": "over --max-prompt", "unsent": "interrupted"}
+    unserved = ""
+    for name, label in labels.items():
+        if figures[name]:
+            unserved += f", {figures[name]:,} {label}"
     lines = [
         f"{figures['trace']} on {figures['model']!a}, salt {figures['salt']}",
-        f"{figures['requests']:,} requests served in {figures['seconds']:,.1f} s{rest}",
+        f"{figures['requests']:,} requests served in {figures['seconds']:,.1f} s{unserved}",
         *(f"  {count:,} like this: {error}" for error, count in figures["errors"].items()),
     ]
-    hit, ceiling = figures["hit_rate"], figures["ceiling"]
-    if ceiling is None:
+    hit_rate = figures["hit_rate"]
+    ceiling = figures["ceiling"]
+    if ceiling is None:  # no request was served
         return lines
     lines.append(
         f"{figures['prompt_tokens']:,} prompt and {figures['reply_tokens']:,} reply tokens"
     )
-    if hit is None:
+    if hit_rate is None:
         unknown = "unknown, since the server reports no cached tokens"
         return [*lines, f"Cross-turn hit rate: {unknown}. The ceiling is {ceiling:.1%}"]
-    return [*lines, f"Cross-turn hit rate: {hit:.1%}, against a ceiling of {ceiling:.1%}"]
+    return [*lines, f"Cross-turn hit rate: {hit_rate:.1%}, against a ceiling of {ceiling:.1%}"]
 
 
 def timings(figures: Json) -> list[list[str]]:
-    names = {"ttft": "First token", "inter_token": "Between tokens", "delay": "Sent late by"}
-    return [
-        [title, *(f"{1000 * seconds:,.1f}" for seconds in spread.values())]
-        for name, title in names.items()
-        if (spread := figures[f"{name}_seconds"])
-    ]
+    """Return the rows of the table of timings, in milliseconds."""
+    titles = {
+        "ttft_seconds": "First token",
+        "inter_token_seconds": "Between tokens",
+        "delay_seconds": "Sent late by",
+    }
+    rows = []
+    for name, title in titles.items():
+        if statistics := figures[name]:
+            milliseconds = [f"{1000 * seconds:,.1f}" for seconds in statistics.values()]
+            rows.append([title, *milliseconds])
+    return rows
 
 
-def _spread(values: Sequence[float]) -> dict[str, float] | None:
+def _statistics(values: Sequence[float]) -> dict[str, float] | None:
+    """Return the mean and three percentiles, or None if there are no values."""
     if not values:
         return None
     percentiles = {f"p{rank}": float(np.percentile(values, rank)) for rank in (50, 90, 99)}
     return {"mean": float(np.mean(values)), **percentiles}
 
 
-def _errors(errors: list[str]) -> dict[str, int]:
-    """An example of each of the commonest kinds. Errors that differ in numbers are one kind."""
-    kinds = [error[:9] + re.sub(r"\d+", "", error[9:]) for error in errors]  # past the status
+def _count_errors(errors: list[str]) -> dict[str, int]:
+    """Return an example of each of the commonest kinds of error, with the count of that kind.
+
+    Errors are of one kind if they differ only in numbers other than the HTTP status.
+    """
+    kinds = [error[:_STATUS_CHARS] + re.sub(r"\d+", "", error[_STATUS_CHARS:]) for error in errors]
     examples = dict(zip(kinds, errors, strict=True))
-    return {examples[kind]: count for kind, count in Counter(kinds).most_common(10)}
+    return {examples[kind]: count for kind, count in Counter(kinds).most_common(_ERROR_KINDS_SHOWN)}

@@ -1,4 +1,8 @@
-"""Turns a trace's units into prompts that share prefixes exactly as the units do."""
+"""Turns a trace into prompts that share prefixes exactly as the trace's requests do.
+
+A trace has no text. Its prompts are lists of numbered units, each of which stands for a block of
+tokens. Here each unit becomes pseudo-random words or token ids, the same ones every time.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,7 +17,7 @@ from warmturn.errors import ConfigError
 from warmturn.sim.traces.limits import PROMPT_TOKENS
 from warmturn.sim.traces.trace import Segments, Trace, Turn
 
-# Each, after a space, is meant to be one token in any vocabulary for English.
+# Each word, with a space before it, should be one token in any vocabulary for English.
 _WORDS = """the of and to in is that for it with as was on be at by this had not are but from or
 have an they which one you were all we can her has there been if more when will would who so no
 time year way day man world life hand part child eye place work week case point group number
@@ -22,46 +26,65 @@ hour game line end law car city name team idea body back face level office door 
 history party result change reason girl food air force foot boy age music market sense plan
 field role table"""
 _FIRST_ID = 300  # past the control tokens that most vocabularies begin with
+# The (shift, multiplier) of each round of SplitMix64's hash.
+_SPLITMIX_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+_NOT_SEEN = -1  # in an array of turns' indices, which cannot hold None
 
 
 @dataclass(frozen=True)
 class Limits:
-    block_tokens: int | None = None
+    """The flags that scale a trace down. None leaves it as it is."""
+
+    block_tokens: int | None = None  # the tokens for each unit
     max_prompt: int | None = None
     max_reply: int | None = None
     max_requests: int | None = None
 
 
-class Kin(NamedTuple):
-    shared: int  # units that an earlier prompt had
-    source: int | None  # the turn that brought the last of them
+class SharedPrefix(NamedTuple):
+    """The part of a turn's prompt that an earlier prompt already had."""
+
+    shared: int  # its length in units
+    source: int | None  # the index of the turn that first sent its last unit
 
 
-def ancestry(turns: Sequence[Turn]) -> list[Kin]:
-    """Replies do not count: the server's will differ from the trace's."""
+def ancestry(turns: Sequence[Turn]) -> list[SharedPrefix]:
+    """Return the prefix that each turn shares with earlier prompts of the same salt.
+
+    Replies do not count, since the server's will differ from those in the trace.
+    """
     by_salt = defaultdict(list)
     for index, turn in enumerate(turns):
         by_salt[turn.salt].append(index)
-    found = {}
+    prefixes = {}
     for indices in by_salt.values():
         prompts = [turns[index].head(turns[index].length) for index in indices]
         segments = Segments(prompts)
-        brought = np.zeros(len(segments.sizes), np.int32)  # by segment: a turn's index, plus one
+        # For each segment, the index of the turn that first sent it.
+        first_turn = np.full(len(segments.sizes), _NOT_SEEN, np.int32)
         for index, prompt in zip(indices, prompts, strict=True):
             path = segments.of(prompt)
-            known = int(np.append(brought[path], 0).argmin())
-            source = int(brought[path[known - 1]]) - 1 if known else None
-            found[index] = Kin(int(segments.sizes[path[:known]].sum()), source)
-            brought[path[known:]] = index + 1
-    return [found[index] for index in range(len(turns))]
+            # Count the segments before the first unseen one. One is appended in case there is none.
+            seen = int(np.append(first_turn[path], _NOT_SEEN).argmin())
+            source = int(first_turn[path[seen - 1]]) if seen else None
+            prefixes[index] = SharedPrefix(int(segments.sizes[path[:seen]].sum()), source)
+            first_turn[path[seen:]] = index
+    return [prefixes[index] for index in range(len(turns))]
 
 
 class Workload:
-    """`form` is text or ids, for Completions, or chat. Runs of different `salt` share nothing."""
+    """Owns the list of turns that are within the limits, and builds the request for each.
+
+    `form` is "text" or "ids" for Completions, or "chat" for Chat Completions. Workloads with
+    different values of `salt` share no prefix, so that one run cannot hit another's cache.
+    """
 
     def __init__(self, trace: Trace, form: str, salt: str, limits: Limits) -> None:
-        self.name, self.form, self.salt = trace.name, form, salt
-        self.unit, self._max_reply = limits.block_tokens or trace.unit, limits.max_reply
+        self.name = trace.name
+        self.form = form
+        self.salt = salt
+        self.unit = limits.block_tokens or trace.unit  # the tokens for each unit
+        self._max_reply = limits.max_reply
         longest = limits.max_prompt or np.inf
         fitting = [turn for turn in trace.turns if turn.length * self.unit <= longest]
         if not fitting:
@@ -71,46 +94,53 @@ class Workload:
                 "raise --max-prompt, or lower --block-tokens"
             )
         self.turns = fitting[: limits.max_requests]
-        if (tokens := max(turn.length for turn in self.turns) * self.unit) > PROMPT_TOKENS:
+        tokens = max(turn.length for turn in self.turns) * self.unit
+        if tokens > PROMPT_TOKENS:
             raise ConfigError(
                 f"a prompt of {tokens:,} tokens is longer than {PROMPT_TOKENS:,}: "
                 "give --max-prompt, or lower --block-tokens"
             )
         self.skipped = len(trace.turns) - len(fitting)
         self._words = np.array([f" {word}" for word in _WORDS.split()], object)
-        ends = defaultdict(list)
-        for turn in self.turns if form == "chat" else ():
-            ends[turn.salt].append(int(turn.units()[turn.length - 1]))
-        self._ends = {salt: np.unique(units) for salt, units in ends.items()}
+        # For chat: the units at which some prompt ends, by the salt of its turn.
+        last_units = defaultdict(list)
+        if form == "chat":
+            for turn in self.turns:
+                last_units[turn.salt].append(int(turn.units()[turn.length - 1]))
+        self._last_units = {salt: np.unique(units) for salt, units in last_units.items()}
 
     @property
     def route(self) -> str:
         return "chat/completions" if self.form == "chat" else "completions"
 
     def body(self, turn: Turn) -> dict[str, Any]:
+        """Return the fields of a turn's request: its prompt or messages, and `max_tokens`."""
         units = turn.units()[: turn.length]
-        picks = self._picks(units, turn.salt)
-        reply = {"max_tokens": max(1, min(turn.reply, self._max_reply or turn.reply))}
+        words = self._word_indices(units, turn.salt)
+        max_tokens = max(1, min(turn.reply, self._max_reply or turn.reply))
         if self.form == "ids":
-            return {"prompt": (picks + _FIRST_ID).ravel().tolist(), **reply}
+            return {"prompt": (words + _FIRST_ID).ravel().tolist(), "max_tokens": max_tokens}
         if self.form == "text":
-            return {"prompt": self._text(picks), **reply}
+            return {"prompt": self._text(words), "max_tokens": max_tokens}
         # A message ends wherever any prompt does, so a history is cut the same way at every turn.
-        cuts = np.flatnonzero(np.isin(units[:-1], self._ends[turn.salt])) + 1
+        cuts = np.flatnonzero(np.isin(units[:-1], self._last_units[turn.salt])) + 1
         messages = []
-        for part in np.split(picks, cuts):
-            messages.append({"role": "user", "content": self._text(part)})
+        for message_words in np.split(words, cuts):
+            messages.append({"role": "user", "content": self._text(message_words)})
             messages.append({"role": "assistant", "content": "Go on."})
-        return {"messages": messages[:-1], **reply}
+        return {"messages": messages[:-1], "max_tokens": max_tokens}
 
-    def _text(self, picks: NDArray[np.int64]) -> str:
-        return "".join(self._words[picks.ravel()].tolist()).lstrip()
+    def _text(self, word_indices: NDArray[np.int64]) -> str:
+        return "".join(self._words[word_indices.ravel()].tolist()).lstrip()
 
-    def _picks(self, units: NDArray[np.int32], scope: str) -> NDArray[np.int64]:
-        """A row of word numbers for each unit, by SplitMix64's mix of the token's own number."""
-        seed = xxh3_64_intdigest(f"{self.salt}\0{scope}".encode(errors="surrogatepass"))
-        places = np.arange(self.unit, dtype=np.uint64)
-        bits = units.astype(np.uint64)[:, None] * np.uint64(self.unit) + places + np.uint64(seed)
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-            bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+    def _word_indices(self, units: NDArray[np.int32], turn_salt: str) -> NDArray[np.int64]:
+        """Return the index of a word for each token of each unit, as [units, tokens].
+
+        It is a hash of the unit's number, the token's offset in the unit, and both salts.
+        """
+        seed = xxh3_64_intdigest(f"{self.salt}\0{turn_salt}".encode(errors="surrogatepass"))
+        offsets = np.arange(self.unit, dtype=np.uint64)
+        bits = units.astype(np.uint64)[:, None] * np.uint64(self.unit) + offsets + np.uint64(seed)
+        for shift, multiplier in _SPLITMIX_ROUNDS:
+            bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(multiplier)
         return ((bits >> np.uint64(32)) % np.uint64(len(self._words))).astype(np.int64)

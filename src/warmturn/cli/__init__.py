@@ -23,8 +23,8 @@ app.command()(bench)
 app.add_typer(cache.app, name="cache")
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
+def _show_version(requested: bool) -> None:
+    if requested:
         typer.echo(f"warmturn {version('warmturn')}")
         raise typer.Exit
 
@@ -40,11 +40,12 @@ def _root(
 
 
 def main() -> None:
+    """Run the command. A `WarmturnError` ends it with one line of text, and no traceback."""
     try:
         app(prog_name="warmturn")
     except WarmturnError as error:
         sys.exit("warmturn: " + " ".join(str(error).split()))
     finally:
-        # Servers freeze the heap. The interpreter's last collection would then pass it over, and
-        # extensions that count their objects at exit, as Triton's does, would report leaks.
+        # A server calls `gc.freeze`, so the collection at exit would skip most objects. Extensions
+        # that count their live objects at exit, as Triton's does, would then report leaks.
         gc.unfreeze()

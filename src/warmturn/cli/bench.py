@@ -1,4 +1,4 @@
-"""`warmturn bench`"""
+"""`warmturn bench`, which replays traces against a running server."""
 
 import json
 import secrets
@@ -9,21 +9,23 @@ from typing import Annotated, Any
 import typer
 
 from warmturn.cli import options
-from warmturn.cli.options import option
+from warmturn.cli.options import SECONDS_PER_DAY, option
 from warmturn.cli.output import plain_console, progress, table
 from warmturn.errors import ConfigError
 
-_MOST_DAYS = 30  # over which a run's requests may be due
+_MAX_DAYS = 30  # the longest time over which a run may be scheduled
 
 
 class Form(StrEnum):
+    """The form in which prompts are sent."""
+
     TEXT = "text"
     IDS = "ids"
     CHAT = "chat"
 
 
-def _limit(text: str, most: int | None = None) -> Any:
-    return option("Limits", text, metavar="N", min=1, max=most)
+def _limit(text: str, maximum: int | None = None) -> Any:
+    return option("Limits", text, metavar="N", min=1, max=maximum)
 
 
 def bench(
@@ -72,16 +74,19 @@ def bench(
         raise ConfigError("give either traces, or --generate with a number of sessions")
     if not (0 <= time_scale < inf and 0 < timeout < inf):
         raise ConfigError("--time-scale must be 0 or more, and --timeout above 0")
-    target = Target(url, api_key, model, timeout, _object(extra_body))
+    target = Target(url, api_key, model, timeout, _parse_extra_body(extra_body))
     trace = load_trace(traces or [], generate, seed, options.parse_duration(spread), subagents)
     limits = Limits(block_tokens, max_prompt, max_reply, max_requests)
-    workload = Workload(trace, send, secrets.token_hex(4) if salt is None else salt, limits)
+    if salt is None:
+        salt = secrets.token_hex(4)
+    workload = Workload(trace, send, salt, limits)
     turns = workload.turns
     tokens = sum(turn.length for turn in turns) * workload.unit
     seconds = (turns[-1].time - turns[0].time) * time_scale
-    if seconds > _MOST_DAYS * 86400:
+    if seconds > _MAX_DAYS * SECONDS_PER_DAY:
+        days = seconds / SECONDS_PER_DAY
         raise ConfigError(
-            f"the requests are due over {seconds / 86400:,.4g} days, and the most is {_MOST_DAYS}: "
+            f"the requests are due over {days:,.4g} days, and the most is {_MAX_DAYS}: "
             "lower --time-scale"
         )
     plan = f"{len(turns):,} requests of {tokens:,} prompt tokens"
@@ -101,7 +106,7 @@ def bench(
         raise typer.Exit(1)
 
 
-def _object(text: str) -> dict[str, Any]:
+def _parse_extra_body(text: str) -> dict[str, Any]:
     try:
         fields = json.loads(text)
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""`warmturn cache`"""
+"""`warmturn cache`, whose subcommands inspect and clean the disk tier's folder."""
 
 import json
 import re
@@ -24,7 +24,10 @@ if TYPE_CHECKING:
 
 app = typer.Typer(no_args_is_help=True, help="List, verify, prune or clear the disk cache.")
 
-_KINDS = {"full": "Full KV", "window": "Window", "recurrent": "Recurrent"}
+# The title of each class of state in the table.
+_STATE_CLASSES = {"full": "Full KV", "window": "Window", "recurrent": "Recurrent"}
+_TENANT_PREFIX = 16  # the first bytes of a stored object's root key, which identify its tenant
+_SHORT_ID = 8  # the characters of a model's id that the table shows
 _Model = Annotated[
     str | None, option("Cache", "Only this model, by its id in `cache list`.", metavar="ID")
 ]
@@ -38,19 +41,20 @@ def list_(
     """Show what is stored for each model."""
     from warmturn.store import inventory
 
-    folder, models = _open(cache_dir, model)
-    stored: dict[str, list[Stored]] = {}
-    for one in models:
-        stored.setdefault(one.name, []).extend(inventory.objects(one))
-    rows = [_describe(name, files) for name, files in stored.items() if files]
+    folder, model_folders = _find_folders(cache_dir, model)
+    # A model has a folder in each rank's folder, all with the same name.
+    by_model: dict[str, list[Stored]] = {}
+    for model_folder in model_folders:
+        by_model.setdefault(model_folder.name, []).extend(inventory.objects(model_folder))
+    rows = [_summarise(model_id, files) for model_id, files in by_model.items() if files]
     size = sum(row["bytes"] for row in rows)
     if as_json:
         print(json.dumps({"cache_dir": str(folder), "bytes": size, "models": rows}, indent=2))
         return
     typer.echo(f"{folder}: {format_size(size)} in {sum(row['files'] for row in rows):,} files")
     if rows:
-        head = ("Model", "Tenants", "Tokens", *_KINDS.values(), "Last written")
-        plain_console().print(table(head, map(_cells, rows)))
+        header = ("Model", "Tenants", "Tokens", *_STATE_CLASSES.values(), "Last written")
+        plain_console().print(table(header, map(_table_row, rows)))
     if damaged := sum(row["damaged"] for row in rows):
         typer.echo(f"Damaged headers: {damaged:,}. See `warmturn cache verify`.")
 
@@ -64,12 +68,17 @@ def verify(
     """Check every byte against its checksum. The exit status is 1 if any file is damaged."""
     from warmturn.store import inventory
 
-    count, size, damaged = 0, 0, []
+    count = 0
+    size = 0
+    damaged = []
     with progress("Verifying", None) as advance:
-        for folder in _open(cache_dir, model)[1]:
-            for file in inventory.objects(folder, thorough=True):
-                count, size = count + 1, size + file.size
-                damaged += [file] if file.damage else []
+        _, model_folders = _find_folders(cache_dir, model)
+        for model_folder in model_folders:
+            for file in inventory.objects(model_folder, thorough=True):
+                count += 1
+                size += file.size
+                if file.damage:
+                    damaged.append(file)
                 advance()
     for file in damaged:
         typer.echo(f"{file.path}: {file.damage}")
@@ -94,14 +103,14 @@ def prune(
     dry_run: _DryRun = False,
 ) -> None:
     """Remove the oldest histories, each from its end, and files that cannot be used."""
-    size = inf if max_size is None else parse_size(max_size)
-    before = -inf if older_than is None else time.time() - options.parse_duration(older_than)
+    max_bytes = inf if max_size is None else parse_size(max_size)
+    cutoff = -inf if older_than is None else time.time() - options.parse_duration(older_than)
     from warmturn.store import inventory
 
-    models = _open(cache_dir, model)[1]
-    stored = [file for one in models for file in inventory.objects(one)]
-    partial = [file for one in models for file in inventory.abandoned(one)]
-    _remove(partial + inventory.to_prune(stored, size, before), dry_run)
+    _, model_folders = _find_folders(cache_dir, model)
+    stored = [file for folder in model_folders for file in inventory.objects(folder)]
+    abandoned = [file for folder in model_folders for file in inventory.abandoned(folder)]
+    _remove(abandoned + inventory.to_prune(stored, max_bytes, cutoff), dry_run)
 
 
 @app.command()
@@ -112,31 +121,41 @@ def clear(
     from warmturn.store import inventory
     from warmturn.store.keyed.folder import usage_file
 
-    folder, models = _open(cache_dir, model)
-    files = [f for one in models for f in (*inventory.objects(one), *inventory.abandoned(one))]
-    _remove(files + (inventory.digests(folder) if model is None else []), dry_run)
+    folder, model_folders = _find_folders(cache_dir, model)
+    files: list[Stored] = []
+    for model_folder in model_folders:
+        files += inventory.objects(model_folder)
+        files += inventory.abandoned(model_folder)
+    if model is None:
+        files += inventory.digests(folder)
+    _remove(files, dry_run)
     if model is None and not dry_run:
-        for one in _with_ranks(folder):
+        for rank_folder in _rank_folders(folder):
             with suppress(OSError):
-                usage_file(one).unlink()
+                usage_file(rank_folder).unlink()
 
 
-def _open(cache_dir: Path | None, model: str | None) -> tuple[Path, list[Path]]:
+def _find_folders(cache_dir: Path | None, model: str | None) -> tuple[Path, list[Path]]:
+    """Return the cache's folder, and the folders of all models or of the one that `model` names.
+
+    `model` may be the start of an id, as long as only one model has it.
+    """
     from warmturn.store import inventory
 
     folder = (cache_dir or user_cache_path("warmturn")).expanduser()
     if cache_dir and not folder.is_dir():
         raise ConfigError(f"{folder} is not a folder")
-    models = [each for one in _with_ranks(folder) for each in inventory.models(one)]
+    model_folders = [path for rank in _rank_folders(folder) for path in inventory.models(rank)]
     if model is not None:
-        models = [one for one in models if model and one.name.startswith(model.lower())]
-        if len({one.name for one in models}) != 1:
+        prefix = model.lower()
+        model_folders = [path for path in model_folders if prefix and path.name.startswith(prefix)]
+        if len({path.name for path in model_folders}) != 1:
             raise ConfigError(f"{model!r} is not the id of one model in `warmturn cache list`")
-    return folder, models
+    return folder, model_folders
 
 
-def _with_ranks(folder: Path) -> list[Path]:
-    """The plug-ins give each rank after the first a folder of its own."""
+def _rank_folders(folder: Path) -> list[Path]:
+    """Return the folder of each rank. Rank 0 uses `folder`, and the plug-ins add one for others."""
     ranks = (path for path in folder.glob("rank-*") if re.fullmatch(r"rank-\d+", path.name))
     return [folder, *sorted(path for path in ranks if path.is_dir())]
 
@@ -147,25 +166,31 @@ def _remove(files: Sequence["Stored"], dry_run: bool) -> None:
     if not dry_run:
         inventory.remove(files)
     size = format_size(sum(file.size for file in files))
-    typer.echo(f"{'Would remove' if dry_run else 'Removed'} {len(files):,} files ({size})")
+    verb = "Would remove" if dry_run else "Removed"
+    typer.echo(f"{verb} {len(files):,} files ({size})")
 
 
-def _describe(model: str, files: Sequence["Stored"]) -> dict[str, Any]:
-    whole = [(file.record, file.size) for file in files if file.record]
+def _summarise(model_id: str, files: Sequence["Stored"]) -> dict[str, Any]:
+    """Return one model's entry in the JSON of `cache list`."""
+    # A file has no record if its header is damaged.
+    readable = [(file.record, file.size) for file in files if file.record]
+    bytes_by_class = {}
+    for kind in _STATE_CLASSES:
+        bytes_by_class[kind] = sum(size for record, size in readable if record.kind == kind)
     latest = datetime.fromtimestamp(max(file.written for file in files)).astimezone()
     return {
-        "id": model,
+        "id": model_id,
         "files": len(files),
-        "damaged": len(files) - len(whole),
-        "tenants": len({record.root[:16] for record, _ in whole}),
-        "tokens": sum(len(record.tokens) for record, _ in whole),
+        "damaged": len(files) - len(readable),
+        "tenants": len({record.root[:_TENANT_PREFIX] for record, _ in readable}),
+        "tokens": sum(len(record.tokens) for record, _ in readable),
         "bytes": sum(file.size for file in files),
-        "bytes_by_class": {k: sum(size for r, size in whole if r.kind == k) for k in _KINDS},
+        "bytes_by_class": bytes_by_class,
         "last_written": latest.isoformat(timespec="seconds"),
     }
 
 
-def _cells(row: dict[str, Any]) -> list[str]:
-    sizes = map(format_size, row["bytes_by_class"].values())
-    when = row["last_written"][:16].replace("T", " ")
-    return [row["id"][:8], str(row["tenants"]), f"{row['tokens']:,}", *sizes, when]
+def _table_row(entry: dict[str, Any]) -> list[str]:
+    sizes = map(format_size, entry["bytes_by_class"].values())
+    written = entry["last_written"][: len("YYYY-MM-DDThh:mm")].replace("T", " ")
+    return [entry["id"][:_SHORT_ID], str(entry["tenants"]), f"{entry['tokens']:,}", *sizes, written]

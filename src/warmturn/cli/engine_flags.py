@@ -12,20 +12,27 @@ from warmturn.settings import Settings, parse_size
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command these flags, in place of its `settings` parameter."""
-    flags = inspect.signature(_settings).parameters
-    own = [p for p in inspect.signature(command).parameters.values() if p.name != "settings"]
+    """Wrap a command so that it takes the engine's flags, and is given them as its `settings`.
+
+    Typer reads a command's flags from its signature. So the wrapper's signature has the command's
+    other parameters, followed by those of `_build_settings`.
+    """
+    engine_flags = inspect.signature(_build_settings).parameters
+    command_parameters = inspect.signature(command).parameters.values()
+    parameters = [parameter for parameter in command_parameters if parameter.name != "settings"]
+    parameters += engine_flags.values()
 
     @wraps(command)
-    def run(**given: Any) -> None:
-        command(settings=_settings(**{name: given.pop(name) for name in flags}), **given)
+    def run(**arguments: Any) -> None:
+        engine_arguments = {name: arguments.pop(name) for name in engine_flags}
+        command(settings=_build_settings(**engine_arguments), **arguments)
 
-    run.__signature__ = inspect.Signature([*own, *flags.values()])  # type: ignore[attr-defined]
-    run.__annotations__ = {each.name: each.annotation for each in (*own, *flags.values())}
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
 
 
-def _settings(
+def _build_settings(
     device: Annotated[str, option("Model", "auto, or a torch device.")] = Settings.device,
     dtype: options.Dtype = Settings.dtype,
     quantization: Annotated[

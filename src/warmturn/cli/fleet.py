@@ -1,4 +1,4 @@
-"""`warmturn worker` and `warmturn fleet`"""
+"""`warmturn worker`, which joins a Dynamo fleet, and `warmturn fleet`, which runs a local one."""
 
 import logging
 from importlib.util import find_spec
@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 from warmturn.cli import options
-from warmturn.cli.engine import with_settings
+from warmturn.cli.engine_flags import with_settings
 from warmturn.cli.options import option
 from warmturn.errors import ConfigError
 from warmturn.server.address import listen
@@ -39,16 +39,11 @@ def worker(
     from warmturn.integrations.dynamo.worker import Membership, run
     from warmturn.models import find_model
 
-    handler, log = logging.StreamHandler(), logging.getLogger("warmturn")
-    handler.setFormatter(
-        logging.Formatter("%(asctime)s %(levelname)s %(process)d %(message)s", "%X")
+    _log_to_stderr()
+    name = served_model_name or model
+    membership = Membership(
+        name, role, namespace, discovery_backend, drain_seconds, tool_call_parser, reasoning_parser
     )
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    log.propagate = False  # Dynamo takes over the root logger
-    where = role, namespace, discovery_backend
-    parsers = tool_call_parser, reasoning_parser
-    membership = Membership(served_model_name or model, *where, drain_seconds, *parsers)
     run(find_model(model).resolve(), settings, membership)
 
 
@@ -69,17 +64,30 @@ def fleet(
     _need_dynamo()
     from warmturn.integrations.dynamo.fleet import Plan, run
 
-    listen("127.0.0.1", port).close()
-    if not (size := parse_size(store_size)):
+    listen("127.0.0.1", port).close()  # fail now if the port is busy
+    store_bytes = parse_size(store_size)
+    if not store_bytes:
         raise ConfigError("--store-size must be above 0")
-    roles = ["decode" if prefill_workers else "both"] * workers + ["prefill"] * prefill_workers
+    replying_role = "decode" if prefill_workers else "both"
+    roles = [replying_role] * workers + ["prefill"] * prefill_workers
     ready = (
         "Dynamo's front end has no API keys and does not check Host, so a web page that points "
         "its own name at this machine can use it\n"
+        f"Serving at http://127.0.0.1:{port}/v1"
     )
-    ready += f"Serving at http://127.0.0.1:{port}/v1"
-    plan = Plan(model, port, roles, size, remote_cache, drain_seconds, context.args)
+    plan = Plan(model, port, roles, store_bytes, remote_cache, drain_seconds, context.args)
     run(plan, lambda: typer.echo(ready, err=True))
+
+
+def _log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(
+        logging.Formatter("%(asctime)s %(levelname)s %(process)d %(message)s", "%X")
+    )
+    log = logging.getLogger("warmturn")
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False  # Dynamo takes over the root logger
 
 
 def _need_dynamo() -> None:

@@ -6,15 +6,17 @@ from contextlib import contextmanager
 from logging.handlers import QueueHandler, QueueListener
 from queue import Queue
 
-_BACKLOG = 10_000  # lines. Past it, new ones are dropped
+_MAX_QUEUED_LINES = 10_000  # while this many wait to be written, new ones are dropped
 
 
 @contextmanager
 def logging_in_background() -> Iterator[None]:
+    """Send log records to stderr through a queue and a writer thread, until the block ends."""
     lines: Queue[logging.LogRecord] = Queue()
-    writer, handler = QueueListener(lines, logging.StreamHandler()), QueueHandler(lines)
+    writer = QueueListener(lines, logging.StreamHandler())
+    handler = QueueHandler(lines)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%X"))
-    handler.addFilter(lambda record: lines.qsize() < _BACKLOG)
+    handler.addFilter(lambda record: lines.qsize() < _MAX_QUEUED_LINES)
     logging.getLogger().addHandler(handler)
     logging.getLogger("warmturn").setLevel(logging.INFO)
     writer.start()

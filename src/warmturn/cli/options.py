@@ -9,8 +9,14 @@ import typer
 
 from warmturn.errors import ConfigError
 
+SECONDS_PER_DAY = 86400
+_GIB = 2**30
+# A number with no unit is in seconds.
+_UNIT_SECONDS = {"d": SECONDS_PER_DAY, "h": 3600, "min": 60, "m": 60, "s": 1, "": 1}
+
 
 def option(panel: str, text: str, *names: str, **more: Any) -> Any:
+    """Return a Typer option with the help `text`, which `--help` lists under `panel`."""
     return typer.Option(*names, help=text, rich_help_panel=panel, **more)
 
 
@@ -62,24 +68,26 @@ Generate = Annotated[
 ]
 Seed = Annotated[int, option("Workload", "Of the sessions that are made up.")]
 AsJson = Annotated[bool, option("Output", "Print JSON.", "--json")]
+# These two are bare options and not annotated types, since `simulate` gives them another type.
 DECODE_INTERVAL = option("Scheduling", "Decode-only steps between two prefill steps.")
 MAX_RUNNING = option("Scheduling", "The most replies computed at once.")
 
 
 def check_drain(seconds: float) -> None:
-    if not 0 <= seconds <= 86400:
-        raise ConfigError(f"--drain-seconds must be from 0 to 86400, not {seconds}")
+    if not 0 <= seconds <= SECONDS_PER_DAY:
+        raise ConfigError(f"--drain-seconds must be from 0 to {SECONDS_PER_DAY}, not {seconds}")
 
 
 def host_budget(host_cache: str | None, kv_offloading_size: float | None) -> str | None:
-    """The host budget, however it was spelled."""
+    """Return the host tier's budget, not yet parsed, from whichever of its two flags was given."""
     if kv_offloading_size is None:
         return host_cache
     if host_cache is not None:
         raise ConfigError("--host-cache and --kv-offloading-size are the same budget: give one")
-    if not isfinite(kv_offloading_size * 2**30) or kv_offloading_size < 0:
+    size = kv_offloading_size * _GIB
+    if not isfinite(size) or size < 0:
         raise ConfigError(f"--kv-offloading-size must be 0 or more GiB, not {kv_offloading_size}")
-    return str(int(kv_offloading_size * 2**30))
+    return str(int(size))
 
 
 def parse_duration(text: str) -> float:
@@ -88,5 +96,4 @@ def parse_duration(text: str) -> float:
     text = text.strip().lower()
     if not re.fullmatch(f"(?:{part})+", text):
         raise ConfigError(f"{text!r} is not a duration: write one such as 4h, 30m or 90s")
-    units = {"d": 86400, "h": 3600, "m": 60, "min": 60}
-    return sum(float(number) * units.get(unit, 1) for number, unit in re.findall(part, text))
+    return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in re.findall(part, text))

@@ -1,4 +1,4 @@
-"""Tables and progress, as every command shows them."""
+"""The tables and progress bars that the commands share."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,38 +10,45 @@ from rich.markup import escape
 from rich.progress import Progress
 from rich.table import Table
 
-_LOG_EVERY = 10.0  # seconds between lines of progress, where there is no terminal for a bar
+_LOG_EVERY_SECONDS = 10.0  # without a terminal to draw a bar on, progress is printed as lines
 
 
 def plain_console() -> Console:
+    """Return a console that prints text as it is, without reading markup in it."""
     return Console(markup=False, highlight=False, emoji=False)
 
 
-def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
-    made = Table(box=rich.box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
-    for number, name in enumerate(head):
-        made.add_column(name, justify="right" if number else "left", overflow="fold")
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+    """Return a table whose first column is aligned left, and the others right."""
+    result = Table(box=rich.box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+    for index, title in enumerate(header):
+        result.add_column(title, justify="left" if index == 0 else "right", overflow="fold")
     for row in rows:
-        made.add_row(*row)
-    return made
+        result.add_row(*row)
+    return result
 
 
 @contextmanager
 def progress(title: str, total: int | None) -> Iterator[Callable[[], None]]:
-    """Yields what to call for each piece of work."""
+    """Show progress on stderr. Yield a function to call after each piece of work.
+
+    Without a `total`, the pieces are taken to be files.
+    """
     console = Console(stderr=True, highlight=False)
     if console.is_terminal:
         with Progress(console=console, transient=True) as bar:
             task = bar.add_task(escape(title), total=total)
             yield lambda: bar.advance(task)
         return
-    done, shown = 0, time.monotonic()
+    done = 0
+    last_shown = time.monotonic()
 
     def advance() -> None:
-        nonlocal done, shown
+        nonlocal done, last_shown
         done += 1
-        if time.monotonic() - shown > _LOG_EVERY:
-            shown = time.monotonic()
-            console.out(f"{title}: {done:,}" + (f" of {total:,}" if total else " files"))
+        if time.monotonic() - last_shown > _LOG_EVERY_SECONDS:
+            last_shown = time.monotonic()
+            suffix = f"of {total:,}" if total else "files"
+            console.out(f"{title}: {done:,} {suffix}")
 
     yield advance

@@ -1,4 +1,4 @@
-"""`warmturn serve`"""
+"""`warmturn serve`, which runs the HTTP server."""
 
 import gc
 import logging
@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from warmturn.cli import options
-from warmturn.cli.engine import with_settings
+from warmturn.cli.engine_flags import with_settings
 from warmturn.cli.logs import logging_in_background
 from warmturn.cli.options import option
 from warmturn.errors import WarmturnError
@@ -85,7 +85,7 @@ def serve(
     options.check_drain(drain_seconds)
     access = Access(read_keys(api_key or (), api_keys_file), metrics_key)
     sites = Sites(allow_origin or (), allow_host or (), listens_at=host)
-    # The port comes first: a busy one should not cost a model's loading time.
+    # Bind the port first, so that a busy one is reported before the wait for the model to load.
     with listen(host, port) as listener, logging_in_background():
         url = url_of(listener)
         if not (access.keyed or is_loopback(listener)):
@@ -101,7 +101,8 @@ def serve(
         raise_file_limit()
         name = served_model_name or model
         service = Service(model, settings)
-        gc.freeze()  # or each full collection walks the libraries, and stalls every stream
+        # Otherwise each full collection would walk the libraries' objects, and stall every stream.
+        gc.freeze()
         ready = f"{service.engine.summary}\nThe page is at {url}/\nServing {name} at {url}/v1"
         server = Server(service, name, access, drain_seconds, sites)
         server.run_until_stopped(listener, lambda: typer.echo(ready, err=True))

@@ -1,4 +1,4 @@
-"""`warmturn simulate`"""
+"""`warmturn simulate`: its flags and their checks. `simulation.py` does the work."""
 
 from math import inf
 from pathlib import Path
@@ -78,10 +78,10 @@ def simulate(
         raise ConfigError("--routing needs --workers of 2 or more")
     if model is None and not write_trace:
         raise ConfigError("--model is missing: give a Hugging Face id, a folder or a config.json")
-    rates = tflops * 1e12, *map(parse_size, (memory_rate, host_rate, disk_rate))
+    rates = (tflops * 1e12, parse_size(memory_rate), parse_size(host_rate), parse_size(disk_rate))
     if not all(0 < rate < inf for rate in rates):
         raise ConfigError("--tflops and the machine's rates must be above 0")
-    given = {
+    scheduling = {
         "step_tokens": step_tokens,
         "decode_interval": decode_interval,
         "max_running": max_running,
@@ -89,20 +89,18 @@ def simulate(
         "queue_timeout": queue_timeout,
     }
     sweep = Sweep(
-        device=_sizes(device_cache),
-        host=_sizes(options.host_budget(host_cache, kv_offloading_size)),
-        disk=_sizes(disk_cache),
-        policies=[] if policy is None else _names(policy, "policy", (*POLICIES, "oracle")),
-        scheduling={name: value for name, value in given.items() if value is not None},
+        device=_parse_sizes(device_cache),
+        host=_parse_sizes(options.host_budget(host_cache, kv_offloading_size)),
+        disk=_parse_sizes(disk_cache),
+        policies=[] if policy is None else _parse_names(policy, "policy", (*POLICIES, "oracle")),
+        scheduling={name: value for name, value in scheduling.items() if value is not None},
         serial=serial,
         machine=Machine(*rates),
-        target=None if target_hit_rate is None else _fraction(target_hit_rate),
+        target=None if target_hit_rate is None else _parse_hit_rate(target_hit_rate),
         workers=workers,
-        routings=_names(routing or ",".join(ROUTINGS), "routing", ROUTINGS)
-        if workers > 1
-        else ["cache-aware"],
+        routings=_parse_routings(routing, workers),
     )
-    seconds = options.parse_duration(spread)
+    spread_seconds = options.parse_duration(spread)
     if report and (report.is_dir() or not report.parent.is_dir()):
         raise ConfigError(f"cannot write {report}: it is a folder, or its folder is missing")
     if report and report.resolve() in [path.resolve() for path in traces or ()]:
@@ -110,15 +108,23 @@ def simulate(
     if write_trace:
         save_generated(write_trace, generate, seed)
     if model is not None:
-        trace = load_trace(traces or [], generate, seed, seconds, subagents, copies)
+        trace = load_trace(traces or [], generate, seed, spread_seconds, subagents, copies)
         run(trace, model, dtype, sweep, as_json, report)
 
 
-def _sizes(text: str | None) -> list[int]:
+def _parse_sizes(text: str | None) -> list[int]:
+    """Return the distinct sizes in a comma-separated list, from the smallest."""
     return [] if text is None else sorted({parse_size(size) for size in text.split(",")})
 
 
-def _names(text: str, flag: str, known: tuple[str, ...]) -> list[str]:
+def _parse_routings(text: str | None, workers: int) -> list[str]:
+    if workers == 1:
+        return ["cache-aware"]  # with one worker, every routing gives the same result
+    return _parse_names(text, "routing", ROUTINGS) if text else list(ROUTINGS)
+
+
+def _parse_names(text: str, flag: str, known: tuple[str, ...]) -> list[str]:
+    """Return the distinct names in a comma-separated list, in order. All must be `known`."""
     names = list(dict.fromkeys(name.strip().lower() for name in text.split(",")))
     for name in names:
         if name not in known:
@@ -128,11 +134,11 @@ def _names(text: str, flag: str, known: tuple[str, ...]) -> list[str]:
     return names
 
 
-def _fraction(text: str) -> float:
+def _parse_hit_rate(text: str) -> float:
     try:
         value = float(text[:-1]) / 100 if text.endswith("%") else float(text)
     except ValueError:
-        value = inf
+        value = inf  # refused below
     if not 0 < value <= 1:
         raise ConfigError(f"{text!r} is not a hit rate: write one such as 0.95 or 95%")
     return value

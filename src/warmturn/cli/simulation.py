@@ -1,4 +1,7 @@
-"""Runs what `warmturn simulate` was asked for, and shows its progress and results."""
+"""Runs the simulations for `warmturn simulate`, and shows their progress and results.
+
+It imports the simulator, so commands import it only when they run.
+"""
 
 import gc
 import json
@@ -22,12 +25,18 @@ from warmturn.sim.traces.formats import parse, read_traces
 from warmturn.sim.traces.generate import generate
 from warmturn.sim.traces.trace import Trace, copied, merge
 
-_DEVICE = 32 * 2**30
+_DEFAULT_DEVICE_CACHE = 32 * 2**30
+_PATHS_IN_NAME = 3  # a merged trace is named after this many of its files
+_GC_THRESHOLD = 50_000  # allocations between collections, during a replay
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """What the flags say. What they leave out is as a recording's server had it."""
+    """The values that the flags give. Every combination of those in the lists is simulated.
+
+    A budget, policy or scheduling limit that the flags leave out is taken from the server that
+    recorded the trace, if one did, and is otherwise the default.
+    """
 
     device: list[int]
     host: list[int]
@@ -36,35 +45,49 @@ class Sweep:
     scheduling: dict[str, Any]
     serial: bool
     machine: Machine
-    target: float | None
+    target: float | None  # a hit rate for which to search for budgets
     workers: int
     routings: list[str]
 
     def __post_init__(self) -> None:
-        Settings(device_cache=min(self.device, default=None), **self.scheduling)  # checks them
+        # `Settings` raises if any of these values is out of range.
+        Settings(device_cache=min(self.device, default=None), **self.scheduling)
         if self.workers > 1 and "oracle" in self.policies:
             raise ConfigError("the oracle cannot know a router's choices: use it with one worker")
 
     def setups(self, trace: Trace) -> list[Setup]:
-        server = trace.server
-        device, host, disk, policy = _DEVICE, 0, 0, Settings.policy
-        recorded: dict[str, Any] = {}
-        if server:
-            device, host, disk = server.device_cache, server.host_cache, server.disk_cache
+        """Return a setup for each combination of policy, budgets and routing."""
+        device = _DEFAULT_DEVICE_CACHE
+        host = disk = 0
+        policy = Settings.policy
+        scheduling = self.scheduling
+        if server := trace.server:
+            device = server.device_cache
+            host = server.host_cache
+            disk = server.disk_cache
             policy = server.policy
-            names = ("step_tokens", "decode_interval", "max_running")
-            recorded = {name: getattr(server, name) for name in names}
-        scheduling = recorded | self.scheduling
-        budgets = self.device or [device], self.host or [host], self.disk or [disk]
-        alike = {"machine": self.machine, "workers": self.workers, **scheduling}
-        sweep = product(self.policies or [policy], *budgets, self.routings)
+            recorded = {
+                "step_tokens": server.step_tokens,
+                "decode_interval": server.decode_interval,
+                "max_running": server.max_running,
+            }
+            scheduling = recorded | scheduling
+        combinations = product(
+            self.policies or [policy],
+            self.device or [device],
+            self.host or [host],
+            self.disk or [disk],
+            self.routings,
+        )
+        common = {"machine": self.machine, "workers": self.workers, **scheduling}
         return [
-            Setup(device, host, disk, policy, self.serial, routing=routing, **alike)
-            for policy, device, host, disk, routing in sweep
+            Setup(device, host, disk, policy, self.serial, routing=routing, **common)
+            for policy, device, host, disk, routing in combinations
         ]
 
 
 def save_generated(path: Path, sessions: int, seed: int) -> None:
+    """Write generated sessions to a new file. An existing one is never overwritten."""
     try:
         with path.open("xb") as file:
             file.writelines(generate(sessions, seed))
@@ -75,21 +98,29 @@ def save_generated(path: Path, sessions: int, seed: int) -> None:
 def load_trace(
     paths: Sequence[Path], sessions: int, seed: int, spread: float, subagents: bool, copies: int = 1
 ) -> Trace:
+    """Return one trace, merged from the files in `paths` and `sessions` generated sessions.
+
+    Their starts are spread over `spread` seconds, and each is repeated `copies` times.
+    """
     with progress("Reading", sessions or None) as advance:
         parts = read_traces(paths, advance)
         for number, line in enumerate(generate(sessions, seed)):
             parts += parse("generated", line, str(number))
             advance()
-    name = ", ".join(path.name or str(path) for path in paths[:3]) + "..." * (len(paths) > 3)
-    name = name or f"{sessions} generated sessions (seed {seed})"
-    return merge(
-        name + f", {copies} times" * (copies > 1), copied(parts, copies), spread, subagents
-    )
+    name = ", ".join(path.name or str(path) for path in paths[:_PATHS_IN_NAME])
+    if len(paths) > _PATHS_IN_NAME:
+        name += "..."
+    if not name:
+        name = f"{sessions} generated sessions (seed {seed})"
+    if copies > 1:
+        name += f", {copies} times"
+    return merge(name, copied(parts, copies), spread, subagents)
 
 
 def run(
     trace: Trace, model: str, dtype: str, sweep: Sweep, as_json: bool, report: Path | None
 ) -> None:
+    """Simulate each setup of the sweep, print the results, and write the report if asked."""
     from warmturn.models import read_cost, read_spec
 
     if trace.server and dtype == "auto":
@@ -97,16 +128,17 @@ def run(
     shape = Shape(model, read_spec(model, dtype), *read_cost(model))
 
     def run_one(setup: Setup) -> Result:
-        with progress(tables.label(setup), len(trace.turns)) as advance, _collecting_less():
+        with progress(tables.label(setup), len(trace.turns)) as advance, _fewer_collections():
             return replay(trace, shape, setup, advance)
 
-    results, target = [run_one(setup) for setup in sweep.setups(trace)], sweep.target
+    results = [run_one(setup) for setup in sweep.setups(trace)]
+    target = sweep.target
     if target and len(results) == 1:
         results += search(results[0], target, run_one)
     if as_json:
-        print(json.dumps(_document(results, target), indent=2))
+        print(json.dumps(_to_json(results, target), indent=2))
     else:
-        _show(trace, model, results, target)
+        _print_tables(trace, model, results, target)
     if report:
         from warmturn.sim.report import render
 
@@ -116,7 +148,7 @@ def run(
             raise ConfigError(f"cannot write {report}: {error.strerror}") from error
 
 
-def _document(results: list[Result], target: float | None) -> dict[str, Any]:
+def _to_json(results: list[Result], target: float | None) -> dict[str, Any]:
     document = results[0].to_json()
     if len(results) > 1:
         document["runs"] = [result.to_json() for result in results]
@@ -125,26 +157,29 @@ def _document(results: list[Result], target: float | None) -> dict[str, Any]:
     return document
 
 
-def _show(trace: Trace, model: str, results: list[Result], target: float | None) -> None:
+def _print_tables(trace: Trace, model: str, results: list[Result], target: float | None) -> None:
     console = plain_console()
     console.print(*tables.headline(trace, model, results[0]), sep="\n", soft_wrap=True)
     details = tables.details(results[0]) if len(results) == 1 else []
-    for title, head, rows in (tables.overview(results), *details):
+    for title, header, rows in (tables.overview(results), *details):
         console.print(f"\n{title}", style="bold")
-        console.print(table(head, rows))
+        console.print(table(header, rows))
     if target:
         console.print("\n" + "\n  ".join(tables.answer(results, target)), soft_wrap=True)
 
 
 @contextmanager
-def _collecting_less() -> Iterator[None]:
-    """The trace and the libraries outlast a replay, so the collector need not walk them."""
+def _fewer_collections() -> Iterator[None]:
+    """Make garbage collection rarer and cheaper during a replay.
+
+    The trace and the libraries outlive the replay, so they are frozen and the collector skips them.
+    """
     thresholds = gc.get_threshold()
     gc.freeze()
-    gc.set_threshold(50_000)
+    gc.set_threshold(_GC_THRESHOLD)
     try:
         yield
     finally:
         gc.set_threshold(*thresholds)
-        gc.collect()  # the replay's cache is full of cycles
+        gc.collect()  # frees the simulated cache, which is full of reference cycles
         gc.unfreeze()
