@@ -131,6 +131,7 @@ class _BlockBuilder:
 
     def _delta_block(self, norm: Tensor, delta_net: DeltaNet) -> Block:
         hf_layer = delta_net.hf_layer
+        input_order = gate_order = None
         if hasattr(hf_layer, "in_proj_qkvz"):
             input_linears = [hf_layer.in_proj_qkvz]
             gate_linears = [hf_layer.in_proj_ba]
@@ -138,7 +139,6 @@ class _BlockBuilder:
         else:
             input_linears = [hf_layer.in_proj_qkv, hf_layer.in_proj_z]
             gate_linears = [hf_layer.in_proj_b, hf_layer.in_proj_a]
-            input_order = gate_order = None
         mixer = DeltaMixer(
             layer=delta_net.layer,
             heads=hf_layer.num_v_heads,
