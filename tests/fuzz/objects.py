@@ -55,7 +55,7 @@ def check(data):
         with tempfile.TemporaryDirectory() as folder:
             restart(Path(folder, "server"), shape, values)
             read_remote(shape, values)
-            read_shelf(Path(folder, "shelf"), values[0])
+            read_keyed_store(Path(folder, "keyed"), values[0])
     finally:
         logging.disable(logging.NOTSET)
 
@@ -167,7 +167,7 @@ def read_or_miss(objects, record):
     assert not state.any()
 
 
-def read_shelf(folder, value):
+def read_keyed_store(folder, value):
     """Put `value` in place of a plug-in's own, under that one's key."""
     options = {"namespace": "fuzz", "cache_dir": folder, "disk_cache": 2**20}
     item = Item(b"name", StateClass.FULL, 2304)
@@ -178,9 +178,10 @@ def read_shelf(folder, value):
         header = value[: KEY.start] + bytes.fromhex(path.stem) + value[KEY.stop : end]
         value = with_sum(header) + value[end + 16 :]
     path.write_bytes(value)
-    shelf, state = KeyedStore("model", (), options), np.ones(item.size, np.uint8)
-    offered = shelf.has([item]) == [True]
-    if shelf.read(item, state):
+    store = KeyedStore("model", (), options)
+    state = np.ones(item.size, np.uint8)
+    offered = store.has([item]) == [True]
+    if store.read(item, state):
         assert not state.any()
     elif offered:
-        assert sum(shelf.ledger.faults.values()) == 1, "a miss was not counted"
+        assert sum(store.ledger.faults.values()) == 1, "a miss was not counted"

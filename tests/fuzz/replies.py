@@ -38,18 +38,18 @@ CALL = '{"name": "edit", "arguments": {"text": "a\\"b", "n": [1.5]}}'
 THOUGHT = "<think>\nHm.\n</think>\n\nSo:\n"
 # Each format, with a reply in it.
 FORMATS = [
-    (Format(thinks=True), THOUGHT),
+    (Format(can_think=True), THOUGHT),
     (
-        Format(calls.JSON, thinks=True, after_text="\n"),
+        Format(calls.JSON, can_think=True, after_text="\n"),
         f"{THOUGHT}<tool_call>\n{CALL}\n</tool_call>",
     ),
     (
-        Format(calls.XML, thinks=True, after_text="\n\n"),
+        Format(calls.XML, can_think=True, after_text="\n\n"),
         f"{THOUGHT}\n<tool_call>\n<function=edit>\n<parameter=text>\na\n</parameter>\n"
         "<parameter=any>\n[1, {'a': None}]\n</parameter>\n</function>\n</tool_call>",
     ),
     (
-        Format(calls.PYTHONIC, thinks=True),
+        Format(calls.PYTHONIC, can_think=True),
         f"{THOUGHT}<|tool_call_start|>[edit(text='a), b', n=1), bare()]<|tool_call_end|>",
     ),
     (
@@ -132,19 +132,19 @@ def expected_of(data):
 
 
 def parser_for(data):
-    form, _ = FORMATS[data[0] % len(FORMATS)]
+    reply_format, _ = FORMATS[data[0] % len(FORMATS)]
     prompt = "assistant\n" + PROMPTS[data[1] % len(PROMPTS)]
-    if form is DECLARED:
-        return DeclaredParser(form, expected_of(data), prompt)
-    if form.notation is calls.HARMONY:
+    if reply_format is DECLARED:
+        return DeclaredParser(reply_format, expected_of(data), prompt)
+    if reply_format.notation is calls.HARMONY:
         return HarmonyParser(expected_of(data))
-    return MarkerParser(form, expected_of(data), prompt)
+    return MarkerParser(reply_format, expected_of(data), prompt)
 
 
 def read(data, pieces):
-    """The reply as (kind, content), with neighbours of one kind of text joined."""
+    """Return the reply as (kind, content) pairs, with adjacent texts of one kind joined."""
     parser = parser_for(data)
-    output = [each for piece in pieces for each in parser.push(piece)]
+    output = [parsed for piece in pieces for parsed in parser.push(piece)]
     output += parser.push("", last=True)
     joined = []
     for kind, group in groupby(output, type):
@@ -155,7 +155,8 @@ def read(data, pieces):
 
 def cut(text, seed):
     rng = random.Random(seed)
-    pieces, start = [], 0
+    pieces = []
+    start = 0
     while start < len(text):
         end = start + rng.choice([1, 2, 3, 5, 13])
         pieces.append(text[start:end])

@@ -24,7 +24,8 @@ from warmturn.chat.reply.harmony import HarmonyParser
 from warmturn.chat.reply.parsing import Expected, MarkerParser
 from warmturn.chat.tools import calls
 from warmturn.chat.tools.calls import Call
-from warmturn.chat.tools.schemas import check_size, parameter_types
+from warmturn.chat.tools.json_types import parameter_types
+from warmturn.chat.tools.schemas import check_size
 from warmturn.errors import RequestError
 
 MAX_BYTES = 200
@@ -39,9 +40,12 @@ VALUES = ["a", "", "1", "null", 'a"b', "é", 0, 1, 2, -1.5, True, False, None, [
 JUNK = [*VALUES, "\ud800", "\\", "\n", 10**400, float("nan"), [[]], [{}], ["a", 1], {"a": None}]
 # What a walk tries to write next, for as long as the grammar lets it.
 PIECES = [b'"', b"}", b"]", b")", b", ", b"'", b"a", b"b", b"1", b"\n</parameter>\n", b"</"]
+META_VALIDATOR = Draft202012Validator(Draft202012Validator.META_SCHEMA)
 
 
 class Choices:
+    """Builds a schema. Each choice on the way uses up one byte of the input."""
+
     def __init__(self, data):
         self._bytes = iter(data)
 
@@ -117,9 +121,7 @@ def check(data):
         reply = walk(compiler().compile(grammar, "tools")(), random.Random(data))
     except RequestError:
         return
-    if reply is not None and Draft202012Validator(Draft202012Validator.META_SCHEMA).is_valid(
-        schema
-    ):
+    if reply is not None and META_VALIDATOR.is_valid(schema):
         check_reply(form, expected, schema, reply)
 
 
@@ -173,15 +175,16 @@ def time(data):
 
 
 def walk(constraint, rng):
-    """A reply that the grammar allows, or None if none is found soon."""
-    reply, piece = bytearray(), b""
+    """Return a reply that the grammar allows, or None if none is found soon."""
+    reply = bytearray()
+    piece = b""
     for _ in range(300):
         mask = int.from_bytes(constraint.mask(), "little")
         if mask >> END & 1:
             return reply.decode()
         if not (piece and mask >> piece[0] & 1):
             allowed = [byte for byte in range(256) if mask >> byte & 1]
-            pieces = [each for each in PIECES if each[0] in allowed]
+            pieces = [option for option in PIECES if option[0] in allowed]
             piece = rng.choice([*pieces, bytes([rng.choice(allowed)])])
         reply.append(piece[0])
         constraint.accept(piece[0])
@@ -191,8 +194,8 @@ def walk(constraint, rng):
 
 @cache
 def compiler():
-    """For a vocabulary of single bytes, which needs no tokenizer to spell a text."""
+    """Return a compiler whose tokens are single bytes, so that it needs no real tokenizer."""
     empty = tokenizers.Tokenizer(tokenizers.models.BPE())
-    stock = SimpleNamespace(added_tokens_decoder={}, backend_tokenizer=empty)
-    tokenizer = SimpleNamespace(stock=stock, token_bytes=lambda token: bytes([token]))
+    hf_tokenizer = SimpleNamespace(added_tokens_decoder={}, backend_tokenizer=empty)
+    tokenizer = SimpleNamespace(hf_tokenizer=hf_tokenizer, token_bytes=lambda token: bytes([token]))
     return Compiler(tokenizer, END + 1, frozenset([END]), ())

@@ -1,7 +1,7 @@
-"""Keeps the building of one prompt from starving the replies that are being written.
+"""Keeps the building of one prompt from starving the replies that are being generated.
 
-A step of the engine gives up the interpreter lock at every operator, and then waits milliseconds to
-get it back from a busy Python thread. So long work has to sleep now and then.
+A step of the engine releases the GIL at every tensor operation. If another Python thread is busy,
+the step then waits milliseconds to get it back. So long work on a prompt has to sleep now and then.
 """
 
 import time
@@ -9,22 +9,28 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from threading import Lock
 
-_SHARE = 1 / 3  # of the time, for all prompts together
-_STRETCH_SECONDS = 0.002  # of work between two rests
-# Small requests never rest: each has some time of its own, and more after a quiet spell.
-_OWN_SECONDS = 0.01
+_PROMPT_SHARE = 1 / 3  # the fraction of the time for which all prompts together may hold the GIL
+_SECONDS_BETWEEN_RESTS = 0.002
+# Small requests never rest. The first work on each request is not charged, and after a quiet spell
+# all requests together may do a burst of work before any of them rests.
+_FREE_SECONDS = 0.01
 _BURST_SECONDS = 0.1
-# The tokenizer needs no lock, but it takes a core. A context of real text needs less than this.
-_UNLOCKED_SECONDS = 2.0
+# The tokenizer runs without the GIL but takes a core, so only this much of its time is free for one
+# request. A whole context of real text needs less.
+_FREE_UNLOCKED_SECONDS = 2.0
 
 
 class LockShare:
-    """The account of the time for which prompts have held the lock. Any thread may use it."""
+    """Limits work on prompts to a share of the time with the GIL, as a token bucket does.
+
+    It owns the account of that time, over all requests. Any thread may use it.
+    """
 
     def __init__(self, engine_busy: Callable[[], bool]) -> None:
         self._engine_busy = engine_busy
         self._lock = Lock()
-        self._paid_until = 0.0  # on the monotonic clock
+        # The time, on the monotonic clock, at which the work so far is back within the share.
+        self._paid_until = 0.0
 
     def charge(self, seconds: float) -> float:
         """Count work that has just ended, and return for how many seconds to rest."""
@@ -32,20 +38,27 @@ class LockShare:
             return 0.0
         with self._lock:
             now = time.monotonic()
-            earliest = now - seconds - _BURST_SECONDS / _SHARE
-            self._paid_until = max(self._paid_until, earliest) + seconds / _SHARE
+            # However long it has been quiet, the credit for that is at most one burst.
+            earliest = now - seconds - _BURST_SECONDS / _PROMPT_SHARE
+            self._paid_until = max(self._paid_until, earliest) + seconds / _PROMPT_SHARE
             return max(0.0, self._paid_until - now)
 
 
 class Pacer:
-    """Paces the work on one request, which is done on one thread. This one never interrupts it."""
+    """Paces the work on one request, which is all done on one thread.
+
+    This base class never sleeps and never raises.
+    """
 
     def pause(self) -> None:
-        """Call often. It may sleep, and it raises RequestError once the work is not wanted."""
+        """Sleep if a rest is due, and raise RequestError if the work is no longer wanted.
+
+        Long work must call this often.
+        """
 
     @contextmanager
     def unlocked(self) -> Iterator[None]:
-        """Surrounds a call that releases the interpreter lock."""
+        """Wrap a call that releases the GIL, so that its time is not charged."""
         yield
 
 
@@ -53,7 +66,11 @@ UNPACED = Pacer()
 
 
 class SharingPacer(Pacer):
-    """It counts elapsed time: a thread may hold the lock while it waits for a core."""
+    """Charges one request's work to a `LockShare`, and rests for as long as that says.
+
+    It owns the record of how much of the work has been charged. It counts elapsed time and not CPU
+    time, because a thread may hold the GIL while it waits for a core.
+    """
 
     def __init__(
         self, share: LockShare, check_wanted: Callable[[], None], rest: Callable[[float], object]
@@ -61,23 +78,23 @@ class SharingPacer(Pacer):
         self._share = share
         self._check_wanted = check_wanted
         self._rest = rest
-        self._counted_until = time.monotonic() + _OWN_SECONDS
-        self._unlocked_left = _UNLOCKED_SECONDS
+        self._charged_until = time.monotonic() + _FREE_SECONDS
+        self._free_unlocked_seconds = _FREE_UNLOCKED_SECONDS
 
     def pause(self) -> None:
         self._check_wanted()
-        worked = time.monotonic() - self._counted_until
-        if worked < _STRETCH_SECONDS:
+        worked = time.monotonic() - self._charged_until
+        if worked < _SECONDS_BETWEEN_RESTS:
             return
-        if seconds := self._share.charge(worked):
-            self._rest(seconds)
+        if rest_seconds := self._share.charge(worked):
+            self._rest(rest_seconds)
             self._check_wanted()
-        self._counted_until = time.monotonic()
+        self._charged_until = time.monotonic()
 
     @contextmanager
     def unlocked(self) -> Iterator[None]:
         began = time.monotonic()
         yield
-        excused = min(time.monotonic() - began, self._unlocked_left)
-        self._unlocked_left -= excused
-        self._counted_until += excused
+        free = min(time.monotonic() - began, self._free_unlocked_seconds)
+        self._free_unlocked_seconds -= free
+        self._charged_until += free

@@ -1,8 +1,12 @@
 """Finds a prompt's message boundaries from its token ids alone.
 
-Dynamo, vLLM and SGLang hand over no messages. So this renders a few made-up conversations once, and
-learns which tokens the template puts before each kind of content. Marks only steer snapshots, so a
-poor one never changes an answer.
+Dynamo, vLLM and SGLang hand over tokens, and no messages. So this renders a few made-up
+conversations once, and learns each *header*: the tokens that the template writes just before one
+kind of content. A prompt then gets a mark wherever a header ends. Marks only decide where snapshots
+go, so a badly placed one never changes an answer.
+
+The server has the messages, and uses `chat/prompt/marks.py` instead. The probes here are not those
+of `chat/probes.py`, because they go straight to transformers, and their texts have to vary.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,152 +19,254 @@ import numpy as np
 from warmturn.core.request import Mark
 from warmturn.core.spec import Tokens
 
-_LEAD = 8  # tokens
-_NEAR = 4  # a mark this few tokens after another is not worth a snapshot
-# Ways for content to begin that may merge with the end of a header.
-_OPENINGS = ("\n\nA", "\nA", " A", "  A", "A", "{")
+_MAX_HEADER_TOKENS = 8
+_MIN_PLAIN_HEADER_TOKENS = 4  # a shorter header with no added token would match ordinary text
+_NEAR_TOKENS = 4  # a mark this few tokens after another is not worth a snapshot
+# Ways for content to begin that may merge into one token with the end of a header.
+_CONTENT_STARTS = ("\n\nA", "\nA", " A", "  A", "A", "{")
+# Each probe is rendered with each of these as all its other text. What stays the same is a header.
 _FILLERS = ("Left", "right 7.")
 
 _Message = dict[str, Any]
+_Probe = Callable[
+    [str, str], list[int]
+]  # gives a conversation's tokens, for a filler and a content
 
 
-class _Before(Enum):
+class _Content(Enum):
+    """What comes after a header."""
+
     USER = auto()
-    RESULT = auto()
+    TOOL_RESULT = auto()
     REPLY = auto()
-    HEAD = auto()  # whichever of the system prompt and the tools is rendered second
-
-
-def _say(role: str, text: str) -> _Message:
-    return {"role": role, "content": text}
-
-
-def _round(*results: str) -> list[_Message]:
-    """A call for each result. Some templates insist on ids of nine letters or digits."""
-    ids = [f"call1234{number}" for number in range(len(results))]
-    function = {"name": "probe", "arguments": {}}
-    calls = [{"id": each, "type": "function", "function": function} for each in ids]
-    thought = dict.fromkeys(("reasoning_content", "thinking"), "Think")
-    answers = [
-        {**_say("tool", text), "tool_call_id": each}
-        for each, text in zip(ids, results, strict=True)
-    ]
-    return [{**_say("assistant", ""), **thought, "tool_calls": calls}, *answers]
-
-
-def _tools(name: str) -> list[_Message]:
-    parameters = {"type": "object", "properties": {name: {"type": "string", "description": name}}}
-    function = {"name": name, "description": name, "parameters": parameters}
-    return [{"type": "function", "function": function}]
-
-
-def _common(lists: Sequence[list[int]]) -> list[int]:
-    columns = takewhile(lambda column: len(set(column)) == 1, zip(*lists, strict=False))
-    return [column[0] for column in columns]
-
-
-def _shared(renderings: Sequence[list[int]]) -> list[int]:
-    """The tokens before they part, or none if they do not."""
-    found = [tokens for tokens in renderings if tokens]
-    if all(tokens == found[0] for tokens in found):
-        return []
-    return _common(found)
+    SECOND_PREAMBLE = auto()  # whichever of the system prompt and the tools is rendered second
 
 
 class Boundaries:
+    """Owns the headers of one chat template, and the tokens that tell a call in a reply."""
+
     def __init__(self, tokenizer: Any) -> None:
-        """`tokenizer` is transformers' own. Without a chat template, nothing is ever found."""
+        """`tokenizer` is one of transformers'. If it has no chat template, no marks are found."""
         self._tokenizer = tokenizer
-        self._added = set(tokenizer.get_added_vocab().values())
-        self._leads: set[tuple[_Before, tuple[int, ...]]] = set()
-        self._learn_contents()
-        asked = [_say("user", "Hello")]
-        answered = [*asked, _say("assistant", "Hi")]
-        calling = [*asked, *_round("Done")]
+        self._added_tokens = set(tokenizer.get_added_vocab().values())
+        self._headers: set[tuple[_Content, tuple[int, ...]]] = set()
+        self._learn_message_headers()
+        self._learn_preamble_header()
+        self._learn_reply_headers()
         # A reply with one of these tokens calls a tool.
-        self.call_tokens = frozenset(
-            self._added.intersection(self._render(calling[:2], ask=False))
-            - {*self._render(answered, ask=False), *self._render(answered + asked)}
-        )
-        before, after = self._render(calling), self._render([*calling, *answered[::-1]])
-        self._rewrites = after[: len(before)] != before
+        self.call_tokens = self._find_call_tokens()
+        self._rewrites_replies = self._find_whether_replies_are_rewritten()
 
     def marks(self, tokens: Tokens) -> tuple[Mark, ...]:
-        found: dict[_Before, set[int]] = {kind: set() for kind in _Before}
-        for kind, lead in self._leads:
-            found[kind].update(self._ends(tokens, lead))
-        results = found[_Before.RESULT]
-        # Some templates write a tool's result as a user message.
-        users = [at for at in found[_Before.USER] if results.isdisjoint(range(at + 1, at + _LEAD))]
-        head = min(found.pop(_Before.HEAD), default=0)
-        anchors = {head, min((at for at in users if at > head), default=0)}
-        if self._rewrites:
-            asked = max(users, default=0)
-            anchors.add(min((at for at in found[_Before.REPLY] if at > asked), default=0))
+        """Return the marks strictly inside a prompt, in order."""
+        starts: dict[_Content, set[int]] = {content: set() for content in _Content}
+        for content, header in self._headers:
+            starts[content].update(self._header_ends(tokens, header))
+        anchors = self._anchors(starts)
+        positions = anchors.union(
+            starts[_Content.USER], starts[_Content.TOOL_RESULT], starts[_Content.REPLY]
+        )
         marks: list[Mark] = []
-        for at in sorted(anchors.union(*found.values())):
-            if marks and at - marks[-1].position <= _NEAR:
-                marks[-1] = Mark(marks[-1].position, marks[-1].anchor or at in anchors)
-            elif _NEAR < at < len(tokens):
-                marks.append(Mark(at, at in anchors))
+        for position in sorted(positions):
+            if marks and position - marks[-1].position <= _NEAR_TOKENS:
+                marks[-1] = Mark(marks[-1].position, marks[-1].anchor or position in anchors)
+            elif _NEAR_TOKENS < position < len(tokens):
+                marks.append(Mark(position, position in anchors))
         return tuple(marks)
 
-    def _ends(self, tokens: Tokens, lead: tuple[int, ...]) -> list[int]:
-        """Where each occurrence of `lead` ends. The search starts from its rarest token."""
-        pivot = max(range(len(lead)), key=lambda index: (lead[index] in self._added, index))
-        starts = np.flatnonzero(tokens == lead[pivot]) - pivot
-        starts = starts[(starts >= 0) & (starts <= len(tokens) - len(lead))]
-        matches = (tokens[starts[:, None] + np.arange(len(lead))] == lead).all(1)
-        ends: list[int] = (starts[matches] + len(lead)).tolist()
+    def _anchors(self, starts: dict[_Content, set[int]]) -> set[int]:
+        """Return where the system prompt and the tools end, and where history will be rewritten."""
+        # Some templates write a tool's result as a user message, so its header follows a user's.
+        results = starts[_Content.TOOL_RESULT]
+        users = [
+            start
+            for start in starts[_Content.USER]
+            if results.isdisjoint(range(start + 1, start + _MAX_HEADER_TOKENS))
+        ]
+        second_preamble = min(starts[_Content.SECOND_PREAMBLE], default=None)
+        first_user = min((start for start in users if start > (second_preamble or 0)), default=None)
+        anchors = [second_preamble, first_user]
+        if self._rewrites_replies:
+            last_user = max(users, default=0)
+            later_replies = [start for start in starts[_Content.REPLY] if start > last_user]
+            anchors.append(min(later_replies, default=None))
+        return {anchor for anchor in anchors if anchor is not None}
+
+    def _header_ends(self, tokens: Tokens, header: tuple[int, ...]) -> list[int]:
+        """Return the position after each occurrence of `header` in `tokens`."""
+        # The search starts from the token that should be rarest: the last added token, if any.
+        pivot = max(range(len(header)), key=lambda i: (header[i] in self._added_tokens, i))
+        starts = np.flatnonzero(tokens == header[pivot]) - pivot
+        starts = starts[(starts >= 0) & (starts <= len(tokens) - len(header))]
+        matches = (tokens[starts[:, None] + np.arange(len(header))] == header).all(1)
+        ends: list[int] = (starts[matches] + len(header)).tolist()
         return ends
 
-    def _learn_contents(self) -> None:
-        def before(render: Callable[[str, str], list[int]]) -> list[list[int]]:
-            """For each filler of all other text, the tokens that come before some content."""
-            return [_shared([render(other, each) for each in _OPENINGS]) for other in _FILLERS]
+    def _learn_message_headers(self) -> None:
+        """Learn the headers of user messages and of tool results, in each place they may come."""
 
-        def user(text: str) -> _Message:
-            return _say("user", text)
+        def first_user(filler: str, content: str) -> list[int]:
+            return self._render([_system(filler), _user(content)])
 
-        def opening(system: str, first: str, tool: str | None = None) -> list[int]:
-            return self._render([_say("system", system), user(first)], tool)
+        def first_user_after_tools(filler: str, content: str) -> list[int]:
+            return self._render([_system(filler), _user(content)], _tool_name(filler))
 
-        def later(other: str, *rest: _Message) -> list[int]:
-            return self._render([user(other), *rest])
+        def later_user(filler: str, content: str) -> list[int]:
+            return self._render([_user(filler), _assistant(filler), _user(content)])
 
-        self._learn(_Before.USER, before(opening))
-        self._learn(_Before.USER, before(lambda other, text: opening(other, text, other[:4])))
-        self._learn(_Before.USER, before(lambda o, x: later(o, _say("assistant", o), user(x))))
-        self._learn(_Before.RESULT, before(lambda other, text: later(other, *_round(text))))
-        self._learn(_Before.RESULT, before(lambda other, text: later(other, *_round(other, text))))
-        systems = before(lambda other, text: opening(text, other, other[:4]))
-        tools = [_shared([opening(o, o, name) for name in ("read", "Zip")]) for o in _FILLERS]
-        if tools[0]:
-            self._learn(_Before.HEAD, max(systems, tools, key=lambda heads: len(heads[0])))
-        for after_a_call in (False, True):
-            heads = []
-            for other in _FILLERS:
-                history = _round(other) if after_a_call else []
-                futures = [_say("assistant", other), user(other)], _round(other)
-                renderings = [later(other, *history, *rest) for rest in ((), *futures)]
-                # A history that the next user message rewrites parts too early to tell anything.
-                heads.append(_shared(renderings[::2] if history else renderings))
-            self._learn(_Before.REPLY, heads)
+        def first_result(filler: str, content: str) -> list[int]:
+            return self._render([_user(filler), *_tool_round(content)])
 
-    def _learn(self, kind: _Before, heads: list[list[int]]) -> None:
-        lead = tuple(_common([head[::-1] for head in heads]))[:_LEAD][::-1]
-        # What precedes a header's first special token depends on the message before.
-        special = [index for index, token in enumerate(lead) if token in self._added]
-        if special or len(lead) >= _NEAR:
-            self._leads.add((kind, lead[special[0] if special else 0 :]))
+        def second_result(filler: str, content: str) -> list[int]:
+            return self._render([_user(filler), *_tool_round(filler, content)])
+
+        for probe in (first_user, first_user_after_tools, later_user):
+            self._learn(_Content.USER, _prefixes_before_content(probe))
+        for probe in (first_result, second_result):
+            self._learn(_Content.TOOL_RESULT, _prefixes_before_content(probe))
+
+    def _learn_preamble_header(self) -> None:
+        """Learn the header of the system prompt or of the tools, whichever is rendered second."""
+
+        def system_prompt(filler: str, content: str) -> list[int]:
+            return self._render([_system(content), _user(filler)], _tool_name(filler))
+
+        before_system = _prefixes_before_content(system_prompt)
+        before_tools = []
+        for filler in _FILLERS:
+            messages = [_system(filler), _user(filler)]
+            renderings = [self._render(messages, tool_name) for tool_name in ("read", "Zip")]
+            before_tools.append(_before_divergence(renderings))
+        if not before_tools[0]:
+            return  # the template shows no tools
+        tools_come_second = len(before_tools[0]) > len(before_system[0])
+        self._learn(_Content.SECOND_PREAMBLE, before_tools if tools_come_second else before_system)
+
+    def _learn_reply_headers(self) -> None:
+        """Learn what comes before a reply, after a user's message and after a tool's result."""
+        after_user = []
+        after_result = []
+        for filler in _FILLERS:
+            asked = [_user(filler)]
+            answered = [*asked, _assistant(filler), _user(filler)]
+            called = [*asked, *_tool_round(filler)]
+            called_again = [*called, *_tool_round(filler)]
+            after_user.append(self._before_conversations_diverge(asked, answered, called))
+            # There is no further user message here. It could make the template rewrite the first
+            # call, and the renderings would then diverge too early to show the header.
+            after_result.append(self._before_conversations_diverge(called, called_again))
+        self._learn(_Content.REPLY, after_user)
+        self._learn(_Content.REPLY, after_result)
+
+    def _learn(self, content: _Content, prefixes: list[list[int]]) -> None:
+        """Record a header: the common end of `prefixes`, which all come just before `content`."""
+        header = tuple(_common_suffix(prefixes)[-_MAX_HEADER_TOKENS:])
+        for index, token in enumerate(header):
+            if token in self._added_tokens:
+                # What comes before the first added token depends on the previous message.
+                self._headers.add((content, header[index:]))
+                return
+        if len(header) >= _MIN_PLAIN_HEADER_TOKENS:
+            self._headers.add((content, header))
+
+    def _find_call_tokens(self) -> frozenset[int]:
+        """Return the added tokens that the template writes for a call, and not for an answer."""
+        question = _user("Hello")
+        answer = _assistant("Hi")
+        call, _ = _tool_round("Done")
+        with_call = self._render([question, call], add_generation_prompt=False)
+        without_call = {
+            *self._render([question, answer], add_generation_prompt=False),
+            *self._render([question, answer, question]),
+        }
+        return frozenset(self._added_tokens.intersection(with_call) - without_call)
+
+    def _find_whether_replies_are_rewritten(self) -> bool:
+        """Return whether a new user message changes how the template renders earlier replies."""
+        history = [_user("Hello"), *_tool_round("Done")]
+        before = self._render(history)
+        after = self._render([*history, _assistant("Hi"), _user("Hello")])
+        return after[: len(before)] != before
+
+    def _before_conversations_diverge(self, *conversations: list[_Message]) -> list[int]:
+        return _before_divergence([self._render(messages) for messages in conversations])
 
     def _render(
-        self, messages: list[_Message], tool: str | None = None, ask: bool = True
+        self,
+        messages: list[_Message],
+        tool_name: str | None = None,
+        add_generation_prompt: bool = True,
     ) -> list[int]:
+        """Return a probe's tokens, or an empty list if the template refuses it."""
+        tools = None if tool_name is None else [_tool(tool_name)]
         try:
             text = self._tokenizer.apply_chat_template(
-                messages, tools=tool and _tools(tool), add_generation_prompt=ask, tokenize=False
+                messages, tools=tools, add_generation_prompt=add_generation_prompt, tokenize=False
             )
         except Exception:  # a template is a program, and may refuse a probe in any way
             return []
         return list(self._tokenizer.encode(text, add_special_tokens=False))
+
+
+def _prefixes_before_content(probe: _Probe) -> list[list[int]]:
+    """Return, for each filler, the probe's tokens before its content, however that begins."""
+    prefixes = []
+    for filler in _FILLERS:
+        renderings = [probe(filler, content) for content in _CONTENT_STARTS]
+        prefixes.append(_before_divergence(renderings))
+    return prefixes
+
+
+def _before_divergence(renderings: Sequence[list[int]]) -> list[int]:
+    """Return the tokens before the renderings diverge, or an empty list if they never do."""
+    accepted = [tokens for tokens in renderings if tokens]
+    if all(tokens == accepted[0] for tokens in accepted):
+        return []
+    return _common_prefix(accepted)
+
+
+def _common_prefix(lists: Sequence[list[int]]) -> list[int]:
+    columns = takewhile(lambda column: len(set(column)) == 1, zip(*lists, strict=False))
+    return [column[0] for column in columns]
+
+
+def _common_suffix(lists: Sequence[list[int]]) -> list[int]:
+    return _common_prefix([tokens[::-1] for tokens in lists])[::-1]
+
+
+def _system(text: str) -> _Message:
+    return {"role": "system", "content": text}
+
+
+def _user(text: str) -> _Message:
+    return {"role": "user", "content": text}
+
+
+def _assistant(text: str) -> _Message:
+    return {"role": "assistant", "content": text}
+
+
+def _tool_round(*results: str) -> list[_Message]:
+    """Return an assistant message with one call for each result, and then the results."""
+    calls = []
+    result_messages = []
+    for number, text in enumerate(results):
+        call_id = f"call1234{number}"  # some templates insist on nine letters or digits
+        function = {"name": "probe", "arguments": {}}
+        calls.append({"id": call_id, "type": "function", "function": function})
+        result_messages.append({"role": "tool", "content": text, "tool_call_id": call_id})
+    # Templates read the reasoning under one name or the other.
+    reasoning = {"reasoning_content": "Think", "thinking": "Think"}
+    return [{**_assistant(""), **reasoning, "tool_calls": calls}, *result_messages]
+
+
+def _tool(name: str) -> dict[str, Any]:
+    """Return a tool in which all the free text is `name`."""
+    parameters = {"type": "object", "properties": {name: {"type": "string", "description": name}}}
+    function = {"name": name, "description": name, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def _tool_name(filler: str) -> str:
+    """Return the start of a filler, which is only letters and so is a valid name."""
+    return filler[:4]

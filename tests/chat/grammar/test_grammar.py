@@ -16,7 +16,7 @@ from warmturn.api.options import Options
 from warmturn.api.results import collect
 from warmturn.api.service import Service
 from warmturn.chat.conversation import Conversation, Message, ToolCall
-from warmturn.chat.tools.schemas import parameter_types
+from warmturn.chat.tools.json_types import parameter_types
 from warmturn.core.request import Sampling
 from warmturn.engine.drafting.pacing import Pacer
 from warmturn.errors import RequestError
@@ -57,21 +57,22 @@ def model_for(tmp_path_factory):
 
 
 def start(model, **fields):
-    """A request's sampling and its reader. The prompt is the same whatever the tools are."""
+    """Return a request's sampling and its reader. The prompt is the same whatever the tools are."""
     prompt = model.tokenizer.encode(model.render(ASK))
     return model.replies.chat(replace(ASK, **fields), prompt, (), [Sampling()])[0]
 
 
 def sampled(model, seeds, **fields):
-    """Replies drawn from random logits, which lean towards the tokens that end reasoning."""
+    """Yield replies drawn from random logits, which lean towards the tokens that end reasoning."""
     sampling, _ = start(model, **fields)
-    stock = model.tokenizer.stock
-    closers = [i for i in map(stock.get_vocab().get, ("</think>", "<|end|>")) if i]
+    hf_tokenizer = model.tokenizer.hf_tokenizer
+    closers = [i for i in map(hf_tokenizer.get_vocab().get, ("</think>", "<|end|>")) if i]
     for seed in range(seeds):
         sampler = Sampler(replace(sampling, seed=seed), np.zeros(1), torch.device("cpu"))
-        generator, ids = torch.Generator().manual_seed(seed), []
+        generator = torch.Generator().manual_seed(seed)
+        ids = []
         while END not in ids[-1:]:
-            logits = torch.randn(len(stock), generator=generator)
+            logits = torch.randn(len(hf_tokenizer), generator=generator)
             logits[closers] += 5
             ids.append(sampler.choose(logits).id)
             assert len(ids) < 2000
@@ -104,17 +105,21 @@ def test_required_calls_are_made_and_fit_their_schemas(model_for, name):
     for choice in sampled(model, 4, tools=TOOLS, required_tool="edit"):
         assert check_calls(choice) == ["edit"]
     fields = {"tool_choice": "required", "parallel_tool_calls": False}
-    assert all(len(check_calls(each)) == 1 for each in sampled(model, 3, tools=TOOLS, **fields))
+    assert all(len(check_calls(one)) == 1 for one in sampled(model, 3, tools=TOOLS, **fields))
 
 
 @pytest.mark.parametrize("name", [*NOTATIONS, "smollm2"])
 @pytest.mark.slow
 def test_a_schema_leaves_the_choice_of_a_call_unless_tools_are_off(model_for, name):
-    model, ends = model_for(name), set()
+    model = model_for(name)
+    ends = set()
     for tool_choice, seeds in (("auto", 12), ("none", 2)):
         fields = {"tools": TOOLS, "tool_choice": tool_choice, "response_schema": SCHEMA}
         for choice in sampled(model, seeds, **fields):
-            check_calls(choice) if choice.tool_calls else validate(json.loads(choice.text), SCHEMA)
+            if choice.tool_calls:
+                check_calls(choice)
+            else:
+                validate(json.loads(choice.text), SCHEMA)
             ends.add((tool_choice, choice.finish_reason))
     if name == "llama3_1":  # its calls begin as the answer does, so chance does not find one
         call = '{"name": "edit_all", "parameters": {}}'
@@ -128,7 +133,9 @@ def test_a_schema_leaves_the_choice_of_a_call_unless_tools_are_off(model_for, na
 @pytest.mark.parametrize("name", [*NOTATIONS, "nemotron_3_nano", "qwen3_6"])
 def test_the_grammar_allows_what_the_template_writes(model_for, name):
     model = model_for(name)
-    text = "it's\n</tool_call>é" + "<|end|>" * (name == "gptoss")
+    text = "it's\n</tool_call>é"
+    if name == "gptoss":
+        text += "<|end|>"
     arguments = {"text": text, "from": 3, "dry-run": True, "ratio": None}
     count = 1 if name in ("gptoss", "llama3_1") else 2
     sampling, _ = start(model, tool_choice="required")
@@ -175,8 +182,8 @@ def test_a_parameter_without_quotes_follows_all_of_its_schema(model_for, paramet
 def test_a_tool_has_the_parameters_of_the_schema_that_it_extends(model_for):
     model = model_for("qwen3_coder")
     base = {"properties": {"a": {"type": "integer"}}, "required": ["a"]}
-    own = {"properties": {"b": {"type": "string"}}, "required": ["b"], "allOf": [base]}
-    sampling, _ = start(model, tools=tools(f=own), required_tool="f")
+    extended = {"properties": {"b": {"type": "string"}}, "required": ["b"], "allOf": [base]}
+    sampling, _ = start(model, tools=tools(f=extended), required_tool="f")
     for arguments, allowed in (({"a": 1, "b": "x"}, True), ({"b": "x"}, False)):
         call = ToolCall("f", arguments)
         written = model.written(Message("assistant", ("",), tool_calls=(call,)))
@@ -204,7 +211,7 @@ def nested(depth):
 
 
 def forced(parameter, **definitions):
-    """Fields that force a call with this one parameter."""
+    """Return the fields of a request that force a call with this one parameter."""
     schema = {"properties": {"a": parameter}, "required": ["a"], "$defs": definitions}
     return {"required_tool": "f", "tools": tools(f=schema)}
 
@@ -287,7 +294,8 @@ def test_a_nonsensical_schema_compiles_or_is_refused(model_for, name):
 
 
 def ask(service, conversation, **options):
-    events, chunks = queue.SimpleQueue(), []
+    events = queue.SimpleQueue()
+    chunks = []
     service.chat(conversation, Options(max_tokens=300, **options), events.put)
     while not chunks or not chunks[-1].usage:
         chunks.append(events.get(timeout=60))

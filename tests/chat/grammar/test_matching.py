@@ -40,7 +40,8 @@ def compiler(tmp_path_factory):
 @pytest.fixture
 def compiles(monkeypatch):
     """The grammars that workers have been asked to compile."""
-    grammars, call = [], Worker.call
+    grammars = []
+    call = Worker.call
 
     def record(worker, check_wanted, method, *arguments):
         if method == "compile":
@@ -60,8 +61,9 @@ def allowed(mask):
 
 
 def walk(make, rng):
-    """A reply's tokens, and the mask from which each was drawn."""
-    tokens, masks, constraint = [], [], make()
+    """Return a random reply's tokens, and the mask from which each was drawn."""
+    constraint = make()
+    tokens, masks = [], []
     while END not in tokens and len(tokens) < 60:
         masks.append(constraint.mask())
         tokens.append(rng.choice(allowed(masks[-1])))
@@ -79,7 +81,8 @@ def wait_for(condition):
 
 @pytest.mark.parametrize("grammar", [GRAMMAR, 'start: a "x"\na[stop="!"]: /[a-c]{0,20}/'])
 def test_masks_are_the_same_whatever_is_drafted(compiler, grammar):
-    make, rng = compiler.compile(grammar, "schema"), random.Random(0)
+    make = compiler.compile(grammar, "schema")
+    rng = random.Random(0)
     for _ in range(12):
         tokens, masks = walk(make, rng)
         constraint = make()
@@ -109,9 +112,10 @@ def test_a_reply_goes_on_when_its_worker_is_killed(compiler):
     constraint = make()
     for index, token in enumerate(tokens):
         assert constraint.mask() == masks[index]
-        for worker in workers(compiler) if index == 5 else ():
-            with suppress(psutil.NoSuchProcess):  # the last reply's worker is ending anyway
-                worker.kill()
+        if index == 5:
+            for worker in workers(compiler):
+                with suppress(psutil.NoSuchProcess):  # the last reply's worker is ending anyway
+                    worker.kill()
         constraint.accept(token)
     assert len(tokens) > 6
 
@@ -174,14 +178,15 @@ def test_a_stalled_worker_holds_up_no_other_grammar_and_goes_with_its_reply(comp
 
 
 def test_compiling_ends_when_the_client_hangs_up(compiler):
-    before, caller = workers(compiler), Caller()
+    before = workers(compiler)
+    caller = Caller()
 
     def hang_up_once_it_has_begun():
         if workers(compiler) - before:
             caller.hung_up.set()
         caller.check_present()
 
-    # The comment earns it seconds of CPU time.
+    # The long comment raises the grammar's limit on CPU time to several seconds.
     with pytest.raises(RequestError, match="closed the connection"):
         compiler.compile(f"{ENDLESS}\n// {'x' * 10**6}", "schema", "", hang_up_once_it_has_begun)
     wait_for(lambda: not workers(compiler) - before)
@@ -246,7 +251,7 @@ def test_no_process_outlives_a_killed_program_or_runs_its_script_again(tmp_path)
         family = [supervisor, *supervisor.children()]
         assert len(family) == 3
         if sys.platform == "linux":
-            assert not any("torch" in each.path for each in supervisor.memory_maps())
+            assert not any("torch" in mapped.path for mapped in supervisor.memory_maps())
         program.kill()
         wait_for(lambda: all(map(has_ended, family)))
 

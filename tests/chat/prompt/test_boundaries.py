@@ -12,15 +12,16 @@ from warmturn.integrations.boundaries import Boundaries
 
 @cache
 def boundaries(chat):
-    return Boundaries(chat.tokenizer.stock)
+    return Boundaries(chat.tokenizer.hf_tokenizer)
 
 
 def forks(messages, tools, write):
-    """Later prompts that part from this one, and whether an anchor should serve each."""
+    """Yield later prompts that diverge from this one, and whether an anchor should serve each."""
     for index, message in enumerate(messages[1:], 1):
         if message["role"] == "assistant":
             yield messages[:index], tools, False
-        for content in ("Other", "\n\nother", " other", "{}") * (message["role"] != "assistant"):
+            continue
+        for content in ("Other", "\n\nother", " other", "{}"):
             yield [*messages[:index], {**message, "content": content}], tools, index == 1
     yield [*messages, write.say("assistant"), write.say("user")], tools, False
     if tools:
@@ -36,10 +37,10 @@ def test_forks_hit_as_well_as_with_the_messages(chat_for, template):
     tokens, known = chat.tokens(messages, tools), chat.marks(messages, tools)
     found = boundaries(chat).marks(np.array(tokens, np.int32))
     assert len(found) <= len(messages) + 2
-    for later, their_tools, anchor in forks(messages, tools, write):
+    for later, later_tools, anchor in forks(messages, tools, write):
         if template == "gemma3" and len(later) == 2:
-            continue  # only a blank line parts its system prompt from the first message
-        fork = shared(tokens, chat.tokens(later, their_tools))
+            continue  # only a blank line separates its system prompt from the first message
+        fork = shared(tokens, chat.tokens(later, later_tools))
         assert loss(found, fork, anchor) <= loss(known, fork, anchor) + 4, (later[-1], fork)
 
 

@@ -37,7 +37,7 @@ def conversation(messages):
 
 
 class Watched:
-    """Stands in for a tokenizer's backend, and notes the length of what it encodes."""
+    """Wraps a tokenizer's backend, and notes the length of what it encodes."""
 
     def __init__(self, backend):
         self.backend = backend
@@ -206,7 +206,7 @@ def test_long_work_rests_only_while_replies_are_written(monkeypatch):
 
 
 def grouping_digits():
-    """As Llama 3's does. Its offsets leave out white space, as RoBERTa's do."""
+    """Return a backend that groups digits as Llama 3 does, and trims offsets as RoBERTa does."""
     backend = byte_level()
     digits = pre_tokenizers.Split(Regex(r"\p{N}{1,3}|\s*[\r\n]+"), "isolated")
     backend.pre_tokenizer = pre_tokenizers.Sequence(

@@ -73,7 +73,8 @@ def test_odd_content_does_not_move_later_marks(chat_for, template, odd):
 
 def test_marks_stay_put_and_renderings_stay_few_as_history_grows(chat_for, monkeypatch):
     chat = chat_for("qwen3_5_think")
-    render, calls = chat.template.render, []
+    render = chat.template.render
+    calls = []
     monkeypatch.setattr(chat.template, "render", lambda *a: calls.append(a) or render(*a))
     messages, tools = history("qwen3_5_think", Writer(), rounds=150)
     early = chat.marks(messages[:8], tools)

@@ -28,7 +28,7 @@ def test_the_prompt_is_the_one_that_transformers_builds(chat_for, template):
     plain = json.loads(json.dumps(call)) | {"content": "", "reasoning_content": "Hmm."}
     function = plain["tool_calls"][0]["function"]
     function["arguments"] = json.loads(function["arguments"])
-    wanted = chat.tokenizer.stock.apply_chat_template(
+    wanted = chat.tokenizer.hf_tokenizer.apply_chat_template(
         [{"role": "system", "content": "Be brief."}, USER, plain, result],
         tools=TOOLS,
         add_generation_prompt=True,
@@ -64,7 +64,8 @@ def test_refusals_name_the_cause(chat_for, messages, variables, cause):
 
 def test_a_template_may_be_missing_or_with_the_processor(tmp_path):
     save_tokenizer(tmp_path, None)
-    tokenizer, conversation = Tokenizer(tmp_path), Conversation((Message("user", ("Hi",)),))
+    tokenizer = Tokenizer(tmp_path)
+    conversation = Conversation((Message("user", ("Hi",)),))
     with pytest.raises(RequestError, match="no chat template"):
         Template(tmp_path, tokenizer).adapt(conversation)
     stored = {"chat_template": trl_template("gemma3")}
@@ -102,15 +103,15 @@ def test_defaults_come_from_the_generation_config(chat_for, tmp_path):
 @pytest.mark.parametrize(
     "template", ["smollm2", "llama3_1", "qwen3", "qwen3_5_think", "gptoss", "gemma3", "lfm2_2_5_v2"]
 )
-def test_a_system_message_in_mid_conversation_only_adds_a_turn(chat_for, template, role):
+def test_a_mid_conversation_system_message_only_adds_a_turn(chat_for, template, role):
     chat, write = chat_for(template), Writer()
     calls = [] if template == "gemma3" else write.tool_round() + write.tool_round()
     messages = [write.say("system"), write.say("user"), write.say("assistant"), USER, *calls]
     plain = chat.text(messages, TOOLS)
     for place in range(2, len(messages) + 1):
-        aside = {"role": role, "content": "Aside"}
-        text = chat.text([*messages[:place], aside, *messages[place:]], TOOLS)
-        head, tail = text.split("Aside")
+        inserted = {"role": role, "content": "Inserted"}
+        text = chat.text([*messages[:place], inserted, *messages[place:]], TOOLS)
+        head, tail = text.split("Inserted")
         assert shared(head, plain) + shared(tail[::-1], plain[::-1]) >= len(plain)
         assert messages[place - 1].get("content", "") in head
         assert all(message.get("content", "") in tail for message in messages[place + 1 :])

@@ -80,8 +80,8 @@ def test_damaged_replies_parse_alike_however_they_are_split(model_for, name):
     model, rng = model_for(name), random.Random(name)
     for _ in range(25):
         written = model.written(random_message(rng, *FAMILIES[name]))
-        at = rng.randrange(len(written))
-        damaged = written[:at] + "§" + written[at + rng.choice([0, 1, 9, 999]) :]
+        cut = rng.randrange(len(written))
+        damaged = written[:cut] + "§" + written[cut + rng.choice([0, 1, 9, 999]) :]
         one, other = model.read(damaged), model.read(damaged, rng)
         assert (one.text, one.reasoning) == (other.text, other.reasoning)
         assert calls_of(one) == calls_of(other)
@@ -184,7 +184,8 @@ def test_a_response_template_does_not_copy_the_reply_for_each_character():
     call = {"open": "[CALL]", "close": "[/CALL]", "content": "json"}
     call["transform"] = {"type": "function", "function": "{content}"}
     declared = {"start_anchor": "assistant\n", "fields": {"tool_calls": call, "content": {}}}
-    parser, long = DeclaredParser(declared, Expected({"edit": {}}), "assistant\n"), "a😀" * 5000
+    parser = DeclaredParser(declared, Expected({"edit": {}}), "assistant\n")
+    long = "a😀" * 5000
     pieces = parser.push(long + '[CALL]{"name": "edit", "arguments": {"text": "' + long)
     tracemalloc.start()
     pieces += parser.push("z")

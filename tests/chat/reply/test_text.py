@@ -36,8 +36,8 @@ def test_characters_and_spaces_survive(chat_for, pieces):
     for tokenizer in (chat_for("qwen3").tokenizer, pieces):
         ids = tokenizer.encode(TEXT).tokens.tolist()
         assert b"".join(map(tokenizer.token_bytes, ids)).decode().strip() == TEXT
-        for at in range(len(ids)):
-            assert "".join(stream(tokenizer, [*ids[:at], 1, *ids[at:]])) == TEXT
+        for index in range(len(ids)):
+            assert "".join(stream(tokenizer, [*ids[:index], 1, *ids[index:]])) == TEXT
 
 
 def test_a_continuation_keeps_its_first_space(pieces):
@@ -50,7 +50,8 @@ def test_text_ends_before_the_first_stop_string_however_it_is_cut():
     for _ in range(500):
         stops = ["".join(rng.choices("abc", k=3)) for _ in range(2)]
         chunks = ["".join(rng.choices("abc", k=rng.randrange(4))) for _ in range(8)]
-        text, watcher = "".join(chunks), StopStrings(stops)
+        text = "".join(chunks)
+        watcher = StopStrings(stops)
         starts = [text.index(stop) for stop in stops if stop in text]
         sent = "".join(map(watcher.push, chunks)) + watcher.flush()
         first = min(starts, default=None)

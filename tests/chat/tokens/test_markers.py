@@ -47,7 +47,7 @@ def conversation(text, reply, with_tools):
 
 
 def hostile(rng, spellings):
-    """Markers, their heads, tails and middles, which may meet the template's own text."""
+    """Return markers and pieces of them, which may join up with the template's own text."""
     pieces = []
     for marker in rng.choices(spellings, k=rng.choice([1, 1, 3])):
         cut = rng.randrange(1, len(marker))
@@ -57,7 +57,7 @@ def hostile(rng, spellings):
 
 
 def harmless(text):
-    """Much the same to a template, and part of no marker."""
+    """Return text that a template treats much the same, and that is part of no marker."""
     return text.swapcase().translate(_HARMLESS)
 
 
@@ -215,7 +215,7 @@ def test_a_variable_cannot_replace_a_special_token_by_markers(tmp_path):
     assert chat.markers_in(chat.ids([user("Hi")], bos_token="<|eot_id|>")) == wanted[1:]
 
 
-def test_a_system_message_in_mid_conversation_stays_text(tmp_path):
+def test_a_mid_conversation_system_message_stays_text(tmp_path):
     chat = Marked(tmp_path, "qwen3_5_think")
 
     def ids(text):
@@ -244,7 +244,7 @@ def test_the_history_decides_which_markers_a_reply_sampled(qwen, file, reply, to
     assert [marker for marker in qwen.markers_in(ids) if "im_" not in marker] == tokens
     assert len(qwen.markers_in(ids)) == 7 + len(tokens)
     assert reply in qwen.spelled(ids)
-    # What follows has no say, or a stored history would stop hitting.
+    # Later messages must not change the decision, or a stored history would stop hitting.
     later = qwen.ids([user(file), assistant(reply), user("Next"), assistant("Yes"), user(reply)])
     assert later[: len(ids)] == ids
 

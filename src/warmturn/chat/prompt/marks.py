@@ -1,15 +1,17 @@
-"""Finds the places where a later prompt may part from this one.
+"""Finds a prompt's marks: the places where a later prompt may diverge from it.
 
-Nothing here knows a template. It renders a fixed number of variations on the conversation, and
-compares them with the prompt. Marks only steer snapshots, so a poor one never changes an answer.
+No code here is specific to a template. It renders a fixed number of variations of the conversation,
+and compares them with the prompt. Marks only decide where snapshots go, so a badly placed one never
+changes an answer.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
 
-from warmturn.chat.conversation import Conversation, Message, ToolCall
+from warmturn.chat import probes
+from warmturn.chat.conversation import SYSTEM_ROLES, Conversation, Message
 from warmturn.chat.pacing import UNPACED, Pacer
 from warmturn.chat.prompt.outline import Outline, find_outline
 from warmturn.chat.prompt.template import Template
@@ -19,22 +21,25 @@ from warmturn.core.request import Mark
 from warmturn.errors import RequestError
 
 # A mark this few tokens after another is not worth a snapshot: the earlier one serves both.
-_NEAR = 4
-_CLIENT_MARKS = 4
-_HEADER = 16  # tokens between one message and the next one's content, at most
-# Text can change how this many tokens before it are split, and only this many characters matter.
-_BACK = 6
-_AHEAD = 64
-_REMEMBERED = 256  # encodings of such text
-# Ways for content to begin that may merge with the end of a role header.
-_OPENINGS = ("\n\n", "\nA", " A", "  ", "A", "{")
+_NEAR_TOKENS = 4
+_MAX_CLIENT_MARKS = 4
+_MAX_HEADER_TOKENS = 16  # between the end of one message and the content of the next
+# New text can change how this many tokens before it are split, and only this many of its characters
+# have a say in that.
+_LOOKBACK_TOKENS = 6
+_LOOKAHEAD_CHARACTERS = 64
+_CACHED_ENCODINGS = 256
+_CLOSING_SEARCH_CHARACTERS = 4  # the closing of a turn is found by this many at its start
+# Ways for content to begin that may merge into one token with the end of a role header.
+_CONTENT_STARTS = ("\n\n", "\nA", " A", "  ", "A", "{")
 
-_PROBE = "WarmturnProbe"
-_CALL_ID = "call12345"  # some templates insist on nine letters or digits
-_USER = Message("user", (_PROBE,))
-_RESULT = Message("tool", (_PROBE,), tool_call_id=_CALL_ID)
-_ANSWER = Message("assistant", (_PROBE,))
-_CALL = Message("assistant", ("",), tool_calls=(ToolCall("probe", {}, _CALL_ID),))
+# These probes are compared with a client's messages, so they have a text that no client sends.
+_PROBE_TEXT = "WarmturnProbe"
+_USER = probes.with_text(probes.USER, _PROBE_TEXT)
+_ANSWER = probes.with_text(probes.ANSWER, _PROBE_TEXT)
+_RESULT = probes.with_text(probes.RESULT, _PROBE_TEXT)
+_CALL = replace(probes.CALL, reasoning=None)
+_CALL_WITH_REASONING = replace(probes.CALL, reasoning=_PROBE_TEXT)
 
 
 def find_marks(
@@ -45,26 +50,37 @@ def find_marks(
     outline: Outline | None = None,
     pacer: Pacer = UNPACED,
 ) -> tuple[Mark, ...]:
-    """Return the marks strictly inside `prompt`, an adapted conversation's rendering, in order."""
+    """Return the marks strictly inside `prompt`, in order.
+
+    `conversation` has been adapted to the template, and `prompt` is its rendering.
+    """
     finder = _Finder(template, tokenizer, conversation, prompt, pacer)
     outline = outline or find_outline(template, conversation, prompt.text, pacer)
-    found = [*finder.contents(outline), *finder.replies(outline), *finder.rewrites()]
+    marks = [*finder.content_starts(outline), *finder.reply_starts(outline), *finder.rewrites()]
     for end in finder.client_marks(outline):
         # One of the marks above usually lies just after, past the next header, and serves as well.
-        after = [mark.position for mark in found if 0 <= mark.position - end <= _HEADER]
-        if after or end + _HEADER < len(prompt.tokens):
-            found.append(Mark(min(after, default=end), anchor=True))
-    marks: list[Mark] = []
-    for mark in sorted(mark for mark in found if _NEAR < mark.position < len(prompt.tokens)):
-        if marks and mark.position - marks[-1].position <= _NEAR:
-            marks[-1] = Mark(marks[-1].position, marks[-1].anchor or mark.anchor)
+        nearby = [mark.position for mark in marks if 0 <= mark.position - end <= _MAX_HEADER_TOKENS]
+        if nearby or end + _MAX_HEADER_TOKENS < len(prompt.tokens):
+            marks.append(Mark(min(nearby, default=end), anchor=True))
+    return _merge_close(mark for mark in marks if _NEAR_TOKENS < mark.position < len(prompt.tokens))
+
+
+def _merge_close(marks: Iterable[Mark]) -> tuple[Mark, ...]:
+    """Sort the marks, and merge each into the one before it if the two are close."""
+    merged: list[Mark] = []
+    for mark in sorted(marks):
+        if merged and mark.position - merged[-1].position <= _NEAR_TOKENS:
+            merged[-1] = Mark(merged[-1].position, merged[-1].anchor or mark.anchor)
         else:
-            marks.append(mark)
-    return tuple(marks)
+            merged.append(mark)
+    return tuple(merged)
 
 
 class _Finder:
-    """It works on stamped text, so that a piece of the prompt is encoded as it was in the whole."""
+    """Finds each kind of mark in one prompt. It owns a cache of encoded pieces of that prompt.
+
+    It works on stamped text, so that a piece is encoded as it was within the whole.
+    """
 
     def __init__(
         self,
@@ -80,94 +96,119 @@ class _Finder:
         self._text = prompt.text.stamped
         self._pacer = pacer
         markers = prompt.text.markers
-        # Role headers repeat.
-        self._encode = lru_cache(_REMEMBERED)(
+        # The pieces are mostly role headers, which repeat.
+        self._encode = lru_cache(_CACHED_ENCODINGS)(
             lambda stamped: tokenizer.encode(PromptText(stamped, markers))
         )
 
-    def contents(self, outline: Outline) -> Iterator[Mark]:
-        """Where each message's content starts. Anchors end the system prompt and the tools."""
+    def content_starts(self, outline: Outline) -> Iterator[Mark]:
+        """Yield a mark where each message's content starts.
+
+        Those that come right after the system prompt or the tools are anchors.
+        """
         messages = self._conversation.messages
-        opening = next(
-            (i for i, m in enumerate(messages) if m.role not in ("system", "developer")), None
+        first_non_system = next(
+            (i for i, message in enumerate(messages) if message.role not in SYSTEM_ROLES), None
         )
         starts = dict(outline.starts)
-        # Of the system prompt and the tools, the one rendered second starts where the first ends.
-        system = starts.pop(0, None) if opening != 0 else None
-        if system is not None and outline.tools is not None:
-            yield Mark(self._before_any_content(max(system, outline.tools)), anchor=True)
+        system_start = None if first_non_system == 0 else starts.pop(0, None)
+        if system_start is not None and outline.tools is not None:
+            # The template may put either first. The second starts where the first has ended.
+            second_start = max(system_start, outline.tools)
+            yield Mark(self._tokens_before_any_content(second_start), anchor=True)
         for index, start in starts.items():
-            yield Mark(self._before_any_content(start), anchor=index == opening)
+            yield Mark(self._tokens_before_any_content(start), anchor=index == first_non_system)
 
     def client_marks(self, outline: Outline) -> Iterator[int]:
-        """The ends of the last few messages that the client marked. The tools have an anchor."""
-        marked = [i for i, message in enumerate(self._conversation.messages) if message.marked]
-        for index in marked[-_CLIENT_MARKS:]:
-            if index in outline.ends:
-                yield self._before_any_content(outline.ends[index])
+        """Yield the token positions at which the last few messages that the client marked end.
 
-    def replies(self, outline: Outline) -> Iterator[Mark]:
-        """Where each assistant message parts from the prompt that asked for it."""
-        # What follows the last message's content in a prompt.
+        A client's mark on the tools needs nothing here, since the tools always end in an anchor.
+        """
+        marked = [i for i, message in enumerate(self._conversation.messages) if message.marked]
+        for index in marked[-_MAX_CLIENT_MARKS:]:
+            if index in outline.ends:
+                yield self._tokens_before_any_content(outline.ends[index])
+
+    def reply_starts(self, outline: Outline) -> Iterator[Mark]:
+        """Yield a mark where each assistant message diverges from the prompt that asked for it."""
         closings = {
-            "user": self._render(_USER).rpartition(_PROBE)[2].lstrip(),
-            "tool": self._render(_USER, _CALL, _RESULT).rpartition(_PROBE)[2].lstrip(),
+            "user": self._closing_after(_USER),
+            "tool": self._closing_after(_USER, _CALL, _RESULT),
         }
-        for index, (before, message) in enumerate(pairwise(self._conversation.messages)):
-            if message.role != "assistant" or (end := outline.ends.get(index)) is None:
+        for index, (previous, message) in enumerate(pairwise(self._conversation.messages)):
+            previous_end = outline.ends.get(index)
+            if message.role != "assistant" or previous_end is None:
                 continue
-            closing = closings.get(before.role) or closings["user"]
-            space = len(before.parts[0]) - len(before.parts[0].rstrip())
-            start = self._text.find(closing[:_NEAR], end, end + 2 * space + _AHEAD)
-            yield Mark(self._parting(max(start, end), closing))
+            closing = closings.get(previous.role) or closings["user"]
+            # The content's trailing white space comes first, and is twice as long if it is escaped.
+            trailing_space = len(previous.parts[0]) - len(previous.parts[0].rstrip())
+            search_end = previous_end + 2 * trailing_space + _LOOKAHEAD_CHARACTERS
+            found = self._text.find(closing[:_CLOSING_SEARCH_CHARACTERS], previous_end, search_end)
+            closing_start = found if found >= 0 else previous_end
+            yield Mark(self._shared_tokens(closing_start, closing))
 
     def rewrites(self) -> Iterator[Mark]:
-        """Where the rendering changes once the reply and one more message follow."""
+        """Yield an anchor where the rendering changes once a reply and one more message follow.
+
+        Many templates rewrite earlier turns at that time, for example to drop their reasoning.
+        """
         conversation = self._conversation
-        futures = [(_ANSWER, _USER)]
+        continuations = [(_ANSWER, _USER)]
         if conversation.tools:
             # A client that sent the last reply's reasoning back will do so again.
-            replies = [m for m in conversation.messages if m.role == "assistant"]
-            reasoning = _PROBE if replies and replies[-1].reasoning else None
-            futures.append((replace(_CALL, reasoning=reasoning), _RESULT))
-        for future in futures:
-            if later := self._render(*conversation.messages, *future, tools=True):
-                yield Mark(self._parting(0, later), anchor=True)
+            replies = [message for message in conversation.messages if message.role == "assistant"]
+            call = _CALL_WITH_REASONING if replies and replies[-1].reasoning else _CALL
+            continuations.append((call, _RESULT))
+        for continuation in continuations:
+            extended = replace(conversation, messages=(*conversation.messages, *continuation))
+            if later_text := self._try_render(extended):
+                yield Mark(self._shared_tokens(0, later_text), anchor=True)
 
-    def _render(self, *messages: Message, tools: bool = False) -> str:
-        probe = replace(self._conversation, messages=messages)
+    def _closing_after(self, *messages: Message) -> str:
+        """Return what follows the last message's content in a prompt of these probe messages."""
+        text = self._try_render(replace(self._conversation, messages=messages, tools=()))
+        return text.rpartition(_PROBE_TEXT)[2].lstrip()
+
+    def _try_render(self, conversation: Conversation) -> str:
+        """Return the conversation's stamped text, which is empty if the template refuses it."""
         try:
-            probe = probe if tools else replace(probe, tools=())
-            return self._template.render(probe, self._pacer).stamped
+            return self._template.render(conversation, self._pacer).stamped
         except RequestError:
-            self._pacer.pause()  # raises again, if it was the client that left
+            self._pacer.pause()  # this raises again if the cause was that the client has left
             return ""
 
-    def _before_any_content(self, start: int) -> int:
-        return min(self._shared(start, opening) for opening in _OPENINGS)
+    def _tokens_before_any_content(self, start: int) -> int:
+        """Return how many tokens stay the same, whatever content begins at character `start`."""
+        return min(self._shared_tokens_at(start, content) for content in _CONTENT_STARTS)
 
-    def _parting(self, start: int, rest: str) -> int:
-        """How many tokens the prompt shares with its first `start` characters, then `rest`."""
+    def _shared_tokens(self, start: int, rest: str) -> int:
+        """Return how many tokens the prompt shares with the text `prompt[:start] + rest`."""
         same = _common_length(self._text[start : start + len(rest)], rest)
-        return self._shared(start + same, rest[same : same + _AHEAD])
+        return self._shared_tokens_at(start + same, rest[same : same + _LOOKAHEAD_CHARACTERS])
 
-    def _shared(self, fork: int, rest: str) -> int:
-        """As `_parting`, for a short `rest`. Only the text around the fork is encoded again."""
+    def _shared_tokens_at(self, fork: int, rest: str) -> int:
+        """Return how many tokens the prompt shares with `prompt[:fork] + rest`, for a short `rest`.
+
+        Only the text around `fork` is encoded again.
+        """
         self._pacer.pause()
         prompt = self._prompt
-        start = prompt.start(prompt.count(fork) - _BACK)
-        ours = self._encode(self._text[start : fork + _AHEAD])
-        theirs = self._encode(self._text[start:fork] + rest)
-        same = _common_length(ours.tokens.tolist(), theirs.tokens.tolist())
-        return prompt.count(min(start + ours.start(same), fork))
+        start = prompt.start(prompt.count(fork) - _LOOKBACK_TOKENS)
+        original = self._encode(self._text[start : fork + _LOOKAHEAD_CHARACTERS])
+        variant = self._encode(self._text[start:fork] + rest)
+        same = _common_length(original.tokens.tolist(), variant.tokens.tolist())
+        return prompt.count(min(start + original.start(same), fork))
 
 
-def _common_length(a: Sequence[object], b: Sequence[object]) -> int:
-    """The length of the common prefix. Halving keeps the comparisons in C, and linear in all."""
-    low, high = 0, min(len(a), len(b))
+def _common_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Return the length of the common prefix.
+
+    A binary search over slices keeps the comparisons in C, and their total length linear.
+    """
+    low, high = 0, min(len(first), len(second))
     while low < high:
         middle = (low + high + 1) // 2
-        if a[low:middle] == b[low:middle]:
+        if first[low:middle] == second[low:middle]:
             low = middle
         else:
             high = middle - 1

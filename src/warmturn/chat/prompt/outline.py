@@ -1,4 +1,8 @@
-"""Finds where each message lies in rendered text, with one more rendering of any template."""
+"""Finds where each message lies in a rendered text, for any template.
+
+The conversation is rendered once more, with a unique tag at the start and the end of each message's
+content. The text between the tags is then lined up with the real text.
+"""
 
 import json
 import re
@@ -10,87 +14,100 @@ from warmturn.chat.pacing import UNPACED, Pacer
 from warmturn.chat.prompt.template import Template
 from warmturn.errors import RequestError
 
-# Where tags change the rendering, this much text before a tag finds it again, this far away.
+# A tag is a nonce, one of these letters, a message's index, and "x".
+_START, _END, _TOOLS = "s", "e", "t"
+# Tags can change what a template writes. A tag's place is then found by this many characters before
+# it, up to this many characters past where it was expected.
 _CONTEXT = 24
-_DRIFT = 4096
+_MAX_DRIFT = 4096
 
 
 @dataclass
 class Outline:
-    """Character positions, by message index. What the template leaves out is absent."""
+    """Character positions in a rendered text. A message that the template leaves out has none."""
 
-    # Of the content. Assistant messages have none: they begin in too many ways.
+    # Where the content starts, by the message's index. Assistant messages have no entry, because
+    # they can begin in too many ways.
     starts: dict[int, int] = field(default_factory=dict)
-    # Of the content, short of its trailing white space.
+    # Where the content ends, not counting its trailing white space.
     ends: dict[int, int] = field(default_factory=dict)
-    tools: int | None = None  # the first tool's name
+    tools: int | None = None  # where the first tool's name starts
 
 
 def find_outline(
     template: Template, conversation: Conversation, text: str, pacer: Pacer = UNPACED
 ) -> Outline:
-    """Render the conversation with tags in it, and line the result up with `text`."""
+    """Return the outline of `text`, the rendering of an adapted conversation.
+
+    The outline is empty if the template refuses the conversation with tags in it.
+    """
     outline = Outline()
     nonce = "t" + secrets.token_hex(8)
     try:
-        tagged = template.render(_tag(conversation, nonce, pacer), pacer)
+        tagged = template.render(_with_tags(conversation, nonce, pacer), pacer)
     except RequestError:
-        pacer.pause()  # raises again, if it was the client that left
+        pacer.pause()  # this raises again if the cause was that the client has left
         return outline
-    pieces = re.split(nonce + r"([set])(\d+)x", tagged)
+    # For each tag, the split gives the text before it, its letter and its index.
+    parts = re.split(rf"{nonce}([{_START}{_END}{_TOOLS}])(\d+)x", tagged)
     position = 0
-    for piece, kind, number in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=False):
+    for piece, letter, digits in zip(parts[::3], parts[1::3], parts[2::3], strict=False):
         pacer.pause()
-        found = _end_of(piece, text, position)
-        position = position + len(piece) if found is None else found
-        if found is None:
+        piece_end = _find_end(piece, text, position)
+        if piece_end is None:
+            position += len(piece)
             continue
-        index = int(number)
-        if kind == "s":
+        position = piece_end
+        index = int(digits)
+        if letter == _START:
             content = conversation.messages[index].parts[0]
-            outline.starts.setdefault(index, found - _indent(content, text, found))
-        elif kind == "e":
-            outline.ends[index] = found
+            outline.starts.setdefault(index, position - _leading_space(content, text, position))
+        elif letter == _END:
+            outline.ends[index] = position
         elif outline.tools is None:
-            outline.tools = found
+            outline.tools = position
     return outline
 
 
-def _tag(conversation: Conversation, nonce: str, pacer: Pacer) -> Conversation:
-    """Tags go inside the content's outer white space, which many templates trim."""
+def _with_tags(conversation: Conversation, nonce: str, pacer: Pacer) -> Conversation:
+    """Return the conversation with tags around each content, and before the first tool's name."""
     messages = []
     for index, message in enumerate(conversation.messages):
         pacer.pause()
         content = message.parts[0]
         body = content.strip()
         if body or message.role in ("user", "tool"):
+            # The tags go inside the content's outer white space, which many templates trim.
             before, after = content.split(body, 1) if body else ("", "")
-            start = "" if message.role == "assistant" else f"{nonce}s{index}x"
-            message = replace(message, parts=(f"{before}{start}{body}{nonce}e{index}x{after}",))
+            start_tag = "" if message.role == "assistant" else f"{nonce}{_START}{index}x"
+            end_tag = f"{nonce}{_END}{index}x"
+            message = replace(message, parts=(f"{before}{start_tag}{body}{end_tag}{after}",))
         messages.append(message)
     tools = list(conversation.tools)
     if tools:
         function = tools[0]["function"]
-        tools[0] = {**tools[0], "function": {**function, "name": f"{nonce}t0x{function['name']}"}}
+        tagged_name = f"{nonce}{_TOOLS}0x{function['name']}"
+        tools[0] = {**tools[0], "function": {**function, "name": tagged_name}}
     return replace(conversation, messages=tuple(messages), tools=tuple(tools))
 
 
-def _end_of(piece: str, text: str, position: int) -> int | None:
-    """Where `piece` ends in `text`, given that it should start at `position`."""
+def _find_end(piece: str, text: str, position: int) -> int | None:
+    """Return where `piece`, which should start at `position`, ends in `text`, or None."""
     expected = position + len(piece)
     if text.startswith(piece, position):
         return expected
     tail = piece[-_CONTEXT:]
-    near = (
-        text.rfind(tail, max(position - _CONTEXT, 0), expected),
-        text.find(tail, max(expected - len(tail), 0), expected + _DRIFT),
-    )
-    ends = [start + len(tail) for start in near if start >= 0]
+    earlier = text.rfind(tail, max(position - _CONTEXT, 0), expected)
+    later = text.find(tail, max(expected - len(tail), 0), expected + _MAX_DRIFT)
+    ends = [start + len(tail) for start in (earlier, later) if start >= 0]
     return min(ends, key=lambda end: abs(end - expected), default=None)
 
 
-def _indent(content: str, text: str, position: int) -> int:
-    """How much of `text` before `position` may be the content's leading white space."""
+def _leading_space(content: str, text: str, position: int) -> int:
+    """Return how many characters before `position` may be the content's leading white space."""
     space = content[: len(content) - len(content.lstrip())]
-    forms = (space, json.dumps(space)[1:-1])
-    return next((len(form) for form in forms if text.endswith(form, 0, position)), 0)
+    escaped = json.dumps(space)[1:-1]  # some templates write content as a JSON string
+    for spelling in (space, escaped):
+        if text.endswith(spelling, 0, position):
+            return len(spelling)
+    return 0

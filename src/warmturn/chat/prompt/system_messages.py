@@ -1,103 +1,151 @@
-"""Keeps a system message in mid-conversation, an aside, where the client put it.
+"""Keeps a mid-conversation system message where the client put it.
 
-Many templates refuse one, drop it or move it to the top. Passed off as a user message, it would be
-a new query, before which templates drop reasoning. So such a template renders the conversation
-without its asides, and each goes in between two turns, framed as the template frames a system
-prompt.
+Many templates refuse such a message, drop it, or move it to the top. It cannot be passed off as a
+user message either: that would be a new query, and templates drop the reasoning before one. So for
+such a template the conversation is rendered without these messages. Each is then inserted between
+two turns, framed as the template frames a system prompt.
+
+All text here is stamped, so a marker that a client spells is not mistaken for the start of a turn.
 """
 
 import re
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from warmturn.chat.conversation import INSTRUCTING, Message, Role, ToolCall
+from warmturn.chat import probes
+from warmturn.chat.conversation import SYSTEM_ROLES, Message, Role
 
-# Renders messages, with the generation prompt or without. It gives "" where the template refuses.
-# All text here is stamped, so a marker that a client spells is not mistaken for a turn.
-Probe = Callable[[Sequence[Message], bool], str]
+# Renders messages, with the generation prompt if its second argument is true. The text is empty if
+# the template refuses them.
+RenderProbe = Callable[[Sequence[Message], bool], str]
 
-# A tag. If it is a marker, then a stamp stands for its "<".
-_OPENER = re.compile(r"[<\ud800-\udfff][^<>\s\ud800-\udfff]+>")
-_CALL_ID = "call12345"  # some templates insist on nine letters or digits
-_SYSTEM = Message("system", ("ProbeSystem",))
-_USER = Message("user", ("ProbeUser",))
-_ANSWER = Message("assistant", ("ProbeAnswer",))
-_CALL = Message("assistant", ("",), "ProbeThought", (ToolCall("probe", {}, _CALL_ID),))
-_RESULT = Message("tool", ("ProbeResult",), tool_call_id=_CALL_ID)
+# A tag such as `<|im_start|>`. If it is a marker, it has a stamp in place of its "<".
+_TAG = re.compile(r"[<\ud800-\udfff][^<>\s\ud800-\udfff]+>")
+_LATER_SYSTEM_TEXT = "ProbeReminder"
 
 
-class Asides:
-    def __init__(self, probe: Probe) -> None:
-        self._displaced = {role for role in INSTRUCTING if not _keeps(probe, role)}
-        # The token that begins every turn. Without one, an aside joins the message before it.
-        self._opener, self._frame = "", ("\n\n", "")
-        closed, asking = probe([_USER], False), probe([_USER], True)
-        opener = _OPENER.match(asking.removeprefix(closed))
-        if closed and opener and (user := _frame(closed + opener[0], _USER, opener[0])):
-            system = _frame(probe([_SYSTEM, _USER], True), _SYSTEM, opener[0])
-            # Some templates have no system turn, and put that text in the first user turn.
-            own_turn = system and _USER.parts[0] not in "".join(system)
-            self._opener, self._frame = opener[0], system if system and own_turn else user
+class _Frame(NamedTuple):
+    """What a template writes around a message's content, within the message's turn."""
 
-    def render(self, messages: Sequence[Message], apply: Callable[[Sequence[Message]], str]) -> str:
-        """Render `messages` with `apply`, the template."""
-        kept, asides = self._split(messages)
-        if not asides:
-            return apply(messages)
+    turn_start: str | None  # the tag that begins every turn, if the template has one
+    before: str
+    after: str
+
+
+# If no turns can be told apart, a system message is appended to the content before it.
+_NO_TURNS = _Frame(None, "\n\n", "")
+
+
+class SystemMessagePlacer:
+    """Owns what probes showed of one template: the roles that it misplaces, and a turn's frame."""
+
+    def __init__(self, render_probe: RenderProbe) -> None:
+        self._misplaced_roles = {
+            role for role in SYSTEM_ROLES if not _keeps_in_place(render_probe, role)
+        }
+        self._frame = _system_frame(render_probe)
+
+    def render(
+        self, messages: Sequence[Message], run_template: Callable[[Sequence[Message]], str]
+    ) -> str:
+        """Render `messages` with `run_template`, and insert those that it would misplace."""
+        kept, held_back = self._split(messages)
+        if not held_back:
+            return run_template(messages)
+        # A tag shows where each message ends that has a system message to follow it.
         nonce = "a" + secrets.token_hex(8)
-        for index in asides:
-            # The tag goes inside the trailing white space, which many templates trim.
-            content = "".join(kept[index].parts)
-            body = content.rstrip()
-            tagged = f"{body}{nonce}{index}x{content[len(body) :]}"
-            kept[index] = replace(kept[index], parts=(tagged,))
-        head, *rest = re.split(nonce + r"(\d+)x", apply(kept))
+        for index in held_back:
+            kept[index] = _with_end_tag(kept[index], f"{nonce}{index}x")
+        head, *rest = re.split(nonce + r"(\d+)x", run_template(kept))
         pieces = [head]
-        due: list[str] = []
-        before, after = self._frame
-        for number, piece in zip(rest[::2], rest[1::2], strict=True):
-            due += [before + text + after for text in asides.pop(int(number), ())]
-            if (turn := piece.find(self._opener)) >= 0:
-                piece = piece[:turn] + "".join(due) + piece[turn:]
-                due = []
+        turn_start, before, after = self._frame
+        waiting: list[str] = []  # framed messages that go in before the next turn
+        for digits, piece in zip(rest[::2], rest[1::2], strict=True):
+            waiting += [before + text + after for text in held_back.pop(int(digits), ())]
+            next_turn = 0 if turn_start is None else piece.find(turn_start)
+            if next_turn >= 0:
+                piece = piece[:next_turn] + "".join(waiting) + piece[next_turn:]
+                waiting = []
             pieces.append(piece)
-        if asides or due:
+        if held_back or waiting:
             raise ValueError("it leaves out the message that a system message follows")
         return "".join(pieces)
 
     def _split(self, messages: Sequence[Message]) -> tuple[list[Message], dict[int, list[str]]]:
-        """What the template gets, and the asides by the index there of the message they follow."""
+        """Return the messages for the template, and the texts of the system messages held back.
+
+        The texts are keyed by the index, in the first list, of the message that they follow.
+        """
         kept: list[Message] = []
-        asides: dict[int, list[str]] = {}
-        begun = False
+        held_back: dict[int, list[str]] = {}
+        past_system_prompt = False
         for message in messages:
-            begun = begun or message.role not in INSTRUCTING
-            last = len(kept) - 1
-            if begun and message.role in self._displaced:
-                asides.setdefault(last, []).append("".join(message.parts).strip())
+            if message.role not in SYSTEM_ROLES:
+                past_system_prompt = True
+            previous = len(kept) - 1
+            if past_system_prompt and message.role in self._misplaced_roles:
+                held_back.setdefault(previous, []).append("".join(message.parts).strip())
                 continue
-            if message.role == "tool" and last in asides:  # nothing parts a call from its results
-                asides[last + 1] = asides.pop(last)
+            if message.role == "tool" and previous in held_back:
+                # Nothing may come between a call and its results, so the texts move past this one.
+                held_back[previous + 1] = held_back.pop(previous)
             kept.append(message)
-        return kept, asides
+        return kept, held_back
 
 
-def _keeps(probe: Probe, role: Role) -> bool:
-    """Whether the template itself shows an aside in place, and changes nothing before it."""
-    aside = Message(role, ("ProbeAside",))
-    for earlier, later in (([_ANSWER], [_USER]), ([], []), ([_CALL, _RESULT], [])):
-        earlier = [_SYSTEM, _USER, *earlier]
-        head, last, _ = probe([*earlier, *later], True).partition(earlier[-1].parts[0])
-        text = probe([*earlier, aside, *later], True)
-        if last and not (text.startswith(head + last) and aside.parts[0] in text[len(head) :]):
+def _with_end_tag(message: Message, tag: str) -> Message:
+    """Return the message with `tag` before its trailing white space, which many templates trim."""
+    content = "".join(message.parts)
+    body = content.rstrip()
+    return replace(message, parts=(f"{body}{tag}{content[len(body) :]}",))
+
+
+def _keeps_in_place(render_probe: RenderProbe, role: Role) -> bool:
+    """Return whether the template shows a later `role` message in place, with no earlier change."""
+    inserted = Message(role, (_LATER_SYSTEM_TEXT,))
+    opening = [probes.SYSTEM, probes.USER]
+    # The messages before it and after it, for each place where it may come.
+    places: list[tuple[list[Message], list[Message]]] = [
+        ([*opening, probes.ANSWER], [probes.USER]),
+        (opening, []),
+        ([*opening, probes.CALL, probes.RESULT], []),
+    ]
+    for earlier, later in places:
+        head, last_content, _ = render_probe([*earlier, *later], True).partition(
+            earlier[-1].parts[0]
+        )
+        if not last_content:
+            continue  # the template does not show this conversation even without it
+        text = render_probe([*earlier, inserted, *later], True)
+        if not (text.startswith(head + last_content) and _LATER_SYSTEM_TEXT in text[len(head) :]):
             return False
     return True
 
 
-def _frame(text: str, message: Message, opener: str) -> tuple[str, str] | None:
-    """What stands before and after the message's content, within its turn."""
+def _system_frame(render_probe: RenderProbe) -> _Frame:
+    """Return the frame of the template's system turn, or of its user turn if it has none."""
+    user_turn = render_probe([probes.USER], False)
+    generation_prompt = render_probe([probes.USER], True).removeprefix(user_turn)
+    tag = _TAG.match(generation_prompt)
+    if not (user_turn and tag):
+        return _NO_TURNS
+    turn_start = tag[0]
+    user_frame = _frame_of(probes.USER, user_turn + turn_start, turn_start)
+    if user_frame is None:
+        return _NO_TURNS
+    with_system = render_probe([probes.SYSTEM, probes.USER], True)
+    system_frame = _frame_of(probes.SYSTEM, with_system, turn_start)
+    # Some templates have no system turn, and put the system prompt in the first user turn.
+    if system_frame is None or probes.USER.parts[0] in system_frame.before + system_frame.after:
+        return user_frame
+    return system_frame
+
+
+def _frame_of(message: Message, text: str, turn_start: str) -> _Frame | None:
+    """Return the message's frame in `text`, or None unless it lies between two starts of turns."""
     head, content, tail = text.partition(message.parts[0])
-    if not content or opener not in head or opener not in tail:
+    if not content or turn_start not in head or turn_start not in tail:
         return None
-    return head[head.rindex(opener) :], tail[: tail.index(opener)]
+    return _Frame(turn_start, head[head.rindex(turn_start) :], tail[: tail.index(turn_start)])

@@ -8,26 +8,34 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from warmturn.chat.conversation import INSTRUCTING, Conversation, Message
-from warmturn.chat.intake import take_in
+from warmturn.chat import probes
+from warmturn.chat.conversation import SYSTEM_ROLES, Conversation, Message
+from warmturn.chat.intake import check_and_measure
 from warmturn.chat.pacing import UNPACED, Pacer
 from warmturn.chat.prompt.defaults import read_json
-from warmturn.chat.prompt.echoes import Echoes
 from warmturn.chat.prompt.guard import Guard, StoppedError
 from warmturn.chat.prompt.renderer import Renderer
-from warmturn.chat.prompt.system_messages import Asides
+from warmturn.chat.prompt.sampled_markers import SampledMarkerFinder
+from warmturn.chat.prompt.system_messages import SystemMessagePlacer
 from warmturn.chat.tokens.markers import PromptText
 from warmturn.chat.tokens.tokenizer import Tokenizer
 from warmturn.errors import RequestError
 
-_USER = {"role": "user", "content": "Hello"}
 # Claude Code begins its system prompt with this line, whose values vary between requests.
 _ATTRIBUTION = re.compile(
     r"\s*x-anthropic-billing-header:(?:[ \t]*+[\w.-]++=[^;\s]*+;?)*+[ \t]*(?:\r?\n)*"
 )
+# The developer role's name, as a string constant in a template's source.
+_DEVELOPER_ROLE = re.compile(r"""["']developer\\?["']""")
 
 
 class Template:
+    """One model's chat template. Call `adapt` on a conversation, and then `render` on the result.
+
+    It owns the renderer, and what probes showed of the forms that the template accepts. Nothing in
+    it changes after it is built.
+    """
+
     def __init__(
         self,
         folder: Path,
@@ -36,52 +44,47 @@ class Template:
         drop_attribution: bool = True,
         markers_as_text: bool = True,
     ) -> None:
+        """The three options are the `Settings` of the same names."""
+        hf_tokenizer = tokenizer.hf_tokenizer
         self._drop_attribution = drop_attribution
         self._tokenizer = tokenizer
-        self._source = tokenizer.stock.chat_template or _processor_template(folder)
-        self._renderer = Renderer(self._source, tokenizer.stock, markers_as_text)
+        self._source = hf_tokenizer.chat_template or _processor_template(folder)
+        self._renderer = Renderer(self._source, hf_tokenizer, markers_as_text)
         self._markers = self._renderer.markers
-        self._echoes = Echoes(self._markers)
-        # To transformers these are arguments, and not the template's variables.
-        self._reserved = {"self", "messages", "conversations"}.union(
-            inspect.signature(tokenizer.stock.apply_chat_template).parameters
+        self._sampled_markers = SampledMarkerFinder(self._markers)
+        # transformers takes these names as its own arguments, so they cannot be variables.
+        self._reserved_names = {"self", "messages", "conversations"}.union(
+            inspect.signature(hf_tokenizer.apply_chat_template).parameters
         )
-        # Templates differ in what they accept, so ask this one.
-        self._knows_developer = bool(re.search("""["']developer\\\\?["']""", str(self._source)))
-        systems = [{"role": "system", "content": text} for text in ("PartOne", "PartTwo")]
-        self._many_systems = bool(re.search("(?s)PartOne.*PartTwo", self._try([*systems, _USER])))
-        blocks = [{"type": "text", "text": text} for text in ("PartOne", "PartTwo")]
-        joined = re.search(r"PartOne(\s*)PartTwo", self._try([{**_USER, "content": blocks}]))
-        self._separator = joined[1] if joined else "\n"
-        bare_tool = {"type": "function", "function": {"name": "f"}}
-        self._needs_full_tools = not self._try([_USER], [bare_tool])
-        self._asides = Asides(self._probe) if system_in_place else None
+        # Templates differ in what they accept, so find out about this one.
+        self._knows_developer_role = bool(_DEVELOPER_ROLE.search(str(self._source)))
+        self._shows_all_system_prompts = _shows_all_system_prompts(self._renderer)
+        self._part_separator = _part_separator(self._renderer)
+        self._accepts_bare_tools = _accepts_bare_tools(self._renderer)
+        self._system_placer = SystemMessagePlacer(self._render_probe) if system_in_place else None
 
     def adapt(self, conversation: Conversation, pacer: Pacer = UNPACED) -> Conversation:
-        """Return the same conversation in a form that this template takes, one part a message."""
+        """Return the conversation in a form that this template accepts, or raise RequestError.
+
+        Every message of the result has exactly one part.
+        """
         if not self._source:
             raise RequestError("this model has no chat template: use a raw completion", "messages")
-        if reserved := self._reserved.intersection(conversation.variables):
-            raise RequestError(
-                f"chat_template_kwargs cannot set {min(reserved)}", "chat_template_kwargs"
-            )
-        variables = {k: v for k, v in conversation.variables.items() if self._renderer.reads(k)}
-        conversation = take_in(replace(conversation, variables=variables), pacer)
-        given = conversation.messages
-        given = _without_attribution(given) if self._drop_attribution else given
+        variables = self._used_variables(conversation.variables)
+        conversation = check_and_measure(replace(conversation, variables=variables), pacer)
+        originals = conversation.messages
+        if self._drop_attribution:
+            originals = _without_attribution(originals)
         messages = []
-        for message in given:
+        for message in originals:
             pacer.pause()
             messages.append(self._adapt_message(message))
-        leading = list(takewhile(lambda m: m.role in INSTRUCTING, messages))
-        if len(leading) > 1 and not self._many_systems:
-            text = "\n\n".join(message.parts[0] for message in leading)
-            marked = any(message.marked for message in leading)
-            messages[: len(leading)] = [replace(leading[0], parts=(text,), marked=marked)]
-        messages = self._echoes.note_sampled(messages, pacer)
+        if not self._shows_all_system_prompts:
+            messages = _merge_system_prompts(messages)
+        messages = self._sampled_markers.annotate(messages, pacer)
         tools = conversation.tools
-        if self._needs_full_tools:
-            tools = tuple(_fill_tool(tool) for tool in tools)
+        if not self._accepts_bare_tools:
+            tools = tuple(_with_all_fields(tool) for tool in tools)
         return replace(conversation, messages=tuple(messages), tools=tools)
 
     def render(
@@ -93,62 +96,104 @@ class Template:
         """
         guard = Guard(conversation, self._tokenizer, self._markers, limit, pacer)
 
-        def apply(messages: Sequence[Message]) -> str:
+        def run_template(messages: Sequence[Message]) -> str:
             fields = self._renderer.fields(messages, pacer)
             tools = list(conversation.tools)
             return self._renderer.render(fields, tools, conversation.variables, guard.watch)
 
         pacer.pause()
         try:
-            if self._asides:
-                stamped = self._asides.render(conversation.messages, apply)
+            if self._system_placer:
+                stamped = self._system_placer.render(conversation.messages, run_template)
             else:
-                stamped = apply(conversation.messages)
+                stamped = run_template(conversation.messages)
         except StoppedError as stopped:
             raise stopped.reason from None
         except Exception as error:  # a template is a program, and can fail in any way
-            pacer.pause()  # raises again, if it was the client that left
+            pacer.pause()  # this raises again if the cause was that the client has left
             cause = self._markers.unstamp(str(error))
             raise RequestError(
                 f"the model's chat template refused the conversation: {cause}", "messages"
             ) from None
         return PromptText(stamped, self._markers)
 
+    def _used_variables(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the variables that the template reads. Raise if any has a reserved name."""
+        if reserved := self._reserved_names.intersection(variables):
+            raise RequestError(
+                f"chat_template_kwargs cannot set {min(reserved)}", "chat_template_kwargs"
+            )
+        return {name: value for name, value in variables.items() if self._renderer.reads(name)}
+
     def _adapt_message(self, message: Message) -> Message:
-        renamed = message.role == "developer" and not self._knows_developer
-        if len(message.parts) == 1 and not renamed:
+        """Return the message with its parts joined, and with a role that the template knows."""
+        role = message.role
+        if role == "developer" and not self._knows_developer_role:
+            role = "system"
+        if len(message.parts) == 1 and role == message.role:
             return message
-        parts = (self._separator.join(message.parts),)
-        return replace(message, role="system" if renamed else message.role, parts=parts)
+        return replace(message, role=role, parts=(self._part_separator.join(message.parts),))
 
-    def _try(self, messages: list[Any], tools: list[Any] | None = None) -> str:
-        return self._renderer.attempt(messages, tools or [])
+    def _render_probe(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
+        return self._renderer.try_render(self._renderer.fields(messages), [], add_generation_prompt)
 
-    def _probe(self, messages: Sequence[Message], ask: bool) -> str:
-        return self._renderer.attempt(self._renderer.fields(messages), [], ask)
+
+def _shows_all_system_prompts(renderer: Renderer) -> bool:
+    """Return whether the template shows both of two system messages that begin a conversation."""
+    prompts = [probes.with_text(probes.SYSTEM, text) for text in ("PartOne", "PartTwo")]
+    text = renderer.try_render(renderer.fields([*prompts, probes.USER]), [])
+    return bool(re.search("PartOne.*PartTwo", text, re.DOTALL))
+
+
+def _part_separator(renderer: Renderer) -> str:
+    """Return the white space that the template puts between a message's parts, or a line break."""
+    blocks = [{"type": "text", "text": text} for text in ("PartOne", "PartTwo")]
+    text = renderer.try_render([{"role": "user", "content": blocks}], [])
+    joined = re.search(r"PartOne(\s*)PartTwo", text)
+    return joined[1] if joined else "\n"
+
+
+def _accepts_bare_tools(renderer: Renderer) -> bool:
+    """Return whether the template accepts a tool with no description and no parameters."""
+    bare_tool = {"type": "function", "function": {"name": "f"}}
+    return bool(renderer.try_render(renderer.fields([probes.USER]), [bare_tool]))
 
 
 def _without_attribution(messages: tuple[Message, ...]) -> tuple[Message, ...]:
-    if not messages or messages[0].role not in INSTRUCTING or not messages[0].parts:
+    """Return the messages without Claude Code's first line, which would make every request miss."""
+    if not messages or messages[0].role not in SYSTEM_ROLES or not messages[0].parts:
         return messages
-    first, *others = messages[0].parts
-    if not (line := _ATTRIBUTION.match(first)):
+    first_part, *parts = messages[0].parts
+    line = _ATTRIBUTION.match(first_part)
+    if not line:
         return messages
-    parts = (rest, *others) if (rest := first[line.end() :]) else tuple(others)
-    if not parts and messages[1:]:
+    if after_line := first_part[line.end() :]:
+        parts.insert(0, after_line)
+    if not parts and len(messages) > 1:
         return messages[1:]
-    return (replace(messages[0], parts=parts), *messages[1:])
+    return (replace(messages[0], parts=tuple(parts)), *messages[1:])
+
+
+def _merge_system_prompts(messages: list[Message]) -> list[Message]:
+    """Return the messages with all the system messages at their start joined into one."""
+    leading = list(takewhile(lambda message: message.role in SYSTEM_ROLES, messages))
+    if len(leading) <= 1:
+        return messages
+    text = "\n\n".join(message.parts[0] for message in leading)
+    marked = any(message.marked for message in leading)
+    return [replace(leading[0], parts=(text,), marked=marked), *messages[len(leading) :]]
 
 
 def _processor_template(folder: Path) -> Any:
-    """Multimodal checkpoints may keep the template with the processor."""
+    """Return the template that a multimodal checkpoint keeps with its processor, or None."""
     for name in ("chat_template.json", "processor_config.json"):
         if source := read_json(folder / name).get("chat_template"):
             return source
     return None
 
 
-def _fill_tool(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+def _with_all_fields(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the tool with an empty description and no parameters where it lacks those fields."""
     function = dict(tool["function"])
     function.setdefault("description", "")
     function.setdefault("parameters", {"type": "object", "properties": {}})

@@ -1,34 +1,34 @@
 """Parses a reply with transformers, by the `response_template` that a tokenizer declares."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from transformers.utils.chat_parsing import ResponseParser
 
 from warmturn.chat.reply.parsing import Expected, Parser, Reasoning
-from warmturn.chat.tools.calls import checked_call
+from warmturn.chat.tools.calls import Call, checked_call
 
-_REASONING = ("thinking", "reasoning", "reasoning_content")
-_PROMPT_END = 4096  # characters, which hold the generation prompt
-_LOOK_BEHIND = 1024  # characters that a template's pattern may see before its match
+_REASONING_FIELDS = ("thinking", "reasoning", "reasoning_content")
+_PROMPT_TAIL = 4096  # characters, which is enough to include the generation prompt
+_LOOK_BEHIND = 1024  # characters that a response template's pattern may see before its match
 
 
-def declared_markers(declared: object, tokens: Sequence[str]) -> set[str]:
-    """The added tokens that a response template names, in a literal or in a pattern."""
-    text = str(declared).replace("\\", "")
+def declared_markers(response_template: object, tokens: Sequence[str]) -> set[str]:
+    """Return those of `tokens` that a response template names, in a literal or in a pattern."""
+    text = str(response_template).replace("\\", "")
     return {token for token in tokens if token in text}
 
 
 class _LinearParser(ResponseParser):
-    """transformers' parser, in time that is in proportion to the reply.
+    """transformers' parser, changed to take time in proportion to the reply's length.
 
-    At each feed, that one copies the reply so far and the region so far. This one forgets the
-    start of the reply, and joins a region only when it closes.
+    On every feed, the original copies the whole reply so far and the whole current region. This one
+    drops the start of the reply, and owns the region as a list that is joined when it closes.
     """
 
-    def __init__(self, declared: dict[str, Any], prompt: str, tools: list[Any]) -> None:
+    def __init__(self, response_template: dict[str, Any], prompt: str, tools: list[Any]) -> None:
         self._region: list[str] = []
-        super().__init__(declared, prompt, tools=tools)
+        super().__init__(response_template, prompt, tools=tools)
 
     def _accumulate(self, events: list[dict[str, Any]], text: str) -> None:
         super()._accumulate(events, text)
@@ -36,7 +36,8 @@ class _LinearParser(ResponseParser):
         self._body = ""
 
     def _close_current(self, events: list[dict[str, Any]]) -> None:
-        self._body, self._region = "".join(self._region), []
+        self._body = "".join(self._region)
+        self._region = []
         super()._close_current(events)
 
     def _process(self, events: list[dict[str, Any]], eos: bool) -> None:
@@ -47,9 +48,15 @@ class _LinearParser(ResponseParser):
 
 
 class DeclaredParser(Parser):
-    """From the first thing that transformers cannot parse, the rest of the reply is text."""
+    """Turns the events of transformers' parser into pieces of the reply.
 
-    def __init__(self, declared: Mapping[str, Any], expected: Expected, prompt: str) -> None:
+    From the first thing that transformers cannot parse, the rest of the reply is text. For that
+    case it owns the characters that it has fed to transformers and has not yet sent on.
+    """
+
+    def __init__(
+        self, response_template: Mapping[str, Any], expected: Expected, prompt: str
+    ) -> None:
         super().__init__()
         self._expected = expected
         self._unsent: list[str] = []
@@ -58,41 +65,60 @@ class DeclaredParser(Parser):
             for name, parameters in expected.tools.items()
         ]
         try:
-            self._parser = _LinearParser(dict(declared), prompt[-_PROMPT_END:], tools)
-        except Exception:  # the template is the checkpoint's, and the schemas are the client's
+            self._parser = _LinearParser(dict(response_template), prompt[-_PROMPT_TAIL:], tools)
+        except Exception:
+            # The checkpoint's template or the client's schemas are faulty, so the reply is text.
             return
         self._state = self._feed
 
     def _feed(self) -> bool:
-        # A character at a time, so that it is known what each event has used up.
-        text, self._input = self._input, ""
-        for at, character in enumerate([*text, *[""] * self._last]):
+        """Feed the input one character at a time, which shows how much each event has used."""
+        text = self._input
+        self._input = ""
+        for index, character in enumerate(text):
             self._unsent.append(character)
             try:
-                events = self._parser.feed(character) if character else self._parser.finalize()[1]
-                for event in events:
-                    self._output += list(self._pieces(event))
+                self._handle(self._parser.feed(character))
             except Exception:
-                self._input = "".join(self._unsent) + text[at + 1 :]
-                self.thinking, self._state = False, self._verbatim
+                self._fall_back_to_text(unread=text[index + 1 :])
                 return True
             if self.done:
-                break
+                return False
+        if self._last:
+            try:
+                _, events = self._parser.finalize()
+                self._handle(events)
+            except Exception:
+                self._fall_back_to_text(unread="")
+                return True
         return False
 
-    def _pieces(self, event: Mapping[str, Any]) -> Iterator[Any]:
-        kind, field = event["type"], event["field"]
-        self.thinking = field in _REASONING and kind != "region_close"
-        if field != "tool_calls":
-            if kind == "region_chunk":
-                self._unsent = ["".join(self._unsent).partition(event["text"])[2]]
-                yield Reasoning(event["text"]) if self.thinking else event["text"]
-            elif kind == "region_close" and field in _REASONING:
+    def _fall_back_to_text(self, unread: str) -> None:
+        self._input = "".join(self._unsent) + unread
+        self.thinking = False
+        self._state = self._verbatim
+
+    def _handle(self, events: Sequence[Mapping[str, Any]]) -> None:
+        for event in events:
+            kind = event["type"]
+            field = event["field"]
+            self.thinking = field in _REASONING_FIELDS and kind != "region_close"
+            if field == "tool_calls":
+                if kind == "region_close":
+                    self._output += self._checked_calls(event["value"])
+                    self._unsent = []
+                    self.done = self._expected.one_call
+            elif kind == "region_chunk":
+                text = event["text"]
+                self._unsent = ["".join(self._unsent).partition(text)[2]]
+                self._output.append(Reasoning(text) if self.thinking else text)
+            elif kind == "region_close" and field in _REASONING_FIELDS:
                 self._unsent = []
-        elif kind == "region_close":
-            value = event["value"]
-            functions = [call["function"] for call in (value if type(value) is list else [value])]
-            if not self._expected.tools or (self._expected.one_call and len(functions) > 1):
-                raise ValueError("not allowed in this reply")
-            yield from [checked_call(each["name"], each["arguments"]) for each in functions]
-            self._unsent, self.done = [], self._expected.one_call
+
+    def _checked_calls(self, value: Any) -> list[Call]:
+        """Return the calls in a region's value. Raise if they are malformed or not allowed."""
+        listed = value if type(value) is list else [value]
+        functions = [call["function"] for call in listed]
+        if not self._expected.tools or (self._expected.one_call and len(functions) > 1):
+            raise ValueError("not allowed in this reply")
+        return [checked_call(function["name"], function["arguments"]) for function in functions]

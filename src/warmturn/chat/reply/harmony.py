@@ -1,75 +1,111 @@
-"""Parses gpt-oss replies: a row of messages, each with a header that says what it is."""
+"""Parses gpt-oss's replies, which are in the Harmony format.
+
+A reply is a series of messages. Each has a header that says whether it is reasoning, visible text
+or a call:
+
+    <|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Hi<|return|>
+"""
 
 import re
 
-from warmturn.chat.reply.parsing import Expected, Parser, Reasoning, open_quote
+from warmturn.chat.reply.parsing import Expected, Parser, Reasoning
 from warmturn.chat.tools.calls import HARMONY
 
+# A call's recipient may come before the channel or after it.
 _HEADER = re.compile(
-    r"(?:<\|start\|>assistant)?(?: to=(?P<early>[^\s<]+))? ?<\|channel\|>(?P<channel>\w+)"
-    r"(?: to=(?P<late>[^\s<]+))? ?(?:<\|constrain\|>)?\w*"
+    r"(?:<\|start\|>assistant)?(?: to=(?P<to_before>[^\s<]+))? ?<\|channel\|>(?P<channel>\w+)"
+    r"(?: to=(?P<to_after>[^\s<]+))? ?(?:<\|constrain\|>)?\w*"
 )
-_LONGEST_HEADER = 512
-_ENDS = ("<|end|>", "<|call|>", "<|return|>")
+_HEADER_STARTS = ("<|start|>", "<|channel|>", " to=")
+_HEADER_END = "<|message|>"
+_MAX_HEADER = 512  # characters
+_MORE_FOLLOWS = "<|end|>"  # the other two ends of a message also end the reply
+_MESSAGE_ENDS = (_MORE_FOLLOWS, "<|call|>", "<|return|>")
 
 
 class HarmonyParser(Parser):
+    """Owns the call that is being read, and the record of which kinds of message came before."""
+
     def __init__(self, expected: Expected) -> None:
         super().__init__()
         self._expected = expected
         self._state = self._header
-        self._name = ""
-        self._written: list[str] = []  # a call's header, then its body up to the last marker
-        self._unchecked: list[str] = []
-        self._quote = ""
-        self._kinds: set[bool] = set()  # whether there has been reasoning, and text
-        self._gap = ""  # goes between two messages of a kind
+        self._has_reasoning = False
+        self._has_text = False
+        self._separator = ""  # goes before this message's text, if one of its kind came before
+        # The call that is being read.
+        self._call_name = ""
+        self._call_header = ""
+        self._scanned: list[str] = []  # its body, as far as that has been scanned for quotes
+        self._unscanned: list[str] = []
+        self._pending_quote: str | None = None
 
     def _header(self) -> bool:
-        begins = self._begins("<|start|>", "<|channel|>", " to=")
-        end = self._input.find("<|message|>", 0, _LONGEST_HEADER)
-        waiting = begins and end < 0 and len(self._input) < _LONGEST_HEADER and not self._last
-        if begins is None or waiting:
+        """Read a header. Without a valid one, the input is read as a message of visible text."""
+        has_start = self._leading_marker(*_HEADER_STARTS) is not None
+        if not has_start and self._may_become(*_HEADER_STARTS):
             return False
-        self._state, self._gap = self._message, ""
+        end = self._input.find(_HEADER_END, 0, _MAX_HEADER)
+        if has_start and end < 0 and len(self._input) < _MAX_HEADER and not self._last:
+            return False  # the rest of the header has yet to come
+        self._state = self._message
+        self._separator = ""
         if end < 0 or not (header := _HEADER.fullmatch(self._input, 0, end)):
             return True
-        written, _ = self._take("<|message|>")
-        if recipient := header["early"] or header["late"]:
-            self._name = recipient.removeprefix("functions.")
-            self._written, self._state = [written + "<|message|>"], self._call
+        header_text, _ = self._take_until(_HEADER_END)
+        if recipient := header["to_before"] or header["to_after"]:
+            self._call_name = recipient.removeprefix("functions.")
+            self._call_header = header_text + _HEADER_END
+            self._scanned = []
+            self._state = self._call
             return True
         self.thinking = header["channel"] == "analysis"
-        self._gap = "\n\n" if self.thinking in self._kinds else ""
+        continues_its_kind = self._has_reasoning if self.thinking else self._has_text
+        if continues_its_kind:
+            self._separator = "\n\n"
         if self._expected.json and not self.thinking:
             self._state = self._verbatim
         return True
 
     def _message(self) -> bool:
-        text, marker = self._take(*_ENDS)
+        """Pass on the body of a message of reasoning or of visible text."""
+        text, marker = self._take_until(*_MESSAGE_ENDS)
         if text:
-            text, self._gap = self._gap + text, ""
-            self._output.append(Reasoning(text) if self.thinking else text)
-            self._kinds.add(self.thinking)
-        if marker:
-            self.thinking, self._state = False, self._header
-            self.done = marker != "<|end|>"
-        return bool(marker)
+            text = self._separator + text
+            self._separator = ""
+            if self.thinking:
+                self._output.append(Reasoning(text))
+                self._has_reasoning = True
+            else:
+                self._output.append(text)
+                self._has_text = True
+        if marker is None:
+            return False
+        self.thinking = False
+        self._state = self._header
+        self.done = marker != _MORE_FOLLOWS
+        return True
 
     def _call(self) -> bool:
-        text, marker = self._take(*_ENDS)
-        self._unchecked.append(text)
-        if not marker and not self._last:
+        """Collect a call's body. If it is not a valid call, pass it on as text, with its header."""
+        text, marker = self._take_until(*_MESSAGE_ENDS)
+        self._unscanned.append(text)
+        if marker is None and not self._last:
             return False
-        self._written.append("".join(self._unchecked))
-        self._unchecked, self._quote = [], open_quote(HARMONY, self._written[-1], self._quote)
-        if marker and self._quote:
-            self._written.append(marker)
+        new_text = "".join(self._unscanned)
+        self._unscanned = []
+        self._scanned.append(new_text)
+        self._pending_quote = HARMONY.pending_quote(new_text, self._pending_quote)
+        if marker and self._pending_quote:  # the marker is inside a string, so it ends nothing
+            self._scanned.append(marker)
             return True
-        header, body = self._written[0], "".join(self._written[1:])
+        body = "".join(self._scanned)
         tools = self._expected.tools
-        found = HARMONY.read(f"{self._name} {body}", tools) if tools else []
-        self._output += found or [header + body]
+        calls = HARMONY.read(f"{self._call_name} {body}", tools) if tools else []
+        if calls:
+            self._output += calls
+        else:
+            self._output.append(self._call_header + body)
         self._state = self._header
-        self.done = marker != "<|end|>" or bool(found and self._expected.one_call)
+        self.done = marker != _MORE_FOLLOWS or bool(calls and self._expected.one_call)
         return True

@@ -1,15 +1,18 @@
 """Splits a reply's text into reasoning, visible text and tool calls as it arrives.
 
-Each character is looked at a bounded number of times. What is not a whole call comes out as text.
+Each character is looked at a bounded number of times. Anything that is not a complete and valid
+call comes out as text.
 """
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from warmturn.chat.reply.formats import Format
+from warmturn.chat.reply.sections import Section
 from warmturn.chat.tools import calls
-from warmturn.chat.tools.calls import Call, Notation, Tools
+from warmturn.chat.tools.calls import Call, Tools
+
+_BETWEEN_PYTHONIC_CALLS = "), "
 
 
 class Reasoning(str):
@@ -23,29 +26,35 @@ Piece = str | Reasoning | Call
 class Expected:
     """What one request allows in its replies."""
 
-    tools: Tools = field(default_factory=dict)  # with none, a call is text
+    tools: Tools = field(default_factory=dict)  # if there are none, a call comes out as text
     one_call: bool = False  # the reply ends with its first call
-    json: bool = False  # the text is one JSON value, so a marker inside it means nothing
+    json: bool = False  # the text is one JSON value, so a marker inside it is only text
 
 
 class Parser:
-    """Passes everything on as text. Subclasses set `_state`, which returns whether to go on."""
+    """A state machine over one reply's text. This base class passes everything on as visible text.
+
+    It owns the input that has not been consumed, and the pieces that have not been returned. Each
+    state is a method, which consumes `_input`, appends to `_output` and may set `_state`. It
+    returns True to have the current state run again at once, or False to wait for more input.
+    """
 
     def __init__(self) -> None:
-        self.thinking = False
+        self.thinking = False  # the reply is inside reasoning
         self.done = False  # the reply is over, with or without an end token
         self._state: Callable[[], bool] = self._verbatim
         self._input = ""
         self._output: list[Piece] = []
-        self._last = False
+        self._last = False  # no more input will come
 
     def push(self, text: str, last: bool = False) -> list[Piece]:
-        """With `last`, nothing is held back."""
+        """Add text, and return the pieces that are now certain. With `last`, return all of them."""
         self._input += text
         self._last = last
         while not self.done and self._state():
             pass
-        output, self._output = self._output, []
+        output = self._output
+        self._output = []
         return [piece for piece in output if piece]
 
     def _verbatim(self) -> bool:
@@ -53,175 +62,180 @@ class Parser:
         self._input = ""
         return False
 
-    def _take(self, *markers: str) -> tuple[str, str]:
-        """Consume the input up to and with the first marker, or up to what may become one."""
-        text = self._input
-        if found := [(at, marker) for marker in markers if (at := text.find(marker)) >= 0]:
-            at, marker = min(found)
-            self._input = text[at + len(marker) :]
-            return text[:at], marker
-        safe = len(text) - (0 if self._last else _overlap(text, markers))
-        self._input = text[safe:]
-        return text[:safe], ""
+    def _take_until(self, *markers: str) -> tuple[str, str | None]:
+        """Consume the input through the first of the markers. Return the text before it, and it.
 
-    def _begins(self, *markers: str) -> str | None:
-        """The marker that the input begins with, "" if none, or None if it is too soon to say."""
-        if marker := next((each for each in markers if self._input.startswith(each)), ""):
-            return marker
-        undecided = not self._last and any(each.startswith(self._input) for each in markers)
-        return None if undecided else ""
+        If there is none, the marker is None, and an end that may yet become one is not consumed.
+        """
+        text = self._input
+        found = [(start, marker) for marker in markers if (start := text.find(marker)) >= 0]
+        if found:
+            start, marker = min(found)
+            self._input = text[start + len(marker) :]
+            return text[:start], marker
+        held_length = 0 if self._last else _partial_marker_length(text, markers)
+        safe_length = len(text) - held_length
+        self._input = text[safe_length:]
+        return text[:safe_length], None
+
+    def _leading_marker(self, *markers: str) -> str | None:
+        """Return the first of the markers that the input begins with, or None."""
+        return next((marker for marker in markers if self._input.startswith(marker)), None)
+
+    def _may_become(self, *markers: str) -> bool:
+        """Return whether more input could make the input begin with one of the markers."""
+        return not self._last and any(marker.startswith(self._input) for marker in markers)
 
 
 class MarkerParser(Parser):
-    """For replies with reasoning between two markers, then text and calls."""
+    """Parses a reply that has reasoning between two markers, and then text and calls.
 
-    def __init__(self, form: Format, expected: Expected, prompt: str) -> None:
+    It owns the current sections of reasoning and of text, and the call that is being read. The
+    states go `_start`, `_reasoning`, `_answer_start`, and then between `_visible_text` and `_call`.
+    """
+
+    def __init__(self, reply_format: Format, expected: Expected, prompt: str) -> None:
         super().__init__()
-        self._form, self._expected = form, expected
-        self._notation = form.notation if expected.tools else None
-        self._text = _Section("", form.after_text if self._notation else "")
-        self._thought = _Section(form.before_reasoning, form.after_reasoning)
-        self._called = False
-        # The call so far: what has been checked for quotes, and the pieces since.
-        self._checked: list[str] = []
-        self._body: list[str] = []
-        self._opening = self._quote = ""
-        if form.is_thinking(prompt):
-            if prompt[-1].isspace():
-                self._thought = _Section("", form.after_reasoning)
-            self.thinking, self._state = True, self._reasoning
-        elif form.may_think(prompt):
+        self._think_opening, self._think_closing = reply_format.think_markers
+        self._before_text = reply_format.before_text
+        self._expected = expected
+        # This is None once no call can come.
+        self._notation = reply_format.notation if expected.tools else None
+        self._text = Section("", reply_format.after_text if self._notation else "")
+        self._thought = Section(reply_format.before_reasoning, reply_format.after_reasoning)
+        self._has_called = False
+        # The call that is being read.
+        self._call_opening = ""  # its opening marker as it was written: a bare call has none
+        self._scanned: list[str] = []  # its body, as far as that has been scanned for quotes
+        self._unscanned: list[str] = []
+        self._pending_quote: str | None = None
+        if reply_format.is_thinking(prompt):
+            if prompt[-1].isspace():  # the prompt already has the white space before reasoning
+                self._thought = Section("", reply_format.after_reasoning)
+            self.thinking = True
+            self._state = self._reasoning
+        elif reply_format.may_think(prompt):
             self._state = self._start
         else:
-            self._state = self._answer
+            self._state = self._answer_start
 
     def _start(self) -> bool:
+        """Find out whether the reply begins with reasoning."""
         self._skip_space()
-        if (marker := self._begins(self._form.think[0])) is None:
+        if self._input.startswith(self._think_opening):
+            self._input = self._input.removeprefix(self._think_opening)
+            self.thinking = True
+            self._state = self._reasoning
+        elif self._may_become(self._think_opening):
             return False
-        self._input = self._input.removeprefix(marker)
-        self.thinking = bool(marker)
-        self._state = self._reasoning if marker else self._answer
+        else:
+            self._state = self._answer_start
         return True
 
     def _reasoning(self) -> bool:
-        text, marker = self._take(self._form.think[1])
+        """Pass on reasoning, up to the marker that closes it."""
+        text, marker = self._take_until(self._think_closing)
         text = self._thought.push(text)
         if marker:
             text += self._thought.close()
-            self._text = _Section(self._form.before_text, self._text.trailing)
-            self.thinking, self._state = False, self._answer
+            self._text = Section(self._before_text, self._text.trailing)
+            self.thinking = False
+            self._state = self._answer_start
         elif self._last:
             text += self._thought.flush()
         self._output.append(Reasoning(text))
-        return bool(marker)
+        return marker is not None
 
-    def _answer(self) -> bool:
-        """Where reasoning is over. Some calls can begin here and nowhere else."""
+    def _answer_start(self) -> bool:
+        """Look for a call that can begin only where the answer does.
+
+        That is so for Llama 3's notation, and for any call in a reply that must otherwise be JSON.
+        """
         notation = self._notation
         if notation and (notation is calls.BARE_JSON or self._expected.json):
             self._skip_space()
-            bare = ["{"] if notation is calls.BARE_JSON else []
-            if (marker := self._begins(notation.opening, *bare)) is None:
-                return False
+            call_starts = [notation.opening]
+            if notation is calls.BARE_JSON:
+                call_starts.append("{")
+            marker = self._leading_marker(*call_starts)
             if marker == "{":
                 self._state = self._call
                 return True
-            if not marker:
+            if marker is None:
+                if self._may_become(*call_starts):
+                    return False
                 self._notation = None
-        self._state = self._visible
+        self._state = self._visible_text
         return True
 
-    def _visible(self) -> bool:
-        text, self._opening = self._take(*[self._notation.opening] if self._notation else [])
+    def _visible_text(self) -> bool:
+        """Pass on visible text, up to a marker that opens a call."""
+        openings = [self._notation.opening] if self._notation else []
+        text, marker = self._take_until(*openings)
         self._output.append(self._text.push(text))
-        if self._opening:
+        if marker:
+            self._call_opening = marker
             self._state = self._call
-        elif self._last:
-            self._output.append(self._text.close() if self._called else self._text.flush())
-        return bool(self._opening)
+            return True
+        if self._last:
+            self._output.append(self._text.close() if self._has_called else self._text.flush())
+        return False
 
     def _call(self) -> bool:
+        """Collect a call's body, up to a closing marker that is not inside a quoted value."""
         notation = self._notation
         assert notation
-        # Several calls share one pair of markers here, so the first ends at its comma.
-        early = "), " if notation is calls.PYTHONIC and self._expected.one_call else ""
-        text, marker = self._take(*filter(None, (notation.closing, early)))
-        self._body.append(text)
-        if not marker and not self._last:
+        closings = [notation.closing] if notation.closing else []
+        if notation is calls.PYTHONIC and self._expected.one_call:
+            # Several calls share one pair of markers here, so the first ends at its comma.
+            closings.append(_BETWEEN_PYTHONIC_CALLS)
+        text, marker = self._take_until(*closings)
+        self._unscanned.append(text)
+        if marker is None and not self._last:
             return False
-        self._quote = open_quote(notation, "".join(self._body), self._quote)
-        self._checked.extend([*self._body, marker])
-        self._body = []
-        if marker and self._quote:
+        new_text = "".join(self._unscanned)
+        self._unscanned = []
+        self._scanned.append(new_text)
+        self._pending_quote = notation.pending_quote(new_text, self._pending_quote)
+        if marker and self._pending_quote:
+            self._scanned.append(marker)
             return True
-        written = "".join(self._checked)
-        body = written.removesuffix(marker) + (")]" if early and marker == early else "")
-        whole = marker or not notation.closing
-        self._finish_call(notation.read(body, self._expected.tools) if whole else [], written)
+        body = "".join(self._scanned)
+        if marker == _BETWEEN_PYTHONIC_CALLS:
+            parsed = notation.read(body + ")]", self._expected.tools)
+        elif marker or not notation.closing:
+            parsed = notation.read(body, self._expected.tools)
+        else:
+            parsed = []  # the reply ended before the call did
+        self._finish_call(parsed, written=self._call_opening + body + (marker or ""))
         return True
 
-    def _finish_call(self, found: list[Call], written: str) -> None:
-        if found and not (self._expected.one_call and len(found) > 1):
-            self._output += [self._text.close(), *found]
-            self._text = _Section("", self._text.trailing)
-            self._called, self.done = True, self._expected.one_call
+    def _finish_call(self, parsed: list[Call], written: str) -> None:
+        """Pass on the parsed calls, or the text as it was `written` if they cannot be used."""
+        too_many = self._expected.one_call and len(parsed) > 1
+        if parsed and not too_many:
+            self._output += [self._text.close(), *parsed]
+            self._text = Section("", self._text.trailing)
+            self._has_called = True
+            self.done = self._expected.one_call
         else:
-            self._output.append(self._text.push(self._opening + written))
-        self._checked, self._quote, self._state = [], "", self._visible
+            self._output.append(self._text.push(written))
+        self._scanned = []
+        self._pending_quote = None
+        self._state = self._visible_text
 
     def _skip_space(self) -> None:
+        """Move the input's leading white space to the text section, which holds it back."""
         rest = self._input.lstrip()
         self._text.push(self._input[: len(self._input) - len(rest)])
         self._input = rest
 
 
-class _Section:
-    """A stretch of text, less the white space that the template puts around it."""
-
-    def __init__(self, leading: str, trailing: str) -> None:
-        self._leading, self.trailing = leading, trailing
-        self._blank = True
-        self._held: list[str] = []
-
-    def push(self, text: str) -> str:
-        while text and self._leading:
-            if text[0] != self._leading[0]:
-                self._leading = ""
-                break
-            text, self._leading = text[1:], self._leading[1:]
-        self._held.append(text)
-        self._blank = self._blank and not text.strip()
-        if self._blank:
-            return ""
-        text = self.flush()
-        safe = max(len(text.rstrip()), len(text) - len(self.trailing))
-        self._held = [text[safe:]]
-        return text[:safe]
-
-    def close(self) -> str:
-        """The rest, when a marker follows."""
-        text = self.flush()
-        return "" if self._blank else text.removesuffix(self.trailing)
-
-    def flush(self) -> str:
-        text, self._held = "".join(self._held), []
-        return text
-
-
-def _overlap(text: str, markers: Sequence[str]) -> int:
-    """The length of the longest end of `text` that begins a marker."""
+def _partial_marker_length(text: str, markers: Sequence[str]) -> int:
+    """Return the length of the longest end of `text` that is the beginning of a marker."""
     longest = min(len(text), max(map(len, markers), default=0))
-    sizes = range(longest, 0, -1)
-    return next((n for n in sizes if any(each.startswith(text[-n:]) for each in markers)), 0)
-
-
-def open_quote(notation: Notation, text: str, quote: str) -> str:
-    """What must close the value in which `text` ends, given the one in which it begins."""
-    signs = [*map(re.escape, {*notation.quotes, *notation.quotes.values()})]
-    for sign in re.findall("|".join([r"\\."] * notation.escapes + signs), text, re.DOTALL):
-        if not quote:
-            quote = notation.quotes.get(sign, "")
-        elif sign == quote:
-            quote = ""
-    return quote
+    for length in range(longest, 0, -1):
+        end = text[-length:]
+        if any(marker.startswith(end) for marker in markers):
+            return length
+    return 0

@@ -1,60 +1,68 @@
 """Tells the markers that a template wrote from the same characters in a client's text.
 
-A marker is an added token that gives a conversation its structure, such as `<|im_start|>`. In the
-template's own strings each one is *stamped*: a lone surrogate, which no valid text holds, stands in
-for its first character. Only a stamped marker becomes its token. So it does not matter how a client
-comes to spell one (in two fields, through a filter or the normaliser), and its text is not touched.
+A *marker* is an added token that gives a conversation its structure, such as `<|im_start|>`. Every
+marker in the template's own strings is *stamped*: its first character is replaced by a lone
+surrogate, which no valid text contains. Only a stamped marker is encoded as its token.
+
+So a client cannot forge a marker, however it comes to spell one (across two fields, through a
+filter of the template, or through the normaliser), and the client's text needs no escaping.
 """
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
-_FIRST_STAMP = 0xD800
-# Punctuation at both ends, as in `<think>` or `[INST]`.
+_FIRST_SURROGATE = 0xD800
+# A tag has punctuation at both ends, as in `<think>` or `[INST]`.
 _TAG = re.compile(r"[^\w\s].+[^\w\s]", re.DOTALL)
-# A model may have been trained on these, even where its template has no use for them.
+# A model may have been trained on these, even if its template does not use them.
 _WELL_KNOWN = re.compile(r"<\|.+\|>|</?(think|tool_call|tool_response)>")
 
-# Never matches. The anchor lets a search give up at once, without trying every position.
-_NOTHING = r"\A(?!)"
+# The anchor lets a search give up at once, without trying every position.
+_NEVER_MATCHES = r"\A(?!)"
 
 
 class Markers:
+    """One tokenizer's markers, and the stamp for each character that begins one."""
+
     def __init__(self, spellings: Mapping[int, str]) -> None:
         """`spellings` has each marker's text, by its token id."""
         self.spellings = spellings
         initials = sorted({spelling[0] for spelling in spellings.values()})
-        self._stamps = {initial: chr(_FIRST_STAMP + i) for i, initial in enumerate(initials)}
+        self._stamps = {initial: chr(_FIRST_SURROGATE + i) for i, initial in enumerate(initials)}
         self._pattern = any_of(spellings.values())
 
     def stamp(self, text: str) -> str:
-        """Stamp every marker in text that is the template's own."""
-        return self.stamp_at(text, [found.start() for found in self._pattern.finditer(text)])
+        """Stamp every marker in `text`, which must come from the template and not a client."""
+        return self.stamp_at(text, [match.start() for match in self._pattern.finditer(text)])
 
     def stamp_at(self, text: str, positions: Sequence[int]) -> str:
-        """Stamp the markers that begin at `positions`, which ascend."""
+        """Stamp the markers that begin at `positions`, which are in ascending order."""
         if not positions:
             return text
         pieces = []
-        done = 0
+        copied_until = 0
         for position in positions:
-            pieces += [text[done:position], self._stamps[text[position]]]
-            done = position + 1
-        return "".join([*pieces, text[done:]])
+            pieces += [text[copied_until:position], self._stamps[text[position]]]
+            copied_until = position + 1
+        return "".join([*pieces, text[copied_until:]])
 
     def unstamp(self, stamped: str) -> str:
+        """Return the text with each stamp replaced by the character that it stands for."""
         for initial, stamp in self._stamps.items():
             stamped = stamped.replace(stamp, initial)
         return stamped
 
     def unstamped_in(self, stamped: str) -> set[str]:
-        """The markers that the text spells without a stamp."""
+        """Return the markers that the text spells without a stamp."""
         return set(self._pattern.findall(stamped))
 
 
 class PromptText(str):
-    """Rendered text that knows which of its markers are real. A slice of it no longer does."""
+    """Rendered text that remembers which of its markers are stamped.
+
+    As a string it has no stamps. A slice of it is a plain `str`, which does not remember them.
+    """
 
     stamped: str  # the same text, of the same length, with its stamps
     markers: Markers
@@ -67,27 +75,27 @@ class PromptText(str):
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Matches any of `texts`, and the longest where several begin, as a tokenizer does."""
+    """Return a pattern for any of `texts`. Like a tokenizer, it prefers the longest match."""
     longest_first = sorted(texts, key=len, reverse=True)
-    return re.compile("|".join(map(re.escape, longest_first)) or _NOTHING)
+    return re.compile("|".join(map(re.escape, longest_first)) or _NEVER_MATCHES)
 
 
 NO_MARKERS = Markers({})
 
 
-def find_markers(tokenizer: Any, written: str) -> Markers:
-    """The markers among the added tokens of transformers' `tokenizer`.
+def find_markers(hf_tokenizer: Any, template_text: str) -> Markers:
+    """Return the markers among the added tokens of a transformers tokenizer.
 
-    `written` is all that the template is known to write. An added token that is not special counts
-    only if it is a tag from there, or a well-known one. Others, such as white space or HTML tags,
-    are ordinary text.
+    `template_text` is all the text that the template is known to write. An added token that is not
+    special is a marker only if it is a tag in that text, or a well-known tag. Other added tokens,
+    such as runs of white space or HTML tags, are ordinary text.
     """
-    declared = set(tokenizer.chat_control_tokens or ())
+    declared = set(hf_tokenizer.chat_control_tokens or ())
     spellings = {}
-    for token_id, token in tokenizer.added_tokens_decoder.items():
+    for token_id, token in hf_tokenizer.added_tokens_decoder.items():
         text = token.content
-        flagged = token.special or text in declared
-        is_written_tag = _TAG.fullmatch(text) and len(set(text)) > 1 and text in written
-        if text.strip() and (flagged or is_written_tag or _WELL_KNOWN.fullmatch(text)):
+        is_special = token.special or text in declared
+        is_template_tag = _TAG.fullmatch(text) and len(set(text)) > 1 and text in template_text
+        if text.strip() and (is_special or is_template_tag or _WELL_KNOWN.fullmatch(text)):
             spellings[token_id] = text
     return Markers(spellings)

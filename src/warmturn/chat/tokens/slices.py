@@ -1,7 +1,8 @@
-"""Encodes a long text in slices, and gets the tokens of encoding it whole.
+"""Encodes a long text in slices, with the same result as encoding it whole.
 
-One call on megabytes takes seconds and gigabytes, and cannot be stopped. Tokens near a cut are
-wrong, so slices overlap, and two are joined only where they agree.
+One call of the tokenizer on megabytes takes seconds and gigabytes, and cannot be stopped. But the
+tokens near a cut may be wrong. So slices overlap, and two are joined only at a *seam*: a place
+before which both have the same tokens.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,59 +13,70 @@ from numpy.typing import NDArray
 
 from warmturn.core.spec import Tokens
 
-# In characters.
+# These are all counts of characters.
 SLICE = 1 << 16
-_MARGIN = 512  # beside a cut, where tokens may be wrong
-_AGREEMENT = 1024  # over which two slices must have the same tokens
+_MARGIN = 512  # tokens this near to a cut may be wrong
+_AGREEMENT = 1024  # two slices must have the same tokens for this long before their seam
 
 
-class Run(NamedTuple):
-    """Consecutive tokens, with the character at which each ends."""
+class TokenRun(NamedTuple):
+    """Consecutive tokens, with the character position at which each ends."""
 
     tokens: Tokens
     ends: NDArray[np.int64]
 
-    def between(self, start: int, stop: int) -> "Run":
-        """The tokens that end after `start`, and not after `stop`."""
+    def between(self, start: int, stop: int) -> "TokenRun":
+        """Return the tokens that end after character `start`, and not after `stop`."""
         first, last = self.ends.searchsorted([start, stop], side="right")
-        return Run(self.tokens[first:last], self.ends[first:last])
+        return TokenRun(self.tokens[first:last], self.ends[first:last])
 
 
-def in_slices(text: str, encode: Callable[[str], Run]) -> Iterator[Run]:
-    """Yield all the tokens of `text`, in order."""
+def encode_in_slices(text: str, encode: Callable[[str], TokenRun]) -> Iterator[TokenRun]:
+    """Yield all the tokens of `text` in order, calling `encode` on one slice at a time."""
 
-    def encode_slice(start: int, stop: int) -> Run:
+    def encode_slice(start: int, stop: int) -> TokenRun:
         run = encode(text[start:stop])
-        return Run(run.tokens, np.maximum.accumulate(run.ends) + start)
+        return TokenRun(run.tokens, np.maximum.accumulate(run.ends) + start)
 
     start, stop = 0, SLICE
     run = encode_slice(start, stop)
-    done = -1  # the tokens that end here or earlier have been yielded
+    yielded_until = -1  # the tokens that end here or earlier have been yielded
     while stop < len(text):
         seam = _trusted_end(text, start, stop)
-        boundaries = run.between(done, seam - _AGREEMENT - _MARGIN).ends
-        if len(boundaries):
-            next_start = int(boundaries[-1])
+        # The next slice starts between two tokens, early enough to be right before the seam.
+        possible_starts = run.between(yielded_until, seam - _AGREEMENT - _MARGIN).ends
+        if len(possible_starts):
+            next_start = int(possible_starts[-1])
             next_stop = max(stop, next_start) + SLICE
-            following = encode_slice(next_start, next_stop)
-            if _agree(run, following, seam):
-                yield run.between(done, seam)
-                start, stop, run, done = next_start, next_stop, following, seam
+            next_run = encode_slice(next_start, next_stop)
+            if _agree(run, next_run, seam):
+                yield run.between(yielded_until, seam)
+                yielded_until = seam
+                start, stop = next_start, next_stop
+                run = next_run
                 continue
-        # Doubling keeps the whole work linear, even where no two slices ever agree.
+        # There is no seam here, so extend this slice. Doubling it keeps the whole work linear, even
+        # if no two slices ever agree.
         stop += stop - start
         run = encode_slice(start, stop)
-    yield run.between(done, len(text))
+    yield run.between(yielded_until, len(text))
 
 
 def _trusted_end(text: str, start: int, stop: int) -> int:
-    """How a run of white space is split depends on how it ends, so avoid one that is cut."""
+    """Return the position up to which the cut at `stop` should not have changed the tokens.
+
+    How a run of white space is split depends on how it ends. So a run that is cut is left out,
+    unless it is as long as half a slice.
+    """
     before_space = start + len(text[start:stop].rstrip())
-    return (before_space if stop - before_space < SLICE // 2 else stop) - _MARGIN
+    if stop - before_space < SLICE // 2:
+        return before_space - _MARGIN
+    return stop - _MARGIN
 
 
-def _agree(first: Run, second: Run, seam: int) -> bool:
-    ours = first.between(seam - _AGREEMENT, seam)
-    theirs = second.between(seam - _AGREEMENT, seam)
-    same = np.array_equal(ours.tokens, theirs.tokens) and np.array_equal(ours.ends, theirs.ends)
-    return same and len(ours.tokens) >= 2
+def _agree(first: TokenRun, second: TokenRun, seam: int) -> bool:
+    """Return whether two slices have the same tokens, and at least two, just before `seam`."""
+    first = first.between(seam - _AGREEMENT, seam)
+    second = second.between(seam - _AGREEMENT, seam)
+    same = np.array_equal(first.tokens, second.tokens) and np.array_equal(first.ends, second.ends)
+    return same and len(first.tokens) >= 2

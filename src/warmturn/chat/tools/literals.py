@@ -2,111 +2,130 @@
 
 import json
 import re
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 GEMMA_QUOTE = '<|"|>'
-# Of objects and arrays. A deeper value could overflow the stack of whatever handles it next.
+# The most levels of objects and arrays. A deeper value could overflow the stack of whatever code
+# handles it next.
 MAX_DEPTH = 64
 
 _SPACE = re.compile(r"\s*")
 _STRING = re.compile(r""""((?:[^"\\]++|\\.)*+)"|'((?:[^'\\]++|\\.)*+)\'""", re.DOTALL)
 _ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)", re.DOTALL)
-_ESCAPED = dict(zip("nrtbf\\/'\"", "\n\r\t\b\f\\/'\"", strict=True))
-_WORD = re.compile(r"[-+.\w]+")
+# What the character after a backslash stands for.
+_SHORT_ESCAPES = dict(zip("nrtbf\\/'\"", "\n\r\t\b\f\\/'\"", strict=True))
+_WORD = re.compile(r"[-+.\w]+")  # a number, or a constant such as `true`
 _NAME = re.compile(r"[^\s=:,(){}\[\]]+")
-_PYTHON = {"True": True, "False": False, "None": None}
+_PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 
 
 class Cursor:
-    """A place in a text. Every method raises ValueError where the text is not as expected."""
+    """Reads a text from left to right. It owns the position, and the depth of nesting there.
+
+    Every method raises ValueError if the text is not as expected.
+    """
 
     def __init__(self, text: str) -> None:
-        self._text, self._at = text, 0
+        self._text = text
+        self._position = 0
         self._depth = 0
 
     def skip(self, expected: str) -> bool:
+        """Move past white space, and past `expected` if that comes next. Return whether it did."""
         self._match(_SPACE)
-        found = self._text.startswith(expected, self._at)
-        self._at += len(expected) * found
-        return found
+        if not self._text.startswith(expected, self._position):
+            return False
+        self._position += len(expected)
+        return True
 
     def expect(self, expected: str) -> None:
         if not self.skip(expected):
             raise ValueError(f"expected {expected}")
 
-    def end(self) -> None:
-        if self._text[self._at :].strip():
+    def expect_end(self) -> None:
+        if self._text[self._position :].strip():
             raise ValueError("expected the end")
 
-    def until(self, closing: str) -> str:
-        start, end = self._at, self._text.index(closing, self._at)
-        self._at = end + len(closing)
+    def read_until(self, closing: str) -> str:
+        """Return the text before the next `closing`, and move past both."""
+        start = self._position
+        end = self._text.index(closing, start)
+        self._position = end + len(closing)
         return self._text[start:end]
 
-    def name(self) -> str:
-        string = self._string()
+    def read_name(self) -> str:
+        """Read a key or a function's name, with or without quotes."""
+        string = self._read_string()
         return self._match(_NAME)[0] if string is None else string
 
-    def items(self, read: Callable[[], T], closing: str) -> list[T]:
+    def read_items(self, read_item: Callable[[], T], closing: str) -> list[T]:
+        """Read items with commas between them, and then `closing`."""
         if self._depth == MAX_DEPTH:
             raise ValueError(f"nested deeper than {MAX_DEPTH} levels")
         self._depth += 1
-        found = []
+        items = []
         while not self.skip(closing):
-            found.append(read())
+            items.append(read_item())
             if not self.skip(","):
                 self.expect(closing)
                 break
         self._depth -= 1
-        return found
+        return items
 
-    def pairs(self, sign: str, closing: str) -> dict[str, Any]:
-        def pair() -> tuple[str, Any]:
-            key = self.name()
-            self.expect(sign)
-            return key, self.value()
+    def read_pairs(self, separator: str, closing: str) -> dict[str, Any]:
+        """Read items that each have a key, `separator` and a value, and then `closing`."""
 
-        return dict(self.items(pair, closing))
+        def read_pair() -> tuple[str, Any]:
+            key = self.read_name()
+            self.expect(separator)
+            return key, self.read_value()
 
-    def value(self) -> Any:
-        if (string := self._string()) is not None:
+        return dict(self.read_items(read_pair, closing))
+
+    def read_value(self) -> Any:
+        if (string := self._read_string()) is not None:
             return string
         if self.skip("["):
-            return self.items(self.value, "]")
+            return self.read_items(self.read_value, "]")
         if self.skip("{"):
-            return self.pairs(":", "}")
+            return self.read_pairs(":", "}")
         word = self._match(_WORD)[0]
-        return _PYTHON[word] if word in _PYTHON else json.loads(word)
+        return _PYTHON_CONSTANTS[word] if word in _PYTHON_CONSTANTS else json.loads(word)
 
-    def _string(self) -> str | None:
+    def _read_string(self) -> str | None:
+        """Read a quoted string, or return None if something else comes next."""
         if self.skip(GEMMA_QUOTE):
-            return self.until(GEMMA_QUOTE)
-        if not self._text.startswith(("'", '"'), self._at):
+            return self.read_until(GEMMA_QUOTE)
+        if not self._text.startswith(("'", '"'), self._position):
             return None
         match = self._match(_STRING)
         text = _ESCAPE.sub(_unescape, match[1] or match[2] or "")
-        return text.encode("utf-16", "surrogatepass").decode("utf-16")  # joins escaped pairs
+        # The round trip joins each escaped surrogate pair into one character.
+        return text.encode("utf-16", "surrogatepass").decode("utf-16")
 
     def _match(self, pattern: re.Pattern[str]) -> re.Match[str]:
-        if not (match := pattern.match(self._text, self._at)):
+        if not (match := pattern.match(self._text, self._position)):
             raise ValueError(f"expected {pattern.pattern}")
-        self._at = match.end()
+        self._position = match.end()
         return match
 
 
 def read_value(text: str) -> Any:
+    """Return the one value that the whole of `text` spells, or raise ValueError."""
     cursor = Cursor(text)
-    value = cursor.value()
-    cursor.end()
+    value = cursor.read_value()
+    cursor.expect_end()
     return value
 
 
 def depth_of(value: object) -> int:
-    """How many levels of objects and arrays a value has."""
-    depth, level = 0, [value]
-    while containers := [each for each in level if isinstance(each, dict | list)]:
+    """Return how many levels of objects and arrays a value has."""
+    depth = 0
+    level = [value]
+    while containers := [item for item in level if isinstance(item, dict | list)]:
         depth += 1
         level = []
         for container in containers:
@@ -115,7 +134,8 @@ def depth_of(value: object) -> int:
 
 
 def _unescape(match: re.Match[str]) -> str:
-    code = match[1]
-    if len(code) == 1:
-        return _ESCAPED.get(code, match[0])
-    return chr(min(int(code[1:], 16), 0x110000))  # one past the last is a ValueError
+    escape = match[1]
+    if len(escape) == 1:
+        return _SHORT_ESCAPES.get(escape, match[0])
+    # Just past the last code point, `chr` raises ValueError. Far past it, it raises OverflowError.
+    return chr(min(int(escape[1:], 16), sys.maxunicode + 1))

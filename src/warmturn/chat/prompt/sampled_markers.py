@@ -1,0 +1,126 @@
+"""Decides which markers in an assistant's message the model sampled as tokens.
+
+A reply may contain markers that were returned to the client as text: think tags, or a call that did
+not parse. When the client sends that reply back, it hits the cache only if they are encoded as the
+same tokens again. But a model that copies from a file spells the file's markers in ordinary tokens,
+as it saw them.
+
+The request does not say which of the two happened, so the messages before the reply decide. The
+same history thus always gives the same tokens, on any server and after a restart. A wrong guess
+costs one recompute of the rest of that reply.
+
+The markers of turns and of tool results never count as sampled, and nor do any in a call's
+arguments.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+
+from warmturn.chat.conversation import Message
+from warmturn.chat.pacing import Pacer
+from warmturn.chat.tokens.markers import Markers, any_of
+from warmturn.chat.tools import calls
+
+# Harmony is left out, because its calls and its reasoning are whole turns.
+_NOTATIONS = (calls.JSON, calls.XML, calls.PYTHONIC, calls.GEMMA, calls.BARE_JSON)
+_REASONING_CLOSINGS = {"</think>", "<channel|>"}
+_OPENINGS = {"<think>", "<|channel>", *(notation.opening for notation in _NOTATIONS)}
+_CLOSINGS = {*_REASONING_CLOSINGS, *(notation.closing for notation in _NOTATIONS)}
+_REPLY_MARKERS = {*_OPENINGS, *_CLOSINGS, *calls.GEMMA.quotes}
+
+# A marker was copied if this many characters on one side of it are the same as in an earlier text.
+# Fewer will do if the earlier text begins or ends that close to the marker.
+_CONTEXT = 12
+_MIN_CONTEXT = 4
+# Only this many markers in one conversation are examined. Any after those stay text.
+_MAX_EXAMINED = 1 << 15
+
+
+class SampledMarkerFinder:
+    def __init__(self, markers: Markers) -> None:
+        self._pattern = any_of(_REPLY_MARKERS.intersection(markers.spellings.values()))
+
+    def annotate(self, messages: Sequence[Message], pacer: Pacer) -> list[Message]:
+        """Return the messages with their `sampled_in_` fields set. Each must have only one part."""
+        seen = _SeenMarkers(self._pattern, pacer)
+        annotated = []
+        for message in messages:
+            pacer.pause()
+            if message.role == "assistant":
+                in_reasoning = seen.sampled_in(message.reasoning or "", is_reasoning=True)
+                in_content = seen.sampled_in(message.parts[0], is_reasoning=False)
+                if in_reasoning or in_content:
+                    message = replace(
+                        message, sampled_in_reasoning=in_reasoning, sampled_in_content=in_content
+                    )
+            else:
+                seen.add_from(message.parts[0])
+            annotated.append(message)
+        return annotated
+
+
+class _SeenMarkers:
+    """Owns the markers that the model has seen as plain text so far, and the text beside each."""
+
+    def __init__(self, pattern: re.Pattern[str], pacer: Pacer) -> None:
+        self._pacer = pacer
+        self._pattern = pattern
+        self._left_to_examine = _MAX_EXAMINED
+        self._markers: set[str] = set()
+        self._contexts: set[str] = set()
+
+    def add_from(self, text: str) -> None:
+        """Note the markers in a text that the model was given."""
+        for match in self._find(text):
+            self._markers.add(match[0])
+            self._contexts.update(_contexts(match, _CONTEXT))
+
+    def sampled_in(self, text: str, is_reasoning: bool) -> tuple[int, ...]:
+        """Return where the sampled markers begin in a text that the model wrote."""
+        positions = []
+        is_open = False  # whether a sampled opening marker has yet to be closed
+        for match in self._find(text):
+            marker = match[0]
+            start = match.start()
+            if is_reasoning and marker in _REASONING_CLOSINGS:
+                continue  # as a token, it would have ended the reasoning
+            if marker in self._markers:
+                # The model may be quoting this one, so it counts only where a real one belongs.
+                begins_line = start == 0 or text[start - 1] == "\n"
+                if self._is_copy(match) or not (begins_line or is_open):
+                    continue
+            positions.append(start)
+            if marker in _OPENINGS:
+                is_open = True
+            elif marker in _CLOSINGS:
+                is_open = False
+        return tuple(positions)
+
+    def _is_copy(self, match: re.Match[str]) -> bool:
+        return any(
+            not self._contexts.isdisjoint(_contexts(match, width))
+            for width in range(_MIN_CONTEXT, _CONTEXT + 1)
+        )
+
+    def _find(self, text: str) -> Iterator[re.Match[str]]:
+        for match in islice(self._pattern.finditer(text), self._left_to_examine):
+            self._pacer.pause()
+            self._left_to_examine -= 1
+            yield match
+
+
+def _contexts(match: re.Match[str], width: int) -> Iterator[str]:
+    """Yield a marker with up to `width` characters before it, and then with those after it.
+
+    A side that has no text is left out. A marker that is the whole text is yielded alone.
+    """
+    text = match.string
+    start, end = match.span()
+    if start > 0:
+        yield text[max(0, start - width) : end]
+    if end < len(text):
+        yield text[start : end + width]
+    if match[0] == text:
+        yield text
