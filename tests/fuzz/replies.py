@@ -64,6 +64,8 @@ FORMATS = [
     ),
     (DECLARED, f"{THOUGHT}[CALL]{CALL}[/CALL] and"),
 ]
+# Bits of an input's second byte. Its lowest two bits choose the prompt.
+ONE_CALL, JSON_ANSWER, NO_TOOLS = 4, 8, 16
 PROMPTS = ["", "<think>\n", "<think>", "<think>\n\n</think>\n\n"]
 _WORDS = """<think> </think> <tool_call> </tool_call> <function=edit> </function> <parameter=text>
 <parameter=n> <parameter=any> </parameter> <|tool_call_start|> <|tool_call_end|> <|channel>thought
@@ -75,7 +77,7 @@ WORDS = [*_WORDS.split(), "), ", "\n\n", " to=", "\N{NO-BREAK SPACE}", "[" * 40,
 
 def seeds():
     for number, (_, reply) in enumerate(FORMATS):
-        for flags in (0, 1, 2, 4, 8):
+        for flags in (0, 1, 2, ONE_CALL, JSON_ANSWER):
             yield bytes([number, flags, 0]) + reply.encode()
 
 
@@ -127,8 +129,8 @@ def time(data):
 
 def expected_of(data):
     flags = data[1]
-    tools = {} if flags & 16 else TOOLS
-    return Expected(tools, one_call=bool(flags & 4), json=bool(flags & 8))
+    tools = {} if flags & NO_TOOLS else TOOLS
+    return Expected(tools, one_call=bool(flags & ONE_CALL), json=bool(flags & JSON_ANSWER))
 
 
 def parser_for(data):

@@ -36,7 +36,11 @@ _WORDS = """"requests":[ "hash_ids":[ "block_size": "tool_tokens": "system_token
 2147483647 18446744073709551616 null \ufeff"""
 WORDS = [*_WORDS.split(), "\n", "\r", "]}"]
 # A trace with more than this is read and not replayed.
-MOST_TURNS, MOST_UNITS, MOST_TOKENS = 12, 2000, 200_000
+MOST_TURNS = 12
+MOST_UNITS = 2000
+MOST_TOKENS = 200_000
+# Bits of the byte that chooses the deployment. Bit 1 picks the shape, and bits 4 and 5 the policy.
+SERIAL, LOWER_TIERS, SMALL_DEVICE, TWO_WORKERS, SET_DEVICE = 1, 4, 8, 64, 128
 
 FULL = Part(0, "kv", StateClass.FULL, (512,), "bfloat16")
 WINDOW = Part(1, "kv", StateClass.WINDOW, (512,), "bfloat16")
@@ -112,7 +116,8 @@ def check(data):
     if len(data) < 2:
         return
     text = data[2:]
-    pieces = [text[at : at + 1 + data[1] % 7] for at in range(0, len(text), 1 + data[1] % 7)]
+    size = 1 + data[1] % 7
+    pieces = [text[start : start + size] for start in range(0, len(text), size)]
     assert objects_in(pieces) == objects_in([text]), "cut into pieces, it reads otherwise"
     with tempfile.NamedTemporaryFile() as file:
         file.write(PACKINGS[data[0] % len(PACKINGS)](text))
@@ -136,7 +141,7 @@ def check(data):
 
 
 def objects_in(chunks):
-    """The objects up to the first fault, and the line of that."""
+    """Return the objects up to the first fault, and then the line of that fault."""
     found = []
     try:
         for item in items("file", iter(chunks)):
@@ -147,8 +152,9 @@ def objects_in(chunks):
 
 
 def reusable(trace):
-    """The plain way: a unit at a time."""
-    seen, count = set(), 0
+    """Count the reusable units in the plain way, one at a time."""
+    seen = set()
+    count = 0
     for turn in trace.turns:
         units = [(turn.salt, unit) for unit in turn.units().tolist()]
         count += sum(unit in seen for unit in units[: turn.length - bool(turn.live)])
@@ -158,15 +164,20 @@ def reusable(trace):
 
 def simulate(trace, choices):
     policies = [[], ["lru"], ["oracle"], ["default"]][choices >> 4 & 3]
-    workers = 2 if choices & 64 and "oracle" not in policies else 1
-    lower = [2**21] if choices & 4 else []
+    workers = 2 if choices & TWO_WORKERS and "oracle" not in policies else 1
+    lower = [2**21] if choices & LOWER_TIERS else []
+    device = []
+    if choices & SMALL_DEVICE:
+        device = [2**20]
+    elif choices & SET_DEVICE or not trace.server:
+        device = [2**23]
     sweep = Sweep(
-        device=[2**20 if choices & 8 else 2**23] if choices & 136 or not trace.server else [],
+        device=device,
         host=lower,
         disk=lower,
         policies=policies,
         scheduling={"queue_timeout": 2.0},
-        serial=bool(choices & 1),
+        serial=bool(choices & SERIAL),
         machine=Machine(),
         target=None,
         workers=workers,
