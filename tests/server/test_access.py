@@ -38,7 +38,9 @@ def test_either_header_names_the_tenant():
 )
 def test_no_tenant_reads_figures_that_include_another(keys, metrics_key, wanted):
     access = Access(keys, metrics_key)
-    assert [status(access.check_operator, {"x-api-key": key}) for key in ("", "a", "m")] == wanted
+    assert [
+        status(access.check_metrics_access, {"x-api-key": key}) for key in ("", "a", "m")
+    ] == wanted
     assert status(access.tenant, {"x-api-key": "m"}) == (401 if keys else 200)
 
 

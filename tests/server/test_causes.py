@@ -206,7 +206,7 @@ def test_a_session_with_its_own_tools_is_a_history_of_its_own(names, live, scrip
         _, why = chat(live, [system, write.say("user", 20)], tools, name and name + write.text(3))
     live.service.observers.pop()
     assert why["changed"] is None and "changed" not in why["computed"]
-    assert reports[0].lineage != reports[1].lineage
+    assert reports[0].history_id != reports[1].history_id
 
 
 def test_an_edit_of_a_second_system_message_is_traced_to_it(live, script, write):

@@ -147,7 +147,7 @@ def test_a_few_requests_may_be_pipelined(live, connect):
 
 
 @pytest.mark.parametrize(
-    ("limit", "value"), [("connections.UNREAD_SECONDS", 0.2), ("feed.MAX_BACKLOG", 5000)]
+    ("limit", "value"), [("connections.UNREAD_SECONDS", 0.2), ("chunk_queue.MAX_BACKLOG", 5000)]
 )
 def test_a_stream_that_is_not_read_is_cancelled(live, monkeypatch, limit, value):
     monkeypatch.setattr(f"warmturn.server.{limit}", value)

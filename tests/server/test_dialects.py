@@ -13,9 +13,9 @@ from serving import TOOLS, prompt_ids
 from warmturn.api.caller import Caller
 from warmturn.api.messages import MAX_TOOLS
 from warmturn.api.options import validate
-from warmturn.server import exchange
+from warmturn.server import handler
 from warmturn.server.dialects.anthropic import Prompt
-from warmturn.server.dialects.base import Site
+from warmturn.server.dialects.base import ServedModel
 from warmturn.server.hints import MAX_SESSION_LENGTH, read_caller
 
 BAD_REQUEST = (openai.BadRequestError, anthropic.BadRequestError)
@@ -72,7 +72,7 @@ def test_a_forced_call_and_a_schema_are_enforced(api, script):
 @pytest.mark.slow
 def test_silence_is_filled_with_events(api, live, script, monkeypatch):
     """The model is held before its first token, and in the middle of a call."""
-    monkeypatch.setattr(exchange, "KEEP_ALIVE", 0.01)
+    monkeypatch.setattr(handler, "KEEP_ALIVE", 0.01)
     ids = script.model.tokenizer.encode(qwen_reply("A", "Go", READS[:1]), add_special_tokens=False)
     holds = [threading.Event(), threading.Event()]
 
@@ -94,7 +94,7 @@ def test_silence_is_filled_with_events(api, live, script, monkeypatch):
                 holds[quiet[-1]].set()
     assert set(quiet) == {False, True} and "read_file" in "".join(lines)
     script.reply = qwen_reply("A", "Go", READS)
-    monkeypatch.setattr(exchange, "KEEP_ALIVE", 0.002)
+    monkeypatch.setattr(handler, "KEEP_ALIVE", 0.002)
     assert [call[1:] for call in api.ask(HI, TOOLS, stream=True).calls] == READS
 
 
@@ -129,7 +129,7 @@ def test_images_and_input_past_a_limit_are_refused_while_a_stream_goes_on(api, l
         reply = live.http.post(api.path, json=bad)
         assert reply.status_code == 400 and cause in reply.json()["error"]["message"]
     assert (
-        live.http.post(api.path, content=iter([b" " * exchange.MAX_BODY, b" "])).status_code == 413
+        live.http.post(api.path, content=iter([b" " * handler.MAX_BODY, b" "])).status_code == 413
     )
     assert list(other)[-1].choices[0].finish_reason == "stop" and len(script.seen) == 1
 
@@ -182,7 +182,7 @@ def test_cache_control_marks_messages_and_tools():
         "tools": [{"name": "f", "input_schema": {}, **mark}],
         "messages": [*HI, {"role": "user", "content": [result, {"type": "text", "text": "Go"}]}],
     }
-    conversation = validate(Prompt, body).conversation(Site(None, ""))
+    conversation = validate(Prompt, body).conversation(ServedModel(None, ""))
     assert [message.marked for message in conversation.messages] == [True, False, True, False]
     assert conversation.tools_marked and "cache_control" not in str(conversation.tools)
 

@@ -33,7 +33,7 @@ def test_an_edit_is_traced_to_its_message_and_offset(index, role, live, script, 
     cache = reports[-1].cache
     assert (cache.changed.message, cache.changed.role, cache.changed.offset) == (index, role, at)
     assert cache.computed["changed"] and usage.prompt_tokens_details.cached_tokens
-    assert reports[-1].lineage == reports[0].lineage
+    assert reports[-1].history_id == reports[0].history_id
     script.check()
 
 
@@ -42,7 +42,7 @@ def test_a_changed_tool_is_named_and_a_new_task_is_no_change(live, script, write
     messages = [write.say("system", 60), write.say("user", 40)]
     ask(live, messages, [tool, *TOOLS])
     ask(live, [messages[0], write.say("user", 40)], [tool, *TOOLS])
-    assert reports[-1].cache.changed is None and reports[-1].lineage != reports[0].lineage
+    assert reports[-1].cache.changed is None and reports[-1].history_id != reports[0].history_id
     ask(live, messages, [tool])
     assert reports[-1].cache.changed.part == "tools"
 
@@ -54,7 +54,7 @@ def test_a_session_id_traces_an_edit_to_a_head_that_others_share(live, script, w
     edited = {**system, "content": system["content"] + " today"}
     ask(live, [edited, own], extra_headers={"x-session-id": "one"})
     assert reports[-1].cache.changed.message == 0
-    assert reports[-1].lineage == reports[0].lineage
+    assert reports[-1].history_id == reports[0].history_id
 
 
 @pytest.mark.parametrize("idle", [True, False])

@@ -104,7 +104,7 @@ def test_idle_prefill_computes_the_plain_tokens(live, model, script, write, monk
     messages, tools = reading(write, FILE)
     script.reply = qwen_reply("Hmm", "file <tool_call> test")
     first = api.ask(messages, tools)
-    live.service._lookahead._worker.submit(int).result()
+    live.service._next_turn._worker.submit(int).result()
     api.ask(messages, tools, then=[*first.echo, write.say("user")])
     foreseen = offered[0].tokens.tolist()
     assert foreseen == script.check()[: len(foreseen)]

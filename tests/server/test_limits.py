@@ -61,7 +61,7 @@ def test_values_count_inside_arguments_but_not_inside_text(live):
 def test_counting_values_agrees_with_parsing(monkeypatch, slice_bytes):
     from warmturn.server.body import count_values
 
-    monkeypatch.setattr("warmturn.server.body._SLICE", slice_bytes)
+    monkeypatch.setattr("warmturn.server.body._SLICE_BYTES", slice_bytes)
     draw = random.Random(0)
 
     def text():
@@ -98,7 +98,7 @@ def test_replies_cannot_multiply_a_request(live, monkeypatch):
     call = {"type": "function_call", "call_id": "1", "name": "f"}
     joined = {"input": [call, *[{"role": "assistant", "content": "x"}] * 4097]}
     assert "4096" in refusal(live.http.post("/v1/responses", json=joined), 400)
-    monkeypatch.setattr("warmturn.server.exchange.MAX_LOGPROBS", 100)
+    monkeypatch.setattr("warmturn.server.handler.MAX_LOGPROBS", 100)
     body = BODY | GREEDY | {"logprobs": 20, "max_tokens": 5}
     assert "log probabilities" in refusal(live.http.post(RAW, json=body), 400)
     assert "[DONE]" in live.http.post(RAW, json=body | {"stream": True}).text
@@ -191,17 +191,17 @@ def test_a_reply_does_not_wait_behind_counts(live, monkeypatch):
 
 
 def test_work_in_debt_holds_no_thread_and_delays_no_other_job(monkeypatch):
-    from warmturn.server.preparation import THREADS, Job, Meter, Preparation
+    from warmturn.server.preparation import THREADS, CpuMeter, Job, PreparationThreads
 
     async def scenario():
-        preparation = Preparation(shared=True, replying=lambda: True)
+        preparation = PreparationThreads(multi_tenant=True, generating=lambda: True)
         hung_up = threading.Event()
 
         def run(tenant, job):
             return preparation.run(tenant, job, 1, hung_up, lambda meter: "done")
 
         with monkeypatch.context() as patch:
-            patch.setattr(Meter, "seconds", lambda meter: 1000.0)
+            patch.setattr(CpuMeter, "seconds", lambda meter: 1000.0)
             await run("ann", Job.COUNT)
             await run("bo", Job.COUNT)
         # These are as many as there are threads.
@@ -251,7 +251,7 @@ def test_a_plain_request_does_not_wait_behind_grammars(live, monkeypatch, path, 
 
 
 def test_one_tenant_leaves_threads_and_body_bytes_for_another(model, monkeypatch):
-    monkeypatch.setattr("warmturn.server.exchange.MAX_ARRIVING", 8 * MIB, raising=False)
+    monkeypatch.setattr("warmturn.server.handler.MAX_ARRIVING", 8 * MIB)
     with live_server(model.folder, Access({"a": "ann", "b": "bo"})) as live:
 
         def ask(key, padding=0):
@@ -276,11 +276,11 @@ def test_one_tenant_leaves_threads_and_body_bytes_for_another(model, monkeypatch
 
 
 def test_paced_work_gets_a_quarter_of_the_time(monkeypatch):
-    from warmturn.server import pace
+    from warmturn.server import throttle
 
     now = 1000.0
-    monkeypatch.setattr(pace, "time", type("Clock", (), {"monotonic": lambda: now}))
-    account = pace.Pace()
+    monkeypatch.setattr(throttle, "time", type("Clock", (), {"monotonic": lambda: now}))
+    account = throttle.CpuThrottle()
     for _ in range(1000):
         now += account.delay() + 0.1
         account.charge(0.1)
@@ -294,14 +294,16 @@ def test_work_that_ends_in_a_refusal_counts_double(monkeypatch):
     from warmturn.server import preparation
 
     charged = []
-    monkeypatch.setattr(preparation.Meter, "seconds", lambda self: 0.1)
-    monkeypatch.setattr(preparation.Pace, "charge", lambda self, seconds: charged.append(seconds))
+    monkeypatch.setattr(preparation.CpuMeter, "seconds", lambda self: 0.1)
+    monkeypatch.setattr(
+        preparation.CpuThrottle, "charge", lambda self, seconds: charged.append(seconds)
+    )
 
     def refuse(meter):
         raise RequestError("too long")
 
     async def prepare(work):
-        threads = preparation.Preparation(shared=False, replying=lambda: True)
+        threads = preparation.PreparationThreads(multi_tenant=False, generating=lambda: True)
         return await threads.run("", preparation.Job.PROMPT, 1, threading.Event(), work)
 
     assert asyncio.run(prepare(lambda meter: "served")) == "served"

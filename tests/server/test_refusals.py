@@ -5,7 +5,7 @@ import openai
 import pytest
 from serving import GREEDY, VOCAB
 
-from warmturn.server.exchange import MAX_BODY
+from warmturn.server.handler import MAX_BODY
 
 # The client calls its raw completions deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")

@@ -15,9 +15,9 @@ from warmturn.api.results import Change, Explanation
 from warmturn.api.service import Service
 from warmturn.server.access import Access
 from warmturn.server.app import create_app
-from warmturn.server.watch import board
+from warmturn.server.watch import dashboard
 from warmturn.server.watch.line import describe
-from warmturn.server.watch.statuses import Statuses
+from warmturn.server.watch.status_poller import StatusPoller
 from warmturn.settings import Settings
 
 CACHE = Explanation(90, {"disk": 80}, {"changed": 20}, Change(90, "message", 3, "user", 7))
@@ -103,27 +103,31 @@ def test_the_line_is_readable_and_inert():
     assert line.isascii() and line.isprintable() and len(line) < 600
 
 
-def test_the_board_is_bounded_and_forgets_what_opted_out():
-    seen = board.Board()
+def test_the_dashboard_is_bounded_and_forgets_what_opted_out():
+    seen = dashboard.Dashboard()
     for number in range(1000):
         seen.observe(replace(REPORT, caller=Caller("ann", str(min(number, 500)))))
     seen.observe(replace(REPORT, caller=Caller("ann", "private", cacheable=False)))
     view = seen.view("ann")
-    assert (view["requests"], len(view["sessions"])) == (1001, board.SESSIONS)
+    assert (view["requests"], len(view["sessions"])) == (1001, dashboard.MAX_SESSIONS)
     latest = view["sessions"][0]
-    assert (latest["name"], latest["count"], len(latest["turns"])) == ("500", 500, board.TURNS)
-    assert "private" not in board.render(view, None)
+    assert (latest["name"], latest["count"], len(latest["turns"])) == (
+        "500",
+        500,
+        dashboard.MAX_TURNS,
+    )
+    assert "private" not in dashboard.page_json(view, None)
 
 
 def test_a_busy_engine_gives_its_last_status_and_is_asked_once():
     asked = []
 
     async def poll():
-        statuses = Statuses(lambda tenant: asked.append(Future()) or asked[-1], patience=0.01)
-        assert [await statuses.latest(None) for _ in range(3)] == [None] * 3 and len(asked) == 1
+        poller = StatusPoller(lambda tenant: asked.append(Future()) or asked[-1], timeout=0.01)
+        assert [await poller.latest(None) for _ in range(3)] == [None] * 3 and len(asked) == 1
         asked[0].set_result("first")
-        assert await statuses.latest(None) == "first"
+        assert await poller.latest(None) == "first"
         asked[1].set_exception(RuntimeError("stopped"))
-        assert await statuses.latest(None) == "first"
+        assert await poller.latest(None) == "first"
 
     asyncio.run(poll())

@@ -1,1 +1,24 @@
-"""The one generation path, which the routes and the Python API share."""
+"""The path from a conversation to generated text, shared by the HTTP server and the Python API.
+
+A request passes through the modules in this order:
+
+- `llm` is the Python API's entry point, and `keywords` reads its settings. The HTTP server has its
+  own entry points, in `warmturn.server`.
+- `messages` validates chat messages and tools, and makes a `Conversation` of them. `options`
+  validates the sampling options, and `caller` says who sent the request.
+- `service` owns the loaded model, and drives the next four steps.
+- `prompts` renders the conversation with the chat template and tokenises it.
+- `transcripts` records where each message lies in the prompt, so that the cache can explain a miss.
+- `reply` compiles a grammar if the request needs one, and makes an output processor for each reply.
+- `generation` submits the replies to the engine. It passes each token that comes back to its output
+  processor, and delivers the chunks that come out.
+- `results` has the types that the caller receives: `Chunk`, `Result` and `Usage`.
+
+When a reply ends:
+
+- `changes` finds the message in which the prompt differed from an earlier one.
+- `report` is the summary that goes to the log, the metrics and the dashboard.
+- `next_turn` predicts how the next prompt will begin, so that an idle engine can prefill it.
+
+A *reply* is one generated sequence: a request with `n=3` has three. A *chunk* is a piece of one.
+"""

@@ -1,4 +1,4 @@
-"""Who sends a request, and what they say about it."""
+"""Who sent a request, and what the client said about caching it."""
 
 from dataclasses import dataclass, field
 from threading import Event
@@ -8,14 +8,17 @@ from warmturn.errors import RequestError
 
 @dataclass(frozen=True)
 class Caller:
-    tenant: str = ""  # from the API key. Tenants share nothing
-    session: str = ""  # the client's id for this history. It steers eviction, never a hit
+    # The API key's tenant. Tenants share no cached state. A server without keys has one, named "".
+    tenant: str = ""
+    # The client's id for this conversation. It guides eviction, and never decides a cache hit.
+    session: str = ""
     subagent: bool = False
-    cacheable: bool = True  # without it, the request may hit but leaves nothing behind
-    # Set by whoever holds the connection, once nobody is left to read a reply.
+    # If False, the request may still hit the cache, but nothing that it computes is kept.
+    cacheable: bool = True
+    # Set by the code that holds the connection, once the client has gone.
     hung_up: Event = field(default_factory=Event, compare=False, repr=False)
 
     def check_present(self) -> None:
-        """Call between pieces of slow work, so that the work ends when its client has gone."""
+        """Raise RequestError if the client has hung up. Call this between pieces of slow work."""
         if self.hung_up.is_set():
             raise RequestError("the client closed the connection")

@@ -1,4 +1,4 @@
-"""Carries one call through the engine, as a stream of chunks and a report on each reply."""
+"""Submits a request's replies to the engine, and turns what comes back into chunks and reports."""
 
 import logging
 import time
@@ -12,7 +12,7 @@ from warmturn.api.caller import Caller
 from warmturn.api.changes import Locate
 from warmturn.api.report import Observer, Report
 from warmturn.api.results import Chunk, Explanation, Usage
-from warmturn.api.transcripts import reply_of
+from warmturn.api.transcripts import digest_reply
 from warmturn.core.request import Outcome, Prompt, Request, Reuse, Sampling, Token
 from warmturn.engine import Engine
 from warmturn.errors import OverloadedError, WarmturnError
@@ -20,135 +20,168 @@ from warmturn.errors import OverloadedError, WarmturnError
 log = logging.getLogger(__name__)
 
 Event = Chunk | WarmturnError
-# Called on the engine's thread, so it must not block.
+# Receives a generation's events. It is called on the engine's thread, so it must not block.
 Deliver = Callable[[Event], object]
 
 
-class Reader(Protocol):
+class OutputProcessor(Protocol):
     """Turns one reply's tokens into chunks, on the engine's thread."""
 
-    done: bool  # the reply ends with the last token pushed
-    calls_tools: bool
+    done: bool  # whether the reply ends with the last token pushed
+    calls_tools: bool  # whether the reply so far has a tool call
     reasoning_tokens: int
 
-    def push(self, token: Token) -> Chunk | None: ...
+    def push(self, token: Token) -> Chunk | None:
+        """Take the next token, and return a chunk if there is anything new to send."""
 
-    def close(self, cut_short: bool) -> Chunk: ...
+    def close(self, cut_short: bool) -> Chunk:
+        """Return the last chunk. `cut_short` says that the reply reached its token limit."""
 
 
 @dataclass(frozen=True)
 class Call:
-    """A call's replies, `n` to each prompt, and where its output goes."""
+    """What a `Generation` is to generate, and where its output goes."""
 
-    replies: Sequence[tuple[Prompt, Sampling, Reader]]
+    # The `n` replies to the first prompt come first, then those to the second, and so on.
+    replies: Sequence[tuple[Prompt, Sampling, OutputProcessor]]
     n: int
     caller: Caller
     deliver: Deliver
     observers: Sequence[Observer]
     started: float  # on the monotonic clock
     locate: Locate
-    # Told of a reply that has run to its end, with all its chunks.
+    # Called with all of a reply's chunks when it ends, unless it failed or was cancelled.
     completed: Callable[[Request, Sequence[Chunk]], object] = lambda request, chunks: None
 
 
 class Generation:
-    """The stream ends with a chunk that has the usage, or with an error."""
+    """One API request while it runs. Creating it submits all its replies to the engine.
+
+    It owns a listener for each reply, and merges their chunks into one stream. The stream ends with
+    a chunk that has the usage, or with an error.
+    """
 
     def __init__(self, engine: Engine, call: Call) -> None:
-        self._engine, self.call = engine, call
-        self._replies = [
-            _Reply(self, replace(prompt, repeat=index % call.n > 0), sampling, reader)
-            for index, (prompt, sampling, reader) in enumerate(call.replies)
-        ]
-        self.prompt_tokens = sum(len(prompt.tokens) for prompt, _, _ in call.replies[:: call.n])
+        self._engine = engine
+        self.call = call
+        self._listeners: list[_ReplyListener] = []
+        self.prompt_tokens = 0  # each prompt counts once, however many replies it has
+        for index, (prompt, sampling, processor) in enumerate(call.replies):
+            is_repeat = index % call.n > 0
+            if not is_repeat:
+                self.prompt_tokens += len(prompt.tokens)
+            listener = _ReplyListener(self, replace(prompt, repeat=is_repeat), sampling, processor)
+            self._listeners.append(listener)
         self._failed = False
-        engine.submit([reply.request for reply in self._replies])
+        engine.submit([listener.request for listener in self._listeners])
 
     def cancel(self) -> None:
-        """End what is still running. Any thread may call this, at any time."""
-        for reply in self._replies:
-            if reply.cache is None:
-                self._engine.cancel(reply.request)
+        """Cancel the replies that are still running. Any thread may call this, at any time."""
+        for listener in self._listeners:
+            if listener.explanation is None:
+                self._engine.cancel(listener.request)
 
     def send(self, event: Event) -> None:
+        """Deliver an event, unless an error has already ended the stream."""
         if not self._failed:
             self._failed = isinstance(event, WarmturnError)
             self.call.deliver(event)
 
     def send_last(self, chunk: Chunk) -> None:
-        caches = [reply.cache for reply in self._replies if reply.cache is not None]
-        done = len(caches) == len(self._replies)
-        self.send(replace(chunk, usage=self._usage(caches)) if done else chunk)
+        """Deliver one reply's last chunk. If every reply has now ended, add the usage to it."""
+        explanations = [
+            listener.explanation for listener in self._listeners if listener.explanation is not None
+        ]
+        if len(explanations) == len(self._listeners):
+            chunk = replace(chunk, usage=self._usage(explanations))
+        self.send(chunk)
 
-    def _usage(self, caches: list[Explanation]) -> Usage:
-        # Of one prompt's replies, the first does the work for the others.
-        firsts = caches[:: self.call.n]
-        cache = Explanation(
-            sum(each.matched_tokens for each in firsts),
-            dict(sum((Counter(each.restored) for each in firsts), Counter[str]())),
-            dict(sum((Counter(each.computed) for each in firsts), Counter[str]())),
-            firsts[0].changed,
+    def _usage(self, explanations: list[Explanation]) -> Usage:
+        # A prompt's first reply prefills it for the others, so only first replies count here.
+        per_prompt = explanations[:: self.call.n]
+        restored: Counter[str] = Counter()
+        computed: Counter[str] = Counter()
+        for explanation in per_prompt:
+            restored += Counter(explanation.restored)
+            computed += Counter(explanation.computed)
+        total = Explanation(
+            matched_tokens=sum(explanation.matched_tokens for explanation in per_prompt),
+            restored=dict(restored),
+            computed=dict(computed),
+            changed=per_prompt[0].changed,
         )
+        listeners = self._listeners
         return Usage(
             prompt_tokens=self.prompt_tokens,
-            cached_tokens=sum(cache.restored.values()),
-            completion_tokens=sum(len(reply.times) for reply in self._replies),
-            cache=cache,
-            reasoning_tokens=sum(reader.reasoning_tokens for _, _, reader in self.call.replies),
+            cached_tokens=restored.total(),
+            completion_tokens=sum(len(listener.token_times) for listener in listeners),
+            cache=total,
+            reasoning_tokens=sum(listener.processor.reasoning_tokens for listener in listeners),
         )
 
 
-class _Reply:
-    """The engine's listener for one reply."""
+class _ReplyListener:
+    """The engine's `Listener` for one reply. The engine calls it on the engine's thread.
+
+    It owns the engine's request for the reply, the chunks sent so far, and the tokens' times.
+    """
 
     def __init__(
-        self, generation: Generation, prompt: Prompt, sampling: Sampling, reader: Reader
+        self, generation: Generation, prompt: Prompt, sampling: Sampling, processor: OutputProcessor
     ) -> None:
-        self._generation, self._reader = generation, reader
+        self._generation = generation
+        self.processor = processor
         self.request = Request(prompt, sampling, self)
-        self.times: list[float] = []  # of its tokens
-        self.cache: Explanation | None = None  # once it has ended
+        self.token_times: list[float] = []  # on the monotonic clock
+        self.explanation: Explanation | None = None  # set when the reply ends without an error
         self._chunks: list[Chunk] = []
 
     @property
     def calls_tools(self) -> bool:
-        return self._reader.calls_tools
+        return self.processor.calls_tools
 
     def token(self, token: Token) -> bool:
-        self.times.append(time.monotonic())
-        if chunk := self._reader.push(token):
+        """Process the next token. Return True if the reply ends with it."""
+        self.token_times.append(time.monotonic())
+        if chunk := self.processor.push(token):
             self._chunks.append(chunk)
             self._generation.send(chunk)
-        return self._reader.done
+        return self.processor.done
 
     def finish(self, outcome: Outcome | WarmturnError) -> None:
+        """Report the reply to the observers, and send its last chunk or its error."""
         try:
             self._finish(outcome)
         except Exception as error:
+            # End the stream, or else the client would wait for a last chunk that never comes.
             self._generation.send(WarmturnError(f"the reply could not be finished: {error!r}"))
             raise
 
     def _finish(self, outcome: Outcome | WarmturnError) -> None:
         generation = self._generation
         if isinstance(outcome, WarmturnError):
-            self._report("error", 0, Explanation())
+            self._report("error", None, Explanation())
             generation.send(outcome)
             return
-        self.cache = self._explain(outcome.reuse)
+        self.explanation = self._explain(outcome.reuse)
+        history_id = outcome.history_id or None
         if outcome.reason == "cancelled":
-            self._report("cancelled", outcome.history_id, self.cache)
-            # Whoever cancels a generation has stopped reading, so a reader sees only a shutdown.
+            self._report("cancelled", history_id, self.explanation)
+            # A client that cancels has stopped reading. So a client that does see this error had
+            # its reply cancelled by a shutdown.
             generation.send(OverloadedError("the engine shut down before the reply ended"))
             return
-        last = self._reader.close(cut_short=outcome.reason == "length")
-        self._report(str(last.finish_reason), outcome.history_id, self.cache)
-        chunks = [*self._chunks, last]
+        last_chunk = self.processor.close(cut_short=outcome.reason == "length")
+        self._report(str(last_chunk.finish_reason), history_id, self.explanation)
+        chunks = [*self._chunks, last_chunk]
         if transcript := self.request.prompt.transcript:
-            transcript.replies.append(reply_of(chunks))
+            # This lets the cache recognise the reply when the next turn sends it back.
+            transcript.replies.append(digest_reply(chunks))
         generation.call.completed(self.request, chunks)
-        generation.send_last(last)
+        generation.send_last(last_chunk)
 
     def _explain(self, reuse: Reuse) -> Explanation:
+        """Convert the cache's account of the prompt into the form that clients see."""
         computed = {str(cause): tokens for cause, tokens in reuse.computed.items()}
         if self.request.prompt.repeat:
             return Explanation(computed=computed)
@@ -157,8 +190,9 @@ class _Reply:
             changed = self._generation.call.locate(reuse.changed_at, reuse.culprit)
         return Explanation(reuse.matched, reuse.restored, computed, changed)
 
-    def _report(self, outcome: str, history_id: int, cache: Explanation) -> None:
+    def _report(self, outcome: str, history_id: int | None, explanation: Explanation) -> None:
         call = self._generation.call
+        times = self.token_times
         seconds = time.monotonic() - call.started
         report = Report(
             caller=call.caller,
@@ -167,10 +201,10 @@ class _Reply:
             seconds=seconds,
             outcome=outcome,
             prompt_tokens=len(self.request.prompt.tokens),
-            completion_tokens=len(self.times),
-            cache=cache,
-            first_token_seconds=self.times[0] - call.started if self.times else None,
-            token_gaps=tuple(after - before for before, after in pairwise(self.times)),
+            completion_tokens=len(times),
+            cache=explanation,
+            first_token_seconds=times[0] - call.started if times else None,
+            token_gaps=tuple(after - before for before, after in pairwise(times)),
             repeat=self.request.prompt.repeat,
         )
         for observer in call.observers:

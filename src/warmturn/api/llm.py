@@ -1,4 +1,4 @@
-"""The Python API."""
+"""The Python API: `LLM` runs a model in the caller's process."""
 
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -23,7 +23,9 @@ _Messages = Sequence[Mapping[str, Any]]
 _Prompts = str | Sequence[int] | Sequence[str | Sequence[int]]
 
 
-class _KnownOptions(Options):
+class _StrictOptions(Options):
+    """Unlike the HTTP APIs, the Python API refuses an option that it does not know."""
+
     model_config = ConfigDict(extra="forbid")
 
     cache_store: bool = True
@@ -40,7 +42,7 @@ class LLM:
         if not isinstance(model, str | PathLike):
             raise ModelError(f"model must be a Hugging Face id or a folder, not {model!r}")
         self._service = Service(fspath(model), read_settings(settings))
-        # Also closes when this object is collected, or the interpreter exits.
+        # The service also closes when this object is collected, or when the interpreter exits.
         self._close = weakref.finalize(self, self._service.close)
 
     def __enter__(self) -> Self:
@@ -50,7 +52,7 @@ class LLM:
         self.close()
 
     def close(self) -> None:
-        """End what is running and write the cache to disk."""
+        """End the running requests and write the cache to disk."""
         self._close()
 
     @overload
@@ -65,11 +67,11 @@ class LLM:
         `options` are `tools`, `tool_choice`, `parallel_tool_calls`, `response_format`,
         `reasoning_effort`, `chat_template_kwargs` and those of `complete`.
         """
-        extras = {name: options.pop(name, None) for name in History.model_fields}
-        conversation = validate(History, extras | {"messages": messages}).conversation()
-        known = validate(_KnownOptions, options)
-        caller = Caller(cacheable=known.cache_store)
-        start = partial(self._service.chat, conversation, known, caller=caller)
+        chat_fields = {name: options.pop(name, None) for name in History.model_fields}
+        conversation = validate(History, chat_fields | {"messages": messages}).conversation()
+        validated = validate(_StrictOptions, options)
+        caller = Caller(cacheable=validated.cache_store)
+        start = partial(self._service.chat, conversation, validated, caller=caller)
         return self._run(start, stream)
 
     @overload
@@ -81,20 +83,22 @@ class LLM:
     def complete(
         self, prompt: _Prompts, *, stream: bool = False, **options: Any
     ) -> Result | Stream:
-        """Continue a text, a list of token ids, or each of a list of those.
+        """Continue a prompt, which is a text or a list of token ids, or each prompt in a list.
 
         `options` are `max_tokens`, `temperature`, `top_p`, `top_k`, `min_p`, `presence_penalty`,
         `frequency_penalty`, `repetition_penalty`, `logit_bias`, `seed`, `stop`, `n`, `cache_salt`,
         `cache_store` and `logprobs` (how many alternatives to report).
         """
-        known = validate(_KnownOptions, options)
-        caller = Caller(cacheable=known.cache_store)
-        start = partial(self._service.complete, split_prompts(prompt), known, caller=caller)
+        validated = validate(_StrictOptions, options)
+        caller = Caller(cacheable=validated.cache_store)
+        start = partial(self._service.complete, split_prompts(prompt), validated, caller=caller)
         return self._run(start, stream)
 
     def _run(self, start: Callable[[Deliver], Generation], stream: bool) -> Result | Stream:
         chunks = self._stream(start)
-        next(chunks)  # so that bad input raises here, and closing an unread stream cancels it
+        # Run the generator up to its placeholder chunk. Bad input then raises here and not at the
+        # first read, and closing a stream that was never read still cancels the generation.
+        next(chunks)
         if stream:
             return chunks
         try:
@@ -103,6 +107,7 @@ class LLM:
             chunks.close()
 
     def _stream(self, start: Callable[[Deliver], Generation]) -> Stream:
+        """Start a generation, yield a placeholder for `_run` to drop, and then yield its chunks."""
         events: SimpleQueue[Event] = SimpleQueue()
         generation = start(events.put)
         try:

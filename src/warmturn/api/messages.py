@@ -1,6 +1,9 @@
-"""Reads messages and tools in the Chat Completions form, which the Python API also takes.
+"""Turns messages and tools in the Chat Completions form into a `Conversation`.
 
-The other dialects build on the public pieces, so that one history always renders the same tokens.
+The Python API takes this form too. The server's other API dialects build on the helpers here, so
+that a conversation renders to the same tokens whichever API it arrives through.
+
+The names of the pydantic models, private ones included, are schema names in /openapi.json.
 """
 
 from collections.abc import Mapping
@@ -15,40 +18,62 @@ from warmturn.errors import RequestError
 
 MAX_MESSAGES = 16384
 MAX_TOOLS = 2048
-MAX_PARTS = 4096  # of one message
+MAX_PARTS = 4096  # content parts, or tool calls, in one message
 
-_MEDIA = ("image", "audio", "video", "file", "document")
+# A content part whose type has one of these words in it is not text.
+_MEDIA_WORDS = ("image", "audio", "video", "file", "document")
+_MAX_TYPE_LENGTH = 64  # characters of a part's type that are checked, and quoted in an error
 
 ToolName = Annotated[str, Field(min_length=1, max_length=256)]
-Mode = Literal["auto", "none", "required"]
+ToolMode = Literal["auto", "none", "required"]
 
 
-def text_parts(kind: str, parts: Any) -> BeforeValidator:
-    """Lets a string stand for `parts`, a list, as one part of type `kind`. Refuses media."""
+def text_parts(text_type: str, list_annotation: Any) -> BeforeValidator:
+    """Return a validator for content that is either a string or a list of parts.
+
+    The validator turns a string into one part whose type is `text_type`, and refuses media parts.
+    `list_annotation` is the type of the list, for the OpenAPI document.
+    """
 
     def read(content: Any) -> Any:
         if isinstance(content, str):
-            return [{"type": kind, "text": content}]
-        for part in content[:MAX_PARTS] if isinstance(content, list | tuple) else ():
-            found = str(part.get("type"))[:64] if isinstance(part, Mapping) else ""
-            if any(word in found for word in _MEDIA):
-                raise ValueError(
-                    "only text is served, not images, audio or files "
-                    f"(found a part of type {found!a})"
-                )
+            return [{"type": text_type, "text": content}]
+        if isinstance(content, list | tuple):
+            for part in content[:MAX_PARTS]:
+                _refuse_media(part)
         return content
 
-    return BeforeValidator(read, json_schema_input_type=str | parts)
+    return BeforeValidator(read, json_schema_input_type=str | list_annotation)
+
+
+def _refuse_media(part: Any) -> None:
+    if not isinstance(part, Mapping):
+        return
+    part_type = str(part.get("type"))[:_MAX_TYPE_LENGTH]
+    if any(word in part_type for word in _MEDIA_WORDS):
+        raise ValueError(
+            f"only text is served, not images, audio or files (found a part of type {part_type!a})"
+        )
 
 
 def define_tool(name: str, description: str | None, parameters: Any) -> dict[str, Any]:
-    """Templates print this, so the order of its keys is part of the prompt."""
-    function = {"name": name, "description": description, "parameters": parameters}
-    return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
+    """Return a tool's definition in the form that chat templates take.
+
+    Templates print it as JSON, so the order of the keys is part of the prompt.
+    """
+    function: dict[str, Any] = {"name": name}
+    if description is not None:
+        function["description"] = description
+    if parameters is not None:
+        function["parameters"] = parameters
+    return {"type": "function", "function": function}
 
 
 def read_arguments(arguments: Any) -> Any:
-    """A model may have written broken JSON. That stays text, for the template to judge."""
+    """Parse the arguments of an earlier tool call, if they are a JSON object in a string.
+
+    The model may have written broken JSON. That stays a string, which the template may accept.
+    """
     if not isinstance(arguments, str):
         return arguments
     try:
@@ -59,17 +84,25 @@ def read_arguments(arguments: Any) -> Any:
 
 
 def template_variables(
-    given: Mapping[str, Any], effort: str | None, thinking: bool | None = None
+    template_kwargs: Mapping[str, Any], effort: str | None, thinking: bool | None = None
 ) -> dict[str, Any]:
-    """Add a request's reasoning settings under the names that templates know. `given` wins."""
+    """Return the chat template's variables for a request.
+
+    The reasoning settings get the names that templates know. `template_kwargs` overrides them.
+    """
+    variables: dict[str, Any] = {}
     if effort == "none":
-        effort, thinking = None, False
-    variables = {"reasoning_effort": effort or None, "enable_thinking": thinking}
-    return {**{name: value for name, value in variables.items() if value is not None}, **given}
+        thinking = False
+    elif effort:
+        variables["reasoning_effort"] = effort
+    if thinking is not None:
+        variables["enable_thinking"] = thinking
+    variables.update(template_kwargs)
+    return variables
 
 
-def checked(conversation: Conversation) -> Conversation:
-    """Refuse what no dialect allows."""
+def check_conversation(conversation: Conversation) -> None:
+    """Raise RequestError if the conversation breaks a rule that all the APIs share."""
     if len(conversation.messages) > MAX_MESSAGES:
         raise RequestError(f"a history may have at most {MAX_MESSAGES} messages", "messages")
     if len(conversation.tools) > MAX_TOOLS:
@@ -77,36 +110,39 @@ def checked(conversation: Conversation) -> Conversation:
     names = [tool["function"]["name"] for tool in conversation.tools]
     if conversation.tool_choice == "required" and not names:
         raise RequestError("tool_choice asks for a call, but there are no tools", "tool_choice")
-    if (name := conversation.required_tool) is not None and name not in names:
-        raise RequestError(f"tool_choice names {name!a}, which is not in tools", "tool_choice")
-    return conversation
+    required = conversation.required_tool
+    if required is not None and required not in names:
+        raise RequestError(f"tool_choice names {required!a}, which is not in tools", "tool_choice")
 
 
 class Format(Fields):
-    """What the reply's text must be."""
+    """The form that the reply's text must have."""
 
     type: Literal["text", "json_object", "json_schema"] = "text"
-    given: dict[str, Any] | None = Field(default=None, alias="schema")
+    definition: dict[str, Any] | None = Field(default=None, alias="schema")
 
-    def read(self, param: str) -> dict[str, Any] | None:
-        if self.type != "json_schema":
-            return {"type": "object"} if self.type == "json_object" else None
-        if self.given is None:
+    def response_schema(self, param: str) -> dict[str, Any] | None:
+        """Return the reply's JSON schema, or None for free text. Errors name the field `param`."""
+        if self.type == "text":
+            return None
+        if self.type == "json_object":
+            return {"type": "object"}
+        if self.definition is None:
             raise RequestError(f"{param}: json_schema needs a schema", param)
-        return self.given
+        return self.definition
 
 
 class _Schema(Fields):
-    given: dict[str, Any] = Field(alias="schema")
+    definition: dict[str, Any] = Field(alias="schema")
 
 
 class _ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: _Schema | None = None
 
-    def read(self) -> dict[str, Any] | None:
-        schema = self.json_schema.given if self.json_schema else None
-        return Format(type=self.type, schema=schema).read("response_format")
+    def response_schema(self) -> dict[str, Any] | None:
+        schema = self.json_schema.definition if self.json_schema else None
+        return Format(type=self.type, schema=schema).response_schema("response_format")
 
 
 class _Invocation(Fields):
@@ -119,7 +155,7 @@ class _Call(Fields):
     type: Literal["function"] = "function"
     function: _Invocation
 
-    def read(self) -> ToolCall:
+    def to_tool_call(self) -> ToolCall:
         return ToolCall(self.function.name, read_arguments(self.function.arguments), self.id)
 
 
@@ -150,14 +186,14 @@ class _Message(Fields):
     tool_call_id: str | None = None
     name: str | None = None
 
-    def read(self) -> Message:
+    def to_message(self) -> Message:
         return Message(
-            self.role,
-            tuple(part.text for part in self.content),
-            self.reasoning_content or self.reasoning or None,
-            tuple(call.read() for call in self.tool_calls),
-            self.tool_call_id,
-            self.name,
+            role=self.role,
+            parts=tuple(part.text for part in self.content),
+            reasoning=self.reasoning_content or self.reasoning or None,
+            tool_calls=tuple(call.to_tool_call() for call in self.tool_calls),
+            tool_call_id=self.tool_call_id,
+            name=self.name,
             marked=any(part.cache_control for part in self.content),
         )
 
@@ -180,9 +216,11 @@ class _Choice(Fields):
 
 
 class History(Fields):
+    """The fields of a Chat Completions request that make up the conversation."""
+
     messages: list[_Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[_Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: Mode | _Choice = "auto"
+    tool_choice: ToolMode | _Choice = "auto"
     parallel_tool_calls: bool = True
     response_format: _ResponseFormat = _ResponseFormat()
     reasoning_effort: str | None = None
@@ -193,18 +231,32 @@ class History(Fields):
     def _accept_sdk_objects(cls, messages: Any) -> Any:
         if not isinstance(messages, list | tuple):
             return messages
-        return [m.model_dump() if isinstance(m, BaseModel) else m for m in messages]
+        return [
+            message.model_dump() if isinstance(message, BaseModel) else message
+            for message in messages
+        ]
 
     def conversation(self) -> Conversation:
-        choice, functions = self.tool_choice, [tool.function for tool in self.tools]
-        conversation = Conversation(
-            tuple(message.read() for message in self.messages),
-            tuple(define_tool(f.name, f.description, f.parameters) for f in functions),
-            template_variables(self.chat_template_kwargs, self.reasoning_effort),
-            tools_marked=any(tool.cache_control for tool in self.tools),
-            tool_choice=choice if isinstance(choice, str) else "required",
-            required_tool=None if isinstance(choice, str) else choice.function.name,
-            parallel_tool_calls=self.parallel_tool_calls,
-            response_schema=self.response_format.read(),
+        """Return the conversation that these fields describe, or raise RequestError."""
+        tools = tuple(
+            define_tool(tool.function.name, tool.function.description, tool.function.parameters)
+            for tool in self.tools
         )
-        return checked(conversation)
+        if isinstance(self.tool_choice, str):
+            tool_mode = self.tool_choice
+            required_tool = None
+        else:
+            tool_mode = "required"
+            required_tool = self.tool_choice.function.name
+        conversation = Conversation(
+            messages=tuple(message.to_message() for message in self.messages),
+            tools=tools,
+            variables=template_variables(self.chat_template_kwargs, self.reasoning_effort),
+            tools_marked=any(tool.cache_control for tool in self.tools),
+            tool_choice=tool_mode,
+            required_tool=required_tool,
+            parallel_tool_calls=self.parallel_tool_calls,
+            response_schema=self.response_format.response_schema(),
+        )
+        check_conversation(conversation)
+        return conversation

@@ -1,4 +1,4 @@
-"""What a caller may ask of a generation, and the limits on it."""
+"""The sampling options of a request, their limits, and the base of all validated input."""
 
 from collections.abc import Mapping
 from dataclasses import fields, replace
@@ -9,13 +9,19 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from warmturn.core.request import Sampling
 from warmturn.errors import RequestError
 
-MAX_REPLIES = 128  # bounds n, a list of prompts, and their product
+MAX_REPLIES = 128  # in one request: the number of prompts times n
 MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
 MAX_LOGIT_BIASES = 1024
 MAX_SALT_LENGTH = 256
-MAX_FIELDS = 1024  # of one object that the API defines, unknown ones included
+MAX_FIELDS = 1024  # in one object that the API defines, counting fields that it does not know
+
+# Added to the seed for each further reply to a prompt, so that the replies differ.
+_SEED_STEP = 0x9E3779B97F4A7C15
+# An error message quotes at most this many characters of a field's name, and of pydantic's reason.
+_MAX_QUOTED_NAME = 64
+_MAX_QUOTED_REASON = 400
 
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
@@ -25,7 +31,7 @@ _Model = TypeVar("_Model", bound=BaseModel)
 
 
 class Fields(BaseModel):
-    """Input in which null means absent, and unknown fields are ignored."""
+    """The base of request models. A null field counts as absent, and unknown fields are ignored."""
 
     model_config = ConfigDict(allow_inf_nan=False, frozen=True)
 
@@ -40,8 +46,9 @@ class Fields(BaseModel):
 
 
 class Options(Fields):
-    """None takes the model's default. The engine checks the sampling fields' ranges."""
+    """How to sample and when to stop. A field that is not given takes the model's default."""
 
+    # The engine checks the ranges of the sampling fields.
     max_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
@@ -60,7 +67,9 @@ class Options(Fields):
     @field_validator("stop", mode="before")
     @classmethod
     def _list_one_stop(cls, stop: Any) -> Any:
-        return ([stop] if stop else []) if isinstance(stop, str) else stop
+        if not isinstance(stop, str):
+            return stop
+        return [stop] if stop else []
 
     @field_validator("top_k")
     @classmethod
@@ -75,16 +84,18 @@ class Options(Fields):
         return biases
 
     def sampling(self, defaults: Sampling, reply: int) -> Sampling:
-        """How to sample reply number `reply` to a prompt. The first uses the seed as it is."""
+        """Return how to sample reply number `reply` to a prompt. Reply 0 uses the seed as given."""
         given = {field.name: getattr(self, field.name, None) for field in fields(Sampling)}
         if self.seed is not None:
-            given["seed"] = (self.seed + reply * 0x9E3779B97F4A7C15) % 2**64
-        changes: dict[str, Any] = {name: v for name, v in given.items() if v is not None}
-        return replace(defaults, **changes)
+            given["seed"] = (self.seed + reply * _SEED_STEP) % 2**64
+        overrides: dict[str, Any] = {
+            name: value for name, value in given.items() if value is not None
+        }
+        return replace(defaults, **overrides)
 
 
 def pick_options(body: BaseModel) -> Options:
-    """The options in a dialect's body, which has only some of them."""
+    """Return the options in a request body whose model has only some of the fields of `Options`."""
     return validate(Options, body.model_dump(include=set(Options.model_fields)))
 
 
@@ -94,6 +105,7 @@ def validate(model: type[_Model], data: Any) -> _Model:
         return model.model_validate(data)
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
-        param = ".".join(ascii(part).strip("'")[:64] for part in first["loc"])
-        message = first["msg"].removeprefix("Value error, ")[:400]  # it may quote the input
-        raise RequestError(f"{param or 'the request'}: {message}", param or None) from None
+        # The field's path and the reason may both quote the input, so they are cut short.
+        param = ".".join(ascii(part).strip("'")[:_MAX_QUOTED_NAME] for part in first["loc"])
+        reason = first["msg"].removeprefix("Value error, ")[:_MAX_QUOTED_REASON]
+        raise RequestError(f"{param or 'the request'}: {reason}", param or None) from None

@@ -1,4 +1,4 @@
-"""A conversation as the engine takes it, with where each message lies in it."""
+"""Renders a conversation with the chat template, and tokenises the result."""
 
 from dataclasses import dataclass
 
@@ -13,11 +13,14 @@ from warmturn.core.request import Mark
 
 @dataclass(frozen=True)
 class Rendered:
-    conversation: Conversation  # as adapted to the template
-    merged: int  # how many leading system messages the adapting merged away
-    encoded: Encoded
-    outline: Outline
-    marks: tuple[Mark, ...]
+    """A conversation as a prompt, with the position of each message in it."""
+
+    conversation: Conversation  # after `Template.adapt`, so it may differ from the client's
+    # `Template.adapt` may merge leading system messages. This is how many fewer there are.
+    merged: int
+    encoded: Encoded  # the prompt's text and tokens
+    outline: Outline  # where each message lies in the text
+    marks: tuple[Mark, ...]  # where later prompts are likely to branch off
 
 
 def render(
@@ -27,8 +30,10 @@ def render(
     limit: int,
     pacer: Pacer = UNPACED,
 ) -> Rendered:
+    """Return the prompt for a conversation. Past `limit` tokens, raise ContextOverflowError."""
     adapted = template.adapt(conversation, pacer)
-    encoded = tokenizer.encode(template.render(adapted, pacer, limit), limit, pacer)
+    text = template.render(adapted, pacer, limit)
+    encoded = tokenizer.encode(text, limit, pacer)
     outline = find_outline(template, adapted, encoded.text, pacer)
     marks = find_marks(template, tokenizer, adapted, encoded, outline, pacer)
     merged = len(conversation.messages) - len(adapted.messages)

@@ -1,4 +1,4 @@
-"""Turns one reply's tokens into chunks."""
+"""Prepares the handling of a reply: its grammar, and the processor that turns tokens to chunks."""
 
 import secrets
 from collections.abc import Callable, Sequence
@@ -22,9 +22,15 @@ from warmturn.chat.tools.schemas import check_size
 from warmturn.core.request import Constraint, Sampling, Token
 from warmturn.errors import RequestError
 
+_CALL_ID_BYTES = 12  # of randomness in a tool call's id
 
-class Reader:
-    """Reads one reply, on the engine's thread."""
+
+class TextOutputProcessor:
+    """Turns one reply's tokens into chunks of text, reasoning and tool calls.
+
+    It owns the reply's detokeniser, parser and stop-string matcher, which each token passes through
+    in that order. It runs on the engine's thread.
+    """
 
     def __init__(
         self,
@@ -32,48 +38,71 @@ class Reader:
         tokenizer: Tokenizer,
         end_tokens: frozenset[int],
         stops: Sequence[str],
-        text: Detokenizer,
+        detokenizer: Detokenizer,
         parser: Parser,
     ) -> None:
-        self._index, self._end_tokens = index, end_tokens
-        self._bytes = tokenizer.token_bytes
-        self._text, self._parser, self._stops = text, parser, StopStrings(list(stops))
-        self._rest: Chunk | None = None
-        self.done = False  # the reply ends with the last token pushed
+        self._index = index
+        self._end_tokens = end_tokens
+        self._token_bytes = tokenizer.token_bytes
+        self._detokenizer = detokenizer
+        self._parser = parser
+        self._stops = StopStrings(list(stops))
+        self._last_chunk: Chunk | None = None  # made at an end token, and returned by `close`
+        self.done = False  # whether the reply ends with the last token pushed
         self.calls_tools = False
         self.reasoning_tokens = 0
 
     def push(self, token: Token) -> Chunk | None:
+        """Take the next token, and return a chunk if there is anything new to send."""
         if token.id in self._end_tokens:
-            # Some calls end only here, and the engine asks for `calls_tools` before `close`.
-            self.done, self._rest = True, self._read(self._text.flush(), last=True)
+            # Flush now and not in `close`. Some tool calls are only complete at the end token,
+            # and the engine reads `calls_tools` before `close` is called.
+            self._last_chunk = self._flush()
+            self.done = True
             return None
         was_thinking = self._parser.thinking
-        chunk = self._read(self._text.push(token.id))
-        self.reasoning_tokens += was_thinking or self._parser.thinking
+        chunk = self._parse(self._detokenizer.push(token.id))
+        if was_thinking or self._parser.thinking:
+            self.reasoning_tokens += 1
         self.done = bool(self._stops.found) or self._parser.done
         if token.logprob is not None:
-            top = tuple(Logprob(other, self._bytes(other), value) for other, value in token.top)
-            logprob = Logprob(token.id, self._bytes(token.id), token.logprob, top)
-            return replace(chunk, logprobs=(logprob,))
-        return chunk if chunk.text or chunk.reasoning or chunk.tool_calls else None
+            top = tuple(
+                Logprob(token_id, self._token_bytes(token_id), logprob)
+                for token_id, logprob in token.top
+            )
+            chosen = Logprob(token.id, self._token_bytes(token.id), token.logprob, top)
+            return replace(chunk, logprobs=(chosen,))
+        if chunk.text or chunk.reasoning or chunk.tool_calls:
+            return chunk
+        return None
 
     def close(self, cut_short: bool) -> Chunk:
-        """The last chunk. A reply is cut short by its token limit."""
-        chunk = self._rest or self._read(self._text.flush(), last=True)
-        reason: FinishReason = "tool_calls" if self.calls_tools else "stop"
+        """Return the last chunk. `cut_short` says that the reply reached its token limit."""
+        chunk = self._last_chunk or self._flush()
+        reason: FinishReason
         if cut_short and not self._stops.found:
             reason = "length"
+        elif self.calls_tools:
+            reason = "tool_calls"
+        else:
+            reason = "stop"
         return replace(chunk, finish_reason=reason, stop_string=self._stops.found)
 
-    def _read(self, written: str, last: bool = False) -> Chunk:
-        reasoning, text, calls = "", "", []
-        for piece in self._parser.push(written, last):
+    def _flush(self) -> Chunk:
+        """Return whatever the detokeniser, the parser and the stop matcher were holding back."""
+        return self._parse(self._detokenizer.flush(), last=True)
+
+    def _parse(self, new_text: str, last: bool = False) -> Chunk:
+        """Split newly decoded text into reasoning, text and tool calls, up to any stop string."""
+        reasoning = ""
+        text = ""
+        calls = []
+        for piece in self._parser.push(new_text, last):
             if self._stops.found:
                 break
             if isinstance(piece, Call):
                 text += self._stops.flush()
-                calls.append(ToolCall(f"call_{secrets.token_hex(12)}", *piece))
+                calls.append(ToolCall(f"call_{secrets.token_hex(_CALL_ID_BYTES)}", *piece))
                 self.calls_tools = True
             elif isinstance(piece, Reasoning):
                 reasoning += piece
@@ -85,25 +114,43 @@ class Reader:
 
 
 class Replies:
-    """Knows how one model writes its replies. Any thread may call it."""
+    """Makes the output processors and the grammars for one model's replies.
+
+    It owns what is known of how the model writes reasoning and tool calls, and the grammar
+    compiler. Any thread may call it.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, template: Template, vocab_size: int, end_tokens: frozenset[int]
     ) -> None:
-        self._tokenizer, self._end_tokens = tokenizer, end_tokens
+        self._tokenizer = tokenizer
+        self._end_tokens = end_tokens
         self._format = find_format(template)
-        # A known notation comes first, since it can be enforced and its white space is known.
-        declared = getattr(tokenizer.stock, "response_template", None)
-        self._declared = None if self._format.notation else declared
-        added = {i: token.content for i, token in tokenizer.stock.added_tokens_decoder.items()}
-        markers = self._format.markers | declared_markers(self._declared, [*added.values()])
-        self._markers = {i: text for i, text in added.items() if text in markers}
-        self._compiler = Compiler(tokenizer, vocab_size, end_tokens, self._markers)
+        # A tokenizer may declare how to parse its model's replies. A tool-call notation that we
+        # know is preferred, because a grammar can enforce it and its white space is known.
+        response_template = getattr(tokenizer.stock, "response_template", None)
+        self._response_template = None if self._format.notation else response_template
+        added_tokens = {
+            token_id: token.content
+            for token_id, token in tokenizer.stock.added_tokens_decoder.items()
+        }
+        declared = declared_markers(self._response_template, list(added_tokens.values()))
+        markers = self._format.markers | declared
+        # The added tokens that delimit reasoning or tool calls, such as <think>.
+        self._marker_tokens = {
+            token_id: text for token_id, text in added_tokens.items() if text in markers
+        }
+        self._compiler = Compiler(tokenizer, vocab_size, end_tokens, self._marker_tokens)
 
-    def raw(self, index: int, stops: Sequence[str], context: Sequence[int]) -> Reader:
-        """A reader that parses nothing. `context` is the end of the text that the reply goes on."""
-        text = Detokenizer(self._tokenizer, context)
-        return Reader(index, self._tokenizer, self._end_tokens, stops, text, Parser())
+    def raw(self, index: int, stops: Sequence[str], context: Sequence[int]) -> TextOutputProcessor:
+        """Return a processor for a raw completion, in which all output is plain text.
+
+        `context` is the last few tokens of the prompt, whose text the reply continues.
+        """
+        detokenizer = Detokenizer(self._tokenizer, context)
+        return TextOutputProcessor(
+            index, self._tokenizer, self._end_tokens, stops, detokenizer, Parser()
+        )
 
     def chat(
         self,
@@ -113,32 +160,37 @@ class Replies:
         samplings: Sequence[Sampling],
         caller: Caller | None = None,
         pacer: Pacer = UNPACED,
-    ) -> list[tuple[Sampling, Reader]]:
-        """For each reply to an adapted conversation: how to sample it, and its reader."""
-        expected = _expected(conversation)
+    ) -> list[tuple[Sampling, TextOutputProcessor]]:
+        """Return, for each reply, its sampling with any grammar added, and its processor.
+
+        `conversation` must have been through `Template.adapt`. If it needs a grammar, this waits
+        until the grammar is compiled.
+        """
+        expected = _expected_reply(conversation)
         caller = caller or Caller()
-        constraint = self._constraint(conversation, expected, prompt.text, caller, pacer)
-        return [
-            (replace(sampling, constraint=constraint), self._reader(index, stops, expected, prompt))
-            for index, sampling in enumerate(samplings)
-        ]
+        constraint = None
+        if needs_grammar(conversation):
+            constraint = self._compile_grammar(conversation, expected, prompt.text, caller, pacer)
+        prepared = []
+        for index, sampling in enumerate(samplings):
+            processor = self._chat_processor(index, stops, expected, prompt)
+            prepared.append((replace(sampling, constraint=constraint), processor))
+        return prepared
 
     def close(self) -> None:
         """End the processes that enforce grammars."""
         self._compiler.close()
 
-    def _constraint(
+    def _compile_grammar(
         self,
         conversation: Conversation,
         expected: Expected,
         prompt: str,
         caller: Caller,
         pacer: Pacer,
-    ) -> Callable[[], Constraint] | None:
-        if not needs_grammar(conversation):
-            return None
-        schema = conversation.response_schema
-        if _must_call(conversation):
+    ) -> Callable[[], Constraint]:
+        """Compile the request's grammar, and return a function that makes a constraint from it."""
+        if _requires_tool_call(conversation):
             if self._format.notation is None:
                 raise RequestError(
                     "a tool call cannot be required: this model's chat template has no notation "
@@ -147,44 +199,55 @@ class Replies:
                 )
             if not expected.tools:
                 raise RequestError("tool_choice requires a tool that is not listed", "tool_choice")
-            schema, param = None, "tools"
+            schema = None
+            param = "tools"
         else:
+            schema = conversation.response_schema
             param = "response_format"
             check_size(schema, param, pacer)
             if self._format.notation is None:
+                # The grammar cannot describe calls in an unknown notation, so it allows none.
                 expected = replace(expected, tools={})
         check_size(list(expected.tools.values()), "tools", pacer)
         grammar = write_grammar(self._format, prompt, expected, schema, pacer)
         return self._compiler.compile(grammar, param, caller.tenant, caller.check_present)
 
-    def _reader(
+    def _chat_processor(
         self, index: int, stops: Sequence[str], expected: Expected, prompt: Encoded
-    ) -> Reader:
+    ) -> TextOutputProcessor:
         parser: Parser
         if self._format.notation is HARMONY:
             parser = HarmonyParser(expected)
-        elif self._declared and not expected.json:
-            parser = DeclaredParser(self._declared, expected, prompt.text)
+        elif self._response_template and not expected.json:
+            parser = DeclaredParser(self._response_template, expected, prompt.text)
         else:
             parser = MarkerParser(self._format, expected, prompt.text)
-        text = Detokenizer(self._tokenizer, markers=self._markers)
-        return Reader(index, self._tokenizer, self._end_tokens, stops, text, parser)
+        detokenizer = Detokenizer(self._tokenizer, markers=self._marker_tokens)
+        return TextOutputProcessor(
+            index, self._tokenizer, self._end_tokens, stops, detokenizer, parser
+        )
 
 
 def needs_grammar(conversation: Conversation) -> bool:
-    return _must_call(conversation) or conversation.response_schema is not None
+    """Return whether the reply must be a tool call, or must follow a JSON schema."""
+    return _requires_tool_call(conversation) or conversation.response_schema is not None
 
 
-def _must_call(conversation: Conversation) -> bool:
+def _requires_tool_call(conversation: Conversation) -> bool:
     return conversation.tool_choice == "required" or conversation.required_tool is not None
 
 
-def _expected(conversation: Conversation) -> Expected:
-    named = conversation.required_tool
-    functions = [tool["function"] for tool in conversation.tools]
-    tools = {f["name"]: f.get("parameters") for f in functions if named in (None, f["name"])}
+def _expected_reply(conversation: Conversation) -> Expected:
+    """Return what the request allows in its reply: which tools, how many calls, and JSON or not."""
+    required_tool = conversation.required_tool
+    parameters_by_tool = {}
+    if conversation.tool_choice != "none":
+        for tool in conversation.tools:
+            function = tool["function"]
+            if required_tool is None or required_tool == function["name"]:
+                parameters_by_tool[function["name"]] = function.get("parameters")
     return Expected(
-        tools={} if conversation.tool_choice == "none" else tools,
-        one_call=not conversation.parallel_tool_calls or named is not None,
+        tools=parameters_by_tool,
+        one_call=not conversation.parallel_tool_calls or required_tool is not None,
         json=conversation.response_schema is not None,
     )

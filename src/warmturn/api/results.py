@@ -1,4 +1,4 @@
-"""What a generation gives back."""
+"""What a caller receives: the chunks of a stream, or a whole result."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -11,16 +11,19 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 class Change:
     """Where a prompt first differs from the earlier one that it replaces."""
 
-    token: int
+    token: int  # the index of the first token that differs
     part: Literal["message", "tools", "template", "prompt"]
-    message: int | None = None  # its index
+    message: int | None = None  # the message's index, if `part` is "message"
     role: str | None = None
     offset: int | None = None  # in characters of the message's content
 
 
 @dataclass(frozen=True)
 class Explanation:
-    """Restored and computed tokens add up to the prompt."""
+    """Which of a prompt's tokens came from the cache, and why the rest were computed.
+
+    The restored and the computed tokens add up to the prompt's length.
+    """
 
     matched_tokens: int = 0  # the longest prefix that this tenant and salt have sent before
     restored: Mapping[str, int] = field(default_factory=dict)  # tokens, by tier
@@ -37,7 +40,10 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Usage:
-    """A prompt counts once, however many replies it has. Cached tokens are part of it."""
+    """A request's token counts.
+
+    A prompt counts once, however many replies it has. `prompt_tokens` includes `cached_tokens`.
+    """
 
     prompt_tokens: int
     cached_tokens: int
@@ -53,7 +59,7 @@ class Logprob:
     id: int
     utf8: bytes  # may be part of a character
     logprob: float
-    top: tuple["Logprob", ...] = ()
+    top: tuple["Logprob", ...] = ()  # the likeliest tokens at this position
 
     @property
     def text(self) -> str:
@@ -69,14 +75,17 @@ class Chunk:
     logprobs: tuple[Logprob, ...] = ()
     finish_reason: FinishReason | None = None
     usage: Usage | None = None
-    # Within a chunk, reasoning comes before the text, and whole tool calls after it.
+    # The model wrote a chunk's reasoning before its text, and its tool calls after the text.
+    # A tool call is never split between chunks.
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
-    stop_string: str | None = None  # the one that ended the reply
+    stop_string: str | None = None  # the stop string that ended the reply, if one did
 
 
 @dataclass(frozen=True)
 class Choice:
+    """One whole reply."""
+
     text: str
     finish_reason: FinishReason
     logprobs: tuple[Logprob, ...] = ()
@@ -87,6 +96,8 @@ class Choice:
 
 @dataclass(frozen=True)
 class Result:
+    """All the replies to a request."""
+
     choices: tuple[Choice, ...]
     usage: Usage
 
@@ -97,12 +108,12 @@ class Result:
 
 
 def collect(chunks: Iterable[Chunk]) -> Result:
-    """Join a whole stream."""
-    replies: dict[int, list[Chunk]] = {}
+    """Join the chunks of a whole stream into a result."""
+    chunks_by_reply: dict[int, list[Chunk]] = {}
     choices: dict[int, Choice] = {}
     usage = None
     for chunk in chunks:
-        pieces = replies.setdefault(chunk.index, [])
+        pieces = chunks_by_reply.setdefault(chunk.index, [])
         pieces.append(chunk)
         usage = chunk.usage
         if chunk.finish_reason:

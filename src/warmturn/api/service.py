@@ -1,4 +1,4 @@
-"""A loaded model: conversations and raw prompts go in, and chunks come out."""
+"""A loaded model. It turns a conversation or a raw prompt into a running `Generation`."""
 
 import threading
 import time
@@ -12,11 +12,11 @@ import numpy as np
 
 from warmturn.api.caller import Caller
 from warmturn.api.changes import locate_in_conversation, locate_in_raw_prompt
-from warmturn.api.generation import Call, Deliver, Generation
-from warmturn.api.lookahead import Lookahead
+from warmturn.api.generation import Call, Deliver, Generation, OutputProcessor
+from warmturn.api.next_turn import NextTurnPredictor
 from warmturn.api.options import MAX_REPLIES, Options
 from warmturn.api.prompts import render
-from warmturn.api.reply import Reader, Replies
+from warmturn.api.reply import Replies
 from warmturn.api.report import Observer
 from warmturn.api.transcripts import transcribe
 from warmturn.chat.conversation import Conversation
@@ -31,11 +31,17 @@ from warmturn.errors import ContextOverflowError, RequestError
 from warmturn.models import find_model
 from warmturn.settings import Settings
 
-_ANYONE = Caller()
+_DEFAULT_CALLER = Caller()
+# How many of a raw prompt's last tokens the detokeniser sees, so that it continues the text well.
+_DETOKENIZER_CONTEXT = 4
 
 
 class Service:
-    """Any thread may call this. Tokenising takes a while, so keep it off an event loop."""
+    """Owns one model's engine, tokenizer and chat template, and the observers of its replies.
+
+    Any thread may call it. `chat`, `complete` and `count_tokens` render and tokenise on the calling
+    thread, which takes a while, so do not call them on an event loop.
+    """
 
     def __init__(self, model: str | Path, settings: Settings) -> None:
         folder = find_model(str(model))
@@ -49,15 +55,18 @@ class Service:
             settings.drop_attribution,
             settings.markers_as_text,
         )
-        self._defaults = default_sampling(folder, self.tokenizer)
+        self._default_sampling = default_sampling(folder, self.tokenizer)
         self.engine = Engine.open(folder, settings)
-        end_tokens = self._defaults.stop_tokens
+        end_tokens = self._default_sampling.stop_tokens
         self._replies = Replies(self.tokenizer, self._template, self.engine.vocab_size, end_tokens)
-        self._share = LockShare(lambda: self.engine.has_requests)
-        # Counts have an account of their own, so that no prompt rests for their work.
-        self._counting_share = LockShare(lambda: self.engine.has_requests)
-        self._lookahead = Lookahead(self._template, self.tokenizer, self.engine, self._share)
-        self._closing = threading.Lock()
+        # These limit how long rendering may hold the GIL while the engine is busy. Token counting
+        # has a separate account, so that it never makes a real prompt wait.
+        self._prompt_account = LockShare(lambda: self.engine.has_requests)
+        self._counting_account = LockShare(lambda: self.engine.has_requests)
+        self._next_turn = NextTurnPredictor(
+            self._template, self.tokenizer, self.engine, self._prompt_account
+        )
+        self._close_lock = threading.Lock()
         self._closed = False
 
     @property
@@ -66,31 +75,31 @@ class Service:
 
     @property
     def failure(self) -> str | None:
-        """Why the engine can never answer again, once that is so."""
+        """Why the engine has stopped for good, or None while it works."""
         return self.engine.failure
 
     def drain(self, seconds: float) -> None:
-        """Refuse new work, and wait up to `seconds` for what is running. `close` ends the wait."""
+        """Refuse new requests, and wait up to `seconds` for running ones. `close` ends the wait."""
         self.engine.drain(seconds)
 
     def close(self) -> None:
-        """End what is running and write the cache to disk. Later calls wait for the first."""
-        with self._closing:
+        """End the running requests and write the cache to disk. Later calls wait for the first."""
+        with self._close_lock:
             if not self._closed:
                 self._closed = True
                 self.engine.close()
-                self._lookahead.close()
+                self._next_turn.close()
                 self._replies.close()
 
-    def count_tokens(self, conversation: Conversation, caller: Caller = _ANYONE) -> int:
-        """Past twice the context, the count is an estimate."""
-        pacer = SharingPacer(self._counting_share, caller.check_present, caller.hung_up.wait)
+    def count_tokens(self, conversation: Conversation, caller: Caller = _DEFAULT_CALLER) -> int:
+        """Return the length of a conversation's prompt. Past twice the context, it is estimated."""
+        pacer = SharingPacer(self._counting_account, caller.check_present, caller.hung_up.wait)
         adapted = self._template.adapt(conversation, pacer)
         try:
             text = self._template.render(adapted, pacer, self._longest_prompt)
             return self.tokenizer.count(text, self._longest_prompt, pacer)
         except ContextOverflowError as error:
-            pacer.pause()  # an estimate has its cost too
+            pacer.pause()  # charge the account for the work that the estimate took
             return error.tokens
 
     def chat(
@@ -98,28 +107,38 @@ class Service:
         conversation: Conversation,
         options: Options,
         deliver: Deliver,
-        caller: Caller = _ANYONE,
+        caller: Caller = _DEFAULT_CALLER,
     ) -> Generation:
+        """Start `options.n` replies to a conversation. `deliver` receives their chunks."""
         started = time.monotonic()
         pacer = self._pacer(caller)
         rendered = render(self._template, self.tokenizer, conversation, self._longest_prompt, pacer)
-        prompt = _prompt(rendered.encoded.tokens, rendered.marks, options, caller)
+        prompt = _engine_prompt(rendered.encoded.tokens, rendered.marks, options, caller)
         prompt = replace(prompt, transcript=transcribe(self._template, rendered, pacer))
-        samplings = [options.sampling(self._defaults, number) for number in range(options.n)]
-        readers = self._replies.chat(
+        samplings = [
+            options.sampling(self._default_sampling, number) for number in range(options.n)
+        ]
+        prepared = self._replies.chat(
             rendered.conversation, rendered.encoded, options.stop, samplings, caller, pacer
         )
-        replies = [(prompt, sampling, reader) for sampling, reader in readers]
+        replies = [(prompt, sampling, processor) for sampling, processor in prepared]
         locate = partial(locate_in_conversation, conversation, rendered)
         call = Call(replies, options.n, caller, deliver, self.observers, started, locate)
         if self.settings.idle_prefill and caller.cacheable and options.n == 1:
-            call = replace(call, completed=partial(self._lookahead.completed, rendered))
+            call = replace(call, completed=partial(self._next_turn.on_reply_completed, rendered))
         return Generation(self.engine, call)
 
     def complete(
-        self, prompts: Sequence[Any], options: Options, deliver: Deliver, caller: Caller = _ANYONE
+        self,
+        prompts: Sequence[Any],
+        options: Options,
+        deliver: Deliver,
+        caller: Caller = _DEFAULT_CALLER,
     ) -> Generation:
-        """Continue each prompt: a text, or a list of token ids."""
+        """Start `options.n` continuations of each prompt, which is a text or a list of token ids.
+
+        `deliver` receives their chunks.
+        """
         started = time.monotonic()
         if len(prompts) * options.n > MAX_REPLIES:
             raise RequestError(
@@ -127,48 +146,56 @@ class Service:
                 f"{MAX_REPLIES} replies",
                 "prompt",
             )
-        replies: list[tuple[Prompt, Sampling, Reader]] = []
+        replies: list[tuple[Prompt, Sampling, OutputProcessor]] = []
         pacer = self._pacer(caller)
-        for raw in prompts:
+        for raw_prompt in prompts:
             pacer.pause()
-            prompt = _prompt(self._raw_tokens(raw, pacer), (), options, caller)
+            prompt = _engine_prompt(self._raw_tokens(raw_prompt, pacer), (), options, caller)
             for number in range(options.n):
-                reader = self._replies.raw(len(replies), options.stop, prompt.tokens[-4:].tolist())
-                replies.append((prompt, options.sampling(self._defaults, number), reader))
+                context = prompt.tokens[-_DETOKENIZER_CONTEXT:].tolist()
+                processor = self._replies.raw(len(replies), options.stop, context)
+                sampling = options.sampling(self._default_sampling, number)
+                replies.append((prompt, sampling, processor))
         locate = locate_in_raw_prompt
         call = Call(replies, options.n, caller, deliver, self.observers, started, locate)
         return Generation(self.engine, call)
 
     @property
     def _longest_prompt(self) -> int:
+        """The most tokens that a prompt may have and still leave room to generate one."""
         return self.engine.context_length - 1
 
     def _pacer(self, caller: Caller) -> Pacer:
-        return SharingPacer(self._share, caller.check_present, caller.hung_up.wait)
+        return SharingPacer(self._prompt_account, caller.check_present, caller.hung_up.wait)
 
     def _raw_tokens(self, prompt: Any, pacer: Pacer) -> Tokens:
+        """Tokenise a text, or check a list of token ids."""
         if isinstance(prompt, str):
             return self.tokenizer.encode_raw(prompt, self._longest_prompt, pacer)
         if len(prompt) > self._longest_prompt:
             raise ContextOverflowError(len(prompt), self._longest_prompt)
-        size = self.engine.vocab_size
-        if not all(type(token) is int and 0 <= token < size for token in prompt):
-            raise RequestError(f"token ids must be whole numbers from 0 to {size - 1}", "prompt")
+        vocab_size = self.engine.vocab_size
+        if not all(type(token) is int and 0 <= token < vocab_size for token in prompt):
+            raise RequestError(
+                f"token ids must be whole numbers from 0 to {vocab_size - 1}", "prompt"
+            )
         return np.array(prompt, np.int32)
 
 
-def _prompt(tokens: Tokens, marks: tuple[Mark, ...], options: Options, caller: Caller) -> Prompt:
+def _engine_prompt(
+    tokens: Tokens, marks: tuple[Mark, ...], options: Options, caller: Caller
+) -> Prompt:
     hints = Hints(caller.session, caller.subagent)
     return Prompt(tokens, marks, options.cache_salt, hints, caller.tenant, caller.cacheable)
 
 
 def split_prompts(prompt: Any) -> list[Any]:
-    """List the prompts in a text, a list of token ids, or a list of either."""
+    """Return a list of prompts, given one prompt (a text or token ids) or a list of them."""
     if isinstance(prompt, str):
         return [prompt]
     if isinstance(prompt, list | tuple) and prompt:
         if not isinstance(prompt[0], str | list | tuple):
             return [prompt]
-        if all(isinstance(one, str | list | tuple) for one in prompt):
+        if all(isinstance(entry, str | list | tuple) for entry in prompt):
             return list(prompt)
     raise RequestError("prompt must be a text, a list of token ids or a list of those", "prompt")

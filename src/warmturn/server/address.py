@@ -7,12 +7,13 @@ from warmturn.errors import ConfigError
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Return a socket that listens at the address, or raise ConfigError."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family)
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"cannot listen on {host} port {port}: {error}") from error
-    # Connections inherit this. asyncio sets it only on sockets that it opens itself.
+    # Accepted connections inherit TCP_NODELAY. asyncio sets it only on sockets that it opens.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 

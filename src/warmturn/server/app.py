@@ -1,6 +1,5 @@
-"""The routes."""
+"""Builds the FastAPI app and its routes."""
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from functools import cache
@@ -10,44 +9,42 @@ from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from warmturn.api.service import Service
 from warmturn.errors import WarmturnError
-from warmturn.server import watch
 from warmturn.server.access import Access
-from warmturn.server.connections import Capacity
-from warmturn.server.dialects import anthropic, openai
-from warmturn.server.dialects.base import Exchange, Json, Refusal, Site, to_json
+from warmturn.server.connections import ConnectionLimits
+from warmturn.server.dialects import anthropic
+from warmturn.server.dialects.base import ErrorInfo, Json, ServedModel, Translator, to_json
 from warmturn.server.dialects.chat_completions import ChatCompletion
 from warmturn.server.dialects.completions import Completion
+from warmturn.server.dialects.errors import error_response
 from warmturn.server.dialects.responses import Responses
-from warmturn.server.document import describe
-from warmturn.server.exchange import Exchanges
+from warmturn.server.handler import RequestHandler
 from warmturn.server.hints import Hints
-from warmturn.server.pace import Pace, Refusals
-from warmturn.server.sites import Sites
+from warmturn.server.monitoring import start_monitoring
+from warmturn.server.openapi import openapi_document
 
-_MESSAGES = "/v1/messages"
-_COUNT_TOKENS = "/v1/messages/count_tokens"
-_ANSWER_SECONDS = 0.0025  # about the most CPU time that a small request takes, connection and all
-_LONGEST_DELAY = 0.05  # so that a flood cannot make anyone else wait long
-_DIALECTS: dict[str, type[Exchange]] = {
+# Each entry gets a POST route, and a place in /openapi.json.
+_DIALECTS: dict[str, type[Translator]] = {
     "/v1/chat/completions": ChatCompletion,
     "/v1/completions": Completion,
     "/v1/responses": Responses,
-    _MESSAGES: anthropic.Messages,
+    anthropic.PATH: anthropic.Messages,
 }
 
 
 def create_app(service: Service, name: str, access: Access | None = None) -> FastAPI:
+    """Return the app that serves `service` under the model name `name`.
+
+    FastAPI puts the routes' function names into /openapi.json, as operation ids.
+    """
     access = access or Access()
-    site = Site(service, name)
-    exchanges = Exchanges(site, access.shared, Capacity.of_this_process().requests)
+    max_requests = ConnectionLimits.of_this_process().requests
+    handler = RequestHandler(ServedModel(service, name), access.multi_tenant, max_requests)
     app = FastAPI(openapi_url=None)
-    app.include_router(watch.router(service, access, name))
-    card = {
+    app.include_router(start_monitoring(service, access, name))
+    model_card = {
         "id": name,
         "object": "model",
         "created": int(time.time()),
@@ -55,110 +52,60 @@ def create_app(service: Service, name: str, access: Access | None = None) -> Fas
         "max_model_len": service.engine.context_length,
     }
 
-    async def identify(request: Request) -> str:
+    async def authenticate(request: Request) -> str:
         return access.tenant(request.headers)
 
-    keyed = Depends(identify)
+    authenticated = Depends(authenticate)
 
-    def speak(dialect: type[Exchange]) -> Callable[[Request, str], Awaitable[Response]]:
-        async def generate(request: Request, tenant: Annotated[str, keyed]) -> Response:
-            return await exchanges.respond(request, tenant, dialect)
+    def route_for(dialect: type[Translator]) -> Callable[[Request, str], Awaitable[Response]]:
+        async def generate(request: Request, tenant: Annotated[str, authenticated]) -> Response:
+            return await handler.respond(request, tenant, dialect)
 
         return generate
 
     for path, dialect in _DIALECTS.items():
-        app.post(path, name=dialect.__name__)(speak(dialect))
+        app.post(path, name=dialect.__name__)(route_for(dialect))
 
-    @app.post(_COUNT_TOKENS)
-    async def count_tokens(request: Request, tenant: Annotated[str, keyed]) -> dict[str, int]:
-        return {"input_tokens": await exchanges.count_tokens(request, tenant)}
+    @app.post(anthropic.COUNT_TOKENS_PATH)
+    async def count_tokens(
+        request: Request, tenant: Annotated[str, authenticated]
+    ) -> dict[str, int]:
+        return {"input_tokens": await handler.count_tokens(request, tenant)}
 
-    @app.get("/v1/models", dependencies=[keyed])
+    @app.get("/v1/models", dependencies=[authenticated])
     async def models() -> Json:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": [model_card]}
 
-    @app.get("/v1/models/{model:path}", dependencies=[keyed])
+    @app.get("/v1/models/{model:path}", dependencies=[authenticated])
     async def model(model: str) -> Json:
-        return card  # every name means the one model
+        return model_card  # there is one model, and it answers to any name
 
     @app.get("/health")
     async def health() -> Response:
         if service.failure:
-            # This route needs no key, and the cause may quote a tenant's request.
+            # The cause is left out: it may quote a tenant's request, and this route needs no key.
             raise HTTPException(503, "the engine has failed: the server's log has the cause")
         if not service.healthy:
             raise HTTPException(503, "the server is shutting down")
         return JSONResponse({"status": "ok"})
 
     @app.get("/openapi.json", include_in_schema=False)
-    def document() -> Response:
-        return Response(written_document(), media_type="application/json")
+    def openapi() -> Response:
+        return Response(openapi_text(), media_type="application/json")
 
     @cache
-    def written_document() -> str:
-        bodies: dict[str, list[type[BaseModel]]] = {_COUNT_TOKENS: [anthropic.Prompt]}
+    def openapi_text() -> str:
+        body_models: dict[str, list[type[BaseModel]]] = {
+            anthropic.COUNT_TOKENS_PATH: [anthropic.Prompt]
+        }
         for path, dialect in _DIALECTS.items():
-            bodies[path] = [*dialect.fields, Hints]
-        return to_json(describe(app, bodies))
+            body_models[path] = [*dialect.body_models, Hints]
+        return to_json(openapi_document(app, body_models))
 
-    async def refuse(request: Request, error: Exception) -> Response:
-        return _error_response(request, Refusal.of(error, service.healthy))
+    async def handle_error(request: Request, error: Exception) -> Response:
+        return error_response(request, ErrorInfo.from_exception(error, service.healthy))
 
-    # Only the last kind is also logged with its traceback.
-    for kind in (WarmturnError, HTTPException, Exception):
-        app.add_exception_handler(kind, refuse)
+    # The first two are expected. Any other exception is also logged, with its traceback.
+    for error_class in (WarmturnError, HTTPException, Exception):
+        app.add_exception_handler(error_class, handle_error)
     return app
-
-
-def face_browsers(app: ASGIApp, sites: Sites, refuse_others: bool) -> ASGIApp:
-    """Let the allowed origins read the replies of `app`, and perhaps refuse all other sites."""
-    if sites.origins:
-        app = CORSMiddleware(
-            app,
-            allow_origins=sites.origins,
-            allow_methods=["GET", "HEAD", "POST"],
-            allow_headers=["*"],
-            allow_private_network=True,
-            expose_headers=["Retry-After"],
-        )
-
-    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope)
-        try:
-            sites.check(request.headers)
-        except HTTPException as error:
-            await _error_response(request, Refusal.of(error, healthy=True))(scope, receive, send)
-        else:
-            await app(scope, receive, send)
-
-    return guarded if refuse_others else app
-
-
-def slow_floods(app: ASGIApp, refusals: Refusals) -> ASGIApp:
-    """Make a client that polls or retries in a tight loop wait a little for each answer."""
-    pace = Pace()
-
-    async def slowed(scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_later(message: Message) -> None:
-            starts = message["type"] == "http.response.start"
-            if starts and message["status"] >= 400 and scope["method"] == "POST":
-                declared = Request(scope).headers.get("content-length", "0")
-                await asyncio.sleep(refusals.delay(int(declared)))
-            elif starts and scope["method"] != "POST":
-                delay = pace.delay()
-                if delay < _LONGEST_DELAY:
-                    pace.charge(_ANSWER_SECONDS)
-                if delay:
-                    await asyncio.sleep(delay)
-            await send(message)
-
-        await app(scope, receive, send_later)
-
-    return slowed
-
-
-def _error_response(request: Request, refusal: Refusal) -> Response:
-    theirs = _MESSAGES in request.scope["path"] or "anthropic-version" in request.headers
-    body = anthropic.error_body(refusal) if theirs else openai.error_body(refusal)
-    retry = {"Retry-After": "1"} if refusal.status in (429, 503) else {}
-    return JSONResponse(body, refusal.status, {**refusal.headers, **retry})

@@ -1,4 +1,4 @@
-"""Reads a request's body, and parses it if that can be done quickly."""
+"""Reads a request's body and parses it, within limits that keep both steps quick."""
 
 import asyncio
 from collections.abc import Iterator
@@ -11,50 +11,57 @@ from starlette.requests import ClientDisconnect
 
 from warmturn.api.messages import MAX_MESSAGES
 from warmturn.errors import RequestError
-from warmturn.server.budget import Take
 from warmturn.server.dialects.responses.request import MAX_ITEMS
+from warmturn.server.quota import Take
 
-# A body may fall this far behind the slowest rate, so it may also pause for this long.
+SLOWEST_RATE = 4 << 10  # bytes a second at which a body must arrive
+# A body may fall this far behind that rate, so this is also the longest that it may pause.
 BODY_SECONDS = 15.0
-SLOWEST_RATE = 4 << 10  # bytes a second
-# Parsing is one call that holds the interpreter lock, and its cost follows the number of values.
+# Parsing is one call that holds the GIL, and its cost grows with the number of JSON values.
 MAX_VALUES = 500_000
-MAX_TOKEN_IDS = 4_000_000  # numbers are cheap, and a raw prompt may be made of them
-MAX_ALL_PARTS = 65_536  # in a whole history
-_PARTS = ("content", "tool_calls", "output", "summary")
-# So much of each body is outside the budget, so that large bodies cannot lock small ones out.
-_UNCOUNTED = 32 << 10
-_SLICE = 128 << 10
-_NOT_COUNTED = bytes(byte for byte in range(256) if byte not in b'",[{')
+# The limit for a raw prompt, which may be a list of token ids. Numbers are cheap to parse.
+MAX_TOKEN_IDS = 4_000_000
+MAX_ALL_PARTS = 65_536  # content parts and tool calls in a whole conversation
+
+# The fields of a message or an input item that may hold a list of parts, in any dialect.
+_PART_FIELDS = ("content", "tool_calls", "output", "summary")
+# This much of each body is outside the quota, so that large bodies cannot lock small ones out.
+_QUOTA_FREE_BYTES = 32 << 10
+_SLICE_BYTES = 128 << 10  # how much text `count_values` looks at in one step
+# Counting needs only quotes, commas and opening brackets. These are all the other bytes.
+_IRRELEVANT_BYTES = bytes(byte for byte in range(256) if byte not in b'",[{')
 
 
-class Counts(NamedTuple):
-    """Of JSON text. An empty array or object counts as two values."""
-
-    values: int
+class JsonCounts(NamedTuple):
+    values: int  # an empty array or object counts as two
     containers: int  # arrays and objects
-    strings: int  # keys too
+    strings: int  # including keys
 
 
-async def read_body(request: Request, limit: int, take: Take) -> bytearray:
-    """`take` is given the bytes as they arrive."""
-    too_large = f"the body is larger than the limit of {limit >> 20} MiB"
-    if int(request.headers.get("content-length", 0)) > limit:
+async def read_body(request: Request, max_bytes: int, take_from_quota: Take) -> bytearray:
+    """Return the whole body, or raise if it is too large or too slow.
+
+    `take_from_quota` is called with the size of each piece as it arrives.
+    """
+    too_large = f"the body is larger than the limit of {max_bytes >> 20} MiB"
+    if int(request.headers.get("content-length", 0)) > max_bytes:
         raise HTTPException(413, too_large)
     now = asyncio.get_running_loop().time
     body = bytearray()
-    due = now() + BODY_SECONDS
+    deadline = now() + BODY_SECONDS
     try:
-        async with asyncio.timeout_at(due) as deadline:
+        async with asyncio.timeout_at(deadline) as timeout:
             async for piece in request.stream():
-                size = len(body) + len(piece)
-                if size > limit:
+                new_size = len(body) + len(piece)
+                if new_size > max_bytes:
                     raise HTTPException(413, too_large)
-                if size > _UNCOUNTED:
-                    take(size - max(len(body), _UNCOUNTED))
+                if new_size > _QUOTA_FREE_BYTES:
+                    take_from_quota(new_size - max(len(body), _QUOTA_FREE_BYTES))
                 body += piece
-                due = min(due + len(piece) / SLOWEST_RATE, now() + BODY_SECONDS)
-                deadline.reschedule(due)
+                # Each piece earns more time, but a fast start cannot save up for a long pause.
+                earned_seconds = len(piece) / SLOWEST_RATE
+                deadline = min(deadline + earned_seconds, now() + BODY_SECONDS)
+                timeout.reschedule(deadline)
     except ClientDisconnect:
         raise RequestError("the connection closed before the body ended") from None
     except TimeoutError:
@@ -66,81 +73,106 @@ async def read_body(request: Request, limit: int, take: Take) -> bytearray:
     return body
 
 
-def parse_body(body: bytearray, token_ids: bool) -> tuple[Any, int]:
-    """Return the data and how many values it has. `token_ids` allows for long lists of numbers."""
-    most = MAX_TOKEN_IDS if token_ids else MAX_VALUES
-    values, containers, strings = count_values(body, most)
-    _check_count(values, most, "JSON values")
-    if token_ids:
-        _check_count(containers + strings, MAX_VALUES, "strings, arrays and objects")
+def parse_body(body: bytearray, takes_token_ids: bool) -> tuple[Any, int]:
+    """Return the parsed JSON and the number of values in it, or raise if it has too many.
+
+    With `takes_token_ids`, the body holds raw prompts, and may have long lists of numbers.
+    """
+    max_values = MAX_TOKEN_IDS if takes_token_ids else MAX_VALUES
+    counts = count_values(body, max_values)
+    _check_count(counts.values, max_values, "JSON values")
+    if takes_token_ids:
+        _check_count(counts.containers + counts.strings, MAX_VALUES, "strings, arrays and objects")
     try:
         # This parser also refuses lone surrogates and very deep nesting.
         data = from_json(body, allow_inf_nan=False)
     except ValueError as error:
         raise RequestError(f"the body is not valid JSON: {error}") from None
-    if token_ids:
-        return data, values
-    _check_history(data)
-    for arguments in _argument_texts(data):
+    if takes_token_ids:
+        return data, counts.values
+    _check_conversation_length(data)
+    values = counts.values
+    for arguments in _tool_call_arguments(data):
         values += count_values(arguments.encode()).values
-        _check_count(values, most, "JSON values, with those in its tool calls' arguments")
+        _check_count(values, max_values, "JSON values, with those in its tool calls' arguments")
     return data, values
 
 
-def _check_count(count: int, most: int, what: str) -> None:
-    if count > most:
-        raise HTTPException(413, f"the body holds more than the limit of {most} {what}")
+def _check_count(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise HTTPException(413, f"the body holds more than the limit of {limit} {what}")
 
 
-def _check_history(data: Any) -> None:
-    """pydantic would validate a list's entries, which is slow, before it looked at its length."""
-    for name, most in (("messages", MAX_MESSAGES), ("input", MAX_ITEMS)):
-        entries = _list_at(data, name)
-        if len(entries) > most:
-            raise RequestError(f"{name}: must have at most {most} entries", name)
-        parts = [part for entry in entries for key in _PARTS for part in _list_at(entry, key)]
-        if len(parts) <= MAX_ALL_PARTS:  # a tool result has parts of its own
-            parts += [inner for part in parts for inner in _list_at(part, "content")]
-        if len(parts) > MAX_ALL_PARTS:
+def _check_conversation_length(data: Any) -> None:
+    """Refuse too many messages or parts before pydantic sees them.
+
+    pydantic would validate every entry of a list, which is slow, before it checked the length.
+    """
+    for name, max_entries in (("messages", MAX_MESSAGES), ("input", MAX_ITEMS)):
+        entries = _list_field(data, name)
+        if len(entries) > max_entries:
+            raise RequestError(f"{name}: must have at most {max_entries} entries", name)
+        parts: list[Any] = []
+        for entry in entries:
+            for key in _PART_FIELDS:
+                parts += _list_field(entry, key)
+        part_count = len(parts)
+        if part_count <= MAX_ALL_PARTS:
+            # A tool result is a part that has parts of its own.
+            part_count += sum(len(_list_field(part, "content")) for part in parts)
+        if part_count > MAX_ALL_PARTS:
             raise RequestError(
                 f"{name}: must have at most {MAX_ALL_PARTS} parts and tool calls in all", name
             )
 
 
-def _argument_texts(data: Any) -> Iterator[str]:
-    """OpenAI's dialects carry a call's arguments as JSON within a string, which is parsed too."""
-    calls = list(_list_at(data, "input"))
-    for message in _list_at(data, "messages"):
-        calls += (_at(call, "function") for call in _list_at(message, "tool_calls"))
+def _tool_call_arguments(data: Any) -> Iterator[str]:
+    """Yield each tool call's arguments. OpenAI's APIs send them as JSON inside a string.
+
+    Those strings are parsed later, so the values in them count towards the limit too.
+    """
+    calls = list(_list_field(data, "input"))
+    for message in _list_field(data, "messages"):
+        calls += (_field(call, "function") for call in _list_field(message, "tool_calls"))
     for call in calls:
-        if isinstance(arguments := _at(call, "arguments"), str):
+        arguments = _field(call, "arguments")
+        if isinstance(arguments, str):
             yield arguments
 
 
-def _at(data: Any, key: str) -> Any:
+def _field(data: Any, key: str) -> Any:
+    """Return a field of JSON that has not been validated, or None if there is no such field."""
     return data.get(key) if isinstance(data, dict) else None
 
 
-def _list_at(data: Any, key: str) -> list[Any]:
-    found = _at(data, key)
-    return found if isinstance(found, list) else []
+def _list_field(data: Any, key: str) -> list[Any]:
+    value = _field(data, key)
+    return value if isinstance(value, list) else []
 
 
-def count_values(text: bytes | bytearray, most: int = MAX_VALUES) -> Counts:
-    """Count without parsing, a slice at a time. It stops once it is past `most` values."""
-    commas = containers = quotes = 0
+def count_values(text: bytes | bytearray, stop_after: int = MAX_VALUES) -> JsonCounts:
+    """Count the values in JSON text without parsing it. Stop once there are over `stop_after`.
+
+    Every value but the outermost follows a comma or an opening bracket that is outside any string.
+    """
+    commas = 0
+    containers = 0
+    quotes = 0
     start = 0
-    while start < len(text) and commas + containers < most:
-        piece = bytes(text[start : start + _SLICE])
-        start += _SLICE
+    while start < len(text) and commas + containers < stop_after:
+        piece = bytes(text[start : start + _SLICE_BYTES])
+        start += _SLICE_BYTES
         if b"\\" in piece:
             # With these two escapes gone, every quote begins or ends a string.
             piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
             if piece.endswith(b"\\"):
-                start += 1  # past the character that it escapes
-        parts = piece.translate(None, _NOT_COUNTED).split(b'"')
-        outside = b"".join(parts[quotes % 2 :: 2])
-        quotes += len(parts) - 1
-        commas += outside.count(b",")
-        containers += len(outside) - outside.count(b",")
-    return Counts(1 + commas + containers, containers, quotes // 2)
+                start += 1  # skip the escaped character, which begins the next slice
+        # Between quotes, the runs lie outside and inside strings by turns. After an odd number of
+        # quotes, the slice begins inside a string.
+        runs = piece.translate(None, _IRRELEVANT_BYTES).split(b'"')
+        outside_strings = b"".join(runs[quotes % 2 :: 2])
+        quotes += len(runs) - 1
+        new_commas = outside_strings.count(b",")
+        commas += new_commas
+        containers += len(outside_strings) - new_commas
+    return JsonCounts(values=1 + commas + containers, containers=containers, strings=quotes // 2)

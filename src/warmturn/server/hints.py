@@ -1,4 +1,4 @@
-"""Reads what a client says about a request: whose history it is, and whether to store it."""
+"""Reads a request's caching hints: which session it belongs to, and whether it may be stored."""
 
 import hashlib
 from collections.abc import Mapping
@@ -11,7 +11,10 @@ from warmturn.errors import RequestError
 MAX_SESSION_LENGTH = 128
 STORE_HEADER = "x-warmturn-store"
 
-# The most specific first: a sub-agent also sends the id of the session that it belongs to.
+_SESSION_DIGEST_LENGTH = 16  # hex digits that replace the end of a session id that is too long
+
+# The first of these that a request has gives its session id. The most specific comes first,
+# because a sub-agent also sends the id of its parent's session.
 _SESSION_HEADERS = (
     "x-claude-code-agent-id",
     "x-claude-code-session-id",
@@ -20,6 +23,7 @@ _SESSION_HEADERS = (
     "x-session-id",
     "session-id",
 )
+# Any of these shows that a request comes from a sub-agent.
 _SUBAGENT_HEADERS = (
     "x-claude-code-agent-id",
     "x-claude-code-parent-agent-id",
@@ -30,18 +34,36 @@ _SUBAGENT_HEADERS = (
 
 
 class Hints(Fields):
+    """The body fields about caching, which all the APIs accept."""
+
     prompt_cache_key: str = ""
     cache_store: bool = True
 
 
 def read_caller(tenant: str, headers: Mapping[str, str], data: Any) -> Caller:
+    """Return who is calling, from a request's headers and from `data`, its parsed body."""
     hints = validate(Hints, data)
-    store = headers.get(STORE_HEADER, "true").lower()
-    if store not in ("true", "false"):
+    store_header = headers.get(STORE_HEADER, "true").lower()
+    if store_header not in ("true", "false"):
         raise RequestError(f"the {STORE_HEADER} header must be true or false")
-    session = next(filter(None, map(headers.get, _SESSION_HEADERS)), hints.prompt_cache_key)
-    if len(session) > MAX_SESSION_LENGTH:
-        digest = hashlib.sha256(session.encode()).hexdigest()[:16]
-        session = session[: MAX_SESSION_LENGTH - len(digest)] + digest
-    subagent = any(map(headers.get, _SUBAGENT_HEADERS))
-    return Caller(tenant, session, subagent, hints.cache_store and store == "true")
+    return Caller(
+        tenant=tenant,
+        session=_shorten(_session_header(headers) or hints.prompt_cache_key),
+        subagent=any(headers.get(name) for name in _SUBAGENT_HEADERS),
+        cacheable=hints.cache_store and store_header == "true",
+    )
+
+
+def _session_header(headers: Mapping[str, str]) -> str | None:
+    for name in _SESSION_HEADERS:
+        if session := headers.get(name):
+            return session
+    return None
+
+
+def _shorten(session: str) -> str:
+    """Cut a long session id to the limit. It then ends in a digest, so distinct ids stay so."""
+    if len(session) <= MAX_SESSION_LENGTH:
+        return session
+    digest = hashlib.sha256(session.encode()).hexdigest()[:_SESSION_DIGEST_LENGTH]
+    return session[: MAX_SESSION_LENGTH - len(digest)] + digest

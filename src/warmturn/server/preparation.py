@@ -1,8 +1,13 @@
-"""The threads that parse, render and tokenise requests, and how clients share them."""
+"""The worker threads that prepare requests for the engine: they parse, render and tokenise.
+
+The threads are split by kind of job and by size of body, and each tenant's use of them is limited,
+so that one client's heavy requests do not hold up another's light ones.
+"""
 
 import asyncio
 import os
 import time
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,101 +18,123 @@ from typing import TypeVar
 from starlette.exceptions import HTTPException
 
 from warmturn.errors import RequestError, WarmturnError
-from warmturn.server.pace import Pace
+from warmturn.server.throttle import CpuThrottle
 
 _Result = TypeVar("_Result")
 
-# Bodies up to each size have threads of their own, so none queues behind far larger ones.
-_SIZE_CLASSES = (64 << 10, 2 << 20)
-# For one tenant, job and class. Tokenising releases the interpreter lock, so more cores help.
+# The largest body in each size class but the last, in bytes. Each class has its own threads, so no
+# body queues behind far larger ones.
+_SIZE_CLASS_LIMITS = (64 << 10, 2 << 20)
+# The threads that one tenant may use for one kind of job in one size class. Tokenising releases
+# the GIL, so more cores help.
 THREADS = min(8, max(2, (os.cpu_count() or 1) // 2))
-_POLL_SECONDS = 0.05  # how soon work that waits for its pace notices that it need not
-
-# Work for a request that is refused or abandoned helps nobody, so it is charged at this many times.
+# How often a throttled job checks whether its client has gone, or the server has become idle.
+_POLL_SECONDS = 0.05
+# Work on a request that is refused or abandoned helps nobody, so its charge is multiplied by this.
 _WASTE_FACTOR = 2
 
 
 class Job(Enum):
-    """Each has its own threads and pace, so that none waits behind another."""
+    """A kind of work. Each kind has its own threads and throttles, so none waits behind another."""
 
-    PROMPT = auto()  # parses a request for a reply, and starts it unless it needs a grammar
-    GRAMMAR = auto()  # starts a reply that needs one, which may take seconds to compile
-    COUNT = auto()  # parses a request for a count of tokens, and counts them
+    PROMPT = auto()  # parse a request, and start its generation unless it needs a grammar
+    GRAMMAR = auto()  # start a generation that needs a grammar, which may take seconds to compile
+    COUNT = auto()  # parse a count_tokens request, and count its tokens
 
 
-class Meter:
-    """The CPU time that one preparation spends with the interpreter lock, as far as is known."""
+class CpuMeter:
+    """Measures one job's CPU time on its thread, as an estimate of how long it held the GIL.
+
+    It owns the job's start time, and the total of the time that is not to be charged.
+    """
 
     def __init__(self) -> None:
         self._began = time.thread_time()
-        self._excused = 0.0
+        self._uncharged_seconds = 0.0
 
-    def excuse(self, work: Callable[[], _Result]) -> _Result:
-        """Run work that is not charged if it succeeds.
+    def run_uncharged(self, work: Callable[[], _Result]) -> _Result:
+        """Run `work`, and leave its time out of the charge unless it raises.
 
-        Preparing a prompt that is then served is mostly tokenising, which needs no lock, and it is
-        what the server is for.
+        This is for preparing a prompt that is then served. That is mostly tokenising, which does
+        not hold the GIL, and it is what the server is for.
         """
         began = time.thread_time()
         result = work()
-        self._excused += time.thread_time() - began
+        self._uncharged_seconds += time.thread_time() - began
         return result
 
     def seconds(self) -> float:
-        return time.thread_time() - self._began - self._excused
+        """Return the CPU time to charge so far."""
+        return time.thread_time() - self._began - self._uncharged_seconds
 
 
-class Preparation:
-    """With several tenants there are twice the threads that one may use, and they take turns."""
+class _TenantLimits:
+    """Owns one tenant's thread limit and throttle, for one kind of job in one size class."""
 
-    def __init__(self, shared: bool, replying: Callable[[], bool]) -> None:
-        threads = 2 * THREADS if shared else THREADS
+    def __init__(self) -> None:
+        self.threads = asyncio.Semaphore(THREADS)
+        self.throttle = CpuThrottle()
+
+
+class PreparationThreads:
+    """Owns a thread pool for each kind of job and size class, and each tenant's limits on them.
+
+    With several tenants, a pool has twice the threads that one tenant may use, so tenants take
+    turns. Jobs are throttled only while `generating()` is true: otherwise they slow nobody down.
+    """
+
+    def __init__(self, multi_tenant: bool, generating: Callable[[], bool]) -> None:
+        pool_size = 2 * THREADS if multi_tenant else THREADS
         self._pools: dict[tuple[Job, int], ThreadPoolExecutor] = defaultdict(
-            lambda: ThreadPoolExecutor(threads, "warmturn-prepare")
+            lambda: ThreadPoolExecutor(pool_size, "warmturn-prepare")
         )
-        self._replying = replying
-        self._shares: dict[tuple[str, Job, int], _Share] = defaultdict(_Share)
+        self._generating = generating
+        self._limits: dict[tuple[str, Job, int], _TenantLimits] = defaultdict(_TenantLimits)
 
     async def run(
-        self, tenant: str, job: Job, size: int, hung_up: Event, work: Callable[[Meter], _Result]
+        self,
+        tenant: str,
+        job: Job,
+        body_size: int,
+        hung_up: Event,
+        work: Callable[[CpuMeter], _Result],
     ) -> _Result:
-        """Do `work` for a body of `size` bytes, unless its client hangs up first."""
-        size_class = sum(size > bound for bound in _SIZE_CLASSES)
-        share = self._shares[tenant, job, size_class]
-        async with share.threads:
-            # Inside the semaphore, or a whole queue would start as soon as the debt was paid.
-            await self._wait_for(share.pace, hung_up)
+        """Run `work` on a thread and return its result. If the client hangs up first, raise."""
+        size_class = bisect_left(_SIZE_CLASS_LIMITS, body_size)
+        limits = self._limits[tenant, job, size_class]
+        async with limits.threads:
+            # The wait is inside the semaphore. Outside it, every queued job would wait out the
+            # same delay, and the whole queue would then run with no further throttling.
+            await self._wait_for_throttle(limits.throttle, hung_up)
             return await asyncio.get_running_loop().run_in_executor(
-                self._pools[job, size_class], self._metered, share.pace, hung_up, work
+                self._pools[job, size_class], self._run_and_charge, limits.throttle, hung_up, work
             )
 
-    async def _wait_for(self, pace: Pace, hung_up: Event) -> None:
-        """Wait on the event loop, since a thread that slept would be lost to other tenants."""
-        due = time.monotonic() + pace.delay()
-        while self._replying() and not hung_up.is_set():
-            left = due - time.monotonic()
-            if left <= 0:
+    async def _wait_for_throttle(self, throttle: CpuThrottle, hung_up: Event) -> None:
+        """Wait on the event loop, because a thread that slept would be lost to other tenants."""
+        deadline = time.monotonic() + throttle.delay()
+        while self._generating() and not hung_up.is_set():
+            remaining = deadline - time.monotonic()
+            if remaining <= 0:
                 return
-            await asyncio.sleep(min(left, _POLL_SECONDS))
+            await asyncio.sleep(min(remaining, _POLL_SECONDS))
 
-    def _metered(self, pace: Pace, hung_up: Event, work: Callable[[Meter], _Result]) -> _Result:
+    def _run_and_charge(
+        self, throttle: CpuThrottle, hung_up: Event, work: Callable[[CpuMeter], _Result]
+    ) -> _Result:
         if hung_up.is_set():
             raise RequestError("the client closed the connection")
-        meter = Meter()
+        meter = CpuMeter()
         factor = 1
         try:
             return work(meter)
-        except (WarmturnError, HTTPException) as refusal:
+        except (WarmturnError, HTTPException) as error:
             factor = _WASTE_FACTOR
-            # Its traceback holds the parsed body, and may sit in a reference cycle for a long time.
-            refusal.__cause__ = refusal.__context__ = None
-            raise refusal.with_traceback(None)  # noqa: B904
+            # Drop the tracebacks. Their frames hold the parsed body, and the error may sit in a
+            # reference cycle for a long time.
+            error.__cause__ = None
+            error.__context__ = None
+            raise error.with_traceback(None)  # noqa: B904
         finally:
-            if self._replying():
-                pace.charge(meter.seconds() * factor)
-
-
-class _Share:
-    def __init__(self) -> None:
-        self.threads = asyncio.Semaphore(THREADS)
-        self.pace = Pace()
+            if self._generating():
+                throttle.charge(meter.seconds() * factor)

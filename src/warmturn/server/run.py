@@ -1,4 +1,4 @@
-"""Runs the app, and shuts it down without losing the cache."""
+"""Runs the app under uvicorn, and shuts it down without losing the cache."""
 
 import asyncio
 import logging
@@ -14,20 +14,26 @@ import uvicorn
 from warmturn.api.service import Service
 from warmturn.server.access import Access
 from warmturn.server.address import is_loopback
-from warmturn.server.app import create_app, face_browsers, slow_floods
-from warmturn.server.connections import ACCEPT_BATCH, MAX_HEAD, Capacity, Connections
-from warmturn.server.pace import Refusals
+from warmturn.server.app import create_app
+from warmturn.server.connections import ACCEPT_BATCH, MAX_HEAD, ConnectionLimits, ConnectionManager
+from warmturn.server.middleware import with_browser_rules, with_flood_delays
 from warmturn.server.sites import Sites
+from warmturn.server.throttle import RefusalThrottle
 
 log = logging.getLogger(__name__)
 
 # After the engine fails, /health says so for this long, and then the server stops.
 FAILURE_NOTICE_SECONDS = 3.0
-_BACKLOG = 2048  # connections that the kernel holds until they are accepted
+_LISTEN_BACKLOG = 2048  # connections that the kernel holds until they are accepted
+_DRAIN_POLL_SECONDS = 0.05  # how soon a drain notices a second signal
 
 
 class Server(uvicorn.Server):
-    """Takes over `service`, and closes it on the way out."""
+    """The HTTP server. It owns `service` from here on, and closes it when it stops.
+
+    On a signal, it lets running requests finish for up to `drain_seconds`. It then closes the
+    service, which ends the rest and saves the cache.
+    """
 
     def __init__(
         self,
@@ -38,14 +44,15 @@ class Server(uvicorn.Server):
         sites: Sites | None = None,
     ) -> None:
         self._access = access or Access()
-        self._sites = sites or Sites()
+        self._allowed_sites = sites or Sites()
         self._app = create_app(service, name, self._access)
-        self._refusals = Refusals(lambda: service.engine.has_requests)
-        capacity = Capacity.of_this_process()
-        connections = Connections(capacity.connections, self._access, self._refusals)
+        self._refusal_throttle = RefusalThrottle(lambda: service.engine.has_requests)
+        limits = ConnectionLimits.of_this_process()
+        connections = ConnectionManager(limits.connections, self._access, self._refusal_throttle)
         config = uvicorn.Config(
             self._app,
-            # The limits on connections are written for these, whatever else is installed.
+            # The connection limits are written for h11 on asyncio's own loop, with no WebSockets.
+            # So uvicorn must not pick others, even if they are installed.
             http=connections.protocol(),
             loop="asyncio",
             ws="none",
@@ -59,37 +66,43 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=5,
         )
         super().__init__(config)
-        self._service, self.drain_seconds = service, drain_seconds
-        self._hurried = False
-        self._failed_at: float | None = None
+        self._service = service
+        self.drain_seconds = drain_seconds
+        self._signalled_twice = False
+        self._failed_at: float | None = None  # when the engine's failure was first seen
 
     def run_until_stopped(
         self, listener: socket.socket, ready: Callable[[], object] = lambda: None
     ) -> None:
-        """Serve until SIGINT, SIGTERM, `should_exit` or the engine's failure."""
-        # A page has no key, and a server beyond loopback is reached by names that it cannot know.
+        """Call `ready`, and serve until SIGINT, SIGTERM, `should_exit` or the engine's failure."""
+        # Other sites are refused only on loopback with no keys. Keys already keep their pages out,
+        # and a server beyond loopback is reached by host names that it cannot know.
         refuse_others = is_loopback(listener) and not self._access.keyed
-        guarded = face_browsers(self._app, self._sites, refuse_others)
-        self.config.app = slow_floods(guarded, self._refusals)
-        # uvicorn's own handlers cover less: a signal must not cut the last flush short.
-        on_main = threading.current_thread() is threading.main_thread()
-        signals = (signal.SIGINT, signal.SIGTERM) if on_main else ()
-        previous = {number: signal.signal(number, self.handle_exit) for number in signals}
+        guarded = with_browser_rules(self._app, self._allowed_sites, refuse_others)
+        self.config.app = with_flood_delays(guarded, self._refusal_throttle)
+        # uvicorn handles signals only while it runs. These handlers stay until the service has
+        # closed, so that a signal cannot interrupt the saving of the cache.
+        previous_handlers = {}
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                previous_handlers[number] = signal.signal(number, self.handle_exit)
         try:
             ready()
             self.run([listener])
         finally:
             self._service.close()
-            for number, handler in previous.items():
+            for number, handler in previous_handlers.items():
                 signal.signal(number, handler)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        # asyncio takes one number for its batches of accepts and for the kernel's queue.
+        # asyncio uses `backlog` both for its batches of accepts and for the kernel's queue. The
+        # batches must stay small, so the queue is lengthened here.
         for listener in sockets or ():
-            listener.listen(_BACKLOG)
+            listener.listen(_LISTEN_BACKLOG)
 
     async def on_tick(self, counter: int) -> bool:
+        """Stop the server a little while after the engine fails. uvicorn calls this regularly."""
         if self._service.failure and self._failed_at is None:
             self._failed_at = time.monotonic()
         if self._failed_at and time.monotonic() - self._failed_at > FAILURE_NOTICE_SECONDS:
@@ -97,7 +110,8 @@ class Server(uvicorn.Server):
         return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self._hurried = self.should_exit
+        """Begin the shutdown. If it has begun already, cut the drain short."""
+        self._signalled_twice = self.should_exit
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -111,9 +125,9 @@ class Server(uvicorn.Server):
         await asyncio.gather(asyncio.to_thread(self._service.close), super().shutdown(sockets))
 
     async def _drain(self) -> None:
-        """The port stays open meanwhile, so that health checks and new requests get a 503."""
+        """Wait for running requests. The port stays open, so /health and new requests get a 503."""
         log.info("draining for up to %g s: a second signal ends it", self.drain_seconds)
         loop = asyncio.get_running_loop()
         drained = loop.run_in_executor(None, self._service.drain, self.drain_seconds)
-        while not (drained.done() or self._hurried):
-            await asyncio.wait([drained], timeout=0.05)
+        while not (drained.done() or self._signalled_twice):
+            await asyncio.wait([drained], timeout=_DRAIN_POLL_SECONDS)

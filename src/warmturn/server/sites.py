@@ -1,7 +1,8 @@
 """Keeps web pages from using a server that only this machine should reach.
 
-A browser lets any page send a POST to loopback, and names the page in `Origin`. A page can also
-point its own DNS name at 127.0.0.1 and then read the replies, and that name is in `Host`.
+A browser lets any page send a POST to loopback, but it names the page's site in `Origin`. A page
+can also point its own DNS name at 127.0.0.1 (DNS rebinding) and then read the responses, but that
+name shows in `Host`. So both headers are checked.
 """
 
 import re
@@ -12,61 +13,68 @@ from starlette.exceptions import HTTPException
 
 from warmturn.errors import ConfigError
 
-ANY = "*"
+_WILDCARD = "*"
+_MAX_QUOTED_LENGTH = 100  # characters of a header that an error message repeats
 
-_HOST = r"(?P<name>[\w.-]+|\[[0-9a-f:.]+\])(?::(?P<port>\d{1,5}))?"
-_HOST_HEADER = re.compile(_HOST, re.ASCII)
-_ORIGIN_HEADER = re.compile(r"(?P<scheme>[a-z][a-z0-9+.-]*)://" + _HOST, re.ASCII)
+_NAME_AND_PORT = r"(?P<name>[\w.-]+|\[[0-9a-f:.]+\])(?::(?P<port>\d{1,5}))?"
+_HOST_HEADER = re.compile(_NAME_AND_PORT, re.ASCII)
+_ORIGIN_HEADER = re.compile(r"(?P<scheme>[a-z][a-z0-9+.-]*)://" + _NAME_AND_PORT, re.ASCII)
 _DEFAULT_PORTS = {"http": "80", "https": "443"}
 
 
 class Sites:
-    """The origins and host names that the operator allows, besides the server's own.
+    """Owns the lists of origins and host names that the operator allows, besides the server's own.
 
-    Starlette's CORS middleware serves every origin and only withholds headers. Its host middleware
-    knows no address ranges, and its refusal cannot name our flag. So both checks are made here.
+    Starlette's middleware cannot make these checks. Its CORS middleware serves a request from any
+    origin, and only leaves out the CORS headers. Its trusted-host middleware knows no address
+    ranges, and its error cannot name the flag that would allow the request.
     """
 
     def __init__(
         self, origins: Iterable[str] = (), hosts: Iterable[str] = (), listens_at: str = "localhost"
     ) -> None:
-        self.origins = frozenset(_read_origin(origin) for origin in origins)
-        self._hosts = {listens_at.lower(), *(_read_host(host) for host in hosts)}
+        self.origins = frozenset(_normalize_origin(origin) for origin in origins)
+        self._host_names = {_normalize_host_name(host) for host in hosts}
+        self._host_names.add(listens_at.lower())
 
     def check(self, headers: Mapping[str, str]) -> None:
-        """Raise a 403 if another site may have sent the request. Browsers always send `Host`."""
+        """Raise a 403 if a page from a site that is not allowed may have sent the request."""
         host = headers.get("host", "").lower()
+        # Browsers always send `Host`, so a request without it is not from a page.
         if host and not self._allows_host(host):
+            quoted = ascii(host[:_MAX_QUOTED_LENGTH])
             raise HTTPException(
                 403,
-                f"this server has no API key, so it does not answer to the name {host[:100]!a}. "
+                f"this server has no API key, so it does not answer to the name {quoted}. "
                 "Use localhost, or start it with --allow-host or --api-key",
             )
         origin = headers.get("origin")
         if origin is not None and not self._allows_origin(origin.lower(), host):
+            quoted = ascii(origin[:_MAX_QUOTED_LENGTH])
             raise HTTPException(
                 403,
-                f"this server has no API key, so it does not serve pages from {origin[:100]!a}. "
+                f"this server has no API key, so it does not serve pages from {quoted}. "
                 "Start it with --allow-origin to let that site use it",
             )
 
     def _allows_host(self, host: str) -> bool:
-        if ANY in self._hosts:
+        if _WILDCARD in self._host_names:
             return True
         found = _HOST_HEADER.fullmatch(host)
         if not found:
             return False
         name = found["name"].removesuffix(".")
-        return name in self._hosts or name.endswith(".localhost") or _is_this_machine(name)
+        return name in self._host_names or name.endswith(".localhost") or _is_this_machine(name)
 
     def _allows_origin(self, origin: str, host: str) -> bool:
-        if ANY in self.origins or origin in self.origins:
+        """Return whether an origin is listed, or is the server's own, given the `Host` header."""
+        if _WILDCARD in self.origins or origin in self.origins:
             return True
         page = _ORIGIN_HEADER.fullmatch(origin)
         server = _HOST_HEADER.fullmatch(host)
         if not (page and server) or page["scheme"] not in _DEFAULT_PORTS:
             return False
-        # A page on another port is another program's, even on this machine.
+        # A page on another port belongs to another program, even on this machine.
         if page["port"] != server["port"]:
             return False
         if page["name"] == server["name"]:
@@ -83,10 +91,10 @@ def _is_this_machine(name: str) -> bool:
     return address.is_loopback or address.is_unspecified
 
 
-def _read_origin(given: str) -> str:
-    """The origin as a browser would write it."""
+def _normalize_origin(given: str) -> str:
+    """Return an --allow-origin value as a browser would write it, or raise ConfigError."""
     origin = given.strip().lower().removesuffix("/")
-    if origin in (ANY, "null"):
+    if origin in (_WILDCARD, "null"):
         return origin
     found = _ORIGIN_HEADER.fullmatch(origin)
     if not found:
@@ -99,9 +107,10 @@ def _read_origin(given: str) -> str:
     return origin
 
 
-def _read_host(given: str) -> str:
+def _normalize_host_name(given: str) -> str:
+    """Return an --allow-host value as it is compared with `Host`, or raise ConfigError."""
     host = given.strip().lower()
-    if host == ANY:
+    if host == _WILDCARD:
         return host
     found = _HOST_HEADER.fullmatch(host)
     if not found or found["port"]:

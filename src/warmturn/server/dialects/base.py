@@ -1,4 +1,4 @@
-"""What an API dialect must provide, and the pieces that dialects share."""
+"""What an API dialect must implement, and the helpers that dialects share."""
 
 import base64
 import json
@@ -20,98 +20,122 @@ from warmturn.errors import ContextOverflowError, OverloadedError, RequestError,
 
 Json = dict[str, Any]
 
-_log = logging.getLogger(__name__)
-_PACKED = "warmturn1."
-_MAX_WARNINGS = 64
-_MAX_MESSAGE = 2000  # characters of an error, which may quote the request
+log = logging.getLogger(__name__)
+
+_PACKED_PREFIX = "warmturn1."  # marks an opaque reasoning field as one that this server wrote
+_MAX_ERROR_LENGTH = 2000  # characters of an error message, which may quote the request
+# Tool types come from clients, so both their number and their length in the log are limited.
+_MAX_SKIPPED_TOOL_TYPES = 64
+_MAX_TOOL_TYPE_LENGTH = 64
 
 
 @dataclass(frozen=True)
-class Site:
-    """The served model, as dialects see it."""
+class ServedModel:
+    """The model as dialects see it. It owns the set of tool types that have been warned about."""
 
     service: Service
-    name: str
-    _skipped: set[str] = field(default_factory=set)
+    name: str  # what responses give as their `model`
+    _skipped_tool_types: set[str] = field(default_factory=set)
 
-    def skip_tool(self, kind: str) -> None:
-        """Warn of a hosted tool once, since clients send it with every request."""
-        kind = kind[:64]
-        if kind not in self._skipped and len(self._skipped) < _MAX_WARNINGS:
-            self._skipped.add(kind)
-            _log.warning("Skipping tools of type %a: this server runs no tools itself", kind)
+    def warn_of_skipped_tool(self, tool_type: str) -> None:
+        """Log that a hosted tool, such as web search, is left out of the prompt.
+
+        Each type is logged once, because clients send their tools with every request.
+        """
+        tool_type = tool_type[:_MAX_TOOL_TYPE_LENGTH]
+        skipped = self._skipped_tool_types
+        if tool_type not in skipped and len(skipped) < _MAX_SKIPPED_TOOL_TYPES:
+            skipped.add(tool_type)
+            log.warning("Skipping tools of type %a: this server runs no tools itself", tool_type)
 
 
 @dataclass(frozen=True)
-class Refusal:
-    """An error, before a dialect gives it a shape."""
+class ErrorInfo:
+    """An error for a client, before a dialect formats it."""
 
-    status: int
+    status: int  # HTTP
     message: str
-    param: str | None = None
+    param: str | None = None  # the request field that is at fault
     code: str | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
 
     @staticmethod
-    def of(error: Exception, healthy: bool) -> "Refusal":
-        message = str(error)[:_MAX_MESSAGE]
+    def from_exception(error: Exception, healthy: bool) -> "ErrorInfo":
+        """Describe an exception. An overload is a 429 if the server is `healthy`, or else a 503."""
+        message = str(error)[:_MAX_ERROR_LENGTH]
         if isinstance(error, ContextOverflowError):
-            return Refusal(400, message, code="context_length_exceeded")
+            return ErrorInfo(400, message, code="context_length_exceeded")
         if isinstance(error, RequestError):
-            return Refusal(400, message, error.param)
+            return ErrorInfo(400, message, error.param)
         if isinstance(error, OverloadedError):
-            return Refusal(429 if healthy else 503, message, code="overloaded")
+            return ErrorInfo(429 if healthy else 503, message, code="overloaded")
         if isinstance(error, HTTPException):
             code = "invalid_api_key" if error.status_code == 401 else None
-            return Refusal(error.status_code, error.detail, None, code, error.headers or {})
+            return ErrorInfo(error.status_code, error.detail, None, code, error.headers or {})
         if isinstance(error, WarmturnError):
-            return Refusal(500, message)
-        return Refusal(500, "the server failed: its log has the cause")
+            return ErrorInfo(500, message)
+        return ErrorInfo(500, "the server failed: its log has the cause")
 
 
-class Exchange(ABC):
-    """One request in one dialect. It is built from the body, and raises if that is invalid."""
+class Translator(ABC):
+    """Translates one request from its dialect, and translates the reply back.
 
-    # Together these describe the body. A later one's field overrides an earlier one's.
-    fields: ClassVar[tuple[type[BaseModel], ...]]
-    takes_token_ids: ClassVar[bool] = False  # which may be far more than other JSON values
+    An instance owns the validated request, and whatever its stream needs to remember. The server
+    creates it and calls `start` on a worker thread. For a stream it then calls the `*_event` and
+    `*_events` methods on the event loop, and otherwise `response_body` on a worker thread.
+    """
+
+    # The models whose fields make up the request body in /openapi.json. If two have the same
+    # field, the later one wins.
+    body_models: ClassVar[tuple[type[BaseModel], ...]]
+    # Whether the body may hold token ids, which need a higher limit on the number of JSON values.
+    takes_token_ids: ClassVar[bool] = False
     streamed: bool
-    needs_grammar: bool = False  # which `start` then waits to have compiled
+    # Whether `start` will wait for a grammar to compile. Such requests start on separate threads.
+    needs_grammar: bool = False
 
     @abstractmethod
-    def __init__(self, site: Site, data: Any) -> None: ...
+    def __init__(self, model: ServedModel, data: Any) -> None:
+        """Validate `data`, the parsed JSON body, or raise RequestError."""
 
     @abstractmethod
-    def start(self, deliver: Deliver, caller: Caller) -> Generation: ...
+    def start(self, deliver: Deliver, caller: Caller) -> Generation:
+        """Start the generation, with `Service.chat` or `Service.complete`."""
 
     @abstractmethod
-    def whole(self, result: Result) -> Json:
-        """The body of a reply that is not streamed."""
+    def response_body(self, result: Result) -> Json:
+        """Return the body of a response that is not streamed."""
 
     @abstractmethod
-    def opening(self) -> Iterable[str]:
-        """The server-sent events that begin a stream."""
+    def opening_events(self) -> Iterable[str]:
+        """Return the server-sent events that begin a stream."""
 
     @abstractmethod
-    def events(self, chunk: Chunk) -> Iterable[str]:
-        """The events for one chunk. The one with the usage ends the stream."""
+    def chunk_events(self, chunk: Chunk) -> Iterable[str]:
+        """Return the events for one chunk. If it has the usage, they also end the stream."""
 
     @abstractmethod
-    def keep_alive(self) -> str:
-        """An event that says nothing. A comment would not reset every client's idle timer."""
+    def keep_alive_event(self) -> str:
+        """Return an event with no content, to send while the stream is silent.
+
+        An SSE comment would not do, because some clients' idle timers ignore comments.
+        """
 
     @abstractmethod
-    def failure(self, refusal: Refusal) -> str:
-        """The event that ends a stream early."""
+    def error_event(self, error: ErrorInfo) -> str:
+        """Return the event that ends a stream with an error."""
 
 
 def to_json(data: Any) -> str:
-    # ASCII only, since some clients also split lines at Unicode's separators.
+    # The output stays ASCII, because some clients also split lines at Unicode's line separators.
     return json.dumps(data, separators=(",", ":"))
 
 
-def server_sent(data: Json, named: bool = False) -> str:
-    return (f"event: {data['type']}\n" if named else "") + f"data: {to_json(data)}\n\n"
+def sse_event(data: Json, named: bool = False) -> str:
+    """Format a server-sent event. If `named`, it has an `event:` line with the data's `type`."""
+    if named:
+        return f"event: {data['type']}\ndata: {to_json(data)}\n\n"
+    return f"data: {to_json(data)}\n\n"
 
 
 def new_id(prefix: str) -> str:
@@ -119,29 +143,30 @@ def new_id(prefix: str) -> str:
 
 
 def unsupported(param: str, what: str) -> RequestError:
+    """Return the error for a feature that the API has and this server lacks."""
     return RequestError(f"{what} is not supported", param)
 
 
-def as_chunk(index: int, choice: Choice) -> Chunk:
-    """A whole reply as a stream's one piece."""
+def choice_as_chunk(index: int, choice: Choice) -> Chunk:
+    """Return a whole reply as one chunk, so that the code for streams can format it too."""
     return Chunk(index, **vars(choice))
 
 
-def explanation(usage: Usage) -> Json:
-    """Our addition to every dialect's usage."""
+def cache_explanation(usage: Usage) -> Json:
+    """Return the field that warmturn adds to every dialect's usage."""
     return {"cache_explanation": asdict(usage.cache)}
 
 
-def pack(reasoning: str) -> str:
-    """Reasoning for an opaque field, which clients send back. This hides nothing."""
-    return _PACKED + base64.b64encode(reasoning.encode()).decode()
+def pack_reasoning(reasoning: str) -> str:
+    """Encode reasoning for an opaque field, which clients send back. This is not encryption."""
+    return _PACKED_PREFIX + base64.b64encode(reasoning.encode()).decode()
 
 
-def unpack(opaque: str) -> str:
-    """The reasoning in an opaque field, or nothing if another server wrote it."""
-    if not opaque.startswith(_PACKED):
+def unpack_reasoning(opaque: str) -> str:
+    """Return the reasoning in an opaque field. It is empty if another server wrote the field."""
+    if not opaque.startswith(_PACKED_PREFIX):
         return ""
     try:
-        return base64.b64decode(opaque.removeprefix(_PACKED), validate=True).decode()
+        return base64.b64decode(opaque.removeprefix(_PACKED_PREFIX), validate=True).decode()
     except ValueError:
         return ""

@@ -1,4 +1,4 @@
-"""OpenAI Chat Completions."""
+"""OpenAI's Chat Completions API. `warmturn.api.messages` reads its messages and tools."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -13,9 +13,9 @@ from warmturn.api.options import Options, TopLogprobs, validate
 from warmturn.api.reply import needs_grammar
 from warmturn.api.results import Chunk, Logprob, ToolCall
 from warmturn.errors import RequestError
-from warmturn.server.dialects.base import Json, Site, unsupported
-from warmturn.server.dialects.openai import OpenAIExchange, Streaming, finite
-from warmturn.server.dialects.sizes import within_limits
+from warmturn.server.dialects.base import Json, ServedModel, unsupported
+from warmturn.server.dialects.openai import ChoicesTranslator, Streaming, finite_logprob
+from warmturn.server.dialects.sizes import check_sizes
 
 
 class _Body(Streaming):
@@ -28,6 +28,7 @@ class _Body(Streaming):
     functions: Any = None
 
     def check(self) -> None:
+        """Raise RequestError if the request asks for something that is not served."""
         if set(self.modalities) - {"text"}:
             raise unsupported("modalities", "output other than text")
         if self.functions:
@@ -36,36 +37,40 @@ class _Body(Streaming):
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
 
 
-class ChatCompletion(OpenAIExchange):
-    fields = (History, Options, _Body)
+class ChatCompletion(ChoicesTranslator):
+    """Owns the conversation and its options, and counts each choice's streamed tool calls."""
+
+    body_models = (History, Options, _Body)
     id_prefix = "chatcmpl-"
-    whole_object = "chat.completion"
+    response_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, site: Site, data: Any) -> None:
+    def __init__(self, model: ServedModel, data: Any) -> None:
         body = validate(_Body, data)
         body.check()
-        super().__init__(site.name, body)
-        renamed = {
+        super().__init__(model.name, body)
+        # `Options` has these two in the form that the older Completions API gives them.
+        translated = {
             "max_tokens": body.max_completion_tokens or data.get("max_tokens"),
             "logprobs": body.top_logprobs if body.logprobs else None,
         }
-        self._service = site.service
-        self._options = validate(Options, data | renamed)
-        self._conversation = within_limits(validate(History, data).conversation())
+        self._service = model.service
+        self._options = validate(Options, data | translated)
+        self._conversation = validate(History, data).conversation()
+        check_sizes(self._conversation)
         self.needs_grammar = needs_grammar(self._conversation)
-        self._calls: Counter[int] = Counter()  # streamed so far, by choice
+        self._calls_streamed: Counter[int] = Counter()  # by the choice's index
 
     def start(self, deliver: Deliver, caller: Caller) -> Generation:
         return self._service.chat(self._conversation, self._options, deliver, caller)
 
-    def opening(self) -> Iterator[str]:
+    def opening_events(self) -> Iterator[str]:
         delta = {"role": "assistant", "content": ""}
         for index in range(self._options.n):
             choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
             yield self.event([choice])
 
-    def choice(self, chunk: Chunk) -> Json:
+    def choice_fields(self, chunk: Chunk) -> Json:
         logprobs = None
         if self._options.logprobs is not None:
             content = [
@@ -73,12 +78,14 @@ class ChatCompletion(OpenAIExchange):
                 for token in chunk.logprobs
             ]
             logprobs = {"content": content, "refusal": None}
-        calls = [_call(call) for call in chunk.tool_calls]
+        calls = [_tool_call(call) for call in chunk.tool_calls]
         if self.streamed:
-            calls = [{"index": i, **call} for i, call in enumerate(calls, self._calls[chunk.index])]
-            self._calls[chunk.index] += len(calls)
+            first_index = self._calls_streamed[chunk.index]
+            calls = [{"index": index, **call} for index, call in enumerate(calls, first_index)]
+            self._calls_streamed[chunk.index] += len(calls)
         parts = {
             "content": chunk.text,
+            # Clients differ in which of these two names they read.
             "reasoning_content": chunk.reasoning,
             "reasoning": chunk.reasoning,
             "tool_calls": calls,
@@ -90,10 +97,10 @@ class ChatCompletion(OpenAIExchange):
         return {"message": message | present, "logprobs": logprobs}
 
 
-def _call(call: ToolCall) -> Json:
+def _tool_call(call: ToolCall) -> Json:
     function = {"name": call.name, "arguments": call.arguments}
     return {"id": call.id, "type": "function", "function": function}
 
 
 def _logprob(token: Logprob) -> Json:
-    return {"token": token.text, "logprob": finite(token), "bytes": list(token.utf8)}
+    return {"token": token.text, "logprob": finite_logprob(token), "bytes": list(token.utf8)}

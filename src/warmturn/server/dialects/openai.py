@@ -1,4 +1,4 @@
-"""What OpenAI's dialects have in common: errors, usage and the reply's envelope."""
+"""What Chat Completions and Completions share, and the error format of all OpenAI's APIs."""
 
 import time
 from abc import abstractmethod
@@ -9,14 +9,16 @@ from typing import ClassVar
 from warmturn.api.options import Fields
 from warmturn.api.results import Chunk, Logprob, Result, Usage
 from warmturn.server.dialects.base import (
-    Exchange,
+    ErrorInfo,
     Json,
-    Refusal,
-    as_chunk,
-    explanation,
+    Translator,
+    cache_explanation,
+    choice_as_chunk,
     new_id,
-    server_sent,
+    sse_event,
 )
+
+_LOWEST_LOGPROB = -9999.0  # what OpenAI reports for a very unlikely token
 
 
 class _StreamOptions(Fields):
@@ -28,66 +30,98 @@ class Streaming(Fields):
     stream_options: _StreamOptions = _StreamOptions()
 
 
-class OpenAIExchange(Exchange):
-    """A reply made of choices. A dialect says what one choice looks like."""
+class ChoicesTranslator(Translator):
+    """The base of the APIs that answer with a list of choices. A subclass formats one choice.
+
+    It owns the fields that every event repeats, and the set of choices that have finished.
+    """
 
     id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
+    response_object: ClassVar[str]  # the `object` field of a response that is not streamed
+    chunk_object: ClassVar[str]  # the `object` field of a streamed event
 
-    def __init__(self, model: str, streaming: Streaming) -> None:
+    def __init__(self, model_name: str, streaming: Streaming) -> None:
         self.streamed = streaming.stream
         self._include_usage = streaming.stream_options.include_usage
-        self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": model}
-        self._finished: set[int] = set()
+        self._envelope = {
+            "id": new_id(self.id_prefix),
+            "created": int(time.time()),
+            "model": model_name,
+        }
+        self._finished_choices: set[int] = set()
 
     @abstractmethod
-    def choice(self, chunk: Chunk) -> Json:
-        """A choice's own fields, for a piece of a stream or for a whole reply."""
+    def choice_fields(self, chunk: Chunk) -> Json:
+        """Return a choice's fields, apart from its index and its finish reason.
 
-    def whole(self, result: Result) -> Json:
-        choices = [self._choice(as_chunk(*numbered)) for numbered in enumerate(result.choices)]
-        usage = _usage(result.usage)
-        return {**self._head, "object": self.whole_object, "choices": choices, "usage": usage}
+        If the response is not streamed, `chunk` is the whole reply.
+        """
 
-    def opening(self) -> Iterator[str]:
+    def response_body(self, result: Result) -> Json:
+        choices = [
+            self._choice(choice_as_chunk(index, choice))
+            for index, choice in enumerate(result.choices)
+        ]
+        return {
+            **self._envelope,
+            "object": self.response_object,
+            "choices": choices,
+            "usage": _usage(result.usage),
+        }
+
+    def opening_events(self) -> Iterator[str]:
         return iter(())
 
-    def events(self, chunk: Chunk) -> Iterator[str]:
+    def chunk_events(self, chunk: Chunk) -> Iterator[str]:
         if chunk.finish_reason:
-            self._finished.add(chunk.index)
+            self._finished_choices.add(chunk.index)
         yield self.event([self._choice(chunk)])
         if chunk.usage:
             if self._include_usage:
                 yield self.event([], _usage(chunk.usage))
             yield "data: [DONE]\n\n"
 
-    def keep_alive(self) -> str:
-        # Clients take the first choice without looking, so the event needs one.
-        index = next(index for index in count() if index not in self._finished)
+    def keep_alive_event(self) -> str:
+        # Clients read `choices[0]` without checking that it exists. So the event has an empty
+        # piece of the first choice that is still running.
+        index = next(index for index in count() if index not in self._finished_choices)
         return self.event([self._choice(Chunk(index, ""))])
 
-    def failure(self, refusal: Refusal) -> str:
-        return server_sent(error_body(refusal))
+    def error_event(self, error: ErrorInfo) -> str:
+        return sse_event(error_body(error))
 
     def event(self, choices: list[Json], usage: Json | None = None) -> str:
-        data = {**self._head, "object": self.chunk_object, "choices": choices}
-        return server_sent({**data, "usage": usage} if self._include_usage else data)
+        """Format one event of the stream."""
+        data: Json = {**self._envelope, "object": self.chunk_object, "choices": choices}
+        if self._include_usage:
+            data["usage"] = usage
+        return sse_event(data)
 
     def _choice(self, chunk: Chunk) -> Json:
-        return {"index": chunk.index, **self.choice(chunk), "finish_reason": chunk.finish_reason}
+        fields = self.choice_fields(chunk)
+        return {"index": chunk.index, **fields, "finish_reason": chunk.finish_reason}
 
 
-def finite(logprob: Logprob) -> float:
-    """JSON has no infinity. OpenAI writes this number for a very unlikely token."""
-    return max(logprob.logprob, -9999.0)
+def finite_logprob(token: Logprob) -> float:
+    """Return a token's log probability with a floor, because JSON has no infinity."""
+    return max(token.logprob, _LOWEST_LOGPROB)
 
 
-def error_body(refusal: Refusal) -> Json:
-    kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
-    kind = "rate_limit_error" if refusal.status == 429 else kind
-    details = {"param": refusal.param, "code": refusal.code}
-    return {"error": {"message": refusal.message, "type": kind, **details}}
+def error_body(error: ErrorInfo) -> Json:
+    if error.status == 429:
+        error_type = "rate_limit_error"
+    elif error.status >= 500:
+        error_type = "server_error"
+    else:
+        error_type = "invalid_request_error"
+    return {
+        "error": {
+            "message": error.message,
+            "type": error_type,
+            "param": error.param,
+            "code": error.code,
+        }
+    }
 
 
 def _usage(usage: Usage) -> Json:
@@ -97,5 +131,5 @@ def _usage(usage: Usage) -> Json:
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
-        **explanation(usage),
+        **cache_explanation(usage),
     }

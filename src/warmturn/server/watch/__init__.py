@@ -1,46 +1,13 @@
-"""What an operator sees: a log line for each request, /metrics and the page."""
+"""What an operator sees: the request log, the metrics and the dashboard.
 
-from typing import Any
+When a reply ends, its `Report` goes to three observers, in this order:
 
-from fastapi import APIRouter, Request, Response
-from prometheus_client.exposition import choose_encoder
+- `line` writes one line to the request log.
+- `metrics` updates the Prometheus metrics.
+- `dashboard` keeps each tenant's latest sessions and misses.
 
-from warmturn.api.service import Service
-from warmturn.server.access import Access
-from warmturn.server.watch.board import Board, render
-from warmturn.server.watch.line import log_request
-from warmturn.server.watch.metrics import Metrics
-from warmturn.server.watch.page import load_page
-from warmturn.server.watch.statuses import Statuses
+When someone asks for the metrics or the dashboard, through a route in `warmturn.server.monitoring`:
 
-_PRIVATE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
-
-
-def router(service: Service, access: Access, name: str = "") -> APIRouter:
-    """Start watching `service`, and return the routes that show what is seen."""
-    routes = APIRouter(include_in_schema=False)
-    metrics, board, statuses = Metrics(), Board(), Statuses(service.engine.status)
-    service.observers += [log_request, metrics.observe, board.observe]
-    html, policy = load_page()
-    about: dict[str, Any] = {"model": name, "summary": service.engine.summary}
-
-    @routes.get("/metrics")
-    async def scrape(request: Request) -> Response:
-        access.check_operator(request.headers)
-        metrics.status = await statuses.latest(None)
-        encode, kind = choose_encoder(request.headers.get("accept", ""))
-        return Response(encode(metrics.registry), headers=_PRIVATE | {"Content-Type": kind})
-
-    @routes.api_route("/", methods=["GET", "HEAD"])
-    async def page() -> Response:
-        headers = _PRIVATE | {"Content-Security-Policy": policy, "Referrer-Policy": "no-referrer"}
-        return Response(html, media_type="text/html", headers=headers)
-
-    @routes.get("/page.json")
-    async def figures(request: Request) -> Response:
-        tenant = access.tenant(request.headers)
-        status = await statuses.latest(tenant)
-        body = render(about | {"tenant": tenant} | board.view(tenant), status)
-        return Response(body, media_type="application/json", headers=_PRIVATE)
-
-    return routes
+- `status_poller` fetches the engine's status.
+- `page` builds the dashboard's HTML from page.html, page.css and page.js.
+"""

@@ -1,4 +1,4 @@
-"""One line of the log for each reply."""
+"""The request log, which has one line for each reply."""
 
 import json
 import logging
@@ -9,48 +9,82 @@ from warmturn.api.results import Change
 
 log = logging.getLogger("warmturn.requests")
 
+_MAX_QUOTED_LENGTH = 80  # characters of a name that a client chose
+_ELLIPSIS = "..."
+
 
 def log_request(report: Report) -> None:
+    """Log a reply that has ended."""
     if log.isEnabledFor(logging.INFO):
         log.info("%s", describe(report))
 
 
 def describe(report: Report) -> str:
-    caller, cache = report.caller, report.cache
-    who = [f"history {report.history_id}" if report.history_id else "not started"]
-    who += [f"tenant {_quote(caller.tenant)}"] * bool(caller.tenant)
-    who += [f"session {_quote(caller.session)}"] * bool(caller.session)
-    who += ["sub-agent"] * caller.subagent + ["not stored"] * (not caller.cacheable)
-    prompt = (
-        f"prompt {report.prompt_tokens}, matched {cache.matched_tokens}, "
-        f"restored {_split(cache.restored)}, computed {_split(cache.computed)}"
-    )
-    if report.repeat:
-        prompt = f"one more reply to its prompt, computed {_split(cache.computed)}"
-    if cache.changed:
-        prompt += f", changed in {where(cache.changed)}, token {cache.changed.token}"
-    reply = f"reply {report.completion_tokens} ({report.outcome})"
-    if report.first_token_seconds is not None:
-        reply += f", first token {report.first_token_seconds:.2f} s"
-    if gaps := report.token_gaps:
-        reply += f", {1000 * sum(gaps) / len(gaps):.0f} ms a token"
-    return f"{', '.join(who)} | {prompt} | {reply}, {report.seconds:.2f} s in all"
+    """Return a reply's line: who asked, where the prompt's tokens came from, and how it ended."""
+    return f"{_describe_caller(report)} | {_describe_prompt(report)} | {_describe_reply(report)}"
 
 
-def where(change: Change) -> str:
+def describe_change(change: Change) -> str:
+    """Return where a prompt changed, as in "message 3 (user) at character 7"."""
     if change.part != "message":
         return f"the {change.part}"
     place = f"message {change.message}"
     if role := change.role:
-        place += f" ({role if role.isascii() and role.isalpha() else _quote(role)})"
-    return place if change.offset is None else f"{place} at character {change.offset}"
+        is_plain = role.isascii() and role.isalpha()
+        place += f" ({role if is_plain else _quote(role)})"
+    if change.offset is not None:
+        place += f" at character {change.offset}"
+    return place
 
 
-def _split(tokens: Mapping[str, int]) -> str:
-    parts = ", ".join(f"{name} {count}" for name, count in tokens.items() if count)
-    return f"{sum(tokens.values())} ({parts})" if parts else "0"
+def _describe_caller(report: Report) -> str:
+    caller = report.caller
+    parts = ["not started" if report.history_id is None else f"history {report.history_id}"]
+    if caller.tenant:
+        parts.append(f"tenant {_quote(caller.tenant)}")
+    if caller.session:
+        parts.append(f"session {_quote(caller.session)}")
+    if caller.subagent:
+        parts.append("sub-agent")
+    if not caller.cacheable:
+        parts.append("not stored")
+    return ", ".join(parts)
+
+
+def _describe_prompt(report: Report) -> str:
+    cache = report.cache
+    if report.repeat:
+        parts = ["one more reply to its prompt"]
+    else:
+        parts = [
+            f"prompt {report.prompt_tokens}",
+            f"matched {cache.matched_tokens}",
+            f"restored {_total_and_breakdown(cache.restored)}",
+        ]
+    parts.append(f"computed {_total_and_breakdown(cache.computed)}")
+    if cache.changed:
+        parts.append(f"changed in {describe_change(cache.changed)}, token {cache.changed.token}")
+    return ", ".join(parts)
+
+
+def _describe_reply(report: Report) -> str:
+    parts = [f"reply {report.completion_tokens} ({report.outcome})"]
+    if report.first_token_seconds is not None:
+        parts.append(f"first token {report.first_token_seconds:.2f} s")
+    if gaps := report.token_gaps:
+        parts.append(f"{1000 * sum(gaps) / len(gaps):.0f} ms a token")
+    parts.append(f"{report.seconds:.2f} s in all")
+    return ", ".join(parts)
+
+
+def _total_and_breakdown(tokens: Mapping[str, int]) -> str:
+    """Format token counts as in "80 (host 30, disk 50)"."""
+    breakdown = ", ".join(f"{name} {count}" for name, count in tokens.items() if count)
+    return f"{sum(tokens.values())} ({breakdown})" if breakdown else "0"
 
 
 def _quote(text: str) -> str:
-    """In printable ASCII, so that it can neither start a line nor steer a terminal."""
-    return json.dumps(text if len(text) <= 80 else text[:77] + "...")
+    """Quote a client's text in printable ASCII, so it cannot forge a line or control a terminal."""
+    if len(text) > _MAX_QUOTED_LENGTH:
+        text = text[: _MAX_QUOTED_LENGTH - len(_ELLIPSIS)] + _ELLIPSIS
+    return json.dumps(text)

@@ -1,4 +1,4 @@
-"""Joins the page's three files into one document, which may run nothing else."""
+"""Builds the dashboard's page: one HTML document, with its style sheet and script inlined."""
 
 import base64
 import hashlib
@@ -6,20 +6,22 @@ from importlib.resources import files
 
 
 def load_page() -> tuple[str, str]:
-    """Return the HTML and its Content-Security-Policy."""
+    """Return the HTML, and a Content-Security-Policy that allows only its own style and script."""
     folder = files("warmturn.server.watch")
-    html, style, script = (
-        folder.joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
-    )
+    html = folder.joinpath("page.html").read_text("utf-8")
+    style = folder.joinpath("page.css").read_text("utf-8")
+    script = folder.joinpath("page.js").read_text("utf-8")
     html = html.replace("<style></style>", f"<style>{style}</style>")
     html = html.replace("<script></script>", f"<script>{script}</script>")
     policy = (
-        f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; "
+        f"default-src 'none'; style-src {_hash_source(style)}; script-src {_hash_source(script)}; "
         "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
         "frame-ancestors 'none'; require-trusted-types-for 'script'"
     )
     return html, policy
 
 
-def _hash(text: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+def _hash_source(text: str) -> str:
+    """Return the policy's expression that allows an inline element with exactly this text."""
+    digest = hashlib.sha256(text.encode()).digest()
+    return f"'sha256-{base64.b64encode(digest).decode()}'"

@@ -1,6 +1,13 @@
-"""Anthropic Messages."""
+"""Anthropic's Messages API.
 
-from warmturn.server.dialects.anthropic.reply import Messages, error_body
+- `request` validates the body, and makes a `Conversation` of it.
+- `translator` starts the generation, and formats the reply as content blocks.
+"""
+
 from warmturn.server.dialects.anthropic.request import Prompt
+from warmturn.server.dialects.anthropic.translator import Messages, error_body
 
-__all__ = ["Messages", "Prompt", "error_body"]
+__all__ = ["COUNT_TOKENS_PATH", "PATH", "Messages", "Prompt", "error_body"]
+
+PATH = "/v1/messages"
+COUNT_TOKENS_PATH = "/v1/messages/count_tokens"

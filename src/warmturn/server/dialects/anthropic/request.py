@@ -1,4 +1,4 @@
-"""Reads a Messages request."""
+"""Validates a Messages request, and makes a `Conversation` of it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,9 +11,9 @@ from warmturn.api.messages import (
     MAX_PARTS,
     MAX_TOOLS,
     Format,
-    Mode,
+    ToolMode,
     ToolName,
-    checked,
+    check_conversation,
     define_tool,
     template_variables,
     text_parts,
@@ -21,15 +21,22 @@ from warmturn.api.messages import (
 from warmturn.api.options import Fields, Salt, Stops
 from warmturn.chat.conversation import Conversation, Message, ToolCall
 from warmturn.errors import RequestError
-from warmturn.server.dialects.base import Site, unpack
-from warmturn.server.dialects.sizes import within_limits
+from warmturn.server.dialects.base import ServedModel, unpack_reasoning
+from warmturn.server.dialects.sizes import check_sizes
 
-_MODES: dict[str, Mode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
-_SOME = Field(max_length=MAX_PARTS, fail_fast=True)
+_TOOL_MODES: dict[str, ToolMode] = {
+    "auto": "auto",
+    "none": "none",
+    "any": "required",
+    "tool": "required",
+}
+_AT_MOST_MAX_PARTS = Field(max_length=MAX_PARTS, fail_fast=True)
 _BY_TYPE = Field(discriminator="type")
 
 
 class _Markable(Fields):
+    """Something that a client may mark with `cache_control`, as the end of a reusable prefix."""
+
     cache_control: dict[str, Any] | None = None
 
 
@@ -39,7 +46,7 @@ class _Text(_Markable):
 
 
 class _ToolReference(_Markable):
-    """What a client's tool search finds. The definition itself is in `tools`."""
+    """A tool that the client's tool search has found. Its definition is in `tools`."""
 
     type: Literal["tool_reference"]
     tool_name: str
@@ -76,7 +83,7 @@ class _ToolUse(_Markable):
     input: dict[str, Any] = Field({})
 
 
-_Texts = Annotated[list[Annotated[_Text | _ToolReference, _BY_TYPE]], _SOME]
+_Texts = Annotated[list[Annotated[_Text | _ToolReference, _BY_TYPE]], _AT_MOST_MAX_PARTS]
 
 
 class _ToolResult(_Markable):
@@ -84,34 +91,49 @@ class _ToolResult(_Markable):
     tool_use_id: str
     content: Annotated[_Texts, text_parts("text", _Texts)] = Field([])
 
-    def read(self) -> Message:
-        parts, marked = tuple(block.text for block in self.content), _marked([self, *self.content])
+    def to_message(self) -> Message:
+        parts = tuple(block.text for block in self.content)
+        marked = _any_marked([self, *self.content])
         return Message("tool", parts, tool_call_id=self.tool_use_id, marked=marked)
 
 
 _Block = _Text | _ToolChange | _Thought | _ToolUse | _ToolResult
-_Blocks = Annotated[list[Annotated[_Block, _BY_TYPE]], _SOME]
+_Blocks = Annotated[list[Annotated[_Block, _BY_TYPE]], _AT_MOST_MAX_PARTS]
 
 
 class _Turn(Fields):
     role: Literal["user", "assistant", "system"]
     content: Annotated[_Blocks, text_parts("text", _Blocks)]
 
-    def read(self) -> Iterator[Message]:
-        """Each tool result is a message, and the other blocks are one more."""
+    def to_messages(self) -> Iterator[Message]:
+        """Yield a message for each tool result, and then one for all the other blocks."""
         results = [block for block in self.content if isinstance(block, _ToolResult)]
-        rest = [block for block in self.content if not isinstance(block, _ToolResult)]
-        thoughts = [b.thinking or unpack(b.signature) for b in rest if isinstance(b, _Thought)]
-        calls = tuple(ToolCall(b.name, b.input, b.id) for b in rest if isinstance(b, _ToolUse))
+        other_blocks = [block for block in self.content if not isinstance(block, _ToolResult)]
+        texts = []
+        thoughts = []
+        calls = []
+        for block in other_blocks:
+            if isinstance(block, _Thought):
+                thoughts.append(block.thinking or unpack_reasoning(block.signature))
+            elif isinstance(block, _ToolUse):
+                calls.append(ToolCall(block.name, block.input, block.id))
+            else:
+                texts.append(block.text)
         if (results and self.role != "user") or (calls and self.role != "assistant"):
             raise RequestError(
                 "tool_use belongs in an assistant message, and tool_result in a user message",
                 "messages",
             )
-        yield from (result.read() for result in results)
-        if rest or not results:
-            parts = tuple(block.text for block in rest if isinstance(block, _Text | _ToolChange))
-            yield Message(self.role, parts, "".join(thoughts) or None, calls, marked=_marked(rest))
+        for result in results:
+            yield result.to_message()
+        if other_blocks or not results:
+            yield Message(
+                role=self.role,
+                parts=tuple(texts),
+                reasoning="".join(thoughts) or None,
+                tool_calls=tuple(calls),
+                marked=_any_marked(other_blocks),
+            )
 
 
 class _Definition(_Markable):
@@ -138,7 +160,7 @@ class _Output(Fields):
 
 
 class Prompt(_Markable):
-    """The fields that make the prompt: all that `count_tokens` needs."""
+    """The fields of a Messages request that make up the conversation. `count_tokens` takes them."""
 
     messages: list[_Turn] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: Annotated[_Texts, text_parts("text", _Texts)] = Field([])
@@ -146,35 +168,42 @@ class Prompt(_Markable):
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _Thinking | None = None
     output_config: _Output = _Output()
-    output_format: Format = Format()  # the older place of output_config.format
+    output_format: Format = Format()  # the older name of output_config.format
     chat_template_kwargs: dict[str, Any] = Field({})
 
-    def conversation(self, site: Site) -> Conversation:
-        messages = [message for turn in self.messages for message in turn.read()]
-        if any(system := tuple(block.text for block in self.system)):
-            messages.insert(0, Message("system", system, marked=_marked(self.system)))
-        if self.cache_control:
+    def conversation(self, model: ServedModel) -> Conversation:
+        """Return the conversation that these fields describe, or raise RequestError."""
+        messages = [message for turn in self.messages for message in turn.to_messages()]
+        system = tuple(block.text for block in self.system)
+        if any(system):
+            messages.insert(0, Message("system", system, marked=_any_marked(self.system)))
+        if self.cache_control:  # on the request itself, it marks the last message
             messages[-1] = replace(messages[-1], marked=True)
-        choice, output = self.tool_choice, self.output_config
+        choice = self.tool_choice
         if choice.type == "tool" and choice.name is None:
             raise RequestError("a tool_choice of type tool needs a name", "tool_choice")
         thinking = None if self.thinking is None else self.thinking.type != "disabled"
+        effort = self.output_config.effort
+        reply_format = self.output_config.format or self.output_format
         conversation = Conversation(
-            tuple(messages),
-            tuple(self._functions(site)),
-            template_variables(self.chat_template_kwargs, output.effort, thinking),
-            tools_marked=_marked(self.tools),
-            tool_choice=_MODES[choice.type],
+            messages=tuple(messages),
+            tools=tuple(self._functions(model)),
+            variables=template_variables(self.chat_template_kwargs, effort, thinking),
+            tools_marked=_any_marked(self.tools),
+            tool_choice=_TOOL_MODES[choice.type],
             required_tool=choice.name if choice.type == "tool" else None,
             parallel_tool_calls=not choice.disable_parallel_tool_use,
-            response_schema=(output.format or self.output_format).read("output_config.format"),
+            response_schema=reply_format.response_schema("output_config.format"),
         )
-        return within_limits(checked(conversation))
+        check_conversation(conversation)
+        check_sizes(conversation)
+        return conversation
 
-    def _functions(self, site: Site) -> Iterator[dict[str, Any]]:
+    def _functions(self, model: ServedModel) -> Iterator[dict[str, Any]]:
+        """Yield the tools' definitions for the chat template, leaving out hosted tools."""
         for index, tool in enumerate(self.tools):
             if tool.type != "custom" and tool.input_schema is None:
-                site.skip_tool(tool.type)
+                model.warn_of_skipped_tool(tool.type)
             elif tool.name is None:
                 raise RequestError(f"tools.{index}: a tool needs a name", f"tools.{index}")
             else:
@@ -182,6 +211,8 @@ class Prompt(_Markable):
 
 
 class Body(Prompt):
+    """A whole Messages request: the conversation, and how to generate the reply."""
+
     stream: bool = False
     max_tokens: int | None = None
     temperature: float | None = None
@@ -191,5 +222,5 @@ class Body(Prompt):
     cache_salt: Salt = ""
 
 
-def _marked(blocks: Sequence[_Markable]) -> bool:
+def _any_marked(blocks: Sequence[_Markable]) -> bool:
     return any(block.cache_control for block in blocks)

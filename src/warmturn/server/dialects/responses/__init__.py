@@ -1,5 +1,10 @@
-"""OpenAI Responses, without stored responses: every request brings its whole history."""
+"""OpenAI's Responses API. No responses are stored, so each request brings its whole history.
 
-from warmturn.server.dialects.responses.reply import Responses
+- `request` validates the body, and makes a `Conversation` of it.
+- `tools` presents custom and namespaced tools to the model as plain functions.
+- `translator` starts the generation, and formats the reply as output items.
+"""
+
+from warmturn.server.dialects.responses.translator import Responses
 
 __all__ = ["Responses"]

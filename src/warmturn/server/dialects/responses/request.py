@@ -1,4 +1,4 @@
-"""Reads a Responses request."""
+"""Validates a Responses request, and makes a `Conversation` of it."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,9 +11,9 @@ from warmturn.api.messages import (
     MAX_PARTS,
     MAX_TOOLS,
     Format,
-    Mode,
+    ToolMode,
     ToolName,
-    checked,
+    check_conversation,
     read_arguments,
     template_variables,
     text_parts,
@@ -21,11 +21,16 @@ from warmturn.api.messages import (
 from warmturn.api.options import Fields, Salt
 from warmturn.chat.conversation import Conversation, Message, ToolCall
 from warmturn.errors import RequestError
-from warmturn.server.dialects.base import unpack, unsupported
-from warmturn.server.dialects.responses.tools import INPUT, Declaration, Toolbox, flat_name
-from warmturn.server.dialects.sizes import within_limits
+from warmturn.server.dialects.base import unpack_reasoning, unsupported
+from warmturn.server.dialects.responses.tools import (
+    CUSTOM_INPUT,
+    Declaration,
+    ToolAdapter,
+    flat_name,
+)
+from warmturn.server.dialects.sizes import check_sizes
 
-MAX_ITEMS = 2 * MAX_MESSAGES  # an assistant message is several
+MAX_ITEMS = 2 * MAX_MESSAGES  # more, because one assistant message takes several items
 
 
 class _Words(Fields):
@@ -50,7 +55,7 @@ class _MessageItem(Fields):
     role: Literal["system", "developer", "user", "assistant"]
     content: _Content
 
-    def read(self) -> Message:
+    def to_message(self) -> Message:
         return Message(self.role, tuple(part.text for part in self.content))
 
 
@@ -60,10 +65,14 @@ class _ReasoningItem(Fields):
     summary: _Parts = Field([])
     encrypted_content: str = ""
 
-    def read(self) -> Message:
-        text = "".join(part.text for part in self.content) or unpack(self.encrypted_content)
-        summary = "\n\n".join(part.text for part in self.summary)
-        return Message("assistant", reasoning=text or summary or None)
+    def to_message(self) -> Message:
+        """Return a message with the fullest form of the reasoning that the client sent back."""
+        reasoning = "".join(part.text for part in self.content)
+        if not reasoning:
+            reasoning = unpack_reasoning(self.encrypted_content)
+        if not reasoning:
+            reasoning = "\n\n".join(part.text for part in self.summary)
+        return Message("assistant", reasoning=reasoning or None)
 
 
 class _CallItem(Fields):
@@ -74,9 +83,9 @@ class _CallItem(Fields):
     arguments: str = ""
     input: str = ""
 
-    def read(self) -> Message:
-        custom = self.type == "custom_tool_call"
-        arguments = {INPUT: self.input} if custom else read_arguments(self.arguments)
+    def to_message(self) -> Message:
+        is_custom = self.type == "custom_tool_call"
+        arguments = {CUSTOM_INPUT: self.input} if is_custom else read_arguments(self.arguments)
         call = ToolCall(flat_name(self.namespace, self.name), arguments, self.call_id)
         return Message("assistant", tool_calls=(call,))
 
@@ -86,24 +95,28 @@ class _OutputItem(Fields):
     call_id: str | None = None
     output: _Content
 
-    def read(self) -> Message:
+    def to_message(self) -> Message:
         return Message("tool", tuple(part.text for part in self.output), tool_call_id=self.call_id)
 
 
-def _typed(item: Any) -> Any:
-    kind = item.get("type") if isinstance(item, Mapping) else ""
-    if kind == "item_reference":
+def _default_item_type(item: Any) -> Any:
+    """Treat an item with no type as a message, and refuse a reference to a stored item."""
+    if not isinstance(item, Mapping):
+        return item
+    item_type = item.get("type")
+    if item_type == "item_reference":
         raise ValueError("no items are stored, so send the item itself, not a reference")
-    return {**item, "type": "message"} if kind is None else item
+    return {**item, "type": "message"} if item_type is None else item
 
 
-def _listed(items: Any) -> Any:
+def _text_as_message(items: Any) -> Any:
+    """Treat an input that is a string as one user message."""
     return [{"role": "user", "content": items}] if isinstance(items, str) else items
 
 
 _Item = _MessageItem | _ReasoningItem | _CallItem | _OutputItem
 _Items = Annotated[
-    list[Annotated[_Item, Field(discriminator="type"), BeforeValidator(_typed)]],
+    list[Annotated[_Item, Field(discriminator="type"), BeforeValidator(_default_item_type)]],
     Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True),
 ]
 
@@ -123,7 +136,7 @@ class _TextOptions(Fields):
 
 
 class State(Fields):
-    """What would need a server that keeps responses, or that alters the input."""
+    """Fields that are refused if set. Most need a server that stores responses or edits input."""
 
     previous_response_id: str | None = None
     conversation: Any = None
@@ -133,6 +146,7 @@ class State(Fields):
     top_logprobs: int = 0
 
     def check(self) -> None:
+        """Raise RequestError if the request asks for something that is not served."""
         for name in ("previous_response_id", "conversation", "prompt", "background"):
             if getattr(self, name):
                 raise RequestError(
@@ -147,10 +161,12 @@ class State(Fields):
 
 
 class Body(Fields):
-    input: Annotated[_Items, BeforeValidator(_listed, json_schema_input_type=str | _Items)]
+    """The fields of a Responses request that are served."""
+
+    input: Annotated[_Items, BeforeValidator(_text_as_message, json_schema_input_type=str | _Items)]
     instructions: str = ""
     tools: list[Declaration] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: Mode | _Chosen = "auto"
+    tool_choice: ToolMode | _Chosen = "auto"
     parallel_tool_calls: bool = True
     text: _TextOptions = _TextOptions()
     reasoning: _Reasoning = _Reasoning()
@@ -162,35 +178,54 @@ class Body(Fields):
     top_p: float | None = None
     cache_salt: Salt = ""
 
-    def conversation(self, toolbox: Toolbox) -> Conversation:
-        messages = [Message("system", (self.instructions,))] if self.instructions else []
+    def conversation(self, tools: ToolAdapter) -> Conversation:
+        """Return the conversation that these fields describe, or raise RequestError."""
+        messages = []
+        if self.instructions:
+            messages.append(Message("system", (self.instructions,)))
         for item in self.input:
-            message = item.read()
-            if messages and _goes_on(messages[-1], message):
-                last = messages.pop()
-                parts, calls = last.parts + message.parts, last.tool_calls + message.tool_calls
-                if max(len(calls), len(parts)) > MAX_PARTS:
-                    raise RequestError(
-                        f"input: more than {MAX_PARTS} calls or parts in one reply", "input"
-                    )
-                message = replace(last, parts=parts, tool_calls=calls)
-            messages.append(message)
-        choice = self.tool_choice
-        named = None if isinstance(choice, str) else flat_name(choice.namespace, choice.name)
+            message = item.to_message()
+            if messages and _continues_reply(messages[-1], message):
+                messages[-1] = _join(messages[-1], message)
+            else:
+                messages.append(message)
+        if isinstance(self.tool_choice, str):
+            tool_mode = self.tool_choice
+            required_tool = None
+        else:
+            tool_mode = "required"
+            required_tool = flat_name(self.tool_choice.namespace, self.tool_choice.name)
         conversation = Conversation(
-            tuple(messages),
-            tuple(toolbox.functions),
-            template_variables(self.chat_template_kwargs, self.reasoning.effort),
-            tool_choice=choice if isinstance(choice, str) else "required",
-            required_tool=named,
+            messages=tuple(messages),
+            tools=tuple(tools.functions),
+            variables=template_variables(self.chat_template_kwargs, self.reasoning.effort),
+            tool_choice=tool_mode,
+            required_tool=required_tool,
             parallel_tool_calls=self.parallel_tool_calls,
-            response_schema=self.text.format.read("text.format"),
+            response_schema=self.text.format.response_schema("text.format"),
         )
-        return within_limits(checked(conversation))
+        check_conversation(conversation)
+        check_sizes(conversation)
+        return conversation
 
 
-def _goes_on(last: Message, item: Message) -> bool:
-    """One reply is several items: its reasoning, its text and each call."""
-    if last.role != "assistant" or item.role != "assistant" or item.reasoning:
+def _continues_reply(previous: Message, message: Message) -> bool:
+    """Return whether `message` is a further piece of the assistant's reply in `previous`.
+
+    This API splits one reply into several items: its reasoning, its text and each tool call.
+    """
+    if previous.role != "assistant" or message.role != "assistant":
         return False
-    return bool(last.tool_calls) or not (last.parts and item.parts)
+    if message.reasoning:
+        return False  # reasoning always begins a reply
+    if previous.tool_calls:
+        return True
+    return not (previous.parts and message.parts)  # two texts in a row are two replies
+
+
+def _join(previous: Message, message: Message) -> Message:
+    parts = previous.parts + message.parts
+    calls = previous.tool_calls + message.tool_calls
+    if max(len(calls), len(parts)) > MAX_PARTS:
+        raise RequestError(f"input: more than {MAX_PARTS} calls or parts in one reply", "input")
+    return replace(previous, parts=parts, tool_calls=calls)

@@ -1,4 +1,4 @@
-"""Shows the model every kind of tool as a function, and turns its calls back."""
+"""Presents every kind of tool to the model as a function, and converts the model's calls back."""
 
 import json
 from collections.abc import Sequence
@@ -10,19 +10,27 @@ from warmturn.api.messages import MAX_TOOLS, ToolName, define_tool
 from warmturn.api.options import Fields
 from warmturn.api.results import ToolCall
 from warmturn.errors import RequestError
-from warmturn.server.dialects.base import Json, Site
+from warmturn.server.dialects.base import Json, ServedModel
 
-# A custom tool takes one text.
-INPUT = "input"
-_TEXT = {"type": "object", "properties": {INPUT: {"type": "string"}}, "required": [INPUT]}
+# A custom tool takes one string. The model sees it as a function with this one parameter.
+CUSTOM_INPUT = "input"
+_CUSTOM_PARAMETERS = {
+    "type": "object",
+    "properties": {CUSTOM_INPUT: {"type": "string"}},
+    "required": [CUSTOM_INPUT],
+}
 
 
 class _Grammar(Fields):
+    """The grammar of a custom tool's input. It is shown to the model, and not enforced."""
+
     syntax: str = ""
     definition: str = ""
 
 
 class _Member(Fields):
+    """A tool, on its own or as a member of a namespace."""
+
     type: str = Field(examples=["function", "custom", "namespace"])
     name: ToolName | None = None
     description: str | None = None
@@ -31,46 +39,67 @@ class _Member(Fields):
 
 
 class Declaration(_Member):
-    tools: list[_Member] = Field([], max_length=MAX_TOOLS, fail_fast=True)  # of a namespace
+    """An entry in a request's tools: one tool, or a namespace that has tools of its own."""
+
+    tools: list[_Member] = Field([], max_length=MAX_TOOLS, fail_fast=True)
 
 
 def flat_name(namespace: str | None, name: str) -> str:
+    """Return the name by which the model knows a tool. Chat templates have no namespaces."""
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
 
 
-class Toolbox:
-    def __init__(self, site: Site, declared: Sequence[Declaration]) -> None:
-        self.functions: list[Json] = []
-        self._site = site
-        self._items: dict[str, Json] = {}  # how a call begins, by the name that the model sees
-        for tool in declared:
-            if tool.type != "namespace":
-                self._add(tool)
-            for index, member in enumerate(tool.tools if tool.type == "namespace" else ()):
-                self._add(member, tool.name, None if index else tool.description)
+class ToolAdapter:
+    """Owns one request's tools as plain functions, and the mapping back to the client's tools."""
 
-    def item(self, call: ToolCall) -> Json:
-        """The output item for a call, less its id and status."""
-        item = self._items.get(call.name, {"type": "function_call", "name": call.name})
-        if item["type"] == "function_call":
-            return {**item, "call_id": call.id, "arguments": call.arguments}
-        text = json.loads(call.arguments).get(INPUT)
-        return {**item, "call_id": call.id, INPUT: text if type(text) is str else call.arguments}
+    def __init__(self, model: ServedModel, declarations: Sequence[Declaration]) -> None:
+        self.functions: list[Json] = []  # for the chat template
+        self._model = model
+        # The type, name and namespace of a call's output item, by the name that the model sees.
+        self._item_heads: dict[str, Json] = {}
+        for declaration in declarations:
+            if declaration.type != "namespace":
+                self._add(declaration)
+                continue
+            # The namespace's description is shown once, ahead of that of its first tool.
+            preface = declaration.description
+            for member in declaration.tools:
+                self._add(member, declaration.name, preface)
+                preface = None
+
+    def output_item(self, call: ToolCall) -> Json:
+        """Return the output item for one of the model's calls, without its id and status."""
+        head = self._item_heads.get(call.name, {"type": "function_call", "name": call.name})
+        if head["type"] == "function_call":
+            return {**head, "call_id": call.id, "arguments": call.arguments}
+        text = json.loads(call.arguments).get(CUSTOM_INPUT)
+        if not isinstance(text, str):
+            text = call.arguments  # the model ignored the parameter, so pass on all that it wrote
+        return {**head, "call_id": call.id, CUSTOM_INPUT: text}
 
     def _add(self, tool: _Member, namespace: str | None = None, preface: str | None = None) -> None:
         if tool.type not in ("function", "custom"):
-            self._site.skip_tool(tool.type)
+            self._model.warn_of_skipped_tool(tool.type)
             return
         if tool.name is None:
             raise RequestError(f"tools: a {tool.type} tool needs a name", "tools")
-        name, custom, grammar = flat_name(namespace, tool.name), tool.type == "custom", tool.format
-        item = {"type": "custom_tool_call" if custom else "function_call", "name": tool.name}
-        item |= {"namespace": namespace} if namespace else {}
-        if self._items.setdefault(name, item) != item:
+        name = flat_name(namespace, tool.name)
+        is_custom = tool.type == "custom"
+        head = {"type": "custom_tool_call" if is_custom else "function_call", "name": tool.name}
+        if namespace:
+            head["namespace"] = namespace
+        if self._item_heads.setdefault(name, head) != head:
             raise RequestError(f"tools: two tools would both be called {name!a}", "tools")
-        rules = (
-            grammar.definition and f"The input's {grammar.syntax} grammar:\n{grammar.definition}"
-        )
-        description = "\n\n".join(filter(None, (preface, tool.description, rules)))
-        parameters = _TEXT if custom else tool.parameters
-        self.functions.append(define_tool(name, description or tool.description, parameters))
+        parameters = _CUSTOM_PARAMETERS if is_custom else tool.parameters
+        self.functions.append(define_tool(name, _description(tool, preface), parameters))
+
+
+def _description(tool: _Member, preface: str | None) -> str | None:
+    """Return the description that the model sees: the preface, the tool's own, and its grammar."""
+    paragraphs = [text for text in (preface, tool.description) if text]
+    grammar = tool.format
+    if grammar.definition:
+        paragraphs.append(f"The input's {grammar.syntax} grammar:\n{grammar.definition}")
+    if not paragraphs:
+        return tool.description  # None and an empty string render differently
+    return "\n\n".join(paragraphs)

@@ -1,4 +1,7 @@
-"""The OpenAPI document. Routes read their own bodies, so FastAPI cannot derive the schemas."""
+"""Writes the OpenAPI document.
+
+The routes read their own bodies, so FastAPI does not know the bodies' schemas. They are added here.
+"""
 
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
@@ -11,21 +14,23 @@ from pydantic.json_schema import models_json_schema
 from warmturn.server.dialects.base import Json
 
 
-def describe(app: FastAPI, bodies: Mapping[str, Sequence[type[BaseModel]]]) -> Json:
-    """`bodies` gives, by path, the models whose fields make up the request."""
+def openapi_document(app: FastAPI, body_models: Mapping[str, Sequence[type[BaseModel]]]) -> Json:
+    """Return the document. `body_models` has, by path, the models that make up a POST's body."""
     document = get_openapi(title="warmturn", version=version("warmturn"), routes=app.routes)
-    references, found = models_json_schema(
-        [(model, "validation") for models in bodies.values() for model in models],
+    references, definitions = models_json_schema(
+        [(model, "validation") for models in body_models.values() for model in models],
         ref_template="#/components/schemas/{model}",
     )
     schemas = document.setdefault("components", {}).setdefault("schemas", {})
-    schemas.update(found["$defs"])
-    for path, models in bodies.items():
+    schemas.update(definitions["$defs"])
+    for path, models in body_models.items():
+        # Every API has a `model` field. The server ignores it, so no pydantic model declares it.
         body: Json = {"type": "object", "properties": {"model": {"type": "string"}}, "required": []}
         for model in models:
-            part = schemas[references[model, "validation"]["$ref"].rpartition("/")[2]]
-            body["properties"] |= part["properties"]
-            body["required"] += part.get("required", [])
+            schema_name = references[model, "validation"]["$ref"].rpartition("/")[2]
+            schema = schemas[schema_name]
+            body["properties"] |= schema["properties"]
+            body["required"] += schema.get("required", [])
         operation = document["paths"][path]["post"]
         content = {"application/json": {"schema": body}}
         operation["requestBody"] = {"required": True, "content": content}

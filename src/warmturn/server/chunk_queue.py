@@ -1,4 +1,4 @@
-"""Joins a generation on the engine's thread to its client on the event loop."""
+"""Carries a generation's chunks from the engine's thread to its client on the event loop."""
 
 import asyncio
 import threading
@@ -8,29 +8,34 @@ from warmturn.api.generation import Event, Generation
 from warmturn.api.results import Chunk
 from warmturn.errors import RequestError, WarmturnError
 
-# Chunks and log probabilities that may wait for a client, beyond what its socket holds.
+# How many chunks and log probabilities may wait for one client, beyond what its socket holds.
 MAX_BACKLOG = 2**18
 
 
-class Feed:
-    """Brings a generation's chunks to the client, and cancels it when nobody takes them."""
+class ChunkQueue:
+    """Owns the chunks that wait for one client, and the signal that the client has gone.
+
+    It cancels the generation if the client disconnects or reads too slowly. Only `deliver` and
+    `hung_up` may be used away from the event loop.
+    """
 
     def __init__(self) -> None:
-        self.hung_up = threading.Event()
+        self.hung_up = threading.Event()  # set if the queue closes before the generation ends
         self.closed = False
         self._loop = asyncio.get_running_loop()
         self._events: asyncio.Queue[Event] = asyncio.Queue()
         self._generation: Generation | None = None
-        self._backlog = 0
-        self._ended = False  # the last event has been queued
+        self._backlog = 0  # the chunks and log probabilities in `_events`
+        self._ended = False  # whether the last event has been queued
 
     def attach(self, generation: Generation) -> None:
+        """Set the generation that `close` cancels. If the client has gone already, cancel it."""
         self._generation = generation
         if self.closed:
             generation.cancel()
 
     def close(self) -> None:
-        """The client has gone, or has had its reply."""
+        """Cancel whatever still runs, because the client has gone or has had its response."""
         self.closed = True
         if not self._ended:
             self.hung_up.set()
@@ -38,11 +43,12 @@ class Feed:
             self._generation.cancel()
 
     def deliver(self, event: Event) -> None:
-        """Any thread may call this."""
-        with suppress(RuntimeError):  # the loop has closed, and nobody is reading
+        """Queue a chunk or an error. Any thread may call this, and it never blocks."""
+        with suppress(RuntimeError):  # the event loop has closed, so nobody is reading
             self._loop.call_soon_threadsafe(self._put, event)
 
-    async def next(self) -> Chunk:
+    async def get(self) -> Chunk:
+        """Wait for the next chunk, or raise the error that ended the generation."""
         event = await self._events.get()
         if isinstance(event, WarmturnError):
             raise event
@@ -65,4 +71,5 @@ class Feed:
 
 
 def count_logprobs(chunk: Chunk) -> int:
+    """Return how many log probabilities a chunk has, counting each token's alternatives."""
     return sum(1 + len(token.top) for token in chunk.logprobs)

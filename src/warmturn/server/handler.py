@@ -1,0 +1,215 @@
+"""Takes a request from its route to its response: reads the body, generates, and answers."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from fastapi import Request, Response
+from fastapi.responses import StreamingResponse
+
+from warmturn.api.caller import Caller
+from warmturn.api.generation import Generation
+from warmturn.api.options import validate
+from warmturn.api.results import Chunk, collect
+from warmturn.errors import OverloadedError, RequestError, WarmturnError
+from warmturn.server.body import parse_body, read_body
+from warmturn.server.chunk_queue import ChunkQueue, count_logprobs
+from warmturn.server.dialects import anthropic
+from warmturn.server.dialects.base import ErrorInfo, ServedModel, Translator, to_json
+from warmturn.server.hints import read_caller
+from warmturn.server.preparation import CpuMeter, Job, PreparationThreads
+from warmturn.server.quota import Quota
+
+MAX_BODY = 16 << 20  # bytes of one request's body
+MAX_ARRIVING = 128 << 20  # bytes of all the bodies that are still being read
+MAX_HELD = 1 << 30  # bytes of all the bodies that have been read, until their responses end
+MAX_LOGPROBS = 2**20  # in a response that is not streamed, which is held in memory as a whole
+KEEP_ALIVE = 10.0  # the longest silence in a stream, in seconds
+
+_PARSED_VALUE_BYTES = 64  # about the memory that a parsed JSON value takes, besides its text
+
+
+class _Body(NamedTuple):
+    """A request body that has been read, and not yet parsed."""
+
+    size: int  # in bytes
+    parse: Callable[[], Any]  # call this once, on a worker thread
+
+
+class RequestHandler:
+    """Serves the POST routes. It owns the quotas and the worker threads that requests share."""
+
+    def __init__(self, model: ServedModel, multi_tenant: bool, max_requests: int) -> None:
+        self._model = model
+        self._open_requests = Quota(max_requests, multi_tenant, f"{max_requests} open requests")
+        self._arriving_bytes = Quota(
+            MAX_ARRIVING, multi_tenant, f"{MAX_ARRIVING >> 20} MiB of unread bodies"
+        )
+        self._held_bytes = Quota(MAX_HELD, multi_tenant, f"{MAX_HELD >> 20} MiB of open requests")
+        self._generating: set[ChunkQueue] = set()  # one for each request that is being answered
+        self._threads = PreparationThreads(multi_tenant, lambda: bool(self._generating))
+        # The event loop keeps only weak references to its tasks.
+        self._disconnect_watchers: set[asyncio.Task[None]] = set()
+
+    async def respond(self, request: Request, tenant: str, dialect: type[Translator]) -> Response:
+        """Start the generation that a request asks for, and return a stream or the whole result."""
+        queue = ChunkQueue()
+        async with self._admit(request, tenant, queue, dialect.takes_token_ids) as body:
+            translator, generation = await self._start(request, tenant, dialect, body, queue)
+        queue.attach(generation)
+        if not queue.closed:
+            self._generating.add(queue)
+        if translator.streamed:
+            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+            events = _stream_events(translator, queue)
+            return StreamingResponse(events, 200, headers, "text/event-stream")
+        chunks = await _gather_chunks(queue)
+        text = await asyncio.to_thread(lambda: to_json(translator.response_body(collect(chunks))))
+        return Response(text, media_type="application/json")
+
+    async def count_tokens(self, request: Request, tenant: str) -> int:
+        """Return the length of the prompt that an Anthropic Messages request would have."""
+        queue = ChunkQueue()  # no chunks will come, but it learns of a disconnect
+        async with self._admit(request, tenant, queue, takes_token_ids=False) as body:
+
+            def count(meter: CpuMeter) -> int:
+                # All of this is charged, unlike the tokenising in `_start`. Tokenising takes a core
+                # from the running requests, and a client that only counts never waits for a reply,
+                # so it could otherwise keep every core busy.
+                conversation = validate(anthropic.Prompt, body.parse()).conversation(self._model)
+                caller = Caller(tenant, hung_up=queue.hung_up)
+                return self._model.service.count_tokens(conversation, caller)
+
+            return await self._threads.run(tenant, Job.COUNT, body.size, queue.hung_up, count)
+
+    async def _start(
+        self,
+        request: Request,
+        tenant: str,
+        dialect: type[Translator],
+        body: _Body,
+        queue: ChunkQueue,
+    ) -> tuple[Translator, Generation]:
+        """Parse the body and start the generation, on worker threads.
+
+        A request that needs a grammar starts on threads of its own, because compiling one may take
+        seconds. Only parsing shows whether it does, so such a request changes threads in between.
+        """
+        # Hands the parsed request from the first step to the second. It is a list so that it can
+        # be emptied: an error's traceback keeps this frame alive, perhaps for a long time.
+        parsed: list[tuple[Translator, Caller]] = []
+
+        def start(meter: CpuMeter) -> tuple[Translator, Generation]:
+            translator, caller = parsed.pop()
+            caller.check_present()
+            self._check_healthy()
+            generation = meter.run_uncharged(lambda: translator.start(queue.deliver, caller))
+            return translator, generation
+
+        def parse_and_maybe_start(meter: CpuMeter) -> tuple[Translator, Generation] | None:
+            data = body.parse()
+            caller = replace(read_caller(tenant, request.headers, data), hung_up=queue.hung_up)
+            translator = dialect(self._model, data)
+            parsed.append((translator, caller))
+            if translator.needs_grammar:
+                return None
+            return start(meter)
+
+        run = self._threads.run
+        try:
+            started = await run(tenant, Job.PROMPT, body.size, queue.hung_up, parse_and_maybe_start)
+            if started is None:
+                started = await run(tenant, Job.GRAMMAR, body.size, queue.hung_up, start)
+            return started
+        finally:
+            parsed.clear()
+
+    @asynccontextmanager
+    async def _admit(
+        self, request: Request, tenant: str, queue: ChunkQueue, takes_token_ids: bool
+    ) -> AsyncIterator[_Body]:
+        """Read the body within the quotas, and yield it. A disconnect from then on closes `queue`.
+
+        If the `with` block raises, the request gives its quotas back at once. Otherwise it keeps
+        them until its response is over.
+        """
+        with self._arriving_bytes.claim(tenant) as take_arriving_bytes:
+            raw_body = await read_body(request, MAX_BODY, take_arriving_bytes)
+
+        with ExitStack() as claims:
+            take_requests = claims.enter_context(self._open_requests.claim(tenant))
+            take_requests(1)
+            take_bytes = claims.enter_context(self._held_bytes.claim(tenant))
+            take_bytes(len(raw_body))
+
+            def parse() -> Any:
+                self._check_healthy()
+                data, value_count = parse_body(raw_body, takes_token_ids)
+                raw_body.clear()
+                take_bytes(value_count * _PARSED_VALUE_BYTES)
+                return data
+
+            watcher = asyncio.create_task(self._close_on_disconnect(request, queue))
+            self._disconnect_watchers.add(watcher)
+            watcher.add_done_callback(self._disconnect_watchers.discard)
+            try:
+                yield _Body(len(raw_body), parse)
+            finally:
+                raw_body.clear()
+            lasting_claims = claims.pop_all()
+            watcher.add_done_callback(lambda _: lasting_claims.close())
+
+    def _check_healthy(self) -> None:
+        if not self._model.service.healthy:
+            raise OverloadedError("the server is shutting down")
+
+    async def _close_on_disconnect(self, request: Request, queue: ChunkQueue) -> None:
+        # ASGI also reports a disconnect once the response is over, so this task always ends.
+        try:
+            while (await request.receive())["type"] != "http.disconnect":
+                pass
+        finally:
+            queue.close()
+            self._generating.discard(queue)
+
+
+async def _gather_chunks(queue: ChunkQueue) -> list[Chunk]:
+    """Wait for all of a generation's chunks, for a response that is not streamed."""
+    chunks = []
+    logprob_count = 0
+    while True:
+        chunk = await queue.get()
+        chunks.append(chunk)
+        logprob_count += count_logprobs(chunk)
+        if logprob_count > MAX_LOGPROBS:
+            raise RequestError(
+                f"the reply has more than the limit of {MAX_LOGPROBS} log probabilities: stream "
+                "it, or ask for fewer",
+                "logprobs",
+            )
+        if chunk.usage:
+            return chunks
+
+
+async def _stream_events(translator: Translator, queue: ChunkQueue) -> AsyncIterator[str]:
+    """Yield a generation's server-sent events, with a keep-alive event in each long silence."""
+    now = asyncio.get_running_loop().time
+    yield "".join(translator.opening_events())
+    keep_alive_at = now() + KEEP_ALIVE
+    ended = False
+    while not ended:
+        try:
+            async with asyncio.timeout_at(keep_alive_at):
+                chunk = await queue.get()
+            text = "".join(translator.chunk_events(chunk))
+            ended = chunk.usage is not None
+        except TimeoutError:
+            text = translator.keep_alive_event()
+        except WarmturnError as error:
+            text = translator.error_event(ErrorInfo.from_exception(error, healthy=False))
+            ended = True
+        if text:  # a chunk may make no event, as when the request hides the reasoning
+            yield text
+            keep_alive_at = now() + KEEP_ALIVE

@@ -1,0 +1,52 @@
+"""The routes that show what the server is doing: /metrics, and the dashboard with its data."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client.exposition import choose_encoder
+
+from warmturn.api.service import Service
+from warmturn.server.access import Access
+from warmturn.server.watch.dashboard import Dashboard, page_json
+from warmturn.server.watch.line import log_request
+from warmturn.server.watch.metrics import Metrics
+from warmturn.server.watch.page import load_page
+from warmturn.server.watch.status_poller import StatusPoller
+
+_PRIVATE_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+
+
+def start_monitoring(service: Service, access: Access, model_name: str) -> APIRouter:
+    """Add the log, metrics and dashboard to the service's observers, and return their routes."""
+    metrics = Metrics()
+    dashboard = Dashboard()
+    service.observers += [log_request, metrics.observe, dashboard.observe]
+    poller = StatusPoller(service.engine.status)
+    html, security_policy = load_page()
+    about_server: dict[str, Any] = {"model": model_name, "summary": service.engine.summary}
+    routes = APIRouter(include_in_schema=False)
+
+    @routes.get("/metrics")
+    async def scrape(request: Request) -> Response:
+        access.check_metrics_access(request.headers)
+        metrics.status = await poller.latest(tenant=None)
+        encode, content_type = choose_encoder(request.headers.get("accept", ""))
+        headers = _PRIVATE_HEADERS | {"Content-Type": content_type}
+        return Response(encode(metrics.registry), headers=headers)
+
+    @routes.api_route("/", methods=["GET", "HEAD"])
+    async def page() -> Response:
+        headers = _PRIVATE_HEADERS | {
+            "Content-Security-Policy": security_policy,
+            "Referrer-Policy": "no-referrer",
+        }
+        return Response(html, media_type="text/html", headers=headers)
+
+    @routes.get("/page.json")
+    async def page_data(request: Request) -> Response:
+        tenant = access.tenant(request.headers)
+        status = await poller.latest(tenant)
+        body = page_json(about_server | {"tenant": tenant} | dashboard.view(tenant), status)
+        return Response(body, media_type="application/json", headers=_PRIVATE_HEADERS)
+
+    return routes
