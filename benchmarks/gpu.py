@@ -419,11 +419,10 @@ def main() -> None:
                 figures = engines[kernels] = measure_warmturn(model, kernels, folder / "cache")
                 missing = [source for source in SOURCES if source not in figures.first_token_ms]
                 unmeasured += [f"{name}, {kernels}, {source}" for source in missing]
-            engines["ceiling"] = best_possible(model, ceilings)
-            print_table(name, engines)
-            report[name] = {engine: asdict(figures) for engine, figures in engines.items()}
-            if arguments.json:
-                arguments.json.write_text(json.dumps(report, indent=1))
+                report[name] = {engine: asdict(results) for engine, results in engines.items()}
+                if arguments.json:
+                    arguments.json.write_text(json.dumps(report, indent=1))
+            print_table(name, engines | {"ceiling": best_possible(model, ceilings)})
             shutil.rmtree(folder)
             free_gpu_memory()
     if unmeasured:
