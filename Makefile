@@ -7,7 +7,8 @@ PYTEST = $(VENV)/bin/pytest --quiet --numprocesses auto --maxprocesses 4 --dist 
 # Runs a command in a network namespace that has only loopback. Needs Linux and iproute2.
 ISOLATED = unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 
-.PHONY: serve fleet test test-slow test-clients test-engines test-fleet test-page test-sglang test-vllm endurance fuzz lint
+.PHONY: serve fleet test test-slow test-clients test-engines test-fleet test-page test-sglang test-vllm
+.PHONY: bench-setup bench-sglang bench-vllm endurance fuzz lint
 
 serve: $(VENV)/installed
 	$(VENV)/bin/warmturn serve $(MODEL) $(FLAGS)
@@ -45,6 +46,16 @@ test-page: $(VENV)/installed-dev
 	$(PIP) --editable '.[page]'
 	$(VENV)/bin/pytest --quiet tests/page $(FLAGS)
 
+# What `python -m benchmarks.NAME` needs beyond the package. See docs/benchmarks.md.
+bench-setup: $(VENV)/installed-dev
+	$(PIP) gguf
+
+# The WEKA traces through each engine's own scheduler and cache, with and without the plug-in.
+# The reader of traces imports zstd, which the plug-ins themselves do not need.
+bench-vllm bench-sglang: bench-%: $(VENV)/%/installed
+	$(VENV)/$*/bin/pip install --quiet ./plugins "backports.zstd; python_version < '3.14'"
+	$(ISOLATED) $(VENV)/$*/bin/python -m benchmarks.engines $* $(FLAGS)
+
 # A million seeded steps of forks, evictions, cancels, restarts and damaged stores.
 endurance: $(VENV)/installed-dev
 	$(VENV)/bin/python tests/support/machine.py $(FLAGS)
@@ -58,6 +69,7 @@ lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/mypy benchmarks
 	$(VENV)/bin/lint-imports --no-cache
 
 $(VENV)/installed: pyproject.toml constraints.txt

@@ -1,128 +1,159 @@
-"""Measures what quantisation costs in perplexity, beside llama.cpp on the same tokens.
+"""Measure what quantisation costs in perplexity, beside llama.cpp on the same tokens.
 
-python benchmarks/perplexity.py MODEL --gguf F16.gguf --llama-bin FOLDER
+    python -m benchmarks.perplexity data/models/smollm2 --gguf data/models/smollm2/model.gguf
 
 The text is Python's own language reference. As in llama-perplexity, it is cut into chunks, and the
-second half of each is scored.
+second half of each is scored. Without --gguf, only warmturn is measured.
 """
 
-import argparse
 import math
 import platform
 import re
-import subprocess
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from transformers import AutoTokenizer
 
-from warmturn.core.spec import StateClass
+from benchmarks.common import paths
+from benchmarks.common.cli import argument_parser, table_head, table_row
+from benchmarks.llama import Llama
+from warmturn.core.spec import StateClass, Tokens
 from warmturn.core.step import Span
 from warmturn.models import find_model, load_model
 from warmturn.ops.memory import Memory
 
-CHUNK, PAGE = 512, 16
+CHUNK = 512
+PAGE = 16
+# warmturn's quantisations, and llama.cpp's of the same width. The unquantised pair must be first.
 PAIRS = {None: "F16", "int8": "Q8_0", "int4": "Q4_0"}
+LOGITS_HEADER_BYTES = 20  # in llama-perplexity's file: a tag of eight bytes, and three counts
 
 
-def chunk_logits(model, tokens):
-    """Those of the chunk's second half, in fresh memory."""
-    tensors = {
-        (part.layer, part.name): torch.zeros(
-            (1 if part.kind is StateClass.RECURRENT else CHUNK, *part.shape),
-            dtype=getattr(torch, part.dtype),
-        )
-        for part in model.spec.parts
-    }
+class Quality(NamedTuple):
+    perplexity: float
+    divergence: float  # the mean KL divergence from the same engine's unquantised logits
+    weight_bytes: int
+
+
+class WarmturnScorer:
+    """Owns the unquantised model's log-probabilities, which the first measurement supplies."""
+
+    def __init__(self, folder: Path, chunks: Tokens) -> None:
+        self._folder = folder
+        self._chunks = chunks
+        self._unquantised: dict[int, torch.Tensor] = {}
+
+    def measure(self, quantization: str | None) -> Quality:
+        model = load_model(self._folder, "cpu", quantization=quantization)
+        losses = []
+        divergences = []
+        for index, tokens in enumerate(self._chunks):
+            scores = _second_half_logits(model, tokens)[:-1].log_softmax(-1)
+            next_tokens = torch.from_numpy(tokens[CHUNK // 2 + 1 :]).long()
+            losses.append(-scores.gather(1, next_tokens[:, None]).mean().item())
+            exact = self._unquantised.setdefault(index, scores)
+            divergences.append((exact.exp() * (exact - scores)).sum(-1).mean().item())
+        return Quality(math.exp(fmean(losses)), fmean(divergences), model.weight_bytes)
+
+
+def _second_half_logits(model: Any, tokens: Tokens) -> torch.Tensor:
+    """Run one chunk in fresh memory, and return the logits of its second half."""
+    tensors = {}
+    for part in model.spec.parts:
+        rows = 1 if part.kind is StateClass.RECURRENT else CHUNK
+        dtype = getattr(torch, part.dtype)
+        tensors[part.layer, part.name] = torch.zeros((rows, *part.shape), dtype=dtype)
     pages = np.arange(CHUNK // PAGE)[:, None]
-    span = Span(0, tokens, CHUNK // 2, 0, pages, pages, 0, ())
-    return model.forward([span], Memory(PAGE, tensors, dict.fromkeys(tensors, 0)))
+    span = Span(
+        start=0, tokens=tokens, logits=CHUNK // 2, slot=0, full=pages, window=pages, window_start=0
+    )
+    logits: torch.Tensor = model.forward([span], Memory(PAGE, tensors, dict.fromkeys(tensors, 0)))
+    return logits
 
 
-def ours(folder, chunks, quantization, exact):
-    """Perplexity, mean KL divergence, and size. The first call fills `exact`, the reference."""
-    model = load_model(folder, "cpu", quantization=quantization)
-    losses, divergences = [], []
-    for index, tokens in enumerate(chunks):
-        scores = chunk_logits(model, tokens)[:-1].log_softmax(-1)
-        targets = torch.from_numpy(tokens[CHUNK // 2 + 1 :]).long()
-        losses.append(-scores.gather(1, targets[:, None]).mean().item())
-        base = exact.setdefault(index, scores)
-        divergences.append((base.exp() * (base - scores)).sum(-1).mean().item())
-    return math.exp(np.mean(losses)), np.mean(divergences), model.weight_bytes
+class LlamaScorer:
+    """Owns a scratch folder with the text, and the F16 logits that the first measurement writes."""
+
+    def __init__(self, llama: Llama, gguf: Path, text: str, chunks: Tokens, scratch: Path) -> None:
+        self._llama = llama
+        self._gguf = gguf
+        self._chunks = chunks
+        self._scratch = scratch
+        (scratch / "text").write_text(text, encoding="utf-8")
+
+    def measure(self, kind: str) -> Quality:
+        if kind == "F16":
+            report = self._score(self._gguf)
+            self._check_tokens()
+            return Quality(_figure("Final estimate: PPL =", report), 0.0, self._gguf.stat().st_size)
+        quantized = self._scratch / f"{kind}.gguf"
+        self._llama.quantize(self._gguf, quantized, kind)
+        report = self._score(quantized, "--kl-divergence")
+        perplexity = _figure(r"Mean PPL\(Q\) +:", report)
+        return Quality(perplexity, _figure("Mean +KLD:", report), quantized.stat().st_size)
+
+    def _score(self, weights: Path, *flags: str) -> str:
+        return self._llama.run(
+            "llama-perplexity",
+            *("-m", weights, "-t", torch.get_num_threads()),
+            *("-f", self._scratch / "text", "--no-escape"),
+            *("-c", CHUNK, "-b", CHUNK, "--chunks", len(self._chunks)),
+            *("--kl-divergence-base", self._scratch / "logits", *flags),
+        )
+
+    def _check_tokens(self) -> None:
+        file = self._scratch / "logits"  # the tokens follow its header
+        tokens = np.fromfile(file, np.int32, self._chunks.size, offset=LOGITS_HEADER_BYTES)
+        if not np.array_equal(tokens, self._chunks.ravel()):
+            raise SystemExit("llama.cpp split the text into other tokens")
 
 
-def theirs(tools, gguf, kind, scratch, count):
-    """The same three figures. F16 comes first, and leaves its logits in `scratch`."""
-    command = [tools / "llama-perplexity", "-f", scratch / "text", "--no-escape"]
-    command += ["-c", CHUNK, "-b", CHUNK, "--chunks", count, "-t", torch.get_num_threads()]
-    command += ["--kl-divergence-base", scratch / "logits"]
-    if kind == "F16":
-        report = run(*command, "-m", gguf)
-        return figure(r"Final estimate: PPL =", report), 0.0, gguf.stat().st_size
-    narrow = scratch / f"{kind}.gguf"
-    run(tools / "llama-quantize", gguf, narrow, kind)
-    report = run(*command, "-m", narrow, "--kl-divergence")
-    found = figure(r"Mean PPL\(Q\) +:", report), figure(r"Mean +KLD:", report)
-    return *found, narrow.stat().st_size
+def _figure(label: str, report: str) -> float:
+    """Return the number that follows the regular expression `label`."""
+    if not (match := re.search(rf"{label} *([\d.]+)", report)):
+        raise SystemExit(f"llama-perplexity printed no {label!r}:\n{report[-2000:]}")
+    return float(match[1])
 
 
-def their_tokens(scratch, count):
-    """The file of logits begins with a tag of eight bytes, three counts, and the tokens."""
-    return np.fromfile(scratch / "logits", np.int32, count * CHUNK, offset=20).reshape(-1, CHUNK)
+def show(name: str, quality: Quality) -> None:
+    megabytes = quality.weight_bytes / 1e6
+    cells = [name, f"{quality.perplexity:.3f}", f"{quality.divergence:.4f}", f"{megabytes:.0f}"]
+    print(table_row(cells), flush=True)
 
 
-def run(*command):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        raise SystemExit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
-    return done.stdout + done.stderr
-
-
-def figure(label, report):
-    return float(re.search(rf"{label} *([\d.]+)", report)[1])
-
-
-def show(name, perplexity, divergence, size):
-    print(f"| {name} | {perplexity:.3f} | {divergence:.4f} | {size / 1e6:.0f} |", flush=True)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def main() -> None:
+    parser = argument_parser(__doc__)
     parser.add_argument("model")
-    parser.add_argument("--gguf", type=Path, help="the same weights, in F16")
-    parser.add_argument("--llama-bin", type=Path, help="holds llama-perplexity and llama-quantize")
+    parser.add_argument("--gguf", type=Path, help="the same weights in F16, for llama.cpp")
+    parser.add_argument(
+        "--llama", type=Path, default=paths.LLAMA / "bin", help="holds llama.cpp's programs"
+    )
     parser.add_argument("--chunks", type=int, default=8)
     args = parser.parse_args()
-    if bool(args.gguf) != bool(args.llama_bin):
-        parser.error("--gguf and --llama-bin go together")
     folder = find_model(args.model)
-    # Without its line breaks and indents, on which the two tokenizers differ.
+    # Line breaks and indents are dropped, because the two tokenizers split them differently.
     text = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
-    text = text[: 8 * CHUNK * args.chunks]
+    text = text[: 8 * CHUNK * args.chunks]  # a token has fewer than eight characters, on average
     tokens = AutoTokenizer.from_pretrained(folder)(text, verbose=False).input_ids
     if not 2 <= args.chunks <= len(tokens) // CHUNK:
         parser.error(f"--chunks must be from 2 to {len(tokens) // CHUNK}")
     chunks = np.array(tokens[: args.chunks * CHUNK], np.int32).reshape(-1, CHUNK)
     print(f"{chunks.size} tokens of Python {platform.python_version()}'s reference\n")
-    print("| Weights | Perplexity | KL divergence | MB |\n|---|---|---|---|")
-    exact = {}
-    with tempfile.TemporaryDirectory() as name:
-        scratch = Path(name)
-        (scratch / "text").write_text(text, encoding="utf-8")
+    print(table_head(["Weights", "Perplexity", "KL divergence", "MB"]))
+    with tempfile.TemporaryDirectory() as scratch:
+        ours = WarmturnScorer(folder, chunks)
+        peer = None
+        if args.gguf:
+            peer = LlamaScorer(Llama(args.llama), args.gguf, text, chunks, Path(scratch))
         for quantization, kind in PAIRS.items():
-            show(
-                f"warmturn {quantization or 'unquantised'}",
-                *ours(folder, chunks, quantization, exact),
-            )
-            if args.gguf:
-                figures = theirs(args.llama_bin, args.gguf, kind, scratch, args.chunks)
-                if not np.array_equal(their_tokens(scratch, args.chunks), chunks):
-                    raise SystemExit("llama.cpp split the text into other tokens")
-                show(f"llama.cpp {kind}", *figures)
+            show(f"warmturn {quantization or 'unquantised'}", ours.measure(quantization))
+            if peer:
+                show(f"llama.cpp {kind}", peer.measure(kind))
 
 
 if __name__ == "__main__":

@@ -1,18 +1,17 @@
-"""CPU seconds to build a prompt: render it, outline it, tokenise it and find its marks.
+"""Measure the CPU seconds to build a prompt: render it, outline it, tokenise it and find its marks.
 
-    python benchmarks/prompts.py HuggingFaceTB/SmolLM2-135M-Instruct --template qwen3_5_think
+    python -m benchmarks.prompts HuggingFaceTB/SmolLM2-135M-Instruct --template qwen3_5_think
 
 It uses the model's tokenizer and no weights. `--template` names one of trl's.
 """
 
-import argparse
 import random
 import time
 from collections.abc import Iterator
-from importlib.metadata import distribution
-from pathlib import Path
 from typing import Any
 
+from benchmarks.common.cli import argument_parser
+from benchmarks.common.templates import trl_template
 from warmturn.api.messages import History
 from warmturn.api.options import validate
 from warmturn.api.prompts import render
@@ -69,7 +68,7 @@ def requests() -> Iterator[tuple[str, Fields]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("model")
     parser.add_argument("--template")
     parser.add_argument("--context", type=int, nargs="+", default=[8192, 262144])
@@ -77,8 +76,7 @@ def main() -> None:
     folder = find_model(arguments.model)
     tokenizer = Tokenizer(folder)
     if arguments.template:
-        path = distribution("trl").locate_file(f"trl/chat_templates/{arguments.template}.jinja")
-        tokenizer.stock.chat_template = Path(str(path)).read_text()
+        tokenizer.stock.chat_template = trl_template(arguments.template)
     template = Template(folder, tokenizer)
     for name, body in requests():
         conversation = validate(History, body).conversation()

@@ -1,18 +1,17 @@
-"""How the time of a replay grows with the number of requests, and with what is cached.
+"""Measure how the time of a replay grows with the number of requests, and with what is cached.
 
-    python benchmarks/replay.py [--sessions 20] [--policy default]
+    python -m benchmarks.replay [--sessions 20] [--policy default]
 
 The model is Qwen3-Next-80B in bfloat16, and the traces are generated. LRU runs beside the policy.
 """
 
-import argparse
 import gc
 import tempfile
 import time
 from dataclasses import replace
 
-from transformers import Qwen3NextConfig
-
+from benchmarks.common.cli import argument_parser
+from benchmarks.models.qwen import write_qwen3_next_config
 from warmturn.models import read_cost, read_spec
 from warmturn.sim.machine import Shape
 from warmturn.sim.replay import replay
@@ -21,17 +20,18 @@ from warmturn.sim.traces.formats import parse
 from warmturn.sim.traces.generate import generate
 from warmturn.sim.traces.trace import Trace, merge
 
-GIB, HOUR = 2**30, 3600
+GIB = 2**30
+HOUR = 3600
 
 
 def workload(sessions: int, copies: int, hours: int) -> Trace:
-    """Copies of the same sessions that share nothing, so that each is the same amount of work."""
+    """Return copies of the same sessions. They share nothing, so each is the same work."""
     text = b"".join(generate(sessions))
     parts = [part for copy in range(copies) for part in parse("generated", text, str(copy))]
     return merge("generated", parts, hours * HOUR)
 
 
-def seconds(trace: Trace, shape: Shape, setup: Setup, repeats: int) -> float:
+def best_seconds(trace: Trace, shape: Shape, setup: Setup, repeats: int) -> float:
     times = []
     for _ in range(repeats):
         gc.collect()
@@ -42,15 +42,15 @@ def seconds(trace: Trace, shape: Shape, setup: Setup, repeats: int) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("--sessions", type=int, default=20)
     parser.add_argument("--policy", default="default")
     parser.add_argument("--repeats", type=int, default=1)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        Qwen3NextConfig().save_pretrained(folder)
+        write_qwen3_next_config(folder)
         shape = Shape("Qwen3-Next", read_spec(folder, "bfloat16"), *read_cost(folder))
-    gc.freeze()
+    gc.freeze()  # so that collections during a replay do not walk the libraries
     base = workload(args.sessions, 1, 1)
     cases = {
         # The same load and budgets for ten times as long.
@@ -60,12 +60,16 @@ def main() -> None:
     }
     for policy in dict.fromkeys((args.policy, "lru")):
         setup = Setup(8 * GIB, 4 * GIB, 16 * GIB, policy, serial=True)
-        first = seconds(base, shape, setup, args.repeats)
+        first = best_seconds(base, shape, setup, args.repeats)
         print(f"{policy:8}{'base':26}{len(base.turns):8,} requests{first:8.2f} s", flush=True)
         for name, (trace, scale) in cases.items():
-            tiers = ("device_cache", "host_cache", "disk_cache")
-            larger = replace(setup, **{tier: scale * getattr(setup, tier) for tier in tiers})
-            took = seconds(trace, shape, larger, args.repeats)
+            larger = replace(
+                setup,
+                device_cache=scale * setup.device_cache,
+                host_cache=scale * setup.host_cache,
+                disk_cache=scale * setup.disk_cache,
+            )
+            took = best_seconds(trace, shape, larger, args.repeats)
             row = f"{policy:8}{name:26}{len(trace.turns):8,} requests{took:8.2f} s"
             print(f"{row}{took / first:7.1f}x", flush=True)
 

@@ -1,0 +1,1 @@
+"""How a real server copes with input that is past its limits."""

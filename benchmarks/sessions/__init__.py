@@ -1,0 +1,1 @@
+"""Scripted agent sessions, for any OpenAI-compatible server."""
