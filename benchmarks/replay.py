@@ -72,6 +72,7 @@ def main() -> None:
             took = best_seconds(trace, shape, larger, args.repeats)
             row = f"{policy:8}{name:26}{len(trace.turns):8,} requests{took:8.2f} s"
             print(f"{row}{took / first:7.1f}x", flush=True)
+    gc.unfreeze()  # or the last collection passes over Triton's objects, and it reports leaks
 
 
 if __name__ == "__main__":
