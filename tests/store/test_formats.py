@@ -85,15 +85,19 @@ def test_remote_values_of_version_1():
 
 
 def plug_in_values(folder, **options):
-    shelf = KeyedStore("a model", "a layout", {"cache_dir": folder, "namespace": "n", **options})
+    keyed_store = KeyedStore(
+        "a model", "a layout", {"cache_dir": folder, "namespace": "n", **options}
+    )
     values = {kind: np.empty(16, np.uint8) for kind in StateClass}
     return [
-        set(value) for kind, value in values.items() if shelf.read(Item(b"name", kind, 16), value)
+        set(value)
+        for kind, value in values.items()
+        if keyed_store.read(Item(b"name", kind, 16), value)
     ]
 
 
 def test_plug_in_values_of_version_1(tmp_path, caplog):
-    shutil.copytree(FIXTURES / "shelf" / "v1", tmp_path / "v1")
+    shutil.copytree(FIXTURES / "keyed" / "v1", tmp_path / "v1")
     assert plug_in_values(tmp_path) == []
     [checkpoint] = re.findall(r'"migrate": "(.*?)"', caplog.text)
     assert plug_in_values(tmp_path, migrate=checkpoint) == [{0}, {1}, {2}]
@@ -102,5 +106,5 @@ def test_plug_in_values_of_version_1(tmp_path, caplog):
 
 def test_plug_in_values_of_version_2(tmp_path):
     """Version 2 is of the keys. Its files are still objects of format 1."""
-    shutil.copytree(FIXTURES / "shelf" / "v2", tmp_path / "v1")
+    shutil.copytree(FIXTURES / "keyed" / "v2", tmp_path / "v1")
     assert plug_in_values(tmp_path) == [{0}, {1}, {2}]

@@ -1,1 +1,4 @@
-"""Adapters that put warmturn inside other systems. Each imports its host only when it is used."""
+"""Adapters that run warmturn inside other systems: vLLM, SGLang and NVIDIA Dynamo.
+
+Nothing here imports one of those systems until its adapter is used.
+"""

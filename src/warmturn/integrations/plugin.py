@@ -1,4 +1,4 @@
-"""What every plug-in needs of the engine that it runs in."""
+"""What the plug-ins for vLLM and SGLang have in common. "The engine" is whichever is running."""
 
 import inspect
 import logging
@@ -15,39 +15,49 @@ TESTED = {"vllm": ("0.35.0",), "sglang": ("1.0.1",)}
 
 
 def require_version(engine: str) -> None:
-    found = version(engine)
-    if found.partition("+")[0] not in TESTED[engine]:
+    """Raise ConfigError unless the plug-ins are tested with the engine's installed version."""
+    installed = version(engine)
+    release, _, _ = installed.partition("+")  # a build adds a suffix such as +cpu
+    if release not in TESTED[engine]:
         tested = ", ".join(TESTED[engine])
-        raise ConfigError(f"warmturn's plug-ins are tested with {engine} {tested}, not {found}")
+        raise ConfigError(f"warmturn's plug-ins are tested with {engine} {tested}, not {installed}")
 
 
 def require(owner: Any, members: Mapping[str, str | None]) -> None:
-    """Refuse an engine in which `owner` lacks a member, or a method has other parameters."""
-    name = getattr(owner, "__name__", type(owner).__name__)
+    """Raise ConfigError unless a class or object of the engine has the interface that is expected.
+
+    `members` maps each member's name to the names of its parameters, separated by spaces and
+    without `self`, or to None if the member only has to exist.
+    """
+    owner_name = getattr(owner, "__name__", type(owner).__name__)
     for member, expected in members.items():
         if not hasattr(owner, member):
-            raise ConfigError(f"this engine's interface has changed: {name} has no {member}")
-        if expected is not None:
-            names = inspect.signature(getattr(owner, member)).parameters
-            if (found := " ".join(each for each in names if each != "self")) != expected:
-                raise ConfigError(
-                    f"this engine's interface has changed: {name}.{member} takes ({found}), "
-                    f"where warmturn expects ({expected})"
-                )
+            raise ConfigError(f"this engine's interface has changed: {owner_name} has no {member}")
+        if expected is None:
+            continue
+        parameters = inspect.signature(getattr(owner, member)).parameters
+        actual = " ".join(name for name in parameters if name != "self")
+        if actual != expected:
+            raise ConfigError(
+                f"this engine's interface has changed: {owner_name}.{member} takes ({actual}), "
+                f"where warmturn expects ({expected})"
+            )
 
 
 def load_boundaries(path: str | None, **options: Any) -> Boundaries | None:
-    """From the engine's own tokenizer and its chat template."""
+    """Return a finder of message boundaries, or None if the engine's tokenizer does not load."""
     try:
         from transformers import AutoTokenizer
 
         if path:
             return Boundaries(AutoTokenizer.from_pretrained(path, **options))
-    except Exception as error:  # tokenizers raises bare Exceptions
+    except Exception as error:  # the tokenizers library raises bare Exceptions
         log.warning("cannot load the tokenizer, so no message boundary is known: %s", error)
     return None
 
 
 def stop_reason(boundaries: Boundaries | None, reason: str, reply: Sequence[int]) -> str:
-    calls = boundaries and reason == "stop" and not boundaries.call_tokens.isdisjoint(reply)
-    return "tool_use" if calls else reason
+    """Return "tool_use" for a reply that stopped after calling a tool, and otherwise `reason`."""
+    if boundaries and reason == "stop" and not boundaries.call_tokens.isdisjoint(reply):
+        return "tool_use"
+    return reason

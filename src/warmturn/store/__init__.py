@@ -1,1 +1,1 @@
-"""Holds and moves bytes. It knows no policy: the cache tells it what to do."""
+"""Holds and moves the bytes of cached state. It has no policy: the cache tells it what to do."""

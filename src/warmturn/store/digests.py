@@ -1,4 +1,7 @@
-"""The SHA-256 of a model's files, remembered in the cache folder until a file changes."""
+"""Computes the SHA-256 of a model's files, and saves it in the cache folder until a file changes.
+
+A saved digest is a small file whose name is the hashed file's `stamp`.
+"""
 
 import hashlib
 import os
@@ -10,42 +13,45 @@ from pathlib import Path
 
 import psutil
 
-# Timestamps are coarse: a file younger than this could change again and keep its stamp.
+# Timestamps are coarse, so a file that changed less than this long ago could change again and keep
+# its stamp. The digest of such a file is not saved.
 _SETTLED_NS = 2_000_000_000
-# These never learn of a write through a memory map, so a stamp proves nothing there.
+# These file systems do not update a file's times after a write through a memory map, so an
+# unchanged stamp proves nothing there.
 _MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs", "hugetlbfs")
+_SHA256_HEX = re.compile("[0-9a-f]{64}")
 
 
 def stamp(file: Path) -> tuple[int, ...]:
-    """Changes whenever the file is written or replaced."""
+    """Return metadata that changes whenever the file is written or replaced."""
     stat = file.stat()
     return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def file_digest(file: Path, digests: Path | None) -> str:
-    """Hash every byte of `file`, unless the folder `digests` remembers the result."""
-    before = stamp(file)
-    device, *_, changed_ns = before
+    """Return the SHA-256 of all of `file`, from the folder `digests` if it is saved there."""
+    stamp_before = stamp(file)
+    device, *_, changed_ns = stamp_before
     settled = time.time_ns() - changed_ns >= _SETTLED_NS
-    memo = digests / "-".join(map(str, before)) if digests and not _in_memory(device) else None
-    if memo:
-        with suppress(OSError, ValueError):
-            if re.fullmatch("[0-9a-f]{64}", known := memo.read_text()):
-                return known
+    saved_path = None
+    if digests and not _is_memory_file_system(device):
+        saved_path = digests / "-".join(map(str, stamp_before))
+        if saved_digest := _read_saved(saved_path):
+            return saved_digest
     with file.open("rb") as stream:
-        if memo and settled:
-            # A write through a memory map changes the stamp only if its page was clean.
-            # A file system that cannot sync, such as a read-only one, has no dirty page.
+        if saved_path and settled:
+            # A write through a memory map changes the stamp only if its page was clean, so flush
+            # the dirty pages. A file system that cannot sync, such as a read-only one, has none.
             with suppress(OSError):
                 os.fsync(stream.fileno())
         digest = hashlib.file_digest(stream, "sha256").hexdigest()
-    if memo and settled and stamp(file) == before:
+    if saved_path and settled and stamp(file) == stamp_before:
         with suppress(OSError):
-            _remember(memo, digest)
+            _save(saved_path, digest)
     return digest
 
 
-def _in_memory(device: int) -> bool:
+def _is_memory_file_system(device: int) -> bool:
     for mount in psutil.disk_partitions(all=True):
         if mount.fstype in _MEMORY_FILE_SYSTEMS:
             with suppress(OSError):
@@ -54,14 +60,24 @@ def _in_memory(device: int) -> bool:
     return False
 
 
-def _remember(memo: Path, digest: str) -> None:
-    for folder in reversed(memo.parents):
+def _read_saved(path: Path) -> str | None:
+    """Return the digest that is saved at `path`, or None if it is missing or malformed."""
+    try:
+        text = path.read_text()
+    except (OSError, ValueError):
+        return None
+    return text if _SHA256_HEX.fullmatch(text) else None
+
+
+def _save(path: Path, digest: str) -> None:
+    """Write a digest atomically, creating any missing folder as private to the user."""
+    for folder in reversed(path.parents):
         if not folder.is_dir():
             folder.mkdir(mode=0o700, exist_ok=True)
-    handle, name = tempfile.mkstemp(dir=memo.parent)
+    handle, temporary = tempfile.mkstemp(dir=path.parent)
     try:
         with os.fdopen(handle, "w") as stream:
             stream.write(digest)
-        Path(name).replace(memo)
+        Path(temporary).replace(path)
     finally:
-        Path(name).unlink(missing_ok=True)
+        Path(temporary).unlink(missing_ok=True)

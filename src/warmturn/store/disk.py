@@ -1,4 +1,4 @@
-"""The disk tier: one immutable file for each object, under `v1/<model fingerprint>/`."""
+"""The disk tier: one immutable file for each stored object, under `v1/<model fingerprint>/`."""
 
 import logging
 import os
@@ -18,27 +18,37 @@ from warmturn.errors import ConfigError
 from warmturn.store import format, inventory
 
 _SUFFIX = ".state"
-_PARTIAL = ".partial"
-_LOOK_EVERY = 30.0  # seconds between two listings of the folder, while it is being written to
+_PARTIAL_SUFFIX = ".partial"
+_LISTING_INTERVAL = 30.0  # seconds between two listings of the folder, while it is being written to
+# The default quota is a quarter of the available space, up to 64 GiB.
+_DEFAULT_QUOTA_DIVISOR = 4
+_MAX_DEFAULT_QUOTA = 64 << 30
 
 log = logging.getLogger(__name__)
 
 
 def cache_folder(given: Path | None) -> Path:
+    """Return the folder that the user gave, or else warmturn's folder in the user's cache."""
     return (given or user_cache_path("warmturn")).expanduser()
 
 
 def open_disk(
     given: Path | None, quota: int | None, fingerprint: str
 ) -> "tuple[DiskTier | None, int]":
-    """The tier and its quota. None takes the user's cache folder, or a share of the free space."""
+    """Open the disk tier, and return it with its quota in bytes.
+
+    The folder and the quota take their defaults if they are None. There is no tier if the quota is
+    0, or if the default folder is unusable. An unusable folder that the user gave is an error.
+    """
     if quota == 0:
         return None, 0
     folder = cache_folder(given)
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        room = shutil.disk_usage(folder).free + sum(map(inventory.size, inventory.models(folder)))
-        quota = quota or min(64 << 30, room // 4)
+        free = shutil.disk_usage(folder).free
+        used = sum(map(inventory.total_size, inventory.models(folder)))
+        if quota is None:
+            quota = min(_MAX_DEFAULT_QUOTA, (free + used) // _DEFAULT_QUOTA_DIVISOR)
         return DiskTier(folder, fingerprint, quota), quota
     except OSError as error:
         if given:
@@ -48,35 +58,41 @@ def open_disk(
 
 
 class DiskTier:
-    """A file is renamed into place once written, and its checksums catch what a power cut tears.
+    """Implements `store.tier.Tier` with one file for each object.
 
-    The quota covers the whole folder: other models' oldest histories give way first.
+    It owns the files in one model's folder, and the count of their bytes. A file is written under
+    a temporary name and then renamed into place. If a power cut tears it, its checksums fail.
+
+    The quota covers the whole cache folder. The cache chooses which of this model's objects to
+    evict. Other models' files are removed here, oldest history first, when a write needs the room.
     """
 
     def __init__(self, cache_dir: Path, fingerprint: str, quota: int) -> None:
+        self._cache_dir = cache_dir
         self._folder = cache_dir / f"v{format.VERSION}" / fingerprint[:32]
         self._quota = quota
         self._make_folders()
-        self._sizes: dict[bytes, int] = {}
-        self._foreign = self._other_models()
-        self._total = 0
-        self.foreign_bytes = 0  # of other models' files
-        self._listed = time.monotonic()
-        self.damaged = 0  # files that `scan` had to remove
+        self._file_sizes: dict[bytes, int] = {}  # of this model's objects, by key
+        self._total_bytes = 0  # the sum of those sizes
+        self._foreign_files = self._list_foreign_files()
+        self.foreign_bytes = 0  # in other models' files
+        self._listed_at = time.monotonic()
+        self.damaged = 0  # the number of files that `scan` had to remove
 
     def scan(self) -> dict[Record, float]:
-        """Return this model's objects with their ages in seconds, and clear away broken files."""
-        now, ages = time.time(), {}
-        for folder in inventory.models(self._folder.parents[1]):
+        """Return this model's objects with their ages in seconds, and remove broken files."""
+        now = time.time()
+        ages = {}
+        for folder in inventory.models(self._cache_dir):
             for file in inventory.abandoned(folder):
                 _remove(file.path)
             if folder != self._folder:
-                self.foreign_bytes += inventory.size(folder)
+                self.foreign_bytes += inventory.total_size(folder)
         for file in inventory.objects(self._folder):
             if file.record:
                 ages[file.record] = max(0.0, now - file.written)
-                self._sizes[file.record.key] = file.size
-                self._total += file.size
+                self._file_sizes[file.record.key] = file.size
+                self._total_bytes += file.size
             else:
                 self.damaged += 1
                 _remove(file.path)
@@ -86,26 +102,28 @@ class DiskTier:
         return self._path(key).exists()
 
     def vanished(self, record: Record) -> list[bytes]:
-        """Before `record` is written: the keys of the files that something else has removed.
+        """Return the keys of files that a user or another server has removed, and forget them.
 
-        An object is of no use without the KV before it, so the cache must hear of any gap.
+        Call this before writing `record`. An object is useless without the KV that precedes it, so
+        the cache must learn of any gap. The folder is listed only if the record's parent is
+        missing, or if the last listing is old.
         """
-        orphaned = record.parent in self._sizes and not self.has(record.parent)
-        if not orphaned and time.monotonic() - self._listed < _LOOK_EVERY:
+        parent_missing = record.parent in self._file_sizes and not self.has(record.parent)
+        if not parent_missing and time.monotonic() - self._listed_at < _LISTING_INTERVAL:
             return []
-        self._listed = time.monotonic()
+        self._listed_at = time.monotonic()
         self._make_folders()
         names = {path.name for path in self._folder.iterdir()}
-        keys = [key for key in self._sizes if f"{key.hex()}{_SUFFIX}" not in names]
+        keys = [key for key in self._file_sizes if f"{key.hex()}{_SUFFIX}" not in names]
         for key in keys:
-            self._total -= self._sizes.pop(key)
+            self._total_bytes -= self._file_sizes.pop(key)
         return keys
 
     def buffer(self, record: Record) -> Tensor:
         return torch.empty(record.nbytes, dtype=torch.uint8)
 
     def discard(self, record: Record) -> None:
-        """A buffer is no part of the tier."""
+        """Do nothing, since a buffer is ordinary memory that the tier does not track."""
 
     def read(self, record: Record) -> Tensor:
         data = self.buffer(record)
@@ -120,48 +138,63 @@ class DiskTier:
         state = data.numpy()
         header = format.encode_header(record, state)
         size = len(header) + record.nbytes
-        while self.foreign_bytes > 0 and self._total + self.foreign_bytes + size > self._quota:
-            if other := next(self._foreign, None):
-                _remove(other.path)
-            self.foreign_bytes -= other.size if other else self.foreign_bytes
+        self._evict_foreign_files(size)
         self._make_folders()  # the user may have cleared the cache by hand
         path = self._path(record.key)
-        # Servers in two containers may have the same process id, and write the same object.
-        partial = path.with_suffix(f".{os.getpid()}.{secrets.token_hex(4)}{_PARTIAL}")
+        # The random part is needed because servers in two containers may have the same process id,
+        # and write the same object.
+        partial = path.with_suffix(f".{os.getpid()}.{secrets.token_hex(4)}{_PARTIAL_SUFFIX}")
         try:
-            with open(partial, "wb", opener=_private) as file:
+            with open(partial, "wb", opener=_open_private) as file:
                 file.write(header)
                 file.write(state.data)
             partial.replace(path)
         except OSError:
             _remove(partial)
             raise
-        self._total += size - self._sizes.get(record.key, 0)
-        self._sizes[record.key] = size
+        self._total_bytes += size - self._file_sizes.get(record.key, 0)
+        self._file_sizes[record.key] = size
 
     def delete(self, key: bytes) -> None:
         _remove(self._path(key))
-        self._total -= self._sizes.pop(key, 0)
+        self._total_bytes -= self._file_sizes.pop(key, 0)
 
     def close(self) -> None:
-        """No file stays open."""
+        """Do nothing, since no file stays open."""
 
-    def _other_models(self) -> Iterator[inventory.Stored]:
-        """Their files, in an order of removal that keeps the rest usable. Read on first need."""
-        folders = inventory.models(self._folder.parents[1])
-        others = (folder for folder in folders if folder != self._folder)
-        stored = [file for folder in others for file in inventory.objects(folder)]
-        yield from inventory.to_prune(stored, max_size=0, before=0)
+    def _evict_foreign_files(self, size: int) -> None:
+        """Remove other models' files until `size` more bytes fit in the quota, or none is left."""
+        while self.foreign_bytes > 0:
+            if self._total_bytes + self.foreign_bytes + size <= self._quota:
+                return
+            file = next(self._foreign_files, None)
+            if file is None:
+                self.foreign_bytes = 0  # the rest were removed by something else
+            else:
+                _remove(file.path)
+                self.foreign_bytes -= file.size
+
+    def _list_foreign_files(self) -> Iterator[inventory.Stored]:
+        """Yield other models' files, in an order of removal that keeps the remaining ones usable.
+
+        This is a generator so that their headers are read only when the first file must go.
+        """
+        files: list[inventory.Stored] = []
+        for folder in inventory.models(self._cache_dir):
+            if folder != self._folder:
+                files += inventory.objects(folder)
+        yield from inventory.to_prune(files, max_size=0, before=0)
 
     def _path(self, key: bytes) -> Path:
         return self._folder / f"{key.hex()}{_SUFFIX}"
 
     def _make_folders(self) -> None:
-        for folder in (self._folder.parent.parent, self._folder.parent, self._folder):
+        # One level at a time, since `mkdir` does not apply the mode to the parents that it creates.
+        for folder in (self._cache_dir, self._folder.parent, self._folder):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
 
-def _private(path: str, flags: int) -> int:
+def _open_private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 

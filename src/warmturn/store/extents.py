@@ -1,4 +1,4 @@
-"""An object's bytes in host memory, which need not be in one piece."""
+"""A stored object's bytes in host memory, which need not be contiguous."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -10,14 +10,18 @@ from torch import Tensor
 
 
 class Extents:
-    """The object is its `parts`, flat uint8 tensors, one after another."""
+    """An object whose bytes are its `parts`, flat uint8 tensors, one after another.
+
+    The parts are views of memory that a tier owns.
+    """
 
     def __init__(self, parts: Sequence[Tensor]) -> None:
         self.parts = parts
+        # Each part's offset in the object, followed by the object's size.
         self._starts = [0, *accumulate(len(part) for part in parts)]
 
     def joined(self) -> Tensor:
-        """The object as one tensor, which is a copy unless it has only one part."""
+        """Return the object as one tensor, which is a copy unless there is only one part."""
         if len(self.parts) == 1:
             return self.parts[0]
         whole = torch.empty(self._starts[-1], dtype=torch.uint8)
@@ -27,22 +31,25 @@ class Extents:
         return whole
 
     def fill(self, whole: Tensor) -> None:
+        """Copy a contiguous object into the parts."""
         for part, start in zip(self.parts, self._starts, strict=False):
             np.copyto(part.numpy(), whole[start : start + len(part)].numpy())
 
     def pair(self, planes: Tensor, offset: int, stride: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Pair pieces of `planes`, which is [plane, byte], with their places in the object.
+        """Yield pieces of `planes`, each with the view of the object that it is copied to or from.
 
-        Plane i belongs at byte `offset + i * stride`. Planes that fall in the same part come as
-        one pair, since each pair costs a wait for the device.
+        `planes` has the shape [plane, byte], and plane i belongs at byte `offset + i * stride` of
+        the object. Planes that lie in the same part are yielded as one pair, since copying each
+        pair costs a wait for the device.
         """
-        total, width = planes.shape
+        plane_count, width = planes.shape
         index = 0
-        while index < total:
+        while index < plane_count:
             start = offset + index * stride
             rest = self._rest_of_part(start)
             if len(rest) >= width:
-                count = min(total - index, 1 + (len(rest) - width) // stride)
+                planes_that_fit = 1 + (len(rest) - width) // stride
+                count = min(plane_count - index, planes_that_fit)
                 yield planes[index : index + count], rest.as_strided((count, width), (stride, 1))
                 index += count
             else:
@@ -50,13 +57,14 @@ class Extents:
                 index += 1
 
     def _pair_across_parts(self, plane: Tensor, start: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the pairs for one plane that crosses from one part into the next."""
         done = 0
         while done < len(plane):
-            place = self._rest_of_part(start + done)[: len(plane) - done]
-            yield plane[done : done + len(place)], place
-            done += len(place)
+            view = self._rest_of_part(start + done)[: len(plane) - done]
+            yield plane[done : done + len(view)], view
+            done += len(view)
 
     def _rest_of_part(self, offset: int) -> Tensor:
-        """From the object's byte `offset` to the end of the part that holds it."""
+        """Return a view from the object's byte `offset` to the end of the part that holds it."""
         index = bisect_right(self._starts, offset) - 1
         return self.parts[index][offset - self._starts[index] :]

@@ -1,6 +1,7 @@
-"""Looks over a cache folder from outside. A server may add or remove any file meanwhile.
+"""Lists, checks and prunes the files of a cache folder, without the help of a running server.
 
-Only regular files that are named as warmturn names its own are ever read or removed.
+A server may add or remove any file meanwhile. Only regular files whose names have the form of
+warmturn's own are ever read or removed.
 """
 
 import os
@@ -9,8 +10,9 @@ import stat
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 from xxhash import xxh3_128
@@ -22,61 +24,73 @@ from warmturn.errors import ConfigError, is_passing
 from warmturn.store import format
 from warmturn.store.format import DamagedError
 
-_MODEL = re.compile(r"[0-9a-f]{32}")
-_OBJECT = re.compile(r"[0-9a-f]{64}\.state")
-_PARTIAL = re.compile(r"[0-9a-f]{64}\.(\d{1,9})(\.[0-9a-f]{8})?\.partial")
-_DIGEST = re.compile(r"\d+(-\d+){4}")
+_MODEL_NAME = re.compile(r"[0-9a-f]{32}")
+_OBJECT_NAME = re.compile(r"[0-9a-f]{64}\.state")
+# A file that is still being written. The second part of its name is the writer's process id.
+_PARTIAL_NAME = re.compile(r"[0-9a-f]{64}\.(\d{1,9})(\.[0-9a-f]{8})?\.partial")
+_DIGEST_NAME = re.compile(r"\d+(-\d+){4}")
 _READ_BYTES = 2**22
+_ABANDONED_AFTER_SECONDS = 3600
 
 
 @dataclass(frozen=True, eq=False)
 class Stored:
+    """A file in a cache folder. It has a record if it holds a stored object that is undamaged."""
+
     path: Path
     size: int
     written: float  # Unix time
     record: Record | None = None
-    damage: str | None = None  # why there is no record
+    damage: str | None = None  # why an object's file has no record
 
 
 def models(cache_dir: Path) -> list[Path]:
-    """A folder for each model, named by its fingerprint."""
-    return [path for path in _list(cache_dir / f"v{format.VERSION}", _MODEL) if path.is_dir()]
+    """Return the folder of each model. A folder's name is its model's fingerprint."""
+    paths = _matching_paths(cache_dir / f"v{format.VERSION}", _MODEL_NAME)
+    return [path for path in paths if path.is_dir()]
 
 
 def objects(model: Path, thorough: bool = False) -> Iterator[Stored]:
-    """Check each header, and if `thorough` each state too."""
-    for path, found in _files(model, _OBJECT):
+    """Yield the objects in a model's folder, checking each header, and each state if `thorough`."""
+    for path, info in _matching_files(model, _OBJECT_NAME):
         try:
-            yield _read(path, thorough)
+            yield _inspect(path, thorough)
         except FileNotFoundError:
             continue
         except OSError as error:
-            if is_passing(error):  # or a sound file would be removed as damaged
+            # A temporary failure must not count as damage, or a good file would be removed.
+            if is_passing(error):
                 raise ConfigError(f"cannot read {path}: {error.strerror}") from error
-            yield Stored(path, found.st_size, found.st_mtime, damage=str(error.strerror))
+            yield Stored(path, info.st_size, info.st_mtime, damage=str(error.strerror))
 
 
-def size(model: Path) -> int:
-    return sum(found.st_size for _, found in _files(model, _OBJECT))
+def total_size(model: Path) -> int:
+    """Return the bytes in the objects of a model's folder."""
+    return sum(info.st_size for _, info in _matching_files(model, _OBJECT_NAME))
 
 
 def abandoned(model: Path) -> list[Stored]:
-    """What a writer that has died had not finished. After an hour, its id may be another's."""
-    stale = time.time() - 3600
-    return [
-        Stored(path, found.st_size, found.st_mtime)
-        for path, found in _files(model, _PARTIAL)
-        if not psutil.pid_exists(int(path.name.split(".")[1])) or found.st_mtime < stale
-    ]
+    """Return the unfinished files of writers that have died.
+
+    An old file counts even if its process id is in use, since the id may have been reused.
+    """
+    cutoff = time.time() - _ABANDONED_AFTER_SECONDS
+    files = []
+    for path, info in _matching_files(model, _PARTIAL_NAME):
+        writer_pid = int(path.name.split(".")[1])
+        if not psutil.pid_exists(writer_pid) or info.st_mtime < cutoff:
+            files.append(Stored(path, info.st_size, info.st_mtime))
+    return files
 
 
 def digests(cache_dir: Path) -> list[Stored]:
-    """The remembered hashes of weight files."""
-    files = _files(cache_dir / "digests", _DIGEST)
-    return [Stored(path, found.st_size, found.st_mtime) for path, found in files]
+    """Return the files in which `store.digests` has saved the hashes of weights."""
+    files = _matching_files(cache_dir / "digests", _DIGEST_NAME)
+    return [Stored(path, info.st_size, info.st_mtime) for path, info in files]
 
 
 def remove(files: Iterable[Stored]) -> None:
+    """Delete these files, and any folder that this leaves empty."""
     folders = set()
     for file in files:
         try:
@@ -85,108 +99,134 @@ def remove(files: Iterable[Stored]) -> None:
             raise ConfigError(f"cannot remove {file.path}: {error.strerror}") from error
         folders.add(file.path.parent)
     for folder in folders:
+        # This fails unless the folder is empty. A server that needs the folder creates it again.
         with suppress(OSError):
-            folder.rmdir()  # if it is empty. A server makes it again
+            folder.rmdir()
 
 
 def to_prune(stored: list[Stored], max_size: float, before: float) -> list[Stored]:
-    """What must go for the rest to fit `max_size`, with no history last written `before`.
+    """Return the files to remove, in order, so that the rest take at most `max_size` bytes.
 
-    Histories go oldest first, and each from its end. So whatever remains can be resumed, even if
-    the removal is cut short.
+    Unusable files are always included, and so are histories last written before the Unix time
+    `before`. The oldest history comes first, and each is removed from its end backwards. So
+    whatever remains can be resumed from, even if the removal is interrupted.
     """
-    ranges, doomed = _forest(stored)
-    pieces = [piece for one in ranges for piece in one.pieces()]
-    total = sum(file.size for _, files in pieces for file in files)
-    for (written, *_), files in sorted(pieces, key=lambda piece: piece[0]):
-        if total <= max_size and written >= before:
+    ranges, victims = _link_ranges(stored)
+    groups = [group for kv_range in ranges for group in kv_range.removal_groups()]
+    total = sum(file.size for group in groups for file in group.files)
+    for group in sorted(groups, key=_RemovalGroup.order):
+        if total <= max_size and group.last_written >= before:
             break
-        doomed += files
-        total -= sum(file.size for file in files)
-    # With recurrent state, KV past the last snapshot resumes nothing.
-    stranded = _needed(ranges, set()) - _needed(ranges, set(doomed)) - set(doomed)
-    return doomed + [one.file for one in reversed(ranges) if one.file in stranded]
+        victims += group.files
+        total -= sum(file.size for file in group.files)
+    # A model with recurrent state can resume only at a snapshot. So KV that led to a removed
+    # snapshot, and leads to no other, is useless and goes too.
+    removed = set(victims)
+    useful_before = _kv_before_snapshots(ranges, set())
+    useful_after = _kv_before_snapshots(ranges, removed)
+    stranded = useful_before - useful_after - removed
+    return victims + [kv_range.file for kv_range in reversed(ranges) if kv_range.file in stranded]
+
+
+class _RemovalGroup(NamedTuple):
+    """Files that are useful only together: one range of full KV, or the parts of one snapshot."""
+
+    files: list[Stored]
+    last_written: float  # that of the range
+    range_start: int
+    snapshot_position: int | None
+
+    def order(self) -> tuple[float, int, int]:
+        """Return a sort key: oldest first, then deepest first, and snapshots before their KV."""
+        return self.last_written, -self.range_start, -(self.snapshot_position or 0)
 
 
 @dataclass
 class _Range:
-    """An object of full KV, with the snapshots inside it by position."""
+    """A stored range of full KV, with the snapshots that lie inside it."""
 
     file: Stored
     start: int
     parent: "_Range | None"
-    snapshots: dict[int, list[Stored]]
-    latest: float = 0  # the last write of this or of anything that needs it
+    snapshots: dict[int, list[Stored]] = field(default_factory=dict)  # by position
+    last_written: float = 0  # the latest write of this range or of any object that depends on it
 
-    def pieces(self) -> Iterator[tuple[tuple[float, int, int], list[Stored]]]:
-        """What can only go together, each with its place in the order of removal."""
-        yield (self.latest, -self.start, 0), [self.file]
+    def snapshot_files(self) -> list[Stored]:
+        return [file for files in self.snapshots.values() for file in files]
+
+    def removal_groups(self) -> Iterator[_RemovalGroup]:
+        yield _RemovalGroup([self.file], self.last_written, self.start, None)
         for position, files in self.snapshots.items():
-            yield (self.latest, -self.start, -position), files
+            yield _RemovalGroup(files, self.last_written, self.start, position)
 
 
-def _forest(stored: list[Stored]) -> tuple[list[_Range], list[Stored]]:
-    """The ranges, parents first, and the files that are damaged or have lost their KV."""
+def _link_ranges(stored: list[Stored]) -> tuple[list[_Range], list[Stored]]:
+    """Return the ranges, parents first, and the files that are damaged or have lost their KV."""
     unusable = [file for file in stored if not file.record]
     files = {file.record: file for file in stored if file.record}
-    # A plug-in's value stands alone: only its engine knows its place in a history.
-    parents: dict[Record, Record | None] = {record: None for record in files if not record.end}
-    parents |= find_parents(record for record in files if record.end)
+    # A value of the keyed store has no positions, and so no parent: only vLLM or SGLang knows its
+    # place in a history.
+    parents: dict[Record, Record | None] = {record: None for record in files if record.end == 0}
+    parents |= find_parents(record for record in files if record.end != 0)
     unusable += [file for record, file in files.items() if record not in parents]
     ranges: dict[Record, _Range] = {}
     for record, parent in parents.items():
         if parent is None:
-            ranges[record] = _Range(files[record], record.start, None, {})
+            ranges[record] = _Range(files[record], record.start, None)
         elif record.kind is StateClass.FULL:
-            ranges[record] = _Range(files[record], record.start, ranges[parent], {})
+            ranges[record] = _Range(files[record], record.start, ranges[parent])
         else:
             ranges[parent].snapshots.setdefault(record.end, []).append(files[record])
-    for one in reversed(ranges.values()):
-        inside = (file.written for files in one.snapshots.values() for file in files)
-        one.latest = max(one.latest, one.file.written, *inside)
-        if one.parent:
-            one.parent.latest = max(one.parent.latest, one.latest)
+    # Children come first here, so that each write time is passed all the way up its history.
+    for kv_range in reversed(ranges.values()):
+        for file in (kv_range.file, *kv_range.snapshot_files()):
+            kv_range.last_written = max(kv_range.last_written, file.written)
+        if kv_range.parent:
+            kv_range.parent.last_written = max(kv_range.parent.last_written, kv_range.last_written)
     return list(ranges.values()), unusable
 
 
-def _needed(ranges: list[_Range], gone: set[Stored]) -> set[Stored]:
-    """The full KV that leads to a recurrent snapshot."""
+def _kv_before_snapshots(ranges: list[_Range], removed: set[Stored]) -> set[Stored]:
+    """Return the files of full KV that lead to a recurrent snapshot which is not in `removed`."""
     needed = set()
-    for one in reversed(ranges):
-        kept = (file for files in one.snapshots.values() for file in files if file not in gone)
+    for kv_range in reversed(ranges):
+        kept = (file for file in kv_range.snapshot_files() if file not in removed)
         if any(file.record and file.record.kind is StateClass.RECURRENT for file in kept):
-            needed.add(one.file)
-        if one.file in needed and one.parent:
-            needed.add(one.parent.file)
+            needed.add(kv_range.file)
+        if kv_range.file in needed and kv_range.parent:
+            needed.add(kv_range.parent.file)
     return needed
 
 
-def _read(path: Path, thorough: bool) -> Stored:
+def _inspect(path: Path, thorough: bool) -> Stored:
+    """Check one object's file, and return it with its record or with the damage found."""
     with path.open("rb") as file:
-        found = os.fstat(file.fileno())
+        info = os.fstat(file.fileno())
         try:
-            record, state_sum = format.read_header(file, found.st_size)
+            record, state_checksum = format.read_header(file, info.st_size)
             if record.key.hex() != path.stem:
                 raise DamagedError("it is another object")
             if thorough:
-                state = xxh3_128()
+                checksum = xxh3_128()
                 while data := file.read(_READ_BYTES):
-                    state.update(data)
-                if state.digest() != state_sum:
+                    checksum.update(data)
+                if checksum.digest() != state_checksum:
                     raise DamagedError("the state fails its checksum")
         except DamagedError as error:
-            return Stored(path, found.st_size, found.st_mtime, damage=str(error))
-    return Stored(path, found.st_size, found.st_mtime, record)
+            return Stored(path, info.st_size, info.st_mtime, damage=str(error))
+    return Stored(path, info.st_size, info.st_mtime, record)
 
 
-def _files(folder: Path, name: re.Pattern[str]) -> Iterator[tuple[Path, os.stat_result]]:
-    for path in _list(folder, name):
+def _matching_files(folder: Path, name: re.Pattern[str]) -> Iterator[tuple[Path, os.stat_result]]:
+    """Yield the regular files whose names match, each with its status. Links are not followed."""
+    for path in _matching_paths(folder, name):
         with suppress(FileNotFoundError):
-            if stat.S_ISREG((found := path.lstat()).st_mode):
-                yield path, found
+            info = path.lstat()
+            if stat.S_ISREG(info.st_mode):
+                yield path, info
 
 
-def _list(folder: Path, name: re.Pattern[str]) -> list[Path]:
+def _matching_paths(folder: Path, name: re.Pattern[str]) -> list[Path]:
     try:
         return sorted(path for path in folder.iterdir() if name.fullmatch(path.name))
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""Background threads for I/O. They are daemons, so a hung drive cannot keep the process alive."""
+"""A pool of background threads for I/O."""
 
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -6,14 +6,21 @@ from threading import Thread
 
 
 class Workers:
+    """Owns a queue of jobs and the threads that run them.
+
+    The threads are daemons, unlike a `ThreadPoolExecutor`'s, so a hung drive cannot keep the
+    process alive.
+    """
+
     def __init__(self, name: str, count: int) -> None:
+        # None tells one thread to stop.
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._threads = [Thread(target=self._work, name=name, daemon=True) for _ in range(count)]
         for thread in self._threads:
             thread.start()
 
     def submit(self, job: Callable[[], None]) -> None:
-        """Queue a job that does not raise."""
+        """Queue a job. It must not raise, since that would end its thread."""
         self._jobs.put(job)
 
     def close(self, timeout: float) -> None:

@@ -1,4 +1,4 @@
-"""A word-level chat model's folder, and prompts as its template renders them."""
+"""Builds a tiny chat model's folder, and prompts of token ids as its template renders them."""
 
 import json
 import random
@@ -11,10 +11,11 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|> assistant{% endif %}"
 )
 START, END, SYSTEM, USER, ASSISTANT = range(1, 6)
-LONGEST = 8192
+MAX_TOKENS = 8192
 
 
 def save_model(folder, weight_bytes=0):
+    """Write a word-level tokenizer, a config and a file of zero weights. Return the path."""
     words = ["?", "<|im_start|>", "<|im_end|>", "system", "user", "assistant", "A", "Left", "right"]
     vocabulary = {word: index for index, word in enumerate(words)}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="?"))
@@ -25,7 +26,8 @@ def save_model(folder, weight_bytes=0):
     tokenizer.save_pretrained(folder)
     config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 32000}
     config |= {"hidden_size": 64, "num_attention_heads": 1, "num_hidden_layers": 3}
-    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": LONGEST}))
+    config |= {"max_position_embeddings": MAX_TOKENS}
+    (folder / "config.json").write_text(json.dumps(config))
     tensor = {"dtype": "U8", "shape": [weight_bytes], "data_offsets": [0, weight_bytes]}
     header = json.dumps({"weight": tensor} if weight_bytes else {}).encode()
     data = len(header).to_bytes(8, "little") + header + bytes(weight_bytes)
@@ -34,22 +36,24 @@ def save_model(folder, weight_bytes=0):
 
 
 def edit_weights(folder):
-    """One byte, in place."""
+    """Change one byte of the weights, in place."""
     with (folder / "model.safetensors").open("r+b") as file:
         file.seek(40_000)
         file.write(b"\1")
 
 
 def message(role, length, seed):
+    """Return the tokens of a message with `length` random words."""
     return [START, role, *random.Random(seed).choices(range(10, 30000), k=length), END]
 
 
 def asking(*messages):
-    return [token for each in messages for token in each] + [START, ASSISTANT]
+    """Return the prompt that asks the assistant to reply to these messages."""
+    return [token for tokens in messages for token in tokens] + [START, ASSISTANT]
 
 
 def prefix_hashes(tokens):
-    """What the state after each number of tokens stands for."""
+    """Return a hash of each prefix, from the empty one. The rigs use these as the model's state."""
     hashes = [1]
     for token in tokens:
         hashes.append((hashes[-1] * 1_000_003 + token) % (2**61 - 1))
@@ -57,18 +61,22 @@ def prefix_hashes(tokens):
 
 
 def forking(seed, count):
-    """Prompts that continue, edit and repeat earlier ones."""
-    rng, histories = random.Random(seed), [[message(SYSTEM, 150, seed)]]
+    """Yield prompts that continue, edit and repeat earlier ones."""
+    rng = random.Random(seed)
+    histories = [[message(SYSTEM, 150, seed)]]
     for _ in range(count):
         old = rng.choice(histories[-8:])
         kept = old[: rng.choice([len(old), len(old), rng.randint(1, len(old))])][:7]
-        added = [message(USER, rng.choice([5, 60, 250]), rng.random())] * (rng.random() > 0.1)
-        histories.append(kept + added)
+        added = message(USER, rng.choice([5, 60, 250]), rng.random())
+        histories.append([*kept, added] if rng.random() > 0.1 else kept)
         yield asking(*histories[-1])
 
 
 def skewed(rounds):
-    """Four sessions that always return, among one-off prompts that push them out under LRU."""
+    """Yield four sessions that always return, among one-off prompts that evict them under LRU.
+
+    Each prompt is paired with whether it belongs to one of the sessions.
+    """
     histories = [[message(USER, 400, seed)] for seed in range(4)]
     for number in range(rounds):
         for index, history in enumerate(histories):

@@ -1,4 +1,4 @@
-"""`make test-engines` runs each engine's file in that engine's own environment."""
+"""Fixtures for both engines. `make test-engines` runs each engine's file in its own environment."""
 
 import os
 import sys
@@ -20,10 +20,11 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def checkpoint(tmp_path):
-    """A model of the test's own, with more weights than samples of them would cover."""
+    """Return a model that the test may edit, too large for version 1's samples to cover."""
     from chats import save_model
 
-    (folder := tmp_path / "model").mkdir()
+    folder = tmp_path / "model"
+    folder.mkdir()
     save_model(folder, weight_bytes=4 << 20)
     return folder
 
@@ -32,13 +33,14 @@ def checkpoint(tmp_path):
 def store(tmp_path):
     from stores import Redis
 
-    yield (store := Redis(tmp_path))
+    store = Redis(tmp_path)
+    yield store
     store.close()
 
 
 @pytest.fixture(params=["disk", "remote"])
 def tier(request, tmp_path):
-    """A tier's name, and the options that choose it alone."""
+    """Return a tier's name, and the options that enable that tier and no other."""
     options = {"cache_dir": str(tmp_path / "cache"), "disk_cache": "64MiB"}
     if request.param == "remote":
         options |= {"remote_cache": request.getfixturevalue("store").url, "disk_cache": 0}

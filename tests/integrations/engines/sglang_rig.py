@@ -1,6 +1,7 @@
-"""SGLang's real tree, pools, admission and batches, around a forward pass that computes hashes.
+"""Runs SGLang's real radix tree, pools, admission and batches, with a fake forward pass.
 
-Each slot holds the hash of the tokens that its state stands for, and each hit checks all of them.
+In place of real state, a slot holds a hash of the prefix that the state was computed from. Every
+hit checks all the slots that it uses.
 """
 
 import sys
@@ -14,11 +15,11 @@ from unittest.mock import MagicMock
 import numpy as np
 import torch
 import transformers.utils
-from chats import LONGEST, prefix_hashes
+from chats import MAX_TOKENS, prefix_hashes
 
 
 class _NoVision(MetaPathFinder, Loader):
-    """SGLang imports torchvision, which does not load beside a CPU torch, and never calls it."""
+    """Mocks torchvision, which SGLang imports but never calls, and which fails with a CPU torch."""
 
     def find_spec(self, name, path=None, target=None):
         if name.partition(".")[0] == "torchvision":
@@ -34,7 +35,8 @@ class _NoVision(MetaPathFinder, Loader):
         module.__getattr__ = missing
 
 
-transformers.utils.is_torchvision_available()  # so that it remembers the true answer
+# This is called before the mock is in place, so that transformers caches the true answer.
+transformers.utils.is_torchvision_available()
 sys.meta_path.append(_NoVision())
 torch.Tensor.pin_memory = lambda tensor, *args, **kwargs: tensor
 
@@ -56,18 +58,21 @@ from sglang.srt.speculative.spec_info import SpeculativeAlgorithm  # noqa: E402
 
 host_memory._cuda_host_register = lambda *args, **kwargs: None  # there is no CUDA to pin for
 
-GRID, WINDOW, CHUNK = 16, 48, 512
+GRID = 16  # recurrent state can be saved only at multiples of this many tokens
+WINDOW = 48
+CHUNK = 512
 _MODEL = SimpleNamespace(
     is_encoder_decoder=False,
     vocab_size=32000,
     token_id_vocab_size=32000,
     hf_text_config=SimpleNamespace(),
-    context_len=LONGEST,
+    context_len=MAX_TOKENS,
 )
 
 
-def _rows(recurrent, states):
-    sizes = {"size": 4, "row_width": LONGEST, "device": "cpu", "enable_memory_saver": False}
+def _request_pool(recurrent, states):
+    """Return SGLang's pool that maps each request to its slots."""
+    sizes = {"size": 4, "row_width": MAX_TOKENS, "device": "cpu", "enable_memory_saver": False}
     if not recurrent:
         return memory_pool.ReqToTokenPool(**sizes)
     dims = dict.fromkeys(("intermediate_size", "head_dim", "state_size"), 16)
@@ -84,7 +89,7 @@ def _rows(recurrent, states):
     )
 
 
-def _allocator(classes, tokens, rows):
+def _allocator(classes, tokens, request_pool):
     common = {"size": tokens, "dtype": torch.bfloat16, "device": "cpu"}
     kv = common | {"page_size": 1, "head_num": 1, "head_dim": 8}
     if "window" in classes:
@@ -96,7 +101,7 @@ def _allocator(classes, tokens, rows):
     kv["enable_memory_saver"] = False
     if "recurrent" in classes:
         pool = memory_pool.HybridLinearKVPool(
-            **kv, full_attention_layer_ids=[0], mamba_pool=rows.mamba_pool
+            **kv, full_attention_layer_ids=[0], mamba_pool=request_pool.mamba_pool
         )
     else:
         pool = memory_pool.MHATokenToKVPool(**kv, layer_num=1)
@@ -104,12 +109,15 @@ def _allocator(classes, tokens, rows):
 
 
 class Rig:
+    """One SGLang cache. The rig owns the fake device memory, and plays the scheduler's part."""
+
     def __init__(
         self, model, classes, tokens=30_000, states=200, plugin=True, loaded=None, **flags
     ):
-        """`loaded` has settings of the model, which SGLang must not try to load here."""
+        """`loaded` overrides the model's settings afterwards, so that SGLang loads no model."""
         load_plugins()
-        self.sliding, self.recurrent = "window" in classes, "recurrent" in classes
+        self.sliding = "window" in classes
+        self.recurrent = "recurrent" in classes
         self.args = args = server_args.ServerArgs(
             model_path="dummy",
             tokenizer_path=model,
@@ -127,15 +135,15 @@ class Rig:
         if loaded:
             get_context().override("test", **loaded)
         get_parallel().override_permanently(tp_rank=0, pp_rank=0, attn_cp_rank=0, dp_rank=0)
-        self.rows = _rows(self.recurrent, states)
-        self.allocator = _allocator(classes, tokens, self.rows)
+        self.request_pool = _request_pool(self.recurrent, states)
+        self.allocator = _allocator(classes, tokens, self.request_pool)
         if self.recurrent:
-            self.allocator.state = self.rows.state
+            self.allocator.state = self.request_pool.state
         window = WINDOW if self.sliding else None
-        kv_storage_of(self.rows, self.allocator).bind_window_retention(window, None)
+        kv_storage_of(self.request_pool, self.allocator).bind_window_retention(window, None)
         params = CacheInitParams(
             disable=False,
-            req_to_token_pool=self.rows,
+            req_to_token_pool=self.request_pool,
             token_to_kv_pool_allocator=self.allocator,
             page_size=1,
             eviction_policy=args.radix_eviction_policy,
@@ -159,45 +167,52 @@ class Rig:
         )
         self.tree = registry.create_tree_cache(context)
         self._full, self._window = np.zeros((2, tokens + 8), np.int64)
-        self._states, self._sent = np.zeros(states + 8, np.int64), 0
-        self._stores = bool(args.hicache_storage_backend)
+        self._states = np.zeros(states + 8, np.int64)
+        self._sent = 0
+        self._has_storage = bool(args.hicache_storage_backend)
         if args.enable_hierarchical_cache:
             self._copy_hashes(self.tree.cache_controller)
 
     def ask(self, prompt):
+        """Serve a request to its end, and return the tokens of its hit."""
         *_, hit = self.steps(prompt)
         return hit
 
     def steps(self, prompt, abort_after=None):
-        """Serve a request a chunk at a time. Each step yields its hit."""
+        """Serve a request one chunk at a time, yielding the tokens of its hit after each."""
         self._sent += 1
         sampling = SamplingParams(max_new_tokens=1, ignore_eos=True)
         sampling.normalize(None)
         req = Req(str(self._sent), "", array("q", prompt), sampling, vocab_size=32000)
-        hit, more, hashes, chunks = None, req, np.array(prefix_hashes(prompt)), 0
-        if self._stores:
+        hashes = np.array(prefix_hashes(prompt))
+        hit = None
+        unfinished = req  # None once the last chunk has been scheduled
+        chunks = 0
+        if self._has_storage:
             self._prefetch(req)
-        while more:
+        while unfinished:
             adder = PrefillAdder(1, self.tree, self.allocator, None, 1.0, 16384, CHUNK)
             if hit is None:
                 req.init_next_round_input(
                     self.tree, defer_cow_slot=adder.memory_budget.has_state_slots
                 )
                 adder.add_one_req(req, has_chunked_req=False, truncation_align_size=None)
-                hit, more = req.prefix_len, adder.new_chunked_req
-                if self._stores:
+                hit = req.prefix_len
+                unfinished = adder.new_chunked_req
+                if self._has_storage:
                     self.tree.ready_to_load_host_cache()
                 self._check_state(req, hashes[hit])
             else:
                 req.init_next_round_input()
-                more = adder.add_chunked_req(req, None)
+                unfinished = adder.add_chunked_req(req, None)
             assert adder.can_run_list == [req]
-            self._forward(req, more, hashes)
-            if (chunks := chunks + 1) == abort_after:
+            self._forward(req, unfinished, hashes)
+            chunks += 1
+            if chunks == abort_after:
                 req.finished_reason = FINISH_ABORT()
                 common.release_kv_cache(req, self.tree, checkpoint=False)
                 return
-            if more:
+            if unfinished:
                 common.checkpoint_kv_cache(req, self.tree)
                 yield hit
         req.output_ids.append(10)
@@ -219,10 +234,12 @@ class Rig:
             self.tree.check_hicache_events()
 
     def _prefetch(self, req):
-        """What the scheduler does for a request in its queue, when there is a storage."""
-        tree, handle = self.tree, req.cache_request_handle
+        """Prefetch from the storage, as SGLang's scheduler does for a request in its queue."""
+        tree = self.tree
+        handle = req.cache_request_handle
         req.init_next_round_input(tree, cow_mamba=False)
-        matched, node = req.prefix_len + req.host_hit_length, req.last_host_node
+        matched = req.prefix_len + req.host_hit_length
+        node = req.last_host_node
         tokens = req.origin_input_ids
         tree.prefetch_from_storage(
             handle,
@@ -235,20 +252,21 @@ class Rig:
         req.storage_hit_length, req.storage_hit_start = tree.pop_prefetch_loaded_span(handle)
 
     def _copy_hashes(self, controller):
-        """Copies to and from a device need a GPU. These put a slot's hash in its host page."""
+        """Replace the device copies, which need a GPU, with ones that move a slot's hash."""
         memories = {"kv": self._full, "swa": self._window, "mamba": self._states}
         for name, entry in controller.mem_pool_host.entry_map.items():
-            pool, memory = entry.host_pool, memories[str(name)]
+            pool = entry.host_pool
+            memory = memories[str(name)]
 
-            def back_up(_, hosts, slots, *rest, pool=pool, memory=memory):
-                for host, slot in zip(hosts.tolist(), slots.tolist(), strict=True):
+            def back_up(_, host_slots, slots, *rest, pool=pool, memory=memory):
+                for host_slot, slot in zip(host_slots.tolist(), slots.tolist(), strict=True):
                     page = pool.get_dummy_flat_data_page()
                     page.view(torch.uint8)[:8].view(torch.int64)[0] = int(memory[slot])
-                    pool.set_from_flat_data_page(host, page)
+                    pool.set_from_flat_data_page(host_slot, page)
 
-            def load(_, hosts, slots, *rest, pool=pool, memory=memory, **more):
-                for host, slot in zip(hosts.tolist(), slots.tolist(), strict=True):
-                    page = pool.get_data_page(host, flat=True)
+            def load(_, host_slots, slots, *rest, pool=pool, memory=memory, **more):
+                for host_slot, slot in zip(host_slots.tolist(), slots.tolist(), strict=True):
+                    page = pool.get_data_page(host_slot, flat=True)
                     memory[slot] = page.view(torch.uint8)[:8].view(torch.int64)[0]
 
             pool.pin_memory = False
@@ -261,14 +279,16 @@ class Rig:
             slot = node.component_data[self.tree.slot_id("state")].value
             assert self._states[int(slot)] == expected
 
-    def _forward(self, req, more, hashes):
-        start, parts = req.prefix_len, (self.rows, self.allocator, self.tree)
+    def _forward(self, req, unfinished, hashes):
+        """Check the KV before the chunk, and write the state that the chunk produces."""
+        start = req.prefix_len
+        parts = (self.request_pool, self.allocator, self.tree)
         batch = ScheduleBatch.init_new(
-            [req], *parts, _MODEL, SpeculativeAlgorithm.NONE, chunked_req=more
+            [req], *parts, _MODEL, SpeculativeAlgorithm.NONE, chunked_req=unfinished
         )
         batch.prepare_for_extend()
         end = req.extend_end
-        slots = self.rows.req_to_token[req.kv.req_pool_idx, :end].long()
+        slots = self.request_pool.req_to_token[req.kv.req_pool_idx, :end].long()
         memories = [(self._full, slots.numpy(), 0)]
         if self.sliding:
             mapped = self.allocator.translate_loc_from_full_to_swa(slots).numpy()

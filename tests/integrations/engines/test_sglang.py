@@ -1,4 +1,4 @@
-"""The plug-ins inside SGLang's own cache, chosen by the flags that users give."""
+"""The plug-ins inside SGLang's own cache, enabled by the flags that users give."""
 
 import json
 import random
@@ -16,9 +16,9 @@ from warmturn.core.request import Cause
 from warmturn.core.spec import StateClass
 from warmturn.errors import ConfigError
 
-FIXTURES = Path(__file__).parents[2] / "fixtures" / "shelf"
-THREE = ("full", "window", "recurrent")
-HYBRIDS = [THREE, ("full", "recurrent"), ("full", "window")]
+FIXTURES = Path(__file__).parents[2] / "fixtures" / "keyed"
+ALL_CLASSES = ("full", "window", "recurrent")
+HYBRIDS = [ALL_CLASSES, ("full", "recurrent"), ("full", "window")]
 CHAT = [message(SYSTEM, 300, 0), message(USER, 100, 1), message(ASSISTANT, 60, 2)]
 CHAT.append(message(USER, 700, 3))
 SHORT = asking(*CHAT[:2])
@@ -27,7 +27,8 @@ SHORT = asking(*CHAT[:2])
 @pytest.mark.parametrize("classes", HYBRIDS)
 @pytest.mark.parametrize("kept", [1, 3])
 def test_a_first_fork_at_a_message_hits_to_within_a_block(model, classes, kept):
-    shared, hits = sum(map(len, CHAT[:kept])) + 2, []
+    shared = sum(map(len, CHAT[:kept])) + 2
+    hits = []
     for plugin in (False, True):
         rig = Rig(model, classes, plugin=plugin)
         rig.ask(asking(*CHAT))
@@ -41,10 +42,11 @@ def test_a_first_fork_at_a_message_hits_to_within_a_block(model, classes, kept):
 @pytest.mark.parametrize("kept", [1, 5])
 def test_a_first_fork_hits_as_well_in_a_full_pool(model, classes, short_of, kept):
     sizes = {"states": 12} if short_of == "states" else {"tokens": 5000}
-    chat, hits = [*CHAT, *(message(USER, 400, seed) for seed in range(50, 53))], []
-    for strangers in (0, 16):
+    chat = [*CHAT, *(message(USER, 400, seed) for seed in range(50, 53))]
+    hits = []
+    for unrelated in (0, 16):
         rig = Rig(model, classes, **sizes)
-        for seed in range(strangers):
+        for seed in range(unrelated):
             rig.ask(asking(message(USER, 300, 100 + seed)))
         rig.ask(asking(*chat))
         hits.append(rig.ask(asking(*chat[:kept], message(USER, 50, 9))))
@@ -53,14 +55,18 @@ def test_a_first_fork_hits_as_well_in_a_full_pool(model, classes, short_of, kept
 
 @pytest.mark.parametrize("classes", [*HYBRIDS, ("full",)])
 def test_random_forks_aborts_and_evictions_keep_the_tree_sane(model, classes):
-    rig, rng, running = Rig(model, classes, tokens=6000, states=16), random.Random(0), []
+    rig = Rig(model, classes, tokens=6000, states=16)
+    rng = random.Random(0)
+    running = []
     for prompt in forking(1, 200):
         running.append(rig.steps(prompt, abort_after=rng.choice([None] * 8 + [1, 2])))
         while len(running) > rng.randrange(2):
-            if next(steps := rng.choice(running), None) is None:
+            steps = rng.choice(running)
+            if next(steps, None) is None:
                 running.remove(steps)
         rig.tree.sanity_check()
-    list(running and running[0])
+    if running:
+        list(running[0])  # run the last request to its end
     assert not rig.tree.full_protected_size() and not rig.tree._turns
     assert rig.tree.ledger.restored["device"] > 20_000
 
@@ -77,7 +83,7 @@ def test_sessions_that_return_outlast_prompts_that_do_not(model, short_of):
 
 
 def test_the_ledger_accounts_for_every_token(model):
-    rig = Rig(model, THREE)
+    rig = Rig(model, ALL_CLASSES)
     prompts = [asking(*CHAT), asking(*CHAT[:3], CHAT[3][:150], message(USER, 80, 9))]
     hits = sum(map(rig.ask, prompts))
     ledger = rig.tree.ledger
@@ -91,8 +97,8 @@ def test_a_cancelled_prompt_counts_only_what_was_computed(model):
     assert rig.tree.ledger.computed == {Cause.NEW: 2 * CHUNK}
 
 
-def with_storage(model, options, classes=THREE, **more):
-    """HiCache's real controller and host pools."""
+def with_storage(model, options, classes=ALL_CLASSES, **more):
+    """Return a rig with HiCache's real controller and host pools, over warmturn's storage."""
     where = {"module_path": "warmturn.integrations.sglang", "class_name": "Storage"}
     config = json.dumps({"backend_name": "warmturn", "namespace": "test", **where, **options})
     flags = {"hicache_storage_backend": "dynamic", "hicache_storage_backend_extra_config": config}
@@ -105,24 +111,30 @@ def test_every_class_comes_back_after_a_restart(model, tier):
     from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolName, PoolTransfer
 
     name, options = tier
-    keys, operation = [f"{n:064x}" for n in range(9)], SimpleNamespace(is_terminated=lambda: False)
-    owned = {PoolName.KV: keys, PoolName.SWA: keys[3:6], PoolName.MAMBA: keys[5:6]}
+    keys = [f"{n:064x}" for n in range(9)]
+    operation = SimpleNamespace(is_terminated=lambda: False)
+    keys_by_pool = {PoolName.KV: keys, PoolName.SWA: keys[3:6], PoolName.MAMBA: keys[5:6]}
     pages = {}
     for restarted in (False, True):
         controller = with_storage(model, options).tree.cache_controller
-        storage, trailing = controller.storage_backend, PoolHitPolicy.TRAILING_PAGES
+        storage = controller.storage_backend
+        trailing = PoolHitPolicy.TRAILING_PAGES
         pools = storage.registered_pools | {PoolName.KV: storage.mem_pool_host}
-        places = {pool: torch.arange(len(own)) + 3 * restarted for pool, own in owned.items()}
+        first_slot = 3 if restarted else 0  # pages are read into other slots than they came from
+        slots = {
+            pool: torch.arange(len(pool_keys)) + first_slot
+            for pool, pool_keys in keys_by_pool.items()
+        }
         extras = [
-            PoolTransfer(pool, places[pool], keys=owned[pool], hit_policy=trailing)
+            PoolTransfer(pool, slots[pool], keys=keys_by_pool[pool], hit_policy=trailing)
             for pool in (PoolName.SWA, PoolName.MAMBA)
         ]
-        assert storage.batch_exists_v2(keys, extras).kv_hit_pages == 6 * restarted
+        assert storage.batch_exists_v2(keys, extras).kv_hit_pages == (6 if restarted else 0)
         if restarted:
             assert storage.batch_exists([*keys, "other"]) == 9
-            assert controller.page_get_func(operation, keys, places[PoolName.KV]) == 9
+            assert controller.page_get_func(operation, keys, slots[PoolName.KV]) == 9
             assert all(all(done) for done in storage.batch_get_v2(extras).values())
-        for pool, indices in places.items():
+        for pool, indices in slots.items():
             for number, index in enumerate(indices.tolist()):
                 if not restarted:
                     page = pages[pool, number] = pools[pool].get_dummy_flat_data_page()
@@ -131,15 +143,15 @@ def test_every_class_comes_back_after_a_restart(model, tier):
                 found = pools[pool].get_data_page(index, flat=True)
                 assert torch.equal(found.view(torch.uint8), pages[pool, number].view(torch.uint8))
         if not restarted:
-            assert controller.page_set_func(keys, places[PoolName.KV])
+            assert controller.page_set_func(keys, slots[PoolName.KV])
             assert all(all(done) for done in storage.batch_set_v2(extras).values())
-        way = (name, "host") if restarted else ("host", name)
-        assert all(storage.shelf.ledger.moved[kind, *way] for kind in StateClass)
+        direction = (name, "host") if restarted else ("host", name)
+        assert all(storage.keyed_store.ledger.moved[kind, *direction] for kind in StateClass)
         controller.detach_storage_backend()
 
 
 def serve_once(rig, prompt=SHORT):
-    """Ask an engine one prompt and stop it. Return its ledger."""
+    """Have an engine serve one prompt, stop it, and return its ledger."""
     hit = rig.ask(prompt)
     rig.settle()
     rig.tree.cache_controller.detach_storage_backend()
@@ -147,7 +159,7 @@ def serve_once(rig, prompt=SHORT):
     return rig.tree.ledger
 
 
-@pytest.mark.parametrize("classes", [("full",), THREE])
+@pytest.mark.parametrize("classes", [("full",), ALL_CLASSES])
 def test_a_hit_is_counted_under_its_own_tier(model, tier, classes):
     name, options = tier
     serve_once(with_storage(model, options, classes))
@@ -157,8 +169,10 @@ def test_a_hit_is_counted_under_its_own_tier(model, tier, classes):
 
 @pytest.mark.parametrize("fault", ["deleted", "flipped", "paused", "late"])
 def test_a_miss_in_the_storage_is_counted_under_its_cause(model, tmp_path, store, fault):
-    options, flags = {"cache_dir": str(tmp_path / "cache")}, {}
-    if slow := fault in ("paused", "late"):
+    options = {"cache_dir": str(tmp_path / "cache")}
+    flags = {}
+    slow = fault in ("paused", "late")
+    if slow:
         options |= {"remote_cache": store.url, "disk_cache": 0}
     serve_once(with_storage(model, options))
     if fault == "late":  # SGLang stops waiting before the store's client does
@@ -177,8 +191,10 @@ def test_a_miss_in_the_storage_is_counted_under_its_cause(model, tmp_path, store
 
 @pytest.mark.parametrize("change", ["weights", "scales", "setting"])
 def test_another_checkpoint_or_setting_misses(checkpoint, tmp_path, change):
-    (scales := tmp_path / "scales.json").write_text("1")
-    options, hits = {"cache_dir": str(tmp_path / "cache")}, []
+    scales = tmp_path / "scales.json"
+    scales.write_text("1")
+    options = {"cache_dir": str(tmp_path / "cache")}
+    hits = []
     loaded = {"model_path": str(checkpoint), "quantization_param_path": str(scales)}
     for last in (False, False, True):
         if last and change == "weights":
@@ -209,10 +225,10 @@ def test_another_version_interface_or_policy_is_refused(model, monkeypatch):
     from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
     with pytest.raises(ConfigError, match="--radix-eviction-policy"):
-        Rig(model, THREE, radix_eviction_policy="lfu")
+        Rig(model, ALL_CLASSES, radix_eviction_policy="lfu")
     monkeypatch.delattr(UnifiedRadixCache, "_evict_device_next_node")
     with pytest.raises(ConfigError, match="has no _evict_device_next_node"):
-        Rig(model, THREE)
+        Rig(model, ALL_CLASSES)
     monkeypatch.setattr("warmturn.integrations.plugin.version", lambda name: "1.1.0")
     with pytest.raises(ConfigError, match=r"tested with sglang 1\.0\.1, not 1\.1\.0"):
-        Rig(model, THREE)
+        Rig(model, ALL_CLASSES)

@@ -1,4 +1,4 @@
-"""The plug-ins inside vLLM's own scheduler and connector, chosen as users choose them."""
+"""The plug-ins inside vLLM's own scheduler and connector, enabled as users enable them."""
 
 import random
 import re
@@ -19,16 +19,17 @@ from warmturn.core.spec import StateClass
 from warmturn.errors import ConfigError
 from warmturn.integrations.plugin import require_version
 
-FIXTURES = Path(__file__).parents[2] / "fixtures" / "shelf"
-THREE = ("full", "window", "recurrent")
-HYBRIDS = [THREE, ("full", "recurrent"), ("full", "window")]
+FIXTURES = Path(__file__).parents[2] / "fixtures" / "keyed"
+ALL_CLASSES = ("full", "window", "recurrent")
+HYBRIDS = [ALL_CLASSES, ("full", "recurrent"), ("full", "window")]
 POLICY = {"eviction_policy": "CachePolicy", "cache_policy_module_path": PLUGIN}
 CHAT = [message(SYSTEM, 300, 0), message(USER, 200, 1), message(ASSISTANT, 150, 2)]
 CHAT.append(message(USER, 180, 3))
-WHOLE = (len(asking(*CHAT)) - 1) // BLOCK * BLOCK
+FULL_HIT = (len(asking(*CHAT)) - 1) // BLOCK * BLOCK  # the longest hit that CHAT can have
 
 
 def tiered(options, chunks=1000):
+    """Return the connector's config for a CPU tier with warmturn's secondary tier below it."""
     tier = {"type": "SecondaryTier", "module_path": PLUGIN, **options}
     spec = {"spec_name": "TieringOffloadingSpec", "secondary_tiers": [tier]}
     return {"cpu_bytes_to_use": chunks * 4096, **spec, **POLICY}
@@ -37,7 +38,8 @@ def tiered(options, chunks=1000):
 @pytest.mark.parametrize("classes", HYBRIDS)
 @pytest.mark.parametrize("kept", [1, 3])
 def test_a_first_fork_at_a_message_hits_to_within_a_block(model, classes, kept):
-    shared, hits = sum(map(len, CHAT[:kept])) + 2, []
+    shared = sum(map(len, CHAT[:kept])) + 2
+    hits = []
     for plugin in (False, True):
         rig = Rig(model, classes, plugin=plugin)
         rig.ask(asking(*CHAT))
@@ -48,9 +50,9 @@ def test_a_first_fork_at_a_message_hits_to_within_a_block(model, classes, kept):
 @pytest.mark.parametrize("classes", HYBRIDS)
 def test_a_first_fork_hits_as_well_in_a_full_pool(model, classes):
     hits = []
-    for strangers in (0, 30):
+    for unrelated in (0, 30):
         rig = Rig(model, classes, blocks=200)
-        for seed in range(strangers):
+        for seed in range(unrelated):
             rig.ask(asking(message(USER, 200, 100 + seed)))
         rig.ask(asking(*CHAT), new=200)
         hits.append([rig.ask(asking(*CHAT[:kept], message(USER, 50, 9))) for kept in (1, 3)])
@@ -58,7 +60,8 @@ def test_a_first_fork_hits_as_well_in_a_full_pool(model, classes):
 
 
 def test_a_thinned_snapshot_stays_once_a_running_request_has_hit_it(model):
-    rig, chat = Rig(model, ("full", "recurrent"), blocks=160), []
+    rig = Rig(model, ("full", "recurrent"), blocks=160)
+    chat = []
     for turn in range(20):
         chat.append(message(USER, 70, turn))
         rig.ask(asking(*chat))
@@ -77,7 +80,8 @@ def test_random_forks_aborts_and_evictions_keep_every_block_right(model, classes
         "dense": {"prefix_cache_retention_interval": None},
     }
     blocks = 200 if len(classes) > 1 else 80
-    rig, rng = Rig(model, classes, blocks=blocks, **options.get(setting, {})), random.Random(0)
+    rig = Rig(model, classes, blocks=blocks, **options.get(setting, {}))
+    rng = random.Random(0)
     assert isinstance(rig.scheduler, AsyncScheduler) == (setting == "overlap")
     for prompt in forking(1, 80):
         rig.send(prompt, rng.choice([1, 5, 40]))
@@ -111,23 +115,25 @@ def test_sessions_that_return_outlast_prompts_that_do_not(model, where):
 
 def test_the_cpu_tier_keeps_what_a_running_request_has_hit(model):
     offload = {"cpu_bytes_to_use": 150 * 4096, **POLICY}
-    rig, prompt = Rig(model, ("full",), blocks=120, offload=offload), asking(*CHAT)
+    rig = Rig(model, ("full",), blocks=120, offload=offload)
+    prompt = asking(*CHAT)
     rig.ask(prompt)
     assert rig.scheduler.reset_prefix_cache()
     running = rig.send(prompt, new=200)
     for seed in range(12):
-        stranger = rig.send(asking(message(USER, 400, 100 + seed)))
-        while not stranger.is_finished():
+        unrelated = rig.send(asking(message(USER, 400, 100 + seed)))
+        while not unrelated.is_finished():
             rig.step()
     assert not running.is_finished()
     rig.settle()
     assert rig.scheduler.reset_prefix_cache()
-    assert rig.ask(prompt) == rig.hits[running.request_id] == WHOLE
+    assert rig.ask(prompt) == rig.hits[running.request_id] == FULL_HIT
     rig.close()
 
 
 def test_a_long_history_keeps_few_snapshots(model):
-    rig, chat = Rig(model, ("full", "recurrent"), blocks=330), []
+    rig = Rig(model, ("full", "recurrent"), blocks=330)
+    chat = []
     for turn in range(60):
         chat.append(message(USER, 70, turn))
         assert rig.ask(asking(*chat)) >= 73 * turn - BLOCK
@@ -138,8 +144,9 @@ def test_a_long_history_keeps_few_snapshots(model):
 
 
 def test_the_ledger_accounts_for_every_token_and_is_served(model, monkeypatch):
-    monkeypatch.setenv("WARMTURN_METRICS_PORT", str(port := free_port()))
-    rig = Rig(model, THREE)
+    port = free_port()
+    monkeypatch.setenv("WARMTURN_METRICS_PORT", str(port))
+    rig = Rig(model, ALL_CLASSES)
     prompts = [asking(*CHAT), asking(*CHAT[:3], CHAT[3][:100], message(USER, 80, 9))]
     hits = sum(map(rig.ask, prompts))
     ledger = rig.scheduler.ledger
@@ -161,21 +168,21 @@ def test_a_cancelled_prompt_counts_only_what_was_computed(model):
 def test_every_class_comes_back_after_a_restart(model, tier):
     name, options = tier
     prompt = asking(*CHAT)
-    for number in range(2):
-        rig = Rig(model, THREE, offload=tiered(options))
-        assert rig.ask(prompt) == number * (len(prompt) - 1) // BLOCK * BLOCK
+    for restarted in (False, True):
+        rig = Rig(model, ALL_CLASSES, offload=tiered(options))
+        assert rig.ask(prompt) == (FULL_HIT if restarted else 0)
         [plugin] = rig.offloader.secondary_tiers
         rig.close()
-        way = (name, "host") if number else ("host", name)
-        assert all(plugin.shelf.ledger.moved[kind, *way] for kind in StateClass)
-    other = Rig(model, THREE, offload=tiered(options | {"namespace": "other"}))
+        direction = (name, "host") if restarted else ("host", name)
+        assert all(plugin.keyed_store.ledger.moved[kind, *direction] for kind in StateClass)
+    other = Rig(model, ALL_CLASSES, offload=tiered(options | {"namespace": "other"}))
     assert other.ask(prompt) == 0
     other.close()
 
 
 def serve_once(model, options, lora=None, **flags):
-    """Start an engine and ask it the chat. Return its ledger."""
-    rig = Rig(str(model), THREE, offload=tiered(options), **flags)
+    """Start an engine, have it serve CHAT, stop it, and return its ledger."""
+    rig = Rig(str(model), ALL_CLASSES, offload=tiered(options), **flags)
     hit = rig.ask(asking(*CHAT), lora=lora)
     rig.close()
     assert rig.scheduler.ledger.restored.total() == hit
@@ -185,15 +192,16 @@ def serve_once(model, options, lora=None, **flags):
 def test_a_hit_is_counted_under_its_own_tier(model, tier, monkeypatch):
     name, options = tier
     serve_once(model, options)
-    monkeypatch.setenv("WARMTURN_METRICS_PORT", str(port := free_port()))
-    rig = Rig(model, THREE, offload=tiered(options))
+    port = free_port()
+    monkeypatch.setenv("WARMTURN_METRICS_PORT", str(port))
+    rig = Rig(model, ALL_CLASSES, offload=tiered(options))
     rig.ask(asking(*CHAT))
-    assert +rig.scheduler.ledger.restored == {name: WHOLE}
+    assert +rig.scheduler.ledger.restored == {name: FULL_HIT}
     assert rig.scheduler.reset_prefix_cache()
     rig.ask(asking(*CHAT))
-    assert +rig.scheduler.ledger.restored == {name: WHOLE, "host": WHOLE}
+    assert +rig.scheduler.ledger.restored == {name: FULL_HIT, "host": FULL_HIT}
     page = build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}/metrics").read().decode()
-    assert f'warmturn_restored_tokens_total{{tier="{name}"}} {WHOLE}.0' in page
+    assert f'warmturn_restored_tokens_total{{tier="{name}"}} {FULL_HIT}.0' in page
     rig.close()
 
 
@@ -204,7 +212,7 @@ def test_a_miss_in_the_storage_is_counted_under_its_cause(model, tmp_path, store
         options |= {"remote_cache": store.url, "disk_cache": 0}
     if fault == "evicted":
         options["disk_cache"] = "512KiB"
-    rig = Rig(model, THREE, blocks=160, offload=tiered(options, chunks=100))
+    rig = Rig(model, ALL_CLASSES, blocks=160, offload=tiered(options, chunks=100))
     rig.ask(asking(*CHAT))
     for seed in range(8):
         rig.ask(asking(message(USER, 500, 100 + seed)))
@@ -219,13 +227,14 @@ def test_a_miss_in_the_storage_is_counted_under_its_cause(model, tmp_path, store
     assert rig.ask(asking(*CHAT)) == 0
     [(cause, tokens)] = (rig.scheduler.ledger.computed - before).most_common(1)
     wanted = {"deleted": Cause.DAMAGED, "paused": Cause.SLOW_TIER, "evicted": Cause.EVICTED}
-    assert (cause, tokens) == (wanted[fault], WHOLE)
+    assert (cause, tokens) == (wanted[fault], FULL_HIT)
     rig.close()
 
 
 @pytest.mark.parametrize("change", ["weights", "overrides", "state type", "adapter"])
 def test_another_checkpoint_or_setting_misses(checkpoint, tmp_path, change):
-    options, given = {"cache_dir": str(tmp_path / "cache")}, {}
+    options = {"cache_dir": str(tmp_path / "cache")}
+    given = {}
     if change == "adapter":
         adapter = shutil.copytree(checkpoint, tmp_path / "adapter")
         given["lora"] = LoRARequest("adapter", 1, str(adapter))
@@ -237,21 +246,22 @@ def test_another_checkpoint_or_setting_misses(checkpoint, tmp_path, change):
     if change == "state type":
         given["mamba_ssm_cache_dtype"] = "float16"
     hits.append(serve_once(checkpoint, options, **given).restored.total())
-    assert hits == [0, WHOLE, 0]
+    assert hits == [0, FULL_HIT, 0]
 
 
 def test_values_of_version_1_hit_once_the_user_migrates_them(model, tmp_path, caplog):
     shutil.unpack_archive(FIXTURES / "vllm-v1.tar.xz", tmp_path)
-    options, prompt = {"cache_dir": str(tmp_path)}, asking(message(USER, 45, 0))
+    options = {"cache_dir": str(tmp_path)}
+    prompt = asking(message(USER, 45, 0))
     old = set(tmp_path.rglob("*.state"))
 
     def hit(**more):
-        rig = Rig(model, THREE, offload=tiered(options | more))
+        rig = Rig(model, ALL_CLASSES, offload=tiered(options | more))
         tokens = rig.ask(prompt)
         rig.close()
         return tokens
 
-    Rig(model, THREE, offload=tiered(options)).close()
+    Rig(model, ALL_CLASSES, offload=tiered(options)).close()
     [checkpoint_id] = re.findall(r'"migrate": "(.*?)"', caplog.text)
     assert hit(migrate=checkpoint_id) == 48
     assert old and not any(path.exists() for path in old)
@@ -260,14 +270,15 @@ def test_values_of_version_1_hit_once_the_user_migrates_them(model, tmp_path, ca
 
 def test_a_damaged_value_is_a_counted_miss(model, tmp_path):
     offload = tiered({"cache_dir": str(tmp_path)})
-    (rig := Rig(model, THREE, offload=offload)).ask(asking(*CHAT))
+    rig = Rig(model, ALL_CLASSES, offload=offload)
+    rig.ask(asking(*CHAT))
     rig.close()
     for path in tmp_path.rglob("*.state"):
         path.write_bytes(path.read_bytes()[:-1] + b"\x55")
-    rig = Rig(model, THREE, offload=offload)
+    rig = Rig(model, ALL_CLASSES, offload=offload)
     assert rig.ask(asking(*CHAT)) == 0
-    assert rig.offloader.secondary_tiers[0].shelf.ledger.faults["disk", "damaged"]
-    assert rig.scheduler.ledger.computed[Cause.DAMAGED] == WHOLE
+    assert rig.offloader.secondary_tiers[0].keyed_store.ledger.faults["disk", "damaged"]
+    assert rig.scheduler.ledger.computed[Cause.DAMAGED] == FULL_HIT
     rig.close()
 
 
@@ -275,10 +286,10 @@ def test_another_version_interface_or_option_is_refused(model, monkeypatch):
     with pytest.raises(ConfigError, match="--enable-prefix-caching"):
         Rig(model, ("full",), enable_prefix_caching=False)
     with pytest.raises(ConfigError, match="disc is not one of"):
-        Rig(model, THREE, offload=tiered({"disc": 1}))
+        Rig(model, ALL_CLASSES, offload=tiered({"disc": 1}))
     monkeypatch.setattr(Scheduler, "_free_blocks", lambda self, request, delay: None)
     with pytest.raises(ConfigError, match=r"_free_blocks takes \(request delay\)"):
-        Rig(model, THREE)
+        Rig(model, ALL_CLASSES)
     monkeypatch.setattr("warmturn.integrations.plugin.version", lambda name: "0.36.0")
     with pytest.raises(ConfigError, match=r"tested with vllm 0\.35\.0, not 0\.36\.0"):
         require_version("vllm")

@@ -1,14 +1,14 @@
-"""vLLM's real scheduler and offloading connector, over a model runner that computes hashes.
+"""Runs vLLM's real scheduler and offloading connector, with a fake model runner.
 
-A block holds the hash of the tokens that its state stands for. Every step checks all that it reads,
-so a block that is freed, reused or restored wrongly fails the test at once.
+In place of real state, a block holds hashes of the prefixes that the state was computed from. Every
+step checks all that it reads, so a block that is freed, reused or restored wrongly fails at once.
 """
 
 import time
 
 import numpy as np
 import torch
-from chats import LONGEST, prefix_hashes
+from chats import MAX_TOKENS, prefix_hashes
 from vllm import config as configs
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
 from vllm.platforms import current_platform
@@ -21,13 +21,15 @@ from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
-BLOCK, WINDOW = 16, 48
+BLOCK = 16
+WINDOW = 48
 PLUGIN = "warmturn.integrations.vllm"
 # Without a GPU there is no platform, and hybrid models would be declined.
 type(current_platform).support_hybrid_kv_cache = classmethod(lambda cls: True)
 
 
 def _layers(classes):
+    """Yield the name and cache config of one layer for each class of state."""
     kv = specs.AttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=8, dtype=torch.bfloat16)
     state = specs.MambaSpec(
         block_size=BLOCK, shapes=((8,),), dtypes=(kv.dtype,), page_size_padded=kv.page_size_bytes
@@ -44,9 +46,11 @@ def _layers(classes):
 
 
 def _config(model, plugin, overlap, offload, cache, flags):
-    connector = offload and configs.KVTransferConfig(
-        kv_connector="OffloadingConnector", kv_role="kv_both", kv_connector_extra_config=offload
-    )
+    connector = None
+    if offload:
+        connector = configs.KVTransferConfig(
+            kv_connector="OffloadingConnector", kv_role="kv_both", kv_connector_extra_config=offload
+        )
     return configs.VllmConfig(
         model_config=configs.ModelConfig(
             **{"model": model, "dtype": "bfloat16", "enforce_eager": True} | flags
@@ -56,7 +60,7 @@ def _config(model, plugin, overlap, offload, cache, flags):
             **{"block_size": BLOCK, "enable_prefix_caching": True} | cache
         ),
         scheduler_config=configs.SchedulerConfig(
-            max_model_len=LONGEST,
+            max_model_len=MAX_TOKENS,
             is_encoder_decoder=False,
             max_num_seqs=8,
             max_num_batched_tokens=512,
@@ -70,6 +74,8 @@ def _config(model, plugin, overlap, offload, cache, flags):
 
 
 class Rig:
+    """One vLLM scheduler. The rig owns the fake device memory and the requests in flight."""
+
     def __init__(
         self,
         model,
@@ -82,15 +88,18 @@ class Rig:
         **cache,
     ):
         config = _config(model, plugin, overlap, offload, cache, flags or {})
-        it = config.cache_config
-        it.mamba_block_size, it.kv_cache_layout, it.num_gpu_blocks = BLOCK, "LBNHC", blocks
+        cache_config = config.cache_config
+        cache_config.mamba_block_size = BLOCK
+        cache_config.kv_cache_layout = "LBNHC"
+        cache_config.num_gpu_blocks = blocks
         groups = kv_cache_planning.get_global_kv_cache_groups(config, [dict(_layers(classes))])
         plan = kv_cache_planning.get_kv_cache_config_from_groups(config, groups, num_blocks=blocks)
         sizes = kv_cache_utils.resolve_kv_cache_block_sizes(plan, config)
-        plan.kv_cache_layout, plan.hash_block_size = it.kv_cache_layout, sizes[1]
+        plan.kv_cache_layout = cache_config.kv_cache_layout
+        plan.hash_block_size = sizes[1]
         alignment = kv_cache_utils.resolve_cache_hit_alignment_tokens(plan, config, *sizes)
         plan.cache_hit_alignment_tokens = alignment
-        digest = get_hash_fn_by_name(it.prefix_caching_hash_algo)
+        digest = get_hash_fn_by_name(cache_config.prefix_caching_hash_algo)
         kv_cache_utils.init_none_hash(digest)
         self._hasher = kv_cache_utils.get_request_block_hasher(sizes[1], digest)
         self.scheduler = config.scheduler_config.get_scheduler_cls()(
@@ -102,19 +111,19 @@ class Rig:
         )
         self.pool = self.scheduler.kv_cache_manager.block_pool
         self._managers = self.scheduler.kv_cache_manager.coordinator.single_type_managers
-        self.memory, self.hits, self.live, self._sent = (
-            np.zeros((blocks, BLOCK), np.int64),
-            {},
-            {},
-            0,
-        )
-        self.offloader = offload and self.scheduler.connector.connector_scheduler.manager
+        self.memory = np.zeros((blocks, BLOCK), np.int64)
+        self.hits = {}  # tokens, by request id
+        self.live = {}  # the unfinished requests, by id
+        self._sent = 0
+        self.offloader = self.scheduler.connector.connector_scheduler.manager if offload else None
+        # The CPU tier's memory. With a secondary tier it must be vLLM's own, which that tier reads.
         self._chunks = np.zeros((10_000, BLOCK), np.int64)
         if hasattr(self.offloader, "primary_tier"):
             view = np.asarray(self.offloader.primary_tier.get_kv_memoryview())
             self._chunks = view.view(np.int64)[:, :BLOCK]
 
     def send(self, prompt, new=1, lora=None):
+        """Queue a request for `new` tokens, and return it."""
         self._sent += 1
         sampling = SamplingParams(max_tokens=new, ignore_eos=True)
         request = Request(
@@ -129,11 +138,13 @@ class Rig:
         del self.live[request.request_id]
 
     def ask(self, prompt, new=1, lora=None):
+        """Serve a request to its end, and return the tokens of its hit."""
         request = self.send(prompt, new, lora)
         self.settle()
         return self.hits[request.request_id]
 
     def settle(self):
+        """Step until no request is left."""
         deadline = time.monotonic() + 60
         while self.live or self.scheduler.has_requests():
             assert time.monotonic() < deadline, "the scheduler is stuck"
@@ -145,7 +156,8 @@ class Rig:
             self.hits.setdefault(new.req_id, new.num_computed_tokens)
         for copy in step.kv_cache_block_copies or ():
             self.memory[copy[1]] = self.memory[copy[0]]
-        ids, sampled = list(step.num_scheduled_tokens), []
+        ids = list(step.num_scheduled_tokens)
+        sampled = []
         for request in map(self.live.get, ids):
             end = request.num_computed_tokens
             self._compute(request, end - step.num_scheduled_tokens[request.request_id], end)
@@ -155,10 +167,12 @@ class Rig:
             req_ids=ids, sampled_token_ids=sampled, kv_connector_output=moved
         )
         self.scheduler.update_from_output(step, output)
-        self.live = {name: each for name, each in self.live.items() if not each.is_finished()}
+        self.live = {
+            name: request for name, request in self.live.items() if not request.is_finished()
+        }
 
     def check(self):
-        """vLLM's books add up: a block is in the free queue exactly when nothing refers to it."""
+        """Assert that a block is in vLLM's free queue exactly when nothing refers to it."""
         free = self.pool.free_block_queue.get_all_free_blocks()
         unused = [b.block_id for b in self.pool.blocks if not b.ref_cnt and not b.is_null]
         assert sorted(block.block_id for block in free) == unused
@@ -175,6 +189,7 @@ class Rig:
         self.scheduler.shutdown()
 
     def _compute(self, request, start, end):
+        """Check the state before position `start`, and write the state up to `end`."""
         hashes = np.array(prefix_hashes(request.all_token_ids[:end]))
         for manager in self._managers:
             table = np.array(
@@ -191,6 +206,7 @@ class Rig:
             self.memory[table[new // BLOCK], new % BLOCK] = hashes[new + 1]
 
     def _transfer(self, plan):
+        """Carry out the connector's copies between the device and the CPU tier."""
         for job in plan.store_jobs.values():
             self._chunks[job.dst_spec.block_ids] = self.memory[job.src_spec.block_ids]
         for job in plan.load_jobs.values():

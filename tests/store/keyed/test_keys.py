@@ -1,4 +1,4 @@
-"""The plug-ins' storage never serves one checkpoint with another's state."""
+"""The keyed store never serves one checkpoint with another's state."""
 
 import hashlib
 import json
@@ -16,22 +16,25 @@ import pytest
 
 from warmturn.core.spec import StateClass
 from warmturn.errors import ConfigError
+from warmturn.store.keyed.checkpoint import CheckpointHasher, LoadOptions, Source
 from warmturn.store.keyed.store import Item, KeyedStore
 
 ITEM = Item(b"name", StateClass.FULL, 16)
-OLD_VALUES = Path(__file__).parents[2] / "fixtures" / "shelf" / "v1"
-SIZE, UNSAMPLED = 2 << 20, 20_000  # a byte between two of version 1's samples
+OLD_VALUES = Path(__file__).parents[2] / "fixtures" / "keyed" / "v1"
+FILE_BYTES = 2 << 20
+UNSAMPLED = 20_000  # the offset of a byte that lies between two of version 1's samples
 
 
 def save(folder, *names):
+    """Write a checkpoint: a config, and a file of zeros for each name."""
     for name in ("config.json", *names):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(b"{}" if name == "config.json" else bytes(SIZE))
+        (folder / name).write_bytes(b"{}" if name == "config.json" else bytes(FILE_BYTES))
     return folder
 
 
 def edit(file):
-    """In place, and leaving the size and the time as they were."""
+    """Change one byte in place, leaving the file's size and modification time as they were."""
     before = file.stat()
     with file.open("r+b") as stream:
         stream.seek(min(UNSAMPLED, before.st_size - 1))
@@ -41,21 +44,21 @@ def edit(file):
 
 @pytest.fixture
 def hits(tmp_path):
-    """Start a storage, say whether it has the value, and store it."""
+    """Return a function that opens a store, reports whether it has `ITEM`, and then writes it."""
 
     def start(model, layout=(), namespace=None, **more):
         options = {"cache_dir": tmp_path / "cache", "namespace": namespace}
-        shelf = KeyedStore(str(model), layout, options, **more)
-        found = shelf.read(ITEM, np.empty(16, np.uint8))
-        assert shelf.write([ITEM], [np.zeros(16, np.uint8)]) == [True]
+        store = KeyedStore(str(model), layout, options, **more)
+        found = store.read(ITEM, np.empty(16, np.uint8))
+        assert store.write([ITEM], [np.zeros(16, np.uint8)]) == [True]
         return found
 
     return start
 
 
 @pytest.fixture
-def remembering(monkeypatch):
-    """Digests are remembered at once, wherever the tests' files lie."""
+def saving_digests(monkeypatch):
+    """Have digests saved even for new files, and on any file system."""
     monkeypatch.setattr("warmturn.store.digests._SETTLED_NS", 0)
     monkeypatch.setattr("warmturn.store.digests._MEMORY_FILE_SYSTEMS", ())
 
@@ -77,7 +80,8 @@ def test_one_changed_byte_in_any_file_is_a_miss(tmp_path, hits, name):
 
 @pytest.mark.parametrize("place", ["index", "link", "split file"])
 def test_weights_count_wherever_they_lie(tmp_path, hits, place):
-    model, outside = save(tmp_path / "model"), save(tmp_path / "outside", "a.safetensors")
+    model = save(tmp_path / "model")
+    outside = save(tmp_path / "outside", "a.safetensors")
     changed = outside / "a.safetensors"
     if place == "index":
         index = {"weight_map": {"weight": "../outside/a.safetensors"}}
@@ -87,7 +91,8 @@ def test_weights_count_wherever_they_lie(tmp_path, hits, place):
         (outside / "circle").symlink_to(model)
     else:
         save(model, "m-00001-of-00002.gguf", "m-00002-of-00002.gguf")
-        model, changed = model / "m-00001-of-00002.gguf", model / "m-00002-of-00002.gguf"
+        changed = model / "m-00002-of-00002.gguf"
+        model = model / "m-00001-of-00002.gguf"
     assert [hits(model, namespace="n") for _ in range(2)] == [False, True]
     edit(changed)
     assert not hits(model, namespace="n")
@@ -102,7 +107,7 @@ def test_swapped_files_and_another_layout_miss(tmp_path, hits):
     assert not hits(model)
 
 
-def test_a_move_notes_a_template_and_the_cache_itself_change_nothing(tmp_path, hits):
+def test_moving_a_model_or_adding_files_that_change_no_state_still_hits(tmp_path, hits):
     model = save(tmp_path / "model", "model.safetensors")
     assert not hits(model)
     for path in model.iterdir():
@@ -113,8 +118,6 @@ def test_a_move_notes_a_template_and_the_cache_itself_change_nothing(tmp_path, h
 
 
 def test_a_hub_id_is_the_revision_that_was_loaded(tmp_path, hits, monkeypatch):
-    from warmturn.store.keyed.checkpoint import Loading
-
     monkeypatch.setattr("warmturn.store.keyed.checkpoint.HF_HUB_CACHE", tmp_path / "hub")
     repo = tmp_path / "hub" / "models--org--name"
     save(repo / "snapshots" / "one", "model.safetensors")
@@ -123,17 +126,17 @@ def test_a_hub_id_is_the_revision_that_was_loaded(tmp_path, hits, monkeypatch):
         hits("org/name")
     (repo / "refs").mkdir()
     (repo / "refs" / "main").write_text("one")
-    assert not hits("org/name") and hits("org/name", loading=Loading("one"))
+    assert not hits("org/name") and hits("org/name", load_options=LoadOptions("one"))
     (repo / "refs" / "main").write_text("two")
-    assert not hits("org/name") and hits("org/name", loading=Loading("two"))
+    assert not hits("org/name") and hits("org/name", load_options=LoadOptions("two"))
 
     weights = save(tmp_path / "downloads" / repo.name / "snapshots" / "two", "model.safetensors")
     (weights / "model.safetensors").write_bytes(b"other weights")
-    assert not hits("org/name", loading=Loading("two", str(tmp_path / "downloads")))
+    assert not hits("org/name", load_options=LoadOptions("two", str(tmp_path / "downloads")))
 
 
 def test_a_second_start_hashes_nothing_and_still_sees_an_edit(
-    tmp_path, hits, remembering, monkeypatch
+    tmp_path, hits, saving_digests, monkeypatch
 ):
     model = save(tmp_path / "model", "model.safetensors")
     assert not hits(model)
@@ -160,17 +163,17 @@ def test_an_edit_through_an_open_memory_map_is_seen(tmp_path, hits, monkeypatch,
 
 
 def test_the_digest_of_a_checkpoint_is_stable(tmp_path):
-    """If it changed, all that users have stored would miss."""
-    from warmturn.store.keyed.checkpoint import Checkpoints, Loading, Source
-
+    """If the digest changed, all that users have stored would miss."""
     model = str(save(tmp_path / "model", "part/model.safetensors"))
-    loading = Loading(settings={"b": {2: (1.5, None)}, "a": {"y", "x"}}, others=[Source(model)])
-    assert Checkpoints(tmp_path).digest(model, loading, "n")[:16] == "2adadc3524e6dcdf"
+    options = LoadOptions(
+        settings={"b": {2: (1.5, None)}, "a": {"y", "x"}}, extra_sources=[Source(model)]
+    )
+    assert CheckpointHasher(tmp_path).digest(model, options, "n")[:16] == "2adadc3524e6dcdf"
 
 
 @pytest.fixture(params=["disk", "remote"])
 def old_options(request, tmp_path, monkeypatch):
-    """Options of a tier that holds version 1's fixture, and has room for no more."""
+    """Return the options of a tier that holds version 1's fixture, with no room for more."""
     options = {"cache_dir": tmp_path, "namespace": "n", "disk_cache": 600}
     if request.param == "disk":
         shutil.copytree(OLD_VALUES, tmp_path / "v1")
@@ -185,33 +188,32 @@ def old_options(request, tmp_path, monkeypatch):
     return options | {"disk_cache": 0, "remote_cache": "redis://"}
 
 
-def old_values(options, **more):
-    """How many of the fixture's three values a new start finds."""
-    shelf, value = KeyedStore("a model", "a layout", options, **more), np.empty(16, np.uint8)
+def count_old_values(options, **more):
+    """Return how many of the fixture's three values a newly opened store finds."""
+    store = KeyedStore("a model", "a layout", options, **more)
+    value = np.empty(16, np.uint8)
     items = [Item(b"name", kind, 16) for kind in StateClass]
-    found = shelf.has(items)
+    found = store.has(items)
     for number, item in enumerate(items):
-        assert shelf.read(item, value) == found[number]
+        assert store.read(item, value) == found[number]
         assert not found[number] or (value == number).all()
     return sum(found)
 
 
-def test_old_values_wait_for_the_users_word_and_then_move(old_options, caplog):
-    assert old_values(old_options) == 0
+def test_old_values_are_migrated_only_once_the_user_names_the_checkpoint(old_options, caplog):
+    assert count_old_values(old_options) == 0
     [checkpoint] = re.findall(r'add "migrate": "(.*?)"', caplog.text)
     with pytest.raises(ConfigError, match=f'give "migrate": "{checkpoint}"'):
-        old_values(old_options | {"migrate": True})
+        count_old_values(old_options | {"migrate": True})
     caplog.clear()
-    assert old_values(old_options | {"migrate": checkpoint}) == 3
-    assert old_values(old_options) == 3
+    assert count_old_values(old_options | {"migrate": checkpoint}) == 3
+    assert count_old_values(old_options) == 3
     assert not caplog.text
 
 
-def test_the_users_word_does_not_pass_to_another_checkpoint(old_options, caplog):
-    from warmturn.store.keyed.checkpoint import Loading
-
-    old_values(old_options)
+def test_the_migrate_option_does_not_apply_to_another_checkpoint(old_options, caplog):
+    count_old_values(old_options)
     [checkpoint] = re.findall(r'add "migrate": "(.*?)"', caplog.text)
-    changed = Loading(settings={"quantization": "fp8"})
-    assert old_values(old_options | {"migrate": checkpoint}, loading=changed) == 0
+    changed = LoadOptions(settings={"quantization": "fp8"})
+    assert count_old_values(old_options | {"migrate": checkpoint}, load_options=changed) == 0
     assert f"{checkpoint} is not the checkpoint now loaded" in caplog.text

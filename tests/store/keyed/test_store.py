@@ -1,4 +1,4 @@
-"""The plug-ins' storage, without an engine. tests/engines has it inside the real ones."""
+"""The keyed store without an engine. tests/integrations/engines tests it inside the real ones."""
 
 import errno
 import multiprocessing
@@ -19,28 +19,29 @@ from warmturn.store.keyed.store import Item, KeyedStore
 ITEMS = [Item(bytes([n]), list(StateClass)[n % 3], 1000) for n in range(12)]
 
 
-def fill(shelf, items):
-    assert all(shelf.write(items, [np.full(1000, item.name[0], np.uint8) for item in items]))
+def fill(store, items):
+    """Write each item, with a value that repeats the first byte of its name."""
+    assert all(store.write(items, [np.full(1000, item.name[0], np.uint8) for item in items]))
 
 
-def open_shelf(folder, quota="1MiB", namespace="n"):
+def open_store(folder, quota="1MiB", namespace="n"):
     return KeyedStore(
         "model", (), {"namespace": namespace, "cache_dir": folder, "disk_cache": quota}
     )
 
 
-def reads_back(shelf, item):
+def reads_back(store, item):
     value = np.empty(1000, np.uint8)
-    return shelf.has([item]) == [True] and shelf.read(item, value) and (value == item.name[0]).all()
+    return store.has([item]) == [True] and store.read(item, value) and (value == item.name[0]).all()
 
 
-def size(folder):
+def folder_bytes(folder):
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def in_processes(*works):
-    """Run them side by side, and return their exit codes."""
-    processes = [multiprocessing.get_context("fork").Process(target=work) for work in works]
+def in_processes(*jobs):
+    """Run each function in its own process, all at the same time, and return the exit codes."""
+    processes = [multiprocessing.get_context("fork").Process(target=job) for job in jobs]
     for process in processes:
         process.start()
     for process in processes:
@@ -53,18 +54,18 @@ def die_writing(folder, item, quota):
 
     def work():
         Path.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
-        fill(open_shelf(folder, quota), [item])
+        fill(open_store(folder, quota), [item])
 
     assert in_processes(work) in ([-signal.SIGKILL], [0])
 
 
 def test_the_quota_holds_and_the_least_recently_used_go(tmp_path):
-    shelf = KeyedStore("model", (), {"namespace": "n", "cache_dir": tmp_path, "disk_cache": 8000})
+    store = KeyedStore("model", (), {"namespace": "n", "cache_dir": tmp_path, "disk_cache": 8000})
     for item in ITEMS:
-        fill(shelf, [item])
-        assert shelf.has(ITEMS[:1]) == [True]
+        fill(store, [item])
+        assert store.has(ITEMS[:1]) == [True]
         assert sum(path.stat().st_size for path in tmp_path.rglob("*.state")) <= 8000
-    assert shelf.has(ITEMS) == [True, *[False] * 6, *[True] * 5]
+    assert store.has(ITEMS) == [True, *[False] * 6, *[True] * 5]
     [folder] = inventory.models(tmp_path)
     assert not inventory.to_prune(list(inventory.objects(folder)), 8000, before=0)
 
@@ -74,7 +75,8 @@ def test_ranks_keep_their_own_quotas_and_read_what_their_writer_stores(tmp_path)
     first, second = (KeyedStore("model", (), options, rank, writer=0) for rank in (0, 1))
     fill(first, ITEMS[:5])
     fill(second, ITEMS[5:10])
-    assert second.read(ITEMS[4], value := np.empty(1000, np.uint8)) and (value == 4).all()
+    value = np.empty(1000, np.uint8)
+    assert second.read(ITEMS[4], value) and (value == 4).all()
     first, second = (KeyedStore("model", (), options, rank, writer=0) for rank in (0, 1))
     fill(first, ITEMS[10:11])
     fill(second, ITEMS[11:])
@@ -93,96 +95,103 @@ def test_unknown_weights_no_tier_or_a_bad_port_is_refused(tmp_path, monkeypatch)
 
 @pytest.mark.parametrize("seed", range(4))
 def test_with_room_to_spare_whatever_was_saved_hits(tmp_path, seed):
-    """Three writers share a folder, through restarts, kills, deletions and strangers' writes."""
-    rng, folder, quota = random.Random(seed), tmp_path / "cache", 100_000
+    """Three writers share a folder, through restarts, kills, deletions and another model's use."""
+    rng = random.Random(seed)
+    folder = tmp_path / "cache"
+    quota = 100_000
     items = [Item(bytes([n]), StateClass.FULL, 1000) for n in range(40)]
-    shelves, saved = [open_shelf(folder, quota) for _ in range(3)], set()
-    events = {"write": 30, "restart": 4, "kill": 1, "stranger": 3, "delete": 1}
+    stores = [open_store(folder, quota) for _ in range(3)]
+    saved = set()
+    events = {"write": 30, "restart": 4, "kill": 1, "other model": 3, "delete": 1}
     for event in rng.choices(list(events), events.values(), k=100):
-        writer, item = rng.randrange(3), rng.choice(items)
+        writer = rng.randrange(3)
+        item = rng.choice(items)
         if event == "write":
-            fill(shelves[writer], [item])
+            fill(stores[writer], [item])
             saved.add(item)
         elif event == "restart":
-            shelves[writer] = open_shelf(folder, quota)
+            stores[writer] = open_store(folder, quota)
         elif event == "kill":
             die_writing(folder, item, quota)
-        elif event == "stranger":
-            fill(open_shelf(folder, quota, namespace="other"), [rng.choice(ITEMS)])
+        elif event == "other model":
+            fill(open_store(folder, quota, namespace="other"), [rng.choice(ITEMS)])
         else:
             shutil.rmtree(folder, ignore_errors=True)
             saved.clear()
-        reader = rng.choice(shelves)
+        reader = rng.choice(stores)
         assert reader.has(items) == [item in saved for item in items]
         assert item not in saved or reads_back(reader, item)
-    assert all(reads_back(open_shelf(folder, quota), item) for item in saved)
+    assert all(reads_back(open_store(folder, quota), item) for item in saved)
     assert not list(folder.rglob("*.partial"))
 
 
 @pytest.mark.parametrize("quota", [30_000, 400_000])
 def test_processes_that_write_at_once_share_one_quota(tmp_path, quota):
     items = [Item(bytes([n]), StateClass.FULL, 1000) for n in range(200)]
-    shelves = [open_shelf(tmp_path, quota) for _ in range(3)]
+    stores = [open_store(tmp_path, quota) for _ in range(3)]
 
     def writer(number):
-        own = items[number * 60 : number * 60 + 80]  # each shares some with the next
-        return lambda: fill(shelves[number], own)
+        share = items[number * 60 : number * 60 + 80]  # this overlaps the next writer's
+        return lambda: fill(stores[number], share)
 
     assert in_processes(*map(writer, range(3))) == [0, 0, 0]
-    hits = sum(reads_back(shelves[0], item) for item in items)
-    assert size(tmp_path) <= quota
-    assert hits == 200 or size(tmp_path) > 0.8 * quota
+    hits = sum(reads_back(stores[0], item) for item in items)
+    assert folder_bytes(tmp_path) <= quota
+    assert hits == 200 or folder_bytes(tmp_path) > 0.8 * quota
 
 
 def test_other_models_unfinished_files_and_a_lowered_quota_all_count(tmp_path):
-    fill(open_shelf(tmp_path, namespace="other"), ITEMS)
+    fill(open_store(tmp_path, namespace="other"), ITEMS)
     [other] = inventory.models(tmp_path)
     (other / f"{'0' * 64}.{os.getpid()}.partial").write_bytes(bytes(3000))
-    shelf = open_shelf(tmp_path, 8000)
-    assert size(tmp_path) <= 8000
-    fill(shelf, ITEMS[:4])
-    assert size(tmp_path) <= 8000 and all(shelf.has(ITEMS[:4]))
+    store = open_store(tmp_path, 8000)
+    assert folder_bytes(tmp_path) <= 8000
+    fill(store, ITEMS[:4])
+    assert folder_bytes(tmp_path) <= 8000 and all(store.has(ITEMS[:4]))
 
 
 def test_a_restart_keeps_the_order_of_use(tmp_path):
-    shelf = open_shelf(tmp_path, 8000)
-    fill(shelf, ITEMS[:6])
-    shelf.has(ITEMS[:6])
-    fill(again := open_shelf(tmp_path, 8000), ITEMS[6:8])
-    assert again.has(ITEMS[:6]) == [*[True] * 4, False, False]  # a history goes from its end
+    store = open_store(tmp_path, 8000)
+    fill(store, ITEMS[:6])
+    store.has(ITEMS[:6])
+    restarted = open_store(tmp_path, 8000)
+    fill(restarted, ITEMS[6:8])
+    # A history is evicted from its end.
+    assert restarted.has(ITEMS[:6]) == [*[True] * 4, False, False]
 
 
 def test_a_writer_in_another_container_is_not_taken_for_dead(tmp_path, monkeypatch):
-    shelf = open_shelf(tmp_path)
+    store = open_store(tmp_path)
     monkeypatch.setattr("psutil.pid_exists", lambda pid: False)
 
     class Watched(np.ndarray):
         @property
         def data(self):
-            """Another engine starts while the value is being written."""
-            open_shelf(tmp_path)
+            """Start another engine at the moment when the value is being written."""
+            open_store(tmp_path)
             return np.asarray(self).data
 
-    assert shelf.write(ITEMS[:1], [np.zeros(1000, np.uint8).view(Watched)]) == [True]
-    assert reads_back(shelf, ITEMS[0])
+    assert store.write(ITEMS[:1], [np.zeros(1000, np.uint8).view(Watched)]) == [True]
+    assert reads_back(store, ITEMS[0])
 
 
 def test_a_torn_value_is_written_again_and_a_shortage_deletes_nothing(tmp_path, monkeypatch):
-    fill(shelf := open_shelf(tmp_path), ITEMS[:1])
+    store = open_store(tmp_path)
+    fill(store, ITEMS[:1])
     os.truncate(*tmp_path.rglob("*.state"), 500)
-    fill(shelf, ITEMS[:1])
+    fill(store, ITEMS[:1])
 
     def short_of_files(*_):
         raise OSError(errno.EMFILE, "Too many open files")
 
     with monkeypatch.context() as patch:
         patch.setattr(format, "read_state", short_of_files)
-        assert not reads_back(shelf, ITEMS[0])
-    assert reads_back(shelf, ITEMS[0])
+        assert not reads_back(store, ITEMS[0])
+    assert reads_back(store, ITEMS[0])
 
 
 def test_a_deletion_is_a_fault_and_another_writers_eviction_is_not(tmp_path):
-    first, second = open_shelf(tmp_path, 8000), open_shelf(tmp_path, 8000)
+    first, second = open_store(tmp_path, 8000), open_store(tmp_path, 8000)
     fill(first, ITEMS[:6])
     fill(second, ITEMS[6:9])
     assert first.has(ITEMS[:6]).count(False) == 3 and not first.ledger.faults

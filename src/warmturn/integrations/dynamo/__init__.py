@@ -1,1 +1,1 @@
-"""warmturn as a worker of NVIDIA Dynamo."""
+"""Runs warmturn as a worker of NVIDIA Dynamo. Here "the engine" is warmturn's own."""

@@ -1,4 +1,4 @@
-"""Reads the requests that Dynamo's front end has tokenised."""
+"""Turns the requests that Dynamo's front end has tokenised into prompts and sampling settings."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -21,63 +21,87 @@ from warmturn.core.request import Constraint, Hints, Prompt, Sampling
 from warmturn.errors import RequestError
 from warmturn.integrations.boundaries import Boundaries
 
-# The router takes a salt from KV events only under this tag.
-_SALT_TAG = "dynamo-cache-salt:"
-# Free white space lets a model go on for ever.
-_COMPACT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Dynamo's router recognises a salt in a KV event only if it has this prefix.
+_SALT_PREFIX = "dynamo-cache-salt:"
+# JSON's white space is fixed, since a model that may choose it can emit it for ever.
+_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_MAX_TOKEN_ID = 2**31 - 1
+_MAX_ERROR_LENGTH = 400  # a grammar's error may quote the grammar
 
 Body = Mapping[str, Any]
 
 
-class Requests:
+class RequestParser:
+    """Parses Dynamo's requests for one model. It owns the tokenizer and the grammar compiler."""
+
     def __init__(self, folder: Path, vocab_size: int) -> None:
         self.tokenizer = Tokenizer(folder)
         self.boundaries = Boundaries(self.tokenizer.stock)
         self._defaults = default_sampling(folder, self.tokenizer)
         self._grammars = Compiler(self.tokenizer, vocab_size, self._defaults.stop_tokens, ())
 
-    def read(self, body: Body, caller: Caller) -> tuple[Prompt, list[Sampling]]:
-        """The prompt, and how to sample each of its replies."""
+    def parse(self, body: Body, caller: Caller) -> tuple[Prompt, list[Sampling]]:
+        """Return a request's prompt, and the sampling settings for each of its replies."""
         caller.check_present()
-        stops, sampling = body.get("stop_conditions") or {}, body.get("sampling_options") or {}
+        stops = body.get("stop_conditions") or {}
+        sampling = body.get("sampling_options") or {}
         output = body.get("output_options") or {}
-        for name, given in (
-            ("images and audio", body.get("multi_modal_data")),
-            ("prompt_embeds", body.get("prompt_embeds")),
-            ("min_tokens", stops.get("min_tokens")),
-            ("prompt_logprobs", output.get("prompt_logprobs") is not None),
-        ):
-            if given:
-                raise RequestError(f"warmturn does not take {name}")
-        limits = {"max_tokens": stops.get("max_tokens"), "logprobs": output.get("logprobs")}
-        options = validate(Options, {**sampling, **limits, "cache_salt": _salt(body)})
-        ends = {*(stops.get("stop_token_ids") or ())}
-        if not stops.get("ignore_eos"):
-            ends |= {*self._defaults.stop_tokens, *(stops.get("stop_token_ids_hidden") or ())}
+        unsupported = {
+            "images and audio": body.get("multi_modal_data"),
+            "prompt_embeds": body.get("prompt_embeds"),
+            "min_tokens": stops.get("min_tokens"),
+            "prompt_logprobs": output.get("prompt_logprobs") is not None,
+        }
+        for feature, requested in unsupported.items():
+            if requested:
+                raise RequestError(f"warmturn does not take {feature}")
+        fields = {
+            **sampling,
+            "max_tokens": stops.get("max_tokens"),
+            "logprobs": output.get("logprobs"),
+            "cache_salt": _cache_salt(body),
+        }
+        options = validate(Options, fields)
+        stop_tokens = self._stop_tokens(stops)
         constraint = self._constraint(sampling.get("guided_decoding") or {}, caller)
-        defaults = replace(self._defaults, stop_tokens=frozenset(ends), constraint=constraint)
-        # Ids too large for the array stay out of range, for the engine to refuse.
-        ids = np.array(token_ids_to_list(body["token_ids"]), np.int64)
-        tokens = ids.clip(-1, 2**31 - 1).astype(np.int32)
-        salt = options.cache_salt and _SALT_TAG + options.cache_salt
-        parent = (body.get("agent_context") or {}).get("parent_session_id")
-        hints = Hints(session_id_from_request(body) or "", bool(parent))
-        prompt = Prompt(tokens, self.boundaries.marks(tokens), salt, hints)
-        return prompt, [options.sampling(defaults, number) for number in range(options.n)]
+        defaults = replace(self._defaults, stop_tokens=stop_tokens, constraint=constraint)
+        prompt = self._prompt(body, options)
+        return prompt, [options.sampling(defaults, index) for index in range(options.n)]
 
     def close(self) -> None:
         """End the processes that enforce grammars."""
         self._grammars.close()
 
+    def _prompt(self, body: Body, options: Options) -> Prompt:
+        # An id that does not fit an int32 is clipped instead of wrapping round. So it stays outside
+        # the vocabulary, and the engine refuses it.
+        ids = np.array(token_ids_to_list(body["token_ids"]), np.int64)
+        tokens = ids.clip(-1, _MAX_TOKEN_ID).astype(np.int32)
+        salt = options.cache_salt
+        if salt:
+            salt = _SALT_PREFIX + salt
+        parent_session = (body.get("agent_context") or {}).get("parent_session_id")
+        hints = Hints(session_id_from_request(body) or "", subagent=bool(parent_session))
+        return Prompt(tokens, self.boundaries.marks(tokens), salt, hints)
+
+    def _stop_tokens(self, stops: Body) -> frozenset[int]:
+        tokens = set(stops.get("stop_token_ids") or ())
+        if not stops.get("ignore_eos"):
+            tokens.update(self._defaults.stop_tokens)
+            tokens.update(stops.get("stop_token_ids_hidden") or ())
+        return frozenset(tokens)
+
     def _constraint(self, guide: Body, caller: Caller) -> Callable[[], Constraint] | None:
+        """Compile a request's `guided_decoding`. Return None if it asks for no grammar."""
         if guide.get("structural_tag"):
             raise RequestError("warmturn does not take structural tags")
         check_size([guide.get(kind) for kind in ("choice", "regex", "grammar")], "guided_decoding")
         try:
             if (schema := guide.get("json")) is not None:
-                schema = json.loads(schema) if isinstance(schema, str) else schema
+                if isinstance(schema, str):
+                    schema = json.loads(schema)
                 check_size(schema, "guided_json")
-                grammar = LLMatcher.grammar_from_json_schema(schema, _COMPACT)
+                grammar = LLMatcher.grammar_from_json_schema(schema, _JSON_STYLE)
             elif guide.get("choice"):
                 grammar = grammar_from("choice", json.dumps(guide["choice"]))
             elif guide.get("regex"):
@@ -87,11 +111,15 @@ class Requests:
             else:
                 return None
         except ValueError as error:
-            raise RequestError(f"the grammar cannot be read: {error}"[:400]) from None
+            message = f"the grammar cannot be read: {error}"
+            raise RequestError(message[:_MAX_ERROR_LENGTH]) from None
         return self._grammars.compile(grammar, "guided_decoding", check_wanted=caller.check_present)
 
 
-def _salt(body: Body) -> str:
-    extensions = body.get("nvext") or {}, (body.get("extra_args") or {}).get("nvext") or {}
-    salts = (each.get("cache_salt") for each in (body.get("routing") or {}, *extensions))
-    return next(filter(None, salts), "")
+def _cache_salt(body: Body) -> Any:
+    """Return the salt from the first of the three places where Dynamo may put it, or no salt."""
+    extra_args = body.get("extra_args") or {}
+    for section in (body.get("routing"), body.get("nvext"), extra_args.get("nvext")):
+        if section and section.get("cache_salt"):
+            return section["cache_salt"]
+    return ""

@@ -1,4 +1,4 @@
-"""The engine behind Dynamo's worker interface. Discovery, routing and transport are Dynamo's."""
+"""Serves warmturn's engine as a Dynamo worker. Dynamo does the discovery, routing and transport."""
 
 import asyncio
 import gc
@@ -8,7 +8,7 @@ import os
 import signal
 import tempfile
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -28,12 +28,13 @@ from warmturn.api.caller import Caller
 from warmturn.api.changes import locate_in_raw_prompt
 from warmturn.api.generation import Call, Event, Generation
 from warmturn.api.results import Chunk
+from warmturn.core.layout import ceil_div
 from warmturn.core.request import Handover, Request
 from warmturn.engine import Engine
 from warmturn.errors import ConfigError, OverloadedError, RequestError, WarmturnError
 from warmturn.integrations.dynamo.fleet import SAVE_SECONDS
-from warmturn.integrations.dynamo.replies import IdReader, output
-from warmturn.integrations.dynamo.requests import Body, Requests
+from warmturn.integrations.dynamo.replies import IdReader, dynamo_output
+from warmturn.integrations.dynamo.requests import Body, RequestParser
 from warmturn.server.watch.line import log_request
 from warmturn.server.watch.metrics import Metrics
 from warmturn.settings import Settings
@@ -46,18 +47,22 @@ _MODES = {
     "prefill": DisaggregationMode.PREFILL,
     "decode": DisaggregationMode.DECODE,
 }
-_CANCELLED = {"index": 0, "token_ids": [], "finish_reason": "cancelled"}
-_HANDOVER_SECONDS = 30.0  # the longest that a prefill waits for its state to reach the store
-_SCRAPE_SECONDS = 3.0
+_CANCELLED_OUTPUT = {"index": 0, "token_ids": [], "finish_reason": "cancelled"}
+_HANDOVER_SECONDS = 30.0  # the longest that a prefill waits for its state to reach the remote store
+_SCRAPE_SECONDS = 3.0  # the longest that a scrape of the metrics waits for the engine's status
 _FAILURE_CHECK_SECONDS = 0.2
+_DP_RANK = 0  # a worker has one data-parallel rank
+
+# What the engine's thread tells `generate`: a chunk, an error, or that a prefill request has ended.
+_Message = Event | Request
 
 
 @dataclass(frozen=True)
 class Membership:
     """How a worker joins its fleet."""
 
-    name: str
-    role: str
+    name: str  # under which the model is served
+    role: str  # "both", "prefill" or "decode"
     namespace: str
     discovery: str
     drain_seconds: float
@@ -66,11 +71,11 @@ class Membership:
 
 
 def run(folder: Path, settings: Settings, membership: Membership) -> None:
-    """Serve until a signal comes, or the engine fails."""
+    """Serve the model in `folder` until a signal arrives or the engine fails."""
     if membership.role != "both" and not settings.remote_cache:
         raise ConfigError("prefill and decode workers hand state over through --remote-cache")
-    patience = math.ceil(membership.drain_seconds + SAVE_SECONDS)
-    os.environ.setdefault("DYN_WORKER_GRACEFUL_SHUTDOWN_TIMEOUT", str(patience))
+    shutdown_seconds = math.ceil(membership.drain_seconds + SAVE_SECONDS)
+    os.environ.setdefault("DYN_WORKER_GRACEFUL_SHUTDOWN_TIMEOUT", str(shutdown_seconds))
     with tempfile.TemporaryDirectory(prefix="warmturn-") as scratch:
         settings = replace(settings, kv_events=settings.kv_events or f"ipc://{scratch}/events")
         engine = Engine.open(folder, settings)
@@ -91,10 +96,13 @@ def run(folder: Path, settings: Settings, membership: Membership) -> None:
 
 
 async def _serve(worker: "WarmturnWorker", engine: Engine) -> None:
+    """Run Dynamo's worker, and stop it if the engine fails."""
+
     async def stop_on_failure() -> None:
         while not engine.failure:
             await asyncio.sleep(_FAILURE_CHECK_SECONDS)
-        # Dynamo's worker has no method to stop it. This signal takes it out of discovery first.
+        # Dynamo's worker has no method that stops it. On this signal it leaves discovery, so that
+        # no more requests are routed here, and then stops.
         os.kill(os.getpid(), signal.SIGTERM)
 
     watcher = asyncio.create_task(stop_on_failure())
@@ -105,23 +113,36 @@ async def _serve(worker: "WarmturnWorker", engine: Engine) -> None:
 
 
 class WarmturnWorker(LLMEngine):  # type: ignore[misc]
-    def __init__(self, folder: Path, engine: Engine, settings: Settings, it: Membership) -> None:
-        self._folder, self._engine, self._settings, self._it = folder, engine, settings, it
-        self._requests, self._metrics = Requests(folder, engine.vocab_size), Metrics()
-        self._running: dict[str, Generation] = {}
-        self._load: Any = None
+    """Implements Dynamo's `LLMEngine` with warmturn's engine.
+
+    It owns the generations in flight, the metrics, and the totals from which the load and hit rate
+    are reported to Dynamo.
+    """
+
+    def __init__(
+        self, folder: Path, engine: Engine, settings: Settings, membership: Membership
+    ) -> None:
+        self._folder = folder
+        self._engine = engine
+        self._settings = settings
+        self._membership = membership
+        self._parser = RequestParser(folder, engine.vocab_size)
+        self._metrics = Metrics()
+        self._running: dict[str, Generation] = {}  # by Dynamo's id for the request
+        self._load_publisher: Any = None
         device_tokens = engine.scheduler_config.capacity.pages * engine.layout.page_tokens
-        self._blocks = max(1, device_tokens // BLOCK_TOKENS)
-        self._prompt_tokens = self._cached_tokens = 0
+        self._total_blocks = max(1, device_tokens // BLOCK_TOKENS)
+        self._prompt_tokens = 0
+        self._cached_tokens = 0
         self.config = WorkerConfig(
-            namespace=it.namespace,
-            component="prefill" if it.role == "prefill" else "backend",
+            namespace=membership.namespace,
+            component="prefill" if membership.role == "prefill" else "backend",
             model_name=str(folder),
-            served_model_name=it.name,
-            discovery_backend=it.discovery,
-            tool_call_parser=it.tool_call_parser,
-            reasoning_parser=it.reasoning_parser,
-            disaggregation_mode=_MODES[it.role],
+            served_model_name=membership.name,
+            discovery_backend=membership.discovery,
+            tool_call_parser=membership.tool_call_parser,
+            reasoning_parser=membership.reasoning_parser,
+            disaggregation_mode=_MODES[membership.role],
         )
 
     @classmethod
@@ -129,63 +150,73 @@ class WarmturnWorker(LLMEngine):  # type: ignore[misc]
         raise ConfigError("start a worker with `warmturn worker`")
 
     async def start(self, worker_id: int) -> Any:
-        plan = self._engine.scheduler_config
+        """Return the model's name and limits, for Dynamo to register."""
+        scheduler_config = self._engine.scheduler_config
         limits = LlmRegistration(
             context_length=self._engine.context_length,
             kv_cache_block_size=BLOCK_TOKENS,
-            total_kv_blocks=self._blocks,
-            max_num_seqs=plan.capacity.running,
-            max_num_batched_tokens=plan.step_tokens,
+            total_kv_blocks=self._total_blocks,
+            max_num_seqs=scheduler_config.capacity.running,
+            max_num_batched_tokens=scheduler_config.step_tokens,
         )
-        return EngineConfig(str(self._folder), self._it.name, llm=limits)
+        return EngineConfig(str(self._folder), self._membership.name, llm=limits)
 
     async def generate(self, request: Body, context: Any) -> AsyncGenerator[dict[str, Any], None]:
-        loop, events = asyncio.get_running_loop(), asyncio.Queue[Event | Request]()
+        """Serve one request, yielding Dynamo's outputs for all its replies."""
+        loop = asyncio.get_running_loop()
+        messages = asyncio.Queue[_Message]()
 
-        def post(event: Event | Request) -> None:
-            loop.call_soon_threadsafe(events.put_nowait, event)
+        def post(message: _Message) -> None:
+            loop.call_soon_threadsafe(messages.put_nowait, message)
 
-        caller, stopped = Caller(), context.async_killed_or_stopped()
+        caller = Caller()
+        stopped = context.async_killed_or_stopped()
         stopped.add_done_callback(lambda _: caller.hung_up.set())
         try:
-            call = await asyncio.to_thread(self._call, request, post, caller)
-            generation = self._running[context.id()] = Generation(self._engine, call)
+            call = await asyncio.to_thread(self._prepare_call, request, post, caller)
+            generation = Generation(self._engine, call)
+            self._running[context.id()] = generation
         except WarmturnError as error:
             stopped.cancel()
             if not context.is_stopped():
-                raise self._translated(error) from None
-            yield dict(_CANCELLED)
+                raise self._dynamo_error(error) from None
+            yield dict(_CANCELLED_OUTPUT)
             return
         prompt, sampling, _ = call.replies[0]
-        # Until it hears this, the router takes the whole prefill for a wait that others would have,
-        # and sends their sessions elsewhere. Here short prefills go first, so they have none.
+        hands_over = prompt.handover is Handover.SEND
+        # Until the router hears of the first token, it assumes that any other request here would
+        # wait for this whole prefill, and sends other sessions away from their cache. warmturn runs
+        # short prefills first, so they would not wait, and the router is told at once.
         context.notify_first_token()
         stopped.add_done_callback(lambda _: generation.cancel())
         self._report_load()
         try:
-            held: dict[int, list[Chunk]] = {}
+            unsent: dict[int, list[Chunk]] = {}  # by the index of their reply
             while True:
-                if isinstance(event := await events.get(), WarmturnError):
+                message = await messages.get()
+                if isinstance(message, WarmturnError):
                     if not context.is_stopped():
-                        raise self._translated(event)
-                    yield dict(_CANCELLED)
+                        raise self._dynamo_error(message)
+                    yield dict(_CANCELLED_OUTPUT)
                     return
-                if isinstance(event, Request):
-                    await self._shared(event)
+                if isinstance(message, Request):
+                    await self._wait_for_handover(message)
                     continue
-                held.setdefault(event.index, []).append(event)
-                # Dynamo reads nothing after a stop token, or after a prefill's first output.
-                stops = any(token.id in sampling.stop_tokens for token in event.logprobs)
-                if (stops or prompt.handover is Handover.SEND) and not event.finish_reason:
+                chunk = message
+                unsent.setdefault(chunk.index, []).append(chunk)
+                # Dynamo reads nothing after a stop token, or after a prefill's first output. So
+                # such a chunk is held back, and sent together with the reply's last one.
+                has_stop_token = any(token.id in sampling.stop_tokens for token in chunk.logprobs)
+                if (has_stop_token or hands_over) and not chunk.finish_reason:
                     continue
-                out = output(held.pop(event.index), sampling.logprobs is not None)
-                if prompt.handover is Handover.SEND:
-                    out["disaggregated_params"] = {"warmturn": "remote"}
-                if event.usage and prompt.cacheable:
-                    self._prompt_tokens += event.usage.prompt_tokens
-                    self._cached_tokens += event.usage.cached_tokens
-                yield out
-                if event.usage:
+                output = dynamo_output(unsent.pop(chunk.index), sampling.logprobs is not None)
+                if hands_over:
+                    output["disaggregated_params"] = {"warmturn": "remote"}
+                if chunk.usage and prompt.cacheable:
+                    self._prompt_tokens += chunk.usage.prompt_tokens
+                    self._cached_tokens += chunk.usage.cached_tokens
+                yield output
+                if chunk.usage:  # only the last chunk of the last reply has it
                     return
         finally:
             stopped.cancel()
@@ -201,11 +232,12 @@ class WarmturnWorker(LLMEngine):  # type: ignore[misc]
         return not self._running
 
     async def cleanup(self) -> None:
-        await asyncio.to_thread(self._engine.drain, self._it.drain_seconds)
+        await asyncio.to_thread(self._engine.drain, self._membership.drain_seconds)
         await asyncio.to_thread(self._engine.close)
-        await asyncio.to_thread(self._requests.close)
+        await asyncio.to_thread(self._parser.close)
 
     async def kv_event_sources(self) -> list[Any]:
+        # A publisher may bind every interface with `*`, but a subscriber needs an address.
         endpoint = str(self._settings.kv_events)
         return [ZmqSource(endpoint.replace("//*:", "//127.0.0.1:"))]
 
@@ -218,48 +250,62 @@ class WarmturnWorker(LLMEngine):  # type: ignore[misc]
         register_engine_registry(metrics, registry, prefix_filters=["warmturn_"])
 
     def collect(self) -> Iterator[Metric]:
+        """Yield the metrics for Prometheus. If the engine does not answer, use its last status."""
         with suppress(TimeoutError, OverloadedError):
             self._metrics.status = self._engine.status().result(_SCRAPE_SECONDS)
         yield from self._metrics.registry.collect()
 
     def component_metrics_dp_ranks(self) -> list[int]:
-        return [0]
+        return [_DP_RANK]
 
     def attach_snapshot_publisher(self, publisher: Any) -> None:
-        self._load = publisher
+        """Take the publisher of this worker's load. "Snapshot" is Dynamo's word for one report."""
+        self._load_publisher = publisher
         self._report_load()
 
-    def _call(self, request: Body, post: Any, caller: Caller) -> Call:
+    def _prepare_call(
+        self, request: Body, post: Callable[[_Message], None], caller: Caller
+    ) -> Call:
+        """Parse a request, and adapt it to this worker's role. Compiling a grammar may block."""
         started = time.monotonic()
-        prompt, samplings = self._requests.read(request, caller)
+        prompt, samplings = self._parser.parse(request, caller)
         if is_probe(request):
             prompt = replace(prompt, cacheable=False)
-        elif self._it.role == "prefill":
+        elif self._membership.role == "prefill":
             prompt = replace(prompt, handover=Handover.SEND)
             samplings = [replace(samplings[0], max_tokens=1, stop_tokens=frozenset())]
         elif request.get("prefill_result"):
             prompt = replace(prompt, handover=Handover.RECEIVE)
-        tokenizer, calls = self._requests.tokenizer, self._requests.boundaries.call_tokens
+        tokenizer = self._parser.tokenizer
+        call_tokens = self._parser.boundaries.call_tokens
         replies = [
-            (prompt, each, IdReader(n, tokenizer, calls)) for n, each in enumerate(samplings)
+            (prompt, sampling, IdReader(index, tokenizer, call_tokens))
+            for index, sampling in enumerate(samplings)
         ]
         caller = replace(caller, session=prompt.hints.session, subagent=prompt.hints.subagent)
+        # Dynamo's health probes are neither logged nor counted.
         observers = [log_request, self._metrics.observe] if prompt.cacheable else []
-        locate = locate_in_raw_prompt
-        call = Call(replies, len(replies), caller, post, observers, started, locate)
+        call = Call(replies, len(replies), caller, post, observers, started, locate_in_raw_prompt)
         if prompt.handover is Handover.SEND:
             call = replace(call, completed=lambda ended, chunks: post(ended))
         return call
 
-    async def _shared(self, request: Request) -> None:
-        """Whatever has not reached the store by the end of this, the decode worker computes."""
-        done, loop = asyncio.Event(), asyncio.get_running_loop()
-        self._engine.when_shared(request, partial(loop.call_soon_threadsafe, done.set))
-        with suppress(TimeoutError):
-            await asyncio.wait_for(done.wait(), _HANDOVER_SECONDS)
+    async def _wait_for_handover(self, request: Request) -> None:
+        """Wait, for a limited time, until a prefill's state has reached the remote store.
 
-    def _translated(self, error: WarmturnError) -> Exception:
-        """Dynamo moves a request to another worker after the last two kinds."""
+        The decode worker computes whatever has not arrived by then.
+        """
+        written = asyncio.Event()
+        loop = asyncio.get_running_loop()
+        self._engine.when_shared(request, partial(loop.call_soon_threadsafe, written.set))
+        with suppress(TimeoutError):
+            await asyncio.wait_for(written.wait(), _HANDOVER_SECONDS)
+
+    def _dynamo_error(self, error: WarmturnError) -> Exception:
+        """Return the exception to raise to Dynamo.
+
+        After EngineShutdown or WorkerUnavailable, Dynamo moves the request to another worker.
+        """
         kind: type[Exception] = RuntimeError
         if isinstance(error, RequestError):
             kind = InvalidArgument
@@ -270,8 +316,14 @@ class WarmturnWorker(LLMEngine):  # type: ignore[misc]
         return kind(str(error))
 
     def _report_load(self) -> None:
-        if self._load:
-            used = sum(-(-each.prompt_tokens // BLOCK_TOKENS) for each in self._running.values())
-            hits = self._cached_tokens / self._prompt_tokens if self._prompt_tokens else None
-            usage = min(1.0, used / self._blocks)
-            self._load.publish(0, ComponentSnapshot(used, self._blocks, usage, 0, hits))
+        """Tell Dynamo how many blocks the running prompts take, and the hit rate so far."""
+        if not self._load_publisher:
+            return
+        used_blocks = sum(
+            ceil_div(generation.prompt_tokens, BLOCK_TOKENS)
+            for generation in self._running.values()
+        )
+        usage = min(1.0, used_blocks / self._total_blocks)
+        hit_rate = self._cached_tokens / self._prompt_tokens if self._prompt_tokens else None
+        load = ComponentSnapshot(used_blocks, self._total_blocks, usage, _DP_RANK, hit_rate)
+        self._load_publisher.publish(_DP_RANK, load)

@@ -6,7 +6,11 @@ from warmturn.integrations.plugin import require_version
 
 
 def register() -> None:
-    """SGLang calls this at every start, and hides errors here. So the checks come later."""
+    """Add warmturn to SGLang's radix cache backends.
+
+    SGLang calls this at every start, even if the backend is not chosen, and hides any error that
+    it raises. So the checks wait until the cache is created.
+    """
     from sglang.srt.mem_cache.registry import register_radix_cache_backend
 
     register_radix_cache_backend("warmturn", _create)
@@ -20,6 +24,7 @@ def _create(context: Any) -> Any:
 
 
 def __getattr__(name: str) -> Any:
+    """Import `Storage` when it is first asked for, after checking SGLang's version."""
     if name != "Storage":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     require_version("sglang")

@@ -1,4 +1,4 @@
-"""Which tier a hit in SGLang came from, and what the storage's faults cost it."""
+"""Works out which tiers a hit in SGLang came from, and how much of it faults in them have lost."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,58 +12,80 @@ from warmturn.store.keyed.outcomes import Outcome, loss_beyond
 
 
 class Prefetch(NamedTuple):
-    """HiCache's fetch from storage to the host, of the pages that follow `start` tokens."""
+    """One of HiCache's copies from its storage backend to host RAM."""
 
     operation: Any
-    start: int
+    start: int  # the position in the prompt of its first page
 
 
 def explain_hit(
     cache: Any, req: Any, matched: tuple[int, int], prefetches: Sequence[Prefetch]
 ) -> tuple[dict[str, int], Loss | None]:
-    """For a request whose first chunk has run, by which time SGLang has split its hit by level."""
-    if not req._cache_breakdown_computed:  # a decode server runs no prefill
-        return {"device": matched[0], "host": matched[1]}, None
+    """Return the tokens of a request's hit by tier, and what was lost to a slow or damaged tier.
+
+    Call this after the request's first chunk has run, since only then has SGLang split the hit
+    between device, host and storage. A decode server runs no prefill and never makes that split.
+    There `matched` is used instead: the tokens that matched on the device and on the host.
+    """
+    if not req._cache_breakdown_computed:
+        on_device, on_host = matched
+        return {"device": on_device, "host": on_host}, None
     restored = Counter(device=req.cached_tokens_device, host=req.cached_tokens_host)
-    stored = req.cached_tokens_storage
-    hit = restored.total() + stored
-    if not (stored or prefetches):
+    from_storage = req.cached_tokens_storage
+    hit = restored.total() + from_storage
+    if not (from_storage or prefetches):
         return dict(restored), None
 
-    pages = dict(_pages(cache, prefetches, str(PoolName.KV)))
-    first = hit - stored if req.storage_hit_start is None else req.storage_hit_start
-    other = "disk" if cache.cache_controller.storage_backend_type == "file" else "remote"
-    for start in range(first, first + stored, cache.page_size):
-        outcome = pages.get(start + cache.page_size)
-        restored[outcome.tier if outcome else other] += min(cache.page_size, first + stored - start)
+    kv_outcomes = dict(_page_outcomes(cache, prefetches, str(PoolName.KV)))
+    storage_start = hit - from_storage if req.storage_hit_start is None else req.storage_hit_start
+    storage_end = storage_start + from_storage
+    # A page has no outcome if the storage backend is not warmturn's.
+    default_tier = "disk" if cache.cache_controller.storage_backend_type == "file" else "remote"
+    for start in range(storage_start, storage_end, cache.page_size):
+        outcome = kv_outcomes.get(start + cache.page_size)
+        tier = outcome.tier if outcome else default_tier
+        restored[tier] += min(cache.page_size, storage_end - start)
 
-    transfers = [each for fetch in prefetches for each in fetch.operation.pool_transfers or ()]
-    values = list(pages.items())
-    for pool in {str(transfer.name) for transfer in transfers}:
-        values += _pages(cache, prefetches, pool)
-    return dict(restored), loss_beyond(hit, values) or _given_up(cache, prefetches, hit)
+    outcomes = list(kv_outcomes.items())
+    for pool in _other_pools(prefetches):
+        outcomes += _page_outcomes(cache, prefetches, pool)
+    loss = loss_beyond(hit, outcomes) or _loss_to_abandoned_prefetch(cache, prefetches, hit)
+    return dict(restored), loss
 
 
-def _pages(
+def _other_pools(prefetches: Sequence[Prefetch]) -> set[str]:
+    """Return the names of the host pools that these prefetches filled besides full KV's."""
+    pools = set()
+    for prefetch in prefetches:
+        for transfer in prefetch.operation.pool_transfers or ():
+            pools.add(str(transfer.name))
+    return pools
+
+
+def _page_outcomes(
     cache: Any, prefetches: Sequence[Prefetch], pool: str
 ) -> Iterator[tuple[int, Outcome | None]]:
-    """Where each page that was asked of warmturn's storage ends, and what became of it."""
+    """Yield the end position and the outcome of each page that warmturn's storage was asked for."""
     storage = cache.cache_controller.storage_backend
-    if isinstance(storage, Storage):
-        for operation, start in prefetches:
-            outcomes = storage.outcomes(pool, operation.all_hash_values or ())
-            for number, outcome in enumerate(outcomes, 1):
-                yield start + number * cache.page_size, outcome
+    if not isinstance(storage, Storage):
+        return
+    for operation, start in prefetches:
+        outcomes = storage.outcomes(pool, operation.all_hash_values or ())
+        for page_count, outcome in enumerate(outcomes, 1):
+            yield start + page_count * cache.page_size, outcome
 
 
-def _given_up(cache: Any, prefetches: Sequence[Prefetch], hit: int) -> Loss | None:
-    """SGLang may stop waiting for a fetch, or find it too short to be worth its time."""
+def _loss_to_abandoned_prefetch(
+    cache: Any, prefetches: Sequence[Prefetch], hit: int
+) -> Loss | None:
+    """Return what was lost because SGLang stopped waiting for a prefetch, or found it too short."""
     end = 0
     for operation, start in prefetches:
-        found = getattr(operation, "storage_hit_count", 0)
-        impatient = operation.deadline_expired or cache.prefetch_stop_policy == "best_effort"
-        if found and (impatient or found < cache.prefetch_threshold):
-            end = max(end, operation.storage_start + found)
-        elif operation.deadline_expired:  # not even the question was answered in time
+        tokens_found = getattr(operation, "storage_hit_count", 0)
+        stopped_waiting = operation.deadline_expired or cache.prefetch_stop_policy == "best_effort"
+        if tokens_found and (stopped_waiting or tokens_found < cache.prefetch_threshold):
+            end = max(end, operation.storage_start + tokens_found)
+        elif operation.deadline_expired:
+            # Even the lookup was not answered in time, so all that it asked for counts as lost.
             end = max(end, start + operation.stats_requested_tokens)
     return Loss(end, Cause.SLOW_TIER) if end > hit else None

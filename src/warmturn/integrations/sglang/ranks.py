@@ -1,9 +1,11 @@
-"""Where this process stands among SGLang's."""
+"""Numbers the processes of one SGLang server."""
 
 from sglang.srt.runtime_context import get_parallel
 
 
 def own_rank() -> int:
-    """A number that no other replica, stage or shard of the server has."""
-    it = get_parallel()
-    return int(((it.dp_rank or 0) * it.pp_size + it.pp_rank) * it.tp_size + it.tp_rank)
+    """Return this process's rank among all the server's replicas, stages and tensor shards."""
+    parallel = get_parallel()
+    replica = parallel.dp_rank or 0
+    stage = replica * parallel.pp_size + parallel.pp_rank
+    return int(stage * parallel.tp_size + parallel.tp_rank)

@@ -1,72 +1,87 @@
-"""What vLLM was told about its model, as far as that changes state."""
+"""Reads the settings and files of vLLM's model that change its state, for the keyed store's keys.
+
+The names and values collected here are hashed, so any change to them makes stored values miss.
+"""
 
 import inspect
 from typing import Any
 
 from vllm.config import VllmConfig
 
-from warmturn.store.keyed.checkpoint import Loading, Source
+from warmturn.store.keyed.checkpoint import LoadOptions, Source
 
-_MODEL = (
+_MODEL_FIELDS = (
     *("dtype", "quantization", "quantization_config", "disable_sliding_window"),
     *("model_weights", "model_impl", "model_class_overrides", "code_revision", "convert"),
 )
-_CACHE = (
+_CACHE_FIELDS = (
     *("cache_dtype", "kv_cache_dtype_skip_layers", "mamba_cache_dtype", "mamba_ssm_cache_dtype"),
     "kv_sharing_fast_prefill",
 )
-_LOAD = ("load_format", "ignore_patterns")
-_NOT_CONTENT = ("_name_or_path", "_commit_hash", "transformers_version")
+_LOAD_FIELDS = ("load_format", "ignore_patterns")
+# These keys of a Hugging Face config say where it came from, and change no state.
+_PROVENANCE_KEYS = ("_name_or_path", "_commit_hash", "transformers_version")
 
 
-def engine_loading() -> Loading:
-    config = _engine_config()
+def engine_load_options() -> LoadOptions:
+    """Return how the vLLM that is building a tier was told to load its model."""
+    config = _find_engine_config()
     if config is None:
-        return Loading()
-    model, load = config.model_config, config.load_config
+        return LoadOptions()
+    model = config.model_config
+    load = config.load_config
     settings = {
         "model": _model_settings(model),
-        "cache": _fields(config.cache_config, _CACHE),
-        "load": _fields(load, _LOAD),
-        "pattern": load.model_loader_extra_config.get("pattern"),  # of sharded files
+        "cache": _fields(config.cache_config, _CACHE_FIELDS),
+        "load": _fields(load, _LOAD_FIELDS),
+        "pattern": load.model_loader_extra_config.get("pattern"),  # which sharded files are loaded
         "attention": config.attention_config.backend,
     }
-    others = []
-    if uri := _tensorizer_uri(load.model_loader_extra_config):
-        # One file for each rank, if the name has a place for its number.
-        ranks = range(config.parallel_config.tensor_parallel_size)
-        others += [Source(uri % rank) for rank in ranks] if "%0" in uri else [Source(uri)]
-    if draft := config.speculative_config and config.speculative_config.draft_model_config:
+    sources = _tensorizer_sources(config)
+    speculation = config.speculative_config
+    if speculation and speculation.draft_model_config:
+        draft = speculation.draft_model_config
         settings["draft"] = _model_settings(draft)
-        others.append(Source(draft.model, _revision(draft), load.download_dir))
-    return Loading(_revision(model), load.download_dir, settings, others)
+        sources.append(Source(draft.model, _revision(draft), load.download_dir))
+    return LoadOptions(_revision(model), load.download_dir, settings, sources)
 
 
-def _engine_config() -> Any:
-    """vLLM gives a tier only the model's name, but the connector that builds it has the rest."""
+def _find_engine_config() -> Any:
+    """Return the `VllmConfig` of a caller, or None if it is not vLLM that is building the tier.
+
+    vLLM tells a tier only the model's name. But the connector that builds the tier has the whole
+    config in a local variable, so it is taken from the call stack.
+    """
     frame = inspect.currentframe()
     while frame is not None:
-        if isinstance(config := frame.f_locals.get("vllm_config"), VllmConfig):
+        config = frame.f_locals.get("vllm_config")
+        if isinstance(config, VllmConfig):
             return config
         frame = frame.f_back
-    return None  # no engine is building it
+    return None
 
 
 def _model_settings(model: Any) -> dict[str, Any]:
-    """The config is the one in force, with `--hf-overrides` and `--hf-config-path` applied."""
-    settings = _fields(model, _MODEL)
-    settings["config"] = _content(model.hf_config.to_dict())
+    """Return the settings of one of vLLM's `ModelConfig`s that change state."""
+    settings = _fields(model, _MODEL_FIELDS)
+    # This is the config in force, with `--hf-overrides` and `--hf-config-path` applied.
+    settings["config"] = _without_provenance(model.hf_config.to_dict())
     if "longrope" in repr(settings["config"]):
-        settings["max_model_len"] = model.max_model_len  # it chooses the rotary factors
+        # LongRoPE chooses between its short and long rotary factors by this length.
+        settings["max_model_len"] = model.max_model_len
     if model.multimodal_config:
         settings["processor"] = model.multimodal_config.mm_processor_kwargs
     return settings
 
 
-def _content(config: Any) -> Any:
+def _without_provenance(config: Any) -> Any:
     if not isinstance(config, dict):
         return config
-    return {key: _content(value) for key, value in config.items() if key not in _NOT_CONTENT}
+    return {
+        key: _without_provenance(value)
+        for key, value in config.items()
+        if key not in _PROVENANCE_KEYS
+    }
 
 
 def _fields(config: Any, names: tuple[str, ...]) -> dict[str, Any]:
@@ -74,12 +89,20 @@ def _fields(config: Any, names: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _revision(model: Any) -> str | None:
-    """The commit, if vLLM has resolved one."""
+    """Return the commit if vLLM has resolved one, and otherwise the revision that was given."""
     revision = getattr(model.revision, "resolved", model.revision)
     return str(revision) if revision else None
 
 
-def _tensorizer_uri(extra: Any) -> str | None:
-    options = extra.get("tensorizer_config", extra)
-    uri = options.get("tensorizer_dir") or options.get("tensorizer_uri")
-    return str(uri) if uri else None
+def _tensorizer_sources(config: Any) -> list[Source]:
+    """Return the files that vLLM's tensorizer loader was told to read, if any."""
+    loader = config.load_config.model_loader_extra_config
+    options = loader.get("tensorizer_config", loader)
+    location = options.get("tensorizer_dir") or options.get("tensorizer_uri")
+    if not location:
+        return []
+    uri = str(location)
+    if "%0" not in uri:
+        return [Source(uri)]
+    # A placeholder such as %03d stands for the rank, and each rank has its own file.
+    return [Source(uri % rank) for rank in range(config.parallel_config.tensor_parallel_size)]

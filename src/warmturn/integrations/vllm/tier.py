@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from vllm.v1.kv_offload.async_lookup import AsyncLookupManager
@@ -13,23 +13,51 @@ from vllm.v1.kv_offload.tiering.base import JobResult, SecondaryTierManager
 from warmturn.core.spec import StateClass
 from warmturn.errors import ConfigError
 from warmturn.integrations.plugin import require
-from warmturn.integrations.vllm.hits import notes_of
-from warmturn.integrations.vllm.loading import engine_loading
+from warmturn.integrations.vllm.hits import group_id_of, request_state
+from warmturn.integrations.vllm.loading import engine_load_options
 from warmturn.store.keyed.store import OPTIONS, Item, KeyedStore
 
-_READERS, _WRITERS = 4, 2
+_READER_THREADS = 4
+_WRITER_THREADS = 2
+
+
+class _Job(NamedTuple):
+    """One of vLLM's loads or stores that has been submitted and not yet reported as finished."""
+
+    metadata: Any
+    is_load: bool
+    # Joined in order, their results say for each of the job's keys whether it succeeded.
+    futures: list[Future[list[bool]]]
+
+    def is_done(self) -> bool:
+        # The last future is the likeliest to be still running.
+        return all(future.done() for future in reversed(self.futures))
+
+    def succeeded(self) -> list[bool]:
+        """Return whether each key was moved. If any future raised, all keys count as failed."""
+        if any(future.exception() for future in self.futures):
+            return [False] * len(self.metadata.keys)
+        return [moved for future in self.futures for moved in future.result()]
 
 
 class _Lookups(AsyncLookupManager):  # type: ignore[misc]
+    """Answers vLLM's lookups from the keyed store, on the thread that the base class runs."""
+
     def __init__(self, tier: "SecondaryTier") -> None:
         super().__init__(tier.tier_type)
         self._tier = tier
 
     def batch_lookup(self, keys: list[bytes], req_context: Any) -> list[bool]:
-        return self._tier.shelf.has(self._tier.items(keys, req_context))
+        return self._tier.keyed_store.has(self._tier.items(keys, req_context))
 
 
 class SecondaryTier(SecondaryTierManager):  # type: ignore[misc]
+    """Implements vLLM's secondary tier with a keyed store. Each value is one chunk of the CPU tier.
+
+    It owns the keyed store, the threads that read and write it, and the jobs in flight. The
+    chunks' memory belongs to vLLM's CPU tier.
+    """
+
     medium = Medium.STORAGE
 
     def __init__(
@@ -42,76 +70,76 @@ class SecondaryTier(SecondaryTierManager):  # type: ignore[misc]
         **options: Any,
     ) -> None:
         require(AsyncLookupManager, {"batch_lookup": "keys req_context", "mark_miss": "keys"})
-        if unknown := options.keys() - {*OPTIONS}:
+        if unknown := options.keys() - set(OPTIONS):
             raise ConfigError(
                 f"{min(unknown)} is not one of the tier's options: {', '.join(OPTIONS)}"
             )
-        given = offloading_spec, primary_kv_view, tier_type, backpressure_detector, access_mode
-        super().__init__(*given)
-        config, size = offloading_spec.config, self.block_size_bytes
-        self._chunks = np.asarray(primary_kv_view).view(np.uint8)
-        self._kinds = {group.group_id: _kind(group) for group in config.groups}
+        super().__init__(
+            offloading_spec, primary_kv_view, tier_type, backpressure_detector, access_mode
+        )
+        config = offloading_spec.config
         parallel = config.parallel
+        self._chunks = np.asarray(primary_kv_view).view(np.uint8)
+        self._kind_by_group = {group.group_id: _state_class(group) for group in config.groups}
+        # The repr of `layout` is hashed into every key, so its nesting and order must not change.
         layout = (
-            ("vllm", config.model.dtype, config.groups, config.cache, size),
+            ("vllm", config.model.dtype, config.groups, config.cache, self.block_size_bytes),
             (parallel.tp_size, parallel.pp_size, parallel.pcp_size, parallel.dcp_size),
             (config.replicated_layout, config.canonical_layout, config.kv_cache_layout),
         )
         rank = parallel.data_parallel_rank_local or 0
-        self.shelf = KeyedStore(config.model.name, layout, options, rank, loading=engine_loading())
+        self.keyed_store = KeyedStore(
+            config.model.name, layout, options, rank, load_options=engine_load_options()
+        )
         self._lookups = _Lookups(self)
-        self._readers = ThreadPoolExecutor(_READERS, "warmturn-read")
-        self._writers = ThreadPoolExecutor(_WRITERS, "warmturn-write")
-        self._jobs: dict[int, tuple[Any, bool, list[Future[list[bool]]]]] = {}
+        self._readers = ThreadPoolExecutor(_READER_THREADS, "warmturn-read")
+        self._writers = ThreadPoolExecutor(_WRITER_THREADS, "warmturn-write")
+        self._jobs: dict[int, _Job] = {}  # by vLLM's job id
 
     def items(self, keys: Iterable[bytes], req_context: Any = None) -> list[Item]:
-        kinds, size = self._kinds, self.block_size_bytes
-        adapter = notes_of(req_context).adapter if req_context else None
-        return [Item(key, kinds[int.from_bytes(key[-4:], "big")], size, adapter) for key in keys]
+        """Return the keyed store's description of each of vLLM's keys."""
+        size = self.block_size_bytes
+        adapter = request_state(req_context).adapter if req_context else None
+        return [Item(key, self._kind_by_group[group_id_of(key)], size, adapter) for key in keys]
 
     def on_new_request(self, req_context: Any) -> Any:
-        # vLLM's hashes cover an adapter's name and path, but not its weights.
-        if lora := getattr(getattr(req_context, "_request_tokens", None), "lora_request", None):
-            notes_of(req_context).adapter = lora.lora_path
+        # vLLM's keys cover an adapter's name and path, but not its weights. So the path is noted
+        # here, for the keyed store to hash the files.
+        request = getattr(req_context, "_request_tokens", None)
+        if lora := getattr(request, "lora_request", None):
+            request_state(req_context).adapter = lora.lora_path
         return super().on_new_request(req_context)
 
     def lookup(self, key: bytes, req_context: Any) -> Any:
         found = self._lookups.lookup(key, req_context)
-        notes_of(req_context).asked[self].add(key)
-        return {None: LookupResult.RETRY, True: LookupResult.HIT, False: LookupResult.MISS}[found]
+        request_state(req_context).lookups[self].add(key)
+        if found is None:  # the lookup thread has not answered yet
+            return LookupResult.RETRY
+        return LookupResult.HIT if found else LookupResult.MISS
 
     def submit_store(self, job_metadata: Any) -> None:
-        job = job_metadata
-        values = [self._chunks[chunk].reshape(-1) for chunk in job.chunk_ids]
-        future = self._writers.submit(
-            self.shelf.write, self.items(job.keys, job.req_context), values
-        )
-        self._jobs[job.job_id] = job, False, [future]
+        values = [self._chunks[chunk_id].reshape(-1) for chunk_id in job_metadata.chunk_ids]
+        items = self.items(job_metadata.keys, job_metadata.req_context)
+        future = self._writers.submit(self.keyed_store.write, items, values)
+        self._jobs[job_metadata.job_id] = _Job(job_metadata, is_load=False, futures=[future])
 
     def submit_load(self, job_metadata: Any) -> None:
-        def read(item: Item, chunk: int) -> list[bool]:
-            return [self.shelf.read(item, self._chunks[chunk].reshape(-1))]
+        def read(item: Item, chunk_id: int) -> list[bool]:
+            return [self.keyed_store.read(item, self._chunks[chunk_id].reshape(-1))]
 
-        job = job_metadata
-        pairs = zip(self.items(job.keys, job.req_context), job.chunk_ids, strict=True)
-        self._jobs[job.job_id] = job, True, [self._readers.submit(read, *pair) for pair in pairs]
+        items = self.items(job_metadata.keys, job_metadata.req_context)
+        futures = [
+            self._readers.submit(read, item, chunk_id)
+            for item, chunk_id in zip(items, job_metadata.chunk_ids, strict=True)
+        ]
+        self._jobs[job_metadata.job_id] = _Job(job_metadata, is_load=True, futures=futures)
 
     def get_finished_jobs(self) -> list[Any]:
         results = []
-        for job, loads, futures in list(self._jobs.values()):
-            if not all(future.done() for future in reversed(futures)):
-                continue
-            del self._jobs[job.job_id]
-            broken = any(future.exception() for future in futures)
-            done = [False] * len(job.keys) if broken else [ok for f in futures for ok in f.result()]
-            good = [key for key, ok in zip(job.keys, done, strict=True) if ok]
-            if loads:
-                self._lookups.mark_miss({*job.keys} - {*good})
-            else:
-                self._lookups.mark_present(good)
-            partial = good if loads and not all(done) else None
-            seconds, size = time.monotonic() - job.submit_time, len(good) * self.block_size_bytes
-            results.append(JobResult(job.job_id, all(done), partial, seconds, size))
+        for job_id, job in list(self._jobs.items()):
+            if job.is_done():
+                del self._jobs[job_id]
+                results.append(self._conclude(job))
         return results
 
     def has_pending_work(self) -> bool:
@@ -124,17 +152,41 @@ class SecondaryTier(SecondaryTierManager):  # type: ignore[misc]
         self._lookups.cleanup(req_context.req_id)
 
     def drain_jobs(self) -> None:
-        wait([future for _, _, futures in self._jobs.values() for future in futures])
+        wait([future for job in self._jobs.values() for future in job.futures])
 
     def shutdown(self) -> None:
         self._lookups.shutdown()
         self._readers.shutdown()
         self._writers.shutdown()
-        self._chunks = self._chunks[:0].copy()  # vLLM unmaps the memory next
-        self.shelf.close()
+        # Drop the view of the CPU tier's memory, which vLLM unmaps next.
+        self._chunks = self._chunks[:0].copy()
+        self.keyed_store.close()
+
+    def _conclude(self, job: _Job) -> Any:
+        """Correct the cached lookups by what a job found, and return its result for vLLM."""
+        keys = job.metadata.keys
+        succeeded = job.succeeded()
+        moved_keys = [key for key, moved in zip(keys, succeeded, strict=True) if moved]
+        complete = all(succeeded)
+        if job.is_load:
+            self._lookups.mark_miss(set(keys) - set(moved_keys))
+        else:
+            self._lookups.mark_present(moved_keys)
+        # vLLM can use the part of a failed load that did arrive.
+        partly_loaded = moved_keys if job.is_load and not complete else None
+        seconds = time.monotonic() - job.metadata.submit_time
+        moved_bytes = len(moved_keys) * self.block_size_bytes
+        return JobResult(job.metadata.job_id, complete, partly_loaded, seconds, moved_bytes)
 
 
-def _kind(group: Any) -> StateClass:
-    """vLLM describes recurrent state as a window of one chunk. The class only labels counters."""
-    chunks = group.sliding_window_size_in_chunks
-    return {None: StateClass.FULL, 1: StateClass.RECURRENT}.get(chunks, StateClass.WINDOW)
+def _state_class(group: Any) -> StateClass:
+    """Return the class of state in one of vLLM's KV cache groups.
+
+    vLLM describes recurrent state as a window of one chunk, so a real window of that size is taken
+    for recurrent state. That is harmless: values of every class are handled alike, and the class
+    only labels their keys and counters.
+    """
+    window_chunks = group.sliding_window_size_in_chunks
+    if window_chunks is None:
+        return StateClass.FULL
+    return StateClass.RECURRENT if window_chunks == 1 else StateClass.WINDOW

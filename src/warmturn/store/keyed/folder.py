@@ -1,8 +1,8 @@
-"""A cache folder that any number of engines read and write at once, under one quota.
+"""A cache folder that any number of engines read and write at the same time, under one quota.
 
-The files are the only index: a value is there if its file is, and a file's time is its last use.
-Writers share a count of the folder's bytes, in a file that they also lock. The count is made exact
-at each start and before anything is evicted, so a wrong count cannot cost a value.
+There is no index: a value exists if its file does, and a file's modification time is its last use.
+Writers share a running count of the folder's bytes in the usage file, which is also their lock.
+The folder is recounted at each start and before any eviction, so a wrong count evicts nothing.
 """
 
 import errno
@@ -21,129 +21,157 @@ from typing import BinaryIO, NamedTuple
 from warmturn.core.commands import Record
 from warmturn.store import format, inventory
 
-_VALUE = re.compile(r"[0-9a-f]{64}\.state")
-_PARTIAL = re.compile(r"[0-9a-f]{64}\.\d+\.partial")
-_USAGE = struct.Struct("<QQ")
-# An exact count reads the whole folder, so each eviction frees this share of the quota.
-_EVICTED_SHARE = 1 / 32
-# `warmturn serve` may write here too, and does not keep the count.
-_UNCOUNTED_SHARE = 1 / 8
+_VALUE_NAME = re.compile(r"[0-9a-f]{64}\.state")
+_PARTIAL_NAME = re.compile(r"[0-9a-f]{64}\.\d+\.partial")
+_KEY_DIGITS = 64
+# The usage file: the two fields of `_Usage`, with 0 for a total that is unknown.
+_USAGE_FORMAT = struct.Struct("<QQ")
+# A recount lists the whole folder. To keep recounts rare, each eviction frees at least this
+# fraction of the quota.
+_EVICTED_FRACTION = 1 / 32
+# `warmturn serve` may write here too, and does not update the count. So a writer also recounts
+# each time that it has written this fraction of the quota.
+_RECOUNT_FRACTION = 1 / 8
+# A time that has been a float of seconds is not exact to the nanosecond, and is rounded up by this.
+_ROUNDING_NS = 1000
 
 
-class File(NamedTuple):
+class ValueFile(NamedTuple):
+    """A value's file. These sort from the least recently used."""
+
     used_ns: int
     size: int
     path: str
 
     @property
     def key(self) -> bytes:
-        return bytes.fromhex(self.path.removesuffix(".state")[-64:])
+        return bytes.fromhex(self.path.removesuffix(".state")[-_KEY_DIGITS:])
 
 
 @dataclass
 class _Usage:
-    total: int | None = None  # bytes, if they have been counted
-    evicted_ns: int = 0  # the latest use of any value that was evicted
+    """The contents of the usage file."""
+
+    total: int | None = None  # bytes in the folder, or None if they must be recounted
+    evicted_ns: int = 0  # the latest time of use of any value that has been evicted
 
 
 def usage_file(cache_dir: Path) -> Path:
     return cache_dir / f"v{format.VERSION}" / "usage"
 
 
-class Folder:
-    """Thread-safe. `read`, `write`, `clear` and `fit` raise OSError."""
+class SharedFolder:
+    """One engine's access to a cache folder.
+
+    The values and their count are on disk, shared with other processes. This object owns only how
+    much it has written since its last recount, and the latest eviction that it knows of.
+
+    It is thread-safe. `read`, `write`, `clear` and `fit` may raise OSError.
+    """
 
     def __init__(self, path: Path, quota: int = 0, roots: Sequence[bytes] = ()) -> None:
-        """The values under `roots` are evicted by LRU, once other models' have all gone."""
-        self.path, self.quota = path, quota
+        """Open the folder for the engine whose values are under `roots`.
+
+        Those values are evicted in LRU order, and only once all other models' files have gone.
+        """
+        self.path = path
+        self.quota = quota
         self._usage_file = usage_file(path)
-        self._models = str(self._usage_file.parent)
-        self._own = [self._model_folder(root) for root in roots]
-        self._written = 0  # bytes, since the last exact count
+        self._models_dir = str(self._usage_file.parent)
+        self._engine_folders = [self._model_folder(root) for root in roots]
+        self._bytes_since_recount = 0
         self._evicted_ns = 0
 
-    def values(self, root: bytes) -> list[File]:
-        """Least recently used first."""
-        return sorted(_list(self._model_folder(root), _VALUE))
+    def values(self, root: bytes) -> list[ValueFile]:
+        """Return the files of one root, least recently used first."""
+        return sorted(_list_files(self._model_folder(root), _VALUE_NAME))
 
     def touch(self, record: Record) -> bool:
-        """Whether a value is there. Asking counts as a use."""
-        path, now = self._name(record), time.time_ns()
+        """Return whether a value exists, and mark it as used now."""
+        path = self._path_string(record)
+        now = time.time_ns()
         try:
             os.utime(path, ns=(now, now))
         except FileNotFoundError:
             return False
-        except OSError:  # another user's file, or a read-only folder
+        except OSError:  # the file is another user's, or the folder is read-only
             return os.access(path, os.R_OK)
         return True
 
     def read(self, record: Record, into: format.Bytes) -> None:
-        with self._file(record).open("rb") as file:
+        with self._path(record).open("rb") as file:
             format.read_state(file, os.fstat(file.fileno()).st_size, record, into)
 
     def has_whole(self, record: Record) -> bool:
-        """Whether a value is there, and not cut short by a power cut."""
+        """Return whether a value exists and was not cut short by a power cut. This is a use."""
         try:
-            with self._file(record).open("rb") as file:
+            with self._path(record).open("rb") as file:
                 format.read_header(file, os.fstat(file.fileno()).st_size)
         except (OSError, format.DamagedError):
             return False
         return self.touch(record)
 
     def write(self, record: Record, value: format.Bytes, replaces: Record | None = None) -> None:
-        """A value that it `replaces`, which is of the same size, goes once this is in place."""
-        header, path = format.encode_header(record, value), self._file(record)
+        """Write a value, evicting others if the quota needs it.
+
+        `replaces` is a value of the same size, which is removed once the new one is in place.
+        """
+        header = format.encode_header(record, value)
+        path = self._path(record)
         size = len(header) + record.nbytes
-        growth = 0 if replaces and self._file(replaces).exists() else size
-        # Two containers may give their writers the same process id.
+        growth = 0 if replaces and self._path(replaces).exists() else size
+        # The name is random because writers in two containers may have the same process id.
         partial = path.with_name(f"{secrets.token_hex(32)}.{os.getpid()}.partial")
         with ExitStack() as stack:
-            with self._locked() as usage:
+            with self._locked_usage() as usage:
                 self._reserve(usage, growth)
                 path.parent.mkdir(mode=0o700, exist_ok=True)
-                file = stack.enter_context(open(partial, "xb", opener=_private))
+                file = stack.enter_context(open(partial, "xb", opener=_open_private))
                 stack.callback(partial.unlink, missing_ok=True)
-                _lock(file)  # tells other writers that this one is alive
-                file.truncate(size)  # so that their counts include all of it
+                _lock(file)  # shows other writers that this one is alive
+                file.truncate(size)  # so that another writer's recount includes the full size
             file.write(header)
             file.write(value.data)
             file.flush()
-            with self._locked():  # or a count could miss the file under both names
+            # Without the lock, a recount during the rename could miss the file under both names.
+            with self._locked_usage():
                 partial.replace(path)
                 if replaces:
                     self.remove(replaces)
-        self.touch(record)  # the system's own stamps are too coarse to order uses
+        self.touch(record)  # the file system's own timestamps are too coarse to order uses
 
     def remove(self, record: Record) -> None:
-        _remove(self._file(record))
+        _remove(self._path(record))
 
     def clear(self) -> None:
         """Evict all of this engine's values."""
-        with self._locked() as usage:
-            for folder in self._own:
-                for file in _list(folder, _VALUE):
-                    _remove(file.path)
-            usage.total, usage.evicted_ns = None, time.time_ns()
+        with self._locked_usage() as usage:
+            for file in self._engine_files():
+                _remove(file.path)
+            usage.total = None
+            usage.evicted_ns = time.time_ns()
 
     def fit(self) -> None:
-        """Count the folder, clear away what dead writers left, and evict down to the quota."""
-        with self._locked() as usage:
+        """Recount the folder, remove what dead writers left, and evict down to the quota."""
+        with self._locked_usage() as usage:
             usage.total = None
             self._reserve(usage, 0)
 
     def evicted_ns(self) -> int:
-        """A value that was last used after this time has not been evicted, by any writer."""
+        """Return a time such that no writer has evicted a value that was last used after it."""
         with suppress(OSError, struct.error):
-            _, shared = _USAGE.unpack(self._usage_file.read_bytes())
-            self._evicted_ns = max(self._evicted_ns, shared)
+            _, by_any_writer = _USAGE_FORMAT.unpack(self._usage_file.read_bytes())
+            self._evicted_ns = max(self._evicted_ns, by_any_writer)
         return self._evicted_ns
 
     def _reserve(self, usage: _Usage, size: int) -> None:
-        overdue = self._written > self.quota * _UNCOUNTED_SHARE
-        if usage.total is None or usage.total + size > self.quota or overdue:
-            usage.total, self._written = self._count(), 0
+        """Add `size` bytes to the count, evicting to make room. Raise OSError if there is none."""
+        recount_due = self._bytes_since_recount > self.quota * _RECOUNT_FRACTION
+        if usage.total is None or usage.total + size > self.quota or recount_due:
+            usage.total = self._recount()
+            self._bytes_since_recount = 0
         if usage.total + size > self.quota:
-            room = max(size, int(self.quota * _EVICTED_SHARE))
+            room = max(size, int(self.quota * _EVICTED_FRACTION))
             for file in self._victims(usage.total + room - self.quota):
                 if _remove(file.path):
                     usage.total -= file.size
@@ -152,71 +180,90 @@ class Folder:
         if size and usage.total + size > self.quota:
             raise OSError(errno.EDQUOT, "the quota has no room")
         usage.total += size
-        self._written += size
+        self._bytes_since_recount += size
 
-    def _count(self) -> int:
-        total = _USAGE.size + sum(memo.size for memo in inventory.digests(self.path))
+    def _recount(self) -> int:
+        """Return the bytes in all of warmturn's files here, after removing abandoned ones."""
+        total = _USAGE_FORMAT.size + sum(file.size for file in inventory.digests(self.path))
         for folder in inventory.models(self.path):
             for partial in inventory.abandoned(folder):
+                # A live writer in another container has an unknown process id, but holds its lock.
                 if not _is_locked(partial.path):
                     _remove(partial.path)
-            total += sum(file.size for name in (_VALUE, _PARTIAL) for file in _list(folder, name))
+            for name in (_VALUE_NAME, _PARTIAL_NAME):
+                total += sum(file.size for file in _list_files(folder, name))
         return total
 
-    def _victims(self, excess: int) -> Iterator[File]:
-        others = [folder for folder in inventory.models(self.path) if folder not in self._own]
-        stored = [file for folder in others for file in inventory.objects(folder)]
-        kept = sum(file.size for file in stored) - excess
-        for other in inventory.to_prune(stored, max_size=max(0, kept), before=0):
-            excess -= other.size
-            # A float of seconds is not exact to the nanosecond.
-            yield File(int(other.written * 1e9) + 1000, other.size, str(other.path))
-        for file in sorted(file for folder in self._own for file in _list(folder, _VALUE)):
+    def _victims(self, excess: int) -> Iterator[ValueFile]:
+        """Yield files to evict that add up to `excess` bytes: other models' first, then by LRU."""
+        foreign: list[inventory.Stored] = []
+        for folder in inventory.models(self.path):
+            if folder not in self._engine_folders:
+                foreign += inventory.objects(folder)
+        foreign_room = max(0, sum(stored.size for stored in foreign) - excess)
+        for stored in inventory.to_prune(foreign, max_size=foreign_room, before=0):
+            excess -= stored.size
+            used_ns = int(stored.written * 1e9) + _ROUNDING_NS
+            yield ValueFile(used_ns, stored.size, str(stored.path))
+        for file in sorted(self._engine_files()):
             if excess <= 0:
                 return
             excess -= file.size
             yield file
 
+    def _engine_files(self) -> Iterator[ValueFile]:
+        for folder in self._engine_folders:
+            yield from _list_files(folder, _VALUE_NAME)
+
     @contextmanager
-    def _locked(self) -> Iterator[_Usage]:
+    def _locked_usage(self) -> Iterator[_Usage]:
+        """Lock the usage file and read it. Changes to the result are written back at the end."""
         path = self._usage_file
         if not path.exists():  # the user may have deleted the whole folder
             for folder in (self.path, path.parent):
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with open(path, "r+b", opener=_private) as file:
+        with open(path, "r+b", opener=_open_private) as file:
             _lock(file)
             data = file.read()
-            usage = _Usage(*_USAGE.unpack(data)) if len(data) == _USAGE.size else _Usage()
-            usage.total = usage.total or None
+            usage = _Usage()
+            if len(data) == _USAGE_FORMAT.size:
+                total, evicted_ns = _USAGE_FORMAT.unpack(data)
+                usage = _Usage(total or None, evicted_ns)
             try:
                 yield usage
             finally:
                 file.seek(0)
-                file.write(_USAGE.pack(usage.total or 0, usage.evicted_ns))
+                file.write(_USAGE_FORMAT.pack(usage.total or 0, usage.evicted_ns))
                 file.truncate()
 
     def _model_folder(self, root: bytes) -> Path:
-        return Path(self._models, root.hex()[:32])
+        return Path(self._models_dir, root.hex()[:32])
 
-    def _name(self, record: Record) -> str:
-        """A lookup asks about every page of a prompt, and a `Path` costs more than the asking."""
-        return f"{self._models}/{record.root.hex()[:32]}/{record.key.hex()}.state"
+    def _path_string(self, record: Record) -> str:
+        """Return a value's path without building a `Path`.
 
-    def _file(self, record: Record) -> Path:
-        return Path(self._name(record))
+        A lookup touches every page of a prompt, and a `Path` costs more than the system call.
+        """
+        return f"{self._models_dir}/{record.root.hex()[:32]}/{record.key.hex()}.state"
+
+    def _path(self, record: Record) -> Path:
+        return Path(self._path_string(record))
 
 
-def _list(folder: Path, name: re.Pattern[str]) -> Iterator[File]:
+def _list_files(folder: Path, name: re.Pattern[str]) -> Iterator[ValueFile]:
     with suppress(FileNotFoundError), os.scandir(folder) as entries:
         for entry in entries:
             if name.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
                 with suppress(FileNotFoundError):
-                    found = entry.stat()
-                    yield File(found.st_mtime_ns, found.st_size, entry.path)
+                    info = entry.stat()
+                    yield ValueFile(info.st_mtime_ns, info.st_size, entry.path)
 
 
 def _lock(file: BinaryIO) -> None:
-    """Held until the file is closed. Where there are no locks, only the quota suffers."""
+    """Lock a file until it is closed.
+
+    A file system without locks is still usable: the only harm is that the quota is inexact.
+    """
     with suppress(OSError):
         fcntl.flock(file, fcntl.LOCK_EX)
 
@@ -230,12 +277,13 @@ def _is_locked(path: Path) -> bool:
     return False
 
 
-def _private(path: str, flags: int) -> int:
+def _open_private(path: str, flags: int) -> int:
+    """Open a file for `open`, creating it if needed with access for this user only."""
     return os.open(path, flags | os.O_CREAT, 0o600)
 
 
 def _remove(path: str | Path) -> bool:
-    """Say whether it has gone."""
+    """Delete a file, and return whether it is gone."""
     try:
         Path(path).unlink(missing_ok=True)
     except OSError:

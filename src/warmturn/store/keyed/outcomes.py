@@ -1,4 +1,8 @@
-"""What became of the values that the storage was lately asked for, so that a miss has its cause."""
+"""Remembers how the latest request for each value ended.
+
+An engine learns only whether a value was there. The plug-ins look here afterwards, to count a hit
+under its tier and a miss under its cause.
+"""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -8,19 +12,22 @@ from typing import NamedTuple
 from warmturn.core.commands import Fault
 from warmturn.core.request import Cause, Loss
 
-_REMEMBERED = 1 << 19  # values, at about 250 bytes each
+_MAX_OUTCOMES = 1 << 19  # at about 250 bytes each
 
 
 class Outcome(NamedTuple):
-    """The tier that had a value when it was last seen, and what has kept it from us since."""
+    """Which tier had a value when it was last seen, and any fault that has made it a miss since."""
 
     tier: str
     seen_ns: int
     fault: Fault | None = None
 
 
-class Outcomes:
-    """By a value's key. Thread-safe, and never waits for I/O."""
+class RecentOutcomes:
+    """Owns the latest outcome for each key, and drops the oldest ones when it is full.
+
+    It is thread-safe, and never waits for I/O.
+    """
 
     def __init__(self) -> None:
         self._latest: OrderedDict[bytes, Outcome] = OrderedDict()
@@ -37,16 +44,20 @@ class Outcomes:
         with self._lock:
             self._latest[key] = outcome
             self._latest.move_to_end(key)
-            if len(self._latest) > _REMEMBERED:
+            if len(self._latest) > _MAX_OUTCOMES:
                 self._latest.popitem(last=False)
 
 
 def loss_beyond(hit: int, values: Iterable[tuple[int, Outcome | None]]) -> Loss | None:
-    """What a tier's faults cost a prompt, given where each of its values ends."""
+    """Return how far past `hit` tokens a prompt would have hit without faults, and the cause.
+
+    Each of `values` is the position at which one of the prompt's values ends, and its outcome.
+    The earliest fault is the cause. If there was no fault, the result is None.
+    """
     stored = [(end, outcome) for end, outcome in values if outcome and end > hit]
     faults = [(end, outcome.fault) for end, outcome in stored if outcome.fault]
     if not faults:
         return None
-    _, first = min(faults)
-    cause = Cause.SLOW_TIER if first is Fault.SLOW else Cause.DAMAGED
+    _, first_fault = min(faults)
+    cause = Cause.SLOW_TIER if first_fault is Fault.SLOW else Cause.DAMAGED
     return Loss(max(end for end, _ in stored), cause)

@@ -1,4 +1,4 @@
-"""The disk and remote tiers, for values that another engine names and lays out."""
+"""Keeps an engine's values on disk and in the remote store, under keys that cover its model."""
 
 import errno
 import hashlib
@@ -19,10 +19,10 @@ from warmturn.errors import ConfigError, UnavailableError
 from warmturn.settings import parse_size
 from warmturn.store import format
 from warmturn.store.disk import cache_folder, open_disk
-from warmturn.store.keyed.checkpoint import Checkpoints, Loading, Source
-from warmturn.store.keyed.folder import Folder
+from warmturn.store.keyed.checkpoint import CheckpointHasher, LoadOptions, Source
+from warmturn.store.keyed.folder import SharedFolder
 from warmturn.store.keyed.migration import Migration, version_1_root
-from warmturn.store.keyed.outcomes import Outcome, Outcomes
+from warmturn.store.keyed.outcomes import Outcome, RecentOutcomes
 from warmturn.store.remote.client import connect
 from warmturn.store.remote.objects import Objects
 from warmturn.telemetry.exporter import Exporter
@@ -30,21 +30,31 @@ from warmturn.telemetry.exporter import Exporter
 log = logging.getLogger(__name__)
 
 OPTIONS = ("cache_dir", "disk_cache", "remote_cache", "namespace", "migrate", "metrics_port")
-_VERSION = "warmturn shelf 2"
-# These say nothing about the file that was being read.
-_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+# This is hashed into every key. If its text changed, all that users have stored would miss.
+_KEY_VERSION = "warmturn shelf 2"
+# A read that fails for lack of file handles or memory is no sign that the file is damaged.
+_SHORTAGE_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_WARNING_INTERVAL = 60  # seconds
 _NO_TOKENS = np.empty(0, np.int32)
 
 
 class Item(NamedTuple):
-    name: bytes
+    """Describes one value, as the engine asks for it."""
+
+    name: bytes  # the engine's own key for it
     kind: StateClass
-    size: int
+    size: int  # bytes
     adapter: str | None = None  # the path of the LoRA adapter that it was computed with
 
 
 class KeyedStore:
-    """Thread-safe, and its calls block, except for `outcome`. A fault is a miss."""
+    """A key-value store for one rank of an engine, over the disk tier, the remote tier or both.
+
+    It owns the ledger of bytes moved and of faults, the exporter that serves that ledger, and the
+    latest outcome for each value. A fault in a tier is counted and reported as a miss.
+
+    It is thread-safe. Every method but `outcome` may block on I/O.
+    """
 
     def __init__(
         self,
@@ -53,82 +63,100 @@ class KeyedStore:
         options: Mapping[str, Any],
         rank: int = 0,
         writer: int | None = None,
-        loading: Loading | None = None,
+        load_options: LoadOptions | None = None,
     ) -> None:
-        """`layout`'s repr holds all that decides a value's bytes, apart from the checkpoint.
+        """Hash the model's checkpoint, and open the tiers that the user's `options` name.
 
-        Each rank of a machine has its own folder. It also reads that of `writer`, if that rank
-        writes state for both.
+        `repr(layout)` is hashed into every key. It must show everything that decides a value's
+        bytes, apart from the checkpoint.
+
+        Each rank on a machine has its own folder. If the rank `writer` stores state that this rank
+        shares, this rank also reads that rank's folder.
         """
-        namespace, given = options.get("namespace"), options.get("cache_dir")
-        top = cache_folder(given and Path(given))
-        self._checkpoints = Checkpoints(top)
-        self._adapters: dict[str, str] = {}  # their digests, by path
-        checkpoint = self._checkpoints.digest(model, loading or Loading(), namespace)
-        self._root = hashlib.sha256(repr((_VERSION, checkpoint, layout)).encode()).digest()
+        namespace = options.get("namespace")
+        given_dir = options.get("cache_dir")
+        cache_dir = cache_folder(Path(given_dir) if given_dir else None)
+        self._hasher = CheckpointHasher(cache_dir)
+        self._adapter_digests: dict[str, str] = {}  # by path
+        checkpoint = self._hasher.digest(model, load_options or LoadOptions(), namespace)
+        identity = (_KEY_VERSION, checkpoint, layout)
+        self._root = hashlib.sha256(repr(identity).encode()).digest()
         old_root = version_1_root(model, layout, namespace)
         self._migration = Migration(old_root, checkpoint, options.get("migrate"))
-        self.ledger, self._lock, self._warned = Ledger(), Lock(), -np.inf
-        self._outcomes = Outcomes()
 
-        self._disk = self._open_disk(_rank_folder(top, rank), options.get("disk_cache"))
-        self._folders = [self._disk] if self._disk else []
+        self.ledger = Ledger()
+        self._ledger_lock = Lock()
+        self._warned_at: float | None = None
+        self._outcomes = RecentOutcomes()
+
+        self._disk = self._open_disk(_rank_folder(cache_dir, rank), options.get("disk_cache"))
+        self._readable_folders = [self._disk] if self._disk else []
         if self._disk and writer is not None and writer != rank:
-            self._folders.append(Folder(_rank_folder(top, writer)))
+            self._readable_folders.append(SharedFolder(_rank_folder(cache_dir, writer)))
         url = options.get("remote_cache") or os.environ.get("WARMTURN_REMOTE_CACHE")
         self._remote = Objects(connect(url)) if url else None
         if not (self._disk or self._remote):
             raise ConfigError("warmturn's storage needs a disk cache or a remote cache")
-        tiers = ["host", *["disk"] * bool(self._disk), *["remote"] * bool(url)]
+
+        tiers = ["host"]
+        if self._disk:
+            tiers.append("disk")
+        if self._remote:
+            tiers.append("remote")
         self._exporter = Exporter(self.ledger, tiers, options.get("metrics_port"), rank)
 
     def has(self, items: Sequence[Item]) -> list[bool]:
+        """Return whether some tier has each value, and mark those that it has as used."""
         records = [self._record(item) for item in items]
-        # The old ones are looked for first, since another reader may be moving them.
-        old = self._find([self._old_record(item) for item in items if self._migration.allowed])
-        found = self._find(records)
-        for index, outcome in enumerate(old):
-            if not _is_there(found[index]):
-                found[index] = outcome or found[index]
-        missing = [index for index, outcome in enumerate(found) if outcome is None]
+        if self._migration.allowed:
+            outcomes = self._locate_by_either_key(items, records)
+        else:
+            outcomes = self._locate(records)
+        missing = [index for index, outcome in enumerate(outcomes) if outcome is None]
         if missing:
-            self._note_missing([records[index] for index in missing])
-            self._look_for_old(items[missing[0]])
-        for record, outcome in zip(records, found, strict=True):
+            self._explain_missing([records[index] for index in missing])
+            self._offer_remote_migration(items[missing[0]])
+        for record, outcome in zip(records, outcomes, strict=True):
             if outcome:
                 self._outcomes.put(record.key, outcome)
-        return [_is_there(outcome) for outcome in found]
+        return [_is_hit(outcome) for outcome in outcomes]
 
     def read(self, item: Item, into: format.Bytes) -> bool:
-        record, outcome = self._record(item), None
-        if self._migration.allowed and not _is_there(self._find([record])[0]):
-            outcome = self._carry_over(self._old_record(item), record, into)
-        outcome = outcome or self._load(record, into)
-        if outcome:
-            self._outcomes.put(record.key, outcome)
+        """Read a value from the nearest tier that has it, and return whether that succeeded."""
+        record = self._record(item)
+        outcome = None
+        if self._migration.allowed and not self._exists(record):
+            outcome = self._migrate(self._old_record(item), record, into)
+        if outcome is None:
+            outcome = self._read_nearest(record, into)
+        if outcome is None:
+            self._explain_missing([record])
         else:
-            self._note_missing([record])
-        return _is_there(outcome)
+            self._outcomes.put(record.key, outcome)
+        return _is_hit(outcome)
 
     def write(self, items: Sequence[Item], values: Sequence[format.Bytes]) -> list[bool]:
-        """Write each value to the tiers that lack it. Say whether any has it now."""
-        records, kept, now = [self._record(item) for item in items], [], time.time_ns()
-        for record, value, shared in zip(records, values, self._shared(records), strict=True):
+        """Write each value to the tiers that lack it, and return whether any tier has it now."""
+        records = [self._record(item) for item in items]
+        now = time.time_ns()
+        already_remote = self._remote_has(records)
+        kept = []
+        for record, value, was_remote in zip(records, values, already_remote, strict=True):
             on_disk = self._write_disk(record, value)
-            in_store = shared or self._share(record, value)
-            if on_disk or in_store:
+            in_remote = was_remote or self._write_remote(record, value)
+            if on_disk or in_remote:
                 self._outcomes.put(record.key, Outcome("disk" if on_disk else "remote", now))
-            kept.append(on_disk or in_store)
+            kept.append(on_disk or in_remote)
         return kept
 
     def outcome(self, item: Item) -> Outcome | None:
-        """Where a value was when it was last asked for, or which fault kept it away."""
-        if item.adapter and item.adapter not in self._adapters:
-            return None  # it has never been asked for
+        """Return which tier had a value when it was last asked for, and any fault in reading it."""
+        if item.adapter and item.adapter not in self._adapter_digests:
+            return None  # it has never been asked for, and hashing the adapter would block
         return self._outcomes.get(self._record(item).key)
 
     def clear(self) -> None:
-        """Empty the disk. The remote store is other servers' too, and is left alone."""
+        """Remove this engine's values from disk. The remote store is shared, and is left alone."""
         if self._disk:
             self._disk.clear()
 
@@ -137,67 +165,91 @@ class KeyedStore:
         if self._remote:
             self._remote.client.close()
 
-    def _open_disk(self, path: Path, quota: Any) -> Folder | None:
-        tier, size = open_disk(path, None if quota is None else parse_size(quota), self._root.hex())
+    def _open_disk(self, path: Path, quota_option: Any) -> SharedFolder | None:
+        given_quota = None if quota_option is None else parse_size(quota_option)
+        # The server's disk tier is opened only to check the folder and to get the default quota.
+        tier, quota = open_disk(path, given_quota, self._root.hex())
         if tier is None:
             return None
-        tier.close()  # the server's own tier is of use only for its checks and its default quota
+        tier.close()
         old_root = self._migration.old_root
         roots = [self._root, old_root] if self._migration.allowed else [self._root]
-        folder = Folder(path, size, roots)
+        folder = SharedFolder(path, quota, roots)
         if not self._migration.allowed and folder.values(old_root):
             self._migration.offer(str(path))
         try:
             folder.fit()
-        except OSError as error:  # what is there can still be read
-            self._failed("disk", Fault.UNWRITTEN, error)
+        except OSError as error:  # the values that are already there can still be read
+            self._count_fault("disk", Fault.UNWRITTEN, error)
         for file in folder.values(self._root):
             self._outcomes.put(file.key, Outcome("disk", file.used_ns))
         return folder
 
-    def _find(self, records: list[Record]) -> list[Outcome | None]:
-        """The nearest tier that has each value. A store that does not answer may have any."""
-        now = time.time_ns()
-        on_disk = Outcome("disk", now)
-        in_store = {True: Outcome("remote", now), None: Outcome("remote", now, Fault.SLOW)}
-        # Touched from the end, so that a history is evicted from its end.
-        local = [self._folder_with(record) for record in reversed(records)][::-1]
-        lacking = [record for record, folder in zip(records, local, strict=True) if not folder]
-        shared = iter(self._shared(lacking))
-        return [on_disk if folder else in_store.get(next(shared)) for folder in local]
+    def _locate(self, records: list[Record]) -> list[Outcome | None]:
+        """Return the nearest tier that has each value, or None if no tier has it.
 
-    def _load(self, record: Record, into: format.Bytes) -> Outcome | None:
-        now, failure = time.time_ns(), None
+        If the remote store does not answer, it may have any value that the disk lacks, so each of
+        those gets the fault SLOW.
+        """
+        now = time.time_ns()
+        # The last value is touched first, so that LRU evicts a history from its end.
+        folders = [self._folder_with(record) for record in reversed(records)]
+        folders.reverse()
+        not_on_disk = [index for index, folder in enumerate(folders) if folder is None]
+        in_remote = self._remote_has([records[index] for index in not_on_disk])
+
+        outcomes: list[Outcome | None] = [Outcome("disk", now)] * len(records)
+        remote_outcomes = {
+            True: Outcome("remote", now),
+            False: None,
+            None: Outcome("remote", now, Fault.SLOW),
+        }
+        for index, answer in zip(not_on_disk, in_remote, strict=True):
+            outcomes[index] = remote_outcomes[answer]
+        return outcomes
+
+    def _exists(self, record: Record) -> bool:
+        [outcome] = self._locate([record])
+        return _is_hit(outcome)
+
+    def _read_nearest(self, record: Record, into: format.Bytes) -> Outcome | None:
+        """Read from disk, or else from the remote store. If both fail, return the first fault."""
+        now = time.time_ns()
+        failure = None
         if folder := self._folder_with(record):
             try:
                 folder.read(record, into)
-                self._moved(record, "disk", "host")
+                self._count_move(record, "disk", "host")
                 return Outcome("disk", now)
             except FileNotFoundError:
                 pass  # another writer has just evicted it
             except (OSError, format.DamagedError) as error:
-                failure = Outcome("disk", now, self._failed("disk", Fault.DAMAGED, error))
-                if getattr(error, "errno", None) not in _SHORTAGES:
+                failure = Outcome("disk", now, self._count_fault("disk", Fault.DAMAGED, error))
+                if getattr(error, "errno", None) not in _SHORTAGE_ERRNOS:
                     folder.remove(record)
         if self._remote:
             try:
                 self._remote.read(record, into)
-                self._moved(record, "remote", "host")
+                self._count_move(record, "remote", "host")
                 return Outcome("remote", now)
             except (OSError, UnavailableError, format.DamagedError) as error:
-                fault = self._failed("remote", Fault.DAMAGED, error)
+                fault = self._count_fault("remote", Fault.DAMAGED, error)
                 failure = failure or Outcome("remote", now, fault)
         return failure
 
-    def _note_missing(self, records: list[Record]) -> None:
-        """No tier has these. One that has left the disk without being evicted was deleted."""
-        evicted_ns = max((folder.evicted_ns() for folder in self._folders), default=0)
+    def _explain_missing(self, records: list[Record]) -> None:
+        """Update the outcomes of values that no tier has.
+
+        An eviction is an ordinary miss. But a value that was used after every evicted one cannot
+        have been evicted. Something else deleted it, and that counts as a fault.
+        """
+        evicted_ns = max((folder.evicted_ns() for folder in self._readable_folders), default=0)
         for record in records:
             last = self._outcomes.get(record.key)
             if last is None or last.fault is Fault.DAMAGED:
                 continue
             if last.tier == "disk" and last.seen_ns > evicted_ns:
-                self._failed("disk", Fault.DAMAGED, FileNotFoundError("it has been deleted"))
+                self._count_fault("disk", Fault.DAMAGED, FileNotFoundError("it has been deleted"))
                 self._outcomes.put(record.key, last._replace(fault=Fault.DAMAGED))
             else:
                 self._outcomes.forget(record.key)
@@ -205,6 +257,7 @@ class KeyedStore:
     def _write_disk(
         self, record: Record, value: format.Bytes, replaces: Record | None = None
     ) -> bool:
+        """Write a value to disk unless it is there, and return whether it is there now."""
         if not self._disk or record.size > self._disk.quota:
             return False
         if self._disk.has_whole(record):
@@ -212,87 +265,118 @@ class KeyedStore:
         try:
             self._disk.write(record, value, replaces)
         except (OSError, ConfigError) as error:
-            self._failed("disk", Fault.UNWRITTEN, error)
+            self._count_fault("disk", Fault.UNWRITTEN, error)
             return False
-        self._moved(record, "host", "disk")
+        self._count_move(record, "host", "disk")
         return True
 
-    def _share(self, record: Record, value: format.Bytes) -> bool:
+    def _write_remote(self, record: Record, value: format.Bytes) -> bool:
+        """Write a value to the remote store, and return whether that succeeded."""
         if not self._remote:
             return False
         try:
             self._remote.write(record, value)
         except (OSError, UnavailableError) as error:
-            self._failed("remote", Fault.UNWRITTEN, error)
+            self._count_fault("remote", Fault.UNWRITTEN, error)
             return False
-        self._moved(record, "host", "remote")
+        self._count_move(record, "host", "remote")
         return True
 
-    def _shared(self, records: list[Record]) -> Sequence[bool | None]:
-        """Whether the remote store has each, or None if it does not say."""
+    def _remote_has(self, records: list[Record]) -> Sequence[bool | None]:
+        """Return whether the remote store has each value, or None for each if it did not answer."""
         if not self._remote:
             return [False] * len(records)
         try:
             return self._remote.whole(records)
         except (OSError, UnavailableError) as error:
-            self._failed("remote", Fault.SLOW, error)
+            self._count_fault("remote", Fault.SLOW, error)
             return [None] * len(records)
 
-    def _folder_with(self, record: Record) -> Folder | None:
-        return next((folder for folder in self._folders if folder.touch(record)), None)
+    def _folder_with(self, record: Record) -> SharedFolder | None:
+        """Return the first folder that has a value, and mark the value there as used."""
+        for folder in self._readable_folders:
+            if folder.touch(record):
+                return folder
+        return None
 
     def _record(self, item: Item) -> Record:
         name = item.name
         if item.adapter:
-            if item.adapter not in self._adapters:
-                self._adapters[item.adapter] = self._checkpoints.digest_of(Source(item.adapter))
-            name += self._adapters[item.adapter].encode()
-        return _record(self._root, name, item)
+            name += self._adapter_digest(item.adapter).encode()
+        return _make_record(self._root, name, item)
+
+    def _adapter_digest(self, path: str) -> str:
+        if path not in self._adapter_digests:
+            self._adapter_digests[path] = self._hasher.source_digest(Source(path))
+        return self._adapter_digests[path]
 
     def _old_record(self, item: Item) -> Record:
-        return _record(self._migration.old_root, item.name, item)
+        """Return a value's record under its key of version 1."""
+        return _make_record(self._migration.old_root, item.name, item)
 
-    def _carry_over(self, old: Record, record: Record, into: format.Bytes) -> Outcome | None:
-        """Read a value by its old key, and store it by its new one."""
-        if not _is_there(self._find([old])[0]):
+    def _locate_by_either_key(
+        self, items: Sequence[Item], records: list[Record]
+    ) -> list[Outcome | None]:
+        """Do what `_locate` does, but also accept values that are still under their old keys."""
+        # The old keys are tried first. In the other order, a value that another reader migrates
+        # between the two searches would be missed by both.
+        old_outcomes = self._locate([self._old_record(item) for item in items])
+        outcomes = self._locate(records)
+        for index, old_outcome in enumerate(old_outcomes):
+            if old_outcome and not _is_hit(outcomes[index]):
+                outcomes[index] = old_outcome
+        return outcomes
+
+    def _migrate(self, old: Record, record: Record, into: format.Bytes) -> Outcome | None:
+        """Read a value by its old key, and write it under its new one."""
+        if not self._exists(old):
             return None
-        outcome = self._load(old, into)
-        lent = self._folder_with(old) not in (None, self._disk)  # its own rank moves that
-        if _is_there(outcome) and not lent:
+        outcome = self._read_nearest(old, into)
+        # A value in another rank's folder is left for that rank to migrate.
+        in_other_rank = self._folder_with(old) not in (None, self._disk)
+        if _is_hit(outcome) and not in_other_rank:
             self._write_disk(record, into, replaces=old)
-            self._share(record, into)
+            self._write_remote(record, into)
         return outcome
 
-    def _look_for_old(self, missed: Item) -> None:
-        """A store cannot be listed, so its old values come to light only when they are missed."""
+    def _offer_remote_migration(self, missed: Item) -> None:
+        """Tell the user, once, if the remote store has a missed value under its old key.
+
+        The remote store cannot be listed, so a miss is the only chance to notice old values there.
+        """
         if self._migration.allowed or self._migration.offered:
             return
-        if self._shared([self._old_record(missed)])[0]:
+        [has_old_value] = self._remote_has([self._old_record(missed)])
+        if has_old_value:
             self._migration.offer("the remote cache")
 
-    def _moved(self, record: Record, source: str, target: str) -> None:
-        with self._lock:
+    def _count_move(self, record: Record, source: str, target: str) -> None:
+        with self._ledger_lock:
             self.ledger.moved[record.kind, source, target] += record.nbytes
 
-    def _failed(self, tier: str, fault: Fault, error: Exception) -> Fault:
-        """Count a fault, and return it. A store that does not answer is always slow."""
-        fault = Fault.SLOW if isinstance(error, UnavailableError) else fault
-        with self._lock:
+    def _count_fault(self, tier: str, fault: Fault, error: Exception) -> Fault:
+        """Count a fault and return it. A remote store that did not answer always counts as SLOW."""
+        if isinstance(error, UnavailableError):
+            fault = Fault.SLOW
+        with self._ledger_lock:
             self.ledger.faults[tier, fault] += 1
-        if fault is not Fault.SLOW and time.monotonic() - self._warned > 60:
-            self._warned = time.monotonic()
+        now = time.monotonic()
+        warning_due = self._warned_at is None or now - self._warned_at > _WARNING_INTERVAL
+        if fault is not Fault.SLOW and warning_due:
+            self._warned_at = now
             log.warning("an object in the %s tier is %s: %r", tier, fault, error)
         return fault
 
 
-def _rank_folder(top: Path, rank: int) -> Path:
-    return top / f"rank-{rank}" if rank else top
+def _rank_folder(cache_dir: Path, rank: int) -> Path:
+    return cache_dir if rank == 0 else cache_dir / f"rank-{rank}"
 
 
-def _record(root: bytes, name: bytes, item: Item) -> Record:
+def _make_record(root: bytes, name: bytes, item: Item) -> Record:
+    """Describe a value as a stored object with no positions or tokens, which the engine keeps."""
     key = hashlib.sha256(root + f"{item.kind}:{item.size}:".encode() + name).digest()
     return Record(key, root, root, item.kind, 0, 0, _NO_TOKENS, item.size)
 
 
-def _is_there(outcome: Outcome | None) -> bool:
+def _is_hit(outcome: Outcome | None) -> bool:
     return outcome is not None and outcome.fault is None

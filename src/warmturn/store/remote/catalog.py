@@ -1,8 +1,12 @@
-"""Names a history's objects so that any server can find them, in a store that cannot list keys.
+"""Finds a prompt's objects in a key-value store that cannot list its keys.
 
-Positions fall into cells of a fixed size. Full KV is stored a cell at a time, and a point adds the
-KV from its cell's start, its window and its recurrent state. A flag on a cell says that it is worth
-asking for each position in it. Nothing is ever updated.
+Every key is computed from the tokens, so any server can ask for it. Token positions are divided
+into cells of a fixed size, and full KV is stored as one object for each cell. A resume point adds
+the full KV from its cell's start up to the point, and its snapshot (window KV and recurrent state).
+
+A point may lie at any position, and asking for every position of a long prompt would be too slow.
+So a writer also sets a flag on the point's cell, and a search asks for the positions of flagged
+cells only. No value is ever updated.
 """
 
 import hashlib
@@ -15,106 +19,142 @@ from warmturn.core.spec import StateClass, Tokens
 from warmturn.store.remote.objects import Objects, name
 
 CELL_TOKENS = 256
-_CELLS_TRIED = 8  # other branches flag cells too, and a search must end soon
+# A cell may have been flagged for another branch of the history, and a search must end soon.
+_MAX_CELLS_SEARCHED = 8
+_TOKEN_BYTES = 4
 
 
-class _Names:
-    """Of the objects along one path. They hold no tokens."""
+class _PromptKeys:
+    """Computes the keys and records of the objects along one prompt.
 
-    def __init__(self, root: bytes, tokens: Tokens, layout: Layout, cell: int) -> None:
-        self._root, self._layout, self._cell = root, layout, cell
-        self._bytes = tokens.astype("<i4").tobytes()
-        self._chains = [hashlib.sha256(root)]  # up to each cell's start
-        for end in range(cell, len(tokens) + 1, cell):
-            self._chains.append(self._chain(end, len(self._chains) - 1))
+    It owns the running hash at each cell's start. The records carry no tokens, since whoever asks
+    for them already has the tokens.
+    """
+
+    def __init__(self, root: bytes, tokens: Tokens, layout: Layout, cell_tokens: int) -> None:
+        self._root = root
+        self._layout = layout
+        self._cell_tokens = cell_tokens
+        self._token_bytes = tokens.astype("<i4").tobytes()
+        self._point_kinds = (StateClass.FULL, *layout.snapshot_kinds)  # in the order of writing
+        self._cell_hashes = [hashlib.sha256(root)]
+        for cell in range(len(tokens) // cell_tokens):
+            self._cell_hashes.append(self._hash_up_to((cell + 1) * cell_tokens, cell))
 
     def flag(self, cell: int) -> str:
-        return name(self._key(cell * self._cell, "flag"))
+        """Return the store's key for the flag which says that a cell contains a point."""
+        return name(self._key(cell * self._cell_tokens, "flag"))
+
+    def point_marker(self, position: int) -> str:
+        """Return the store's key for the value that is written last of all those of a point."""
+        return name(self._record(self._point_kinds[-1], position).key)
 
     def cell_of(self, position: int) -> int:
-        """The cell that holds the token before `position`."""
-        return (position - 1) // self._cell
+        """Return the cell that holds the token before `position`."""
+        return (position - 1) // self._cell_tokens
 
-    def cells(self, position: int) -> list[Record]:
-        """The full KV before that cell."""
-        ends = range(self._cell, position, self._cell)
-        return [self.part(StateClass.FULL, end) for end in ends]
+    def earlier_cells(self, position: int) -> list[Record]:
+        """Return the full KV of all the cells before `cell_of(position)`."""
+        ends = range(self._cell_tokens, position, self._cell_tokens)
+        return [self._record(StateClass.FULL, end) for end in ends]
 
     def point(self, position: int) -> list[Record]:
-        kinds = (StateClass.FULL, *self._layout.snapshot_kinds)
-        return [self.part(kind, position) for kind in kinds]
+        """Return the objects that a resume point adds to the earlier cells."""
+        return [self._record(kind, position) for kind in self._point_kinds]
 
-    def sign(self, position: int) -> str:
-        """The value that is written last of all a point's."""
-        return name(self.part((StateClass.FULL, *self._layout.snapshot_kinds)[-1], position).key)
-
-    def part(self, kind: StateClass, end: int) -> Record:
-        start = end
+    def _record(self, kind: StateClass, end: int) -> Record:
         if kind is StateClass.FULL:
-            start = self.cell_of(end) * self._cell
+            start = self.cell_of(end) * self._cell_tokens
         elif kind is StateClass.WINDOW:
             start = self._layout.window_start(end)
-        key, size = self._key(end, f"{kind}:{start}"), self._layout.object_bytes(kind, end - start)
+        else:
+            start = end
+        key = self._key(end, f"{kind}:{start}")
+        size = self._layout.object_bytes(kind, end - start)
         return Record(key, self._root, self._root, kind, start, end, np.empty(0, np.int32), size)
 
     def _key(self, position: int, label: str) -> bytes:
-        prefix = self._chain(position, position // self._cell).digest()
+        prefix = self._hash_up_to(position, position // self._cell_tokens).digest()
         return hashlib.sha256(prefix + label.encode()).digest()
 
-    def _chain(self, position: int, cell: int) -> "hashlib._Hash":
-        chain = self._chains[cell].copy()
-        chain.update(self._bytes[4 * cell * self._cell : 4 * position])
-        return chain
+    def _hash_up_to(self, position: int, cell: int) -> "hashlib._Hash":
+        """Return the running hash of the tokens before `position`, continued from `cell`'s."""
+        cell_start = cell * self._cell_tokens
+        running = self._cell_hashes[cell].copy()
+        running.update(self._token_bytes[_TOKEN_BYTES * cell_start : _TOKEN_BYTES * position])
+        return running
 
 
 class Catalog:
+    """Answers the cache's `Find` and `Survey` commands. It keeps no state between them."""
+
     def __init__(self, objects: Objects, layout: Layout, cell: int = CELL_TOKENS) -> None:
-        self._objects, self._client = objects, objects.client
-        self._layout, self._cell = layout, cell
+        self._objects = objects
+        self._client = objects.client
+        self._layout = layout
+        self._cell_tokens = cell
 
     def answer(self, question: Find | Survey) -> list[Record]:
-        names = _Names(question.root, question.tokens, self._layout, self._cell)
+        """Return the objects to load for a `Find`, or the objects to write for a `Survey`."""
+        keys = _PromptKeys(question.root, question.tokens, self._layout, self._cell_tokens)
         if isinstance(question, Find):
-            return self._find(names, question.after, len(question.tokens))
-        return self._survey(names, question.positions)
+            return self._find(keys, question.after, len(question.tokens))
+        return self._survey(keys, question.positions)
 
-    def _find(self, names: _Names, after: int, limit: int) -> list[Record]:
-        """The objects of the deepest whole point past `after`, or none."""
-        size, tried = self._cell, 0
-        for cell in reversed(self._flagged(names, range(after // size, names.cell_of(limit) + 1))):
-            positions = range(min(limit, (cell + 1) * size), max(after, cell * size), -1)
+    def _find(self, keys: _PromptKeys, after: int, limit: int) -> list[Record]:
+        """Return the objects of the deepest complete point past `after` and up to `limit`."""
+        cells = range(after // self._cell_tokens, keys.cell_of(limit) + 1)
+        cells_searched = 0
+        for cell in reversed(self._cells_with_points(keys, cells)):
+            cell_start = cell * self._cell_tokens
+            cell_end = cell_start + self._cell_tokens
+            positions = range(min(limit, cell_end), max(after, cell_start), -1)
             if not positions:
                 continue
-            signs = self._client.present([names.sign(position) for position in positions])
-            for position in (at for at, found in zip(positions, signs, strict=True) if found):
-                records = [*names.cells(position), *names.point(position)]
-                lacking = self._lacking(records)
-                if not lacking:
+            for position in self._marked_points(keys, positions):
+                records = [*keys.earlier_cells(position), *keys.point(position)]
+                missing = self._missing(records)
+                if not missing:
                     return records
-                if lacking[0].end <= cell * size:  # nothing past a gap in the KV is whole
-                    limit = lacking[0].end - 1
+                if missing[0].end <= cell_start:
+                    # An earlier cell's KV is gone, so no point at or past its end is complete.
+                    limit = missing[0].end - 1
                     break
-            if (tried := tried + 1) == _CELLS_TRIED:
+            cells_searched += 1
+            if cells_searched == _MAX_CELLS_SEARCHED:
                 break
         return []
 
-    def _flagged(self, names: _Names, cells: range) -> list[int]:
-        flags = [(cell, names.flag(cell)) for cell in cells]
-        if not self._layout.snapshot_kinds:  # then the end of any cell is a point
-            flags += [(cell, names.sign((cell + 1) * self._cell)) for cell in cells[:-1]]
-        found = self._client.present([flag for _, flag in flags])
-        return sorted({cell for (cell, _), there in zip(flags, found, strict=True) if there})
+    def _cells_with_points(self, keys: _PromptKeys, cells: range) -> list[int]:
+        """Return, in ascending order, those of `cells` that may contain a resume point."""
+        probes = [(cell, keys.flag(cell)) for cell in cells]
+        if not self._layout.snapshot_kinds:
+            # A model with only full KV can resume at the end of any stored cell, flagged or not.
+            for cell in cells[:-1]:
+                probes.append((cell, keys.point_marker((cell + 1) * self._cell_tokens)))
+        present = self._client.present([key for _, key in probes])
+        return sorted({cell for (cell, _), found in zip(probes, present, strict=True) if found})
 
-    def _survey(self, names: _Names, positions: list[int]) -> list[Record]:
-        """Flag these points' cells. Return the objects that they lack, the deepest point first."""
-        flags = list({names.flag(names.cell_of(position)) for position in positions})
+    def _marked_points(self, keys: _PromptKeys, positions: range) -> list[int]:
+        """Return those of `positions` at which some server has finished writing a point."""
+        present = self._client.present([keys.point_marker(position) for position in positions])
+        return [position for position, found in zip(positions, present, strict=True) if found]
+
+    def _survey(self, keys: _PromptKeys, positions: list[int]) -> list[Record]:
+        """Flag the cells of these points, and return the objects of theirs that the store lacks.
+
+        The cells' full KV comes first, and then the points, from the deepest.
+        """
+        flags = list({keys.flag(keys.cell_of(position)) for position in positions})
         for flag, found in zip(flags, self._client.present(flags), strict=True):
             if not found:
                 self._client.put(flag, b"1")
-        records = names.cells(positions[-1])
-        records += [record for position in reversed(positions) for record in names.point(position)]
-        return self._lacking(list({record.key: record for record in records}.values()))
+        records = keys.earlier_cells(positions[-1])
+        for position in reversed(positions):
+            records += keys.point(position)
+        unique = {record.key: record for record in records}
+        return self._missing(list(unique.values()))
 
-    def _lacking(self, records: list[Record]) -> list[Record]:
-        found = self._objects.whole(records)
-        return [record for record, whole in zip(records, found, strict=True) if not whole]
+    def _missing(self, records: list[Record]) -> list[Record]:
+        present = self._objects.whole(records)
+        return [record for record, found in zip(records, present, strict=True) if not found]

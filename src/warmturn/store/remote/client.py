@@ -1,4 +1,4 @@
-"""A key-value store, and the circuit breaker that keeps its outages short for requests."""
+"""The interface to a key-value store, and a circuit breaker so that an outage delays no request."""
 
 import logging
 import time
@@ -15,52 +15,63 @@ TIMEOUT = 2.0  # seconds, for one call
 
 
 class Client(Protocol):
-    """Thread-safe. A call raises UnavailableError if the store does not answer in time."""
+    """A connection to a key-value store.
+
+    It is thread-safe. A call raises UnavailableError if the store does not answer in time.
+    """
 
     def present(self, keys: Sequence[str]) -> list[bool]:
-        """Also tells the store that these keys are in use."""
+        """Return whether each key has a value. This counts as a use for the store's eviction."""
 
-    def get(self, keys: Sequence[str]) -> list[bytes | None]: ...
+    def get(self, keys: Sequence[str]) -> list[bytes | None]:
+        """Return each key's value, or None for a key that has none."""
 
     def put(self, key: str, value: bytes | memoryview) -> None:
-        """A key that has a value keeps it."""
+        """Set a key's value, unless it already has one."""
 
     def delete(self, keys: Sequence[str]) -> None: ...
 
     def close(self) -> None: ...
 
 
-def connect(url: str) -> "Guarded":
-    """No error repeats the URL, which may hold a password."""
+def connect(url: str) -> "CircuitBreaker":
+    """Return a client for the store at `url`. No error quotes the URL: it may hold a password."""
     try:
         scheme = urlsplit(url).scheme
     except ValueError:
         raise ConfigError("the remote cache's URL is malformed") from None
+    # Each client is imported only when it is used, since its library is an optional extra.
     try:
         if scheme in ("redis", "rediss", "valkey", "valkeys"):
             from warmturn.store.remote.redis import RedisClient
 
-            return Guarded(RedisClient(url))
+            return CircuitBreaker(RedisClient(url, TIMEOUT))
         if scheme == "mooncake":
             from warmturn.store.remote.mooncake import MooncakeClient
 
-            return Guarded(MooncakeClient(url))
+            return CircuitBreaker(MooncakeClient(url, TIMEOUT))
     except ImportError as error:
         extra = "mooncake" if scheme == "mooncake" else "redis"
         raise ConfigError(f"{scheme}:// needs warmturn's {extra} extra: {error}") from None
     raise ConfigError("the remote cache's URL must begin with redis://, rediss:// or mooncake://")
 
 
-class Guarded:
-    """After a failure, calls fail at once for a while. Then one of them tries the store again."""
+class CircuitBreaker:
+    """Implements `Client` around another client, and owns the time of the next retry.
+
+    After a failure, calls fail at once for `rest` seconds instead of waiting for a timeout. Then
+    one call is let through to try the store again.
+    """
 
     def __init__(self, client: Client) -> None:
         self._client = client
         self.rest = 5.0  # seconds
-        self._retry_at: float | None = None
+        self._retry_at: float | None = None  # None while the store is healthy
 
     def present(self, keys: Sequence[str]) -> list[bool]:
-        return self._call(lambda: self._client.present(keys)) if keys else []
+        if not keys:
+            return []
+        return self._call(lambda: self._client.present(keys))
 
     def get(self, keys: Sequence[str]) -> list[bytes | None]:
         return self._call(lambda: self._client.get(keys))
@@ -75,9 +86,11 @@ class Guarded:
         self._client.close()
 
     def _call(self, work: Callable[[], T]) -> T:
-        if (retry_at := self._retry_at) is not None:
+        retry_at = self._retry_at
+        if retry_at is not None:
             if time.monotonic() < retry_at:
                 raise UnavailableError("the remote cache is resting after a failure")
+            # This call is the retry. Other threads go on failing at once while it runs.
             self._retry_at = time.monotonic() + self.rest
         try:
             result = work()

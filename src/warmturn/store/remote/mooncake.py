@@ -1,4 +1,4 @@
-"""Mooncake Store, through its own client."""
+"""A client for Mooncake Store, through Mooncake's own library."""
 
 import logging
 import os
@@ -14,23 +14,28 @@ from mooncake.store import MooncakeDistributedStore
 
 from warmturn.errors import ConfigError, UnavailableError
 from warmturn.settings import parse_size
-from warmturn.store.remote.client import TIMEOUT
 from warmturn.store.workers import Workers
 
 log = logging.getLogger(__name__)
 
+# The options that a URL's query may give, with their defaults.
 _OPTIONS = {"segment": "0", "protocol": "tcp", "device": "", "host": "", "metadata": "P2PHANDSHAKE"}
-_BUFFER_BYTES = 256 << 20  # through which values are copied
+_DEFAULT_MASTER_PORT = 50051
+_BUFFER_BYTES = 256 << 20  # the local buffer through which Mooncake copies values
 _THREADS = 8
-_BATCH = 4  # values read at once, so that all threads fit in the buffer
+_READ_BATCH = 4  # values read in one call: few enough that all threads' reads fit in the buffer
 _SETUP_SECONDS = 20.0
-_NO_ROOM = -200
+_STATUS_NO_ROOM = -200
 
 
 class MooncakeClient:
-    """Its calls have no time limit of their own, so they run on threads that can be left behind."""
+    """Implements `client.Client`. It owns the connection and the threads that make its calls.
 
-    def __init__(self, url: str) -> None:
+    Mooncake's calls have no time limit of their own. So each runs on a worker thread, and the
+    caller stops waiting for it after `timeout` seconds.
+    """
+
+    def __init__(self, url: str, timeout: float) -> None:
         parts = urlsplit(url)
         self._options = _OPTIONS | dict(parse_qsl(parts.query))
         if "@" in url:
@@ -38,35 +43,39 @@ class MooncakeClient:
         if len(self._options) > len(_OPTIONS):
             raise ConfigError(f"a mooncake:// URL's options are {', '.join(_OPTIONS)}")
         try:
-            self._master = parts.hostname or "127.0.0.1", parts.port or 50051
+            self._master = (parts.hostname or "127.0.0.1", parts.port or _DEFAULT_MASTER_PORT)
         except ValueError:
             raise ConfigError("the remote cache's URL has a bad port") from None
-        self._segment = parse_size(self._options["segment"])
-        self._workers, self._lock = Workers("warmturn-mooncake", _THREADS), Lock()
-        self._store: Any = None
+        self._segment_bytes = parse_size(self._options["segment"])
+        self._timeout = timeout
+        self._workers = Workers("warmturn-mooncake", _THREADS)
+        self._connect_lock = Lock()
+        self._store: Any = None  # until the first successful connection
         os.environ.setdefault("MC_STORE_CLIENT_METRIC", "0")
         try:
-            self._call(lambda store: None, _SETUP_SECONDS)
+            self._call(lambda store: None, _SETUP_SECONDS)  # any call connects first
         except UnavailableError as error:
             log.warning("the remote cache cannot be used yet: %s", error)
 
     def present(self, keys: Sequence[str]) -> list[bool]:
-        found = self._call(lambda store: store.batch_is_exist(list(keys)))
-        if len(found) != len(keys) or min(found) < 0:
+        statuses = self._call(lambda store: store.batch_is_exist(list(keys)))
+        if len(statuses) != len(keys) or min(statuses) < 0:
             raise UnavailableError("the master did not answer")
-        return [bool(each) for each in found]
+        return [bool(status) for status in statuses]
 
     def get(self, keys: Sequence[str]) -> list[bytes | None]:
         values: list[bytes | None] = []
-        for at in range(0, len(keys), _BATCH):
-            values += self._get(list(keys[at : at + _BATCH]))
+        for start in range(0, len(keys), _READ_BATCH):
+            values += self._get_batch(list(keys[start : start + _READ_BATCH]))
         if None in values:
-            self.present(keys)  # tells an outage from an eviction
+            # A read finds nothing both after an eviction and in an outage. Only the second makes
+            # this call raise.
+            self.present(keys)
         return values
 
     def put(self, key: str, value: bytes | memoryview) -> None:
         status = self._call(lambda store: store.put(key, value))
-        if status == _NO_ROOM:
+        if status == _STATUS_NO_ROOM:
             raise OSError("the store has no room")
         if status:
             raise UnavailableError(f"a write failed with code {status}")
@@ -80,42 +89,61 @@ class MooncakeClient:
                 self._call(lambda store: store.close())
         self._workers.close(timeout=0.1)
 
-    def _get(self, keys: list[str]) -> list[bytes | None]:
-        found = self._call(lambda store: [b and bytes(b) for b in store.batch_get_buffer(keys)])
-        return [each or None for each in found] if len(found) == len(keys) else [None] * len(keys)
+    def _get_batch(self, keys: list[str]) -> list[bytes | None]:
+        def read(store: Any) -> list[bytes | None]:
+            return [bytes(buffer) if buffer else None for buffer in store.batch_get_buffer(keys)]
 
-    def _call(self, work: Callable[[Any], Any], seconds: float = TIMEOUT) -> Any:
+        values = self._call(read)
+        if len(values) != len(keys):
+            return [None] * len(keys)
+        return [value or None for value in values]
+
+    def _call(self, work: Callable[[Any], Any], timeout: float | None = None) -> Any:
+        """Run `work` on a worker thread with the connected store, and return its result."""
         future: Future[Any] = Future()
 
         def run() -> None:
             if future.set_running_or_notify_cancel():
                 try:
-                    future.set_result(work(self._joined()))
+                    future.set_result(work(self._connected_store()))
                 except Exception as error:
                     future.set_exception(error)
 
         self._workers.submit(run)
         try:
-            return future.result(seconds)
+            return future.result(self._timeout if timeout is None else timeout)
         except TimeoutError:
             future.cancel()
             raise UnavailableError("no answer in time") from None
 
-    def _joined(self) -> Any:
-        with self._lock:
+    def _connected_store(self) -> Any:
+        with self._connect_lock:
             if self._store is None:
-                # Joining retries for long without letting go of the interpreter, so look first.
-                # A hung master still accepts a connection, but only a live one closes it in turn.
-                try:
-                    with socket.create_connection(self._master, TIMEOUT) as probe:
-                        host = self._options["host"] or probe.getsockname()[0]
-                        probe.shutdown(socket.SHUT_WR)
-                        probe.recv(1)
-                except OSError as error:
-                    raise UnavailableError(f"the master does not answer: {error}") from None
-                store, it = MooncakeDistributedStore(), self._options
-                sizes, master = (self._segment, _BUFFER_BYTES), "{}:{}".format(*self._master)
-                if store.setup(host, it["metadata"], *sizes, it["protocol"], it["device"], master):
-                    raise UnavailableError("the client could not join")
-                self._store = store
+                self._store = self._connect()
             return self._store
+
+    def _connect(self) -> Any:
+        # Mooncake's `setup` retries for a long time while it holds the GIL, so check first that
+        # the master is alive. A hung master still accepts a connection, but only a live one
+        # closes its side after this side is closed.
+        try:
+            with socket.create_connection(self._master, self._timeout) as probe:
+                local_address = self._options["host"] or probe.getsockname()[0]
+                probe.shutdown(socket.SHUT_WR)
+                probe.recv(1)
+        except OSError as error:
+            raise UnavailableError(f"the master does not answer: {error}") from None
+        store = MooncakeDistributedStore()
+        master_name, master_port = self._master
+        status = store.setup(
+            local_address,
+            self._options["metadata"],
+            self._segment_bytes,
+            _BUFFER_BYTES,
+            self._options["protocol"],
+            self._options["device"],
+            f"{master_name}:{master_port}",
+        )
+        if status:
+            raise UnavailableError("the client could not join")
+        return store

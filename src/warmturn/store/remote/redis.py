@@ -1,4 +1,4 @@
-"""Valkey and Redis, through redis-py."""
+"""A client for Valkey and Redis, through redis-py."""
 
 import logging
 import re
@@ -9,20 +9,22 @@ from typing import Any
 import redis
 
 from warmturn.errors import ConfigError, UnavailableError
-from warmturn.store.remote.client import TIMEOUT
 
 log = logging.getLogger(__name__)
 
-_LIFETIME = 24 * 3600  # seconds after its last use, so that a store without a limit does not fill
+# A key expires this long after its last use, so that a store with no memory limit does not fill up.
+_EXPIRY_SECONDS = 24 * 3600
 
 
 class RedisClient:
-    def __init__(self, url: str) -> None:
+    """Implements `client.Client`. It owns a pool of connections to one server."""
+
+    def __init__(self, url: str, timeout: float) -> None:
         try:
             self._redis: Any = redis.Redis.from_url(
                 re.sub("(?i)^valkey", "redis", url),
-                socket_timeout=TIMEOUT,
-                socket_connect_timeout=TIMEOUT,
+                socket_timeout=timeout,
+                socket_connect_timeout=timeout,
             )
             self._redis.ping()
         except (ValueError, TypeError):
@@ -30,28 +32,30 @@ class RedisClient:
         except redis.AuthenticationError:
             raise ConfigError("the remote cache refused the user name or password") from None
         except (redis.RedisError, OSError) as error:
-            # Its text names the host, which in a malformed URL may be part of the password.
+            # The error is not logged, since it names the server's address. In a malformed URL,
+            # that may be part of the password.
             cause = "its certificate was refused" if "CERTIFICATE" in str(error) else "no answer"
             log.warning("the remote cache cannot be used yet: %s", cause)
 
     def present(self, keys: Sequence[str]) -> list[bool]:
-        with _answered(), self._redis.pipeline(transaction=False) as batch:
+        with _translating_errors(), self._redis.pipeline(transaction=False) as batch:
             for key in keys:
-                batch.expire(key, _LIFETIME)
+                # This renews the key and says whether it exists, in one command.
+                batch.expire(key, _EXPIRY_SECONDS)
             return [bool(found) for found in batch.execute()]
 
     def get(self, keys: Sequence[str]) -> list[bytes | None]:
-        with _answered(), self._redis.pipeline(transaction=False) as batch:
+        with _translating_errors(), self._redis.pipeline(transaction=False) as batch:
             for key in keys:
                 batch.get(key)
             return list(batch.execute())
 
     def put(self, key: str, value: bytes | memoryview) -> None:
-        with _answered():
-            self._redis.set(key, value, ex=_LIFETIME, nx=True)
+        with _translating_errors():
+            self._redis.set(key, value, ex=_EXPIRY_SECONDS, nx=True)
 
     def delete(self, keys: Sequence[str]) -> None:
-        with _answered():
+        with _translating_errors():
             self._redis.delete(*keys)
 
     def close(self) -> None:
@@ -59,8 +63,11 @@ class RedisClient:
 
 
 @contextmanager
-def _answered() -> Iterator[None]:
-    """Errors give only their kind: their texts can quote an address or a command's arguments."""
+def _translating_errors() -> Iterator[None]:
+    """Turn redis-py's errors into warmturn's.
+
+    Only an error's type is kept, since its text can quote an address or a command's arguments.
+    """
     try:
         yield
     except (redis.ConnectionError, redis.TimeoutError, OSError) as error:

@@ -1,4 +1,4 @@
-"""The remote store as one of the engine's tiers."""
+"""The remote tier, as the command executor uses it."""
 
 import torch
 from torch import Tensor
@@ -11,6 +11,12 @@ from warmturn.store.remote.objects import Objects
 
 
 class RemoteTier:
+    """Implements `store.tier.Tier` with a key-value store that several servers share.
+
+    It owns the connection, but not the objects: any server may write them, and the store evicts
+    them. So the cache asks `catalog` which ones are there.
+    """
+
     def __init__(self, url: str, layout: Layout) -> None:
         self.objects = Objects(connect(url))
         self.catalog = Catalog(self.objects, layout)
@@ -19,7 +25,7 @@ class RemoteTier:
         return torch.empty(record.nbytes, dtype=torch.uint8)
 
     def discard(self, record: Record) -> None:
-        """A buffer is no part of the tier."""
+        """Do nothing, since a buffer is ordinary memory that the tier does not track."""
 
     def read(self, record: Record) -> Tensor:
         data = self.buffer(record)
@@ -30,7 +36,7 @@ class RemoteTier:
         self.objects.write(record, data.numpy())
 
     def delete(self, key: bytes) -> None:
-        """Another server may have written it. The store evicts for itself."""
+        """Do nothing: another server may have written the object, and the store evicts it."""
 
     def close(self) -> None:
         self.objects.client.close()
