@@ -16,6 +16,8 @@ MIB = 2**20
 
 @pytest.fixture(scope="module")
 def simulate(tmp_path_factory):
+    """Return a function that runs the command and returns its output."""
+    # The name looks like HTML and like terminal markup, and the output must be safe from both.
     folder = tmp_path_factory.mktemp("models") / "<b>[red]"
     tiny.config("lara_mini").save_pretrained(folder)
 
@@ -27,12 +29,15 @@ def simulate(tmp_path_factory):
 
 
 def test_a_saved_trace_sweeps_to_json_text_and_a_page(simulate, tmp_path):
-    trace, page = tmp_path / "<script>.jsonl", tmp_path / "report.html"
+    trace = tmp_path / "<script>.jsonl"
+    page = tmp_path / "report.html"
     flags = "--serial --spread 1m --device-cache 48MiB --kv-offloading-size 0.5"
-    made = json.loads(simulate(f"{flags} --json --generate 3 --write-trace", trace))
-    assert 0.5 < made["hit_rate"] <= made["ceiling"] < 1 and made["host_cache"] == 512 * MIB
-    assert json.loads(simulate(f"{flags} --json", trace)) == made
-    assert f"{made['hit_rate']:.2%}" in (text := simulate(flags, trace)) and "<b>[red]" in text
+    generated = json.loads(simulate(f"{flags} --json --generate 3 --write-trace", trace))
+    assert 0.5 < generated["hit_rate"] <= generated["ceiling"] < 1
+    assert generated["host_cache"] == 512 * MIB
+    assert json.loads(simulate(f"{flags} --json", trace)) == generated
+    text = simulate(flags, trace)
+    assert f"{generated['hit_rate']:.2%}" in text and "<b>[red]" in text
 
     flags = "--serial --device-cache 48MiB,1GiB --policy lru,default --json --report"
     runs = json.loads(simulate(flags, page, trace))["runs"]
@@ -50,8 +55,8 @@ def test_a_search_brackets_the_budget_that_a_hit_rate_needs(simulate):
     found = json.loads(simulate(f"{flags} --target-hit-rate {target}"))
     assert len(found["enough"]) == 2
     for run, tier in zip(found["enough"], ("disk_cache", "host_cache"), strict=True):
-        short = max(other[tier] for other in found["runs"] if other["hit_rate"] < target)
-        assert run["hit_rate"] >= target and short < run[tier] <= 1.25 * short
+        too_small = max(other[tier] for other in found["runs"] if other["hit_rate"] < target)
+        assert run["hit_rate"] >= target and too_small < run[tier] <= 1.25 * too_small
     assert "the ceiling is" in simulate("--generate 1 --serial --target-hit-rate 100%")
 
 
@@ -69,7 +74,7 @@ def test_a_search_brackets_the_budget_that_a_hit_rate_needs(simulate):
         ("--generate 1 --device-cache 1KiB", "cannot hold one request"),
     ],
 )
-def test_mistakes_are_named(simulate, flags, message):
+def test_a_bad_flag_is_refused_with_the_reason(simulate, flags, message):
     with pytest.raises(ConfigError, match=message):
         simulate(flags)
 

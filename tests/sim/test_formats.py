@@ -1,4 +1,4 @@
-"""Traces as people pack and save them, and traces that are broken."""
+"""Traces are read however they were packed or saved, and a broken one is reported clearly."""
 
 import bz2
 import gzip
@@ -21,7 +21,7 @@ ROWS = [
     {"timestamp": 6000, "input_length": 1600, "output_length": 1, "hash_ids": [0, -7, 9, 10]},
 ]
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
-HELPER = {"t": 10, "type": "subagent", "requests": [{"t": 1, "out": 5, "hash_ids": [7, 8]}]}
+SUBAGENT = {"t": 10, "type": "subagent", "requests": [{"t": 1, "out": 5, "hash_ids": [7, 8]}]}
 SESSION = {
     "block_size": 64,
     "hash_id_scope": "local",
@@ -29,12 +29,12 @@ SESSION = {
     "system_tokens": 64,
     "requests": [
         {"t": 0, "out": 99, "hash_ids": [1, 2, 3], "stop": "tool_use"},
-        HELPER,
+        SUBAGENT,
         {"t": 20, "out": 1, "hash_ids": []},
         {"t": 30, "out": 1, "hash_ids": [1, 2, 3, 9], "stop": "end_turn"},
     ],
 }
-SAVED = {
+ENCODINGS = {
     "plain": LINES.encode(),
     "gzip": gzip.compress(LINES.encode()),
     "xz": lzma.compress(LINES.encode()),
@@ -54,9 +54,9 @@ def load(path, **options):
     return merge("trace", read_traces([path]), **options)
 
 
-@pytest.mark.parametrize("way", SAVED)
-def test_mooncake_is_known_by_its_content(tmp_path, way):
-    (tmp_path / "data").write_bytes(SAVED[way])
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_mooncake_is_known_by_its_content(tmp_path, encoding):
+    (tmp_path / "data").write_bytes(ENCODINGS[encoding])
     trace = load(tmp_path / "data")
     assert [(turn.time, turn.length) for turn in trace.turns] == [(0, 2), (1, 3), (2.5, 3)]
     assert (trace.unit, trace.total, trace.reusable) == (512, 8, 3)
@@ -100,8 +100,8 @@ def test_global_ids_are_shared_between_files(tmp_path):
         ('{"warmturn_trace": 2}', "line 1: this trace is of version 2"),
         ('{"messages": []}', "line 1: not a WEKA trace"),
         ("\n", "holds no traces"),
-        (SAVED["gzip"][:-9], "cannot read"),
-        (SAVED["zstd in two frames"][:-9], "cannot read"),
+        (ENCODINGS["gzip"][:-9], "cannot read"),
+        (ENCODINGS["zstd in two frames"][:-9], "cannot read"),
     ],
     ids=range(12),
 )

@@ -42,14 +42,17 @@ SHAPE = Shape("model", StateSpec((Part(0, "kv", StateClass.FULL, (64,), "float32
 
 
 def lines(*values):
+    """Return the values as JSON Lines."""
     return "".join(json.dumps(value) + "\n" for value in values).encode()
 
 
 def session(block_size=64, **request):
+    """Return a WEKA session with one request."""
     return {"block_size": block_size, "requests": [{"t": 0, "hash_ids": [1], **request}]}
 
 
 def nested(depth, seconds=0):
+    """Return a WEKA session whose one request lies inside `depth` sub-agents."""
     request = {"t": seconds, "hash_ids": [1]}
     for _ in range(depth):
         request = {"t": seconds, "requests": [request]}
@@ -84,7 +87,8 @@ def load(tmp_path):
 
 
 @contextmanager
-def at_most(size):
+def memory_below(size):
+    """Assert that the block never has `size` bytes or more allocated."""
     tracemalloc.start()
     try:
         yield
@@ -109,7 +113,7 @@ PACKINGS = {
 @pytest.mark.parametrize("packing", PACKINGS)
 def test_a_bad_first_line_is_refused_before_the_rest_is_unpacked(load, packing):
     data = PACKINGS[packing](b"1\n" * 1000 + b"1" * 4 * MIB)
-    with at_most(2 * MIB), pytest.raises(ConfigError, match="line 1: "):
+    with memory_below(2 * MIB), pytest.raises(ConfigError, match="line 1: "):
         load(data)
 
 
@@ -133,7 +137,7 @@ def test_a_bad_first_line_is_refused_before_the_rest_is_unpacked(load, packing):
 )
 def test_nothing_past_the_first_bad_line_is_held(load, start, repeated, line):
     data = gzip.compress(start + repeated * (3 * MIB // len(repeated)), 1)
-    with at_most(2 * MIB), pytest.raises(ConfigError, match=f"line {line}: "):
+    with memory_below(2 * MIB), pytest.raises(ConfigError, match=f"line {line}: "):
         load(data)
 
 
@@ -183,7 +187,7 @@ PADDED = lines(ROW) + b" " * 10**5
 
 
 @pytest.mark.parametrize(
-    ("limit", "data", "most", "message"),
+    ("limit", "data", "fitting", "message"),
     [
         ("OBJECT_BYTES", lines(ROW, ROW | {"note": "x" * 10**5}), 101_000, "line 2: a JSON object"),
         ("SPACE_BYTES", PADDED + lines(ROW), 101_000, "line 1: more than .* of white space"),
@@ -202,10 +206,10 @@ PADDED = lines(ROW) + b" " * 10**5
     ],
     ids=range(14),
 )
-def test_a_file_fits_a_limit_and_not_half_of_it(load, monkeypatch, limit, data, most, message):
-    monkeypatch.setattr(f"warmturn.sim.traces.limits.{limit}", most)
+def test_a_file_fits_a_limit_and_not_half_of_it(load, monkeypatch, limit, data, fitting, message):
+    monkeypatch.setattr(f"warmturn.sim.traces.limits.{limit}", fitting)
     assert load(data).turns
-    monkeypatch.setattr(f"warmturn.sim.traces.limits.{limit}", most // 2)
+    monkeypatch.setattr(f"warmturn.sim.traces.limits.{limit}", fitting // 2)
     with pytest.raises(ConfigError, match=message):
         load(data)
 
@@ -213,7 +217,10 @@ def test_a_file_fits_a_limit_and_not_half_of_it(load, monkeypatch, limit, data, 
 @pytest.mark.parametrize("kind", [tarfile.GNUTYPE_LONGNAME, tarfile.XHDTYPE])
 def test_a_huge_tar_header_is_not_held(load, kind):
     data = tarred(b"a" * 16 * MIB, kind=kind)
-    with at_most(4 * MIB), pytest.raises(ConfigError, match="a tar header is longer than 1 MiB"):
+    with (
+        memory_below(4 * MIB),
+        pytest.raises(ConfigError, match="a tar header is longer than 1 MiB"),
+    ):
         load(data)
 
 
@@ -226,14 +233,14 @@ def test_counting_shared_tokens_takes_memory_for_runs_and_not_for_tokens(load):
     length = 2**24
     entry = ENTRY | {"prompt": length, "reached": length}
     trace = load(lines(HEADER, *(entry | {"runs": [[name, length]]} for name in "abab")))
-    with at_most(4 * MIB):
+    with memory_below(4 * MIB):
         assert trace.reusable == 2 * (length - 1)
         assert ancestry(trace.turns) == [(0, None), (0, None), (length, 0), (length, 1)]
 
 
 def test_a_recorded_budget_is_not_allocated_past_the_limit(load):
     trace = load(lines(HEADER | {"device_cache": 2**50}, ENTRY))
-    with at_most(4 * MIB), pytest.raises(ConfigError, match="the most that is simulated"):
+    with memory_below(4 * MIB), pytest.raises(ConfigError, match="the most that is simulated"):
         replay(trace, SHAPE, Setup(trace.server.device_cache))
 
 
@@ -261,7 +268,7 @@ def test_bench_refuses_a_prompt_past_the_limit_unless_it_is_skipped(load):
 
 def test_bench_does_not_set_out_to_wait_for_years(tmp_path):
     (tmp_path / "trace").write_bytes(lines(ROW, ROW | {"timestamp": 1e12}))
-    # The URL is of no server, and is looked at only after the times.
+    # The URL names no server. That does not matter, since the trace's times are checked first.
     arguments = ["bench", "none://", str(tmp_path / "trace")]
     with pytest.raises(ConfigError, match="the most is 30: lower --time-scale"):
         CliRunner().invoke(app, arguments, catch_exceptions=False)

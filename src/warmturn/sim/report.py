@@ -1,7 +1,7 @@
-"""One self-contained HTML page for a sweep."""
+"""Renders the results of one or more simulated runs as a self-contained HTML page."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from html import escape
 
 from warmturn.sim import plots, tables
@@ -33,22 +33,19 @@ summary { cursor: pointer }
 
 
 def render(trace: Trace, model: str, results: Sequence[Result], target: float | None) -> str:
-    causes = {
-        tables.label(result.setup): {
-            cause: tokens / result.prompt_tokens for cause, tokens in result.computed.items()
-        }
-        for result in results
-    }
+    """Return the page. `target` is the hit rate that the user wants to reach, if any."""
     body = ["<h1>Cache simulation</h1>", _paragraphs(tables.headline(trace, model, results[0]))]
     if target:
         body.append(f'<div class="answer">{_paragraphs(tables.answer(results, target))}</div>')
-    figures = [figure for tier in _TIERS for figure in _curves(results, tier, target)]
-    figures.append(plots.bars("Prompt tokens computed, by cause", causes, _percent))
-    body += [_row(figures), _row([_table(tables.overview(results))]), "<h2>Each run</h2>"]
+    figures: list[str] = []
+    for tier in _TIERS:
+        figures += _budget_charts(results, tier, target)
+    figures.append(_cause_chart(results))
+    body.append(_side_by_side(figures))
+    body.append(_side_by_side([_table(tables.overview(results))]))
+    body.append("<h2>Each run</h2>")
     for result in results:
-        summary = f"<summary>{escape(tables.label(result.setup))}</summary>"
-        content = _row(map(_table, tables.details(result)))
-        body.append(f"<details{' open' * (len(results) == 1)}>{summary}{content}</details>")
+        body.append(_run_details(result, expanded=len(results) == 1))
     return (
         '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -58,41 +55,72 @@ def render(trace: Trace, model: str, results: Sequence[Result], target: float | 
     )
 
 
-def _curves(results: Sequence[Result], tier: str, target: float | None) -> Iterator[str]:
-    """Plots against one tier's budget, with a line for each setting of all else."""
-    groups: dict[str, dict[int, Result]] = defaultdict(dict)
+def _budget_charts(results: Sequence[Result], tier: str, target: float | None) -> Iterator[str]:
+    """Yield charts of the hit rate and of the time to first token against one tier's budget.
+
+    Runs that differ only in that budget form one line. There is no chart if no two runs do.
+    """
+    runs_by_label: dict[str, dict[int, Result]] = defaultdict(dict)
     for result in results:
-        sizes = {name: getattr(result.setup, f"{name}_cache") for name in _TIERS}
-        size = sizes.pop(tier)
-        others = (f"{name} {tables.budget(other)}" for name, other in sizes.items())
-        groups[", ".join((*others, tables.rules(result.setup)))][size] = result
-    groups = {name: group for name, group in groups.items() if len(group) > 1}
-    if not groups:
+        budget = tables.tier_budgets(result.setup)[tier]
+        runs_by_label[tables.label(result.setup, without_tier=tier)][budget] = result
+    lines = {label: runs for label, runs in runs_by_label.items() if len(runs) > 1}
+    if not lines:
         return
-    levels = {"ceiling": results[0].ceiling} | ({"target": target} if target else {})
-    hits = {name: [(x, r.hit_rate) for x, r in group.items()] for name, group in groups.items()}
-    yield plots.lines(f"Hit rate by {tier} cache", hits, tables.budget, _percent, levels)
+
+    def series(measure: Callable[[Result], float]) -> dict[str, list[tuple[int, float]]]:
+        points = {}
+        for label, runs in lines.items():
+            points[label] = [(budget, measure(result)) for budget, result in runs.items()]
+        return points
+
+    levels = {"ceiling": results[0].ceiling}
+    if target:
+        levels["target"] = target
+    hit_rates = series(lambda result: result.hit_rate)
+    title = f"Hit rate by {tier} cache"
+    yield plots.lines(title, hit_rates, tables.format_budget, _percent, levels)
     if all(result.ttft for result in results):
-        waits = {n: [(x, r.ttft["mean"]) for x, r in group.items()] for n, group in groups.items()}
+        mean_ttfts = series(lambda result: result.ttft["mean"])
         title = f"Estimated mean time to first token by {tier} cache"
-        yield plots.lines(title, waits, tables.budget, lambda y: f"{y:.4g} s", {})
+        yield plots.lines(title, mean_ttfts, tables.format_budget, _seconds, {})
+
+
+def _cause_chart(results: Sequence[Result]) -> str:
+    """Return a chart of the share of each run's prompt tokens that was computed, by cause."""
+    rows = {}
+    for result in results:
+        shares = {cause: tokens / result.prompt_tokens for cause, tokens in result.computed.items()}
+        rows[tables.label(result.setup)] = shares
+    return plots.bars("Prompt tokens computed, by cause", rows, _percent)
+
+
+def _run_details(result: Result, expanded: bool) -> str:
+    opening = "<details open>" if expanded else "<details>"
+    summary = f"<summary>{escape(tables.label(result.setup))}</summary>"
+    content = _side_by_side(map(_table, tables.details(result)))
+    return f"{opening}{summary}{content}</details>"
 
 
 def _percent(share: float) -> str:
     return f"{share:.1%}"
 
 
+def _seconds(seconds: float) -> str:
+    return f"{seconds:.4g} s"
+
+
 def _paragraphs(lines: Iterable[str]) -> str:
     return "".join(f"<p>{escape(line)}</p>" for line in lines)
 
 
-def _row(blocks: Iterable[str]) -> str:
+def _side_by_side(blocks: Iterable[str]) -> str:
     return f'<div class="row">{"".join(blocks)}</div>'
 
 
 def _table(table: tables.Table) -> str:
-    def cells(tag: str, texts: Iterable[str]) -> str:
+    def html_row(tag: str, texts: Iterable[str]) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts) + "</tr>"
 
-    rows = cells("th", table.head) + "".join(cells("td", row) for row in table.rows)
+    rows = html_row("th", table.head) + "".join(html_row("td", row) for row in table.rows)
     return f'<div class="table"><table><caption>{escape(table.title)}</caption>{rows}</table></div>'

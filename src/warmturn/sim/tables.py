@@ -1,4 +1,4 @@
-"""Results as rows of text, for the terminal and for the report."""
+"""Formats simulation results as lines and tables of text, for the terminal and the HTML report."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,6 +9,9 @@ from warmturn.sim.setup import Setup
 from warmturn.sim.sizing import enough
 from warmturn.sim.traces.trace import Trace
 
+_SETTING_COLUMNS = ("Policy", "Device", "Host", "Disk")
+_RESULT_COLUMNS = ("Hit rate", "TTFT p50", "p99", "Refused")
+
 
 class Table(NamedTuple):
     title: str
@@ -16,21 +19,29 @@ class Table(NamedTuple):
     rows: list[tuple[str, ...]]
 
 
-def budget(size: int) -> str:
+def tier_budgets(setup: Setup) -> dict[str, int]:
+    return {"device": setup.device_cache, "host": setup.host_cache, "disk": setup.disk_cache}
+
+
+def format_budget(size: int) -> str:
     return format_size(size) if size else "0"
 
 
-def label(setup: Setup) -> str:
-    sizes = {"device": setup.device_cache, "host": setup.host_cache, "disk": setup.disk_cache}
-    return ", ".join([*(f"{tier} {budget(size)}" for tier, size in sizes.items()), rules(setup)])
-
-
-def rules(setup: Setup) -> str:
-    fleet = f", {setup.workers} workers, {setup.routing}"
-    return setup.policy + fleet * (setup.workers > 1)
+def label(setup: Setup, without_tier: str | None = None) -> str:
+    """Describe a run's budgets and policy, and its workers and routing if it has several."""
+    parts = [
+        f"{tier} {format_budget(size)}"
+        for tier, size in tier_budgets(setup).items()
+        if tier != without_tier
+    ]
+    parts.append(setup.policy)
+    if setup.workers > 1:
+        parts += [f"{setup.workers} workers", setup.routing]
+    return ", ".join(parts)
 
 
 def headline(trace: Trace, model: str, result: Result) -> list[str]:
+    """Return the opening lines: the workload, its ceiling, and the machine that is assumed."""
     machine = result.setup.machine
     lines = [
         f"{trace.name} on {model}: {len(result.hits):,} requests, "
@@ -46,64 +57,91 @@ def headline(trace: Trace, model: str, result: Result) -> list[str]:
 
 
 def overview(results: Sequence[Result]) -> Table:
+    """Return a table with one row for each run."""
+    workers = results[0].setup.workers
+    rows = [_overview_cells(result) for result in results]
     head: tuple[str, ...]
-    head = ("Policy", "Device", "Host", "Disk", "Hit rate", "TTFT p50", "p99", "Refused")
-    rows: list[tuple[str, ...]] = []
-    for result in results:
-        setup, ttft = result.setup, result.ttft
-        sizes = map(budget, (setup.device_cache, setup.host_cache, setup.disk_cache))
-        times = (f"{ttft[rank]:,.3f} s" if ttft else "" for rank in ("p50", "p99"))
-        refused = f"{sum(result.refused.values()):,}"
-        rows.append((setup.policy, *sizes, f"{result.hit_rate:.2%}", *times, refused))
-    if (workers := results[0].setup.workers) == 1:
-        return Table("Hit rate and time to first token", head, rows)
-    pairs = zip(results, rows, strict=True)
-    rows = [(result.setup.routing, *row, f"{result.busiest:.2f}") for result, row in pairs]
-    # To fit a terminal, it leaves out the settings that are the same in every row.
-    columns = list(zip(("Routing", *head, "Busiest"), *rows, strict=True))
-    columns = [each for n, each in enumerate(columns) if not 0 < n < 5 or len(set(each[1:])) > 1]
-    head, *rows = zip(*columns, strict=True)
-    return Table(f"{workers} workers. The busiest one's load is over the mean", head, rows)
+    if workers == 1:
+        title = "Hit rate and time to first token"
+        head = (*_SETTING_COLUMNS, *_RESULT_COLUMNS)
+    else:
+        title = f"{workers} workers. The busiest one's load is over the mean"
+        # This table has two more columns. So that it fits a terminal, it leaves out the settings
+        # that are the same in every row.
+        varying = [name for name in _SETTING_COLUMNS if len({row[name] for row in rows}) > 1]
+        head = ("Routing", *varying, *_RESULT_COLUMNS, "Busiest")
+    return Table(title, head, [tuple(row[name] for name in head) for row in rows])
+
+
+def _overview_cells(result: Result) -> dict[str, str]:
+    """Return the text of every column that the overview may show for one run."""
+    setup = result.setup
+    ttft = result.ttft
+    return {
+        "Routing": setup.routing,
+        "Policy": setup.policy,
+        "Device": format_budget(setup.device_cache),
+        "Host": format_budget(setup.host_cache),
+        "Disk": format_budget(setup.disk_cache),
+        "Hit rate": f"{result.hit_rate:.2%}",
+        "TTFT p50": f"{ttft['p50']:,.3f} s" if ttft else "",
+        "p99": f"{ttft['p99']:,.3f} s" if ttft else "",
+        "Refused": f"{sum(result.refused.values()):,}",
+        "Busiest": f"{result.busiest:.2f}",
+    }
 
 
 def details(result: Result) -> list[Table]:
-    tokens = {f"restored from {tier}": count for tier, count in result.restored.items()}
-    tokens |= {f"computed: {cause}": count for cause, count in result.computed.items()}
-    moved: list[tuple[str, ...]] = [
-        (str(each.state), each.source, each.target, format_size(each.bytes))
-        for each in result.moved
-    ]
-    baseline = result.every_turn_bytes
+    """Return the tables that break down one run, without any that is empty."""
     tables = [
-        Table(
-            "Prompt tokens",
-            ("Source", "Tokens", "Share"),
-            [(k, f"{n:,}", f"{n / result.prompt_tokens:.2%}") for k, n in tokens.items()],
-        ),
-        Table("Bytes moved", ("Class", "From", "To", "Bytes"), moved),
-        Table(
-            "Bytes written",
-            ("Tier", "Written", "Every class at every turn", "Share"),
-            [
-                (tier, format_size(size), format_size(baseline), f"{size / max(1, baseline):.0%}")
-                for tier, size in result.written.items()
-            ],
-        ),
-        Table(
-            "Requests not served, counted as misses",
-            ("Reason", "Requests"),
-            [(why, f"{count:,}") for why, count in result.refused.items()],
-        ),
+        _prompt_tokens(result),
+        _bytes_moved(result),
+        _bytes_written(result),
+        _refused(result),
     ]
     return [table for table in tables if table.rows]
 
 
+def _prompt_tokens(result: Result) -> Table:
+    by_source = {f"restored from {tier}": tokens for tier, tokens in result.restored.items()}
+    by_source |= {f"computed: {cause}": tokens for cause, tokens in result.computed.items()}
+    table = Table("Prompt tokens", ("Source", "Tokens", "Share"), [])
+    for source, tokens in by_source.items():
+        table.rows.append((source, f"{tokens:,}", f"{tokens / result.prompt_tokens:.2%}"))
+    return table
+
+
+def _bytes_moved(result: Result) -> Table:
+    table = Table("Bytes moved", ("Class", "From", "To", "Bytes"), [])
+    for moved in result.moved:
+        table.rows.append((str(moved.state), moved.source, moved.target, format_size(moved.bytes)))
+    return table
+
+
+def _bytes_written(result: Result) -> Table:
+    """Compare what each tier was written with what saving everything at every turn would write."""
+    baseline = result.every_turn_bytes
+    table = Table("Bytes written", ("Tier", "Written", "Every class at every turn", "Share"), [])
+    for tier, size in result.written.items():
+        share = size / max(1, baseline)
+        table.rows.append((tier, format_size(size), format_size(baseline), f"{share:.0%}"))
+    return table
+
+
+def _refused(result: Result) -> Table:
+    table = Table("Requests not served, counted as misses", ("Reason", "Requests"), [])
+    for reason, count in result.refused.items():
+        table.rows.append((reason, f"{count:,}"))
+    return table
+
+
 def answer(results: Sequence[Result], target: float) -> list[str]:
+    """Return lines that say which budgets reach the target hit rate, or why none does."""
     if target > results[0].ceiling:
         return [f"No budget reaches {target:.2%}: the ceiling is {results[0].ceiling:.2%}."]
-    if least := enough(results, target):
-        options = [f"{label(result.setup)}: {result.hit_rate:.2%}" for result in least]
+    if cheapest := enough(results, target):
+        options = [f"{label(result.setup)}: {result.hit_rate:.2%}" for result in cheapest]
         return [f"The least budgets tried that reach {target:.2%}:", *options]
     best = max(results, key=lambda result: result.hit_rate)
-    found = f"{best.hit_rate:.2%}, with {label(best.setup)}"
-    return [f"No budget tried reaches {target:.2%}. The best is {found}."]
+    description = f"{best.hit_rate:.2%}, with {label(best.setup)}"
+    return [f"No budget tried reaches {target:.2%}. The best is {description}."]

@@ -1,1 +1,5 @@
-"""Reads traces of requests, and makes them up."""
+"""Reads traces of requests, and generates synthetic ones.
+
+Reading goes through three stages: `files` unpacks a path into texts, `objects` splits a text into
+JSON objects, and `formats` turns those into a `trace.Trace`. Each stage enforces `limits`.
+"""

@@ -1,4 +1,7 @@
-"""Makes up agent sessions from a seed, as WEKA traces: tool loops, pauses, rewinds, sub-agents."""
+"""Generates agent sessions in WEKA's format, with tool loops, pauses, rewinds and sub-agents.
+
+A seed must always give the same trace, so the order of the random draws must not change.
+"""
 
 import json
 from collections.abc import Iterator
@@ -6,50 +9,102 @@ from itertools import count, islice
 from random import Random
 from typing import Any
 
-_BLOCK = 64
-_CONTEXT = 2500  # blocks: past this, an agent summarises its history
-_PAUSE, _REWIND, _DELEGATE = 0.12, 0.25, 0.03  # chances at a turn; a rewind follows a pause
+_BLOCK_TOKENS = 64
+_DECODE_TOKENS_PER_SECOND = 60
+
+# The chances, at each turn, that the agent ends its turn and waits for the user, and otherwise that
+# it starts a sub-agent. After a wait, the user may rewind to where one of the last few waits was.
+_PAUSE_CHANCE = 0.12
+_SUBAGENT_CHANCE = 0.03
+_REWIND_CHANCE = 0.25
+_REWIND_CHOICES = 4
+
+# The mu and sigma of log-normal distributions.
+_TURNS = (3.2, 0.9)
+_REPLY_TOKENS = (5.3, 0.9)
+_PAUSE_SECONDS = (4.5, 1.4)
+_TOOL_SECONDS = (0.7, 1.2)
+_MAX_TURNS = 400
+_MAX_REPLY_TOKENS = 8000
+
+# The bounds of uniform distributions.
+_TOOL_BLOCKS = (100, 220)
+_SYSTEM_BLOCKS = (10, 60)
+_SUBAGENT_TURNS = (2, 15)
+_AFTER_SUBAGENT_SECONDS = 10  # from its last request to its parent's next
+
+# The median sizes of messages.
+_TASK_BLOCKS = 20
+_INPUT_BLOCKS = 8  # a tool's result, or the user's next message
+_SUMMARY_BLOCKS = 60
+_MAX_MESSAGE_BLOCKS = 600
+_CONTEXT_BLOCKS = 2500  # a longer history is replaced by a summary
 
 
 def generate(sessions: int, seed: int = 0) -> Iterator[bytes]:
-    """One line of JSON for each session. The first n are the same for any number of sessions."""
+    """Yield one line of JSON for each session. Asking for more leaves the earlier ones the same."""
     for number in range(sessions):
         random = Random(f"{seed}:{number}")
-        turns = min(400, 2 + int(random.lognormvariate(3.2, 0.9)))
-        session = _agent(random, count(1), turns, delegates=True)
-        head = {"id": f"generated_{number}", "block_size": _BLOCK, "hash_id_scope": "local"}
-        yield json.dumps(head | session, separators=(",", ":")).encode() + b"\n"
+        turns = min(_MAX_TURNS, 2 + int(random.lognormvariate(*_TURNS)))
+        session = {
+            "id": f"generated_{number}",
+            "block_size": _BLOCK_TOKENS,
+            "hash_id_scope": "local",
+            **_agent(random, count(1), turns, is_main=True),
+        }
+        yield json.dumps(session, separators=(",", ":")).encode() + b"\n"
 
 
-def _agent(random: Random, ids: Iterator[int], turns: int, delegates: bool) -> dict[str, Any]:
-    def blocks(median: float) -> list[int]:
-        return list(islice(ids, 1 + min(600, int(median * random.lognormvariate(0, 1)))))
+def _agent(random: Random, ids: Iterator[int], turns: int, is_main: bool) -> dict[str, Any]:
+    """Return one agent's requests. Only the main agent waits for the user or starts sub-agents."""
 
-    tools, system = random.randint(100, 220), random.randint(10, 60)
-    preamble = list(islice(ids, tools + system))
-    history, now = preamble + blocks(20), 0.0
-    pauses: list[int] = []
+    def new_blocks(number: int) -> list[int]:
+        return list(islice(ids, number))
+
+    def message(median_blocks: float) -> list[int]:
+        size = int(median_blocks * random.lognormvariate(0, 1))
+        return new_blocks(1 + min(_MAX_MESSAGE_BLOCKS, size))
+
+    tool_blocks = random.randint(*_TOOL_BLOCKS)
+    system_blocks = random.randint(*_SYSTEM_BLOCKS)
+    preamble = new_blocks(tool_blocks + system_blocks)
+    history = preamble + message(_TASK_BLOCKS)
+    now = 0.0
+    pause_lengths: list[int] = []  # the history's length at each earlier wait for the user
     requests: list[dict[str, Any]] = []
     for turn in range(turns):
-        pause = turn == turns - 1 or (delegates and random.random() < _PAUSE)
-        reply = 1 + min(8000, int(random.lognormvariate(5.3, 0.9)))
-        request = {"t": round(now, 3), "type": "n", "in": len(history) * _BLOCK, "out": reply}
+        pauses = turn == turns - 1 or (is_main and random.random() < _PAUSE_CHANCE)
+        reply_tokens = 1 + min(_MAX_REPLY_TOKENS, int(random.lognormvariate(*_REPLY_TOKENS)))
         requests.append(
-            request | {"hash_ids": history, "stop": "end_turn" if pause else "tool_use"}
+            {
+                "t": round(now, 3),
+                "type": "n",
+                "in": len(history) * _BLOCK_TOKENS,
+                "out": reply_tokens,
+                "hash_ids": history,
+                "stop": "end_turn" if pauses else "tool_use",
+            }
         )
-        now += 1 + reply / 60
-        if pause:
-            now += random.lognormvariate(4.5, 1.4)
-            if pauses and random.random() < _REWIND:
-                history = history[: random.choice(pauses[-4:])]
-            pauses = [*(at for at in pauses if at < len(history)), len(history)]
-        elif delegates and random.random() < _DELEGATE:
-            helper = _agent(random, ids, random.randint(2, 15), delegates=False)
-            requests.append({"t": round(now, 3), "type": "subagent", **helper})
-            now += helper["requests"][-1]["t"] + 10
+        now += 1 + reply_tokens / _DECODE_TOKENS_PER_SECOND
+        if pauses:
+            now += random.lognormvariate(*_PAUSE_SECONDS)
+            if pause_lengths and random.random() < _REWIND_CHANCE:
+                history = history[: random.choice(pause_lengths[-_REWIND_CHOICES:])]
+            pause_lengths = [length for length in pause_lengths if length < len(history)]
+            pause_lengths.append(len(history))
+        elif is_main and random.random() < _SUBAGENT_CHANCE:
+            subagent = _agent(random, ids, random.randint(*_SUBAGENT_TURNS), is_main=False)
+            requests.append({"t": round(now, 3), "type": "subagent", **subagent})
+            now += subagent["requests"][-1]["t"] + _AFTER_SUBAGENT_SECONDS
         else:
-            now += random.lognormvariate(0.7, 1.2)
-        if len(history) > _CONTEXT:
-            history, pauses = preamble + blocks(60), []
-        history = history + list(islice(ids, reply // _BLOCK)) + blocks(8)
-    return {"tool_tokens": tools * _BLOCK, "system_tokens": system * _BLOCK, "requests": requests}
+            now += random.lognormvariate(*_TOOL_SECONDS)
+        if len(history) > _CONTEXT_BLOCKS:
+            history = preamble + message(_SUMMARY_BLOCKS)
+            pause_lengths = []
+        # This must be a new list, since the request above holds the old one.
+        history = history + new_blocks(reply_tokens // _BLOCK_TOKENS) + message(_INPUT_BLOCKS)
+    return {
+        "tool_tokens": tool_blocks * _BLOCK_TOKENS,
+        "system_tokens": system_blocks * _BLOCK_TOKENS,
+        "requests": requests,
+    }

@@ -1,7 +1,7 @@
-"""The most that traces may hold. docs/simulate.md lists these beside what real traces bring.
+"""The limits on what traces may hold. docs/simulate.md compares them with real traces.
 
-A few bytes of a trace can stand for any amount of text, tokens or time, so each has a limit. Those
-on the fields of a recording are in `warmturn.telemetry.trace_format`.
+A few bytes of a trace can stand for any amount of text, tokens or time, so each of those has a
+limit. The limits on the fields of a recording are in `warmturn.telemetry.trace_format`.
 """
 
 from dataclasses import dataclass
@@ -10,19 +10,19 @@ from warmturn.settings import format_size
 
 LAYERS = 4  # of archive and compression around a file
 OBJECT_BYTES = 128 * 2**20  # one JSON object
-SPACE_BYTES = 8 * 2**20  # the white space between two
-HELD_ZIP_BYTES = 256 * 2**20  # a zip that must be read into memory, since it cannot be sought in
+SPACE_BYTES = 8 * 2**20  # the white space between two objects
+HELD_ZIP_BYTES = 256 * 2**20  # a zip in a pipe or in another file, which must be read into memory
 TAR_HEADER_BYTES = 2**20  # a member's name and attributes
 
 PROMPT_TOKENS = 2**24
 REPLY_TOKENS = 2**20
-PREFILL_STEPS = 2**20  # for one recorded prompt, at the recorded server's tokens a step
+PREFILL_STEPS = 2**20  # for one recorded prompt, at the recorded server's tokens per step
 BLOCK_TOKENS = 2**16
 AGENT_DEPTH = 32  # sub-agents inside sub-agents
-RECORDED_TOKENS = 2**31 - 1  # different ones in a file, each of which gets an int32
-DEVICE_PAGES = 2**25  # of one simulated worker, which takes 24 bytes for each
+RECORDED_TOKENS = 2**31 - 1  # distinct tokens in one recording, since each is numbered by an int32
+DEVICE_PAGES = 2**25  # of one simulated worker. Simulating a page takes 24 bytes
 
-# For all the files of one command.
+# These are totals over all the files of one command.
 UNPACKED_BYTES = 8 * 2**30
 MEMBERS = 100_000
 REQUESTS = 2_000_000
@@ -30,31 +30,34 @@ BLOCKS = 2**30
 
 
 class LimitError(Exception):
-    """Input is past a limit. Whoever knows the file and the line turns it into a ConfigError."""
+    """Input exceeds a limit. A caller that knows the file and line makes this a ConfigError."""
 
 
 @dataclass
 class Allowance:
-    """What is left of one limit."""
+    """Owns how much is left of one limit."""
 
     left: int
-    refusal: str
+    message: str  # of the error for exceeding it
 
     def check(self, amount: int) -> None:
+        """Raise LimitError if less than `amount` is left."""
         if amount > self.left:
-            raise LimitError(self.refusal)
+            raise LimitError(self.message)
 
     def take(self, amount: int) -> None:
+        """Use up `amount`, or raise LimitError if less is left."""
         self.check(amount)
         self.left -= amount
 
 
 class Allowances:
-    """The limits that the files of one command share."""
+    """Owns what is left of the limits that all the files of one command share."""
 
     def __init__(self) -> None:
-        def allowance(most: int, what: str) -> Allowance:
-            return Allowance(most, f"the traces hold more than {what}: replay a part of them")
+        def allowance(limit: int, description: str) -> Allowance:
+            message = f"the traces hold more than {description}: replay a part of them"
+            return Allowance(limit, message)
 
         self.unpacked = allowance(UNPACKED_BYTES, f"{format_size(UNPACKED_BYTES)} when unpacked")
         self.members = allowance(MEMBERS, f"{MEMBERS:,} archive members")

@@ -1,7 +1,10 @@
-"""Requests as the simulator replays them, whatever file they came from.
+"""Requests in the form in which the simulator replays them, whatever file they came from.
 
-A trace counts in units: blocks of tokens, or single tokens if `serve` recorded it. A unit is a
-number that implies all the units before it.
+A trace is measured in *units*. In a block trace (WEKA or Mooncake) a unit is a block of tokens, and
+in a recording made by `warmturn serve` it is one token. A unit is a number that identifies both its
+content and everything before it, as a block hash does in vLLM.
+
+A request's units are stored as *runs*: rows of (first, count), each for consecutive numbers.
 """
 
 from collections import defaultdict
@@ -18,140 +21,181 @@ from warmturn.core.spec import Tokens
 from warmturn.errors import ConfigError
 from warmturn.telemetry.trace_format import LATEST, Header
 
-# Stands for what a block trace leaves out: a prompt's partial last block, and its reply.
+# The unit that takes the place of what a block trace leaves out: a prompt's partial last block, and
+# its reply. No real unit is negative.
 FILLER = -1
 
 
 class Live(NamedTuple):
-    """What became of a recorded request."""
+    """What happened to a request on the server that recorded it."""
 
-    end: float
-    cached: int | None  # None if it never ran
-    reached: int  # how far its state had come
-    kept: bool
+    end: float  # seconds into the trace
+    cached: int | None  # the tokens of its hit, or None if it never ran
+    reached: int  # the tokens whose state existed when it ended
+    kept: bool  # whether that state stayed in the cache
 
 
 @dataclass(slots=True, eq=False)
 class Turn:
-    time: float
-    # Its units, as rows of (first, count) for runs of consecutive numbers.
-    runs: Tokens
-    length: int  # of the prompt, in units; in a recorded trace the reply follows
-    reply: int  # tokens
-    stop: str
+    """One request of a trace."""
+
+    time: float  # of its arrival, in seconds into the trace
+    runs: Tokens  # the prompt's units, followed in a recording by the reply's
+    length: int  # of the prompt, in units
+    reply: int  # the reply's length, in tokens
+    stop: str  # why the reply ended
     salt: str = ""
     marks: tuple[Mark, ...] = ()
     hints: Hints = Hints()  # noqa: RUF009
-    live: Live | None = None
+    live: Live | None = None  # only in a recording
 
     def units(self) -> Tokens:
-        return _numbers(*self.runs.T)
+        """Return the runs expanded into one number for each unit."""
+        firsts, counts = self.runs.T
+        return _expand_runs(firsts, counts)
 
     def head(self, length: int) -> Tokens:
-        """The runs of its first `length` units. Those past that have a count of 0."""
+        """Return the runs of the first `length` units. Later runs are kept with a count of 0."""
         firsts, counts = self.runs.T
-        before = counts.cumsum() - counts
-        return np.array((firsts, np.minimum(counts, np.maximum(length - before, 0))), np.int32).T
+        offsets = counts.cumsum() - counts
+        kept_counts = np.minimum(counts, np.maximum(length - offsets, 0))
+        return np.array((firsts, kept_counts), np.int32).T
 
     def prompt(self) -> Prompt:
-        """A block trace's prompt ends in a filler, so that its last whole block is reusable."""
+        """Return the prompt to give the scheduler, with one token for each unit."""
         units = self.units()[: self.length]
         if self.live is None:
+            # A prompt's last token is always computed. The filler takes that role, so that the
+            # last whole block can be a hit.
             units = np.append(units, np.int32(FILLER))
         return Prompt(units, self.marks, self.salt, self.hints)
 
 
 def runs_of(units: Tokens) -> Tokens:
-    edges = np.concatenate(([0], np.flatnonzero(units[1:] - units[:-1] != 1) + 1, [len(units)]))
-    return np.array((units[edges[:-1]], edges[1:] - edges[:-1]), np.int32).T
+    """Compress units into runs."""
+    breaks = np.flatnonzero(units[1:] - units[:-1] != 1) + 1
+    edges = np.concatenate(([0], breaks, [len(units)]))
+    starts = edges[:-1]
+    return np.array((units[starts], edges[1:] - starts), np.int32).T
 
 
-def _numbers(firsts: Tokens, counts: Tokens) -> Tokens:
-    """The numbers of these runs, one run after another."""
-    numbers = np.repeat(firsts - (counts.cumsum(dtype=np.int32) - counts), counts)
+def _expand_runs(firsts: Tokens, counts: Tokens) -> Tokens:
+    """Return all the numbers of these runs, one run after another."""
+    offsets = counts.cumsum(dtype=np.int32) - counts
+    # The number at index i is its run's first, plus the distance from the run's offset to i.
+    numbers = np.repeat(firsts - offsets, counts)
     numbers += np.arange(len(numbers), dtype=np.int32)
     return numbers
 
 
 class Segments:
-    """Units, cut wherever one of some runs begins or ends.
+    """Divides the units into segments, cut wherever any of the given runs begins or ends.
 
-    Each of those runs has all of a segment or none of it. So a table with a row for each segment
-    serves as one with a row for each unit, and its size follows the trace's text and not the
-    numbers in it.
+    Each of those runs contains all of a segment or none of it, so a table with a row for each
+    segment can replace one with a row for each unit. Its size then depends on the number of runs,
+    and not on their lengths, which a few bytes of a trace can make huge.
     """
 
     def __init__(self, runs: Iterable[Tokens]) -> None:
         firsts, counts = np.concatenate(list(runs)).T
         self._edges = np.union1d(firsts, firsts + counts)
-        self.sizes: NDArray[np.int64] = np.diff(self._edges).astype(np.int64)
+        self.sizes: NDArray[np.int64] = np.diff(self._edges).astype(np.int64)  # in units
 
     def of(self, runs: Tokens) -> Tokens:
-        """The segments that make up some of those runs, in order."""
+        """Return, in order, the indices of the segments that make up some of the given runs."""
         firsts, counts = runs.T
         starts = self._edges.searchsorted(firsts).astype(np.int32)
         ends = self._edges.searchsorted(firsts + counts).astype(np.int32)
-        return _numbers(starts, ends - starts)
+        return _expand_runs(starts, ends - starts)
 
 
 @dataclass(frozen=True)
 class Trace:
+    """A list of requests that all use the same unit."""
+
     name: str
-    unit: int  # tokens
+    unit: int  # tokens in one unit
     turns: list[Turn]
-    server: Header | None = None  # the one that recorded it
+    server: Header | None = None  # in a recording, the settings of the server that made it
 
     @cached_property
     def total(self) -> int:
-        """Units in all prompts."""
+        """The number of units in all the prompts."""
         return sum(turn.length for turn in self.turns)
 
     @cached_property
     def reusable(self) -> int:
-        """Units that an earlier request had computed: the hits of a perfect cache."""
+        """The number of those that an earlier request had computed: a perfect cache's hits."""
         by_salt = defaultdict(list)
         for turn in self.turns:
             by_salt[turn.salt].append(turn)
-        reusable = 0
-        for turns in by_salt.values():
+        return sum(_count_reusable(turns) for turns in by_salt.values())
+
+
+def _count_reusable(turns: list[Turn]) -> int:
+    """Return how many prompt units an earlier request had computed, among requests of one salt."""
+    wanted = []  # for each request, the runs that it could hit
+    computed = []  # and the runs whose state it leaves behind
+    for turn in turns:
+        if turn.live:
             # A recorded prompt's last token is always computed, for its logits.
-            wanted = [turn.head(turn.length - 1) if turn.live else turn.runs for turn in turns]
-            computed = [turn.head(turn.live.reached) if turn.live else turn.runs for turn in turns]
-            segments = Segments(wanted + computed)
-            seen = np.zeros_like(segments.sizes)  # units of each segment: none or all
-            for wants, computes in zip(wanted, computed, strict=True):
-                reusable += int(seen[segments.of(wants)].sum())
-                new = segments.of(computes)
-                seen[new] = segments.sizes[new]
-        return reusable
+            wanted.append(turn.head(turn.length - 1))
+            computed.append(turn.head(turn.live.reached))
+        else:
+            wanted.append(turn.runs)
+            computed.append(turn.runs)
+    segments = Segments(wanted + computed)
+    cached_units = np.zeros_like(segments.sizes)  # for each segment: 0, or its whole size
+    reusable = 0
+    for wanted_runs, computed_runs in zip(wanted, computed, strict=True):
+        reusable += int(cached_units[segments.of(wanted_runs)].sum())
+        indices = segments.of(computed_runs)
+        cached_units[indices] = segments.sizes[indices]
+    return reusable
 
 
 def copied(parts: Sequence[Trace], copies: int) -> list[Trace]:
-    """Each part so many times over. The copies share nothing."""
-    return [*parts] + [
-        replace(part, turns=[replace(turn, salt=f"{turn.salt}/{copy}") for turn in part.turns])
-        for copy in range(1, copies)
-        for part in parts
-    ]
+    """Return `copies` copies of the parts. Each copy has its own salts, so they share no hit."""
+    traces = list(parts)
+    for copy in range(1, copies):
+        for part in parts:
+            turns = [replace(turn, salt=f"{turn.salt}/{copy}") for turn in part.turns]
+            traces.append(replace(part, turns=turns))
+    return traces
 
 
 def merge(name: str, parts: Sequence[Trace], spread: float = 0, subagents: bool = True) -> Trace:
-    """One trace in order of arrival. The parts start evenly over `spread` seconds, in order."""
+    """Return one trace with the requests of all the parts, in order of arrival.
+
+    The parts start one after another, evenly spaced over `spread` seconds. The requests of
+    sub-agents are left out unless `subagents` is true.
+    """
     if spread > LATEST:
         raise ConfigError(f"--spread must be at most {LATEST:,.0f} seconds")
     turns = []
-    for number, part in enumerate(parts):
-        if (part.unit, part.server is None) != (parts[0].unit, parts[0].server is None):
-            raise ConfigError(
-                f"{parts[0].name} and {part.name} cannot be replayed together: their blocks are "
-                f"of {parts[0].unit} and {part.unit} tokens, or only one is a recording"
-            )
-        start = spread * number / len(parts)
+    for index, part in enumerate(parts):
+        _check_compatible(parts[0], part)
+        start = spread * index / len(parts)
         for turn in part.turns:
             if subagents or not turn.hints.subagent:
-                live = turn.live and turn.live._replace(end=start + turn.live.end)
-                turns.append(replace(turn, time=start + turn.time, live=live))
+                turns.append(_delayed(turn, start))
     if not turns:
         raise ConfigError(f"{name} has no requests to replay")
     turns.sort(key=lambda turn: turn.time)
     return Trace(name, parts[0].unit, turns, parts[-1].server)
+
+
+def _check_compatible(first: Trace, other: Trace) -> None:
+    only_one_recorded = (first.server is None) != (other.server is None)
+    if first.unit != other.unit or only_one_recorded:
+        raise ConfigError(
+            f"{first.name} and {other.name} cannot be replayed together: their blocks are "
+            f"of {first.unit} and {other.unit} tokens, or only one is a recording"
+        )
+
+
+def _delayed(turn: Turn, seconds: float) -> Turn:
+    live = turn.live
+    if live:
+        live = live._replace(end=seconds + live.end)
+    return replace(turn, time=seconds + turn.time, live=live)
