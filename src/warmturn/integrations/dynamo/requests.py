@@ -36,7 +36,7 @@ class RequestParser:
 
     def __init__(self, folder: Path, vocab_size: int) -> None:
         self.tokenizer = Tokenizer(folder)
-        self.boundaries = Boundaries(self.tokenizer.stock)
+        self.boundaries = Boundaries(self.tokenizer.hf_tokenizer)
         self._defaults = default_sampling(folder, self.tokenizer)
         self._grammars = Compiler(self.tokenizer, vocab_size, self._defaults.stop_tokens, ())
 
