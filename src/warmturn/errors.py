@@ -62,3 +62,14 @@ class UnavailableError(WarmturnError):
 
 class StaleHandleError(WarmturnError):
     """A page was used after it was freed. This is always a bug in warmturn."""
+
+
+class RunnerError(WarmturnError):
+    """The model or a sampler failed in the runner. The message is `describe` of that error."""
+
+
+def describe(error: Exception) -> str:
+    """Return an error's type and message, as text that can cross a process boundary."""
+    if isinstance(error, RunnerError):
+        return str(error)
+    return f"{type(error).__name__}: {error}"

@@ -47,15 +47,15 @@ def test_every_session_of_a_deleted_folder_is_damaged_until_it_is_computed_again
         assert turn.reuse.computed == {Cause.DAMAGED: len(history) - 1 - turn.cached, Cause.NEW: 2}
     rig.settle()
     for tier in (0, 1):
-        for point in [p for node in rig.cache.tree for p in node.points if p.held >> tier & 1]:
-            rig.cache.holdings.drop(point, tier)
+        for point in [p for node in rig.cache._tree for p in node.points if tier in p.kv_tiers]:
+            rig.cache._residency.drop(point, tier)
     assert Cause.DAMAGED not in rig.ask(histories[0]).reuse.computed
 
 
 def test_a_tier_that_rests_after_a_stall_is_the_cause_for_later_requests_too(sessions):
     rig, histories = sessions
-    go, read = threading.Event(), rig.store.tiers[1].read
-    rig.store.tiers[1].read = lambda record: go.wait(60) and read(record)
+    go, read = threading.Event(), rig.executor.tiers[1].read
+    rig.executor.tiers[1].read = lambda record: go.wait(60) and read(record)
     for history in histories:
         turn = rig.ask([*history, 5], marks=[Mark(40, anchor=True)])
         lost = len(history) - 1 - turn.cached

@@ -48,19 +48,19 @@ def test_an_anchor_outlasts_thinning_until_prompts_stop_naming_it():
     for turn in range(60):
         history += [100 + turn] * 10
         shadow.ask(history, marks=[Mark(7, anchor=True), len(history) - 10])
-    positions = [point.position for node in shadow.cache.tree for point in node.points]
+    positions = [point.position for node in shadow.cache._tree for point in node.points]
     assert 7 in positions and len(positions) < 25
     shadow.ask([*history, 1])
-    assert 7 not in [point.position for node in shadow.cache.tree for point in node.points]
+    assert 7 not in [point.position for node in shadow.cache._tree for point in node.points]
 
 
 def test_a_handle_to_a_freed_page_raises_even_after_the_page_is_reused():
     pool = PagePool(2)
-    old = pool.take(2, 1)
-    pool.drop(old)
-    new = pool.take(2, 1)
+    old = pool.allocate(2, 1)
+    pool.release(old)
+    new = pool.allocate(2, 1)
     assert sorted(pool.resolve(new).ravel()) == [0, 1]
-    for use in (pool.resolve, pool.share, pool.drop, pool.begin_copy):
+    for use in (pool.resolve, pool.retain, pool.release, pool.begin_offload):
         with pytest.raises(StaleHandleError):
             use(old)
 
@@ -94,8 +94,8 @@ def test_forgotten_history_leaves_no_node_behind():
     shadow = Shadow("full", pages=40, ghost_bytes=0)
     for seed in range(200):
         shadow.ask([seed] * 50, salt=str(seed))
-    assert all(node.children or node.points for node in shadow.cache.tree)
-    assert len(shadow.cache.tree.roots) < 20
+    assert all(node.children or node.points for node in shadow.cache._tree)
+    assert len(shadow.cache._tree.roots) < 20
 
 
 @pytest.mark.slow
@@ -108,7 +108,7 @@ def test_the_tree_stays_small_while_evicted_replies_are_rewritten():
             history.clear()
         history += [rng.randrange(5, 1000) for _ in range(8)]
         shadow.ask(history, new=2)
-    assert sum(not node.children for node in shadow.cache.tree) < 60
+    assert sum(not node.children for node in shadow.cache._tree) < 60
 
 
 def test_replies_that_the_next_prompt_rewrites_leave_no_snapshots():
@@ -116,7 +116,7 @@ def test_replies_that_the_next_prompt_rewrites_leave_no_snapshots():
     for turn in range(100):
         assert shadow.ask(history, new=5).reuse.cached_tokens >= len(history) - 11 or not turn
         history += [100 + turn] * 10
-    assert sum(len(node.points) for node in shadow.cache.tree) < 30
+    assert sum(len(node.points) for node in shadow.cache._tree) < 30
 
 
 def test_a_retry_after_a_cancel_is_the_same_history_and_nothing_changed():
@@ -126,7 +126,7 @@ def test_a_retry_after_a_cancel_is_the_same_history_and_nothing_changed():
     shadow.end(first, "cancelled")
     retry = shadow.ask(prompt)
     assert (retry.reuse.computed, retry.reuse.changed_at) == ({Cause.NEW: 84}, None)
-    assert retry.visit.history_id == first.visit.history_id
+    assert retry.visit.history_id == first.allocation.visit.history_id
 
 
 def test_a_follower_does_not_time_out_while_its_prefix_is_computed():
@@ -134,4 +134,4 @@ def test_a_follower_does_not_time_out_while_its_prefix_is_computed():
     shadow.scheduler.config = replace(shadow.plan, queue_timeout=5)
     follower = [shadow.send(list(range(100))) for _ in range(2)][1]
     shadow.step()
-    assert shadow.scheduler.waiting == [follower] and not shadow.scheduler.overdue(shadow.now + 9)
+    assert shadow.scheduler.waiting == [follower] and not shadow.scheduler.timed_out(shadow.now + 9)

@@ -18,19 +18,19 @@ def turn(shadow, tokens, at, stop="stop", hints=None):
         shadow.settle()
     shadow.now = max(shadow.now, at)
     prompt = Prompt(np.array(tokens, np.int32), hints=hints or Hints())
-    lease = shadow.scheduler.add(prompt, shadow.now)
-    shadow.requests[lease] = ("", 10**6)
-    while lease.length == len(tokens):
+    sequence = shadow.scheduler.add(prompt, shadow.now)
+    shadow.requests[sequence] = ("", 10**6)
+    while sequence.length == len(tokens):
         shadow.step()
         while shadow.copies:
             shadow.finish_copy(0)
-    shadow.end(lease, stop)
+    shadow.end(sequence, stop)
     shadow.settle()
-    return lease.reuse
+    return sequence.allocation.reuse
 
 
 def test_the_hazard_is_learned_by_trait_and_from_sessions_that_never_return():
-    model, rng, events = ReturnModel(traits=1), random.Random(0), []
+    model, rng, events = ReturnModel(features=1), random.Random(0), []
     for number in range(3000):
         events.append((3.0 * number, number))
         if away := {0: rng.uniform(10, 20), 1: rng.uniform(500, 700), 2: None}[number % 3]:
@@ -81,9 +81,12 @@ def test_a_session_id_reveals_that_a_history_was_replaced():
         turn(shadow, [3 * session + 11] * 9, now := now + 1, hints=hints)
         turn(shadow, [3 * session + 12] * 9, now := now + 1, "length", hints)
         waiting, replaced, _ = list(
-            shadow.cache.tree.root(root_key("model", "")).children.values()
+            shadow.cache._tree.root(root_key("model", "")).children.values()
         )[-3:]
-        rates = [shadow.cache.policy.sessions.rate(n.visit, now)[0] for n in (waiting, replaced)]
+        rates = [
+            shadow.cache._evictor._policy.model.return_rate(n.visit, now)[0]
+            for n in (waiting, replaced)
+        ]
         turn(shadow, [*patient, 1], now := now + 8, "length")
     assert rates[0] > 3 * rates[1]
 
@@ -93,8 +96,8 @@ def test_a_session_that_is_due_is_back_on_the_device_when_it_comes(policy, prefe
     shadow = Shadow("recurrent", 130, (20_000,), chunk=64, policy=policy, save_delay=10**9)
     fetched, gone = 0, set()
     for number in range(200):
-        nodes = shadow.cache.tree.root(root_key("model", "")).children
-        gone |= {session for session, node in nodes.items() if not node.reach[0]}
+        nodes = shadow.cache._tree.root(root_key("model", "")).children
+        gone |= {session for session, node in nodes.items() if not node.kv_end[0]}
         reuse = turn(shadow, [number % 10] * 60, 30.0 * number)
         assert number < 10 or reuse.cached_tokens == 59
         fetched += number % 10 in gone and reuse.restored == {"device": 59}
@@ -106,15 +109,15 @@ def test_a_slow_tier_is_passed_over_and_tried_again_later():
     shadow, prompt = Shadow("recurrent", lower=(2000,), save_delay=0), list(range(60))
     shadow.ask(prompt)
     shadow.start()
-    shadow.cache.costs.load[1].observe(10**9, 10**6)
+    shadow.cache._costs.load[1].observe(10**9, 10**6)
     assert shadow.ask(prompt).reuse.computed[Cause.SLOW_TIER] == 59
     assert not shadow.cache.ledger.moved[RECURRENT, "disk", "device"]
-    assert shadow.cache.costs.load[1].cost < 10**-3
+    assert shadow.cache._costs.load[1].seconds < 10**-3
 
 
 def test_a_resident_session_goes_first_but_a_cold_one_is_not_starved():
     shadow, resident = Shadow("full", pages=400, chunk=64), [1] * 100
-    shadow.cache.costs.prefill.cost = 0.01
+    shadow.cache._costs.prefill.seconds = 0.01
     shadow.ask(resident)
     blockers = [shadow.send([10 + number] * 4, new=5 + 20 * number) for number in range(4)]
     shadow.step()
@@ -124,7 +127,7 @@ def test_a_resident_session_goes_first_but_a_cold_one_is_not_starved():
     assert shadow.scheduler.running == blockers
     assert shadow.scheduler.waiting == [warm, cold, late]
     shadow.settle()
-    assert warm.reuse.cached_tokens == 100
+    assert warm.allocation.reuse.cached_tokens == 100
 
 
 def test_a_store_in_flight_is_not_repeated_and_outlives_its_source():
@@ -135,8 +138,8 @@ def test_a_store_in_flight_is_not_repeated_and_outlives_its_source():
     shadow.execute()
     asked = len(shadow.copies)
     cache.save_all()
-    for point in [point for node in cache.tree for point in node.points]:
-        cache.holdings.drop(point, 0)
+    for point in [point for node in cache._tree for point in node.points]:
+        cache._residency.drop(point, 0)
     shadow.execute()
-    assert len(shadow.copies) == asked and cache.pool.leaving
+    assert len(shadow.copies) == asked and cache._pool.freeing
     assert shadow.ask(prompt).reuse.restored == {"disk": 29}

@@ -52,7 +52,7 @@ def test_each_snapshot_of_concurrent_prefills_holds_the_tokens_of_its_key():
 def test_without_its_newest_snapshot_a_turn_resumes_from_the_one_before():
     rig = Rig()
     first = rig.ask(words(50, 1), new=12)
-    rig.cache.holdings.drop_snapshot(max(rig.points(), key=lambda point: point.position), 0)
+    rig.cache._residency.drop_snapshot(max(rig.points(), key=lambda point: point.position), 0)
     second = rig.ask(first.history + words(5, 2))
     assert second.cached == 49
     assert second.reuse.computed == {Cause.NO_SNAPSHOT: 12, Cause.NEW: 6}
@@ -80,16 +80,16 @@ def test_salts_share_nothing():
 def test_forks_share_their_full_kv():
     rig, prompt = Rig("llama"), words(400, 1)
     rig.ask(prompt)
-    free = rig.cache.pool.free
+    free = rig.cache._pool.free
     rig.wait(*(rig.send(prompt[:398] + [seed + 3] * 3) for seed in range(8)))
-    assert free - rig.cache.pool.free <= 8 * 2
+    assert free - rig.cache._pool.free <= 8 * 2
 
 
 def test_a_long_request_locks_one_window_beyond_its_chunk():
     rig = Rig("gemma3", step_tokens=24)
     turn, held = rig.send(words(300, 1), new=40), []
-    lease = rig.stepper.leases[turn.request]
-    rig.until(lambda: held.append(len(lease.window) * PAGE) or turn.outcome)
+    tables = rig.allocation(turn).tables
+    rig.until(lambda: held.append(len(tables.window) * PAGE) or turn.outcome)
     assert 0 < max(held) <= tiny.WINDOW + 2 * PAGE
     rig.wait(turn)
 
@@ -114,10 +114,10 @@ def test_a_short_prompt_does_not_wait_for_a_long_one():
 
 def test_the_longest_allowed_request_fits_beside_others_and_again_after_itself():
     rig = Rig(pages=90, step_tokens=20)
-    prompt = words(rig.stepper.context - 6, 1)
+    prompt = words(rig.context - 6, 1)
     rig.wait(rig.send(words(30, 2), new=30), longest := rig.send(prompt, new=99))
     assert len(longest.reply) == 6
-    assert rig.ask(longest.history[:-1], new=1).reuse.matched == rig.stepper.context - 1
+    assert rig.ask(longest.history[:-1], new=1).reuse.matched == rig.context - 1
     rig.settle()
 
 

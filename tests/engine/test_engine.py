@@ -24,7 +24,7 @@ def test_a_full_queue_refuses_all_of_a_batch_and_closing_ends_the_rest():
 
 def test_a_bug_in_the_cache_stops_the_engine_and_answers_every_request():
     engine, turn = open_engine(), Waited(words(9, 1), 3)
-    engine.stepper.cache.progress.advance = None
+    engine._loop.cache.advance = None
     engine.submit([turn.request])
     assert turn.ended.wait(60)
     assert "the engine has stopped" in str(turn.outcome)

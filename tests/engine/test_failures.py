@@ -138,7 +138,7 @@ BREAKAGES += [(cannot_decode, "decode kernel"), (cannot_prefill, "prefill kernel
 def test_the_engine_stops_and_saves_once_every_forward_fails(forward, cause, tmp_path, monkeypatch):
     disk = {"disk_cache": 2**30, "cache_dir": tmp_path}
     engine = open_engine(**disk)
-    for saver in engine.stepper.cache._savers.values():
+    for saver in engine._loop.cache._writebacks.values():
         saver.save_due = lambda now: None  # so that only the last save can write the turn
     first = ask(engine, words(70, 1))
     with monkeypatch.context() as patch:

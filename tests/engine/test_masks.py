@@ -7,7 +7,7 @@ import pytest
 from rig import Rig, Turn, pair, words
 
 from warmturn.engine.drafting.pacing import Pacer
-from warmturn.errors import RequestError
+from warmturn.errors import OverloadedError, RequestError
 from warmturn.runner.speculation.paired import DraftModel, Paired
 
 
@@ -38,8 +38,7 @@ class Gate:
 def send(rig, gate, tokens, new, **fields):
     turn = Turn(tokens, new, (), "", seed=0, **fields)
     turn.request.sampling = replace(turn.request.sampling, constraint=lambda: gate)
-    rig.turns[turn.request] = turn
-    rig.stepper.add(turn.request)
+    rig.add(turn)
     return turn
 
 
@@ -97,3 +96,18 @@ def test_drafts_stand_as_far_as_their_masks_are_ready(chance, monkeypatch):
     assert turn.reply == plain.reply and gate.foreseen[0] == plain.reply[1:5]
     assert len(rig.steps) == 5 if chance == 1 else 5 < len(rig.steps) < 21
     assert rig.ask(turn.history).cached == len(turn.history) - 1
+
+
+def test_a_grammar_that_cannot_start_ends_only_its_reply():
+    def no_worker():
+        raise OverloadedError("no worker is free")
+
+    rig = Rig()
+    failing = Turn(words(9, 1), 3, (), "", seed=0)
+    failing.request.sampling = replace(failing.request.sampling, constraint=no_worker)
+    rig.add(failing)
+    other = rig.send(words(9, 2), new=6)
+    rig.wait(other)
+    assert isinstance(failing.outcome, OverloadedError)
+    rig.settle()
+    assert rig.ask(other.history).cached == len(other.history) - 1

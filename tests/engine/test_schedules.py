@@ -84,10 +84,14 @@ def test_zeroed_state_of_any_class_fails_the_comparison(family):
         if not rig.model.spec.of(kind):
             continue
         first = rig.ask(words(40, 1))
-        rig.stepper.sync()
+        rig.loop.flush_commands()
         [point] = [point for point in rig.points() if point.position == len(first.history) - 1]
-        handles = {"full": point.node.pages, "window": point.window, "recurrent": point.state}
-        rig.store.pool._pages[:, rig.cache.pool.resolve(handles[kind]).ravel()] = 0
+        handles = {
+            "full": point.node.pages,
+            "window": point.window_pages,
+            "recurrent": point.recurrent_pages,
+        }
+        rig.executor.pool._pages[:, rig.cache._pool.resolve(handles[kind]).ravel()] = 0
         turn = rig.send(first.history)
         rig.until(lambda turn=turn: turn.outcome)
         assert turn.cached == point.position
@@ -101,8 +105,8 @@ def test_state_that_is_one_token_stale_fails_the_comparison(family):
         pytest.skip("no recurrent state")
     first = rig.ask(words(40, 1), new=1)
     [stale] = [point for point in rig.points() if point.position == 39]
-    execute, pages = rig.store.execute, rig.cache.pool.resolve(stale.state)
-    rig.store.execute = lambda commands: execute(
+    execute, pages = rig.executor.execute, rig.cache._pool.resolve(stale.recurrent_pages)
+    rig.executor.execute = lambda commands: execute(
         c._replace(pages=pages) if isinstance(c, RestoreState) else c for c in commands
     )
     turn = rig.send(first.history)

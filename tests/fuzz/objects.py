@@ -106,8 +106,8 @@ def restart(folder, shape, values):
         shadow.objects[1][record.key] = (record, contents)
     shadow.start()
     shadow.execute()
-    for blob in shadow.cache.transfers.blobs.values():
-        record = blob.record
+    for stored in shadow.cache._transfers.objects.values():
+        record = stored.record
         size = shadow.layout.object_bytes(record.kind, record.end - record.start)
         assert record.nbytes == size, "an object of the wrong size is in the tree"
     for key, (record, contents) in list(shadow.objects[1].items()):

@@ -6,8 +6,9 @@ import torch
 import transformers as hf
 
 from warmturn.core.request import Sampling
+from warmturn.engine.checks import check_sampling
 from warmturn.errors import RequestError, WarmturnError
-from warmturn.runner.sampler import Sampler, check_sampling
+from warmturn.runner.sampler import Sampler
 
 
 def sampler(prompt=(0,), **fields):
@@ -108,15 +109,10 @@ def test_bad_values_are_named(name, value):
 
 
 @pytest.mark.parametrize("fields", [{"temperature": 0}, {"top_k": 5}, {"top_p": 0.5}, {}])
-def test_a_constraint_outranks_biases_and_sees_each_token(fields):
-    class Countdown(list):
-        def mask(self):
-            return (1 << 10 >> len(self) + 1).to_bytes(2, "little")
-
-        accept = list.append
-
-    bias = {"logit_bias": {11: 100, 9: -100}}
-    chooser = sampler(constraint=Countdown, **bias, **fields)
-    assert [chooser.choose(torch.zeros(12)).id for _ in range(10)] == list(range(9, -1, -1))
+def test_a_mask_outranks_biases(fields):
+    chooser = sampler(logit_bias={11: 100, 9: -100}, **fields)
+    for token in range(10):
+        only_that_token = (1 << token).to_bytes(2, "little")
+        assert chooser.choose(torch.zeros(12), only_that_token).id == token
     with pytest.raises(WarmturnError, match="no next token"):
-        chooser.choose(torch.zeros(12))
+        chooser.choose(torch.zeros(12), bytes(2))

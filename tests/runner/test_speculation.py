@@ -13,7 +13,7 @@ from rig import TOLERANCE, Rig, pair, words
 
 from warmturn.core.ledger import Speculation
 from warmturn.core.request import Mark
-from warmturn.engine.drafting.drafters import look_up
+from warmturn.engine.drafting.drafters import Guess, look_up
 from warmturn.engine.drafting.pacing import Pacer
 from warmturn.errors import ModelError
 from warmturn.runner.loading import load
@@ -28,14 +28,14 @@ def eager(monkeypatch):
 
 def half_right(rig):
     """Random drafters are never right. Have theirs run, then put a greedy prefix in its place."""
-    drafter, rng = rig.stepper.speculator.drafter, random.Random(0)
+    drafter, rng = rig.loop._speculator.drafter, random.Random(0)
     propose = drafter.propose
 
-    def corrected(asked, memory):
-        drafts = propose(asked, memory)
-        for (lease, _, _), tokens in zip(asked, drafts, strict=True):
+    def corrected(rooms):
+        drafts = propose(rooms)
+        for sequence, tokens in zip(rooms, drafts, strict=True):
             for index in range(rng.randint(0, len(tokens))):
-                known = [*lease.tokens.tolist(), *tokens[:index]]
+                known = [*sequence.tokens.ids.tolist(), *tokens[:index]]
                 tokens[index] = int(tiny.oracle(rig.stock, known)[-1].argmax())
         return drafts
 
@@ -44,11 +44,11 @@ def half_right(rig):
 
 def always_guess(rig):
     """Give the n-gram drafter a guess even where random text has no match."""
-    drafter = rig.stepper.speculator.drafter
+    drafter = rig.loop._speculator.drafter
     if hasattr(drafter, "_guesses"):
 
-        def chances(lease, most):
-            drafter._guesses[lease] = (2, (look_up(lease.tokens, 4)[1] or [7] * 4))
+        def chances(sequence, most):
+            drafter._guesses[sequence] = Guess(2, look_up(sequence.tokens.ids, 4).tokens or [7] * 4)
             return [0.5] * most
 
         drafter.chances = chances
@@ -114,9 +114,9 @@ def test_the_head_guesses_as_transformers_layer_does_after_rollbacks_and_a_resta
     half_right(rig)
     history = rig.ask(words(20, 1), new=15, temperature=0).history
     rig.restart()
-    guess = model.helper.guess
+    guess = model.drafter.guess
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(model.helper, "guess", lambda *a: seen.append(guess(*a)) or seen[-1])
+        patch.setattr(model.drafter, "guess", lambda *a: seen.append(guess(*a)) or seen[-1])
         assert rig.ask(history, new=3).cached == len(history) - 1
     trunk, ids = rig.stock.model, torch.tensor([history])
     positions = torch.arange(len(history))[None]
@@ -138,7 +138,7 @@ def test_the_head_guesses_as_transformers_layer_does_after_rollbacks_and_a_resta
 def test_without_the_rollback_the_comparison_fails(eager):
     rig = rig_with("ngram")
     always_guess(rig)
-    rig.store.pool.copy_slot = lambda source, target: None
+    rig.executor.pool.copy_slot = lambda source, target: None
     turn = rig.send(words(30, 1), new=12, temperature=0)
     rig.until(lambda: turn.outcome)
     assert rig.error(turn) > 100 * TOLERANCE
@@ -156,7 +156,7 @@ def test_a_reply_that_stops_inside_its_drafts_is_saved_at_that_token(eager):
 
 def test_useless_drafts_die_down_and_good_ones_lengthen():
     rig = rig_with("model")
-    rig.stepper.speculator.pacer.threshold = lambda batch: 0.3
+    rig.loop._speculator.pacer.threshold = lambda batch: 0.3
     rig.ask(words(20, 1), new=80)
     assert 0 < rig.ledger.speculation.drafted < 25
     assert rig.steps[-20:].count([(97, 98)]) == 1

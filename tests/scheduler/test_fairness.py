@@ -59,16 +59,16 @@ def test_a_flood_gives_up_half_of_the_slots_and_its_replies_stay_right():
 def send(shadow, tenant, length, new=1, store=True):
     tokens = np.random.default_rng(len(shadow.requests) + length).integers(3, 99, length, np.int32)
     # The shadow's hashes know salts, and not tenants.
-    lease = shadow.scheduler.add(
+    sequence = shadow.scheduler.add(
         Prompt(tokens, (), tenant, tenant=tenant, cacheable=store), shadow.now
     )
-    shadow.requests[lease] = (tenant, min(shadow.context, length + new))
-    return lease
+    shadow.requests[sequence] = (tenant, min(shadow.context, length + new))
+    return sequence
 
 
-def steps_to_end(shadow, lease, most=3000):
+def steps_to_end(shadow, sequence, most=3000):
     for steps in range(most):
-        if lease not in shadow.requests:
+        if sequence not in shadow.requests:
             return steps
         shadow.step()
         shadow.now += 0.1

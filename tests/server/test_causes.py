@@ -256,11 +256,12 @@ def test_each_api_says_what_became_of_saved_sessions(cause, model, script, tmp_p
     with live_server(model.folder, **settings) as live:
         for session, dialect in zip(sessions, DIALECTS, strict=True):
             session.api = dialect(live)
-        cache, disk = live.service.engine.stepper.cache, live.service.engine.stepper.store.tiers[1]
+        loop = live.service.engine._loop
+        cache, disk = loop.cache, loop._runner._runner._executor.tiers[1]
         if cause == "nothing":
             stranger(sessions[0])
         elif cause == "evicted":
-            cache.transfers.capacity[1] = 0  # as if other sessions had taken the room
+            cache._transfers.capacity[1] = 0  # as if other sessions had taken the room
             chat(live, [write.say("user")], cache_salt="another")
         elif cause == "damaged":
             shutil.rmtree(tmp_path / "cache")
@@ -284,11 +285,11 @@ def test_a_history_that_the_tree_has_forgotten_was_evicted(model, script, write)
         session = Session(DIALECTS[0](live), script, write, named=True)
         session.ask()
         live.service.engine.status().result()  # its thread is idle from here on
-        cache = live.service.engine.stepper.cache
-        cache.tree._ghost_room = 0
-        for point in [point for node in cache.tree for point in node.points]:
-            cache.holdings.drop(point, 0)
-        cache.tree.forget_ghosts()
+        cache = live.service.engine._loop.cache
+        cache._tree._ghost_bytes_left = 0
+        for point in [point for node in cache._tree for point in node.points]:
+            cache._residency.drop(point, 0)
+        cache._tree.forget_ghosts()
         session.append()
         why = session.ask()
     assert why["changed"] is None and why["computed"].keys() == {"evicted", "new"}

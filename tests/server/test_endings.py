@@ -76,7 +76,7 @@ def test_leaving_while_decoding(live, model, stream):
         wait_for(lambda: spy.tokens)
     assert retry(live, model, prompt) >= len(prompt) - 1
     assert_cancelled(spy)
-    wait_for(lambda: not live.service.engine.stepper.leases)
+    wait_for(lambda: not live.service.engine.has_requests)
 
 
 def test_leaving_while_prefilling_keeps_what_was_done(model):
@@ -89,7 +89,7 @@ def test_leaving_while_prefilling_keeps_what_was_done(model):
         assert_cancelled(spy)
         assert spy.tokens == 0
         assert retry(live, model, prompt) >= 50
-        wait_for(lambda: not live.service.engine.stepper.leases)
+        wait_for(lambda: not live.service.engine.has_requests)
 
 
 def test_leaving_a_full_queue_frees_its_place(model):

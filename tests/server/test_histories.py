@@ -17,20 +17,21 @@ def attributed(number, text):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_reported_hits_are_the_work_skipped(api, live, script, write, stream, monkeypatch):
-    scheduler, messages, steps = live.service.engine.stepper.scheduler, [write.say("user", 60)], []
-    complete = scheduler.complete
+    scheduler, messages, steps = live.service.engine._loop.scheduler, [write.say("user", 60)], []
+    complete = scheduler.update
 
     def count(step, now):
         steps.extend(step)
         return complete(step, now)
 
-    monkeypatch.setattr(scheduler, "complete", count)
+    monkeypatch.setattr(scheduler, "update", count)
     script.reply = ""
     for repeated in (False, True):
         steps.clear()
         reply = api.ask(messages, stream=stream)
-        (lease,) = [work.lease for work in steps if work.span.logits]  # idle prefill needs none
-        computed = sum(len(work.span.tokens) for work in steps if work.lease is lease)
+        # Idle prefill needs no logits.
+        (sequence,) = [work.sequence for work in steps if work.span.logits]
+        computed = sum(len(work.span.tokens) for work in steps if work.sequence is sequence)
         assert reply.prompt - reply.cached == computed == sum(reply.why["computed"].values())
         assert reply.cached == sum(reply.why["restored"].values())
         assert (computed <= 2) == repeated and len(script.check()) == reply.prompt

@@ -173,7 +173,7 @@ def test_preparation_ends_with_its_client(live, monkeypatch, path, method):
         )
     wait_for(lambda: not state.tasks)
     assert len(calls) <= 8, "work began for clients that had gone"
-    wait_for(lambda: not live.service.engine.stepper.leases)
+    wait_for(lambda: not live.service.engine.has_requests)
 
 
 def test_a_small_request_does_not_wait_behind_large_ones(live, monkeypatch):

@@ -38,8 +38,9 @@ def test_a_follow_up_resumes_where_the_template_drops_reasoning(live, model):
     known = len(opening)
     for _ in range(15):
         messages += write.tool_round()
+        # Greedy, since a reply that happened to stop would start idle prefill, and a deeper hit.
         usage = live.client.chat.completions.create(
-            model="any", messages=messages, tools=TOOLS, max_tokens=2
+            model="any", messages=messages, tools=TOOLS, max_tokens=2, **GREEDY
         ).usage
         assert usage.prompt_tokens_details.cached_tokens >= known - 1
         known = usage.prompt_tokens

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from rig import Turn, pair, words
 
-from warmturn.cache.index.tree import common_length
 from warmturn.core.layout import Layout
+from warmturn.core.tokens import common_length
 from warmturn.engine import Engine
 from warmturn.errors import ConfigError
 from warmturn.settings import Settings
@@ -83,7 +83,7 @@ def test_a_replay_hits_as_the_live_engine_did_under_eviction(tmp_path, family, p
         result = simulate(path, model, serial)
         assert result.hits == [turn.cached for turn in turns]
         assert result.hit_rate == result.recorded_hit_rate < result.ceiling
-        assert result.computed == dict(engine.stepper.cache.ledger.computed)
+        assert result.computed == dict(engine._loop.cache.ledger.computed)
 
 
 def test_a_trace_is_private_holds_no_tokens_and_survives_a_restart(tmp_path):

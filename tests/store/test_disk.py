@@ -28,7 +28,7 @@ def written(rig):
 
 def hold_up(rig, method):
     """Make the disk hang in `method` until the returned event is set."""
-    tier, go = rig.store.tiers[max(rig.store.tiers)], threading.Event()
+    tier, go = rig.executor.tiers[max(rig.executor.tiers)], threading.Event()
     real = getattr(tier, method)
     setattr(tier, method, lambda *args: go.wait(60) and real(*args))
     return go
@@ -173,7 +173,7 @@ def test_writes_grow_linearly_forks_share_and_a_full_disk_fails_no_request(tmp_p
     def no_space(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    rig.store.tiers[1].write = no_space
+    rig.executor.tiers[1].write = no_space
     assert rig.ask(history + words(30, 99)).cached >= len(history) - 1
     rig.settle()
     assert rig.ledger.faults["disk", Fault.UNWRITTEN]
@@ -215,7 +215,7 @@ def test_a_hung_read_is_a_miss_and_others_go_on_meanwhile(tmp_path):
     go, stuck = hold_up(rig, "read"), rig.send(words(60, 1))
     rig.ask(words(20, 2), new=10)
     assert not stuck.computed
-    rig.stepper.leases[stuck.request].deadline = 0
+    rig.allocation(stuck).load.deadline = 0
     rig.wait(stuck)
     assert stuck.reuse.computed[Cause.SLOW_TIER] == 59
     go.set()  # the late bytes must land nowhere
@@ -240,12 +240,12 @@ def test_a_cancel_frees_everything_and_keeps_finished_prefill(phase, tmp_path):
     prompt = rig.ask(words(40, 1), new=1).history + words(100, 2)
     rig.restart()
     go, turn = hold_up(rig, "read"), rig.send(prompt, new=50)
-    lease = rig.stepper.leases[turn.request]
+    allocation = rig.allocation(turn)
     if phase in ("prefilling", "decoding"):
         go.set()
     reached = {
         "queued": lambda: True,
-        "loading": lambda: lease.loads,
+        "loading": lambda: allocation.load,
         "prefilling": lambda: turn.computed >= 64,
         "decoding": lambda: len(turn.reply) > 5,
     }

@@ -10,12 +10,12 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from warmturn.cache import CacheConfig, CacheManager, TierConfig
-from warmturn.cache.index.keys import root_key
+from warmturn.cache import AdmitResult, CacheConfig, CacheManager, TierConfig, root_key
 from warmturn.core.commands import Find
 from warmturn.core.layout import Layout
 from warmturn.core.request import Prompt
 from warmturn.core.spec import Part, StateClass, StateSpec
+from warmturn.core.tokens import TokenBuffer
 from warmturn.store.device_pool import DevicePool
 from warmturn.store.disk import DiskTier
 from warmturn.store.executor import CommandExecutor
@@ -43,8 +43,8 @@ def open_cache(folder):
 
     def settle():
         store.execute(cache.drain(0))
-        while cache.transfers.busy:
-            cache.copied(answers.get(timeout=60), 0)
+        while cache.busy:
+            cache.answered(answers.get(timeout=60), 0)
             store.execute(cache.drain(0))
 
     return cache, store.pool, settle
@@ -53,17 +53,18 @@ def open_cache(folder):
 def test_objects_of_version_1(tmp_path):
     shutil.copytree(FIXTURES / "cache" / "v1", tmp_path / "v1")
     cache, pool, settle = open_cache(tmp_path)
-    lease = cache.arrive(Prompt(np.arange(11, dtype=np.int32), salt="salt"), 0)
-    assert cache.admission.admit(lease, cache.admission.lookup(lease, 0), 0, 1, 0)
+    prompt = Prompt(np.arange(11, dtype=np.int32), salt="salt")
+    allocation = cache.arrive(prompt, TokenBuffer(prompt.tokens), 0)
+    assert cache.admit(allocation, cache.lookup(allocation, 0), 0, 1, 0) is AdmitResult.ADMITTED
     settle()
-    assert lease.reuse.restored == {"disk": 10}
+    assert allocation.reuse.restored == {"disk": 10}
     for index, part in enumerate(PARTS):
         table, positions = {
-            StateClass.FULL: (lease.full, np.arange(10)),
-            StateClass.WINDOW: (lease.window, np.arange(7, 10)),
+            StateClass.FULL: (allocation.tables.full, np.arange(10)),
+            StateClass.WINDOW: (allocation.tables.window, np.arange(7, 10)),
             StateClass.RECURRENT: (None, np.array([10])),
         }[part.kind]
-        rows = [0] if table is None else cache.pool.resolve(table)[0, 0] * 16 + positions
+        rows = [0] if table is None else cache._pool.resolve(table)[0, 0] * 16 + positions
         found = pool.tensors[part.layer, part.name][rows]
         assert found.tolist() == [[100 * index + at] * 2 for at in positions]
 

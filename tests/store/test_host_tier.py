@@ -61,7 +61,7 @@ def test_an_object_past_the_budget_is_refused_and_takes_no_room():
 @pytest.mark.parametrize("source", ["host", "disk"])
 def test_state_that_is_spread_over_many_gaps_comes_back_exactly(family, source, tmp_path):
     rig = Rig(family, tmp_path, host_cache=2**20, separate_host=True, patience=60, save_delay=1000)
-    tier, rng = rig.store.tiers[1], random.Random(0)
+    tier, rng = rig.executor.tiers[1], random.Random(0)
     # Fill the block with small objects, and free every second one.
     left, fillers = 2**20, []
     while left:
@@ -74,7 +74,7 @@ def test_state_that_is_spread_over_many_gaps_comes_back_exactly(family, source, 
     first = rig.ask(words(60, 1))
     rig.push_down(1)
     rig.settle()
-    stored = [tier.read(blob.record) for blob in rig.cache.transfers.blobs.values()]
+    stored = [tier.read(stored.record) for stored in rig.cache._transfers.objects.values()]
     for data in stored:
         assert_in_block(tier, data)
     assert max(len(parts_of(data)) for data in stored) > 3

@@ -92,7 +92,7 @@ def test_a_write_that_is_given_up_spares_the_same_object_of_another_server(tmp_p
     def refuse(*_):
         raise OSError("the drive is busy")
 
-    second.store.tiers[1].write = refuse
+    second.executor.tiers[1].write = refuse
     saved(second, words(30, 1), new=1)
     second.close(flush=False)
     resume(Rig("llama", tmp_path), history)
@@ -160,7 +160,7 @@ def test_a_read_that_fails_for_a_passing_reason_costs_one_miss_and_no_file(error
     def fail(record):
         raise error
 
-    rig.store.tiers[1].read = fail
+    rig.executor.tiers[1].read = fail
     assert saved(rig, histories[0]).reuse.computed[Cause.SLOW_TIER] == len(histories[0]) - 1
     rig.restart(flush=False)
     resume(rig, histories[1])

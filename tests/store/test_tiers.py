@@ -17,7 +17,7 @@ def delay_copies(rig):
     def delayed(real):
         return lambda *args: time.sleep(0.002) or real(*args)
 
-    for tier in rig.store.tiers.values():
+    for tier in rig.executor.tiers.values():
         tier.read, tier.write = delayed(tier.read), delayed(tier.write)
 
 
@@ -53,7 +53,7 @@ def test_sessions_in_rotation_meet_no_cliff_as_they_outgrow_the_device(policy):
             histories[session] = answer.history
             tiers[-1] |= set(answer.reuse.restored)
         pages = sum(rig.layout.blocks(len(history)) + per_session for history in histories)
-        working_set.append(pages / rig.cache.pool.count)
+        working_set.append(pages / rig.cache._pool.count)
     assert working_set[0] < 0.25 and working_set[-1] > 1.5
     assert tiers[1] == tiers[2] == {"device"} and "host" in tiers[-1]
 
@@ -63,7 +63,7 @@ def test_on_a_cpu_the_host_budget_joins_the_pool():
     if small.model.device.type != "cpu":
         pytest.skip("the device is not the CPU")
     assert large.cache.config.tier_names == ("device",)
-    assert large.cache.pool.count == small.cache.pool.count + MIB // small.layout.page_bytes
+    assert large.cache._pool.count == small.cache._pool.count + MIB // small.layout.page_bytes
 
 
 @pytest.mark.parametrize("family", ["gemma3", "gemma4", "gpt_oss"])
@@ -71,7 +71,7 @@ def test_on_a_cpu_the_host_budget_joins_the_pool():
 def test_a_window_is_stored_or_rebuilt_exactly_by_cost(family, rebuilding_is_cheaper, tmp_path):
     rig = Rig(family, tmp_path, small_bytes=0, step_tokens=19, save_delay=100)
     first = rig.ask(words(120, 1))
-    rig.cache.costs.prefill.cost = 1e-12 if rebuilding_is_cheaper else 1.0
+    rig.cache._costs.prefill.seconds = 1e-12 if rebuilding_is_cheaper else 1.0
     rig.restart()
     second = rig.ask(first.history + words(9, 2), new=tiny.WINDOW)
     rebuilt = 2 * (tiny.WINDOW - 1) if rebuilding_is_cheaper else 0
@@ -85,7 +85,7 @@ def test_a_replay_of_one_window_alone_fails_the_comparison(family):
     rig = Rig(family, interval=1000)
     prompt = rig.ask(words(200, 1)).prompt
     assert rig.ask(prompt[:90] + words(5, 2)).reuse.computed[Cause.REBUILT] == 30
-    rig.cache.layout.__dict__["replay_tokens"] = tiny.WINDOW - 1
+    rig.cache.config.layout.__dict__["replay_tokens"] = tiny.WINDOW - 1
     turn = rig.send(prompt[:150] + words(5, 2))
     rig.until(lambda: turn.outcome)
     assert turn.reuse.computed[Cause.REBUILT] == 15
@@ -97,7 +97,7 @@ def test_a_request_that_waits_past_its_deadline_may_be_retried():
     running, queued = rig.send(words(20, 1), new=9), rig.send(words(20, 2))
     rig.step()
     for turn in (running, queued):
-        rig.stepper.leases[turn.request].visit.time -= 1001
+        rig.loop.sequences[turn.request].arrived_at -= 1001
     rig.wait(running)
     assert isinstance(queued.outcome, OverloadedError) and "1000 seconds" in str(queued.outcome)
     rig.ask(queued.prompt)

@@ -1,13 +1,13 @@
 """Plays seeded steps on the real cache and scheduler, and fails on any broken promise.
 
-    python tests/machine.py [--steps 1000000] [--seed 0]
+    python tests/support/machine.py [--steps 1000000] [--seed 0]
 
 A step is a request (a turn, fork, edit or stranger), a model step, a cancel, copies that end late
 or fail, a lost object or folder, a pause, a kill or a clean restart, on one of up to three servers
 that share a disk and a remote store.
 
 - No wrong state: `Shadow` checks every value that a step reads.
-- No leaked lease: `integrity` recounts every page and byte, every few steps and once all is idle.
+- No leak: `integrity` recounts every page and byte, every few steps and once all is idle.
 - No lost save: see `Saves`.
 """
 
@@ -24,7 +24,9 @@ from shadow import SHAPES, Shadow
 
 from warmturn.cache import TierConfig
 from warmturn.cache.index.keys import root_key
+from warmturn.cache.tiers.prefetch import Prefetch
 from warmturn.core.request import Mark, Prompt
+from warmturn.core.tokens import TokenBuffer
 
 SALTS = {root_key("model", salt): salt for salt in ("", "other")}
 ROOMY = 10**6  # pages
@@ -50,9 +52,9 @@ class Saves:
 
     def note(self, shadow):
         """Take in the points whose last write has ended."""
-        for node in shadow.cache.tree:
+        for node in shadow.cache._tree:
             for point in node.points:
-                if point.whole >> self.tier & 1:
+                if self.tier in point.resume_tiers:
                     self._note_point(shadow, point)
 
     def deleted(self, tier, key):
@@ -78,17 +80,19 @@ class Saves:
     def check(self, shadow, save):
         salt, tokens = save
         prompt = Prompt(np.array([*tokens, 0], np.int32), salt=salt, cacheable=False)
-        lease = shadow.cache.arrive(prompt, shadow.now)
-        hit = shadow.cache.admission.lookup(lease, math.inf)
-        shadow.cache.release(lease, "cancelled", shadow.now)
+        allocation = shadow.cache.arrive(prompt, TokenBuffer(prompt.tokens), shadow.now)
+        hit = shadow.cache.lookup(allocation, math.inf)
+        shadow.cache.release(allocation, "cancelled", shadow.now)
         assert hit.position == len(tokens), f"{hit.position} of {len(tokens)} saved tokens hit"
         self.checked += 1
 
     def _note_point(self, shadow, point):
-        blobs = [blob for node in point.node.path() for blob in node.extents]
-        blobs = [blob for blob in blobs if blob.first < point.position] + list(point.blobs)
-        keys = {blob.record.key for blob in blobs}
-        if all(blob.present >> self.tier & 1 for blob in blobs) and keys <= self.files.keys():
+        objects = [stored for node in point.node.path() for stored in node.kv_objects]
+        objects = [stored for stored in objects if stored.first < point.position] + list(
+            point.snapshot_objects
+        )
+        keys = {stored.record.key for stored in objects}
+        if all(self.tier in stored.present for stored in objects) and keys <= self.files.keys():
             save = history_of(point)
             self.keys[save] = keys
             self.known.setdefault(shadow, set()).add(save)
@@ -123,7 +127,7 @@ class Machine:
         for server in self.servers if self.saves else ():
             server.on_delete = self.saves.deleted
         self.faulty = rng.random() < 0.6  # whether its stores fail
-        self.histories = []  # each a lease, and the cache that it was sent to
+        self.histories = []  # each a sequence, and the cache that it was sent to
         self.counts = Counter()
 
     def send(self):
@@ -133,7 +137,7 @@ class Machine:
         if self.saves and self.saves.keys and rng.random() < 0.2:
             salt, old = rng.choice(list(self.saves.keys))
         elif self.histories:
-            old = rng.choice(self.histories[-5:])[0].tokens.tolist()
+            old = rng.choice(self.histories[-5:])[0].tokens.ids.tolist()
         near_end = max(0, len(old) - rng.randint(1, 5))
         kept = rng.choice([0, len(old), len(old), near_end, rng.randint(0, len(old))])
         tokens = [*old[:kept], *(rng.randrange(3) for _ in range(rng.choice([0, 1, 5, 30])))]
@@ -180,10 +184,12 @@ class Machine:
 
     def prefetch(self):
         cache = self.shadow.cache
-        visits = [lease.visit for lease, sent_to in self.histories if sent_to is cache]
+        visits = [
+            sequence.allocation.visit for sequence, sent_to in self.histories if sent_to is cache
+        ]
         if ended := [visit for visit in visits if visit.stop]:
             visit = self.rng.choice(ended)
-            cache.admission.prefetch(visit, visit.length - 1, math.inf, self.shadow.now)
+            cache._prefetch(Prefetch(visit, visit.prompt_length - 1, math.inf), self.shadow.now)
 
     def switch(self):
         self.shadow = self.rng.choice(self.servers)
@@ -202,7 +208,7 @@ class Machine:
         while shadow.requests:
             self.cancel()
         shadow.settle()
-        held = [history_of(p) for node in shadow.cache.tree for p in node.points if p.whole]
+        held = [history_of(p) for node in shadow.cache._tree for p in node.points if p.resume_tiers]
         shadow.cache.save_all()
         shadow.settle()
         self.kill()

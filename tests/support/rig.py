@@ -16,7 +16,7 @@ from warmturn.core.layout import Layout
 from warmturn.core.request import Mark, Prompt, Request, Sampling
 from warmturn.core.spec import StateClass
 from warmturn.engine import Engine
-from warmturn.engine.build import assemble
+from warmturn.engine.build import build_loop
 from warmturn.models import load_model
 from warmturn.settings import Settings
 
@@ -117,15 +117,19 @@ class Rig:
 
     def _open(self):
         self.answers = SimpleQueue()
-        self.stepper = assemble(self.model, self.settings, self.answers.put, PAGE, **self.tuning)
-        self.stepper.model = self  # so that `forward` sees every step
-        self.cache, self.scheduler = self.stepper.cache, self.stepper.scheduler
-        self.store, self.ledger = self.stepper.store, self.cache.ledger
+        self.loop = build_loop(
+            self.model, self.settings, self.answers.put, page_tokens=PAGE, **self.tuning
+        )
+        self.runner = self.loop._runner._runner
+        self.runner._model = self  # so that `forward` sees every step
+        self.context = self.loop.scheduler.config.capacity.context
+        self.cache, self.scheduler = self.loop.cache, self.loop.scheduler
+        self.executor, self.ledger = self.runner._executor, self.cache.ledger
         self.device, self.steps = self.model.device, []
 
     def forward(self, spans, memory, tape=None):
         logits = self.model.forward(spans, memory, tape)
-        by_slot = {lease.slot: r for r, lease in self.stepper.leases.items() if lease.admitted}
+        by_slot = {sequence.slot: r for r, sequence in self.loop.sequences.items()}
         rows = iter(logits.cpu())
         for span in spans:
             if span.slot not in by_slot:
@@ -138,15 +142,21 @@ class Rig:
 
     def send(self, tokens, new=3, marks=(), salt="", **prompt):
         turn = Turn(tokens, new, marks, salt, seed=len(self.turns), **prompt)
-        self.turns[turn.request] = turn
-        self.stepper.add(turn.request)
+        self.add(turn)
         return turn
 
+    def add(self, turn):
+        self.turns[turn.request] = turn
+        self.loop.add(turn.request)
+
+    def allocation(self, turn):
+        return self.loop.sequences[turn.request].allocation
+
     def cancel(self, turn):
-        self.stepper.end(turn.request, "cancelled")
+        self.loop.end(turn.request, "cancelled")
 
     def step(self):
-        self._receive(0 if self.stepper.step() else 0.002)
+        self._receive(0 if self.loop.step() else 0.002)
 
     def until(self, done):
         deadline = time.monotonic() + 300
@@ -178,15 +188,15 @@ class Rig:
     def settle(self):
         """Let the copies and the engine's own work end, and check that nothing has leaked."""
         self.step()
-        assert not self.stepper.leases
-        self.until(lambda: not self.cache.busy and not self.stepper.busy)
+        assert not self.loop.sequences
+        self.until(lambda: not self.cache.busy and not self.loop.busy)
         integrity.check_idle(self.cache)
 
     def close(self, flush=True):
         if flush:
             self.cache.save_all()
             self.settle()
-        self.stepper.close()
+        self.loop.close()
 
     def restart(self, flush=True):
         self.close(flush)
@@ -196,13 +206,13 @@ class Rig:
         """Evict every point from the tiers above `tier`, without waiting for the stores."""
         for above in range(tier):
             for point in [
-                p for node in self.cache.tree for p in node.points if p.held >> above & 1
+                p for node in self.cache._tree for p in node.points if above in p.kv_tiers
             ]:
-                self.cache.holdings.store(point, above + 1)
-                self.cache.holdings.drop(point, above)
+                self.cache._residency.offload(point, above + 1)
+                self.cache._residency.drop(point, above)
 
     def points(self, tier=0):
-        return [p for node in self.cache.tree for p in node.points if p.whole >> tier & 1]
+        return [p for node in self.cache._tree for p in node.points if tier in p.resume_tiers]
 
     def files(self):
         return sorted(self.settings.cache_dir.rglob("*.state"))
@@ -219,14 +229,17 @@ class Rig:
 def state_of(rig, position):
     """Every byte that the device holds for the point at `position` of its only path."""
     [point] = [point for point in rig.points() if point.position == position]
-    pool, resolve, size = rig.store.pool, rig.cache.pool.resolve, rig.layout.page_tokens
+    pool, resolve, size = rig.executor.pool, rig.cache._pool.resolve, rig.layout.page_tokens
     tables = {
-        StateClass.FULL: (resolve(rig.cache.holdings.table(point.node.path(), position)), 0),
-        StateClass.WINDOW: (point.window, rig.layout.window_start(position)),
+        StateClass.FULL: (
+            resolve(rig.cache._residency.device_table(point.node.path(), position)),
+            0,
+        ),
+        StateClass.WINDOW: (point.window_pages, rig.layout.window_start(position)),
     }
-    if point.state is not None:
-        tables[StateClass.WINDOW] = (resolve(point.window), tables[StateClass.WINDOW][1])
-        pool.restore_state(0, resolve(point.state))
+    if point.recurrent_pages is not None:
+        tables[StateClass.WINDOW] = (resolve(point.window_pages), tables[StateClass.WINDOW][1])
+        pool.restore_state(0, resolve(point.recurrent_pages))
     found = {}
     for part in rig.model.spec.parts:
         key, rows = (part.layer, part.name), [0]

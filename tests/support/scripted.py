@@ -51,10 +51,11 @@ def scripted(model, reply=""):
     """A grammar still has the last word: the script only makes its token the likeliest."""
     script, choose = Script(model, reply), Sampler.choose
 
-    def follow(sampler, logits):
+    def follow(sampler, logits, mask=None):
         if not hasattr(sampler, "lines"):
             sampler.lines = script.begin(sampler._prompt, logits)
-        return choose(sampler, logits.index_fill(0, torch.tensor(next(sampler.lines, END)), 1e4))
+        token = torch.tensor(next(sampler.lines, END), device=logits.device)
+        return choose(sampler, logits.index_fill(0, token, 1e4), mask)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Sampler, "choose", follow)

@@ -102,18 +102,19 @@ class Shadow:
     def send(self, tokens, new=1, marks=(), salt="", store=True):
         marks = tuple(mark if isinstance(mark, Mark) else Mark(mark) for mark in marks)
         prompt = Prompt(np.array(tokens, np.int32), marks, salt, cacheable=store)
-        lease = self.scheduler.add(prompt, self.now)
-        self.requests[lease] = (salt, min(self.context, len(tokens) + new))
-        return lease
+        sequence = self.scheduler.add(prompt, self.now)
+        self.requests[sequence] = (salt, min(self.context, len(tokens) + new))
+        return sequence
 
-    def end(self, lease, stop="stop"):
-        del self.requests[lease]
-        self.scheduler.finish(lease, stop, self.now)
+    def end(self, sequence, stop="stop"):
+        del self.requests[sequence]
+        self.scheduler.finish(sequence, stop, self.now)
 
     def ask(self, tokens, new=1, marks=(), salt=""):
-        lease = self.send(tokens, new, marks, salt)
+        """Run one request to its end, and return its allocation."""
+        sequence = self.send(tokens, new, marks, salt)
         self.settle()
-        return lease
+        return sequence.allocation
 
     def settle(self):
         for _ in range(10_000):
@@ -131,14 +132,14 @@ class Shadow:
         step = self.scheduler.schedule(self.now)
         self.execute()
         assert sum(len(work.span.tokens) for work in step) <= self.plan.step_tokens
-        for lease, span, _ in step:
-            self._compute(span, states(lease.tokens[: span.end], self.requests[lease][0]))
-        self.scheduler.complete(step, self.now)
-        for lease, span, _ in step:
+        for sequence, span, _ in step:
+            self._compute(span, states(sequence.tokens.ids[: span.end], self.requests[sequence][0]))
+        self.scheduler.update(step, self.now)
+        for sequence, span, _ in step:
             if span.logits:
-                lease.append(lease.length % 3)
-                if lease.length >= self.requests[lease][1]:
-                    self.end(lease)
+                sequence.append(sequence.length % 3)
+                if sequence.length >= self.requests[sequence][1]:
+                    self.end(sequence)
         return step
 
     def execute(self):
@@ -146,8 +147,8 @@ class Shadow:
             match command:
                 case do.Copy() | do.Find() | do.Survey():
                     self.copies.append(command)
-                case do.Revoke(copy):
-                    self.revoked.add(copy)
+                case do.Revoke(copy_id):
+                    self.revoked.add(copy_id)
                 case do.Delete(tier, key):
                     self.on_delete(tier, key)
                     self.objects[tier].pop(key, None)
@@ -168,13 +169,13 @@ class Shadow:
         copy = self.copies.pop(index)
         if not isinstance(copy, do.Copy):
             records = None if fail else self.catalog.answer(copy)
-            self.cache.answered(do.Found(copy, records), self.now)
+            self.cache.answered(do.Found(copy.id, records), self.now)
             return
         record, fault = copy.record, None
         if copy.target in self.config.durable_tiers:
             self._notice_gaps(copy.target, record)
             self.execute()
-        if copy in self.revoked:
+        if copy.id in self.revoked:
             fault = do.Fault.SLOW
         elif copy.source and record.key not in self.objects[copy.source]:
             fault = do.Fault.DAMAGED
@@ -182,13 +183,13 @@ class Shadow:
             fault = do.Fault.UNWRITTEN if copy.target else do.Fault.DAMAGED
         else:
             self._move(copy)
-        self.cache.copied(do.Copied(copy, 1e-6, fault), self.now)
+        self.cache.answered(do.Copied(copy.id, 1e-6, fault), self.now)
 
     def _notice_gaps(self, tier, record):
         """As the disk tier does, before it writes an object whose KV is gone."""
-        held, blobs = self.objects[tier], self.cache.transfers.blobs
-        if record.parent in blobs and record.parent not in held:
-            gone = [key for key in blobs if key not in held]
+        held, objects = self.objects[tier], self.cache._transfers.objects
+        if record.parent in objects and record.parent not in held:
+            gone = [key for key in objects if key not in held]
             self.cache.answered(do.Vanished(tier, gone), self.now)
 
     def _move(self, copy):

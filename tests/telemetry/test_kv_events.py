@@ -79,7 +79,7 @@ def test_kv_without_its_snapshot_is_not_announced(endpoint):
     assert max(map(len, router.view()[0, 0])) == 128 and router.salts["GPU"] == {"pepper"}
     for point in rig.points():
         if point.position > 70:
-            rig.cache.holdings.drop_snapshot(point, 0)
+            rig.cache._residency.drop_snapshot(point, 0)
     router.catch_up(rig)
     assert max(map(len, router.view()[0, 0])) == 64
     assert rig.ask(prompt, salt="pepper").cached == 70

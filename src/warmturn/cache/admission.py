@@ -1,215 +1,294 @@
-"""Takes a request from the queue to its first step: its hit, its memory and its loads."""
+"""Takes an allocation from the queue to the device and back: its pages, its loads and its hit."""
 
+from enum import Enum, auto
 from math import inf
 
 import numpy as np
 
-from warmturn.cache.allocation import Hit, Lease
+from warmturn.cache.allocation import Allocation, Phase, Purpose
+from warmturn.cache.causes import explain
+from warmturn.cache.config import CacheConfig
 from warmturn.cache.eviction import Evictor
-from warmturn.cache.growth import Progress
-from warmturn.cache.index.nodes import Visit
-from warmturn.cache.lookup import explain, find_hit
+from warmturn.cache.growth import Growth
+from warmturn.cache.index.tier_set import TierSet
+from warmturn.cache.index.tree import Tree
+from warmturn.cache.lookup import Hit, find_hit
+from warmturn.cache.pages import PagePool
+from warmturn.cache.policy.costs import Costs
 from warmturn.cache.restore import Restorer
-from warmturn.cache.snapshots import place, snap
-from warmturn.cache.state import Shared
-from warmturn.cache.stats import Tally
-from warmturn.cache.tiers.residency import Holdings
-from warmturn.core.commands import DEVICE, Copied, Fault
-from warmturn.core.request import Cause, Handover
+from warmturn.cache.sessions.sessions import Sessions
+from warmturn.cache.snapshots import place, round_down_to
+from warmturn.cache.stats import RequestStats
+from warmturn.cache.tiers.transfers import Transfers
+from warmturn.core.commands import Copied, Copy, Fault
+from warmturn.core.ledger import Ledger
+from warmturn.core.request import Cause, Handover, Loss
 
-_NO_SLOT = -1  # a prefetch is a lease that never runs
-_REST = 10.0  # seconds for which a tier is not read after it has kept a request waiting
+_PAUSE = 10.0  # seconds for which a tier is not read, after it has been late or has failed
+
+
+class AdmitResult(Enum):
+    ADMITTED = auto()
+    # Enough has been evicted, but those pages come free only when their offloads end. After
+    # `CacheConfig.patience` seconds of this, the offloads are revoked.
+    AWAITS_OFFLOADS = auto()
+    # The pages that it needs are held by running sequences.
+    NO_ROOM = auto()
 
 
 class Admission:
+    """Owns the set of allocations that hold device pages, and which tiers are paused."""
+
     def __init__(
-        self, shared: Shared, holdings: Holdings, evictor: Evictor, progress: Progress
+        self,
+        config: CacheConfig,
+        tree: Tree,
+        pool: PagePool,
+        transfers: Transfers,
+        evictor: Evictor,
+        restorer: Restorer,
+        growth: Growth,
+        sessions: Sessions,
+        costs: Costs,
+        ledger: Ledger,
     ) -> None:
-        self._config, self._layout = shared.config, shared.config.layout
-        self._pool, self._tree, self._transfers = shared.pool, shared.tree, shared.transfers
-        self._costs, self._ledger = shared.costs, shared.ledger
-        self._evictor, self._progress = evictor, progress
-        self._restorer = Restorer(shared, holdings)
-        self._resting = [0.0] * len(shared.config.source_names)  # by tier: until when
-        self.admitted: dict[Lease, None] = {}
+        self._config = config
+        self._layout = config.layout
+        self._tree = tree
+        self._pool = pool
+        self._transfers = transfers
+        self._evictor = evictor
+        self._restorer = restorer
+        self._growth = growth
+        self._sessions = sessions
+        self._costs = costs
+        self._ledger = ledger
+        self.admitted: dict[Allocation, None] = {}  # those that are LOADING or READY, in order
+        self._waiting_for_copy: dict[int, Allocation] = {}  # by the copy's id
+        self._awaiting_offloads_since: dict[Allocation, float] = {}
+        self._all_tiers = TierSet(range(len(config.source_names)))
+        self._paused_until: dict[int, float] = {}  # by tier
 
-    def lookup(self, lease: Lease, now: float) -> Hit:
-        tiers = sum(
-            1 << tier for tier, until in enumerate(self._resting) if until <= now or not tier
-        )
-        return find_hit(lease, tiers, self._layout, self._costs)
+    def lookup(self, allocation: Allocation, now: float) -> Hit:
+        return find_hit(allocation.query(), self._readable_tiers(now), self._layout, self._costs)
 
-    def admit(self, lease: Lease, hit: Hit, slot: int, chunk: int, now: float) -> bool:
-        """Give the lease its hit and pages for all its tokens, unless it must wait for memory.
+    def admit(
+        self, allocation: Allocation, hit: Hit, slot: int, chunk: int, now: float
+    ) -> AdmitResult:
+        """Give an allocation its hit, and pages for the full KV of all its tokens.
 
-        It can run once `lease.loads` is empty. If a load fails, it is no longer admitted.
+        Taking them all now means that prefills never preempt each other for full KV. `chunk` is
+        the most tokens that it will compute in one step, which decides its window pages.
         """
         layout = self._layout
-        captures = self._place(lease, hit)
-        self._restorer.borrow(lease, hit)
-        needed = self._restorer.pages_needed(hit, lease.length)
-        needed += layout.window_pages(min(chunk, lease.length - hit.start)) + len(self.admitted)
-        if not self._find_room(lease, needed, (len(captures) + 1) * layout.state_pages, now):
-            self._restorer.give_back(lease)
-            if self.admitted or lease.blocked_since is not None or not hit.position:
-                return False
-            # Not even an empty pool has room for both the hit and the request.
-            lease.lost = (hit.start, Cause.EVICTED)
-            return self.admit(lease, Hit(hit.path, 1, [0], hit.known), slot, chunk, now)
-        self.admitted[lease] = None
-        lease.hit, lease.slot, lease.position, lease.captures = hit, slot, hit.start, captures
-        self._restorer.fill(lease, hit, lease.length)
-        if hit.passed_over:
-            self._costs.doubt_loads()
-        if max(self._resting) > now:
-            self._note_resting_tiers(lease)
-        if lease.loads:
-            recompute = self._costs.compute(hit.on_device, hit.start)
-            lease.deadline = now + max(self._config.patience, recompute)
-        else:
-            self._begin(lease, hit)
-        return True
+        length = allocation.tokens.length
+        captures = self._plan_snapshots(allocation, hit)
+        self._restorer.share(allocation, hit)
+        needed = self._restorer.pages_needed(hit, length)
+        needed += layout.window_pages(min(chunk, length - hit.start))
+        needed += len(self.admitted)  # so that each running sequence can get its next page
+        for_snapshots = (len(captures) + 1) * layout.state_pages
+        result = self._make_room(allocation, needed, for_snapshots, now)
+        if result is not AdmitResult.ADMITTED:
+            self._restorer.release(allocation)
+            if result is AdmitResult.NO_ROOM and not self.admitted and hit.position:
+                # Even an empty pool cannot hold both the hit and the request, so start cold.
+                allocation.note_loss(Loss(hit.start, Cause.EVICTED))
+                return self.admit(allocation, Hit.miss(instead_of=hit), slot, chunk, now)
+            return result
 
-    def prefetch(self, visit: Visit, position: int, price: float, now: float) -> None:
-        """Load a visit's hit at `position`, if points that score under `price` make the room."""
-        if visit.node.removed:
+        self.admitted[allocation] = None
+        allocation.admit(hit, slot, captures)
+        copies = self._restorer.allocate(allocation, hit, length)
+        if hit.skipped is not None:
+            self._costs.load_was_skipped()
+        if self._readable_tiers(now) != self._all_tiers:
+            self._note_hit_in_paused_tier(allocation)
+        recompute_seconds = self._costs.compute(hit.on_device, hit.start)
+        self._start(allocation, copies, now + max(self._config.patience, recompute_seconds), now)
+        return AdmitResult.ADMITTED
+
+    def prefetch(self, allocation: Allocation, max_victim_score: float, now: float) -> None:
+        """Load a hit to the device, if that evicts only points that score low enough."""
+        hit = self.lookup(allocation, now)
+        if not hit.needs_load:
             return
-        lease = Lease.of(visit, np.empty(0, np.int32), position + 1, self._layout)
-        hit = self.lookup(lease, now)
-        if hit.on_device == hit.position and hit.snapshot_tier == DEVICE:
-            return
-        self._restorer.borrow(lease, hit)
+        self._restorer.share(allocation, hit)
         needed = self._restorer.pages_needed(hit, hit.position + 1)
-        self._evictor.store_ahead(needed, now, price)
+        self._evictor.free_ahead(needed, now, max_victim_score)
         if needed > self._pool.free:
-            self._restorer.give_back(lease)
+            self._restorer.release(allocation)
             return
-        self.admitted[lease] = None
-        lease.node.leases += 1
-        lease.hit, lease.deadline = hit, now + self._config.patience + 2 * hit.load_seconds
-        self._restorer.fill(lease, hit, hit.position + 1)
+        self.admitted[allocation] = None
+        self._tree.retain(allocation.node)
+        allocation.admit(hit, slot=None, captures=[])
+        copies = self._restorer.allocate(allocation, hit, hit.position + 1)
+        self._start(allocation, copies, now + self._config.patience + 2 * hit.load_seconds, now)
 
-    def suspend(self, lease: Lease, now: float, keep: bool = True) -> None:
-        """Take a lease's memory back. With `keep`, where it stands becomes a resume point."""
-        if not lease.admitted:
+    def suspend(self, allocation: Allocation, now: float, keep: bool) -> None:
+        """Take back an allocation's pages. With `keep`, its position becomes a resume point."""
+        self._awaiting_offloads_since.pop(allocation, None)
+        if allocation.phase is Phase.QUEUED:
             return
-        if not (lease.loads or lease.fault):
-            lease.furthest = max(lease.furthest, lease.position)
-            if keep:
-                self._progress.capture(lease, lease.position, lease.slot, now)
-        self._restorer.give_back(lease)
-        del self.admitted[lease]
-        lease.hit = lease.fault = None
-        if lease.slot == _NO_SLOT:
-            lease.node.leases -= 1
-            self._tree.retire(lease.node)
+        if allocation.load is not None:
+            for copy in allocation.load.copies.values():
+                self._transfers.revoke(copy)
+                del self._waiting_for_copy[copy.id]
+        elif keep:
+            assert allocation.slot is not None
+            self._growth.save_point(allocation, allocation.position, allocation.slot, now)
+        self._restorer.release(allocation)
+        del self.admitted[allocation]
+        allocation.return_to_queue()
+        if allocation.purpose is Purpose.PREFETCH:
+            self._tree.release(allocation.node)
 
-    def loaded(self, done: Copied, now: float) -> None:
-        """A copy has ended. If a lease waits for it, let the lease begin, or send it back."""
-        lease = self._restorer.loading.get(done.copy)
-        if lease is None or lease.hit is None:
-            return
-        del self._restorer.loading[done.copy]
-        lease.loads.remove(done.copy)
-        lease.fault = lease.fault or done.fault
-        if done.copy.source == self._config.remote_tier:
-            if done.fault:
-                lease.offer = []
-            elif lease.handover is Handover.RECEIVE:
-                self._ledger.migration.add("received", done.copy.record.nbytes, done.seconds)
+    def waiting_for(self, copy: Copy) -> Allocation | None:
+        """Return the allocation that waits for a load, unless it has stopped waiting."""
+        return self._waiting_for_copy.get(copy.id)
+
+    def loaded(self, copy: Copy, done: Copied, now: float) -> None:
+        """A copy that an allocation waits for has ended. After its last, it runs or is requeued."""
+        allocation = self._waiting_for_copy.pop(copy.id)
+        load = allocation.copy_ended(copy.id, done.fault)
+        is_remote = copy.source == self._config.remote_tier
+        if is_remote and done.fault is None and self._receives_handover(allocation):
+            self._ledger.migration.add("received", copy.record.nbytes, done.seconds)
         if done.fault in (Fault.UNREAD, Fault.UNWRITTEN):
-            self.rest(done.copy.source, now)  # the object stays, so it would be tried again at once
-        if lease.loads:
-            return  # even after a fault, so that one attempt finds all the damage
-        if lease.fault:
-            cause = Cause.DAMAGED if lease.fault is Fault.DAMAGED else Cause.SLOW_TIER
-            self._give_up(lease, cause, now)
+            # The object is still in the tier, so without a pause it would be tried again at once.
+            self.pause(copy.source, now)
+        if load.copies:
+            return  # wait even after a fault, so that one attempt finds all the damage
+        if load.fault is None:
+            self._become_ready(allocation, now)
+        elif load.fault is Fault.DAMAGED:
+            self._abort_load(allocation, Cause.DAMAGED, now)
         else:
-            self._begin(lease, lease.hit)
+            self._abort_load(allocation, Cause.SLOW_TIER, now)
 
     @property
     def next_deadline(self) -> float:
-        return min((lease.deadline for lease in self.admitted if lease.loads), default=inf)
+        """When the first pending load will be late, or infinity if there is none."""
+        deadlines = (allocation.load.deadline for allocation in self.admitted if allocation.load)
+        return min(deadlines, default=inf)
 
     def expire(self, now: float) -> None:
-        """Stop waiting for loads that are late, and rest their tiers."""
-        for lease in [late for late in self.admitted if late.loads and late.deadline <= now]:
-            for copy in lease.loads:
-                self.rest(copy.source, now)
-            self._give_up(lease, Cause.SLOW_TIER, now)
+        """Stop waiting for the loads that are late, and pause their tiers."""
+        if not self._waiting_for_copy:
+            return
+        for allocation in list(self.admitted):
+            if allocation.load is not None and allocation.load.deadline <= now:
+                for copy in allocation.load.copies.values():
+                    self.pause(copy.source, now)
+                self._abort_load(allocation, Cause.SLOW_TIER, now)
 
-    def rest(self, tier: int, now: float) -> None:
-        self._resting[tier] = now + _REST
+    def pause(self, tier: int, now: float) -> None:
+        """Leave a lower tier out of lookups for a while."""
+        self._paused_until[tier] = now + _PAUSE
 
-    def is_resting(self, tier: int, now: float) -> bool:
-        return self._resting[tier] > now
+    def is_paused(self, tier: int, now: float) -> bool:
+        return tier not in self._readable_tiers(now)
 
-    def _note_resting_tiers(self, lease: Lease) -> None:
-        """What only a resting tier holds is missed because that tier is slow."""
-        every_tier = (1 << len(self._resting)) - 1
-        best = find_hit(lease, every_tier, self._layout, self._costs)
-        missed = max(best.start, best.passed_over)
-        if lease.lost is None or lease.lost[0] < missed:
-            lease.lost = (missed, Cause.SLOW_TIER)
+    def _readable_tiers(self, now: float) -> TierSet:
+        tiers = self._all_tiers
+        for tier, until in self._paused_until.items():
+            if until > now:
+                tiers = tiers.minus(tier)
+        return tiers
 
-    def _place(self, lease: Lease, hit: Hit) -> list[int]:
-        if not lease.store:
+    def _plan_snapshots(self, allocation: Allocation, hit: Hit) -> list[int]:
+        if not allocation.prompt.cacheable:
             return []
-        lease.fork = snap(lease.fork, (hit.position,), self._config.near)
-        protected = lease.visit.anchors | {lease.fork}
-        captures = place(
-            hit.position, lease.visit.length, lease.marks, protected, self._config.interval
-        )
-        if lease.ahead_of:
-            del captures[-1:]  # nobody will retry it
+        protected = set(allocation.visit.anchors)
+        if allocation.link.fork is not None:
+            # If the hit ends just before the fork, its point serves the fork too.
+            fork = round_down_to(allocation.link.fork, (hit.position,), self._config.near)
+            allocation.move_fork(fork)
+            protected.add(fork)
+        marks = [mark.position for mark in allocation.prompt.marks]
+        length = allocation.visit.prompt_length
+        captures = place(hit.position, length, marks, protected, self._config.interval)
+        if captures and allocation.purpose is Purpose.IDLE:
+            captures.pop()  # the last one is for a retry, and nobody will retry this prompt
         if hit.start < hit.position:
-            captures.insert(0, hit.position)  # keep the window that is being rebuilt
+            captures.insert(0, hit.position)  # keep the window KV that is about to be rebuilt
         return captures
 
-    def _find_room(self, lease: Lease, needed: int, extra: int, now: float) -> bool:
-        """Free the `needed` pages, and `extra` ones for snapshots if that can be done."""
-        pool, wanted = self._pool, needed + extra
-        if pool.free < wanted:
-            unlocked = pool.count - self._locked((*self.admitted, lease))
-            if needed > unlocked:
-                lease.blocked_since = None
-                return False
-            wanted = min(wanted, unlocked)
-            self._evictor.make_room(wanted, now)
-        if pool.free < wanted and pool.leaving:
-            if lease.blocked_since is None:
-                lease.blocked_since = now
-            if now - lease.blocked_since < self._config.patience:
-                return False
-            self._transfers.revoke_stores(wanted)
-        lease.blocked_since = None
-        return pool.free >= needed
+    def _make_room(
+        self, allocation: Allocation, needed: int, optional: int, now: float
+    ) -> AdmitResult:
+        """Free the `needed` pages, and as many of the `optional` ones as can be evicted."""
+        pool = self._pool
+        waiting_since = self._awaiting_offloads_since.pop(allocation, now)
+        target = needed + optional
+        if pool.free < target:
+            evictable = pool.count - _count_pages([*self.admitted, allocation])
+            if needed > evictable:
+                return AdmitResult.NO_ROOM
+            target = min(target, evictable)
+            self._evictor.free_soon(target, now)
+        if pool.free < target and pool.freeing:
+            if now - waiting_since < self._config.patience:
+                self._awaiting_offloads_since[allocation] = waiting_since
+                return AdmitResult.AWAITS_OFFLOADS
+            self._transfers.revoke_offloads(target)
+        return AdmitResult.ADMITTED if pool.free >= needed else AdmitResult.NO_ROOM
 
-    def _locked(self, leases: tuple[Lease, ...]) -> int:
-        """How many pages the leases hold between them."""
-        tables = [t for s in leases for t in (s.full, s.window, s.snapshot) if t is not None]
-        if len(leases) == 1:
-            return sum(table.size for table in tables)
-        return len(np.unique(np.concatenate([table.ravel() for table in tables])))
+    def _note_hit_in_paused_tier(self, allocation: Allocation) -> None:
+        """What only a paused tier holds is missed because that tier is slow."""
+        best = find_hit(allocation.query(), self._all_tiers, self._layout, self._costs)
+        position = best.start if best.skipped is None else best.skipped
+        if allocation.loss is None or allocation.loss.position < position:
+            allocation.note_loss(Loss(position, Cause.SLOW_TIER))
 
-    def _begin(self, lease: Lease, hit: Hit) -> None:
-        self._restorer.finish(lease, hit)
-        if lease.slot == _NO_SLOT:
+    def _start(
+        self, allocation: Allocation, copies: list[Copy], deadline: float, now: float
+    ) -> None:
+        if not copies:
+            self._become_ready(allocation, now)
+            return
+        allocation.begin_load(copies, deadline)
+        for copy in copies:
+            self._waiting_for_copy[copy.id] = allocation
+
+    def _become_ready(self, allocation: Allocation, now: float) -> None:
+        hit = allocation.hit
+        assert hit is not None
+        allocation.become_ready()
+        self._restorer.finish(allocation, hit)
+        if allocation.purpose is Purpose.PREFETCH:
             self._ledger.prefetched += hit.position - hit.on_device
-            self.suspend(lease, 0.0, keep=False)
-        elif lease.ahead_of:
-            pass  # its tokens are counted as they are computed
-        elif lease.tally is None:
-            plan = explain(lease, hit, self._config.source_names)
-            lease.visit.resumed = hit.position
-            lease.tally = Tally(self._ledger, plan, lease.repeat)
-            lease.reuse = lease.tally.reuse
-            if lease.handover is Handover.RECEIVE:
-                self._ledger.migration.received += hit.position == lease.length - 1
-                self._ledger.migration.fallbacks += hit.position < lease.length - 1
-        else:
-            lease.tally.resumed(hit.start, self._config.source_names[hit.snapshot_tier])
+            self.suspend(allocation, now, keep=False)  # the tree now holds what was loaded
+        elif allocation.purpose is Purpose.REQUEST:
+            self._count_hit(allocation, hit)
 
-    def _give_up(self, lease: Lease, cause: Cause, now: float) -> None:
-        lease.lost = max(lease.lost or (0, cause), (lease.position, cause))
-        self.suspend(lease, now)
+    def _count_hit(self, allocation: Allocation, hit: Hit) -> None:
+        tier_names = self._config.source_names
+        if allocation.stats is not None:
+            allocation.stats.resumed(hit.start, tier_names[hit.snapshot_tier])
+            return
+        expected = explain(allocation, hit, tier_names)
+        allocation.begin_stats(RequestStats(self._ledger, expected, allocation.prompt.repeat))
+        self._sessions.hit(allocation.visit, hit.position)
+        if self._receives_handover(allocation):
+            if hit.position == allocation.tokens.length - 1:
+                self._ledger.migration.received += 1
+            else:
+                self._ledger.migration.fallbacks += 1
+
+    def _abort_load(self, allocation: Allocation, cause: Cause, now: float) -> None:
+        """Send an allocation back to the queue, where its next lookup finds a shallower hit."""
+        loss = Loss(allocation.position, cause)
+        allocation.note_loss(loss if allocation.loss is None else max(loss, allocation.loss))
+        self.suspend(allocation, now, keep=False)
+
+    def _receives_handover(self, allocation: Allocation) -> bool:
+        return self._config.remote is not None and allocation.prompt.handover is Handover.RECEIVE
+
+
+def _count_pages(allocations: list[Allocation]) -> int:
+    """Return how many distinct pages the allocations hold."""
+    tables = [table for allocation in allocations for table in allocation.tables.all_pages()]
+    if len(allocations) == 1:
+        return sum(table.size for table in tables)
+    return len(np.unique(np.concatenate([table.ravel() for table in tables])))

@@ -1,115 +1,176 @@
-"""One request's hold on the cache, from its arrival to its end."""
+"""One sequence's hold on the cache, from its arrival until it is released."""
 
-from dataclasses import dataclass, field
-from typing import Self
+from bisect import insort
+from dataclasses import dataclass
+from enum import Enum, auto
 
-import numpy as np
+from warmturn.cache.block_tables import BlockTables
+from warmturn.cache.index.nodes import Point, Visit
+from warmturn.cache.index.tree import Tree
+from warmturn.cache.lookup import Hit, Query
+from warmturn.cache.sessions.sessions import Link
+from warmturn.cache.stats import RequestStats
+from warmturn.cache.tiers.remote import LookupStatus, RemoteLookup
+from warmturn.cache.tiers.residency import Residency
+from warmturn.core.commands import Copy, Fault
+from warmturn.core.request import Loss, Prompt, Reuse
+from warmturn.core.tokens import TokenBuffer
 
-from warmturn.cache.index.nodes import Node, Point, Visit
-from warmturn.cache.pages import Handles, no_pages
-from warmturn.cache.stats import Tally
-from warmturn.core.commands import DEVICE, Copy, Fault, Record
-from warmturn.core.layout import Layout
-from warmturn.core.request import Cause, Handover, Reuse
-from warmturn.core.spec import Tokens
-from warmturn.core.transcript import Culprit
+
+class Purpose(Enum):
+    REQUEST = auto()
+    IDLE = auto()  # the engine's own work: idle prefill, or the health probe
+    PREFETCH = auto()  # it only loads a hit to the device, and never runs
 
 
-@dataclass(slots=True, eq=False)
-class Hit:
-    """The cheapest way to resume on a path."""
+class Phase(Enum):
+    """An allocation goes from QUEUED to READY, through LOADING if its hit is in a lower tier.
 
-    path: list[Node]
-    tiers: int  # the mask of tiers that may be read
-    reach: list[int]  # by tier: how far full KV reaches on the path
-    known: int  # how far the path has ever been computed
-    position: int = 0  # full KV is reused up to here
-    start: int = 0  # computing starts here: earlier than `position` if windows are rebuilt
-    point: Point | None = None  # whose snapshot to use, unless that is the remote tier's
-    snapshot_tier: int = DEVICE
-    load_seconds: float = 0.0
-    passed_over: int = 0  # a deeper hit lay here, in a tier too slow to be worth it
+    A preemption or a failed load takes it back to QUEUED.
+    """
 
-    @property
-    def on_device(self) -> int:
-        """How much of its full KV needs no load."""
-        return min(self.position, self.reach[DEVICE])
+    QUEUED = auto()  # it holds a path in the tree, but no pages
+    LOADING = auto()  # it has its pages, and its hit is being copied into them
+    READY = auto()  # the model can run it
 
 
 @dataclass(slots=True, eq=False)
-class Lease:
-    visit: Visit
-    buffer: Tokens
-    length: int  # of the prompt and the reply so far
-    node: Node  # the path to here holds the first `inserted` tokens
-    inserted: int
-    full: Handles
-    window: Handles
-    marks: tuple[int, ...] = ()
-    # Up to here, tokens that the tree lacked stand in for those of an earlier prompt.
-    replaces: int = 0
-    parted: int = 0  # where it differs from that one
-    culprit: Culprit | None = None
-    forgotten: int = 0  # up to here it was computed before, though the tree no longer knows it
-    store: bool = True  # without it, the lease leaves nothing in the tree
-    # Where it left an earlier prompt, if that was far from that one's end.
-    fork: int = 0
-    tenant: str = ""
-    turn: float = 0.0  # its place in the queue, as a time
-    handover: Handover | None = None
-    asking: bool = False  # it waits, until `deadline`, to hear what the remote tier has
-    offer: list[Record] = field(default_factory=list)  # the objects of that tier's deepest point
-    unanswered: bool = False  # that tier was too slow to say, or was not asked for that reason
-    elsewhere: int = 0  # how much of the prompt other servers may have put there
+class PendingLoad:
+    """The copies that bring one hit to the device."""
 
-    # These and its page tables are the sequence's state, while it is admitted.
-    window_start: int = 0
-    slot: int = -1
-    position: int = 0  # tokens that the state has taken in
-    hit: Hit | None = None
-    pin: Point | None = None  # its latest point, which keeps the tree's copy of its KV
-    captures: list[int] = field(default_factory=list)  # ascending
+    copies: dict[int, Copy]  # by id: those that have not ended yet
+    deadline: float
+    fault: Fault | None = None  # that of the first copy to fail
 
-    # While its state is being loaded: the copies, and the pages of its recurrent snapshot.
-    loads: set[Copy] = field(default_factory=set)
-    snapshot: Handles | None = None
-    deadline: float = 0.0
-    fault: Fault | None = None
-    # A load that would have reached this position failed, for this cause.
-    lost: tuple[int, Cause] | None = None
-    blocked_since: float | None = None  # it has been waiting for stores to free pages
 
-    repeat: bool = False  # as in `Prompt`
-    # Both are set when it first runs.
-    tally: Tally | None = None
-    reuse: Reuse | None = None
-    furthest: int = 0  # the position that it had reached when it was last preempted
+class Allocation:
+    """Owns a sequence's path in the tree, its hit, pages and position, and its miss's explanation.
 
-    @classmethod
-    def of(cls, visit: Visit, tokens: Tokens, length: int, layout: Layout) -> Self:
-        tables = no_pages(layout.full_columns), no_pages(layout.window_columns)
-        return cls(visit, tokens, length, visit.node, min(length, visit.node.end), *tables)
+    Only the methods of this class write its fields, and only the cache calls them. The scheduler,
+    the engine and the simulator read them.
+    """
+
+    def __init__(
+        self,
+        purpose: Purpose,
+        prompt: Prompt,
+        tokens: TokenBuffer,
+        visit: Visit,
+        link: Link,
+        tables: BlockTables,
+    ) -> None:
+        self.purpose = purpose
+        self.prompt = prompt
+        self.tokens = tokens  # the sequence's: it grows as the reply does
+        self.visit = visit
+
+        # Its path in the tree ends at `node`, and holds the first `inserted` tokens.
+        self.node = visit.node
+        self.inserted = min(tokens.length, visit.node.end)
+
+        # Its state on the device. While it is QUEUED, it has none.
+        self.phase = Phase.QUEUED
+        self.hit: Hit | None = None
+        self.load: PendingLoad | None = None  # while it is LOADING
+        self.tables = tables
+        self.slot: int | None = None  # which the scheduler has lent it; a prefetch has none
+        self.position = 0  # how many tokens its state covers
+        self.pin: Point | None = None  # its latest point, whose KV cannot be evicted
+        self.captures: list[int] = []  # the positions where it will take snapshots, ascending
+        self.furthest = 0  # the highest position at which it has been suspended
+
+        # What explains its miss.
+        self.link = link
+        self.remote = RemoteLookup()
+        self.loss: Loss | None = None  # a hit that it had to do without
+        self.stats: RequestStats | None = None  # once a request has first been READY
 
     @property
-    def tokens(self) -> Tokens:
-        return self.buffer[: self.length]
+    def awaits_remote_lookup(self) -> bool:
+        return self.remote.status is LookupStatus.PENDING
 
     @property
-    def ahead_of(self) -> Visit | None:
-        return self.visit.ahead_of
+    def reuse(self) -> Reuse | None:
+        """Where its prompt's state came from, or None if it has never been ready to run."""
+        return self.stats.reuse if self.stats else None
 
     @property
     def reusable(self) -> int:
-        """The deepest place where it could resume, since its last token must be computed."""
-        # The tree lacks the tokens of a prompt that opted out, but the remote tier may have them.
-        return min(self.inserted, self.length - 1) if self.store else self.length - 1
+        """The deepest position at which it could resume. Its last token is always computed."""
+        if not self.prompt.cacheable:
+            # The tree lacks this prompt's own tokens, but the remote tier may have them.
+            return self.tokens.length - 1
+        return min(self.inserted, self.tokens.length - 1)
 
-    @property
-    def admitted(self) -> bool:
-        return self.hit is not None
+    def query(self) -> Query:
+        return Query(
+            self.node, self.inserted, self.tokens.length, self.reusable, self.remote.records
+        )
 
-    def append(self, token: int) -> None:
-        if self.length == len(self.buffer):
-            self.buffer = np.concatenate((self.buffer, np.empty(self.length // 8 + 256, np.int32)))
-        self.buffer[self.length] = token
-        self.length += 1
+    def extend_path(self, tree: Tree, position: int) -> None:
+        """Add its tokens up to `position` to the tree."""
+        tokens = self.tokens.ids
+        node, matched = tree.match(self.node, self.inserted, tokens[self.inserted : position])
+        node = tree.extend(node, matched, tokens[matched:position])
+        tree.retain(node)
+        tree.release(self.node)
+        self.node = node
+        self.inserted = position
+
+    def move_pin(self, residency: Residency, point: Point | None) -> None:
+        residency.move_pin(self.pin, point)
+        self.pin = point
+
+    def move_fork(self, position: int) -> None:
+        self.link = self.link._replace(fork=position)
+
+    def admit(self, hit: Hit, slot: int | None, captures: list[int]) -> None:
+        """It has its pages. `begin_load` or `become_ready` comes next."""
+        self.hit = hit
+        self.slot = slot
+        self.position = hit.start
+        self.captures = captures
+
+    def begin_load(self, copies: list[Copy], deadline: float) -> None:
+        self.phase = Phase.LOADING
+        self.load = PendingLoad({copy.id: copy for copy in copies}, deadline)
+
+    def copy_ended(self, copy_id: int, fault: Fault | None) -> PendingLoad:
+        """One of its load's copies has ended. Return the load."""
+        assert self.load is not None
+        del self.load.copies[copy_id]
+        if self.load.fault is None:
+            self.load.fault = fault
+        return self.load
+
+    def become_ready(self) -> None:
+        self.phase = Phase.READY
+        self.load = None
+
+    def begin_stats(self, stats: RequestStats) -> None:
+        self.stats = stats
+
+    def add_capture(self, position: int) -> None:
+        if position not in self.captures:
+            insort(self.captures, position)
+
+    def remove_capture(self, position: int) -> None:
+        self.captures.remove(position)
+
+    def advance(self, position: int) -> None:
+        """The model has computed its tokens up to `position`."""
+        if self.stats:
+            self.stats.computed(self.position, position)
+        self.position = position
+
+    def note_loss(self, loss: Loss) -> None:
+        self.loss = loss
+
+    def return_to_queue(self) -> None:
+        """Its pages have been released. `position` still says how far it had come."""
+        if self.phase is Phase.READY:
+            self.furthest = max(self.furthest, self.position)
+        self.phase = Phase.QUEUED
+        self.hit = None
+        self.load = None
+        self.slot = None

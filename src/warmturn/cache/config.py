@@ -1,4 +1,4 @@
-"""The cache's sizes and constants. Distances are in tokens and times in seconds."""
+"""The cache's sizes and constants. Distances are in tokens, and times in seconds."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -13,53 +13,60 @@ MIB = 2**20
 
 @dataclass(frozen=True)
 class TierConfig:
+    """All that the cache knows about a tier below the device. `store.tier.Tier` holds the bytes."""
+
     name: str
-    capacity: int
-    # Bytes a second, until copies have been timed.
+    capacity: int  # bytes
+    # Bytes a second. This is only a first guess: the cache times its loads.
     rate: float = 1e9
-    # A durable tier outlives the process, so it is also written when nothing is short of room.
+    # A durable tier outlives the process. It is written after each turn, and not only on eviction.
     durable: bool = False
 
 
 @dataclass(frozen=True)
 class CacheConfig:
     layout: Layout
-    fingerprint: str
-    pages: int
+    fingerprint: str  # of the model
+    pages: int  # on the device
+    # The local tiers below the device, the fastest first.
     lower: tuple[TierConfig, ...] = ()
-    # The depth at which attention has doubled the cost of a token.
+    # The depth at which attention has doubled the cost of computing a token.
     depth_scale: float = inf
-    # How many real tokens one token stands for. Only a simulation has more than one.
+    # How many real tokens each token here represents. It is above 1 in the simulator and plug-ins.
     unit_tokens: int = 1
-    # The distance from the tip of the first snapshot inside a long message. It doubles from there.
+    # Inside a long message, the first snapshot is this far from the prompt's end. Each further one
+    # is twice as far.
     interval: int = 512
-    # A prompt that parts from an earlier one within this distance of its end continues it.
+    # A prompt that diverges from an earlier one within this distance of its end is its next turn.
     slack: int = 256
-    # Points closer together than this serve as one.
+    # Two resume points closer together than this are not worth having both.
     near: int = 16
-    # Memory for the tokens of evicted histories, which tell an eviction from a new prompt. By
-    # default it is a five-hundredth of the tiers, from 16 to 512 MiB.
+    # Memory for ghosts: the tokens of evicted histories, which tell an eviction from a new prompt.
+    # By default it is a five-hundredth of all the tiers, from 16 to 512 MiB.
     ghost_bytes: int | None = None
     # The most full KV in one stored object.
     object_bytes: int = 64 * MIB
-    # State this small is stored without weighing its cost, which is too small to measure well.
+    # State up to this size is always offloaded, since its cost is too small to measure well.
     small_bytes: int = MIB
-    # How long a request waits for a lower tier, unless recomputing would take longer still.
+    # How long a request waits for a lower tier. It waits longer if recomputing would take longer.
     patience: float = 2.0
-    # A finished turn is saved to the durable tier after this long, if the next has not come.
+    # A finished turn is written to the durable tier after this long, if the next turn has not come.
     save_delay: float = 1.0
-    # Such saves spend a credit that refills at `save_rate` bytes a second, to spare the drive.
+    # To spare the drive, such writes are limited by a token bucket: bytes a second, and its size.
     save_rate: float = 16 * MIB
     save_burst: int = 4096 * MIB
-    # How much of each class's bytes belongs to a drafter.
-    drafter_share: Mapping[StateClass, float] = field(default_factory=dict)
-    # A store that other servers share. The tree does not index it, and it has no budget here.
+    # The fraction of each class's bytes that belongs to a draft network.
+    drafter_fraction: Mapping[StateClass, float] = field(default_factory=dict)
+    # A store that other servers use too. The tree does not index it, and it has no budget here.
     remote: TierConfig | None = None
+    # Keep track of changes to resume points, for `CacheManager.take_events`.
+    report_events: bool = False
     # Fill freed pages with NaN, so that a test notices any use of them.
     poison: bool = False
 
     @property
     def tier_names(self) -> tuple[str, ...]:
+        """The names of the device and the local lower tiers, by tier number."""
         return ("device", *(tier.name for tier in self.lower))
 
     @property
@@ -68,29 +75,32 @@ class CacheConfig:
 
     @property
     def remote_tier(self) -> int:
+        """The remote tier's number, which no tier has if there is no remote tier."""
         return len(self.lower) + 1
 
     @property
     def sources(self) -> tuple[TierConfig, ...]:
-        """The tiers that can be loaded from."""
+        """The tiers that can be loaded from: the lower ones, and the remote one."""
         return (*self.lower, self.remote) if self.remote else self.lower
 
     @property
     def source_names(self) -> tuple[str, ...]:
+        """Like `tier_names`, with the remote tier too."""
         return ("device", *(tier.name for tier in self.sources))
 
     @property
-    def ghost_room(self) -> int:
-        tiers = self.pages * self.layout.page_bytes + sum(tier.capacity for tier in self.lower)
-        default = min(max(16 * MIB, tiers // 500), 512 * MIB)
-        return default if self.ghost_bytes is None else self.ghost_bytes
+    def ghost_budget(self) -> int:
+        if self.ghost_bytes is not None:
+            return self.ghost_bytes
+        total = self.pages * self.layout.page_bytes + sum(tier.capacity for tier in self.lower)
+        return min(max(16 * MIB, total // 500), 512 * MIB)
 
     def work(self, start: int, end: int) -> float:
-        """The cost of computing positions `start` to `end`, in tokens at depth 0."""
+        """The cost of computing positions `start` to `end`, counted in tokens at depth 0."""
         return (end - start) * (1 + (start + end) / 2 / self.depth_scale)
 
     def scaled(self, unit_tokens: int) -> Self:
-        """The same cache, if each token stands for a block of `unit_tokens`."""
+        """Return the same cache for prompts in which each token represents `unit_tokens`."""
         return replace(
             self,
             unit_tokens=unit_tokens,

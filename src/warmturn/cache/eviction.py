@@ -1,136 +1,190 @@
-"""Keeps every tier within its budget, in the order that the policy gives."""
+"""Keeps every tier within its budget.
+
+The next victim in a tier is the resume point with the lowest score from the policy, and of equal
+scores the deepest. `policy/value.py` has the default policy's score. A victim is offloaded to the
+tier below if the policy finds that worthwhile, and is then dropped.
+
+A durable tier first deletes what is worth nothing: orphan files, and then expendable points.
+"""
 
 from heapq import heapify, heappop, heappush
 from itertools import count
 from math import inf
 
 from warmturn.cache.index.nodes import Node, Point
+from warmturn.cache.index.tree import Tree
+from warmturn.cache.pages import PagePool
 from warmturn.cache.policy.base import Policy
-from warmturn.cache.state import Shared
+from warmturn.cache.policy.costs import Costs
 from warmturn.cache.tiers.prefetch import Prefetcher
-from warmturn.cache.tiers.residency import Holdings
+from warmturn.cache.tiers.residency import Residency
+from warmturn.cache.tiers.transfers import Transfers
 from warmturn.core.commands import DEVICE
+
+_LEAST_HEAP_LIMIT = 256  # entries
 
 
 class Ranking:
-    """One tier's nodes by score. Only those that changed or expired are scored again."""
+    """Owns one tier's heap of nodes by score. Only changed or expired nodes are scored again.
 
-    def __init__(self, tier: int, changed: dict[Node, None], policy: Policy, slot: int) -> None:
-        """`slot` tells its entries in `Node.ranks` from other rankings'."""
-        self._tier, self._changed, self._policy, self._slot = tier, changed, policy, slot
+    Outdated entries are left in the heaps, and skipped when they come up. An entry is outdated once
+    its node has another serial number.
+    """
+
+    def __init__(self, tier: int, dirty: dict[Node, None], policy: Policy, key: int) -> None:
+        """`key` tells this ranking's entries in `Node.rank_serials` from those of others."""
+        self._tier = tier
+        self._dirty = dirty
+        self._policy = policy
+        self._key = key
         self._serials = count()
-        self._limit = 256
-        # An entry is outdated once its node has another serial.
-        self._order: list[tuple[float, int, int, Point]] = []
-        self._expiry: list[tuple[float, int, Node]] = []
+        self._by_score: list[tuple[float, int, int, Point]] = []
+        self._by_expiry: list[tuple[float, int, Node]] = []
+        self._heap_limit = _LEAST_HEAP_LIMIT
 
-    def lowest(self, now: float) -> Point | None:
-        while self._expiry and self._expiry[0][0] <= now:
-            _, serial, node = heappop(self._expiry)
-            if node.ranks.get(self._slot) == serial:
-                self._changed[node] = None
-        for node in self._changed:
-            self._rank(node, now)
-        self._changed.clear()
-        if len(self._order) + len(self._expiry) > self._limit:
-            self._compact()
-        while self._order:
-            _, _, serial, point = self._order[0]
-            if point.node.ranks.get(self._slot) == serial:
-                return point
-            heappop(self._order)
+    def lowest(self, now: float) -> tuple[Point, float] | None:
+        """Return the next victim and its score, or None if nothing can be evicted."""
+        while self._by_expiry and self._by_expiry[0][0] <= now:
+            _, serial, node = heappop(self._by_expiry)
+            if node.rank_serials.get(self._key) == serial:
+                self._dirty[node] = None
+        for node in self._dirty:
+            self._score(node, now)
+        self._dirty.clear()
+        if len(self._by_score) + len(self._by_expiry) > self._heap_limit:
+            self._drop_outdated()
+        while self._by_score:
+            score, _, serial, point = self._by_score[0]
+            if point.node.rank_serials.get(self._key) == serial:
+                return point, score
+            heappop(self._by_score)
         return None
 
-    @property
-    def lowest_score(self) -> float:
-        return self._order[0][0]
-
-    def _rank(self, node: Node, now: float) -> None:
-        choice = self._policy.choose(node, self._tier, now) if node.points else None
-        if choice is None:
-            node.ranks.pop(self._slot, None)
+    def _score(self, node: Node, now: float) -> None:
+        victim = self._policy.choose_victim(node, self._tier, now) if node.points else None
+        if victim is None:
+            node.rank_serials.pop(self._key, None)
             return
-        node.ranks[self._slot] = serial = next(self._serials)
-        heappush(self._order, (choice.score, -choice.point.position, serial, choice.point))
-        if choice.expires < inf:
-            heappush(self._expiry, (choice.expires, serial, node))
+        serial = next(self._serials)
+        node.rank_serials[self._key] = serial
+        heappush(self._by_score, (victim.score, -victim.point.position, serial, victim.point))
+        if victim.expires < inf:
+            heappush(self._by_expiry, (victim.expires, serial, node))
 
-    def _compact(self) -> None:
-        self._order = [e for e in self._order if e[3].node.ranks.get(self._slot) == e[2]]
-        self._expiry = [e for e in self._expiry if e[2].ranks.get(self._slot) == e[1]]
-        heapify(self._order)
-        heapify(self._expiry)
-        self._limit = 256 + 4 * (len(self._order) + len(self._expiry))
+    def _drop_outdated(self) -> None:
+        self._by_score = [
+            (score, depth, serial, point)
+            for score, depth, serial, point in self._by_score
+            if point.node.rank_serials.get(self._key) == serial
+        ]
+        self._by_expiry = [
+            (expires, serial, node)
+            for expires, serial, node in self._by_expiry
+            if node.rank_serials.get(self._key) == serial
+        ]
+        heapify(self._by_score)
+        heapify(self._by_expiry)
+        self._heap_limit = _LEAST_HEAP_LIMIT + 4 * (len(self._by_score) + len(self._by_expiry))
 
 
 class Evictor:
+    """Owns a `Ranking` for each local tier, and evicts in its order."""
+
     def __init__(
-        self, shared: Shared, holdings: Holdings, policy: Policy, prefetcher: Prefetcher
+        self,
+        tree: Tree,
+        pool: PagePool,
+        residency: Residency,
+        transfers: Transfers,
+        prefetcher: Prefetcher,
+        policy: Policy,
+        costs: Costs,
     ) -> None:
-        self._pool, self._transfers, self._costs = shared.pool, shared.transfers, shared.costs
-        self._holdings, self._policy, self._prefetcher = holdings, policy, prefetcher
-        self._surplus = shared.surplus
+        self._pool = pool
+        self._residency = residency
+        self._transfers = transfers
+        self._prefetcher = prefetcher
+        self._policy = policy
+        self._costs = costs
         self._rankings = [
-            Ranking(tier, nodes, policy, tier) for tier, nodes in enumerate(shared.tree.changed)
+            Ranking(tier, dirty, policy, key=tier) for tier, dirty in enumerate(tree.dirty)
         ]
 
-    def make_room(self, pages: int, now: float) -> None:
-        """Evict until `pages` are free or will be when their stores end, if that can be done."""
-        while self._pool.free + self._pool.leaving < pages and self._evict(DEVICE, now):
-            pass
-
-    def store_ahead(self, pages: int, now: float, price: float = inf) -> None:
-        """Free `pages` ahead of need, from finished requests whose score is under `price`."""
-        while self._pool.free + self._pool.leaving < pages:
-            point = self._rankings[DEVICE].lowest(now)
-            if point is None or point.node.visit is None or point.node.visit.stop is None:
+    def free_soon(self, pages: int, now: float) -> None:
+        """Evict until `pages` are free or will be once their offloads end, if that is possible."""
+        while self._pool.free + self._pool.freeing < pages:
+            if not self._evict(DEVICE, now):
                 return
-            if self._rankings[DEVICE].lowest_score > price:
+
+    def free_now(self, pages: int, now: float) -> bool:
+        """Free `pages` at once, revoking offloads if need be. Return whether that was possible."""
+        if self._pool.free < pages:
+            self.free_soon(pages, now)
+            if self._pool.free + self._pool.freeing >= pages:
+                self._transfers.revoke_offloads(pages)
+        return self._pool.free >= pages
+
+    def free_ahead(self, pages: int, now: float, max_score: float = inf) -> None:
+        """Like `free_soon`, but for pages that nothing needs yet.
+
+        It stops at a point that a waiting or running request uses, or that scores over `max_score`.
+        """
+        while self._pool.free + self._pool.freeing < pages:
+            lowest = self._rankings[DEVICE].lowest(now)
+            if lowest is None:
+                return
+            point, score = lowest
+            visit = point.node.visit
+            if visit is None or visit.stop is None or score > max_score:
                 return
             self._evict(DEVICE, now)
 
-    def price(self, now: float) -> float:
-        """The score of what the device would give up next."""
-        ranking = self._rankings[DEVICE]
-        return 0.0 if ranking.lowest(now) is None else ranking.lowest_score
-
-    def claim(self, pages: int, now: float) -> bool:
-        """Free `pages` at once, giving up stores if they stand in the way."""
-        if self._pool.free < pages:
-            self.make_room(pages, now)
-            if self._pool.free + self._pool.leaving >= pages:
-                self._transfers.revoke_stores(pages)
-        return self._pool.free >= pages
+    def next_victim_score(self, now: float) -> float:
+        """Return the score of what the device would evict next, or 0 if it has nothing."""
+        lowest = self._rankings[DEVICE].lowest(now)
+        return 0.0 if lowest is None else lowest[1]
 
     def fit_lower_tiers(self, now: float) -> None:
+        """Evict from each lower tier until it is within its budget, the fastest tier first."""
         transfers = self._transfers
-        for tier in range(1, len(self._rankings)):
-            self._shed_surplus(tier)
-            while transfers.wanted[tier] > transfers.capacity[tier] and self._evict(tier, now):
-                self._shed_surplus(tier)
+        for tier in range(DEVICE + 1, len(self._rankings)):
+            self._delete_worthless(tier)
+            while transfers.wanted_bytes[tier] > transfers.capacity[tier]:
+                if not self._evict(tier, now):
+                    break
+                self._delete_worthless(tier)
 
-    def _shed_surplus(self, tier: int) -> None:
-        """Surplus is worth less than anything else in the folder, other models' files too."""
-        transfers, surplus = self._transfers, self._surplus[tier]
-        room = transfers.capacity[tier] - surplus.foreign_bytes
-        while transfers.wanted[tier] + surplus.stray_bytes > room:
-            if transfers.delete_stray(tier):
+    def _delete_worthless(self, tier: int) -> None:
+        """Delete orphans and expendable points while the tier is full.
+
+        They are worth less than anything else in the folder, so other models' files count here.
+        """
+        transfers = self._transfers
+        orphans = transfers.orphans[tier]
+        expendable = self._residency.expendable[tier]
+        room = transfers.capacity[tier] - orphans.foreign_bytes
+        while transfers.wanted_bytes[tier] + orphans.size > room:
+            if transfers.delete_orphan(tier):
                 continue
-            if not surplus.points:
+            if not expendable:
                 return
-            self._holdings.drop(next(iter(surplus.points)), tier)
+            self._residency.drop(next(iter(expendable)), tier)
 
     def _evict(self, tier: int, now: float) -> bool:
-        point = self._rankings[tier].lowest(now)
-        if point is None:
+        """Evict one point. Return whether there was one."""
+        lowest = self._rankings[tier].lowest(now)
+        if lowest is None:
             return False
+        point, _ = lowest
         below = tier + 1
-        if below < len(self._rankings) and self._policy.stores(point, below, self._costs, now):
-            self._holdings.store(point, below)
-            if tier == DEVICE and point.node.visit and not point.node.branches[tier]:
-                self._prefetcher.watch(point.node.visit, now)
+        has_tier_below = below < len(self._rankings)
+        if has_tier_below and self._policy.is_worth_offloading(point, below, self._costs, now):
+            self._residency.offload(point, below)
+            node = point.node
+            if tier == DEVICE and node.visit and not node.children_with_kv[DEVICE]:
+                self._prefetcher.offloaded(node.visit, now)
         if tier == DEVICE and point.pins:
-            self._holdings.drop_snapshot(point, tier)
+            self._residency.drop_snapshot(point, tier)  # a running sequence needs its KV
         else:
-            self._holdings.drop(point, tier)
+            self._residency.drop(point, tier)
         return True

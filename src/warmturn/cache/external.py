@@ -1,8 +1,8 @@
-"""The cache's tree and policy, over state that another engine holds.
+"""The cache's tree and policy, over state that another engine (vLLM or SGLang) holds.
 
-The engine names each piece of its state by a key. Resume points claim keys, and a key that loses
-its last claim is spare: the engine reuses those first. Nothing here frees anything, so a mirror
-that is out of step with its engine costs hits and never an answer.
+That engine names each piece of its state by a key. Resume points claim keys, and a key that loses
+its last claim becomes spare, which tells the engine to reuse it first. Nothing here frees anything.
+So if this cache is out of step with its engine, that costs hits and never changes an answer.
 """
 
 from collections import Counter
@@ -14,188 +14,241 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from warmturn.cache import CacheConfig, CacheManager, Lease
+from warmturn.cache.allocation import Allocation
+from warmturn.cache.causes import explain
+from warmturn.cache.config import CacheConfig
 from warmturn.cache.eviction import Ranking
 from warmturn.cache.index.nodes import Node, Point, Visit
-from warmturn.cache.lookup import explain
+from warmturn.cache.manager import CacheManager
 from warmturn.cache.policy.value import ValuePolicy
 from warmturn.cache.snapshots import place
-from warmturn.cache.state import Shared
-from warmturn.cache.stats import Tally
-from warmturn.cache.tiers.residency import Holdings
+from warmturn.cache.stats import RequestStats
+from warmturn.cache.tiers.residency import Residency
 from warmturn.core.commands import DEVICE
 from warmturn.core.layout import Layout
 from warmturn.core.request import Hints, Loss, Mark, Prompt, Reuse
 from warmturn.core.spec import Part, StateClass, StateSpec
+from warmturn.core.tokens import TokenBuffer
 
+# A sequence as the tree sees it here: one number for each unit, such as a token or a block's hash.
 Units = NDArray[Any]
-# The keys of the full KV from one position to another, each after the position at which it ends.
+# Given two positions, yields the engine's keys for the full KV between them, each with its end.
 KvKeys = Callable[[int, int], Iterable[tuple[int, Hashable]]]
 
-_SCALE = 1024  # of sizes, which a layout needs whole
-_GHOST_BYTES = 256 << 20
-_BACKLOG = 20_000  # nodes
-_USUAL_GAP = 20.0  # seconds between two turns of a session, about
+_SIZE_SCALE = 1024  # sizes are multiplied by this, since a layout needs whole numbers
+_GHOST_BYTES = 256 * 2**20
+_MOST_DIRTY_NODES = 20_000  # of a ranking that is not in use
+_USUAL_GAP = 20.0  # about the median seconds between two turns of a session
+_CLOCK_ADJUSTMENT = 1.005
 
 
-class _Claims(Holdings):
-    """Holdings that count claims on keys, in place of pages."""
+class _KeyResidency(Residency):
+    """Owns the claims on the engine's keys, which take the place of references to pages."""
 
-    def __init__(self, shared: Shared) -> None:
-        super().__init__(shared)
-        self.kept: Counter[Hashable] = Counter()
-        self.spare: dict[Hashable, None] = {}  # oldest first
-        self._kv: dict[int, list[Hashable]] = {}  # by the unit at which it ends
-        self._snapshots: dict[Point, Sequence[Hashable]] = {}
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self.claims: Counter[Hashable] = Counter()
+        self.spare: dict[Hashable, None] = {}  # the oldest first
+        self._kv_keys: dict[int, list[Hashable]] = {}  # by the unit at which their KV ends
+        self._snapshot_keys: dict[Point, Sequence[Hashable]] = {}
 
-    def keep(self, point: Point, snapshot: Sequence[Hashable], kv: KvKeys | None) -> None:
-        for node, end in self._short(point, DEVICE):
-            for position, key in kv(node.reach[DEVICE], end) if kv else ():
-                self._kv.setdefault(int(node.tokens[position - 1 - node.start]), []).append(key)
-                self._claim(key)
-            node.known = max(node.known, end)
-            self._tree.set_reach(node, DEVICE, end)
+    def add_point(self, point: Point, snapshot: Sequence[Hashable], kv: KvKeys | None) -> None:
+        for node, end in self._nodes_short_of(point, DEVICE):
+            if kv is not None:
+                for position, key in kv(node.kv_end[DEVICE], end):
+                    unit = int(node.tokens[position - 1 - node.start])
+                    self._kv_keys.setdefault(unit, []).append(key)
+                    self._claim(key)
+            node.computed_end = max(node.computed_end, end)
+            self._set_kv_end(node, DEVICE, end)
         for key in snapshot:
             self._claim(key)
-        self._release(self._snapshots.get(point, ()))
-        self._snapshots[point] = snapshot
-        self._mark(point, DEVICE, whole=True)
+        self._unclaim(self._snapshot_keys.get(point, ()))
+        self._snapshot_keys[point] = snapshot
+        self._add(point, DEVICE, has_snapshot=True)
 
     def drop_snapshot(self, point: Point, tier: int) -> None:
         super().drop_snapshot(point, tier)
-        self._release(self._snapshots.pop(point, ()))
+        self._unclaim(self._snapshot_keys.pop(point, ()))
 
-    def _trim(self, node: Node, tier: int, end: int) -> None:
-        if end < node.reach[tier]:
-            units = node.tokens[end - node.start : node.reach[tier] - node.start]
-            for unit in units[::-1].tolist() if self._kv else ():
-                self._release(self._kv.pop(unit, ()))
-            self._tree.set_reach(node, tier, end)
+    def _release_kv(self, node: Node, tier: int, end: int) -> None:
+        if not self._kv_keys:
+            return
+        units = node.tokens[end - node.start : node.kv_end[tier] - node.start]
+        for unit in reversed(units.tolist()):
+            self._unclaim(self._kv_keys.pop(unit, ()))
 
     def _claim(self, key: Hashable) -> None:
-        self.kept[key] += 1
+        self.claims[key] += 1
         self.spare.pop(key, None)
 
-    def _release(self, keys: Iterable[Hashable]) -> None:
+    def _unclaim(self, keys: Iterable[Hashable]) -> None:
         for key in keys:
-            if left := self.kept.pop(key) - 1:
-                self.kept[key] = left
+            remaining = self.claims.pop(key) - 1
+            if remaining:
+                self.claims[key] = remaining
             else:
                 self.spare[key] = None
 
 
-class _CountingPolicy(ValuePolicy):
-    """Tells the time by counting requests, so that all ranks of an engine decide alike."""
+class _RequestClockPolicy(ValuePolicy):
+    """The default policy on a clock that counts requests, so that all ranks decide alike.
 
-    tick = 1.0  # seconds for each request, adjusted until the median gap is the usual one
+    The length of a tick is adjusted until the median gap between turns is the usual one.
+    """
 
-    def arrive(
-        self, visit: Visit, previous: Visit | None, matched: int, last: Visit | None
+    seconds_per_request = 1.0
+
+    def request_arrived(
+        self, visit: Visit, previous: Visit | None, matched: int, same_session: Visit | None
     ) -> list[Visit]:
         if previous and previous.continued and previous.stop is not None:
-            self.tick *= 1.005 if visit.time - previous.time < _USUAL_GAP else 1 / 1.005
-        return super().arrive(visit, previous, matched, last)
+            is_short = visit.last_active - previous.last_active < _USUAL_GAP
+            self.seconds_per_request *= _CLOCK_ADJUSTMENT if is_short else 1 / _CLOCK_ADJUSTMENT
+        return super().request_arrived(visit, previous, matched, same_session)
 
 
-class Mirror:
-    """Positions count units of `unit` tokens. With keys for KV, a unit must imply its prefix."""
+class ExternalCacheManager(CacheManager):
+    """The plug-ins' way into the cache. It owns the request clock, and a ranking for each pool.
+
+    A request's calls come in this order:
+
+        add_request -> plan_snapshots -> record_hit -> record_progress... -> finish_request
+
+    Positions in the tree count units of `unit` tokens. If the engine gives keys for its KV, each
+    unit must identify its whole prefix, as a chained block hash does.
+    """
+
+    _residency_type = _KeyResidency
 
     def __init__(self, unit: int, unit_size: float, snapshot_size: float) -> None:
         """The sizes are of one unit's full KV and of one snapshot, in any common measure."""
-        self._unit, self._now = unit, 0.0
         layout = _layout(unit_size, snapshot_size)
         config = replace(CacheConfig(layout, "", 0).scaled(unit), ghost_bytes=_GHOST_BYTES)
-        self._policy = _CountingPolicy(config)
-        self.cache = CacheManager(config, self._policy, _Claims)
-        claims = cast(_Claims, self.cache.holdings)
-        self._claims, self.kept, self.spare = claims, claims.kept, claims.spare
-        self.ledger = self.cache.ledger
-        self._sizes = {
+        self._policy = _RequestClockPolicy(config)
+        super().__init__(config, self._policy)
+        self._unit = unit
+        self._now = 0.0
+        self._keys = cast(_KeyResidency, self._residency)
+        self.claimed = self._keys.claims  # the keys that some resume point needs
+        self.spare = self._keys.spare  # keys that none needs any more; the caller removes them
+        # How to weigh a point, for an engine with one pool (None) or a pool for each class.
+        self._pool_layouts = {
             None: layout,
-            StateClass.FULL: _layout(unit_size, 0, len(layout.snapshot_kinds)),
+            StateClass.FULL: _layout(unit_size, 0, needs_snapshots=bool(snapshot_size)),
             StateClass.RECURRENT: _layout(0, snapshot_size),
         }
         self._rankings: dict[StateClass | None, tuple[Ranking, dict[Node, None]]] = {}
 
-    def arrive(
+    def add_request(
         self, units: Units, marks: Iterable[Mark] = (), salt: str = "", session: str = ""
-    ) -> Lease:
-        """`units` are those of a prompt that can be reused. Marks count tokens."""
-        self._now += self._policy.tick
-        placed = tuple(Mark(at // self._unit, anchor) for at, anchor in marks)
-        # The policy expects one more, which is always computed.
-        prompt = Prompt(np.append(units, units.dtype.type(0)), placed, salt, Hints(session))
-        return self.cache.arrive(prompt, self._now, known=len(units))
+    ) -> Allocation:
+        """`units` are those of a prompt that could be reused. The marks' positions count tokens."""
+        self._now += self._policy.seconds_per_request
+        in_units = tuple(Mark(position // self._unit, anchor) for position, anchor in marks)
+        # The cache expects a last token that is always computed, so add a filler for it.
+        with_filler = np.append(units, units.dtype.type(0))
+        prompt = Prompt(with_filler, in_units, salt, Hints(session))
+        tokens = TokenBuffer(with_filler)
+        return self._enter(prompt, with_filler[:-1], tokens, next_turn_prefix=0, now=self._now)
 
-    def place(self, lease: Lease, cached: int) -> list[int]:
-        """After how many tokens to take snapshots, given a hit. The last is the prompt's end."""
-        protected, interval = lease.visit.anchors | {lease.fork}, self.cache.config.interval
-        positions = place(cached // self._unit, lease.length, lease.marks, protected, interval)
+    def plan_snapshots(self, allocation: Allocation, cached_tokens: int) -> list[int]:
+        """Return after how many tokens to take snapshots. The last is at the prompt's end."""
+        protected = set(allocation.visit.anchors)
+        if allocation.link.fork is not None:
+            protected.add(allocation.link.fork)
+        marks = [mark.position for mark in allocation.prompt.marks]
+        resume = cached_tokens // self._unit
+        positions = place(resume, allocation.tokens.length, marks, protected, self.config.interval)
         return [position * self._unit for position in positions]
 
-    def admit(
-        self, lease: Lease, tokens: int, restored: dict[str, int], loss: Loss | None = None
-    ) -> None:
-        """Count the engine's hit on a prompt of `tokens`, and find why the rest missed."""
-        if loss:
-            lease.lost = min(loss.position // self._unit, lease.inserted), loss.cause
-        cached, hit = sum(restored.values()), self.cache.admission.lookup(lease, self._now)
-        hit.position = hit.start = min(cached // self._unit, lease.inserted)
-        hit.known = max(hit.known, hit.start)
-        in_units = explain(lease, hit, self.cache.config.tier_names).computed
-        causes = Counter({cause: units * self._unit for cause, units in in_units.items()})
-        causes[next(reversed(in_units))] += tokens - cached - causes.total()
-        lease.tally = Tally(self.ledger, Reuse(restored=restored, computed=+causes), repeat=False)
-        lease.reuse, lease.position = lease.tally.reuse, cached
-
-    def computed(self, lease: Lease, tokens: int) -> None:
-        """The engine has computed a prompt up to `tokens`. Only now do its misses count."""
-        if lease.tally and tokens > lease.position:
-            lease.tally.computed(lease.position, tokens)
-            lease.position = tokens
-
-    def finish(
+    def record_hit(
         self,
-        lease: Lease,
+        allocation: Allocation,
+        prompt_tokens: int,
+        restored: dict[str, int],
+        loss: Loss | None = None,
+    ) -> None:
+        """Count the tokens that the engine restored from each tier, and explain the others."""
+        if loss:
+            position = min(loss.position // self._unit, allocation.inserted)
+            allocation.note_loss(Loss(position, loss.cause))
+        cached_tokens = sum(restored.values())
+        position = min(cached_tokens // self._unit, allocation.inserted)
+        hit = self.lookup(allocation, self._now)
+        computed_end = max(hit.computed_end, position)
+        hit = replace(hit, position=position, start=position, computed_end=computed_end)
+        in_units = explain(allocation, hit, self.config.tier_names).computed
+        causes = Counter({cause: units * self._unit for cause, units in in_units.items()})
+        # The prompt is no whole number of units. The last cause takes up the difference.
+        causes[next(reversed(in_units))] += prompt_tokens - cached_tokens - causes.total()
+        computed = {cause: tokens for cause, tokens in causes.items() if tokens > 0}
+        # From here on, the allocation's position counts tokens, as its stats do.
+        allocation.advance(cached_tokens)
+        expected = Reuse(restored=restored, computed=computed)
+        allocation.begin_stats(RequestStats(self.ledger, expected, repeat=False))
+
+    def record_progress(self, allocation: Allocation, tokens: int) -> None:
+        """The engine has computed a prompt up to `tokens`. Only now do its misses count."""
+        if allocation.stats and tokens > allocation.position:
+            allocation.advance(tokens)
+
+    def finish_request(
+        self,
+        allocation: Allocation,
         units: Units,
         points: Mapping[int, Sequence[Hashable]],
         kv: KvKeys | None,
         stop: str,
     ) -> None:
-        """A request has ended with these `units`. `points` has the keys of its snapshots."""
-        lease.buffer, lease.length = units, max(lease.length, len(units))
-        self.cache.progress.insert(lease, max(points, default=0))
+        """A request has ended with these `units`. `points` has its snapshots' keys by position."""
+        allocation.tokens.replace(units)
+        self._growth.insert(allocation, max(points, default=0))
         for position in sorted(points):
             if position:
-                self._claims.keep(self.cache.tree.point(lease.node, position), points[position], kv)
-        self.cache.release(lease, stop, self._now)
+                point = self._tree.point(allocation.node, position)
+                self._keys.add_point(point, points[position], kv)
+        self.release(allocation, stop, self._now)
 
-    def disown(self, keys: Iterable[Hashable]) -> None:
+    def offer_as_spare(self, keys: Iterable[Hashable]) -> None:
         """Make spare those of the keys that no point claims."""
-        self.spare.update((key, None) for key in keys if key not in self.kept)
+        for key in keys:
+            if key not in self.claimed:
+                self.spare[key] = None
 
     def evict(self, pool: StateClass | None = None) -> bool:
-        """Drop the point of least value: of all its bytes, or of those that it has in one pool."""
+        """Drop the point that is worth least. Return whether there was one.
+
+        If the engine has a pool for each class, only a point's bytes in `pool` count against it.
+        """
         if pool not in self._rankings:
-            policy, changed = copy(self._policy), dict.fromkeys(self.cache.tree)
-            policy.weigh(self._sizes[pool])
-            ranking = Ranking(DEVICE, changed, policy, slot=list(self._sizes).index(pool))
-            self._rankings[pool] = ranking, changed
-        fresh = self.cache.tree.changed[DEVICE]
-        for other, (_, changed) in list(self._rankings.items()):
-            changed.update(fresh)
-            if other is not pool and len(changed) > _BACKLOG:
-                del self._rankings[other]  # its pool is seldom short, and it can be made again
-        fresh.clear()
-        if point := self._rankings[pool][0].lowest(self._now):
-            self._claims.drop(point, DEVICE)
-        return point is not None
+            self._rankings[pool] = self._new_ranking(pool)
+        newly_dirty = self._tree.dirty[DEVICE]
+        for other_pool, (_, dirty) in list(self._rankings.items()):
+            dirty.update(newly_dirty)
+            if other_pool is not pool and len(dirty) > _MOST_DIRTY_NODES:
+                del self._rankings[other_pool]  # that pool is seldom full, so rank it afresh then
+        newly_dirty.clear()
+        ranking, _ = self._rankings[pool]
+        lowest = ranking.lowest(self._now)
+        if lowest is None:
+            return False
+        point, _ = lowest
+        self._keys.drop(point, DEVICE)
+        return True
+
+    def _new_ranking(self, pool: StateClass | None) -> tuple[Ranking, dict[Node, None]]:
+        policy = copy(self._policy)  # it shares what the original has learned, and goes on to learn
+        policy.use_sizes(self._pool_layouts[pool])
+        dirty = dict.fromkeys(self._tree)
+        key = list(self._pool_layouts).index(pool)
+        return Ranking(DEVICE, dirty, policy, key), dirty
 
 
-def _layout(unit_size: float, snapshot_size: float, snapshots: int = 0) -> Layout:
-    """An engine cannot rebuild a window, so windows count as recurrent state."""
-    parts = [Part(0, "kv", StateClass.FULL, (round(unit_size * _SCALE),), "float16")]
-    if snapshot_size or snapshots:
-        size = max(1, round(snapshot_size * _SCALE))
+def _layout(unit_size: float, snapshot_size: float, needs_snapshots: bool = False) -> Layout:
+    """Describe the engine's state. It cannot rebuild window KV, so that counts as recurrent."""
+    parts = [Part(0, "kv", StateClass.FULL, (round(unit_size * _SIZE_SCALE),), "float16")]
+    if snapshot_size or needs_snapshots:
+        size = max(1, round(snapshot_size * _SIZE_SCALE))
         parts.append(Part(0, "state", StateClass.RECURRENT, (size,), "float16"))
     return Layout(StateSpec(tuple(parts)), page_tokens=1)

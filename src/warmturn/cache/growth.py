@@ -1,110 +1,101 @@
-"""A running sequence's dealings with the cache: new pages, and the points that it leaves."""
+"""What the cache does for a running sequence: new pages, and the resume points that it leaves."""
 
-from bisect import insort
 from collections.abc import Iterable
 
-import numpy as np
-
-from warmturn.cache.allocation import Lease
+from warmturn.cache.allocation import Allocation, Purpose
 from warmturn.cache.eviction import Evictor
-from warmturn.cache.snapshots import snap
-from warmturn.cache.state import Shared
-from warmturn.cache.tiers.residency import Holdings
-from warmturn.core.commands import DEVICE, SaveState
+from warmturn.cache.index.nodes import Point
+from warmturn.cache.index.tree import Tree
+from warmturn.cache.pages import PagePool
+from warmturn.cache.sessions.sessions import Sessions
+from warmturn.cache.tiers.residency import Residency
+from warmturn.core.commands import DEVICE, Command, SaveState
+from warmturn.core.layout import Layout
+from warmturn.core.ledger import Ledger
 from warmturn.core.request import Cause
 from warmturn.core.step import Capture
 
 
-class Progress:
-    def __init__(self, shared: Shared, holdings: Holdings, evictor: Evictor) -> None:
-        self._config, self._layout = shared.config, shared.config.layout
-        self._pool, self._tree, self._commands = shared.pool, shared.tree, shared.commands
-        self._holdings, self._evictor = holdings, evictor
-        self._ledger = shared.ledger
+class Growth:
+    """Works on allocations that are READY. It owns nothing."""
 
-    def capture_for(self, leader: Lease, position: int) -> int:
-        """Have a running prefill leave a point at or just before `position`. Return where."""
-        position = snap(position, leader.captures, self._config.near)
-        if position not in leader.captures:
-            insort(leader.captures, position)
-        return position
+    def __init__(
+        self,
+        layout: Layout,
+        tree: Tree,
+        pool: PagePool,
+        residency: Residency,
+        evictor: Evictor,
+        sessions: Sessions,
+        ledger: Ledger,
+        commands: list[Command],
+    ) -> None:
+        self._layout = layout
+        self._tree = tree
+        self._pool = pool
+        self._residency = residency
+        self._evictor = evictor
+        self._sessions = sessions
+        self._ledger = ledger
+        self._commands = commands
 
-    def grow(self, lease: Lease, end: int, alone: bool, now: float) -> bool:
-        """Give the lease pages to compute up to `end`, if there are any to be had."""
-        layout = self._layout
-        blocks = layout.blocks(end)
-        full = max(0, blocks - len(lease.full))
-        window = blocks - lease.window_start // layout.page_tokens - len(lease.window)
-        window = max(0, window) if layout.window_columns else 0
-        if not (full or window):
+    def grow(self, allocation: Allocation, end: int, is_alone: bool, now: float) -> bool:
+        """Give it pages to compute up to `end`. Return False if eviction cannot free enough."""
+        pages = allocation.tables.pages_to_grow(end)
+        if not pages:
             return True
-        pages = full * layout.full_columns + window * layout.window_columns
-        if self._pool.free < pages and alone and not self._evictor.claim(pages, now):
-            self._holdings.pin(lease, None)  # the tree's copy of its KV is all that is left to free
-        if not self._evictor.claim(pages, now):
+        if is_alone and not self._evictor.free_now(pages, now):
+            # There is nobody to preempt. The tree may hold its own copy of this sequence's KV,
+            # which is all that is left to evict.
+            allocation.move_pin(self._residency, None)
+        if not self._evictor.free_now(pages, now):
             return False
-        if full:
-            lease.full = np.concatenate((lease.full, self._pool.take(full, layout.full_columns)))
-        if window:
-            added = self._pool.take(window, layout.window_columns)
-            lease.window = np.concatenate((lease.window, added))
+        allocation.tables.grow(end)
         return True
 
-    def advance(self, lease: Lease, end: int, captures: Iterable[Capture], now: float) -> None:
-        """The state has reached `end`: keep the points passed, and free what left the window."""
-        if lease.ahead_of:
-            self._ledger.computed[Cause.IDLE] += end - lease.position
-        elif lease.tally:
-            lease.tally.computed(lease.position, end)
-        lease.position = end
+    def advance(
+        self, allocation: Allocation, end: int, captures: Iterable[Capture], now: float
+    ) -> None:
+        """The model has reached `end`: keep the snapshots that it took, and slide the window."""
+        if allocation.purpose is Purpose.IDLE:
+            self._ledger.computed[Cause.IDLE] += end - allocation.position
+        allocation.advance(end)
         for position, slot in captures:
-            self.capture(lease, position, slot, now)
-            lease.captures.remove(position)
-        if end < lease.length - 1 and self._layout.replay_tokens is not None:
-            self._publish(lease, end)  # here KV is of use to others without any snapshot
-        start = self._layout.window_start(end)
-        if self._layout.window_columns and start > lease.window_start:
-            size = self._layout.page_tokens
-            passed = start // size - lease.window_start // size
-            self._pool.drop(lease.window[:passed])
-            lease.window, lease.window_start = lease.window[passed:], start
+            self.save_point(allocation, position, slot, now)
+            allocation.remove_capture(position)
+        is_prefilling = end < allocation.tokens.length - 1
+        if is_prefilling and self._layout.replay_tokens is not None:
+            self._publish_kv(allocation, end)  # with this model, others can use KV on its own
+        allocation.tables.slide_window(end)
 
-    def capture(self, lease: Lease, position: int, slot: int, now: float) -> None:
+    def save_point(self, allocation: Allocation, position: int, slot: int, now: float) -> None:
         """Make `position` a resume point, with the recurrent state in `slot`, if there is room."""
-        layout = self._layout
-        if not self._publish(lease, position) or lease.pin is None or lease.pin.whole & 1 << DEVICE:
+        point = self._publish_kv(allocation, position)
+        if point is None or DEVICE in point.resume_tiers:
             return
-        if not self._evictor.claim(layout.state_pages, now):
+        state_pages = self._layout.state_pages
+        if not self._evictor.free_now(state_pages, now):
             return
-        state = self._pool.take(layout.state_pages, 1)
-        if layout.state_pages:
-            self._commands.append(SaveState(slot, self._pool.resolve(state)))
-        first = lease.window_start // layout.page_tokens
-        start = layout.window_start(position) // layout.page_tokens
-        window = lease.window[start - first : layout.blocks(position) - first]
-        self._holdings.keep_snapshot(lease.pin, state, self._pool.share(window))
+        recurrent = self._pool.allocate(state_pages, 1)
+        if state_pages:
+            self._commands.append(SaveState(slot, self._pool.resolve(recurrent)))
+        window = self._pool.retain(allocation.tables.window_at(position))
+        self._residency.add_device_snapshot(point, recurrent, window)
 
-    def insert(self, lease: Lease, position: int) -> None:
-        """Have the tree hold the lease's tokens up to `position`."""
-        if position > lease.inserted:
-            node, matched = self._tree.match(
-                lease.node, lease.inserted, lease.tokens[lease.inserted : position]
-            )
-            node = self._tree.extend(node, matched, lease.tokens[matched:position])
-            lease.node.leases -= 1
-            node.leases += 1
-            self._tree.retire(lease.node)
-            lease.node = lease.visit.node = node
-            lease.inserted = position
-            self._tree.pass_through(lease.visit)
+    def insert(self, allocation: Allocation, position: int) -> None:
+        """Have the tree hold the sequence's tokens up to `position`."""
+        if position > allocation.inserted:
+            allocation.extend_path(self._tree, position)
+            self._sessions.extend(allocation.visit, allocation.node)
 
-    def _publish(self, lease: Lease, position: int) -> bool:
-        """Share the lease's full KV up to `position`, and pin it there."""
-        assert lease.hit is not None
-        if position < max(1, lease.hit.position) or not lease.store:
-            return False  # nothing yet, a window that is only partly rebuilt, or an opt-out
-        self.insert(lease, position)
-        point = self._tree.point(lease.node, position)
-        self._holdings.hold(point, lease.full)
-        self._holdings.pin(lease, point)
-        return True
+    def _publish_kv(self, allocation: Allocation, position: int) -> Point | None:
+        """Share the sequence's full KV up to `position` with the tree, and pin a point there."""
+        assert allocation.hit is not None
+        if not allocation.prompt.cacheable or position == 0:
+            return None
+        if position < allocation.hit.position:
+            return None  # it is still rebuilding its window KV, so its state is not exact yet
+        self.insert(allocation, position)
+        point = self._residency.add_device_kv(allocation.node, position, allocation.tables.full)
+        allocation.move_pin(self._residency, point)
+        return point

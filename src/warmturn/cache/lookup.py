@@ -1,143 +1,152 @@
-"""Finds where a sequence resumes, and says why the rest must be computed."""
+"""Finds where a sequence can resume."""
 
-from functools import partial
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
-from warmturn.cache.allocation import Hit, Lease
-from warmturn.cache.index.nodes import Point
+from warmturn.cache.index.nodes import Node, Point
+from warmturn.cache.index.tier_set import TierSet
 from warmturn.cache.policy.costs import Costs
-from warmturn.cache.tiers.transfers import top_tier
-from warmturn.core.commands import DEVICE
+from warmturn.core.commands import DEVICE, Record
 from warmturn.core.layout import Layout
-from warmturn.core.request import Cause, Reuse
 from warmturn.core.spec import StateClass
 
-# A deeper hit is given up only to save more seconds than this: estimates are rough, and a load
-# leaves the device free for other requests.
+# The deepest hit is used unless another saves more than this many seconds. The estimates are rough,
+# and a load, unlike a prefill, leaves the device free for other requests.
 _WORTH_SKIPPING = 0.25
 
 
-def find_hit(lease: Lease, tiers: int, layout: Layout, costs: Costs) -> Hit:
-    """The lease's deepest resume point in `tiers`, unless another is clearly quicker."""
-    path, offer = lease.node.path(), lease.offer
-    limit = min(lease.inserted, lease.length - 1)
-    reach, known = [0] * len(costs.load), 0
-    for node in path:
-        if known < node.start:
-            break
-        known = node.known
-        for tier, end in enumerate(node.reach):
-            if reach[tier] == node.start:
-                reach[tier] = end
-    # A later prompt may have grown the lease's last node with tokens of its own.
-    reach = [min(end, lease.inserted) for end in reach]
-    known = min(known, lease.inserted)
-    remote = len(reach) - 1
-    if offer:
-        reach[remote], known = offer[-1].end, max(known, offer[-1].end)
-    found = partial(Hit, path, tiers, reach, known)
+class Query(NamedTuple):
+    """A sequence, as a lookup sees it."""
+
+    node: Node  # where its path in the tree ends
+    inserted: int  # how many of its tokens that path holds
+    length: int
+    reusable: int  # the deepest position at which it could resume
+    remote_records: list[Record]  # what the remote tier has for it; the last ends at a point
+
+
+@dataclass(slots=True, eq=False)
+class Hit:
+    """One way to resume on a path. With the defaults, nothing is reused."""
+
+    path: list[Node]
+    readable: TierSet  # the tiers that may be read
+    kv_end: list[int]  # by tier: how far its full KV reaches on the path
+    computed_end: int  # how far the path has ever been computed
+    position: int = 0  # full KV is reused up to here
+    start: int = 0  # computing starts here, which is before `position` if window KV is rebuilt
+    point: Point | None = None  # whose snapshot to use, unless that is the remote tier's
+    snapshot_tier: int = DEVICE
+    load_seconds: float = 0.0
+    skipped: int | None = None  # a deeper hit would have started here, but was too slow to load
+
+    @classmethod
+    def miss(cls, instead_of: "Hit") -> Self:
+        """Return a hit on the same path that reuses nothing."""
+        return cls(instead_of.path, TierSet({DEVICE}), [0], instead_of.computed_end)
+
+    @property
+    def on_device(self) -> int:
+        """How much of its full KV needs no load."""
+        return min(self.position, self.kv_end[DEVICE])
+
+    @property
+    def needs_load(self) -> bool:
+        return self.on_device < self.position or self.snapshot_tier != DEVICE
+
+    def kv_sources(self, end: int) -> list[tuple[int, int, int]]:
+        """Return the tier, start and end of each range of the full KV before `end`.
+
+        Each range comes from the fastest readable tier that has it.
+        """
+        ranges = []
+        start = 0
+        for tier, kv_end in enumerate(self.kv_end):
+            stop = min(kv_end, end)
+            if stop > start and tier in self.readable:
+                ranges.append((tier, start, stop))
+                start = stop
+        return ranges
+
+
+def find_hit(query: Query, readable: TierSet, layout: Layout, costs: Costs) -> Hit:
+    """Return the deepest hit in the `readable` tiers, unless a shallower one is clearly quicker."""
+    cold = _survey_path(query, readable, tier_count=len(costs.load))
     token_bytes = layout.token_bytes[StateClass.FULL]
 
-    def load_seconds(position: int) -> float:
-        seconds = 0.0
-        for tier, first, last in sources(reach, tiers, position):
-            seconds += (last - first) * token_bytes * costs.load[tier].cost
-        return seconds
+    def resuming(position: int, start: int) -> Hit:
+        hit = Hit(cold.path, readable, cold.kv_end, cold.computed_end, position, start)
+        for tier, first, last in hit.kv_sources(position):
+            hit.load_seconds += (last - first) * token_bytes * costs.load[tier].seconds
+        return hit
 
-    def snapshot(at: int, point: Point | None, tier: int) -> Hit:
-        seconds = load_seconds(at) + layout.snapshot_bytes(at) * costs.load[tier].cost
-        return found(at, at, point, tier, seconds)
-
-    # Each tier offers its deepest snapshot, and its deepest KV if the rest can be rebuilt.
-    options, searching = [], tiers if layout.snapshot_kinds else 0
-    if offer and searching >> remote & 1:
-        options.append(snapshot(reach[remote], None, remote))
-    for node in reversed(path):
-        if not searching:
-            break
-        for point in reversed(node.points):
-            if point.whole & searching and point.position <= limit:
-                tier = top_tier(point.whole & tiers)
-                options.append(snapshot(point.position, point, tier))
-                searching &= (1 << tier) - 1
+    options = []
+    if layout.snapshot_kinds:
+        for position, point, tier in _deepest_snapshots(query, cold):
+            hit = resuming(position, position)
+            hit.point = point
+            hit.snapshot_tier = tier
+            hit.load_seconds += layout.snapshot_bytes(position) * costs.load[tier].seconds
+            options.append(hit)
     if layout.replay_tokens is not None:
-        for tier, end in enumerate(reach):
-            at = min(end, lease.length - 1)
-            if tiers >> tier & 1 and at > layout.replay_tokens:
-                start = at - layout.replay_tokens
-                options.append(found(at, start, load_seconds=load_seconds(at)))
+        # This model can also resume without a snapshot, from the end of any tier's full KV.
+        for tier, kv_end in enumerate(cold.kv_end):
+            position = min(kv_end, query.length - 1)
+            if tier in readable and position > layout.replay_tokens:
+                options.append(resuming(position, position - layout.replay_tokens))
     if not options:
-        return found()
+        return cold
 
-    def seconds_left(hit: Hit) -> float:
-        return hit.load_seconds + costs.compute(hit.start, lease.reusable)
+    def seconds_to_first_token(hit: Hit) -> float:
+        return hit.load_seconds + costs.compute(hit.start, query.reusable)
 
     deepest = max(options, key=lambda hit: (hit.start, -hit.load_seconds))
-    quickest = min((*options, found()), key=seconds_left)
-    if seconds_left(deepest) - seconds_left(quickest) > _WORTH_SKIPPING:
-        quickest.passed_over = deepest.start
+    quickest = min((*options, cold), key=seconds_to_first_token)
+    if seconds_to_first_token(deepest) - seconds_to_first_token(quickest) > _WORTH_SKIPPING:
+        quickest.skipped = deepest.start
         return quickest
     return deepest
 
 
-def sources(reach: list[int], tiers: int, end: int) -> list[tuple[int, int, int]]:
-    """Which tier supplies which positions of the full KV before `end`."""
-    ranges, first = [], 0
-    for tier, last in enumerate(reach):
-        last = min(last, end)
-        if tiers >> tier & 1 and last > first:
-            ranges.append((tier, first, last))
-            first = last
-    return ranges
+def _survey_path(query: Query, readable: TierSet, tier_count: int) -> Hit:
+    """Return a hit that reuses nothing, but says how far each tier's KV reaches on the path."""
+    path = query.node.path()
+    kv_end = [0] * tier_count
+    computed_end = 0
+    for node in path:
+        if computed_end < node.start:
+            break
+        computed_end = node.computed_end
+        for tier, end in enumerate(node.kv_end):
+            if kv_end[tier] == node.start:
+                kv_end[tier] = end
+    # A later prompt may have extended the last node with tokens that are not this sequence's.
+    kv_end = [min(end, query.inserted) for end in kv_end]
+    computed_end = min(computed_end, query.inserted)
+    if query.remote_records:
+        kv_end[-1] = query.remote_records[-1].end
+        computed_end = max(computed_end, kv_end[-1])
+    return Hit(path, readable, kv_end, computed_end)
 
 
-def explain(lease: Lease, hit: Hit, names: tuple[str, ...]) -> Reuse:
-    """Give every token of the prompt a tier or a cause."""
-    length = lease.length
-    reuse = Reuse(matched=hit.known)
-    for tier, first, last in sources(hit.reach, hit.tiers, hit.start):
-        # KV that was on the device is credited to the tier that made it usable.
-        name = names[hit.snapshot_tier if tier == DEVICE else tier]
-        reuse.restored[name] = reuse.restored.get(name, 0) + last - first
-    old = min(reuse.matched, length - 1)
-    lost_at, lost_cause = lease.lost or (0, Cause.DAMAGED)
-    kept = min(_kept_length(hit), old)
-    unheard = 0  # how much a remote tier that did not answer may have had
-    if lease.unanswered:
-        unheard = max(lease.elsewhere, old if kept < old else 0)
-    at = hit.start
-    for until, cause in (
-        (hit.position, Cause.REBUILT),
-        (lost_at, lost_cause),
-        _deepest_loss(hit, old),
-        (hit.passed_over, Cause.SLOW_TIER),
-        (unheard, Cause.SLOW_TIER),
-        (kept, Cause.NO_SNAPSHOT),
-        (max(old, min(lease.forgotten, length - 1)), Cause.EVICTED),
-        (reuse.matched, Cause.LAST_TOKEN),
-        (min(lease.replaces, length), Cause.CHANGED),
-        (length, Cause.NEW),
-    ):
-        if until > at:
-            reuse.computed[cause] = reuse.computed.get(cause, 0) + until - at
-            at = until
-    if Cause.CHANGED in reuse.computed:
-        reuse.changed_at, reuse.culprit = lease.parted, lease.culprit
-    return reuse
+def _deepest_snapshots(query: Query, cold: Hit) -> list[tuple[int, Point | None, int]]:
+    """Return the position, point and tier of each snapshot that might be the best to resume from.
 
-
-def _kept_length(hit: Hit) -> int:
-    """How far the path has lost nothing for want of room."""
-    kept = max(hit.reach)
-    for node in hit.path:
-        if node.abandoned and node.start <= kept:
-            kept = max(kept, node.end)
-    return kept
-
-
-def _deepest_loss(hit: Hit, limit: int) -> tuple[int, Cause]:
-    """Where the hit would have ended but for a tier's fault that an earlier copy met, and which."""
-    for node in reversed(hit.path):
-        # A retry resumes one token before a position that is lost.
-        if positions := [position for position in node.losses if position <= limit + 1]:
-            return min(max(positions), limit), node.losses[max(positions)]
-    return 0, Cause.DAMAGED
+    Going back from the end, a snapshot is worth considering only if its tier is faster than those
+    of all the deeper ones.
+    """
+    snapshots: list[tuple[int, Point | None, int]] = []
+    remote_tier = len(cold.kv_end) - 1
+    if query.remote_records and remote_tier in cold.readable:
+        snapshots.append((cold.kv_end[remote_tier], None, remote_tier))
+    limit = min(query.inserted, query.length - 1)
+    searching = cold.readable
+    for node in reversed(cold.path):
+        for point in reversed(node.points):
+            if point.position <= limit and not searching.isdisjoint(point.resume_tiers):
+                tier = min(searching & point.resume_tiers)
+                snapshots.append((point.position, point, tier))
+                searching = searching.faster_than(tier)
+                if not searching:
+                    return snapshots
+    return snapshots

@@ -1,188 +1,352 @@
-"""The cache as a whole: where a lease begins and ends, and the exchange with the store.
+"""The one way into the cache."""
 
-In between, `admission` gives a lease its hit and `progress` follows it as it runs.
-"""
-
+from collections.abc import Callable, Iterable
 from math import inf
 
-from warmturn.cache.admission import Admission
-from warmturn.cache.allocation import Lease
+import numpy as np
+
+from warmturn.cache.admission import Admission, AdmitResult
+from warmturn.cache.allocation import Allocation, Purpose
+from warmturn.cache.block_tables import BlockTables
 from warmturn.cache.config import CacheConfig
 from warmturn.cache.eviction import Evictor
-from warmturn.cache.growth import Progress
+from warmturn.cache.growth import Growth
+from warmturn.cache.index.events import EventLog, PointEvent
 from warmturn.cache.index.keys import root_key
 from warmturn.cache.index.nodes import Visit
-from warmturn.cache.policy.base import Policy
-from warmturn.cache.sessions.sessions import Succession
-from warmturn.cache.sessions.turns import Kinship, kinship
-from warmturn.cache.state import Shared
-from warmturn.cache.tiers.prefetch import Prefetcher
+from warmturn.cache.index.tree import Tree
+from warmturn.cache.lookup import Hit
+from warmturn.cache.pages import PagePool
+from warmturn.cache.policy.base import LruPolicy, Policy
+from warmturn.cache.policy.costs import Costs
+from warmturn.cache.restore import Restorer
+from warmturn.cache.sessions.sessions import Link, Sessions
+from warmturn.cache.snapshots import round_down_to
+from warmturn.cache.tiers.census import count_bytes
+from warmturn.cache.tiers.prefetch import Prefetch, Prefetcher
 from warmturn.cache.tiers.recovery import Recovery
 from warmturn.cache.tiers.remote import Remote
-from warmturn.cache.tiers.residency import Holdings
-from warmturn.cache.tiers.writeback import Saver
-from warmturn.core.commands import DEVICE, Answer, Command, Copied, Fault, Found, Record, Vanished
-from warmturn.core.request import Cause, Prompt
+from warmturn.cache.tiers.residency import Residency
+from warmturn.cache.tiers.transfers import Transfers
+from warmturn.cache.tiers.writeback import Writeback
+from warmturn.core.commands import DEVICE, Answer, Command, Copied, Fault, Find, Found, Record
+from warmturn.core.ledger import Ledger
+from warmturn.core.request import Cause, Handover, Prompt
+from warmturn.core.spec import StateClass, Tokens
+from warmturn.core.step import Capture
+from warmturn.core.tokens import TokenBuffer
 
-_RESERVE = 16  # over a lower tier, one page in this many is kept free by storing ahead of need
+# If there is a lower tier, one device page in this many is kept free by offloading ahead of need.
+_FREE_RESERVE = 16
 
 
 class CacheManager:
-    """Not thread-safe. It has no clock: callers pass the time, real or simulated."""
+    """Decides what state is kept, and where. It owns the cache's parts, the ledger and an outbox.
 
-    def __init__(
-        self, config: CacheConfig, policy: Policy | None = None, kind: type[Holdings] = Holdings
-    ) -> None:
-        self._shared = shared = Shared(config)
-        self.config, self.layout, self.policy = config, config.layout, policy or Policy()
-        self.ledger, self.costs, self.pool = shared.ledger, shared.costs, shared.pool
-        self.tree, self.transfers, self.surplus = shared.tree, shared.transfers, shared.surplus
-        self.holdings = holdings = kind(shared)
-        self._succession = Succession(shared, holdings, self.policy)
-        self._prefetcher = Prefetcher(self.policy)
-        self._evictor = Evictor(shared, holdings, self.policy, self._prefetcher)
-        self.progress = Progress(shared, holdings, self._evictor)
-        self.admission = Admission(shared, holdings, self._evictor, self.progress)
-        self.remote = Remote(shared, holdings, self.policy)
-        self._savers = {
-            tier: Saver(tier, shared, holdings, self.policy) for tier in config.durable_tiers
+    A sequence's calls come in this order:
+
+        arrive -> lookup -> admit -> (grow -> advance)... -> release
+
+    `suspend` takes it back to before `lookup`. Around each step, the caller carries out the
+    commands from `drain`, and passes their answers to `answered`.
+
+    The cache has no tensor, thread or clock. One thread uses it and passes in the time, so the
+    simulator can run it unchanged.
+    """
+
+    _residency_type: type[Residency] = Residency  # `ExternalCacheManager` has another
+
+    def __init__(self, config: CacheConfig, policy: Policy | None = None) -> None:
+        self.config = config
+        self.ledger = Ledger()
+        policy = policy or LruPolicy()
+        layout = config.layout
+        ledger = self.ledger
+        commands: list[Command] = []
+        costs = Costs(config)
+        events = EventLog() if config.report_events else None
+        pool = PagePool(config.pages, commands if config.poison else None)
+        tree = Tree(config, pool)
+        transfers = Transfers(config, pool, costs, ledger, commands)
+        residency = self._residency_type(config, tree, pool, transfers, costs, events)
+        writebacks = {
+            tier: Writeback(tier, config, tree, residency, transfers, policy, costs)
+            for tier in config.durable_tiers
         }
+        sessions = Sessions(config, tree, residency, policy, writebacks.values())
+        prefetcher = Prefetcher(policy)
+        evictor = Evictor(tree, pool, residency, transfers, prefetcher, policy, costs)
+        restorer = Restorer(config, pool, residency, transfers, commands)
+        growth = Growth(layout, tree, pool, residency, evictor, sessions, ledger, commands)
+        self._admission = Admission(
+            config, tree, pool, transfers, evictor, restorer, growth, sessions, costs, ledger
+        )
+        self._remote = Remote(config, residency, transfers, policy, costs, ledger, commands)
+        self._commands = commands  # the outbox: what has been decided since the last `drain`
+        self._costs = costs
+        self._events = events
+        self._pool = pool
+        self._tree = tree
+        self._transfers = transfers
+        self._residency = residency
+        self._writebacks = writebacks
+        self._sessions = sessions
+        self._prefetcher = prefetcher
+        self._evictor = evictor
+        self._growth = growth
+
+    # A sequence's life
 
     def arrive(
-        self, prompt: Prompt, now: float, ahead_of: Visit | None = None, known: int | None = None
-    ) -> Lease:
-        """Enter a prompt in the tree. From here on, eviction knows that its path is wanted.
+        self, prompt: Prompt, tokens: TokenBuffer, now: float, ahead_of: Visit | None = None
+    ) -> Allocation:
+        """Add a prompt's tokens to the tree, so that eviction spares its path while it waits.
 
-        A prompt that is computed `ahead_of` a session's return takes over that session's outlook.
-        If only its first `known` tokens are real, only those are entered.
+        `tokens` is the sequence's buffer, which begins as the prompt. With `ahead_of`, the prompt
+        is the engine's own work on behalf of that ended request, and counts as no request.
         """
-        tokens, length = prompt.tokens[:known], len(prompt.tokens)
-        root = self.tree.root(root_key(self.config.fingerprint, prompt.salt, prompt.tenant))
-        root.salt = None if prompt.tenant else prompt.salt
-        node, matched = self.tree.match(root, 0, tokens)
-        previous = node.visit
-        kin = kinship(previous, matched, tokens, self.config) if previous else Kinship.STRANGER
-        node = self.tree.extend(node, matched, tokens[matched : length if prompt.cacheable else 0])
-        node.leases += 1
-        anchors = frozenset(mark.position for mark in prompt.marks if mark.anchor)
-        visit = Visit(node, length, now, anchors, prompt.hints, ahead_of=ahead_of)
-        lease = Lease.of(visit, prompt.tokens, length, self.layout)
-        lease.marks = tuple(mark.position for mark in prompt.marks)
-        lease.store, lease.repeat = prompt.cacheable, prompt.repeat
-        if known is None:
-            visit.settled = max(lease.marks, default=length - 1)
-        if ahead_of:
-            visit.history, visit.history_id = ahead_of.history, ahead_of.history_id
-            if prompt.cacheable:
-                ahead_of.foreseen = length
-        else:
-            visit.transcript = prompt.transcript
-            self._succession.link(lease, previous, matched, kin)
-        if prompt.cacheable:
-            self.tree.pass_through(visit)
+        last_mark = max((mark.position for mark in prompt.marks), default=tokens.length - 1)
+        allocation = self._enter(prompt, prompt.tokens, tokens, last_mark, now, ahead_of)
         if self.config.remote:
-            lease.handover = prompt.handover
-            resting = self.admission.is_resting(self.config.remote_tier, now)
-            self.remote.ask(lease, self.admission.lookup(lease, now).start, resting, now)
-        return lease
+            self._ask_remote_tier(allocation, now)
+        return allocation
 
-    def release(self, lease: Lease, stop: str, now: float, keep: bool = True) -> None:
-        """End a lease. `stop` says why its reply ended."""
-        self.admission.suspend(lease, now, keep)
-        visit = lease.visit
-        visit.stop, visit.time, visit.reply = stop, now, lease.length - visit.length
-        lease.node.leases -= 1
-        # A later prompt may have grown its node: that part is the later one's.
-        node = self.tree.prune(lease.node)
-        self.tree.retire(node)
-        if node.end > lease.inserted:
-            node = self.tree.extend(node.holder(lease.inserted), lease.inserted, lease.buffer[:0])
-        visit.node, visit.length = node, min(visit.length, node.end + 1)
-        if lease.ahead_of:
-            visit.stop, visit.time = lease.ahead_of.stop, lease.ahead_of.time
-        elif lease.store:
-            self.policy.finish(visit)
-        if lease.store:
-            for point in node.holder(lease.fork).points:
-                if point.position == lease.fork:
-                    point.count_fork(now)
-            self.tree.pass_through(visit)
-            self.holdings.thin(visit)
-            self.tree.forget_losses(node, lease.furthest)
-            for saver in self._savers.values():
-                saver.note(visit, now)
-            if self.config.remote and lease.reuse:
-                self.remote.share(lease, now)
-        self.tree.forget_ghosts()
+    def lookup(self, allocation: Allocation, now: float) -> Hit:
+        """Find the best place to resume. The hit is valid only until the cache next changes."""
+        return self._admission.lookup(allocation, now)
+
+    def admit(
+        self, allocation: Allocation, hit: Hit, slot: int, chunk: int, now: float
+    ) -> AdmitResult:
+        """Give a sequence its hit and its pages, if there is room.
+
+        It can run once its allocation is READY. If a load fails, the allocation is QUEUED again.
+        `chunk` is the most tokens that it will compute in one step.
+        """
+        return self._admission.admit(allocation, hit, slot, chunk, now)
+
+    def request_snapshot(self, allocation: Allocation, position: int) -> int:
+        """Have a prefill take a snapshot at `position`, or just before it. Return where."""
+        position = round_down_to(position, allocation.captures, self.config.near)
+        allocation.add_capture(position)
+        return position
+
+    def grow(self, allocation: Allocation, end: int, now: float) -> bool:
+        """Give a sequence pages to compute up to `end`. Return False if there are too few."""
+        is_alone = len(self._admission.admitted) == 1
+        return self._growth.grow(allocation, end, is_alone, now)
+
+    def advance(
+        self, allocation: Allocation, end: int, captures: Iterable[Capture], now: float
+    ) -> None:
+        """The model has computed a sequence up to `end`, and has taken these snapshots."""
+        self._growth.advance(allocation, end, captures, now)
+
+    def suspend(self, allocation: Allocation, now: float, keep: bool = True) -> None:
+        """Take back a sequence's pages. With `keep`, its state is first saved as a resume point."""
+        self._admission.suspend(allocation, now, keep)
+
+    def release(self, allocation: Allocation, stop: str, now: float, keep: bool = True) -> None:
+        """End a sequence for good. `stop` is why its reply ended, and `keep` as for `suspend`."""
+        self._admission.suspend(allocation, now, keep)
+        node = self._tree.release(allocation.node, prune=True)
+        if node.end > allocation.inserted:
+            # A later prompt has extended the node, and those tokens are not this sequence's.
+            node = self._tree.split_at(node, allocation.inserted)
+        cacheable = allocation.prompt.cacheable
+        self._sessions.end(allocation.visit, node, allocation.tokens.length, stop, cacheable, now)
+        if cacheable:
+            self._keep_ended_turn(allocation, now)
+        self._tree.forget_ghosts()
+
+    # The exchange with the runner
+
+    def drain(self, now: float) -> list[Command]:
+        """Do the background work that is due, and return all commands since the last call."""
+        if self.config.sources:
+            self._admission.expire(now)
+            if self._remote.expire(now):
+                self._admission.pause(self.config.remote_tier, now)
+        if self.config.lower:
+            self._maintain_lower_tiers(now)
+        commands = self._commands.copy()
+        self._commands.clear()
+        return commands
+
+    def answered(self, answer: Answer, now: float) -> None:
+        if isinstance(answer, Copied):
+            self._copied(answer, now)
+        elif isinstance(answer, Found):
+            self._remote.answered(answer)
+        else:
+            vanished = [self._transfers.vanished(key, answer.tier) for key in answer.keys]
+            in_use = [stored for stored in vanished if stored is not None]
+            self._writebacks[answer.tier].replace_vanished(in_use)
+
+    def wake_time(self) -> float:
+        """Return when `drain` must next be called, even if nothing else happens."""
+        times = [self._prefetcher.wake_time, self._admission.next_deadline, self._remote.wake_time]
+        times += [writeback.wake_time for writeback in self._writebacks.values()]
+        return min(times)
 
     @property
     def busy(self) -> bool:
         """Whether any state is on its way between tiers."""
-        return self.transfers.busy or self.remote.busy
+        return self._transfers.busy or self._remote.busy
 
     @property
-    def awaits_stores(self) -> bool:
-        """Whether pages or loads are held up until stores end."""
-        return bool(self.pool.leaving) or self.admission.next_deadline < inf
+    def awaits_copies(self) -> bool:
+        """Whether any pages or loads are held up until copies end."""
+        return bool(self._pool.freeing) or self._admission.next_deadline < inf
 
-    def wake_time(self) -> float:
-        """When `drain` next has work that only the passing of time brings."""
-        saves = (saver.wake_time for saver in self._savers.values())
-        waits = self.admission.next_deadline, self.remote.wake_time
-        return min(self._prefetcher.wake_time, *waits, *saves)
+    def when_uploaded(self, visit: Visit, done: Callable[[], object]) -> None:
+        """Call `done` once an ended request's writes to the remote tier are over."""
+        self._remote.when_uploaded(visit, done)
 
-    def drain(self, now: float) -> list[Command]:
-        """Do the background work that is due, and hand over every command so far."""
-        if self.config.sources:
-            self.admission.expire(now)
-            if self.remote.expire(now):
-                self.admission.rest(self.config.remote_tier, now)
-        if self.config.lower:
-            for saver in self._savers.values():
-                saver.save_due(now)
-            if self._prefetcher.wake_time <= now:
-                for visit, position, price in self._prefetcher.due(now, self._evictor.price(now)):
-                    self.admission.prefetch(visit, position, price, now)
-            self._evictor.store_ahead(self.pool.count // _RESERVE, now)
-            self._evictor.fit_lower_tiers(now)
-            while dropped := self.transfers.start_ready():
-                for done in dropped:
-                    self.copied(done, now)
-        commands = self._shared.commands.copy()
-        self._shared.commands.clear()
-        return commands
-
-    def answered(self, answer: Answer, now: float) -> None:
-        """Take whatever the store has answered."""
-        if isinstance(answer, Found):
-            self.remote.found(answer)
-        elif isinstance(answer, Vanished):
-            blobs = [self.transfers.vanished(key, answer.tier) for key in answer.keys]
-            self._savers[answer.tier].save_again([blob for blob in blobs if blob])
-        else:
-            self.copied(answer, now)
-
-    def copied(self, done: Copied, now: float) -> None:
-        copy, blob = done.copy, self.transfers.finish(done)
-        if blob and done.fault is Fault.DAMAGED:
-            self.holdings.lose(blob, copy.source, Cause.DAMAGED)
-        if blob and done.fault and copy.target != DEVICE:
-            cause = Cause.SLOW_TIER if done.fault is Fault.SLOW else Cause.DAMAGED
-            self.holdings.lose(blob, copy.target, cause)
-        if copy.target == self.config.remote_tier:
-            self.remote.written(done)
-        self.admission.loaded(done, now)
+    # Start and shutdown
 
     def recover(self, tier: int, written: dict[Record, float], foreign_bytes: int = 0) -> None:
-        """Index what earlier processes left in `tier`, given when each object was written.
+        """Index what earlier processes left in a durable tier, given when each object was written.
 
-        `foreign_bytes` is what other models have there.
+        `foreign_bytes` is the size of other models' files there.
         """
-        surplus = self.surplus[tier]
-        surplus.foreign_bytes = foreign_bytes
-        for record in Recovery(tier, self._shared, self.holdings).run(written):
-            surplus.add_stray(record)
+        recovered = Recovery(tier, self.config.layout, self._tree, self._residency).run(written)
+        self._sessions.add_recovered(recovered.leaves)
+        self._transfers.adopt_orphans(tier, recovered.unused, foreign_bytes)
 
     def save_all(self) -> None:
-        for saver in self._savers.values():
-            saver.save_all()
+        """Start writing everything that the durable tier lacks."""
+        for writeback in self._writebacks.values():
+            writeback.save_all()
+
+    # Costs and reports
+
+    def prefill_seconds(self, start: int, end: int) -> float:
+        """Estimate the time to compute positions `start` to `end` of a sequence."""
+        return self._costs.compute(start, end)
+
+    def observe_prefill(self, ranges: list[tuple[int, int]], seconds: float) -> None:
+        """Learn from a forward pass over these ranges of positions, unless all are decodes."""
+        if any(end - start > 1 for start, end in ranges):
+            self._costs.observe_prefill(ranges, seconds)
+
+    def kv_lengths(self, tokens: Tokens, salt: str) -> list[int]:
+        """Return, by tier, for how many of the first `tokens` it has full KV. For a router."""
+        lengths = [0] * len(self.config.tier_names)
+        root = self._tree.roots.get(root_key(self.config.fingerprint, salt))
+        if root is None:
+            return lengths
+        leaf, matched = self._tree.match(root, 0, tokens)
+        for node in leaf.path():
+            for tier, kv_end in enumerate(node.kv_end):
+                if kv_end > node.start:
+                    lengths[tier] = min(kv_end, matched)
+        return lengths
+
+    def bytes_held(self, tenant: str | None = None) -> dict[tuple[str, StateClass], int]:
+        """Return the cached bytes by tier name and class, for one tenant or for all.
+
+        Pages that only running sequences hold are left out.
+        """
+        return count_bytes(self.config, self._tree, self._transfers, tenant)
+
+    @property
+    def admitted_count(self) -> int:
+        """How many allocations hold device pages, prefetches included."""
+        return len(self._admission.admitted)
+
+    def take_events(self) -> list[PointEvent]:
+        """Return the changes to resume points since the last call, with `config.report_events`."""
+        return self._events.take() if self._events else []
+
+    # Helpers
+
+    def _enter(
+        self,
+        prompt: Prompt,
+        real_tokens: Tokens,
+        tokens: TokenBuffer,
+        next_turn_prefix: int,
+        now: float,
+        ahead_of: Visit | None = None,
+    ) -> Allocation:
+        """Add `real_tokens`, which are the prompt's or all but its last, and begin a visit."""
+        key = root_key(self.config.fingerprint, prompt.salt, prompt.tenant)
+        # KV events are public, so they never name the salt of a tenant.
+        root = self._tree.root(key, None if prompt.tenant else prompt.salt)
+        node, matched = self._tree.match(root, 0, real_tokens)
+        match = self._sessions.match(node, matched, real_tokens)
+        new_tokens = real_tokens[matched:] if prompt.cacheable else real_tokens[:0]
+        node = self._tree.extend(node, matched, new_tokens)
+        self._tree.retain(node)
+        if ahead_of is not None:
+            visit = self._sessions.begin_idle(prompt, node, ahead_of, next_turn_prefix, now)
+            return Allocation(Purpose.IDLE, prompt, tokens, visit, Link(), self._new_tables())
+        visit, link = self._sessions.begin(prompt, node, match, next_turn_prefix, now)
+        return Allocation(Purpose.REQUEST, prompt, tokens, visit, link, self._new_tables())
+
+    def _new_tables(self) -> BlockTables:
+        return BlockTables(self.config.layout, self._pool, self._commands)
+
+    def _ask_remote_tier(self, allocation: Allocation, now: float) -> None:
+        """Ask whether the remote tier has a deeper hit than the local tiers, if there could be."""
+        local = self._admission.lookup(allocation, now).start
+        least_gain = 1 if allocation.prompt.handover else self.config.near
+        if allocation.reusable - local >= least_gain:
+            find = Find(allocation.node.root, allocation.tokens.ids[: allocation.reusable], local)
+            is_paused = self._admission.is_paused(self.config.remote_tier, now)
+            self._remote.look_up(allocation.remote, find, is_paused, now)
+
+    def _keep_ended_turn(self, allocation: Allocation, now: float) -> None:
+        """Thin the points on an ended turn's path, and offer the rest to disk and remote tiers."""
+        visit = allocation.visit
+        fork = allocation.link.fork
+        if fork is not None:
+            for point in visit.node.ancestor_at(fork).points:
+                if point.position == fork:
+                    point.count_fork(now)
+        self._residency.thin(visit)
+        self._residency.forget_losses(visit.node, allocation.furthest)
+        for writeback in self._writebacks.values():
+            writeback.turn_ended(visit, now)
+        if self.config.remote and allocation.reuse is not None:
+            tokens = allocation.tokens.ids[: allocation.inserted]
+            self._remote.upload(visit, tokens, allocation.prompt.handover is Handover.SEND, now)
+
+    def _maintain_lower_tiers(self, now: float) -> None:
+        for writeback in self._writebacks.values():
+            writeback.save_due(now)
+        if self._prefetcher.wake_time <= now:
+            for prefetch in self._prefetcher.due(now, self._evictor.next_victim_score(now)):
+                self._prefetch(prefetch, now)
+        self._evictor.free_ahead(self._pool.count // _FREE_RESERVE, now)
+        self._evictor.fit_lower_tiers(now)
+        # One copy's failure can doom others, or make room for them.
+        while failures := self._transfers.start_ready():
+            for failure in failures:
+                self._copied(failure, now)
+
+    def _prefetch(self, prefetch: Prefetch, now: float) -> None:
+        visit = prefetch.visit
+        if visit.node.removed:
+            return
+        # The visit's path is in the tree already, so only the number of these tokens matters.
+        prompt = Prompt(np.zeros(prefetch.position + 1, np.int32))
+        tokens = TokenBuffer(prompt.tokens)
+        allocation = Allocation(Purpose.PREFETCH, prompt, tokens, visit, Link(), self._new_tables())
+        self._admission.prefetch(allocation, prefetch.max_victim_score, now)
+
+    def _copied(self, done: Copied, now: float) -> None:
+        copy, stored = self._transfers.finish(done)
+        if stored is not None and done.fault is not None:
+            if done.fault is Fault.DAMAGED:
+                self._residency.lose(stored, copy.source, Cause.DAMAGED)
+            if copy.target != DEVICE:
+                cause = Cause.SLOW_TIER if done.fault is Fault.SLOW else Cause.DAMAGED
+                self._residency.lose(stored, copy.target, cause)
+        if copy.target == self.config.remote_tier:
+            self._remote.written(copy, done)
+        elif allocation := self._admission.waiting_for(copy):
+            if done.fault is not None and copy.source == self.config.remote_tier:
+                self._remote.distrust(allocation.remote)
+            self._admission.loaded(copy, done, now)

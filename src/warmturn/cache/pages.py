@@ -1,15 +1,27 @@
-"""Reference-counted device pages, behind handles that notice reuse."""
+"""The device's pages, which are freed by reference counting.
+
+No caller frees a page directly. The pool does so when the last reference to it goes. There are
+three kinds of reference:
+
+- An allocation's block tables (`block_tables.py`). They release window pages as the window moves
+  on, and all their pages when the sequence ends or is preempted.
+- The tree's cached KV and snapshots (`tiers/residency.py`). Their pages are released when the
+  resume points that need them are evicted or thinned out.
+- An offload in flight (`tiers/transfers.py`), until it ends or is revoked.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from warmturn.core.commands import Command, Poison
-from warmturn.core.step import PageTable
+from warmturn.core.spec import PageTable
 from warmturn.errors import StaleHandleError
 
-# A handle is a page's id in the low 32 bits, under a generation that changes when it is freed.
+# A handle is `generation * _GENERATION + page id`. A page's generation goes up each time that it is
+# freed, so a handle that is used after that is caught, even if the page has been allocated again.
 Handles = NDArray[np.int64]
-_ID = (1 << 32) - 1
+_GENERATION = 2**32
+_ID_MASK = _GENERATION - 1
 
 
 def no_pages(columns: int) -> Handles:
@@ -17,69 +29,79 @@ def no_pages(columns: int) -> Handles:
 
 
 class PagePool:
-    """A page is free once no holder and no copy in flight refers to it.
+    """Owns the free list, and each page's reference counts and generation.
 
-    No array of handles that is passed in names a page twice.
+    An array of handles that is passed in must not name a page twice.
     """
 
-    def __init__(self, count: int, poison: list[Command] | None = None) -> None:
-        self.count = self.free = count
-        # Pages that only copies hold: they are free as soon as those end.
-        self.leaving = 0
-        self._poison = poison
-        # Last in, first out: neighbours stay together, and untouched memory stays untouched.
+    def __init__(self, count: int, poison_commands: list[Command] | None = None) -> None:
+        """With `poison_commands`, a `Poison` is added to that list for the pages that are freed."""
+        self.count = count
+        self.free = count
+        # How many pages only offloads refer to. They will be free as soon as those end.
+        self.freeing = 0
+        # By page: its references from block tables and the tree, and those from offloads.
+        self.ref_counts = np.zeros(count, np.int32)
+        self.offload_counts = np.zeros(count, np.int32)
+        self._poison_commands = poison_commands
+        # The first `free` entries are the free pages. Using them last in, first out keeps
+        # neighbouring pages together, and leaves memory that is never needed untouched.
         self._stack = np.arange(count - 1, -1, -1, dtype=np.int64)
-        self._handles = np.arange(count, dtype=np.int64)
-        self.holders = np.zeros(count, np.int32)
-        self.copies = np.zeros(count, np.int32)
+        self._handles = np.arange(count, dtype=np.int64)  # each page's current one
 
     def resolve(self, handles: Handles) -> PageTable:
-        ids = handles & _ID
+        """Return the page ids of the handles. Raise if any of them is stale."""
+        ids = handles & _ID_MASK
         if np.count_nonzero(self._handles[ids] != handles):
             raise StaleHandleError("a page was used after it was freed")
         return ids
 
-    def take(self, rows: int, columns: int) -> Handles:
-        """Allocate a table whose columns each run through ascending pages."""
+    def allocate(self, rows: int, columns: int) -> Handles:
+        """Return a table of new pages. Each column ascends, so that kernels find long runs."""
         count = rows * columns
         if count > self.free:
             raise MemoryError(f"{count} pages were asked of a pool with {self.free} free")
         ids = np.sort(self._stack[self.free - count : self.free])
         self.free -= count
-        self.holders[ids] = 1
+        self.ref_counts[ids] = 1
         return self._handles[ids].reshape(columns, rows).T
 
-    def share(self, handles: Handles) -> Handles:
+    def retain(self, handles: Handles) -> Handles:
+        """Add a reference to each page, and return the same handles."""
         if handles.size:
-            self.holders[self.resolve(handles)] += 1
+            self.ref_counts[self.resolve(handles)] += 1
         return handles
 
-    def drop(self, handles: Handles) -> None:
+    def release(self, handles: Handles) -> None:
+        """Remove a reference from each page, and free the pages that nothing refers to any more."""
         if not handles.size:
             return
         ids = self.resolve(handles.ravel("F"))
-        self.holders[ids] = left = self.holders[ids] - 1
-        ids = ids[left == 0]
-        if ids.size:
-            idle = ids[self.copies[ids] == 0]
-            self.leaving += ids.size - idle.size
-            self._release(idle)
+        remaining = self.ref_counts[ids] - 1
+        self.ref_counts[ids] = remaining
+        unreferenced = ids[remaining == 0]
+        if unreferenced.size:
+            unused = unreferenced[self.offload_counts[unreferenced] == 0]
+            self.freeing += unreferenced.size - unused.size
+            self._free(unused)
 
-    def begin_copy(self, handles: Handles) -> PageTable:
+    def begin_offload(self, handles: Handles) -> PageTable:
+        """Keep the pages from being reused until `end_offload`, and return their ids."""
         ids = self.resolve(handles)
-        self.copies[ids] += 1
+        self.offload_counts[ids] += 1
         return ids
 
-    def end_copy(self, pages: PageTable) -> None:
+    def end_offload(self, pages: PageTable) -> None:
         ids = pages.ravel("F")
-        self.copies[ids] = left = self.copies[ids] - 1
-        ids = ids[(left | self.holders[ids]) == 0]
-        self.leaving -= ids.size
-        self._release(ids)
+        remaining = self.offload_counts[ids] - 1
+        self.offload_counts[ids] = remaining
+        unused = ids[remaining + self.ref_counts[ids] == 0]
+        self.freeing -= unused.size
+        self._free(unused)
 
-    def _release(self, ids: PageTable) -> None:
-        self._handles[ids] += _ID + 1
+    def _free(self, ids: PageTable) -> None:
+        self._handles[ids] += _GENERATION
         self._stack[self.free : self.free + ids.size] = ids[::-1]
         self.free += ids.size
-        if self._poison is not None and ids.size:
-            self._poison.append(Poison(ids))
+        if self._poison_commands is not None and ids.size:
+            self._poison_commands.append(Poison(ids))

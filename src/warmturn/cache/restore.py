@@ -1,140 +1,132 @@
-"""Gives a sequence the state of its hit: shared from the device, or loaded from below."""
+"""Gives a sequence the state of its hit: shared from the device, or loaded from a lower tier."""
 
-import numpy as np
-
-from warmturn.cache.allocation import Hit, Lease
-from warmturn.cache.index.nodes import Node
-from warmturn.cache.lookup import sources
-from warmturn.cache.pages import Handles, no_pages
-from warmturn.cache.state import Shared
-from warmturn.cache.tiers.residency import Holdings
-from warmturn.core.commands import DEVICE, ClonePages, Copy, Record, RestoreState
+from warmturn.cache.allocation import Allocation
+from warmturn.cache.config import CacheConfig
+from warmturn.cache.lookup import Hit
+from warmturn.cache.pages import PagePool
+from warmturn.cache.tiers.residency import Residency
+from warmturn.cache.tiers.transfers import Transfers
+from warmturn.core.commands import DEVICE, Command, Copy, Record, RestoreState
 from warmturn.core.spec import StateClass
-from warmturn.core.step import PageTable
 
 
 class Restorer:
-    def __init__(self, shared: Shared, holdings: Holdings) -> None:
-        self._layout, self._pool, self._tree = shared.config.layout, shared.pool, shared.tree
-        self._transfers, self._commands, self._holdings = (
-            shared.transfers,
-            shared.commands,
-            holdings,
-        )
-        self._remote = shared.config.remote_tier
-        self.loading: dict[Copy, Lease] = {}
+    """The steps of restoring a hit, in order: `share`, `allocate`, any loads, then `finish`.
 
-    def borrow(self, lease: Lease, hit: Hit) -> None:
-        """Take hold of all that the device has of the hit, so that making room spares it."""
+    It owns nothing. `Admission` decides when each step happens.
+    """
+
+    def __init__(
+        self,
+        config: CacheConfig,
+        pool: PagePool,
+        residency: Residency,
+        transfers: Transfers,
+        commands: list[Command],
+    ) -> None:
+        self._layout = config.layout
+        self._remote_tier = config.remote_tier
+        self._pool = pool
+        self._residency = residency
+        self._transfers = transfers
+        self._commands = commands
+
+    def share(self, allocation: Allocation, hit: Hit) -> None:
+        """Take references to what the device has of the hit, so that making room spares it."""
+        tables = allocation.tables
         if hit.on_device:
-            lease.full = self._pool.share(self._holdings.table(hit.path, hit.on_device))
-            point = self._tree.point(lease.node, hit.on_device)
-            self._holdings.hold(point, lease.full)
-            self._holdings.pin(lease, point)
-        if hit.point and hit.point.state is not None and hit.point.window is not None:
-            lease.snapshot = self._pool.share(hit.point.state)
-            lease.window = self._pool.share(hit.point.window)
+            tables.share_full(self._residency.device_table(hit.path, hit.on_device))
+            point = self._residency.add_device_kv(allocation.node, hit.on_device, tables.full)
+            allocation.move_pin(self._residency, point)
+        if hit.point is not None:
+            recurrent = hit.point.recurrent_pages
+            window = hit.point.window_pages
+            if recurrent is not None and window is not None:
+                tables.share_snapshot(recurrent, window)
 
     def pages_needed(self, hit: Hit, length: int) -> int:
-        """New pages that `fill` takes for a sequence of `length` tokens."""
+        """Return how many pages `allocate` takes for a sequence of `length` tokens."""
         layout = self._layout
-        pages = (layout.blocks(length) - hit.on_device // layout.page_tokens) * layout.full_columns
+        full_rows = layout.blocks(length) - hit.on_device // layout.page_tokens
+        pages = full_rows * layout.full_columns
         if hit.snapshot_tier == DEVICE:
-            return pages + layout.window_columns
-        return pages + layout.state_pages + self._window_rows(hit.position) * layout.window_columns
+            return pages + layout.window_columns  # to copy a partly filled row of the window
+        return pages + layout.state_pages + layout.window_rows(hit.position) * layout.window_columns
 
-    def fill(self, lease: Lease, hit: Hit, length: int) -> None:
-        """Complete the borrowed tables with pages of the sequence's own, and start its loads."""
-        layout = self._layout
-        rows = layout.blocks(length) - hit.on_device // layout.page_tokens
-        lease.full = self._branch(lease.full, hit.on_device, rows)
-        has_snapshot = hit.point or hit.snapshot_tier != DEVICE
-        lease.window_start = layout.window_start(hit.start) if has_snapshot else hit.start
-        if hit.snapshot_tier == DEVICE:
-            partial = len(lease.window) and hit.start % layout.page_tokens
-            lease.window = self._branch(lease.window, hit.start, 1 if partial else 0)
+    def allocate(self, allocation: Allocation, hit: Hit, length: int) -> list[Copy]:
+        """Allocate the pages that are not shared. Start the loads into them, and return those."""
+        tables = allocation.tables
+        tables.allocate_full(hit.on_device, length)
+        copies = []
+        if hit.snapshot_tier != DEVICE:
+            copies += self._load_snapshot(allocation, hit)
+        elif hit.point is not None:
+            tables.continue_window(self._layout.window_start(hit.start), hit.start)
         else:
-            lease.snapshot = self._pool.take(layout.state_pages, 1)
-            lease.window = self._pool.take(self._window_rows(hit.start), layout.window_columns)
-            parts = [record for record in lease.offer if record.kind is not StateClass.FULL]
-            for record in [blob.record for blob in hit.point.blobs] if hit.point else parts:
-                table = lease.window if record.kind is StateClass.WINDOW else lease.snapshot
-                pages = self._pool.resolve(table)
-                self._load(lease, record, hit.snapshot_tier, pages, record.start, record.end)
-        for tier, first, last in sources(hit.reach, hit.tiers, hit.position):
+            tables.continue_window(hit.start, hit.start)  # there is no snapshot, so it begins empty
+        for tier, start, end in hit.kv_sources(hit.position):
             if tier != DEVICE:
-                self._load_range(lease, hit.path, tier, first, last)
+                copies += self._load_kv(allocation, hit, tier, start, end)
+        return copies
 
-    def finish(self, lease: Lease, hit: Hit) -> None:
-        """All has arrived: put it in the tree for others, and in the sequence's slot."""
-        loaded = hit.on_device < hit.position or hit.snapshot_tier != DEVICE
-        # The tree lacks the tokens of a prompt that opted out of being stored.
-        if loaded and hit.position <= lease.inserted:
-            point = self._tree.point(lease.node, hit.position)
-            self._holdings.hold(point, lease.full)
-            self._holdings.pin(lease, point)
-            if lease.snapshot is not None and not point.whole & 1 << DEVICE:
-                state, window = self._pool.share(lease.snapshot), self._pool.share(lease.window)
-                self._holdings.keep_snapshot(point, state, window)
-        if self._layout.state_pages and lease.slot >= 0:
-            pages = None if lease.snapshot is None else self._pool.resolve(lease.snapshot)
-            self._commands.append(RestoreState(lease.slot, pages))
-        self._drop_snapshot(lease)
+    def finish(self, allocation: Allocation, hit: Hit) -> None:
+        """All of the hit is on the device. Add it to the tree for others, and fill the slot."""
+        tables = allocation.tables
+        # If the prompt is not cacheable, the tree may lack the tokens that were loaded.
+        if hit.needs_load and hit.position <= allocation.inserted:
+            point = self._residency.add_device_kv(allocation.node, hit.position, tables.full)
+            allocation.move_pin(self._residency, point)
+            if tables.recurrent is not None and DEVICE not in point.resume_tiers:
+                recurrent = self._pool.retain(tables.recurrent)
+                window = self._pool.retain(tables.window)
+                self._residency.add_device_snapshot(point, recurrent, window)
+        if self._layout.state_pages and allocation.slot is not None:
+            pages = None if tables.recurrent is None else self._pool.resolve(tables.recurrent)
+            self._commands.append(RestoreState(allocation.slot, pages))
+        tables.release_recurrent()
 
-    def give_back(self, lease: Lease) -> None:
-        """Let go of everything that the lease holds on the device."""
-        for copy in lease.loads:
-            self._transfers.revoke(copy)
-            del self.loading[copy]
-        lease.loads.clear()
-        self._drop_snapshot(lease)
-        self._pool.drop(lease.full)
-        self._pool.drop(lease.window)
-        lease.full = no_pages(self._layout.full_columns)
-        lease.window = no_pages(self._layout.window_columns)
-        self._holdings.pin(lease, None)
+    def release(self, allocation: Allocation) -> None:
+        """Release all that an allocation holds on the device. Its loads must have been revoked."""
+        allocation.tables.release_all()
+        allocation.move_pin(self._residency, None)
 
-    def _drop_snapshot(self, lease: Lease) -> None:
-        if lease.snapshot is not None:
-            self._pool.drop(lease.snapshot)
-            lease.snapshot = None
-
-    def _window_rows(self, position: int) -> int:
-        layout = self._layout
-        return layout.blocks(position) - layout.window_start(position) // layout.page_tokens
-
-    def _branch(self, shared: Handles, end: int, rows: int) -> Handles:
-        """Follow a table that is filled up to `end` with new `rows`, copying a part-filled page."""
-        own = self._pool.take(rows, shared.shape[1])
-        if len(shared) and end % self._layout.page_tokens:
-            last, shared = shared[-1:], shared[:-1]
-            if last.size:
-                resolve = self._pool.resolve
-                self._commands.append(ClonePages(resolve(last), resolve(own[:1])))
-                self._pool.drop(last)
-        return np.concatenate((shared, own))
-
-    def _load_range(self, lease: Lease, path: list[Node], tier: int, first: int, last: int) -> None:
-        # An extent that a split left in several nodes is read once, as far as this path shares it.
-        spans: dict[Record, tuple[int, int]] = {}
-        if tier == self._remote:
-            for part in lease.offer:
-                if part.kind is StateClass.FULL:
-                    spans[part] = part.start, part.end
+    def _load_snapshot(self, allocation: Allocation, hit: Hit) -> list[Copy]:
+        recurrent, window = allocation.tables.allocate_snapshot(hit.start)
+        if hit.point is not None:
+            records = [stored.record for stored in hit.point.snapshot_objects]
         else:
-            for node in path:
-                if node.end > first and node.start < last:
-                    for blob in node.extents:
-                        spans[blob.record] = blob.first, min(blob.record.end, node.end)
-        table, size = self._pool.resolve(lease.full), self._layout.page_tokens
-        for record, (start, end) in spans.items():
-            start, end = max(first, start), min(last, end)
-            if start < end:
-                self._load(lease, record, tier, table[start // size : -(-end // size)], start, end)
+            remote = allocation.remote.records
+            records = [record for record in remote if record.kind is not StateClass.FULL]
+        copies = []
+        for record in records:
+            pages = self._pool.resolve(window if record.kind is StateClass.WINDOW else recurrent)
+            copies.append(
+                self._transfers.load(record, hit.snapshot_tier, pages, record.start, record.end)
+            )
+        return copies
 
-    def _load(
-        self, lease: Lease, record: Record, tier: int, pages: PageTable, first: int, last: int
-    ) -> None:
-        copy = self._transfers.load(record, tier, pages, first, last)
-        lease.loads.add(copy)
-        self.loading[copy] = lease
+    def _load_kv(
+        self, allocation: Allocation, hit: Hit, tier: int, start: int, end: int
+    ) -> list[Copy]:
+        """Load the full KV of positions `start` to `end` from `tier`."""
+        # The positions of each object that belong to this path. An object that a split has left in
+        # several nodes is read once.
+        usable: dict[Record, tuple[int, int]] = {}
+        if tier == self._remote_tier:
+            for record in allocation.remote.records:
+                if record.kind is StateClass.FULL:
+                    usable[record] = (record.start, record.end)
+        else:
+            for node in hit.path:
+                if node.end > start and node.start < end:
+                    for stored in node.kv_objects:
+                        usable[stored.record] = (stored.first, min(stored.record.end, node.end))
+        table = self._pool.resolve(allocation.tables.full)
+        copies = []
+        for record, (usable_start, usable_end) in usable.items():
+            first = max(start, usable_start)
+            last = min(end, usable_end)
+            if first < last:
+                pages = table[first // self._layout.page_tokens : self._layout.blocks(last)]
+                copies.append(self._transfers.load(record, tier, pages, first, last))
+        return copies

@@ -1,8 +1,9 @@
 """Works out which stored range of full KV each stored object continues.
 
-An object names the range before it, as its writer cut it. Several servers may cut the same tokens
-differently, and that range may have been evicted in favour of another that holds the same tokens.
-An object's key is a hash of all the tokens before its end, so the other range can be recognised.
+Each object's record names its parent: the range before it, as the server that wrote it cut the
+tokens. Another server may cut the same tokens differently, and the named parent may have been
+evicted while that other range remains. An object's key is a hash of all the tokens before its end,
+so any range with the right tokens can be recognised as its parent.
 """
 
 import hashlib
@@ -16,14 +17,14 @@ from warmturn.core.spec import StateClass, Tokens
 
 
 def hash_tokens(chain: "hashlib._Hash", tokens: Tokens) -> "hashlib._Hash":
-    """A running hash that goes on from `chain`, which is left as it is."""
+    """Return the running hash `chain` extended by `tokens`. `chain` itself is not changed."""
     chain = chain.copy()
     chain.update(tokens.astype("<i4").tobytes())
     return chain
 
 
 def object_key(chain: "hashlib._Hash", kind: StateClass, start: int) -> bytes:
-    """`chain` has hashed the root, and then the tokens up to the object's end."""
+    """Return an object's key. `chain` has hashed the root and the tokens up to the object's end."""
     return hashlib.sha256(chain.digest() + f"{kind}:{start}".encode()).digest()
 
 
@@ -44,14 +45,14 @@ def find_parents(records: Iterable[Record]) -> dict[Record, Record | None]:
     ranges: dict[Record, Record | None] = {}
     snapshots: dict[Record, Record | None] = {}
     for root, objects in by_root.items():
-        family = _Family(root, objects)
-        ranges.update(family.link_ranges())
-        snapshots.update(family.link_snapshots())
+        linker = _Linker(root, objects)
+        ranges.update(linker.link_ranges())
+        snapshots.update(linker.link_snapshots())
     return ranges | snapshots
 
 
-class _Family:
-    """The objects of one model, tenant and salt."""
+class _Linker:
+    """Links the objects of one model, tenant and salt."""
 
     def __init__(self, root: bytes, records: list[Record]) -> None:
         self._root = root

@@ -16,7 +16,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 class Place(NamedTuple):
-    """Which of its class's rows holds a KV part, and from which byte."""
+    """Where a KV part lies: in which of its class's rows, and from which byte of that row."""
 
     row: int
     offset: int
@@ -46,16 +46,27 @@ class Layout:
 
     @cached_property
     def places(self) -> dict[Part, Place]:
-        """Where each KV part lies. The widest go first, each into the first row that has room."""
+        """Where each KV part lies. The widest go first, each into the first row that has room.
+
+        Stored objects hold these rows as they are, so this order must never change.
+        """
         places = {}
         for kind in _KV:
-            ends: list[int] = []
+            used: list[int] = []  # the bytes that are taken in each row
             for part in sorted(self.spec.of(kind), key=lambda part: -part.nbytes):
-                starts = [ceil_div(end, _KV_ALIGN) * _KV_ALIGN for end in ends] + [0]
-                row = next(i for i, at in enumerate(starts) if at + part.nbytes <= self.row_bytes)
-                ends[row : row + 1] = [starts[row] + part.nbytes]
-                places[part] = Place(row, starts[row])
+                place = self._first_fit(used, part.nbytes)
+                if place.row == len(used):
+                    used.append(0)
+                used[place.row] = place.offset + part.nbytes
+                places[part] = place
         return places
+
+    def _first_fit(self, used: list[int], nbytes: int) -> Place:
+        for row, end in enumerate(used):
+            offset = ceil_div(end, _KV_ALIGN) * _KV_ALIGN
+            if offset + nbytes <= self.row_bytes:
+                return Place(row, offset)
+        return Place(len(used), 0)
 
     def _rows(self, kind: StateClass) -> int:
         return len({self.places[part].row for part in self.spec.of(kind)})
@@ -80,7 +91,8 @@ class Layout:
     @cached_property
     def state_offsets(self) -> dict[Part, int]:
         """Where each recurrent part begins in a snapshot."""
-        offsets, end = {}, 0
+        offsets = {}
+        end = 0
         for part in self.spec.of(StateClass.RECURRENT):
             offsets[part] = end
             end += ceil_div(part.nbytes, _ALIGN) * _ALIGN
@@ -88,7 +100,9 @@ class Layout:
 
     @cached_property
     def state_bytes(self) -> int:
-        return max((at + part.nbytes for part, at in self.state_offsets.items()), default=0)
+        """The size of one sequence's recurrent state."""
+        ends = (offset + part.nbytes for part, offset in self.state_offsets.items())
+        return max(ends, default=0)
 
     @cached_property
     def state_pages(self) -> int:
@@ -105,11 +119,12 @@ class Layout:
 
     @cached_property
     def replay_tokens(self) -> int | None:
-        """Tokens to replay over full KV to rebuild all other state; None if no number will do.
+        """How many tokens must be recomputed to resume from full KV alone, with no snapshot.
 
-        Each window layer reaches `window - 1` tokens further back. Recurrent layers cannot take
-        part: the inexact first outputs of a replayed window would stay in their state. Layers that
-        borrow another's KV add nothing, since they come after every layer that keeps state.
+        It is 0 for a model with only full KV. Each window layer adds `window - 1`, because its
+        inputs must be exact over a whole window. Layers that read another layer's KV add nothing,
+        since they come after every layer that keeps state. It is None for a model with recurrent
+        state, where the inexact first outputs of the replay would stay in that state for good.
         """
         if self.state_bytes:
             return None
@@ -117,11 +132,16 @@ class Layout:
         return len(layers) * (self.spec.window - 1)
 
     def blocks(self, tokens: int) -> int:
+        """The rows of a block table that hold this many tokens."""
         return -(-tokens // self.page_tokens)
 
     def window_start(self, position: int) -> int:
         """The first position whose window KV the token at `position` sees."""
         return max(0, position - self.spec.window + 1) if self.window_columns else position
+
+    def window_rows(self, position: int) -> int:
+        """The rows of the window's block table in a snapshot at `position`."""
+        return self.blocks(position) - self.window_start(position) // self.page_tokens
 
     def window_pages(self, chunk: int) -> int:
         """The most window pages that a sequence holds while it computes `chunk` tokens."""
@@ -133,5 +153,6 @@ class Layout:
         return self.token_bytes[kind] * tokens
 
     def snapshot_bytes(self, position: int) -> int:
+        """The size of the recurrent state and the window KV that resume at `position`."""
         window = position - self.window_start(position)
         return self.state_bytes + self.token_bytes[StateClass.WINDOW] * window

@@ -1,4 +1,4 @@
-"""The one account of computed tokens and moved bytes, which replies, metrics and plans all read."""
+"""The one account of computed tokens and moved bytes. Metrics and the simulator read it."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -10,11 +10,11 @@ from warmturn.core.spec import StateClass
 
 @dataclass
 class Speculation:
-    """Seconds are estimated against the latest steps that had no drafts."""
+    """What speculation gained and cost. Seconds are estimated from recent steps without drafts."""
 
     drafted: int = 0
     accepted: int = 0
-    saved_seconds: float = 0.0  # the steps that accepted drafts stood in for
+    saved_seconds: float = 0.0  # the decode steps that accepted drafts made unnecessary
     spent_seconds: float = 0.0  # drafting, verifying, rolling back, and the drafter's own prefill
     moved_bytes: float = 0.0  # the drafter's share of copies between tiers
     moved_seconds: float = 0.0
@@ -40,8 +40,10 @@ class Migration:
 
 @dataclass
 class Ledger:
+    """Totals since the start. They only ever grow."""
+
     requests: int = 0
-    generated: int = 0
+    generated: int = 0  # tokens
     preemptions: int = 0
     prefetched: int = 0  # tokens
     restored: Counter[str] = field(default_factory=Counter)  # tokens, by tier

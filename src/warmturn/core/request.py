@@ -13,10 +13,11 @@ FinishReason = Literal["stop", "length", "cancelled"]
 
 
 class Mark(NamedTuple):
-    """A place where a later prompt may part from this one, after `position` tokens.
+    """A place where a later prompt may diverge from this one, such as a message boundary.
 
-    Marks are thinned with distance from the tip. An anchor is not: it is the end of the tools or
-    of the system prompt, the place where the template will rewrite history, or a client's mark.
+    The cache takes snapshots at marks, but at fewer of them the further they are from the end of
+    the prompt. An anchor is a mark that always gets one: the end of the tools or of the system
+    prompt, the place where the template will rewrite history, or a breakpoint that a client set.
     """
 
     position: int
@@ -24,7 +25,7 @@ class Mark(NamedTuple):
 
 
 class Hints(NamedTuple):
-    """What a client says of a request. It steers eviction, and never decides a hit."""
+    """What a client says about a request. Hints steer eviction, and never decide a hit."""
 
     session: str = ""
     subagent: bool = False
@@ -33,8 +34,8 @@ class Hints(NamedTuple):
 class Handover(StrEnum):
     """A request's side, when one server prefills it and another decodes it."""
 
-    SEND = "send"
-    RECEIVE = "receive"
+    SEND = "send"  # this server prefills
+    RECEIVE = "receive"  # this server decodes
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,11 @@ class Prompt:
     salt: str = ""
     hints: Hints = field(default_factory=Hints)
     tenant: str = ""
-    cacheable: bool = True  # without it, the prompt may hit but leaves nothing behind
+    cacheable: bool = True  # if false, the prompt can hit but adds nothing to the cache
     handover: Handover | None = None
-    # It asks for one more reply to the prompt just before it, and so is no turn of its own.
+    # It asks for one more reply to the previous prompt (n > 1), so it is not a turn of its own.
     repeat: bool = False
-    transcript: Transcript | None = None  # of a conversation
+    transcript: Transcript | None = None  # None for a raw prompt, which has no messages
 
 
 class Constraint(Protocol):
@@ -68,10 +69,10 @@ class Constraint(Protocol):
         """
 
     def accept(self, token: int) -> None:
-        """Move past the chosen token, and begin on the next mask."""
+        """Advance past the chosen token, and start computing the next mask."""
 
     def foresee(self, drafts: Sequence[int]) -> None:
-        """Begin on the masks that are needed if the next tokens turn out to be these."""
+        """Start computing the masks that will be needed if these drafts are accepted."""
 
     def close(self) -> None:
         """The reply has ended."""
@@ -107,16 +108,16 @@ class Token(NamedTuple):
 class Cause(StrEnum):
     """Why a prompt token was computed."""
 
-    NEW = "new"
-    CHANGED = "changed"
-    NO_SNAPSHOT = "no_snapshot"
-    EVICTED = "evicted"
-    DAMAGED = "damaged"
-    SLOW_TIER = "slow_tier"
-    REBUILT = "rebuilt"
-    LAST_TOKEN = "last_token"
-    PREEMPTED = "preempted"
-    IDLE = "idle"
+    NEW = "new"  # it had never been sent
+    CHANGED = "changed"  # it replaces tokens of an earlier prompt of the same history
+    NO_SNAPSHOT = "no_snapshot"  # its full KV was cached, but no snapshot was near enough
+    EVICTED = "evicted"  # its state was dropped for lack of room
+    DAMAGED = "damaged"  # a lower tier lost or corrupted its state
+    SLOW_TIER = "slow_tier"  # loading its state was, or would have been, too slow
+    REBUILT = "rebuilt"  # it was replayed over cached full KV to rebuild the window KV
+    LAST_TOKEN = "last_token"  # the prompt's last token is always computed, for its logits
+    PREEMPTED = "preempted"  # it was computed again after a preemption
+    IDLE = "idle"  # it was computed ahead of a request, while the engine was idle
 
 
 class Loss(NamedTuple):
@@ -133,7 +134,7 @@ class Reuse:
     Restored and computed tokens add up to the prompt, unless the request ended in its prefill.
     """
 
-    # The longest prefix that this salt has sent before, as far as the cache remembers.
+    # The longest prefix that has been computed before under this salt, as far as the cache knows.
     matched: int = 0
     restored: dict[str, int] = field(default_factory=dict)  # by tier
     computed: dict[Cause, int] = field(default_factory=dict)
@@ -146,6 +147,8 @@ class Reuse:
 
 
 class Outcome(NamedTuple):
+    """How a reply ended."""
+
     reason: FinishReason
     reuse: Reuse
     history_id: int = 0  # the same for the turns of one history
@@ -156,7 +159,7 @@ class Listener(Protocol):
 
     @property
     def calls_tools(self) -> bool:
-        """Whether the reply so far calls a tool, which foretells a quick next turn."""
+        """Whether the reply so far calls a tool, in which case the next turn will come soon."""
 
     def token(self, token: Token) -> bool:
         """Take the next token, a stop token included. Return True to end the reply here."""
@@ -167,6 +170,8 @@ class Listener(Protocol):
 
 @dataclass(eq=False)
 class Request:
+    """One reply to generate."""
+
     prompt: Prompt
     sampling: Sampling
     listener: Listener

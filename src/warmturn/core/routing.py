@@ -2,11 +2,11 @@
 
 ROUTINGS = ("round-robin", "sticky", "cache-aware", "pooled")
 
-# A token to prefill, against a token of a running request. At 32, a session leaves its worker once
-# that has about as many more requests as it can run at once. Dynamo's default is 1, at which one
-# long request is enough to send the session elsewhere.
+# How much the router charges for a token to prefill, where a token of a running request costs 1.
+# At 32, a session stays with its worker until that worker has about 32 more requests than another,
+# which is one full batch. At Dynamo's default of 1, one long request sends the session elsewhere.
 PREFILL_WEIGHT = 32.0
-# What a token in each tier is worth, against one that must be computed.
+# The fraction of a token's prefill that the router counts as saved, by the tier that holds it.
 TIER_CREDITS = {"device": 1.0, "host": 0.98, "disk": 0.9}
 
 ROUTER_FLAGS = (

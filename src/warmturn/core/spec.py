@@ -9,13 +9,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 Tokens = NDArray[np.int32]
+# A block table: page ids, one row for each block of `page_tokens` positions. Position p lies at
+# offset `p % page_tokens` of its block's page. A class with more parts than one page can hold takes
+# several columns.
+PageTable = NDArray[np.int64]
 DType = Literal["float32", "bfloat16", "float16"]
 
 
 class StateClass(StrEnum):
-    FULL = "full"
-    WINDOW = "window"
-    RECURRENT = "recurrent"
+    """The three classes of state. Stored keys depend on these values."""
+
+    FULL = "full"  # KV that every later token attends to
+    WINDOW = "window"  # KV of sliding-window layers, which only the next few tokens need
+    RECURRENT = "recurrent"  # a state of fixed size, which each token updates in place
 
 
 @dataclass(frozen=True)

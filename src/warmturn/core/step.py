@@ -1,16 +1,17 @@
-"""One step's work, as the scheduler hands it to whatever runs the model."""
+"""What goes into `ModelRunner.execute`, and what comes out.
 
-from dataclasses import dataclass
+All of it is plain data that can be pickled, so the runner could live in another process. Sequences
+are named by id. Nothing here is changed once it has been sent.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from warmturn.core.spec import Tokens
-
-# Page ids, one row for each block of `page_tokens` positions. A class with more parts than a page
-# holds takes several columns. Position p lies at offset `p % page_tokens` of its block's page.
-PageTable = NDArray[np.int64]
+from warmturn.core.commands import Command
+from warmturn.core.request import Sampling, Token
+from warmturn.core.spec import PageTable, Tokens
 
 
 class Capture(NamedTuple):
@@ -20,26 +21,108 @@ class Capture(NamedTuple):
     slot: int
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Span:
-    """Consecutive tokens of one sequence: a prefill chunk, or one token of decode."""
+    """Consecutive tokens of one sequence: a prefill chunk, or a decode's token and its drafts."""
 
     start: int
     tokens: Tokens
     # How many of the last tokens need logits.
     logits: int
-    # Holds the recurrent state at `start`, and is updated in place.
+    # The slot that holds the recurrent state at `start`. The forward pass updates it in place.
     slot: int
-    # Row 0 is the block of position 0. Rows reach at least to `end`.
+    # The block table of full KV. Row 0 is the block of position 0, and the rows reach `end`.
     full: PageTable
-    # Row 0 is the block of `window_start`. Window layers see nothing before that position.
+    # The block table of window KV. Row 0 is the block of `window_start`, and window layers see
+    # nothing before that position.
     window: PageTable
     window_start: int
     # In ascending order, strictly between `start` and `end`.
     captures: tuple[Capture, ...] = ()
-    # Full KV before this position is already there: it is read, and never overwritten.
+    # Full KV before this position came from the cache: it is read, and never overwritten.
     full_kept: int = 0
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def drafts(self) -> list[int]:
+        """The tokens after the first one that needs logits."""
+        drafts: list[int] = self.tokens[len(self.tokens) - self.logits + 1 :].tolist()
+        return drafts
+
+
+class LogitsUse(Enum):
+    """What the runner does with a span's logits."""
+
+    # Choose a token from each row in turn, for as long as the chosen tokens equal the drafts.
+    SAMPLE = auto()
+    # Keep them. The reply follows a grammar, so each row is sampled when its mask is sent.
+    HOLD = auto()
+    # Fail the forward pass unless they are finite. The engine's health probe asks for this.
+    CHECK = auto()
+
+
+class BatchEntry(NamedTuple):
+    """One sequence's part of a forward pass."""
+
+    sequence_id: int
+    span: Span
+    use: LogitsUse = LogitsUse.SAMPLE
+    # If the span has drafts and the model has recurrent state: a spare slot for the state from
+    # before the pass, which a rollback starts from.
+    backup_slot: int | None = None
+
+
+class NewSequence(NamedTuple):
+    """What the runner needs to sample a sequence's tokens. `sampling` has no constraint."""
+
+    sequence_id: int
+    sampling: Sampling
+    prompt: Tokens
+
+
+class DraftRoom(NamedTuple):
+    """Room for so many drafts after a decode."""
+
+    span: Span  # the decode's one-token span, with block tables that reach past the drafts
+    drafts: int
+    backup_slot: int | None  # as in `BatchEntry`
+
+
+@dataclass(frozen=True, slots=True)
+class StepInput:
+    """One call's work. Every part is optional, and the parts are done in this order.
+
+    A plain step is one call, with `commands` and `batch`. Speculation adds a call for drafts before
+    it, and one for rollbacks after it. A reply with a grammar adds a call for each mask.
+    """
+
+    commands: Sequence[Command] = ()
+    # Whether background writes should leave the CPU to the model.
+    throttle_writes: bool = False
+    added: Sequence[NewSequence] = ()
+    removed: Sequence[int] = ()  # the ids of sequences that have ended
+    # Have the draft network fill each of these.
+    draft_requests: Sequence[DraftRoom] = ()
+    batch: Sequence[BatchEntry] = ()
+    # By sequence id: the tokens that its grammar allows next, for its next row of held logits.
+    masks: Mapping[int, bytes] = field(default_factory=dict)
+    # By sequence id: how many tokens of its span in the last batch stand, if not all of them do.
+    rollbacks: Mapping[int, int] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class StepOutput:
+    """What came of one call. The runner fills it."""
+
+    # By sequence id: the tokens that were chosen, and the error that stopped sampling, if any.
+    tokens: dict[int, list[Token]] = field(default_factory=dict)
+    sampling_errors: dict[int, str] = field(default_factory=dict)
+    drafts: list[list[int]] = field(default_factory=list)  # one list for each draft request
+    # The error that the model raised. The recurrent state of the call's spans is then unreliable.
+    failure: str | None = None
+    # How long the batch took, and the part of that in which the draft network read its tokens.
+    seconds: float = 0.0
+    drafter_seconds: float = 0.0

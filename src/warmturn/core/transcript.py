@@ -6,14 +6,14 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-# Why a prompt differs from an earlier one: a message's index, the tools, or the template, which
-# stands for whatever renders the same messages differently.
+# What makes a prompt differ from an earlier one: the message with this index, the tools, or the
+# template. "template" covers every case in which the same messages are rendered differently.
 Culprit = int | Literal["tools", "template"]
 
 # A row for each message. Every request that the cache remembers keeps these, so they are packed.
 MESSAGE = np.dtype(
     [
-        # The tokens of its content. An assistant's message reaches from the content before it.
+        # The token range of its content. An assistant's range starts where the one before ends.
         ("start", np.int32),
         ("end", np.int32),
         ("text_start", np.int32),  # past an assistant's header and reasoning
@@ -22,13 +22,13 @@ MESSAGE = np.dtype(
         # These two are as in `Reply`.
         ("words", np.uint64),
         ("reasoning", np.uint64),
-        ("shows_reasoning", np.bool_),  # the template would render any that it had
+        ("shows_reasoning", np.bool_),  # the template renders this message's reasoning, if any
     ]
 )
 
 
 class Reply(NamedTuple):
-    """Digests that ignore the white space which the APIs do not all carry back as it was."""
+    """Digests of a reply. They ignore white space, which not every API returns unchanged."""
 
     words: int  # of the text and the calls
     reasoning: int
@@ -36,9 +36,11 @@ class Reply(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Transcript:
-    messages: NDArray[np.void]
+    """A prompt's messages as digests and token ranges, without their text."""
+
+    messages: NDArray[np.void]  # rows of MESSAGE
     opening: int  # the index of the first message after the system prompt and any greeting
-    rewrites_replies: bool  # the template renders an old reply unlike it was asked for and written
+    rewrites_replies: bool  # the template renders a past reply differently from how it was written
     tools: int  # their digest, or 0 if the template shows none
     # The replies that this prompt has had. Only the engine's thread uses the list.
     replies: list[Reply] = field(default_factory=list)
@@ -56,11 +58,15 @@ class Transcript:
         return int(self.messages["text_start"][index])
 
     def echoes(self, earlier: "Transcript") -> bool:
-        """Whether it has, after the messages of `earlier`, one of the replies that those had."""
+        """Whether the message after those of `earlier` is a reply that `earlier` was given."""
         if len(self) <= len(earlier):
             return False
         words = self.messages["words"][len(earlier)]
         return any(reply.words == words for reply in earlier.replies)
+
+    def reply_digests(self) -> NDArray[np.uint64]:
+        """The `words` of each reply that this prompt has had."""
+        return np.array([reply.words for reply in self.replies], np.uint64)
 
     def answers(self) -> list[int]:
         """The indices of the assistant's messages."""

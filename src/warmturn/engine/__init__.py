@@ -1,4 +1,13 @@
-"""The step loop: the only place that joins the scheduler's decisions to tensors."""
+"""Joins the scheduler's decisions to the runner, and the runner's tokens to the requests.
+
+engine          the engine's thread, and the thread-safe way in; start here
+loop            one step: schedule, run, update
+replies         hands each sampled token to its request's listener
+runner_client   the loop's side of `ModelRunner.execute`
+drafting/       decides which tokens to draft for speculative decoding
+failures        finds out whether one request or the model made a forward pass fail
+build           turns settings into a cache, a scheduler and a runner
+"""
 
 from warmturn.engine.engine import Engine
 

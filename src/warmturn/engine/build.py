@@ -1,105 +1,170 @@
-"""Turns settings into budgets that suit this machine, and budgets into a working step loop."""
+"""Turns settings into budgets that suit this machine, and those into a working step loop."""
 
 import logging
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
-
-import torch
+from typing import Any, NamedTuple
 
 from warmturn.cache import CacheConfig, CacheManager, TierConfig, make_policy
-from warmturn.cache.index.events import Notices
 from warmturn.core.commands import Answer, Fault
 from warmturn.core.layout import Layout
-from warmturn.engine.drafting.drafters import Drafter, ModelDrafter, NgramDrafter
+from warmturn.engine.drafting.drafters import Drafter, NetworkDrafter, NgramDrafter
 from warmturn.engine.drafting.speculator import Speculator
-from warmturn.engine.loop import Stepper
+from warmturn.engine.loop import StepLoop
+from warmturn.engine.runner_client import RunnerClient
 from warmturn.errors import ConfigError
 from warmturn.models import Model
 from warmturn.runner.free_memory import free_host_memory, free_mps_memory, gpu_memory
+from warmturn.runner.model_runner import ModelRunner
 from warmturn.runner.speculation.paired import Paired
 from warmturn.scheduler import Scheduler, SchedulerConfig, divide
 from warmturn.scheduler.budget import budget_for
 from warmturn.scheduler.default_budget import gpu_budget, shared_memory_budget
 from warmturn.settings import Settings, format_size
 from warmturn.store.device_pool import DevicePool
-from warmturn.store.disk import open_disk
-from warmturn.store.executor import CommandExecutor
+from warmturn.store.disk import DiskTier, open_disk
 from warmturn.store.host import HostTier
 from warmturn.store.remote.tier import RemoteTier
 from warmturn.store.tier import Tier
 from warmturn.telemetry.kv_events import Publisher
+from warmturn.telemetry.recorder import Recorder, header_of
 
 log = logging.getLogger(__name__)
 
+# The default for the most tokens in one step.
+_CPU_STEP_TOKENS = 512
+_GPU_STEP_TOKENS = 4096
 
-def assemble(
+
+class _Budgets(NamedTuple):
+    scheduler: SchedulerConfig
+    device_bytes: int
+    host_bytes: int  # 0 if there is no host tier
+
+
+def build_loop(
     model: Model | Paired,
     settings: Settings,
     report: Callable[[Answer], None],
+    wake: Callable[[], object] = lambda: None,
     page_tokens: int = 32,
     separate_host: bool = False,
     **tuning: Any,
-) -> Stepper:
-    """Build the cache, store and scheduler. `tuning` overrides constants of `CacheConfig`."""
+) -> StepLoop:
+    """Build the cache, the scheduler and the runner.
+
+    `report` is as for `ModelRunner`, and `wake` as for `StepLoop`. The rest is for tests:
+    `separate_host` keeps a host tier on a CPU, and `tuning` overrides fields of `CacheConfig`.
+    """
     layout = Layout(model.spec, page_tokens)
-    chunk = settings.step_tokens or (512 if model.device.type == "cpu" else 4096)
+    budgets = _choose_budgets(model, layout, settings, separate_host)
+    capacity = budgets.scheduler.capacity
+    try:
+        pool = DevicePool(layout, capacity.pages, capacity.slots, model.device)
+        host = HostTier(budgets.host_bytes, model.device) if budgets.host_bytes else None
+    except RuntimeError as error:
+        size = format_size(budgets.device_bytes + budgets.host_bytes)
+        raise ConfigError(f"no room for {size} of cache: {error}") from error
+    lower = _open_tiers(model, settings, host, budgets.host_bytes)
+    tiers = [tier for _, tier in lower]
+    if settings.remote_cache:
+        tiers.append(RemoteTier(settings.remote_cache, layout))
+
+    config = CacheConfig(
+        layout,
+        model.fingerprint,
+        capacity.pages,
+        lower=tuple(tier_config for tier_config, _ in lower),
+        remote=TierConfig("remote", 0) if settings.remote_cache else None,
+        depth_scale=model.cost.depth_scale,
+        drafter_fraction=model.drafter_fraction if isinstance(model, Paired) else {},
+        report_events=bool(settings.kv_events),
+    )
+    config = replace(config, **tuning)
+    cache = CacheManager(config, make_policy(settings.policy, config))
+    if config.poison:
+        pool.poison()
+    events = Publisher(settings.kv_events, config) if settings.kv_events else None
+    for number, tier in enumerate(tiers, 1):
+        if isinstance(tier, DiskTier):
+            _recover(cache, number, tier)
+
+    scheduler = Scheduler(budgets.scheduler, cache)
+    runner = RunnerClient(ModelRunner(model, pool, tiers, report))
+    speculator = None
+    if drafter := _make_drafter(model, settings, runner):
+        speculator = Speculator(drafter, settings.draft_tokens, scheduler, runner)
+    recorder = None
+    if settings.record_trace:
+        header = header_of(scheduler, settings, on_cpu=model.device.type == "cpu")
+        recorder = Recorder(settings.record_trace.expanduser(), header)
+    return StepLoop(scheduler, runner, model.vocab_size, wake, speculator, events, recorder)
+
+
+def _open_tiers(
+    model: Model | Paired, settings: Settings, host: HostTier | None, host_bytes: int
+) -> list[tuple[TierConfig, Tier]]:
+    """Return the local tiers below the device, the fastest first, each with its description."""
+    tiers: list[tuple[TierConfig, Tier]] = []
+    if host is not None:
+        tiers.append((TierConfig("host", host_bytes, rate=1e10), host))
+    disk, quota = open_disk(settings.cache_dir, settings.disk_cache, model.fingerprint)
+    if disk is not None:
+        tiers.append((TierConfig("disk", quota, durable=True), disk))
+    return tiers
+
+
+def _recover(cache: CacheManager, tier: int, disk: DiskTier) -> None:
+    now = time.monotonic()
+    written = {record: now - age for record, age in disk.scan().items()}
+    cache.recover(tier, written, disk.foreign_bytes)
+    if disk.damaged:
+        cache.ledger.faults["disk", Fault.DAMAGED] += disk.damaged
+        log.warning("removed %d damaged files from the disk cache", disk.damaged)
+
+
+def _make_drafter(
+    model: Model | Paired, settings: Settings, runner: RunnerClient
+) -> Drafter | None:
+    if isinstance(model, Paired):
+        return NetworkDrafter(runner)
+    return NgramDrafter() if settings.speculate == "ngram" else None
+
+
+def _choose_budgets(
+    model: Model | Paired, layout: Layout, settings: Settings, separate_host: bool
+) -> _Budgets:
+    on_cpu = model.device.type == "cpu"
+    step_tokens = settings.step_tokens or (_CPU_STEP_TOKENS if on_cpu else _GPU_STEP_TOKENS)
     context = settings.max_context or model.context_length
     if context > model.context_length:
         raise ConfigError(f"max_context is {context}, but the model's is {model.context_length}")
-    host = settings.host_cache
-    whole_context = budget_for(layout, settings.max_running, chunk, context)
-    budget = settings.device_cache or _default_device_cache(model.device, host, whole_context)
-    if model.device.type == "cpu" and not separate_host:
-        budget, host = budget + host, 0  # it is the same RAM, and the pool needs no copy
-    capacity = divide(layout, budget, settings.max_running, chunk, context)
+    host_bytes = settings.host_cache
+    device_bytes = settings.device_cache
+    if device_bytes is None:
+        whole_context = budget_for(layout, settings.max_running, step_tokens, context)
+        device_bytes = _default_device_cache(model, host_bytes, whole_context)
+    if on_cpu and not separate_host:
+        # Both budgets are the same RAM, and one pool needs no copies between them.
+        device_bytes += host_bytes
+        host_bytes = 0
+    capacity = divide(layout, device_bytes, settings.max_running, step_tokens, context)
     if capacity.context < context:
-        message = f"a device cache of {format_size(budget)} holds {capacity.context} tokens"
+        message = f"a device cache of {format_size(device_bytes)} holds {capacity.context} tokens"
         if settings.max_context:
             raise ConfigError(f"{message}, fewer than max_context")
         log.warning("%s, which limits the model's context of %d", message, context)
-    try:
-        pool = DevicePool(layout, capacity.pages, capacity.slots, model.device)
-        tiers: list[Tier] = [HostTier(host, model.device)] if host else []
-    except RuntimeError as error:
-        raise ConfigError(f"no room for {format_size(budget + host)} of cache: {error}") from error
-
-    lower = (TierConfig("host", host, rate=1e10),) if host else ()
-    config = CacheConfig(layout, model.fingerprint, capacity.pages, lower, model.cost.depth_scale)
-    disk, quota = open_disk(settings.cache_dir, settings.disk_cache, model.fingerprint)
-    if disk:
-        tiers.append(disk)
-        config = replace(config, lower=(*config.lower, TierConfig("disk", quota, durable=True)))
-    if settings.remote_cache:
-        tiers.append(RemoteTier(settings.remote_cache, layout))
-        config = replace(config, remote=TierConfig("remote", 0))
-    drafter: Drafter | None = NgramDrafter() if settings.speculate == "ngram" else None
-    if isinstance(model, Paired):
-        drafter, config = ModelDrafter(model), replace(config, drafter_share=model.drafter_share)
-    config = replace(config, **tuning)
-    cache = CacheManager(config, make_policy(settings.policy, config))
-    if cache.config.poison:
-        pool.poison()
-    events = None
-    if settings.kv_events:
-        events, cache.holdings.notices = Publisher(settings.kv_events, config), Notices()
-    if disk:
-        now = time.monotonic()
-        written = {record: now - age for record, age in disk.scan().items()}
-        cache.recover(len(config.lower), written, disk.foreign_bytes)
-        if disk.damaged:
-            cache.ledger.faults["disk", Fault.DAMAGED] += disk.damaged
-            log.warning("removed %d damaged files from the disk cache", disk.damaged)
-    plan = SchedulerConfig(capacity, chunk, settings.decode_interval, settings.queue_timeout)
-    scheduler = Scheduler(plan, cache)
-    speculator = Speculator(drafter, settings.draft_tokens, scheduler, pool) if drafter else None
-    return Stepper(model, scheduler, CommandExecutor(pool, tiers, report), speculator, events)
+    config = SchedulerConfig(
+        capacity, step_tokens, settings.decode_interval, settings.queue_timeout
+    )
+    return _Budgets(config, device_bytes, host_bytes)
 
 
-def _default_device_cache(device: torch.device, host_cache: int, whole_context: int) -> int:
+def _default_device_cache(model: Model | Paired, host_bytes: int, whole_context: int) -> int:
+    device = model.device
     if device.type not in ("cpu", "mps"):
         return gpu_budget(*gpu_memory(device))
     free = free_mps_memory() if device.type == "mps" else free_host_memory()
-    # The host's budget is the same RAM, and is not in use yet.
-    return shared_memory_budget(max(0, free - host_cache), whole_context)
+    # The host budget will come out of the same RAM, but has not been allocated yet.
+    return shared_memory_budget(max(0, free - host_bytes), whole_context)

@@ -13,47 +13,54 @@ from threading import Event, Lock, Thread
 from typing import Any, Self
 
 from warmturn.core.commands import Answer
-from warmturn.core.layout import Layout
 from warmturn.core.request import Prompt, Request
-from warmturn.engine.build import assemble
+from warmturn.engine.build import build_loop
+from warmturn.engine.checks import check_request
 from warmturn.engine.failures import BrokenModelError
 from warmturn.engine.status import Status, capacities, status_of
 from warmturn.engine.watchdog import Watchdog
-from warmturn.errors import ContextOverflowError, OverloadedError, RequestError, WarmturnError
+from warmturn.errors import OverloadedError, RequestError, WarmturnError
 from warmturn.models import Model
 from warmturn.runner.loading import load
-from warmturn.runner.sampler import check_sampling
 from warmturn.runner.speculation.paired import Paired
-from warmturn.scheduler import SchedulerConfig
+from warmturn.scheduler import Scheduler
 from warmturn.scheduler.fairness import may_queue
 from warmturn.settings import Settings, format_size
-from warmturn.telemetry.recorder import Recorder, header_of
 
 log = logging.getLogger(__name__)
 
-_TICK = 0.1  # seconds between looks at requests that wait
+# When no step can run, the thread sleeps at most this many seconds: if requests wait, and if not.
+_TICK = 0.1
 _IDLE = 3600.0
+# At shutdown, saving the cache may take this many seconds, and this many without any progress.
 _FLUSH_SECONDS = 45.0
 _FLUSH_STALL = 10.0
 
 
 class Engine:
+    """Owns the engine's thread and its inbox.
+
+    Only that thread touches the step loop, the scheduler and the cache. Other threads put a
+    function in the inbox, which the engine's thread calls between two steps.
+    """
+
     def __init__(self, model: Model | Paired, settings: Settings, **tuning: Any) -> None:
-        # Everything that the engine's thread must do comes through here.
+        """`tuning` is for tests: see `build_loop`."""
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        self.stepper = assemble(model, settings, self._answered, **tuning)
-        if settings.record_trace:
-            header = header_of(self.stepper.scheduler, settings, model.device.type == "cpu")
-            self.stepper.recorder = Recorder(settings.record_trace.expanduser(), header)
-        self.vocab_size, self.context_length = model.vocab_size, self.stepper.context
+        self._loop = build_loop(model, settings, self._answered, self._wake, **tuning)
+        self.scheduler_config = self._loop.scheduler.config
+        self.layout = self._loop.cache.config.layout
+        self.vocab_size = model.vocab_size
+        self.context_length = self.scheduler_config.capacity.context
+        self.summary = _summary(model, self._loop.scheduler)
+        self.failure: str | None = None  # why it stopped, if nobody asked it to
         self._max_queue = settings.max_queue
         self._lock = Lock()
-        self._arriving: dict[Request, None] = {}  # submitted, and not yet the scheduler's
-        self._asked: set[Future[Status]] = set()
-        self._closing = self._draining = False
-        self.failure: str | None = None  # why it stopped, if nobody asked it to
-        self._stopped = Event()  # its thread has ended, or has hung
-        self.stepper.wake = partial(self._inbox.put, lambda: None)
+        self._arriving: dict[Request, None] = {}  # submitted, but not yet in the scheduler
+        self._status_requests: set[Future[Status]] = set()
+        self._draining = False
+        self._closing = False
+        self._stopped = Event()  # set when its thread has ended, or has hung
         self._watchdog = Watchdog(settings.step_timeout, partial(self._hung, settings.step_timeout))
         Thread(target=self._run, name="warmturn-engine", daemon=True).start()
 
@@ -67,30 +74,12 @@ class Engine:
 
     @property
     def has_requests(self) -> bool:
-        return bool(self.stepper.leases)
-
-    @property
-    def scheduler_config(self) -> SchedulerConfig:
-        return self.stepper.scheduler.config
-
-    @property
-    def layout(self) -> Layout:
-        return self.stepper.cache.layout
-
-    @property
-    def summary(self) -> str:
-        model, sizes = self.stepper.model, capacities(self.stepper.scheduler).items()
-        budgets = ", ".join(f"{name} cache {format_size(size)}" for name, size in sizes)
-        budgets += ", and a remote cache" * bool(self.stepper.store.remote)
-        dtype = str(model.dtype).removeprefix("torch.")
-        if model.backend.bits:
-            dtype += f" with int{model.backend.bits} weights"
-        return f"{dtype} on {model.device}, context {self.context_length}, {budgets}"
+        return bool(self._loop.sequences)
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Queue all of one tenant's requests, or raise and queue none."""
         for request in requests:
-            self._check(request)
+            check_request(request, self.vocab_size, self.context_length)
         if len(requests) > self._max_queue:
             raise RequestError(f"{len(requests)} replies exceed the queue's {self._max_queue}", "n")
         with self._lock:
@@ -99,7 +88,9 @@ class Engine:
             if not self.healthy:
                 raise OverloadedError("the server is shutting down")
             queued = Counter(request.prompt.tenant for request in self._arriving)
-            queued.update(lease.tenant for lease in self.stepper.scheduler.waiting.copy())
+            queued.update(
+                sequence.prompt.tenant for sequence in self._loop.scheduler.waiting.copy()
+            )
             tenant = requests[0].prompt.tenant
             if not may_queue(queued, tenant, len(requests), self._max_queue):
                 raise OverloadedError(f"the queue is full: it holds {self._max_queue} requests")
@@ -107,32 +98,32 @@ class Engine:
             self._inbox.put(partial(self._add, requests))
 
     def cancel(self, request: Request) -> None:
-        self._inbox.put(partial(self.stepper.end, request, "cancelled"))
+        self._inbox.put(partial(self._loop.end, request, "cancelled"))
 
     def warm(self, prompt: Prompt, after: Request) -> None:
-        """While idle, compute what the session of an ended request is expected to begin with."""
-        self._inbox.put(partial(self.stepper.idle.offer, prompt, after))
+        """While idle, compute `prompt`, with which the turn after an ended request should begin."""
+        self._inbox.put(partial(self._loop.prefill_when_idle, prompt, after))
 
     def when_shared(self, request: Request, done: Callable[[], object]) -> None:
         """Call `done`, on the engine's thread, once an ended request's remote writes are over."""
-        remote, visits = self.stepper.cache.remote, self.stepper.idle.visits
-        self._inbox.put(lambda: remote.when_shared(visits.get(request), done))
+        self._inbox.put(partial(self._loop.when_uploaded, request, done))
 
     def status(self, tenant: str | None = None) -> Future[Status]:
-        """Answered between two steps. It fails with OverloadedError once the engine has stopped."""
+        """Ask for the status between two steps. That fails with OverloadedError after a stop."""
         future: Future[Status] = Future()
         with self._lock:
             if self._closing:
                 future.set_exception(OverloadedError("the server is shutting down"))
             else:
-                self._asked.add(future)
-                self._inbox.put(partial(self._answer, future, tenant))
+                self._status_requests.add(future)
+                self._inbox.put(partial(self._report_status, future, tenant))
         return future
 
     def drain(self, seconds: float) -> None:
         """Take no more requests, and wait for those that have been taken, or until closed."""
-        self._draining, deadline = True, time.monotonic() + seconds
-        while (self._arriving or self.stepper.leases) and time.monotonic() < deadline:
+        self._draining = True
+        deadline = time.monotonic() + seconds
+        while (self._arriving or self._loop.sequences) and time.monotonic() < deadline:
             if self._closing:
                 return
             time.sleep(_TICK / 2)
@@ -141,49 +132,43 @@ class Engine:
         """End what runs, and write what the disk lacks."""
         with self._lock:
             self._closing = True
-        self.stepper.wake()
+        self._wake()
         self._stopped.wait()
-
-    def _check(self, request: Request) -> None:
-        tokens = request.prompt.tokens
-        if not len(tokens):
-            raise RequestError("the prompt is empty", "prompt")
-        if len(tokens) >= self.context_length:
-            raise ContextOverflowError(len(tokens), self.context_length - 1)
-        if tokens.min() < 0 or tokens.max() >= self.vocab_size:
-            raise RequestError(f"token ids must be from 0 to {self.vocab_size - 1}", "prompt")
-        check_sampling(request.sampling, self.vocab_size)
 
     def _add(self, requests: Sequence[Request]) -> None:
         for request in requests:
-            self.stepper.add(request)
+            self._loop.add(request)
             with self._lock:
                 del self._arriving[request]
 
-    def _answer(self, future: Future[Status], tenant: str | None) -> None:
-        status = status_of(self.stepper.scheduler, tenant)
-        self._asked.remove(future)
+    def _report_status(self, future: Future[Status], tenant: str | None) -> None:
+        status = status_of(self._loop.scheduler, tenant)
+        self._status_requests.remove(future)
         if future.set_running_or_notify_cancel():
             future.set_result(status)
 
+    def _wake(self) -> None:
+        self._inbox.put(lambda: None)
+
     def _answered(self, answer: Answer) -> None:
-        self._inbox.put(lambda: self.stepper.cache.answered(answer, time.monotonic()))
+        self._inbox.put(lambda: self._loop.cache.answered(answer, time.monotonic()))
 
     def _run(self) -> None:
         try:
             failure = self._serve()
             if not self._stopped.is_set():
                 self._receive(0)
-                self.stepper.end_all(failure)
-                # A forward pass never writes to a resume point, so these outlast a broken model.
+                self._loop.end_all(failure)
+                # A forward pass never writes to a resume point, so even a broken model leaves
+                # the cache sound.
                 self._flush()
-        except BaseException as error:  # a library's panic is no Exception
-            # The cache's books can no longer be trusted, so nothing more is served or stored.
+        except BaseException as error:  # a panic in a Rust library is not an Exception
+            # The cache may now be inconsistent, so nothing more is served or saved.
             log.exception("the engine has stopped")
             self._abandon(self._fail(repr(error)))
         finally:
             try:
-                self.stepper.close()
+                self._loop.close()
             finally:
                 self._watchdog.close()
                 self._stopped.set()
@@ -192,7 +177,7 @@ class Engine:
         """Step until the engine is closed or its model breaks. Return the error for that."""
         try:
             while not self._closing:
-                ran = self.stepper.step()
+                ran = self._loop.step()
                 self._receive(0 if ran else self._idle_seconds())
         except BrokenModelError as error:
             log.error("the engine has stopped: %s", error)
@@ -200,7 +185,7 @@ class Engine:
         return None
 
     def _hung(self, seconds: float) -> None:
-        """On the watchdog's thread. The cache belongs to the hung one, so nothing can be saved."""
+        """Called on the watchdog's thread. The hung thread owns the cache, so nothing is saved."""
         error = self._fail(f"a step has not ended after {seconds:g} seconds (--step-timeout)")
         log.error("%s", error)
         self._abandon(error)
@@ -215,8 +200,8 @@ class Engine:
 
     def _idle_seconds(self) -> float:
         """How long to wait for a message, when no step can run."""
-        longest = _TICK if self.stepper.busy else _IDLE
-        return min(longest, max(0.001, self.stepper.cache.wake_time() - time.monotonic()))
+        longest = _TICK if self._loop.busy else _IDLE
+        return min(longest, max(0.001, self._loop.cache.wake_time() - time.monotonic()))
 
     def _receive(self, timeout: float) -> bool:
         """Do what other threads have asked, waiting up to `timeout` for the first."""
@@ -231,19 +216,33 @@ class Engine:
         return True
 
     def _flush(self) -> None:
-        cache, deadline = self.stepper.cache, time.monotonic() + _FLUSH_SECONDS
-        self.stepper.store.pace(gently=False)
+        """Write all that the disk lacks, for as long as the writes make progress."""
+        cache = self._loop.cache
+        deadline = time.monotonic() + _FLUSH_SECONDS
         cache.save_all()
-        self.stepper.sync()
+        self._loop.flush_commands()
         while cache.busy and time.monotonic() < deadline and self._receive(_FLUSH_STALL):
-            self.stepper.sync()
+            self._loop.flush_commands()
         if cache.busy:
             log.warning("a tier was too slow to save the whole cache")
 
     def _abandon(self, error: WarmturnError) -> None:
-        for request in self._arriving | self.stepper.leases:
+        """Fail every request and status request, without touching the scheduler or the cache."""
+        for request in self._arriving | self._loop.sequences:
             with suppress(Exception):
                 request.listener.finish(error)
-        for future in list(self._asked):
+        for future in list(self._status_requests):
             if future.set_running_or_notify_cancel():
                 future.set_exception(OverloadedError(str(error)))
+
+
+def _summary(model: Model | Paired, scheduler: Scheduler) -> str:
+    """Describe the model and the cache in one line, for the log."""
+    dtype = str(model.dtype).removeprefix("torch.")
+    if model.backend.bits:
+        dtype += f" with int{model.backend.bits} weights"
+    parts = [f"{dtype} on {model.device}", f"context {scheduler.config.capacity.context}"]
+    parts += [f"{name} cache {format_size(size)}" for name, size in capacities(scheduler).items()]
+    if scheduler.cache.config.remote:
+        parts.append("and a remote cache")
+    return ", ".join(parts)

@@ -1,130 +1,141 @@
-"""Finds who is to blame when a forward pass raises: one request, or the model itself."""
+"""When a forward pass fails, finds out whether one request or the model itself is at fault."""
 
-from math import inf
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from warmturn.cache import Lease
-from warmturn.cache.index.nodes import Visit
+from warmturn.cache import Visit
 from warmturn.core.request import Prompt
-from warmturn.errors import WarmturnError
-from warmturn.scheduler import Scheduler, Work
+from warmturn.core.step import BatchEntry, LogitsUse, Span
+from warmturn.errors import WarmturnError, describe
+from warmturn.scheduler import Scheduled, Scheduler, Sequence
 
-# For this long after a batch has failed, each prefill gets a forward pass of its own. A client that
-# sends its request again then costs the others nothing.
-_WARY_SECONDS = 60.0
+# For this long after a batch has failed, each prefill gets a forward pass of its own. If the client
+# at fault sends its request again, that then costs the others nothing.
+_ISOLATION_SECONDS = 60.0
 _PROBE_TOKENS = 16
-_PROBES = 3  # that must fail in a row, before the model counts as broken
-_PROBE_PAUSE = 0.5  # seconds between them, in which a passing shortage of memory may end
+_PROBE_ATTEMPTS = 3  # this many must fail in a row before the model counts as broken
+_PROBE_PAUSE = 0.5  # seconds between attempts, in which a passing shortage of memory may end
 
 
 class BrokenModelError(WarmturnError):
     """The model fails even on the engine's own tiny prompt."""
 
 
-class _Suspicion(NamedTuple):
-    reached: int  # the request's position, when its batch failed
-    cleared_at: int  # the end of its span in that batch
+class _FailedSpan(NamedTuple):
+    start: int
+    end: int
 
 
 class Suspects:
-    """The requests of a batch that failed. Each runs alone until it has got past that place."""
+    """Owns the sequences that were in a failed batch. Each runs alone until it passes that span."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._suspects: dict[Lease, _Suspicion] = {}
-        self._wary_until = -inf
+        self._failed_spans: dict[Sequence, _FailedSpan] = {}
+        self._isolating_until: float | None = None
 
-    def batches(self, step: list[Work], now: float) -> list[list[Work]]:
+    def split(self, step: list[Scheduled], now: float) -> list[list[Scheduled]]:
         """Split a step into forward passes."""
-        together: list[Work] = []
-        alone: list[list[Work]] = []
-        for work in step:
-            suspicion = self._suspects.get(work.lease)
-            is_suspect = suspicion is not None and work.span.start < suspicion.cleared_at
-            is_risky = now < self._wary_until and len(work.span.tokens) > 1
-            if is_suspect or is_risky or work.lease.ahead_of:
-                alone.append([work])
+        isolating = self._isolating_until is not None and now < self._isolating_until
+        together: list[Scheduled] = []
+        alone: list[list[Scheduled]] = []
+        for item in step:
+            failed = self._failed_spans.get(item.sequence)
+            is_suspect = failed is not None and item.span.start < failed.end
+            is_prefill = len(item.span.tokens) > 1
+            if is_suspect or (isolating and is_prefill) or item.sequence.is_idle_work:
+                alone.append([item])
             else:
-                together.append(work)
+                together.append(item)
         return [together, *alone] if together else alone
 
-    def retry(self, batch: list[Work], now: float) -> bool:
-        """Have the requests of a failed pass run again, unless it shows one of them to blame."""
+    def retry(self, batch: list[Scheduled], now: float) -> bool:
+        """Have a failed batch run again. Return False if instead its one sequence is at fault."""
         if len(batch) > 1:
-            self._wary_until = now + _WARY_SECONDS
-            for lease, span, _ in reversed(batch):
-                self._suspects[lease] = _Suspicion(span.start, span.end)
-                self._scheduler.retry(lease, now)
+            self._isolating_until = now + _ISOLATION_SECONDS
+            for sequence, span, _ in reversed(batch):
+                self._failed_spans[sequence] = _FailedSpan(span.start, span.end)
+                self._scheduler.retry(sequence, now)
             return True
-        lease, span, _ = batch[0]
-        suspicion = self._suspects.get(lease)
-        if suspicion and span.start + 1 < span.end <= suspicion.reached + 1:
-            # It was only catching up, on tokens that it has computed before in smaller spans.
-            self._scheduler.retry(lease, now, span_limit=len(span.tokens) // 2)
+        sequence, span, _ = batch[0]
+        failed = self._failed_spans.get(sequence)
+        if failed is not None and len(span.tokens) > 1 and span.end <= failed.start + 1:
+            # It was only recomputing tokens that have worked before in smaller spans.
+            self._scheduler.retry(sequence, now, max_span=len(span.tokens) // 2)
             return True
         return False
 
-    def forget(self, lease: Lease) -> None:
-        self._suspects.pop(lease, None)
+    def forget(self, sequence: Sequence) -> None:
+        self._failed_spans.pop(sequence, None)
 
 
-class Probe:
-    """After a request has failed, tries a short prefill and a decode, unless a reply decodes first.
+class HealthProbe:
+    """Owns the engine's own test sequence, which it runs after a request has failed.
 
-    It tries both since they use different kernels. No client has a say in its prompt, so no run of
-    bad requests can make the model look broken.
+    The probe is a short prefill and then a decode, since the two use different kernels. It is
+    skipped if a real reply decodes first. No client has a say in its prompt, so no series of bad
+    requests can make the model look broken.
     """
 
     def __init__(self, scheduler: Scheduler, vocab_size: int) -> None:
-        self._scheduler, self._vocab_size = scheduler, vocab_size
-        self._length = max(1, min(_PROBE_TOKENS, scheduler.config.capacity.context - 2))
-        self.lease: Lease | None = None
-        self._after: tuple[str, Visit] | None = None  # the failed request's tenant and visit
-        self._due = 0.0
+        self._scheduler = scheduler
+        self._vocab_size = vocab_size
+        self._prompt_length = max(1, min(_PROBE_TOKENS, scheduler.config.capacity.context - 2))
+        self.sequence: Sequence | None = None
+        self._requested_by: tuple[str, Visit] | None = None  # the failed request's tenant and visit
+        self._next_attempt = 0.0
         self._failures = 0
 
     @property
-    def pending(self) -> bool:
-        return self._after is not None or self.lease is not None
+    def is_pending(self) -> bool:
+        return self._requested_by is not None or self.sequence is not None
 
-    def doubt(self, failed: Lease) -> None:
-        self._after = failed.tenant, failed.visit
+    def request(self, after: Sequence) -> None:
+        """Ask for a probe, since this sequence has failed."""
+        self._requested_by = (after.prompt.tenant, after.allocation.visit)
 
-    def reassure(self) -> None:
-        self._after = None
+    def model_works(self) -> None:
+        self._requested_by = None
         self._failures = 0
 
     def start_if_due(self, now: float) -> None:
-        if self._after and not self.lease and now >= self._due:
-            tenant, visit = self._after
-            tokens = np.full(self._length, self._vocab_size // (2 + self._failures), np.int32)
-            prompt = Prompt(tokens, tenant=tenant, cacheable=False)
-            # As idle work, it counts as no request, and never times out in the queue.
-            self.lease = self._scheduler.add(prompt, now, ahead_of=visit)
-            self._scheduler.put_first(self.lease)
+        if self._requested_by is None or self.sequence is not None or now < self._next_attempt:
+            return
+        tenant, visit = self._requested_by
+        token = self._vocab_size // (2 + self._failures)  # another one for each attempt
+        tokens = np.full(self._prompt_length, token, np.int32)
+        prompt = Prompt(tokens, tenant=tenant, cacheable=False)
+        # As idle work, it counts as no request, and never times out in the queue.
+        self.sequence = self._scheduler.add(prompt, now, ahead_of=visit)
+        self._scheduler.move_to_front(self.sequence)
+
+    def entry(self, span: Span) -> BatchEntry:
+        """Return the batch entry for one of its spans."""
+        assert self.sequence is not None
+        return BatchEntry(self.sequence.id, replace(span, logits=1), LogitsUse.CHECK)
 
     def passed(self, end: int) -> None:
-        """Its span up to `end` has run well."""
-        assert self.lease
-        if end == self._length:
-            self.lease.append(int(self.lease.tokens[-1]))  # for the next step to decode
-        elif end > self._length:
-            self.reassure()
+        """Its span up to `end` has run without an error."""
+        assert self.sequence is not None
+        if end == self._prompt_length:
+            self.sequence.append(int(self.sequence.tokens.ids[-1]))  # for the next step to decode
+        elif end > self._prompt_length:
+            self.model_works()
 
     def stop(self, now: float) -> None:
-        if self.lease:
-            self._scheduler.finish(self.lease, "cancelled", now, keep=False)
-            self.lease = None
+        if self.sequence is not None:
+            self._scheduler.finish(self.sequence, "cancelled", now, keep=False)
+            self.sequence = None
 
     def failed(self, error: Exception, now: float) -> None:
-        """Raise BrokenModelError if this is one failure too many."""
-        assert self.lease
-        self.doubt(self.lease)
+        """Try again later, or raise BrokenModelError if this was the last attempt."""
+        assert self.sequence is not None
+        self.request(after=self.sequence)
         self.stop(now)
         self._failures += 1
-        self._due = now + _PROBE_PAUSE
-        if self._failures >= _PROBES:
-            cause = f"{type(error).__name__}: {error}"
-            raise BrokenModelError(f"the model fails even on a short prompt: {cause}") from error
+        self._next_attempt = now + _PROBE_PAUSE
+        if self._failures >= _PROBE_ATTEMPTS:
+            message = f"the model fails even on a short prompt: {describe(error)}"
+            raise BrokenModelError(message) from error

@@ -3,7 +3,6 @@
 from copy import deepcopy
 from dataclasses import dataclass
 
-from warmturn.cache.census import bytes_held
 from warmturn.core.ledger import Ledger
 from warmturn.core.spec import StateClass
 from warmturn.scheduler import Scheduler
@@ -11,21 +10,23 @@ from warmturn.scheduler import Scheduler
 
 @dataclass(frozen=True)
 class Status:
-    """`held` is one tenant's, if one was named. All else is the whole server's."""
+    """If a tenant was named, `held` is that tenant's. All else is the whole server's."""
 
     ledger: Ledger
     capacity: dict[str, int]  # bytes, by tier
     held: dict[tuple[str, StateClass], int]  # bytes, by tier and class
     running: int
     waiting: int
-    leases: int
+    leases: int  # the allocations in the cache, prefetches included
     tiers: tuple[str, ...]  # those with a capacity, and then the remote one
 
 
 def capacities(scheduler: Scheduler) -> dict[str, int]:
-    config, slots = scheduler.cache.config, scheduler.config.capacity.slots
-    device = config.pages * config.layout.page_bytes + slots * config.layout.slot_bytes
-    return {"device": device} | {tier.name: tier.capacity for tier in config.lower}
+    """Return each local tier's size in bytes."""
+    config = scheduler.cache.config
+    sizes = {"device": scheduler.config.capacity.device_bytes(config.layout)}
+    sizes.update((tier.name, tier.capacity) for tier in config.lower)
+    return sizes
 
 
 def status_of(scheduler: Scheduler, tenant: str | None) -> Status:
@@ -33,9 +34,9 @@ def status_of(scheduler: Scheduler, tenant: str | None) -> Status:
     return Status(
         ledger=deepcopy(cache.ledger),
         capacity=capacities(scheduler),
-        held=bytes_held(cache, tenant),
+        held=cache.bytes_held(tenant),
         running=len(scheduler.running),
         waiting=len(scheduler.waiting),
-        leases=len(scheduler.waiting) + len(cache.admission.admitted),
+        leases=len(scheduler.waiting) + cache.admitted_count,
         tiers=cache.config.source_names,
     )

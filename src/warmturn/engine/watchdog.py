@@ -6,10 +6,14 @@ from threading import Event, Thread
 
 
 class Watchdog:
-    """Calls `hung`, once and on its own thread, after `seconds` in which the other never rests."""
+    """Calls `hung` if the watched thread goes `seconds` without entering `resting`.
+
+    It owns a thread of its own, on which it makes that call at most once.
+    """
 
     def __init__(self, seconds: float, hung: Callable[[], object]) -> None:
-        self._seconds, self._hung = seconds, hung
+        self._seconds = seconds
+        self._hung = hung
         self._rests = 0
         self._resting = False
         self._closed = Event()
@@ -34,7 +38,8 @@ class Watchdog:
         seen = self._rests
         busy = 0.0
         while not self._closed.wait(tick):
-            busy = 0.0 if self._resting or self._rests != seen else busy + tick
+            has_rested = self._resting or self._rests != seen
+            busy = 0.0 if has_rested else busy + tick
             seen = self._rests
             if busy >= self._seconds:
                 self._hung()

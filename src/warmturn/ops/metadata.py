@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from warmturn.core.step import PageTable
+from warmturn.core.spec import PageTable
 from warmturn.ops.batch import Batch
 
 

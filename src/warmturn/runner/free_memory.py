@@ -20,7 +20,7 @@ class _CgroupFiles(NamedTuple):
     cached: tuple[str, ...]
 
 
-# By the type of the file system. Past memory.high a process lives on, but is throttled.
+# By the type of the file system. memory.high counts as a limit, since a process is throttled there.
 _CGROUP_FILES = {
     "cgroup": _CgroupFiles(
         ("memory.limit_in_bytes",),
@@ -61,14 +61,14 @@ def gpu_memory(device: torch.device) -> tuple[int, int]:
 
 
 def cgroup_rooms(process: Path) -> Iterator[int]:
-    """What each memory limit over a process leaves. `process` is its folder in /proc."""
+    """Yield the bytes left under each memory limit on a process, given its folder in /proc."""
     for folder, files in _cgroups(process):
         stat = _read_stat(folder / "memory.stat")
         # Reading the checkpoint has filled the page cache, which the kernel gives up on demand.
         cached = sum(stat.get(row, 0) for row in files.cached)
         used = max(0, (_read_number(folder / files.usage) or 0) - cached)
         limits = [_read_number(folder / name) for name in files.limits]
-        # Version 1 also tells the limit of groups above those that a container can see.
+        # cgroup v1 also reports the limit of the groups above those that a container can see.
         limits.append(stat.get("hierarchical_memory_limit"))
         for limit in limits:
             if limit is not None:

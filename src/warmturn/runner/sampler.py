@@ -1,7 +1,6 @@
 """Chooses each token of one reply from the model's logits."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from warmturn.core.request import Sampling, Token
 from warmturn.core.spec import Tokens
-from warmturn.errors import RequestError, WarmturnError
+from warmturn.errors import WarmturnError
 
 # Below this temperature the choice is greedy.
 _COLDEST = 1e-5
@@ -18,37 +17,9 @@ _SHORTLIST = 256
 
 NOT_FINITE = "the model's logits are not finite: try --dtype float32"
 
-_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
-    "max_tokens": ("at least 1", lambda x: x >= 1),
-    "temperature": ("from 0 to 100", lambda x: 0 <= x <= 100),
-    "top_p": ("from 0 to 1", lambda x: 0 <= x <= 1),
-    "top_k": ("at least 0", lambda x: x >= 0),
-    "min_p": ("from 0 to 1", lambda x: 0 <= x <= 1),
-    "presence_penalty": ("from -2 to 2", lambda x: -2 <= x <= 2),
-    "frequency_penalty": ("from -2 to 2", lambda x: -2 <= x <= 2),
-    "repetition_penalty": ("from 0.01 to 100", lambda x: 0.01 <= x <= 100),
-    "logprobs": ("at least 0", lambda x: x >= 0),
-}
-
-
-def check_sampling(sampling: Sampling, vocab_size: int) -> None:
-    """Raise RequestError, naming the field, unless a Sampler can follow `sampling`."""
-    for name, (wanted, allowed) in _RANGES.items():
-        value = getattr(sampling, name)
-        if value is not None and not allowed(value):
-            raise RequestError(f"{name} must be {wanted}, not {value}", name)
-    for token, bias in sampling.logit_bias.items():
-        if not 0 <= token < vocab_size:
-            raise RequestError(
-                f"logit_bias names token {token}, but ids run from 0 to {vocab_size - 1}",
-                "logit_bias",
-            )
-        if not -100 <= bias <= 100:
-            raise RequestError(f"a logit_bias must be from -100 to 100, not {bias}", "logit_bias")
-
 
 class Sampler:
-    """One reply's sampling state. Its draws depend on nothing but the seed and the logits.
+    """Owns one reply's random numbers and penalties. Its draws depend only on seed and logits.
 
     The repetition penalty covers the prompt and the reply, as in transformers. The presence and
     frequency penalties cover the reply alone.
@@ -61,25 +32,26 @@ class Sampler:
         self._random = np.random.default_rng(
             None if sampling.seed is None else sampling.seed % 2**64
         )
-        # Both span the vocabulary, so they are made at the first token and only if needed.
-        self._offsets: Tensor | None = None
-        self._seen: Tensor | None = None
+        # These two are as long as the vocabulary, so they are made only if a setting needs them.
+        self._offsets: Tensor | None = None  # biases, less presence and frequency penalties
+        self._seen: Tensor | None = None  # the tokens of the prompt and the reply
         self._chosen: set[int] = set()
-        self.constraint = sampling.constraint() if sampling.constraint else None
 
-    def choose(self, logits: Tensor) -> Token:
+    def choose(self, logits: Tensor, mask: bytes | None = None) -> Token:
         """Choose the next token from float32 logits of shape `[vocab]`, which stay unchanged.
 
-        This waits for the constraint's mask, unless that is ready.
+        `mask` has a bit for each token that a grammar allows, as `Constraint.mask` returns it.
         """
         sampling = self._sampling
-        scores = self._constrain(self._penalise(logits))
+        scores = self._penalise(logits)
+        if mask is not None:
+            scores = self._constrain(scores, mask)
         greedy = sampling.temperature < _COLDEST or sampling.top_k == 1 or sampling.top_p == 0
         best, index = scores.max(dim=0)
         if not math.isfinite(best.item()):
             raise WarmturnError(NOT_FINITE)
         token = int(index) if greedy else self._draw(scores - best)
-        self._record(token)
+        self._update_penalties(token)
         if sampling.logprobs is None:
             return Token(token)
         logprobs = logits.log_softmax(-1)
@@ -103,18 +75,14 @@ class Sampler:
             logits = logits + self._offsets
         return logits
 
-    def _constrain(self, scores: Tensor) -> Tensor:
-        if self.constraint is None:
-            return scores
-        mask = np.frombuffer(self.constraint.mask(), np.uint8)
-        banned = np.unpackbits(mask, count=len(scores), bitorder="little") == 0
+    def _constrain(self, scores: Tensor, mask: bytes) -> Tensor:
+        bits = np.frombuffer(mask, np.uint8)
+        banned = np.unpackbits(bits, count=len(scores), bitorder="little") == 0
         if banned.all():
             raise WarmturnError("the reply's grammar allows no next token")
         return scores.masked_fill(torch.from_numpy(banned).to(self._device), -math.inf)
 
-    def _record(self, token: int) -> None:
-        if self.constraint is not None:
-            self.constraint.accept(token)
+    def _update_penalties(self, token: int) -> None:
         if self._seen is not None:
             self._seen[token] = True
         if self._offsets is not None:
@@ -125,7 +93,9 @@ class Sampler:
     def _draw(self, scores: Tensor) -> int:
         """Sample from scores whose largest is 0, after top_k, top_p and min_p in that order."""
         sampling = self._sampling
-        by_token = weights = (scores / sampling.temperature).exp()
+        by_token = (scores / sampling.temperature).exp()
+        # The candidates' weights. Once they are sorted, `ids` may have their tokens.
+        weights = by_token
         ids = None
         if 0 < sampling.top_k < len(weights):
             weights, ids = _largest(by_token, sampling.top_k)
@@ -136,6 +106,7 @@ class Sampler:
                 weights, ids = _largest(by_token, len(by_token))
         ranked = weights
         if sampling.top_p < 1:
+            # The largest weight is 1, so the clamp makes sure that it is always kept.
             weights = weights * (weights.cumsum(0) - weights < mass.clamp(min=0.5))
         if sampling.min_p:
             weights = weights * (weights >= sampling.min_p)

@@ -6,28 +6,40 @@ from warmturn.core.layout import Layout, ceil_div
 from warmturn.errors import ConfigError
 from warmturn.settings import format_size
 
-_CAPTURE_SLOTS = 6
-_SLOT_SHARE = 4  # slots take at most one part in this many, if that leaves two of them
+_SPARE_SLOTS = 6
+# Slots take at most one part in this many of the budget, but there are always at least two.
+_SLOT_SHARE = 4
 
 
 @dataclass(frozen=True)
 class Capacity:
+    """What fits on the device. A slot holds one sequence's recurrent state."""
+
     pages: int
-    running: int  # requests at once, each with a slot
-    capture_slots: int  # recurrent snapshots that one step can take in mid-chunk
+    running: int  # the sequences that can run at once, each with a slot
+    # Further slots, for the snapshots that one step takes inside its spans, or for draft backups.
+    spare: int
     context: int  # the longest sequence that is sure to fit
 
     @property
     def slots(self) -> int:
-        return self.running + self.capture_slots
+        return self.running + self.spare
+
+    def device_bytes(self, layout: Layout) -> int:
+        return self.pages * layout.page_bytes + self.slots * layout.slot_bytes
+
+    def spare_slots(self) -> list[int]:
+        return list(range(self.running, self.slots))
 
 
 def divide(layout: Layout, budget: int, max_running: int, chunk: int, context: int) -> Capacity:
-    slots = max_running + _CAPTURE_SLOTS
+    """Divide `budget` bytes, for steps of up to `chunk` tokens and sequences up to `context`."""
+    slots = max_running + _SPARE_SLOTS
+    running = max_running
     if layout.slot_bytes:
         slots = min(slots, max(2, budget // _SLOT_SHARE // layout.slot_bytes))
-    running = min(max_running, slots - max(1, min(_CAPTURE_SLOTS, slots // 3)))
-    running = running if layout.slot_bytes else max_running
+        least_spare = max(1, min(_SPARE_SLOTS, slots // 3))
+        running = min(max_running, slots - least_spare)
     pages = (budget - slots * layout.slot_bytes) // layout.page_bytes
     fixed = _fixed_pages(layout, chunk)
     if pages <= fixed:
@@ -42,14 +54,14 @@ def divide(layout: Layout, budget: int, max_running: int, chunk: int, context: i
 
 
 def budget_for(layout: Layout, max_running: int, chunk: int, context: int) -> int:
-    """A budget that `divide` gives the whole of `context`, with little to spare."""
+    """Return about the least budget from which `divide` gets the whole of `context`."""
     full_pages = layout.blocks(context) if layout.full_columns else 1
     pool = (_fixed_pages(layout, chunk) + full_pages) * layout.page_bytes
     # Slots take their share of the whole budget, within their least and greatest numbers.
     slots = max(2 * layout.slot_bytes, ceil_div(pool, _SLOT_SHARE - 1))
-    return pool + min(slots, (max_running + _CAPTURE_SLOTS) * layout.slot_bytes)
+    return pool + min(slots, (max_running + _SPARE_SLOTS) * layout.slot_bytes)
 
 
 def _fixed_pages(layout: Layout, chunk: int) -> int:
-    """Besides its full KV, a request needs its window, a snapshot, and a page to copy on write."""
+    """The pages a sequence needs besides full KV: its window, a snapshot, and copies on write."""
     return layout.window_pages(chunk) + layout.window_columns + layout.state_pages + 1

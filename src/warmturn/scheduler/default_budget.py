@@ -1,7 +1,7 @@
 """The device's budget when the user gives none.
 
-`free` is measured once the weights and any drafter are loaded. They are copies, never mappings of
-their files, so they are no part of it, at whatever width they are kept.
+`free` is measured after the weights and any draft network have been loaded. Weights are copied out
+of their files, never memory-mapped, so `free` already excludes them and nothing is subtracted here.
 """
 
 _GIB = 2**30
@@ -12,7 +12,7 @@ _LEAST = _GIB // 4
 
 
 def shared_memory_budget(free: int, whole_context: int) -> int:
-    """For memory that the machine's other programs use too.
+    """Return the budget on a CPU or an Apple GPU, whose memory other programs use too.
 
     A quarter is taken, or up to three quarters if that is what it takes to reach `whole_context`,
     the budget that holds one request of the longest length.
@@ -24,5 +24,5 @@ def shared_memory_budget(free: int, whole_context: int) -> int:
 
 
 def gpu_budget(free: int, total: int) -> int:
-    """For a device's own memory, which the server has to itself."""
+    """Return the budget on a GPU with its own memory, which the server has to itself."""
     return max(free // 2, free - max(_GPU_RESERVE, total // 10))

@@ -1,4 +1,4 @@
-"""Shares the queue, the running slots, the pages and each step's tokens equally between tenants.
+"""Shares the queue, the slots, the pages and each step's tokens equally between tenants.
 
 Only tenants that have requests count, and what one does not need goes to the others. With one
 tenant, nothing here has any effect.
@@ -7,19 +7,20 @@ tenant, nothing here has any effect.
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
-from warmturn.cache import Lease
 from warmturn.core.layout import Layout
+from warmturn.scheduler.sequence import Sequence
 
-# When tenants cannot all run at once, they take turns of this many steps. A request's turn doubles
-# each time it is cut short, so that it ends even if its state is always evicted in between.
-_TURN_STEPS = 32
+# When the tenants cannot all run at once, they get time slices of this many steps. A sequence's
+# slice doubles each time that it runs out, so that the sequence finishes even if its state is
+# always evicted while it waits.
+_SLICE_STEPS = 32
 
 
 def may_queue(queued: Mapping[str, int], tenant: str, count: int, max_queue: int) -> bool:
     """Whether a tenant may add `count` requests, given how many each tenant has waiting.
 
-    One that is within its share may do so even if others have filled the queue. Their requests
-    have been promised an answer, so they stay, and the queue is longer until they have run.
+    A tenant within its share may do so even if others have filled the queue. Their requests have
+    been accepted and cannot be dropped, so the queue is over its limit until they have run.
     """
     if sum(queued.values()) + count <= max_queue:
         return True
@@ -28,108 +29,119 @@ def may_queue(queued: Mapping[str, int], tenant: str, count: int, max_queue: int
     return own == 0 or own + count <= share
 
 
-def by_tenant(leases: Iterable[Lease]) -> dict[str, list[Lease]]:
+def by_tenant(sequences: Iterable[Sequence]) -> dict[str, list[Sequence]]:
     groups = defaultdict(list)
-    for lease in leases:
-        groups[lease.tenant].append(lease)
+    for sequence in sequences:
+        groups[sequence.prompt.tenant].append(sequence)
     return dict(groups)
 
 
-class Shares:
-    """Chooses who runs next, and who gives way. `running` is always oldest first."""
+class FairShare:
+    """Chooses whose sequence starts next, and whose is preempted for it.
+
+    It owns the count of each tenant's sequences, and their time slices. Every `running` that is
+    passed in has the oldest sequence first.
+    """
 
     def __init__(self, layout: Layout, pages: int) -> None:
-        self._layout, self._pages = layout, pages
-        self._present: Counter[str] = Counter()  # each tenant's requests, waiting or running
+        self._layout = layout
+        self._pages = pages
+        self._sequences: Counter[str] = Counter()  # by tenant, waiting or running
         self._steps = 0
         self._admissions = 0
-        self._last_admission: dict[str, int] = {}
-        self._turn_steps: dict[Lease, int] = {}
-        self._turn_ends: dict[Lease, int] = {}
+        self._last_admission: dict[str, int] = {}  # by tenant
+        self._slice_steps: dict[Sequence, int] = {}
+        self._slice_ends: dict[Sequence, int] = {}
 
     @property
-    def contested(self) -> bool:
-        return len(self._present) > 1
+    def is_contested(self) -> bool:
+        return len(self._sequences) > 1
 
-    def arrived(self, lease: Lease) -> None:
-        self._present[lease.tenant] += 1
-        self._turn_steps[lease] = _TURN_STEPS
+    def arrived(self, sequence: Sequence) -> None:
+        self._sequences[sequence.prompt.tenant] += 1
+        self._slice_steps[sequence] = _SLICE_STEPS
 
-    def admitted(self, lease: Lease) -> None:
+    def admitted(self, sequence: Sequence) -> None:
         self._admissions += 1
-        self._last_admission[lease.tenant] = self._admissions
-        self._turn_ends[lease] = self._steps + self._turn_steps[lease]
+        self._last_admission[sequence.prompt.tenant] = self._admissions
+        self._slice_ends[sequence] = self._steps + self._slice_steps[sequence]
 
     def stepped(self) -> None:
         self._steps += 1
 
-    def displaced(self, lease: Lease) -> None:
-        if self._turn_is_over(lease):
-            self._turn_steps[lease] *= 2
+    def displaced(self, sequence: Sequence) -> None:
+        """A sequence is being preempted for another tenant's."""
+        if self._slice_is_over(sequence):
+            self._slice_steps[sequence] *= 2
 
-    def left(self, lease: Lease) -> None:
-        del self._turn_steps[lease]
-        self._turn_ends.pop(lease, None)
-        self._present[lease.tenant] -= 1
-        if not self._present[lease.tenant]:
-            del self._present[lease.tenant]
+    def left(self, sequence: Sequence) -> None:
+        del self._slice_steps[sequence]
+        self._slice_ends.pop(sequence, None)
+        tenant = sequence.prompt.tenant
+        self._sequences[tenant] -= 1
+        if not self._sequences[tenant]:
+            del self._sequences[tenant]
 
-    def neediest(self, tenants: Collection[str], running: list[Lease]) -> str:
-        """The tenant with the fewest running, and of those the one that has waited longest."""
+    def neediest(self, tenants: Collection[str], running: list[Sequence]) -> str:
+        """Return the tenant with the fewest running, and of those the least recently admitted."""
         if len(tenants) == 1:
             return next(iter(tenants))
-        counts = Counter(lease.tenant for lease in running)
+        counts = Counter(sequence.prompt.tenant for sequence in running)
         return min(tenants, key=lambda name: (counts[name], self._last_admission.get(name, 0)))
 
-    def slot_giver(self, tenant: str, running: list[Lease]) -> Lease | None:
-        """The request that must give its slot to `tenant`, when none is free."""
+    def victim_for_slot(self, tenant: str, running: list[Sequence]) -> Sequence | None:
+        """Return the sequence that must give its slot to `tenant`, when none is free."""
         groups = by_tenant(running)
         own = groups.pop(tenant, [])
-        most = max(groups.values(), key=len, default=[])
-        if len(most) > len(own) + 1:
-            return most[-1]
-        return None if own else self._overstayed(running)
+        largest = max(groups.values(), key=len, default=[])
+        if len(largest) > len(own) + 1:
+            return largest[-1]
+        return None if own else self._first_past_its_slice(running)
 
-    def is_owed_pages(self, lease: Lease, running: list[Lease]) -> bool:
-        """Whether a waiting request is its tenant's only one, or fits in its tenant's share."""
-        own = [each for each in running if each.tenant == lease.tenant]
-        return not own or self._pages_of([*own, lease]) <= self._page_share
+    def is_owed_pages(self, sequence: Sequence, running: list[Sequence]) -> bool:
+        """Whether a waiting sequence would be its tenant's only running one, or fit its share."""
+        own = by_tenant(running).get(sequence.prompt.tenant)
+        return not own or self._pages_of([*own, sequence]) <= self._page_share
 
-    def page_giver(self, lease: Lease, running: list[Lease]) -> Lease | None:
-        """The request that must give its pages to a waiting one, when too few are free."""
-        if not (self.contested and self.is_owed_pages(lease, running)):
+    def victim_for_pages(self, sequence: Sequence, running: list[Sequence]) -> Sequence | None:
+        """Return the sequence that must give its pages to a waiting one, when too few are free."""
+        if not self.is_contested or not self.is_owed_pages(sequence, running):
             return None
-        if giver := self.over_page_share(running):
-            return giver
-        has_running = any(each.tenant == lease.tenant for each in running)
-        return None if has_running else self._overstayed(running)
+        if victim := self.over_page_share(running):
+            return victim
+        if sequence.prompt.tenant in by_tenant(running):
+            return None
+        return self._first_past_its_slice(running)
 
-    def over_page_share(self, running: list[Lease]) -> Lease | None:
-        """The youngest request of the tenant furthest over its share, unless it is its only one."""
+    def over_page_share(self, running: list[Sequence]) -> Sequence | None:
+        """Return the youngest sequence of the tenant furthest over its share, if it has several."""
         groups = [group for group in by_tenant(running).values() if len(group) > 1]
-        most = max(groups, key=self._pages_of, default=[])
-        return most[-1] if self._pages_of(most) > self._page_share else None
+        largest = max(groups, key=self._pages_of, default=[])
+        return largest[-1] if self._pages_of(largest) > self._page_share else None
 
-    def step_order(self, ready: list[Lease], step_tokens: int) -> list[list[Lease]]:
-        """Each tenant's requests. Those that need fewer tokens go first, and leave the rest."""
+    def step_order(self, ready: list[Sequence], step_tokens: int) -> list[list[Sequence]]:
+        """Group by tenant. Those that need fewer tokens go first, and leave the rest to others."""
         groups = list(by_tenant(ready).values())
+        if len(groups) <= 1:
+            return groups
         if len(groups) > step_tokens:
+            # There is not even a token for each tenant, so they go round in rotation.
             first = self._steps * step_tokens % len(groups)
             return (groups[first:] + groups[:first])[:step_tokens]
-        return sorted(groups, key=lambda group: sum(each.length - each.position for each in group))
+        return sorted(groups, key=lambda group: sum(sequence.uncomputed for sequence in group))
 
     @property
     def _page_share(self) -> float:
-        return self._pages / len(self._present)
+        return self._pages / len(self._sequences)
 
-    def _pages_of(self, leases: list[Lease]) -> int:
-        """At most this many: requests with one prefix share its pages."""
+    def _pages_of(self, sequences: list[Sequence]) -> int:
+        """Return an upper bound: sequences with a common prefix share its pages."""
         layout = self._layout
-        full = sum(layout.blocks(lease.length) for lease in leases) * layout.full_columns
-        return full + len(leases) * layout.window_pages(1)
+        blocks = sum(layout.blocks(sequence.length) for sequence in sequences)
+        return blocks * layout.full_columns + len(sequences) * layout.window_pages(1)
 
-    def _overstayed(self, running: list[Lease]) -> Lease | None:
-        return next(filter(self._turn_is_over, running), None)
+    def _first_past_its_slice(self, running: list[Sequence]) -> Sequence | None:
+        return next(filter(self._slice_is_over, running), None)
 
-    def _turn_is_over(self, lease: Lease) -> bool:
-        return self._steps >= self._turn_ends[lease]
+    def _slice_is_over(self, sequence: Sequence) -> bool:
+        return self._steps >= self._slice_ends[sequence]

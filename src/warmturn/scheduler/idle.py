@@ -1,43 +1,42 @@
-"""Prefill that nobody has asked for yet. It runs only while the engine has nothing else."""
+"""Prefill that nobody has asked for yet. It runs only while the engine has nothing else to do."""
 
 from collections import deque
-from weakref import WeakKeyDictionary
 
-from warmturn.cache import Lease
-from warmturn.cache.index.nodes import Visit
-from warmturn.core.request import Prompt, Request
-from warmturn.scheduler import Scheduler
+from warmturn.cache import Visit
+from warmturn.core.request import Prompt
+from warmturn.scheduler.scheduler import Scheduler
+from warmturn.scheduler.sequence import Sequence
 
 _BACKLOG = 32  # prompts
 
 
-class IdleWork:
+class IdlePrefill:
+    """Owns the prompts that are expected, and the one of them that is being computed."""
+
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self.visits: WeakKeyDictionary[Request, Visit] = WeakKeyDictionary()  # of ended requests
         self._pending: deque[tuple[Prompt, Visit]] = deque(maxlen=_BACKLOG)
-        self._running: tuple[Lease, tuple[Prompt, Visit]] | None = None
+        self.sequence: Sequence | None = None
 
-    @property
-    def lease(self) -> Lease | None:
-        return self._running[0] if self._running else None
-
-    def offer(self, prompt: Prompt, after: Request) -> None:
-        """Expect the session of `after` to come back with a prompt that begins with this one."""
-        if visit := self.visits.get(after):
-            self._pending.append((prompt, visit))
+    def offer(self, prompt: Prompt, after: Visit) -> None:
+        """Expect the turn after an ended request to begin with `prompt`."""
+        self._pending.append((prompt, after))
 
     def start(self, now: float) -> None:
         """Begin the newest prompt whose session has not come back yet."""
-        while self._pending and not self._running:
-            prompt, visit = entry = self._pending.pop()
-            if not visit.followed:
-                self._running = self._scheduler.add(prompt, now, ahead_of=visit), entry
+        while self._pending and self.sequence is None:
+            prompt, after = self._pending.pop()
+            if not after.followed:
+                self.sequence = self._scheduler.add(prompt, now, ahead_of=after)
 
     def stop(self, now: float, keep: bool = True) -> None:
-        """Give way, keeping what is done. The rest is taken up again later."""
-        if self._running:
-            (lease, entry), self._running = self._running, None
-            if keep and lease.position < lease.length:
-                self._pending.append(entry)
-            self._scheduler.finish(lease, "stop", now, keep)
+        """End the prefill. With `keep`, what is done stays cached, and the rest is done later."""
+        sequence = self.sequence
+        if sequence is None:
+            return
+        self.sequence = None
+        after = sequence.allocation.visit.ahead_of
+        assert after is not None
+        if keep and sequence.uncomputed:
+            self.offer(sequence.prompt, after)
+        self._scheduler.finish(sequence, "stop", now, keep)

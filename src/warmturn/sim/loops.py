@@ -1,4 +1,8 @@
-"""The simulator's step loop: the engine's, with a clock of its own in place of a model."""
+"""The simulator's step loops: the real scheduler and cache, with a clock in place of a model.
+
+Lengths here are in the trace's units, each of which is `unit` real tokens. Replies are counted in
+real tokens, since a reply may be shorter than one unit.
+"""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -6,256 +10,295 @@ from dataclasses import dataclass
 from heapq import heappop, heappush
 from math import inf
 
-from warmturn.cache import Lease
 from warmturn.core.layout import ceil_div
 from warmturn.core.spec import Tokens
-from warmturn.scheduler import Work
-from warmturn.sim.machine import Shape, TimedStore, Timer
+from warmturn.scheduler import Scheduled, Sequence
+from warmturn.sim.machine import Shape, TimedExecutor, Timer
 from warmturn.sim.result import Served
 from warmturn.sim.setup import Setup, build, fits
 from warmturn.sim.traces.trace import FILLER, Trace, Turn
 
-_TICK = 0.1  # seconds between looks at requests that wait, as in the engine
-_BATCH = 0.25  # seconds
-_INSTANT = 1e-3  # the least that the clock moves for a timer
+# All in seconds.
+_TICK = 0.1  # between looks at requests that wait, as in the engine
+_ANSWER_BATCH = 0.25  # copies that no request waits for are answered together, this often
+_INSTANT = 1e-3  # the least by which the clock moves
 
 
 def loop_for(trace: Trace, shape: Shape, setup: Setup) -> "Loop":
-    return (_Serial if setup.serial else _Timed)(trace, shape, setup)
+    loop_type = _SerialLoop if setup.serial else _ConcurrentLoop
+    return loop_type(trace, shape, setup)
 
 
 @dataclass(slots=True)
-class _Flight:
+class _Reply:
+    """The progress of a request that has not ended."""
+
     turn: Turn
-    prompt: int  # units, as the cache counts them
-    reply: Tokens | None  # if the trace has it
-    due: int  # tokens to generate
-    done: int = 0
-    first_token: float | None = None  # seconds after it came
+    prompt_length: int  # units
+    units: Tokens | None  # of the reply, if the trace has them
+    tokens_due: int
+    tokens_done: int = 0
+    first_token: float | None = None  # seconds after the request came
 
 
 class Loop(ABC):
+    """One simulated worker. It owns the clock, its requests' progress, and their results."""
+
     def __init__(self, trace: Trace, shape: Shape, setup: Setup) -> None:
-        self.setup, self.unit = setup, trace.unit
-        self.scheduler = build(trace, shape, setup)
-        self.cache = self.scheduler.cache
-        self.context = self.scheduler.config.capacity.context
-        self.store, self.timer = TimedStore(self.cache.config.lower), Timer(shape, setup.machine)
-        self.now = 0.0
-        self.flights: dict[Lease, _Flight] = {}
+        self._setup = setup
+        self._unit = trace.unit
+        self._scheduler = build(trace, shape, setup)
+        self.cache = self._scheduler.cache
+        self._executor = TimedExecutor(self.cache.config.lower)
+        self._timer = Timer(shape, setup.machine)
+        self._now = 0.0
+        self._replies: dict[Sequence, _Reply] = {}
         self.served: dict[Turn, Served] = {}
         self.refused: Counter[str] = Counter()
-        self.worked = 0.0  # the seconds that its requests would each take alone
+        self.work_seconds = 0.0  # the sum of the times that its requests would each take alone
 
     @abstractmethod
-    def serve(self, turn: Turn, next_arrival: float) -> None: ...
+    def serve(self, turn: Turn, next_arrival: float) -> None:
+        """Take a request. No other arrives, at any worker, before `next_arrival`."""
 
     @abstractmethod
-    def run_until(self, limit: float) -> None: ...
+    def run_until(self, limit: float) -> None:
+        """Advance the clock to `limit`, or if that is infinite, until all work is done."""
 
     @abstractmethod
     def load(self, now: float) -> int:
-        """What a router counts: the units of the requests that have not ended."""
+        """Return what a router counts as load: the units of the requests that have not ended."""
 
-    def alone(self, turn: Turn, cached: int) -> tuple[float, float]:
-        """Seconds for a request's prefill and for its reply, if it had the machine to itself."""
-        end = turn.length * self.unit
-        prefill = self.timer.step([(min(cached * self.unit, end - 1), end)])
-        return prefill, turn.reply * self.timer.step([(end, end + 1)])
+    def _seconds_alone(self, turn: Turn, cached: int) -> tuple[float, float]:
+        """Return the seconds for a request's prefill and for its reply, on an idle machine."""
+        end = turn.length * self._unit
+        prefill = self._timer.step([(min(cached * self._unit, end - 1), end)])
+        return prefill, turn.reply * self._timer.step([(end, end + 1)])
 
-    def add(self, turn: Turn) -> Lease | None:
-        if not fits(turn, self.context):
+    def _add(self, turn: Turn) -> Sequence | None:
+        """Queue a request. Return None if it is refused."""
+        context = self._scheduler.config.capacity.context
+        if not fits(turn, context):
             self.refused["too_long"] += 1
             return None
-        lease = self.scheduler.add(turn.prompt(), self.now)
-        reply = turn.units()[turn.length :] if turn.live else None
-        due = min(turn.reply, (self.context - lease.length) * self.unit)
-        self.flights[lease] = _Flight(turn, lease.length, reply, due)
+        sequence = self._scheduler.add(turn.prompt(), self._now)
+        units = turn.units()[turn.length :] if turn.live else None
+        tokens_due = min(turn.reply, (context - sequence.length) * self._unit)
+        self._replies[sequence] = _Reply(turn, sequence.length, units, tokens_due)
         if turn.live and turn.live.cached is None:
-            self.refuse(lease, "cancelled")
+            self._refuse(sequence, "cancelled")  # on the recorded server, it never ran
             return None
-        return lease
+        return sequence
 
-    def finish(self, lease: Lease, next_arrival: float) -> None:
-        flight = self.flights.pop(lease)
-        turn = flight.turn
-        if turn.live and turn.live.end <= next_arrival and not self.flights:
+    def _finish(self, sequence: Sequence, next_arrival: float) -> None:
+        reply = self._replies.pop(sequence)
+        turn = reply.turn
+        if turn.live and turn.live.end <= next_arrival and not self._replies:
             # Nothing waits for it, so it ends when it really did: the policy sees the same ages.
-            while self.now < turn.live.end:
-                self.wait(turn.live.end)
-                self.sync()
-        if lease.reuse:
-            self.served[turn] = Served(lease.reuse, flight.first_token)
-            self.worked += sum(self.alone(turn, lease.reuse.cached_tokens))
-        self.scheduler.finish(lease, turn.stop, self.now, keep=bool(turn.live and turn.live.kept))
+            while self._now < turn.live.end:
+                self._wait(turn.live.end)
+                self._send_commands()
+        if reuse := sequence.allocation.reuse:
+            self.served[turn] = Served(reuse, reply.first_token)
+            self.work_seconds += sum(self._seconds_alone(turn, reuse.cached_tokens))
+        # A block trace does not say what a reply was, so no later prompt could match its state.
+        keep = turn.live is not None and turn.live.kept
+        self._scheduler.finish(sequence, turn.stop, self._now, keep)
 
-    def refuse(self, lease: Lease, why: str) -> None:
-        del self.flights[lease]
-        self.refused[why] += 1
-        self.scheduler.finish(lease, "cancelled", self.now)
+    def _refuse(self, sequence: Sequence, reason: str) -> None:
+        del self._replies[sequence]
+        self.refused[reason] += 1
+        self._scheduler.finish(sequence, "cancelled", self._now)
 
-    def schedule(self) -> list[Work]:
-        step = self.scheduler.schedule(self.now)
-        self.sync()
+    def _schedule(self) -> list[Scheduled]:
+        step = self._scheduler.schedule(self._now)
+        self._send_commands()
         return step
 
-    def sync(self) -> None:
-        self.store.execute(self.cache.drain(self.now), self.now)
+    def _send_commands(self) -> None:
+        self._executor.execute(self.cache.drain(self._now), self._now)
 
-    def deliver(self) -> None:
-        for done in self.store.due(self.now):
-            self.cache.copied(done, self.now)
+    def _deliver_answers(self) -> None:
+        for answer in self._executor.due(self._now):
+            self.cache.answered(answer, self._now)
 
-    def wait(self, limit: float) -> None:
-        """Move the clock to the next copy's end or timer, or else to `limit`."""
-        timer = max(self.cache.wake_time(), self.now + _INSTANT)
-        # Copies that no request waits for are answered in batches.
-        copy = max(self.store.next_time(), self.now + (0 if self.flights else _BATCH))
-        self.now = max(self.now, min(limit, timer, copy))
-        self.deliver()
+    def _wait(self, limit: float) -> None:
+        """Move the clock to the next copy's end or the cache's next timer, but not past `limit`."""
+        timer = max(self.cache.wake_time(), self._now + _INSTANT)
+        earliest_answer = self._now if self._replies else self._now + _ANSWER_BATCH
+        answer = max(self._executor.next_time(), earliest_answer)
+        self._now = max(self._now, min(limit, timer, answer))
+        self._deliver_answers()
 
-    def time_prefill(self, step: list[Work]) -> float:
-        """Seconds to compute these spans. The cache learns of them, as it would from the engine."""
-        ranges, unit = [(work.span.start, work.span.end) for work in step], self.unit
-        seconds = self.timer.step((start * unit, end * unit) for start, end in ranges)
-        if any(end - start > 1 for start, end in ranges):
-            self.cache.costs.observe_prefill(ranges, seconds)
+    def _time_prefill(self, step: list[Scheduled]) -> float:
+        """Return the seconds to compute these spans, and tell the cache, as the engine would."""
+        ranges = [(item.span.start, item.span.end) for item in step]
+        seconds = self._timer.step((start * self._unit, end * self._unit) for start, end in ranges)
+        self.cache.observe_prefill(ranges, seconds)
         return seconds
 
-    def generate(self, lease: Lease, tokens: int) -> None:
-        """Add to the reply. The last unit of a block trace's reply fills token by token."""
-        flight = self.flights[lease]
-        flight.done = min(flight.due, flight.done + tokens)
-        for index in range(lease.length - flight.prompt, ceil_div(flight.done, self.unit)):
-            lease.append(FILLER if flight.reply is None else int(flight.reply[index]))
+    def _generate(self, sequence: Sequence, tokens: int) -> None:
+        """Add real tokens to a reply. A unit is appended to the sequence as soon as it is begun."""
+        reply = self._replies[sequence]
+        reply.tokens_done = min(reply.tokens_due, reply.tokens_done + tokens)
+        appended = sequence.length - reply.prompt_length
+        for index in range(appended, ceil_div(reply.tokens_done, self._unit)):
+            sequence.append(FILLER if reply.units is None else int(reply.units[index]))
 
-    def is_over(self, lease: Lease) -> bool:
-        flight = self.flights[lease]
-        # A recorded request may have been cancelled in its prefill.
-        end = flight.turn.live.reached if flight.turn.live else flight.prompt
-        return flight.done == flight.due and lease.position >= min(end, flight.prompt)
+    def _is_over(self, sequence: Sequence) -> bool:
+        reply = self._replies[sequence]
+        prefill_end = reply.prompt_length
+        if reply.turn.live:
+            # A recorded request may have been cancelled in its prefill.
+            prefill_end = min(prefill_end, reply.turn.live.reached)
+        is_prefilled = sequence.allocation.position >= prefill_end
+        return is_prefilled and reply.tokens_done == reply.tokens_due
 
 
-class _Serial(Loop):
-    """Each request is served alone, and takes none of the clock's time."""
+class _SerialLoop(Loop):
+    """Serves each request alone, in none of the clock's time."""
 
     def __init__(self, trace: Trace, shape: Shape, setup: Setup) -> None:
         super().__init__(trace, shape, setup)
-        # For a router, requests do take time: a heap of when each would end, with its units.
-        self._shadows: list[tuple[float, int]] = []
-        self._shadow_units = 0
-        self._prefilled = 0.0  # when its prefills would end, one after the other
+        # A router needs a load even so. This heap has the time at which each request would really
+        # end, and its units.
+        self._would_end: list[tuple[float, int]] = []
+        self._load = 0
+        self._prefills_would_end = 0.0  # if they ran one after the other
 
     def load(self, now: float) -> int:
-        while self._shadows and self._shadows[0][0] <= now:
-            self._shadow_units -= heappop(self._shadows)[1]
-        return self._shadow_units
+        while self._would_end and self._would_end[0][0] <= now:
+            _, units = heappop(self._would_end)
+            self._load -= units
+        return self._load
 
     def serve(self, turn: Turn, next_arrival: float) -> None:
         self.run_until(turn.time)
-        if (lease := self.add(turn)) is None:
+        sequence = self._add(turn)
+        if sequence is None:
             return
-        flight, seconds = self.flights[lease], 0.0
-        while True:
-            if not (step := self.schedule()):
-                seconds += self._hurry(lease)
-                continue
-            self.scheduler.complete(step, self.now)
-            if flight.first_token is None:
-                seconds += self.time_prefill(step)
-            if step[0].span.logits:
-                flight.first_token = flight.first_token or seconds
-                self.generate(lease, 1 if turn.live else flight.due)
-            if self.is_over(lease):
-                break
-        self.finish(lease, next_arrival)
-        cached = lease.reuse.cached_tokens if lease.reuse else 0
-        prefill, reply = self.alone(turn, cached)
-        self._prefilled = max(turn.time, self._prefilled) + prefill
-        heappush(self._shadows, (self._prefilled + reply, turn.length))
-        self._shadow_units += turn.length
+        self._run_to_end(sequence)
+        self._finish(sequence, next_arrival)
+        reuse = sequence.allocation.reuse
+        prefill, decode = self._seconds_alone(turn, reuse.cached_tokens if reuse else 0)
+        self._prefills_would_end = max(turn.time, self._prefills_would_end) + prefill
+        heappush(self._would_end, (self._prefills_would_end + decode, turn.length))
+        self._load += turn.length
 
     def run_until(self, limit: float) -> None:
-        self.sync()
-        while self.now < limit and (limit < inf or self.cache.transfers.busy):
-            self.wait(limit)
-            self.sync()
+        self._send_commands()
+        while self._now < limit and (limit < inf or self.cache.busy):
+            self._wait(limit)
+            self._send_commands()
 
-    def _hurry(self, lease: Lease) -> float:
-        """End the copies that `lease` waits for. Return the seconds that they would have taken."""
-        seconds: dict[int, float] = {}  # tiers are read side by side
-        copies = self.store.soonest(lease.loads)
-        for copy in copies:
-            done = self.store.hurry(copy)
-            if copy in lease.loads:
-                seconds[copy.source] = seconds.get(copy.source, 0.0) + done.seconds
-            self.cache.copied(done, self.now)
+    def _run_to_end(self, sequence: Sequence) -> None:
+        reply = self._replies[sequence]
+        seconds = 0.0
+        while True:
+            step = self._schedule()
+            if not step:
+                seconds += self._end_awaited_copies(sequence)
+                continue
+            self._scheduler.update(step, self._now)
+            if reply.first_token is None:
+                seconds += self._time_prefill(step)
+            if step[0].span.logits:
+                if reply.first_token is None:
+                    reply.first_token = seconds
+                self._generate(sequence, 1 if reply.turn.live else reply.tokens_due)
+            if self._is_over(sequence):
+                return
+
+    def _end_awaited_copies(self, sequence: Sequence) -> float:
+        """End now the copies that a sequence waits for. Return how long its loads would take."""
+        load = sequence.allocation.load
+        loads = dict(load.copies) if load else {}
+        copies = self._executor.soonest(loads.values())
         if not copies:
-            self.now += _INSTANT
-        return max(seconds.values(), default=0.0)
+            self._now += _INSTANT
+        seconds_by_tier: dict[int, float] = {}  # tiers are read side by side
+        for copy in copies:
+            answer = self._executor.end_now(copy)
+            if copy.id in loads:
+                seconds_by_tier[copy.source] = seconds_by_tier.get(copy.source, 0) + answer.seconds
+            self.cache.answered(answer, self._now)
+        return max(seconds_by_tier.values(), default=0.0)
 
 
-class _Timed(Loop):
-    """Requests overlap. One pass of the loop stands for up to a unit's worth of decode steps."""
+class _ConcurrentLoop(Loop):
+    """Lets requests overlap. One pass of the loop simulates up to a unit's worth of decodes."""
 
     def load(self, now: float) -> int:
         self.run_until(now)
-        return sum(flight.prompt for flight in self.flights.values())
+        return sum(reply.prompt_length for reply in self._replies.values())
 
     def serve(self, turn: Turn, next_arrival: float) -> None:
         self.run_until(turn.time)
-        full = len(self.scheduler.waiting) >= self.setup.max_queue
-        if (lease := self.add(turn)) is not None and full:
-            self.refuse(lease, "queue_full")
+        is_full = len(self._scheduler.waiting) >= self._setup.max_queue
+        sequence = self._add(turn)
+        if sequence is not None and is_full:
+            self._refuse(sequence, "queue_full")
 
     def run_until(self, limit: float) -> None:
-        while self.now < limit:
-            for lease in self.scheduler.overdue(self.now):
-                self.refuse(lease, "timed_out")
-            if step := self.schedule():
-                self._compute(step, limit)
-            elif self.flights:
-                self.wait(min(limit, self.now + _TICK))
-            elif limit < inf or self.cache.transfers.busy:
-                self.wait(limit)
+        while self._now < limit:
+            for sequence in self._scheduler.timed_out(self._now):
+                self._refuse(sequence, "timed_out")
+            if step := self._schedule():
+                self._run(step, limit)
+            elif self._replies:
+                self._wait(min(limit, self._now + _TICK))
+            elif limit < inf or self.cache.busy:
+                self._wait(limit)
             else:
                 return
 
-    def _compute(self, step: list[Work], limit: float) -> None:
-        prefills: list[Work] = []
-        decodes: list[Work] = []
-        for work in step:
-            replies = work.span.logits and len(work.span.tokens) == 1
-            (decodes if replies and self.flights[work.lease].done else prefills).append(work)
-        seconds = self.time_prefill(prefills) if prefills else 0.0
-        tokens = 1
-        if decodes:
-            ends = [work.span.end * self.unit for work in decodes]
-            each = self.timer.step((end - 1, end) for end in ends)
-            if prefills:
-                tokens += self.setup.decode_interval
+    def _run(self, step: list[Scheduled], limit: float) -> None:
+        prefills: list[Scheduled] = []
+        decodes: list[Scheduled] = []
+        for item in step:
+            has_begun = self._replies[item.sequence].tokens_done > 0
+            if has_begun and item.span.logits and len(item.span.tokens) == 1:
+                decodes.append(item)
             else:
-                event = min(limit, self.store.next_time(), self.now + each * self.unit)
-                flights = [self.flights[work.lease] for work in decodes]
-                left = min(flight.due - flight.done for flight in flights)
-                tokens += min(left - 1, int((event - self.now) / each))
-            tokens = max(1, min(tokens, self.unit))
-            seconds += each * tokens
-        self.now += seconds
-        # A decode's unit is computed only once the next one has begun.
-        for work in decodes:
-            self.generate(work.lease, tokens)
-        grown = [work for work in decodes if work.lease.length > work.span.end]
-        self.scheduler.complete(prefills + grown, self.now)
-        for lease, span, _ in prefills:
+                prefills.append(item)
+        seconds = self._time_prefill(prefills) if prefills else 0.0
+        if decodes:
+            seconds += self._decode(decodes, bool(prefills), limit)
+        self._now += seconds
+
+        # A decode's unit counts as computed only once the next unit has been begun.
+        completed = [item for item in decodes if item.sequence.length > item.span.end]
+        self._scheduler.update(prefills + completed, self._now)
+        for sequence, span, _ in prefills:
             if span.logits:
-                flight = self.flights[lease]
-                flight.first_token = flight.first_token or self.now - flight.turn.time
-                self.generate(lease, 1)
-                # After a preemption, the unit that the reply was filling is now computed.
-                if lease.length == lease.position:
-                    self.generate(lease, self.unit)
-        for work in step:
-            if self.is_over(work.lease):
-                self.finish(work.lease, limit)
-        self.deliver()
+                self._end_prefill(sequence)
+        for item in step:
+            if self._is_over(item.sequence):
+                self._finish(item.sequence, limit)
+        self._deliver_answers()
+
+    def _decode(self, decodes: list[Scheduled], beside_prefill: bool, limit: float) -> float:
+        """Simulate the decode steps until something else can happen. Return their seconds."""
+        ends = [item.span.end * self._unit for item in decodes]
+        step_seconds = self._timer.step((end - 1, end) for end in ends)
+        if beside_prefill:
+            steps = 1 + self._setup.decode_interval
+        else:
+            unit_end = self._now + step_seconds * self._unit
+            next_event = min(limit, self._executor.next_time(), unit_end)
+            replies = [self._replies[item.sequence] for item in decodes]
+            fewest_left = min(reply.tokens_due - reply.tokens_done for reply in replies)
+            steps = min(fewest_left, 1 + int((next_event - self._now) / step_seconds))
+        steps = max(1, min(steps, self._unit))
+        for item in decodes:
+            self._generate(item.sequence, steps)
+        return step_seconds * steps
+
+    def _end_prefill(self, sequence: Sequence) -> None:
+        reply = self._replies[sequence]
+        if reply.first_token is None:
+            reply.first_token = self._now - reply.turn.time
+        self._generate(sequence, 1)
+        if not sequence.uncomputed:
+            # It was preempted, and has now recomputed the unit that it was filling. Begin the next.
+            self._generate(sequence, self._unit)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from heapq import heappop, heappush
 from itertools import count
 from math import inf
+from typing import NamedTuple
 
 from warmturn.cache import TierConfig
 from warmturn.core.commands import Command, Copied, Copy, Fault, Revoke
@@ -35,67 +36,92 @@ class Timer:
     """A step takes as long as its FLOPs or its reads of memory, whichever is slower."""
 
     def __init__(self, shape: Shape, machine: Machine) -> None:
+        # The seconds for a token's projections, for its attention to one other token, for reading
+        # the weights, and for reading one token's KV.
         self._token = 2 * shape.parameters / machine.flops
         self._pair = shape.attention_flops / machine.flops
-        wide = all(part.dtype == "float32" for part in shape.spec.parts)
-        self._weights = shape.parameters * (4 if wide else 2) / machine.memory_rate
+        is_float32 = all(part.dtype == "float32" for part in shape.spec.parts)
+        self._weights = shape.parameters * (4 if is_float32 else 2) / machine.memory_rate
         self._read = shape.spec.nbytes(StateClass.FULL) / machine.memory_rate
 
     def step(self, ranges: Iterable[tuple[int, int]]) -> float:
         """Seconds to compute these ranges of tokens together."""
-        compute, memory = 0.0, self._weights
+        compute = 0.0
+        memory = self._weights
         for start, end in ranges:
             compute += (end - start) * (self._token + self._pair * (start + end) / 2)
             memory += end * self._read
         return max(compute, memory)
 
 
-class TimedStore:
-    """Answers copies as a store would. Each tier reads one object at a time, and writes one."""
+class _Channel(NamedTuple):
+    tier: int
+    is_write: bool
+
+
+class TimedExecutor:
+    """Answers the cache's copies as the runner would. It owns the copies that are in flight.
+
+    Each lower tier reads one object at a time, and writes one at a time.
+    """
 
     def __init__(self, lower: Sequence[TierConfig]) -> None:
         self._rates = [inf, *(tier.rate for tier in lower)]
-        self._free: dict[tuple[int, bool], float] = {}  # by lane: when it has done all it has
+        self._busy_until: dict[_Channel, float] = {}
         self._serials = count()
-        self._order: list[tuple[float, int, Copy]] = []
-        self._answers: dict[Copy, Copied] = {}
+        self._ends: list[tuple[float, int, int]] = []  # a heap of end times, with copies' ids
+        self._in_flight: dict[int, tuple[Copy, Copied]] = {}  # by id, with the answer to give
 
     def execute(self, commands: list[Command], now: float) -> None:
         for command in commands:
             if isinstance(command, Copy):
-                lane = _lane(command)
-                seconds = command.record.nbytes / self._rates[lane[0]]
-                self._free[lane] = end = max(now, self._free.get(lane, now)) + seconds
-                self._answers[command] = Copied(command, seconds)
-                heappush(self._order, (end, next(self._serials), command))
-            elif isinstance(command, Revoke) and command.copy in self._answers:
-                self.hurry(command.copy)
-                self._answers[command.copy] = Copied(command.copy, 0.0, Fault.SLOW)
-                heappush(self._order, (now, next(self._serials), command.copy))
+                channel = _channel(command)
+                seconds = command.record.nbytes / self._rates[channel.tier]
+                end = max(now, self._busy_until.get(channel, now)) + seconds
+                self._busy_until[channel] = end
+                self._answer_at(end, command, Copied(command.id, seconds))
+            elif isinstance(command, Revoke) and command.copy_id in self._in_flight:
+                copy, _ = self._in_flight[command.copy_id]
+                self.end_now(copy)
+                self._answer_at(now, copy, Copied(copy.id, 0.0, Fault.SLOW))
 
     def next_time(self) -> float:
-        """When the next copy ends."""
-        while self._order and self._order[0][2] not in self._answers:
-            heappop(self._order)
-        return self._order[0][0] if self._order else inf
+        """Return when the next copy ends."""
+        while self._ends:
+            end, _, copy_id = self._ends[0]
+            if copy_id in self._in_flight:
+                return end
+            heappop(self._ends)  # it was ended early
+        return inf
 
     def due(self, now: float) -> Iterator[Copied]:
         while self.next_time() <= now:
-            yield self._answers.pop(heappop(self._order)[2])
+            _, _, copy_id = heappop(self._ends)
+            _, answer = self._in_flight.pop(copy_id)
+            yield answer
 
     def soonest(self, preferred: Iterable[Copy]) -> list[Copy]:
-        """Those of `preferred` that have started, or else the next copy to end, if there is one."""
-        started = [copy for copy in preferred if copy in self._answers]
-        started.sort(key=lambda copy: (copy.record.start, copy.record.key))
-        return started or ([self._order[0][2]] if self.next_time() < inf else [])
+        """Return those of `preferred` that have started, or else the next copy to end, if any."""
+        started = [copy for copy in preferred if copy.id in self._in_flight]
+        if started:
+            return sorted(started, key=lambda copy: (copy.record.start, copy.record.key))
+        if self.next_time() == inf:
+            return []
+        _, _, copy_id = self._ends[0]
+        copy, _ = self._in_flight[copy_id]
+        return [copy]
 
-    def hurry(self, copy: Copy) -> Copied:
-        """End a copy at once, and give its time back to its lane."""
-        done = self._answers.pop(copy)
-        self._free[_lane(copy)] -= done.seconds
-        return done
+    def end_now(self, copy: Copy) -> Copied:
+        """End a copy at once, and give its time back to its channel."""
+        _, answer = self._in_flight.pop(copy.id)
+        self._busy_until[_channel(copy)] -= answer.seconds
+        return answer
+
+    def _answer_at(self, time: float, copy: Copy, answer: Copied) -> None:
+        self._in_flight[copy.id] = (copy, answer)
+        heappush(self._ends, (time, next(self._serials), copy.id))
 
 
-def _lane(copy: Copy) -> tuple[int, bool]:
-    """The lower of its two tiers, and whether that one is written."""
-    return max(copy.source, copy.target), copy.target > copy.source
+def _channel(copy: Copy) -> _Channel:
+    """A copy is limited by the slower of its two tiers."""
+    return _Channel(max(copy.source, copy.target), is_write=copy.target > copy.source)

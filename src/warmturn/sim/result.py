@@ -74,7 +74,7 @@ class Result:
             "cached_tokens": sum(self.hits),
             "restored_tokens": self.restored,
             "computed_tokens": self.computed,
-            "moved": [asdict(each) for each in self.moved],
+            "moved": [asdict(moved) for moved in self.moved],
             "written_bytes": self.written,
             "every_turn_bytes": self.every_turn_bytes,
             "write_ratio": self.write_ratio,
@@ -90,41 +90,53 @@ def summarise(
     refused: Counter[str],
     loads: list[float],
 ) -> Result:
-    cache, ledger = caches[0], Ledger()
-    for each in caches:
-        ledger.preemptions += each.ledger.preemptions
-        ledger.restored.update(each.ledger.restored)
-        ledger.computed.update(each.ledger.computed)
-        ledger.moved.update(each.ledger.moved)
-    unit, layout = trace.unit, cache.layout
+    """Add up the workers' ledgers, and turn units back into tokens."""
+    config = caches[0].config
+    ledger = Ledger()
+    for cache in caches:
+        ledger.preemptions += cache.ledger.preemptions
+        ledger.restored.update(cache.ledger.restored)
+        ledger.computed.update(cache.ledger.computed)
+        ledger.moved.update(cache.ledger.moved)
+    unit = trace.unit
+    layout = config.layout
     computed = ledger.computed.copy()
     if not trace.server:
         # Each prompt's filler was computed last, and is no part of the trace.
-        order = (Cause.NEW, Cause.CHANGED, Cause.LAST_TOKEN)
-        computed.subtract(next(c for c in order if c in s.reuse.computed) for s in served.values())
-    written = dict.fromkeys(cache.config.tier_names[1:], 0)
+        computed.subtract(_last_cause(reuse) for reuse, _ in served.values())
+    written = dict.fromkeys(config.tier_names[1:], 0)
     for (_, _, target), size in ledger.moved.items():
         if target in written:
             written[target] += size
     new = trace.total - trace.reusable + sum(turn.reply for turn in trace.turns if turn.live)
     snapshots = sum(layout.snapshot_bytes(turn.length) for turn in trace.turns)
     recorded = sum(turn.live.cached or 0 for turn in trace.turns if turn.live)
+    hits = [
+        served[turn].reuse.cached_tokens * unit if turn in served else 0 for turn in trace.turns
+    ]
+    first_tokens = [seconds for _, seconds in served.values() if seconds is not None]
     return Result(
         setup=setup,
-        hits=[served[t].reuse.cached_tokens * unit if t in served else 0 for t in trace.turns],
+        hits=hits,
         prompt_tokens=trace.total * unit,
         ceiling=trace.reusable / trace.total,
         recorded_hit_rate=recorded / trace.total if trace.server else None,
-        restored={tier: ledger.restored[tier] * unit for tier in cache.config.tier_names},
+        restored={tier: ledger.restored[tier] * unit for tier in config.tier_names},
         computed={str(cause): computed[cause] * unit for cause in Cause if computed[cause]},
         refused=dict(refused),
         preemptions=ledger.preemptions,
         moved=[Moved(*key, size) for key, size in sorted(ledger.moved.items())],
         written=written,
         every_turn_bytes=new * layout.token_bytes[StateClass.FULL] + snapshots,
-        ttft=_spread([s.first_token for s in served.values() if s.first_token is not None]),
+        ttft=_spread(first_tokens),
         busiest=max(loads) * len(loads) / sum(loads) if sum(loads) else 1.0,
     )
+
+
+def _last_cause(reuse: Reuse) -> Cause:
+    """Return the cause of a prompt's last token."""
+    order = (Cause.NEW, Cause.CHANGED, Cause.LAST_TOKEN)
+    return next(cause for cause in order if cause in reuse.computed)
 
 
 def _spread(values: list[float]) -> dict[str, float]:

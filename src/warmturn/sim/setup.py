@@ -3,8 +3,7 @@
 from dataclasses import astuple, dataclass, field, replace
 from math import inf
 
-from warmturn.cache import CacheConfig, CacheManager, TierConfig, make_policy
-from warmturn.cache.policy.oracle import Oracle
+from warmturn.cache import CacheConfig, CacheManager, OraclePolicy, TierConfig, make_policy
 from warmturn.core.layout import Layout, ceil_div
 from warmturn.core.spec import StateClass, StateSpec
 from warmturn.errors import ConfigError
@@ -37,6 +36,7 @@ class Setup:
     routing: str = "cache-aware"  # or "pooled": one machine with all the workers' memory and speed
 
     def machines(self) -> list["Setup"]:
+        """Return the setup of each worker to simulate."""
         if self.routing != "pooled":
             return [self] * self.workers
         shared = ("device_cache", "host_cache", "disk_cache", "max_running", "max_queue")
@@ -46,49 +46,70 @@ class Setup:
 
 
 def build(trace: Trace, shape: Shape, setup: Setup) -> Scheduler:
-    server, machine = trace.server, setup.machine
-    layout = Layout(_scaled(shape.spec, trace.unit), server.page_tokens if server else 1)
-    running, chunk, interval = setup.max_running, setup.step_tokens, setup.decode_interval
-    if not server:
-        # Each decode takes a whole unit of the budget, and `Replay` spaces the prefills itself.
-        running, interval = 1 if setup.serial else running, 0
-        chunk = ceil_div(chunk, trace.unit) + running
-        if setup.serial and not layout.window_columns:
-            chunk = _ANY_LENGTH
-    device, host = setup.device_cache, setup.host_cache
-    if server and server.unified:
-        device, host = device + host, 0
-    capacity = divide(layout, device, running, chunk, _ANY_LENGTH)
-    if capacity.pages > limits.DEVICE_PAGES:
-        raise ConfigError(
-            f"a device cache of {format_size(device)} is more than {limits.DEVICE_PAGES:,} pages "
-            f"of {format_size(layout.page_bytes)}, the most that is simulated: give smaller budgets"
-        )
+    """A trace that a server recorded has real tokens. In any other, a token is a whole block."""
+    page_tokens = trace.server.page_tokens if trace.server else 1
+    layout = Layout(_scaled(shape.spec, trace.unit), page_tokens)
+    device_bytes = setup.device_cache
+    host_bytes = setup.host_cache
+    if trace.server and trace.server.unified:
+        device_bytes += host_bytes
+        host_bytes = 0
+    scheduler_config = _scheduler_config(trace, layout, setup, device_bytes)
+    capacity = scheduler_config.capacity
+
     tiers = (
-        TierConfig("host", host, machine.host_rate),
-        TierConfig("disk", setup.disk_cache, machine.disk_rate, durable=True),
+        TierConfig("host", host_bytes, setup.machine.host_rate),
+        TierConfig("disk", setup.disk_cache, setup.machine.disk_rate, durable=True),
     )
     lower = tuple(tier for tier in tiers if tier.capacity)
     depth = 2 * shape.parameters / shape.attention_flops if shape.attention_flops else inf
     config = CacheConfig(layout, "simulated", capacity.pages, lower, depth_scale=depth)
-    if not server:
+    if not trace.server:
         config = config.scaled(trace.unit)
     if setup.policy == "oracle":
         turns = [turn for turn in trace.turns if fits(turn, capacity.context)]
-        cache = CacheManager(config, Oracle(config, turns))
+        cache = CacheManager(config, OraclePolicy(config, turns))
     else:
         cache = CacheManager(config, make_policy(setup.policy, config))
-    return Scheduler(SchedulerConfig(capacity, chunk, interval, setup.queue_timeout), cache)
+    return Scheduler(scheduler_config, cache)
+
+
+def _scheduler_config(
+    trace: Trace, layout: Layout, setup: Setup, device_bytes: int
+) -> SchedulerConfig:
+    max_running = setup.max_running
+    step_tokens = setup.step_tokens
+    decode_interval = setup.decode_interval
+    if not trace.server:
+        decode_interval = 0  # the simulator's loop spaces the prefills itself
+        if setup.serial:
+            max_running = 1
+        # Each decode takes a whole unit of the budget, so add one for each.
+        step_tokens = ceil_div(step_tokens, trace.unit) + max_running
+        if setup.serial and not layout.window_columns:
+            step_tokens = _ANY_LENGTH  # chunks would change nothing, and one step is quicker
+    capacity = divide(layout, device_bytes, max_running, step_tokens, _ANY_LENGTH)
+    if capacity.pages > limits.DEVICE_PAGES:
+        raise ConfigError(
+            f"a device cache of {format_size(device_bytes)} is more than "
+            f"{limits.DEVICE_PAGES:,} pages of {format_size(layout.page_bytes)}, "
+            "the most that is simulated: give smaller budgets"
+        )
+    return SchedulerConfig(capacity, step_tokens, decode_interval, setup.queue_timeout)
 
 
 def fits(turn: Turn, context: int) -> bool:
     """Whether the server would take this prompt."""
-    return turn.length + (turn.live is None) < context
+    # The prompt of a block trace ends with a filler unit, which is always computed.
+    length = turn.length if turn.live else turn.length + 1
+    return length < context
 
 
 def _scaled(spec: StateSpec, unit: int) -> StateSpec:
+    """Return the same state, for tokens that each represent `unit` real ones."""
     parts = tuple(
         part if part.kind is StateClass.RECURRENT else replace(part, shape=(unit, *part.shape))
         for part in spec.parts
     )
-    return StateSpec(parts, spec.window and ceil_div(spec.window - 1, unit) + 1)
+    window = ceil_div(spec.window - 1, unit) + 1 if spec.window else 0
+    return StateSpec(parts, window)

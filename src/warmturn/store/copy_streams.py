@@ -46,7 +46,7 @@ class CudaCopyStream(CopyStream):
         self._stream.record_event().synchronize()
 
 
-def lane_for(device: torch.device) -> CopyStream:
+def copy_stream_for(device: torch.device) -> CopyStream:
     """Return a new copy stream of the kind that `device` needs."""
     if device.type == "cuda":
         return CudaCopyStream(device)

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from warmturn.core.commands import Copy
 from warmturn.core.layout import Layout
-from warmturn.core.spec import Part, StateClass
-from warmturn.core.step import PageTable
+from warmturn.core.spec import PageTable, Part, StateClass
 from warmturn.store.extents import Extents
 
 _NAN = 0xFF  # repeated, this byte is NaN in every float type

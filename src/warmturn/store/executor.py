@@ -1,4 +1,7 @@
-"""Carries out the cache's commands: those on the device at once, and the rest in the background."""
+"""Carries out the cache's commands: those on the device at once, and the rest in the background.
+
+Each lower tier has several threads that read from it, and one that writes and deletes in order.
+"""
 
 import logging
 import time
@@ -13,6 +16,7 @@ from torch import Tensor
 from warmturn.core.commands import (
     DEVICE,
     Answer,
+    CancelFind,
     ClonePages,
     Command,
     Copied,
@@ -29,7 +33,7 @@ from warmturn.core.commands import (
     Vanished,
 )
 from warmturn.errors import UnavailableError, is_passing
-from warmturn.store.copy_streams import lane_for
+from warmturn.store.copy_streams import copy_stream_for
 from warmturn.store.device_pool import DevicePool
 from warmturn.store.disk import DiskTier
 from warmturn.store.extents import Extents
@@ -40,55 +44,66 @@ from warmturn.store.workers import Workers
 log = logging.getLogger(__name__)
 
 _READERS = 4
-_WRITER_SHARE = 0.02  # of one core, while steps run on the CPU and nothing waits for a write
+# While the model runs on the CPU and nothing waits for a write, writers get this much of one core.
+_THROTTLED_CPU = 0.02
 _WARN_EVERY = 60.0  # seconds
 
 
 @dataclass(eq=False)
 class _Job:
+    """A copy that has been handed to a thread."""
+
     copy: Copy
-    after: object  # the work on the device that it must follow
+    after: object  # marks the work on the device that the copy must wait for
     # Held while the job touches device pages, and never during I/O.
     lock: Lock = field(default_factory=Lock)
     revoked: bool = False
 
 
 class CommandExecutor:
+    """Owns the lower tiers, their threads, and the copies and queries that those are working on."""
+
     def __init__(
         self, pool: DevicePool, tiers: Sequence[Tier], report: Callable[[Answer], None]
     ) -> None:
-        """`report` is called from a background thread, once for each copy and each question."""
-        self.pool, self._report = pool, report
+        """`report` is called from a background thread, with the answer to each copy and query."""
+        self.pool = pool
+        self._report = report
         self.tiers = dict(enumerate(tiers, 1))
         self._readers = {tier: Workers("warmturn-read", _READERS) for tier in self.tiers}
         self._writers = {tier: Workers("warmturn-write", 1) for tier in self.tiers}
         self.remote = next((tier for tier in tiers if isinstance(tier, RemoteTier)), None)
-        self._askers = Workers("warmturn-ask", _READERS if self.remote else 0)
-        self._jobs: dict[Copy, _Job] = {}
+        self._queriers = Workers("warmturn-ask", _READERS if self.remote else 0)
+        self._jobs: dict[int, _Job] = {}  # by the copy's id
+        self._wanted_queries: set[int] = set()  # those that are queued, and not cancelled
         self._warned = -_WARN_EVERY
-        self._lane = lane_for(pool.device)
-        self._last_load = dict.fromkeys(self.tiers, 0.0)  # when it ended
-        self._hurry = Event()
-        self._hurry.set()
+        self._stream = copy_stream_for(pool.device)
+        self._last_load = dict.fromkeys(self.tiers, 0.0)  # by tier: when its latest load ended
+        self._unthrottled = Event()
+        self._unthrottled.set()
 
-    def pace(self, gently: bool) -> None:
-        """Have writes leave the cores to the step, or go as fast as they can."""
-        if gently and self.pool.device.type == "cpu":
-            self._hurry.clear()
+    def throttle_writes(self, throttle: bool) -> None:
+        """Have writes leave the CPU to the model, or else go as fast as they can."""
+        if throttle and self.pool.device.type == "cpu":
+            self._unthrottled.clear()
         else:
-            self._hurry.set()
+            self._unthrottled.set()
 
     def execute(self, commands: Iterable[Command]) -> None:
         for command in commands:
             match command:
                 case Copy(source=source, target=target):
-                    job = self._jobs[command] = _Job(command, self._lane.mark())
+                    job = _Job(command, self._stream.mark())
+                    self._jobs[command.id] = job
                     workers = self._readers[source] if target == DEVICE else self._writers[target]
                     workers.submit(partial(self._run, job))
                 case Find() | Survey():
-                    self._askers.submit(partial(self._ask, command))
-                case Revoke(copy):
-                    if started := self._jobs.get(copy):
+                    self._wanted_queries.add(command.id)
+                    self._queriers.submit(partial(self._query, command))
+                case CancelFind(find_id):
+                    self._wanted_queries.discard(find_id)
+                case Revoke(copy_id):
+                    if started := self._jobs.get(copy_id):
                         with started.lock:
                             started.revoked = True
                 case Delete(tier, key):
@@ -103,25 +118,26 @@ class CommandExecutor:
                     self.pool.poison(pages)
 
     def close(self) -> None:
-        self._hurry.set()
-        self.execute([Revoke(copy) for copy in list(self._jobs)])
-        for workers in (self._askers, *self._readers.values(), *self._writers.values()):
+        self._unthrottled.set()
+        self.execute([Revoke(copy_id) for copy_id in list(self._jobs)])
+        for workers in (self._queriers, *self._readers.values(), *self._writers.values()):
             workers.close(timeout=1.0)
         for tier in self.tiers.values():
             tier.close()
 
-    def _ask(self, question: Find | Survey) -> None:
+    def _query(self, query: Find | Survey) -> None:
         assert self.remote
-        if isinstance(question, Find) and question.late:
+        if query.id not in self._wanted_queries:
             return
+        self._wanted_queries.discard(query.id)
         records = None
         try:
-            records = self.remote.catalog.answer(question)
+            records = self.remote.catalog.answer(query)
         except UnavailableError:
-            pass  # the breaker has logged it
+            pass  # the client's circuit breaker has logged it
         except Exception as error:
             self._warn("the remote cache could not be searched: %r", error)
-        self._report(Found(question, records))
+        self._report(Found(query.id, records))
 
     def _warn(self, *message: Any) -> None:
         if time.monotonic() - self._warned > _WARN_EVERY:
@@ -129,24 +145,30 @@ class CommandExecutor:
             log.warning(*message)
 
     def _run(self, job: _Job) -> None:
-        copy, started, busy = job.copy, time.perf_counter(), time.thread_time()
-        fault, ended = self._move(job), time.perf_counter()
+        copy = job.copy
+        started = time.perf_counter()
+        cpu_started = time.thread_time()
+        fault = self._move(job)
+        ended = time.perf_counter()
         if copy.target == DEVICE:
             # Loads run side by side, so each is charged only the time since the last one ended.
             started = max(started, self._last_load[copy.source])
             self._last_load[copy.source] = ended
         elif fault:
             self.tiers[copy.target].discard(copy.record)
-        del self._jobs[copy]
-        self._report(Copied(copy, max(0.0, ended - started), fault))
+        del self._jobs[copy.id]
+        self._report(Copied(copy.id, max(0.0, ended - started), fault))
         if copy.target != DEVICE and self.tiers[copy.target] is not self.remote:
-            self._hurry.wait((time.thread_time() - busy) / _WRITER_SHARE)
+            cpu_seconds = time.thread_time() - cpu_started
+            self._unthrottled.wait(cpu_seconds / _THROTTLED_CPU)
 
     def _move(self, job: _Job) -> Fault | None:
-        copy, record = job.copy, job.copy.record
+        """Do a copy. Return its fault, if it fails."""
+        copy = job.copy
+        record = copy.record
         if job.revoked:
             return Fault.SLOW
-        fault = Fault.UNWRITTEN
+        fault = Fault.UNWRITTEN  # what an exception would mean at each point below
         try:
             if copy.source == DEVICE:
                 data = self.tiers[copy.target].buffer(record)
@@ -156,13 +178,13 @@ class CommandExecutor:
                 fault = Fault.UNWRITTEN
                 if copy.target != DEVICE and isinstance(data, Extents):
                     data = data.joined()
-            if copy.pages is not None and not self._exchange(job, data):
+            if copy.pages is not None and not self._copy_pages(job, data):
                 return Fault.SLOW
             if copy.target != DEVICE:
                 self._write(copy, data)
         except UnavailableError:
             return Fault.SLOW
-        except Exception as error:  # whatever a tier does, it costs no more than a miss
+        except Exception as error:  # any failure of a tier must cost no more than a miss
             if fault is Fault.DAMAGED and is_passing(error):
                 fault = Fault.UNREAD
             self._warn("a cache object is %s and will be recomputed: %r", fault, error)
@@ -175,14 +197,14 @@ class CommandExecutor:
             self._report(Vanished(copy.target, keys))
         tier.write(copy.record, data)
 
-    def _exchange(self, job: _Job, data: Tensor | Extents) -> bool:
+    def _copy_pages(self, job: _Job, data: Tensor | Extents) -> bool:
         """Copy between the device's pages and `data`, unless the job has been revoked."""
-        inward = job.copy.target == DEVICE
+        is_load = job.copy.target == DEVICE
         extents = data if isinstance(data, Extents) else Extents([data])
         for paged, flat in self.pool.pieces(job.copy, extents):
             with job.lock:
                 if job.revoked:
                     return False
-                target, source = (paged, flat) if inward else (flat, paged)
-                self._lane.copy(target, source, job.after)
+                target, source = (paged, flat) if is_load else (flat, paged)
+                self._stream.copy(target, source, job.after)
         return True

@@ -1,4 +1,9 @@
-"""What the store needs of a tier below the device."""
+"""What a tier below the device must implement.
+
+To add a tier, implement `Tier`, and add it with its `TierConfig` in `engine/build.py:_open_tiers`.
+The cache decides what the tier holds and keeps it within its budget, so a tier has no index, policy
+or eviction of its own. `host.py` is the shortest example.
+"""
 
 from typing import Any, Protocol
 
@@ -9,24 +14,37 @@ from warmturn.store.extents import Extents
 
 
 class Tier(Protocol):
-    """Objects are in host memory: a flat uint8 tensor, or `Extents` of several.
+    """Keeps objects under their records' keys.
 
-    Reads may run beside each other and a write. Writes and deletes come from one thread, in order.
-    The cache keeps the tier within its budget.
+    An object's bytes are in host memory: a flat uint8 tensor, or `Extents` of several. All methods
+    but `close` are called on background threads. Reads may run beside each other and beside a
+    write. The other calls come from one thread, in order. Any method but `delete` and `discard` may
+    raise, and the cache then counts a fault and recomputes the state.
+
+    If the tier is `durable`, it must also list its objects at start, for `CacheManager.recover`.
+    `DiskTier.scan` does that.
     """
 
     def buffer(self, record: Record) -> Tensor | Extents:
-        """Memory to fill and pass to `write`. If it is not written, `discard` follows."""
-
-    def discard(self, record: Record) -> None:
-        """Take back a buffer. An object that another server wrote under its key must stay."""
-
-    def read(self, record: Record) -> Tensor | Extents:
-        """Return an object that the caller will not change, or raise."""
+        """Return `record.nbytes` of memory, which the caller fills and passes to `write`."""
 
     def write(self, record: Record, data: Any) -> None:
-        """Keep an object whole or not at all. `data` is a tensor, or what `buffer` returned."""
+        """Keep an object, whole or not at all.
 
-    def delete(self, key: bytes) -> None: ...
+        `data` is what `buffer` returned, or a tensor that was read from another tier.
+        """
 
-    def close(self) -> None: ...
+    def discard(self, record: Record) -> None:
+        """Clean up after a copy into this tier has failed, such as by freeing its buffer.
+
+        If another server has written an object under the same key, that object must stay.
+        """
+
+    def read(self, record: Record) -> Tensor | Extents:
+        """Return an object, which the caller will not change. Raise if it is missing or damaged."""
+
+    def delete(self, key: bytes) -> None:
+        """Remove an object, if it is there."""
+
+    def close(self) -> None:
+        """Release the tier's resources at shutdown."""

@@ -12,16 +12,19 @@ from warmturn.telemetry.prometheus import counters
 
 
 class Exporter:
-    """Serves a ledger's counters to Prometheus, if there is a port. Ranks add theirs to it."""
+    """Owns an HTTP server for a ledger's counters at `port + rank`, if there is a port."""
 
     def __init__(self, ledger: Ledger, tiers: Sequence[str], port: object, rank: int = 0) -> None:
-        self._ledger, self._tiers, self._server = ledger, tiers, None
+        self._ledger = ledger
+        self._tiers = tiers
+        self._server = None
         if port:
-            host, registry = os.environ.get("WARMTURN_METRICS_HOST"), CollectorRegistry()
+            address = os.environ.get("WARMTURN_METRICS_HOST") or "127.0.0.1"
+            registry = CollectorRegistry()
             registry.register(self)
             try:
                 number = int(str(port)) + rank
-                self._server, _ = start_http_server(number, host or "127.0.0.1", registry)
+                self._server, _ = start_http_server(number, address, registry)
             except (OSError, OverflowError, ValueError) as error:
                 raise ConfigError(f"cannot serve metrics on port {port}: {error}") from None
 
@@ -36,7 +39,7 @@ class Exporter:
 
 
 class HitExporter(Exporter):
-    """For a scheduler. It counts hits from the storage's tiers, but not their bytes or faults."""
+    """For a scheduler plug-in, which sees hits from disk and remote, but not bytes or faults."""
 
     def __init__(self, ledger: Ledger, port: object, rank: int) -> None:
         super().__init__(ledger, ("device", "host"), port, rank)

@@ -12,9 +12,7 @@ import msgspec
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from warmturn.cache import CacheConfig
-from warmturn.cache.index.events import Notice, Place
-from warmturn.cache.index.keys import root_key
+from warmturn.cache import CacheConfig, PointAdded, PointEvent, Prefix, root_key
 from warmturn.core.spec import StateClass, Tokens
 from warmturn.errors import ConfigError
 
@@ -37,44 +35,47 @@ class _Block(NamedTuple):
 
 
 class Blocks:
-    """One tier's blocks. A block is announced for as long as a resume point lies at or past it."""
+    """Owns the blocks announced for one tier: those with a resume point at or after them."""
 
     def __init__(self, config: CacheConfig, tier: int) -> None:
-        self._layout, self._medium = config.layout, _MEDIA[config.tier_names[tier]]
+        self._layout = config.layout
+        self._medium = _MEDIA[config.tier_names[tier]]
         self._unsalted = root_key(config.fingerprint, "")
         self._blocks: dict[int, _Block] = {}  # parents come first
-        self._children: Counter[int | None] = Counter()
-        self._points: Counter[int] = Counter()
-        self._tips: dict[int, int] = {}  # by a point's serial
+        self._children: Counter[int | None] = Counter()  # by block
+        self._points: Counter[int] = Counter()  # by block: the points that it is the tip of
+        self._tips: dict[int, int] = {}  # by point id: the last whole block before the point
 
-    def add(self, serial: int, place: Place) -> Iterator[Event]:
-        salt = place.salt
+    def add(self, point_id: int, prefix: Prefix) -> Iterator[Event]:
+        salt = prefix.salt
         if salt is None:
-            salt = "" if place.root == self._unsalted else place.root.hex()
-        tokens: Tokens = np.concatenate(place.runs)
-        data, size = tokens.astype("<i4").tobytes(), 4 * BLOCK_TOKENS
+            salt = "" if prefix.root == self._unsalted else prefix.root.hex()
+        tokens: Tokens = np.concatenate(prefix.runs)
+        data = tokens.astype("<i4").tobytes()
+        size = 4 * BLOCK_TOKENS
         # A restart forgets salts, so one root's blocks may be announced under two.
-        seed = xxh3_64_intdigest(place.root + salt.encode(errors="surrogatepass"))
+        seed = xxh3_64_intdigest(prefix.root + salt.encode(errors="surrogatepass"))
         tip: int | None = None
         new = []
-        for at in range(0, len(data) - size + 1, size):
-            parent, block = tip, data[at : at + size]
+        for offset in range(0, len(data) - size + 1, size):
+            parent = tip
+            block = data[offset : offset + size]
             tip = xxh3_64_intdigest(block, seed if tip is None else tip)
             if tip not in self._blocks:
-                self._blocks[tip] = _Block(parent, block, "" if at else salt)
+                self._blocks[tip] = _Block(parent, block, salt if parent is None else "")
                 self._children[parent] += 1
                 new.append(tip)
         if tip is None:
             return
-        self._tips[serial] = tip
+        self._tips[point_id] = tip
         self._points[tip] += 1
         if new:
             yield self._stored(new, StateClass.FULL)
         if self._points[tip] == 1:
             yield from (self._stored([tip], kind) for kind in self._layout.snapshot_kinds)
 
-    def remove(self, serial: int) -> Iterator[Event]:
-        if (tip := self._tips.pop(serial, None)) is None:
+    def remove(self, point_id: int) -> Iterator[Event]:
+        if (tip := self._tips.pop(point_id, None)) is None:
             return
         self._points[tip] -= 1
         if self._points[tip]:
@@ -91,6 +92,7 @@ class Blocks:
             yield self._removed(gone, StateClass.FULL)
 
     def replay(self) -> Iterator[Event]:
+        """Announce every block again, for a new subscriber."""
         run: list[int] = []
         for key, block in self._blocks.items():
             if run and block.parent != run[-1]:
@@ -103,7 +105,8 @@ class Blocks:
             yield from (self._stored([tip], kind) for kind in self._layout.snapshot_kinds)
 
     def _stored(self, keys: list[int], kind: StateClass) -> Event:
-        blocks, (group, name) = [self._blocks[key] for key in keys], _GROUPS[kind]
+        blocks = [self._blocks[key] for key in keys]
+        group, name = _GROUPS[kind]
         event = {
             "type": "BlockStored",
             "block_hashes": keys,
@@ -128,7 +131,7 @@ class Blocks:
 
 
 class Publisher:
-    """Hashes and sends on a thread of its own. Each new subscriber brings a replay of all."""
+    """Owns the socket, and a thread that hashes and sends. A new subscriber is sent everything."""
 
     def __init__(self, endpoint: str, config: CacheConfig) -> None:
         try:
@@ -145,38 +148,45 @@ class Publisher:
             self._context.destroy()
             raise ConfigError(f"cannot publish KV events at {endpoint}: {error}") from None
         self._tiers = [Blocks(config, tier) for tier in range(len(config.tier_names))]
-        self._notices: SimpleQueue[list[Notice] | None] = SimpleQueue()
+        self._changes: SimpleQueue[list[PointEvent] | None] = SimpleQueue()
         self._numbers = count()
         self._thread = Thread(target=self._run, name="warmturn-events", daemon=True)
         self._thread.start()
 
-    def publish(self, notices: list[Notice]) -> None:
-        if notices:
-            self._notices.put(notices)
+    def publish(self, changes: list[PointEvent]) -> None:
+        if changes:
+            self._changes.put(changes)
 
     def close(self) -> None:
-        self._notices.put(None)
+        self._changes.put(None)
         self._thread.join()
 
     def _run(self) -> None:
-        while (notices := self._next()) is not None:
-            if self._socket.poll(0) and self._socket.recv().startswith(b"\x01"):
+        while (changes := self._next()) is not None:
+            if self._has_new_subscriber():
                 self._send([{"type": "AllBlocksCleared"}])
                 for tier in self._tiers:
                     for event in tier.replay():
                         self._send([event])
             events: list[Event] = []
-            for serial, number, place in notices:
-                tier = self._tiers[number]
-                events += tier.add(serial, place) if place else tier.remove(serial)
+            for change in changes:
+                tier = self._tiers[change.tier]
+                if isinstance(change, PointAdded):
+                    events += tier.add(change.point_id, change.prefix)
+                else:
+                    events += tier.remove(change.point_id)
             if events:
                 self._send(events)
         self._send([{"type": "AllBlocksCleared"}])
         self._context.destroy(linger=200)
 
-    def _next(self) -> list[Notice] | None:
+    def _has_new_subscriber(self) -> bool:
+        # An XPUB socket receives each subscription as a message that begins with the byte 1.
+        return bool(self._socket.poll(0)) and self._socket.recv().startswith(b"\x01")
+
+    def _next(self) -> list[PointEvent] | None:
         try:
-            return self._notices.get(timeout=_POLL)
+            return self._changes.get(timeout=_POLL)
         except Empty:
             return []
 

@@ -13,7 +13,7 @@ Rows = Iterable[tuple[Sequence[str], float]]
 
 
 def counters(ledger: Ledger, tiers: Sequence[str]) -> Iterator[Metric]:
-    """Every series that can occur starts at 0, so that `rate` sees its first rise."""
+    """Yield the metrics. Every series that can occur starts at 0, so `rate` sees its first rise."""
 
     def counter(name: str, text: str, labels: Sequence[str], rows: Rows) -> Metric:
         return fill(CounterMetricFamily(f"warmturn_{name}", text, labels=labels), rows)
@@ -53,7 +53,9 @@ def counters(ledger: Ledger, tiers: Sequence[str]) -> Iterator[Metric]:
         if source != target
     ]
     yield counter("moved_bytes", "State copied between tiers.", ["class", "from", "to"], moved)
-    faults = [([t, fault.value], ledger.faults[t, fault]) for t in tiers[1:] for fault in Fault]
+    faults = [
+        ([tier, fault.value], ledger.faults[tier, fault]) for tier in tiers[1:] for fault in Fault
+    ]
     yield counter("tier_faults", "Copies that failed.", ["tier", "fault"], faults)
 
 

@@ -14,12 +14,11 @@ from typing import BinaryIO
 
 import msgspec
 
-from warmturn.cache import Lease
-from warmturn.cache.index.tree import common_length
 from warmturn.core.request import Prompt
 from warmturn.core.spec import Tokens
+from warmturn.core.tokens import common_length
 from warmturn.errors import ConfigError
-from warmturn.scheduler import Scheduler
+from warmturn.scheduler import Scheduler, Sequence
 from warmturn.settings import Settings
 from warmturn.telemetry.trace_format import VERSION, Entry, Header
 
@@ -38,8 +37,10 @@ class Runs:
     """
 
     def __init__(self, room: int = _REMEMBERED) -> None:
-        self._key, self._room = secrets.token_bytes(32), room
-        # By the run that it leaves, where, and its first token. The least recently used is first.
+        self._key = secrets.token_bytes(32)
+        self._room = room
+        # Each run's name and tokens, by the run that it branches from, the position in that run,
+        # and its own first token. The least recently used is first.
         self._runs: OrderedDict[tuple[str, int, int], tuple[str, Tokens]] = OrderedDict()
 
     def name(self, text: str, data: bytes = b"") -> str:
@@ -47,8 +48,11 @@ class Runs:
         return hashlib.blake2b(content, key=self._key, digest_size=10).hexdigest()
 
     def describe(self, salt: str, tokens: Tokens) -> list[tuple[str, int]]:
-        name, used = self.name(f"salt {salt}"), 0
-        path, description = [], []
+        """Return the runs that make up `tokens`: each one's name, and how much of it is used."""
+        name = self.name(f"salt {salt}")
+        used = 0
+        path = []
+        description = []
         while len(tokens):
             branch = (name, used, int(tokens[0]))
             if branch not in self._runs:
@@ -59,25 +63,30 @@ class Runs:
             tokens = tokens[used:]
             path.append(branch)
             description.append((name, used))
-        for branch in reversed(path):  # so a run is forgotten only after those that leave it
+        for branch in reversed(path):  # so that a run is forgotten only after its branches
             self._runs.move_to_end(branch)
         while self._room < 0:
-            self._room += len(self._runs.popitem(last=False)[1][1]) + _OVERHEAD
+            _, (_, forgotten) = self._runs.popitem(last=False)
+            self._room += len(forgotten) + _OVERHEAD
         return description
 
 
 class Recorder:
-    """The engine's thread only queues each request. Another compares, hashes and writes."""
+    """Owns the trace file and a thread that hashes and writes, so the engine only has to queue."""
 
     def __init__(self, path: Path, header: Header) -> None:
-        self._path, self._file = path, _open(path, header)
+        self._path = path
+        self._file = _open(path, header)
         self._started = time.monotonic()
         self._queue: SimpleQueue[tuple[Entry, Prompt, Tokens] | None] = SimpleQueue()
-        self._queued = self._written = self._dropped = 0  # each has one writer
+        # Each of these is written by one thread only, so they need no lock.
+        self._queued = 0  # tokens
+        self._written = 0  # tokens
+        self._dropped = 0  # requests
         self._thread = Thread(target=self._run, name="warmturn-recorder", daemon=True)
         self._thread.start()
 
-    def record(self, prompt: Prompt, lease: Lease, stop: str, keep: bool, now: float) -> None:
+    def record(self, sequence: Sequence, stop: str, keep: bool, now: float) -> None:
         """Note a request that is about to be released."""
         if not self._thread.is_alive():
             return
@@ -86,18 +95,20 @@ class Recorder:
             if self._dropped == 1:
                 log.warning("%s is slow to write, so the trace lacks some requests", self._path)
             return
+        allocation = sequence.allocation
+        reuse = allocation.reuse
         entry = Entry(
-            arrived=round(lease.visit.time - self._started, 6),
+            arrived=round(sequence.arrived_at - self._started, 6),
             ended=round(now - self._started, 6),
             runs=[],
-            prompt=len(prompt.tokens),
+            prompt=len(sequence.prompt.tokens),
             stop=stop,
-            cached=lease.reuse.cached_tokens if lease.reuse else None,
-            reached=lease.position if lease.admitted and not lease.loads else lease.furthest,
+            cached=reuse.cached_tokens if reuse else None,
+            reached=allocation.position if sequence.is_ready else allocation.furthest,
             kept=keep,
         )
-        self._queued += lease.length + _OVERHEAD
-        self._queue.put((entry, prompt, lease.tokens))
+        self._queued += sequence.length + _OVERHEAD
+        self._queue.put((entry, sequence.prompt, sequence.tokens.ids))
 
     def close(self) -> None:
         self._queue.put(None)
@@ -110,8 +121,9 @@ class Recorder:
                 for entry, prompt, tokens in iter(self._queue.get, None):
                     entry.runs = runs.describe(repr((prompt.tenant, prompt.salt)), tokens)
                     entry.marks = [(int(at), bool(anchor)) for at, anchor in prompt.marks]
-                    session, entry.subagent = prompt.hints.session, prompt.hints.subagent
-                    entry.session = session and runs.name(f"session {session}")
+                    entry.subagent = prompt.hints.subagent
+                    if prompt.hints.session:
+                        entry.session = runs.name(f"session {prompt.hints.session}")
                     _append(self._file, msgspec.json.encode(entry) + b"\n")
                     self._written += len(tokens) + _OVERHEAD
         except OSError as error:
@@ -119,9 +131,11 @@ class Recorder:
 
 
 def header_of(scheduler: Scheduler, settings: Settings, on_cpu: bool) -> Header:
-    plan, config = scheduler.config, scheduler.cache.config
-    layout, lower = config.layout, {tier.name: tier.capacity for tier in config.lower}
-    pool = config.pages * layout.page_bytes + plan.capacity.slots * layout.slot_bytes
+    """Describe the server, so that a simulation of its trace can default to the same one."""
+    plan = scheduler.config
+    layout = scheduler.cache.config.layout
+    lower = {tier.name: tier.capacity for tier in scheduler.cache.config.lower}
+    pool = plan.capacity.device_bytes(layout)
     unified = on_cpu and "host" not in lower
     host = min(settings.host_cache, pool - 1) if unified else lower.get("host", 0)
     return Header(

@@ -1,4 +1,7 @@
-"""The lines of a trace that `serve` records and `simulate` reads. See docs/simulate.md."""
+"""The lines of a trace that `serve` records and `simulate` reads. See docs/simulate.md.
+
+This is a stored format: a change to `Header` or `Entry` needs a new `VERSION`.
+"""
 
 from typing import Annotated
 
@@ -37,7 +40,7 @@ class Entry(Struct, omit_defaults=True):
 
     arrived: Seconds
     ended: Seconds
-    # The prompt, then the reply: the name of each run that they follow, and for how many tokens.
+    # The prompt and the reply, as runs of tokens: each run's name, and how many of its tokens.
     runs: Annotated[list[tuple[str, Positive]], Meta(min_length=1)]
     prompt: Positive
     stop: str

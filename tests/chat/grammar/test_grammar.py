@@ -69,12 +69,15 @@ def sampled(model, seeds, **fields):
     closers = [i for i in map(hf_tokenizer.get_vocab().get, ("</think>", "<|end|>")) if i]
     for seed in range(seeds):
         sampler = Sampler(replace(sampling, seed=seed), np.zeros(1), torch.device("cpu"))
+        constraint = sampling.constraint() if sampling.constraint else None
         generator = torch.Generator().manual_seed(seed)
         ids = []
         while END not in ids[-1:]:
             logits = torch.randn(len(hf_tokenizer), generator=generator)
             logits[closers] += 5
-            ids.append(sampler.choose(logits).id)
+            ids.append(sampler.choose(logits, constraint and constraint.mask()).id)
+            if constraint:
+                constraint.accept(ids[-1])
             assert len(ids) < 2000
         yield model.read(b"".join(map(model.tokenizer.token_bytes, ids[:-1])).decode(), **fields)
 
@@ -311,7 +314,7 @@ def test_the_engine_enforces_each_of_several_replies(tmp_path, drafts, monkeypat
     with closing(Service(model.folder, settings)) as service:
         named = replace(ASK, tools=TOOLS, required_tool="edit")
         choices = ask(service, named, n=3, seed=1, top_k=20, top_p=0.9)
-        assert bool(service.engine.stepper.cache.ledger.speculation.drafted) == drafts
+        assert bool(service.engine._loop.cache.ledger.speculation.drafted) == drafts
     assert [check_calls(choice) for choice in choices] == [["edit"]] * 3
     assert len({choice.tool_calls[0].arguments for choice in choices}) > 1
 

@@ -67,7 +67,7 @@ def test_random_forks_aborts_and_evictions_keep_the_tree_sane(model, classes):
         rig.tree.sanity_check()
     if running:
         list(running[0])  # run the last request to its end
-    assert not rig.tree.full_protected_size() and not rig.tree._turns
+    assert not rig.tree.full_protected_size() and not rig.tree._tracked
     assert rig.tree.ledger.restored["device"] > 20_000
 
 

@@ -92,7 +92,7 @@ def test_random_forks_aborts_and_evictions_keep_every_block_right(model, classes
         rig.check()
     rig.settle()
     rig.check()
-    assert rig.pool.get_num_free_blocks() == blocks - 1 and not rig.scheduler._turns
+    assert rig.pool.get_num_free_blocks() == blocks - 1 and not rig.scheduler._tracked
     assert setting != "offload" or not rig.offloader._policy._running
     ledger = rig.scheduler.ledger
     assert ledger.restored["device"] > 10_000

@@ -33,7 +33,7 @@ def join():
 
     def make(url, *args, build=Rig, **options):
         rig = build(*args, remote_cache=url, **{"patience": 60} | options)
-        tier, rig.written = rig.store.remote, []
+        tier, rig.written = rig.executor.remote, []
         tier.objects = Objects(tier.objects.client, piece_bytes=5000)
         tier.catalog, write = Catalog(tier.objects, rig.layout, CELL), tier.write
         tier.write = lambda record, data: (write(record, data), rig.written.append(record))
@@ -53,7 +53,7 @@ def shared(rig, prompt, **options):
 
 def test_prompts_shared_with_late_copies_answer_as_if_cold(store, join):
     first, second = join(store.url), join(store.url)
-    for tier in (first.store.remote, second.store.remote):
+    for tier in (first.executor.remote, second.executor.remote):
         for method in ("read", "write"):
             real = getattr(tier, method)
             setattr(tier, method, lambda *args, real=real: time.sleep(0.002) or real(*args))
@@ -144,8 +144,8 @@ def test_a_point_that_has_lost_any_piece_is_not_seen(kind, store, join):
 
 def test_an_eviction_between_the_search_and_the_load_is_a_miss(store, join):
     prompt, rig = shared(join(store.url), words(40, 1)).prompt, join(store.url)
-    read = rig.store.remote.read
-    rig.store.remote.read = lambda record: (store.clear(), read(record))[1]
+    read = rig.executor.remote.read
+    rig.executor.remote.read = lambda record: (store.clear(), read(record))[1]
     assert rig.ask(prompt).cached == 0 and rig.ledger.faults["remote", Fault.DAMAGED]
     rig.settle()
 
@@ -183,12 +183,12 @@ def test_a_failed_or_cancelled_handover_is_computed_and_leaks_nothing(store, joi
     prefill.settle()
     assert 0 < shared(decode, abandoned.prompt, handover=Handover.RECEIVE).cached < 89
     prompt = shared(prefill, words(90, 2), new=1, handover=Handover.SEND).prompt
-    for phase in ("asking", "loads"):
+    for phase in ("awaits_remote_lookup", "load"):
         turn = decode.send(prompt, handover=Handover.RECEIVE)
-        lease = decode.stepper.leases[turn.request]
-        while not getattr(lease, phase):
-            decode.stepper.step()
-            if lease.asking:
+        allocation = decode.allocation(turn)
+        while not getattr(allocation, phase):
+            decode.loop.step()
+            if allocation.awaits_remote_lookup:
                 decode.cache.answered(decode.answers.get(timeout=30), time.monotonic())
         decode.cancel(turn)
         decode.settle()
@@ -202,7 +202,7 @@ def test_a_store_that_fails_under_load_fails_no_request(fault, store, join):
     rigs = [join(store.url, patience=0.5) for _ in range(2)]
     histories = [words(20, seed) for seed in range(4)]
     for rig in rigs:
-        rig.store.remote.objects.client.rest = 0.3
+        rig.executor.remote.objects.client.rest = 0.3
 
     def play(number, midway=lambda: None):
         rig = rigs[number % 2]
@@ -230,7 +230,7 @@ def test_a_store_that_fails_under_load_fails_no_request(fault, store, join):
 
 def test_a_store_that_is_slow_but_answers_is_left_alone(running, join):
     rig, gate, asked = join(running("redis").url, patience=0.2), Event(), []
-    answer = rig.store.remote.catalog.answer
+    answer = rig.executor.remote.catalog.answer
 
     def slowly(question):
         if isinstance(question, Find):
@@ -238,7 +238,7 @@ def test_a_store_that_is_slow_but_answers_is_left_alone(running, join):
             gate.wait(60)
         return answer(question)
 
-    rig.store.remote.catalog.answer = slowly
+    rig.executor.remote.catalog.answer = slowly
     for seed in range(3):
         assert rig.ask(words(40, seed), new=1).cached == 0
     gate.set()
@@ -325,7 +325,7 @@ def test_a_paused_store_is_the_cause_of_what_it_may_have_held(store, join):
 
 def test_two_servers_that_write_one_object_at_once_leave_it_whole(store, join):
     """Each rounds the state in its own way, and the second overtakes the first."""
-    first, second = (join(store.url).store.remote.objects for _ in range(2))
+    first, second = (join(store.url).executor.remote.objects for _ in range(2))
     record = Record(b"k" * 32, b"r" * 32, b"r" * 32, StateClass.RECURRENT, 9, 9, NO_TOKENS, 20_000)
     states = [np.full(record.nbytes, value, np.uint8) for value in (1, 2)]
     rival, put = Thread(target=second.write, args=(record, states[1])), first.client.put
@@ -346,7 +346,7 @@ def test_two_servers_that_write_one_object_at_once_leave_it_whole(store, join):
 
 def test_an_object_that_a_dead_writer_began_is_written_whole(store, join, monkeypatch):
     monkeypatch.setattr("warmturn.store.remote.objects.TIMEOUT", 0.1)
-    objects = join(store.url).store.remote.objects
+    objects = join(store.url).executor.remote.objects
     record = Record(b"k" * 32, b"r" * 32, b"r" * 32, StateClass.RECURRENT, 9, 9, NO_TOKENS, 20_000)
     objects.client.put(name(record.key, "writer"), b"dead")
     objects.client.put(name(record.key, 3), bytes(5000))

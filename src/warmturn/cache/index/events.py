@@ -1,48 +1,69 @@
-"""Tells a listener which resume points each tier has gained and lost."""
+"""Reports which resume points each tier has gained and lost, for the KV events of a router."""
 
 from typing import NamedTuple
 
 from warmturn.cache.index.nodes import Point
+from warmturn.cache.index.tier_set import NO_TIERS, TierSet
 from warmturn.core.spec import Tokens
 
 
-class Place(NamedTuple):
+class Prefix(NamedTuple):
+    """The tokens before a resume point."""
+
     root: bytes
-    salt: str | None  # None if no request has named it since the start, or if it is a tenant's
-    runs: list[Tokens]  # the tokens before the point, in pieces that nothing will change
+    salt: str | None  # None if it is a tenant's, or if no request has used it since the start
+    runs: list[Tokens]  # the tokens, in arrays that nothing will change
 
 
-class Notice(NamedTuple):
-    serial: int  # the same for one point's notices
+class PointAdded(NamedTuple):
+    point_id: int
     tier: int
-    place: Place | None  # None if the point has left the tier
+    prefix: Prefix
 
 
-class Notices:
-    """Only whole points are told of: KV without its snapshot cannot be resumed."""
+class PointRemoved(NamedTuple):
+    point_id: int
+    tier: int
+
+
+PointEvent = PointAdded | PointRemoved
+
+
+class EventLog:
+    """Owns what has been reported of each point, and the points that have changed since.
+
+    A tier counts as having a point only if it can resume there: KV without its snapshot is no use.
+    """
 
     def __init__(self) -> None:
-        self.changed: dict[Point, None] = {}
-        self._told: dict[Point, tuple[int, int]] = {}  # a serial, and the tiers
-        self._serial = 0
+        self._changed: dict[Point, None] = {}
+        self._reported: dict[Point, tuple[int, TierSet]] = {}  # each one's id and tiers
+        self._last_id = 0
 
-    def take(self) -> list[Notice]:
-        """Gains come first, so that blocks which a lost point shares with a new one never go."""
-        gains, losses = [], []
-        for point in self.changed:
-            self._serial += 1
-            serial, told = self._told.pop(point, (self._serial, 0))
-            if point.whole:
-                self._told[point] = serial, point.whole
-            for tier in range((told | point.whole).bit_length()):
-                if (point.whole & ~told) >> tier & 1:
-                    gains.append(Notice(serial, tier, _place(point)))
-                elif (told & ~point.whole) >> tier & 1:
-                    losses.append(Notice(serial, tier, None))
-        self.changed.clear()
-        return gains + losses
+    def point_changed(self, point: Point) -> None:
+        self._changed[point] = None
+
+    def take(self) -> list[PointEvent]:
+        """Return the changes since the last call.
+
+        Additions come first. Otherwise a router would drop, for a moment, the blocks that a removed
+        point shares with a new one.
+        """
+        added: list[PointEvent] = []
+        removed: list[PointEvent] = []
+        for point in self._changed:
+            self._last_id += 1
+            point_id, reported = self._reported.pop(point, (self._last_id, NO_TIERS))
+            if point.resume_tiers:
+                self._reported[point] = (point_id, point.resume_tiers)
+            for tier in sorted(point.resume_tiers - reported):
+                added.append(PointAdded(point_id, tier, _prefix_of(point)))
+            for tier in sorted(reported - point.resume_tiers):
+                removed.append(PointRemoved(point_id, tier))
+        self._changed.clear()
+        return added + removed
 
 
-def _place(point: Point) -> Place:
+def _prefix_of(point: Point) -> Prefix:
     runs = [node.tokens[: point.position - node.start] for node in point.node.path()]
-    return Place(point.node.root, point.node.holder(0).salt, runs)
+    return Prefix(point.node.root, point.node.ancestor_at(0).salt, runs)

@@ -1,6 +1,7 @@
 """Names stored objects, by one SHA-256 chain over the model, tenant, salt and tokens so far.
 
-A key does not depend on how the tree happens to be split.
+A key does not depend on how the tree happens to be split. Users' cache folders and remote stores
+hold these keys, so the way that they are computed must never change.
 """
 
 import hashlib
@@ -21,7 +22,7 @@ def tenant_key(fingerprint: str, tenant: str) -> bytes:
 
 
 def root_key(fingerprint: str, salt: str, tenant: str = "") -> bytes:
-    """It begins with the tenant's key, so that what is stored can be counted by tenant."""
+    """Return a root's key. It begins with the tenant's, so objects can be counted by tenant."""
     return tenant_key(fingerprint, tenant) + _digest(fingerprint, tenant, salt)[:16]
 
 
@@ -30,18 +31,19 @@ def _digest(*texts: str) -> bytes:
     return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).digest()
 
 
-def extent_record(node: Node, start: int, end: int, layout: Layout) -> Record:
+def kv_record(node: Node, start: int, end: int, layout: Layout) -> Record:
     """Describe the full KV of a range inside `node`."""
     tokens = node.tokens[start - node.start : end - node.start].copy()
-    return _record(node, _extent_key(node, start), StateClass.FULL, start, end, tokens, layout)
+    return _record(node, _parent_key(node, start), StateClass.FULL, start, end, tokens, layout)
 
 
 def snapshot_records(node: Node, position: int, layout: Layout) -> list[Record]:
-    """Describe the parts of a snapshot at a position in `node`."""
-    parent, tokens = _extent_key(node, position), np.empty(0, np.int32)
+    """Describe the parts of a snapshot at a position in `node`: one for each class that it has."""
+    parent = _parent_key(node, position)
+    no_tokens = np.empty(0, np.int32)
     starts = {StateClass.WINDOW: layout.window_start(position), StateClass.RECURRENT: position}
     return [
-        _record(node, parent, kind, starts[kind], position, tokens, layout)
+        _record(node, parent, kind, starts[kind], position, no_tokens, layout)
         for kind in layout.snapshot_kinds
     ]
 
@@ -60,22 +62,27 @@ def _record(
     return Record(key, node.root, parent, kind, start, end, tokens, nbytes)
 
 
-def _extent_key(node: Node, position: int) -> bytes:
-    """The key of the stored KV that holds the token before `position`; for 0, the root's."""
-    extents = node.holder(position).extents
-    keys = (blob.record.key for blob in reversed(extents) if blob.first < position)
-    return next(keys, node.root)
+def _parent_key(node: Node, position: int) -> bytes:
+    """Return the key of the stored KV with the token before `position`; for 0, the root's key."""
+    for stored in reversed(node.ancestor_at(position).kv_objects):
+        if stored.first < position:
+            return stored.record.key
+    return node.root
 
 
 def _prefix_hash(node: Node, position: int) -> "hashlib._Hash":
-    """Hash the path up to `position`, going on from the nearest running hash that is kept."""
+    """Hash the path up to `position`, starting from the nearest running hash before it."""
     below = []
-    while node.parent is not None and (node.chain is None or node.chain[0] > position):
+    while node.parent is not None:
+        if node.running_hash is not None and node.running_hash[0] <= position:
+            break
         below.append(node)
         node = node.parent
-    at, chain = node.chain or (0, hashlib.sha256(node.root))
-    for step in (node, *reversed(below)):
-        until = min(step.end, position)
-        chain = hash_tokens(chain, step.tokens[at - step.start : until - step.start])
-        step.chain, at = (until, chain), until
+    hashed, chain = node.running_hash or (0, hashlib.sha256(node.root))
+    for on_path in (node, *reversed(below)):
+        until = min(on_path.end, position)
+        tokens = on_path.tokens[hashed - on_path.start : until - on_path.start]
+        chain = hash_tokens(chain, tokens)
+        on_path.running_hash = (until, chain)
+        hashed = until
     return chain

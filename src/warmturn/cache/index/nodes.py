@@ -1,4 +1,4 @@
-"""What the prefix tree is made of. Sets of tiers are bit masks."""
+"""What the prefix tree is made of. Each class says which component writes its fields."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from math import exp
 from typing import TYPE_CHECKING
 
+from warmturn.cache.index.tier_set import NO_TIERS, TierSet
 from warmturn.cache.pages import Handles
 from warmturn.core.commands import Record
 from warmturn.core.request import Cause, Hints
@@ -15,136 +16,163 @@ from warmturn.core.transcript import Transcript
 if TYPE_CHECKING:
     from hashlib import _Hash
 
-    from warmturn.cache.policy.session_model import History
-
+# The time in which a fork's weight in `Point.popularity` falls to 1/e, in seconds.
 FORK_MEMORY = 600.0
-
-
-@dataclass(slots=True, eq=False, weakref_slot=True)
-class Visit:
-    """One request's passage through the tree: all that eviction knows about a session."""
-
-    node: Node  # where it ends
-    length: int  # of its prompt
-    time: float  # when it came, then when it ended
-    anchors: frozenset[int] = frozenset()
-    hints: Hints = field(default_factory=Hints)
-    reply: int = 0  # tokens
-    resumed: int = 0  # where its hit ended
-    # Why its reply ended. None while it waits or runs.
-    stop: str | None = None
-    # A later request went on from its end.
-    continued: bool = False
-    followed: bool = False  # a later request has continued or edited it
-    edits: bool = False  # it is an earlier history, changed
-    history_id: int = 0  # the same for the turns of one history
-    # Since when its history has had turns that the durable tier lacks.
-    unsaved_since: float | None = None
-    watched: bool = False  # for prefetching
-    history: History | None = None
-    # For idle prefill: the visit whose next prompt this one foresees.
-    ahead_of: Visit | None = None
-    foreseen: int = 0  # the length of the history that idle prefill set out to compute after it
-    transcript: Transcript | None = None
-    # Without a transcript: how much of the prompt a later one must share to be its next turn.
-    settled: int = 0
-    # The visit whose reply this prompt has exchanged for another, and where. That may be a fork, so
-    # the reply is kept until this history goes on.
-    replaced: tuple[Visit, int] | None = None
-
-
-@dataclass(slots=True, eq=False)
-class Blob:
-    """An object of the lower tiers, and where it stands in each."""
-
-    record: Record
-    # The node that holds the token at `first` of a range of full KV, or a snapshot's point.
-    owner: Node | Point
-    # The tree uses the range from here. That is its start, unless it overlaps one that another
-    # server wrote.
-    first: int
-    wanted: int = 0
-    present: int = 0
-    writing: int = 0
-    readers: dict[int, int] = field(default_factory=dict)  # copies that read it, by tier
-
-
-@dataclass(slots=True, eq=False)
-class Point:
-    """A claim on the full KV before `position`, with the snapshot that resumes there.
-
-    Points are all that is ever evicted: a tier keeps KV just as far as its points reach.
-    """
-
-    node: Node
-    position: int
-    # The tiers that keep the KV before it, and those of them that have its snapshot too.
-    held: int = 0
-    whole: int = 0
-    # Its snapshot, on the device and below.
-    state: Handles | None = None
-    window: Handles | None = None
-    blobs: tuple[Blob, ...] = ()
-    pins: int = 0
-    # How many prompts have left an earlier one here, far from that one's end.
-    forks: int = 0
-    # The same count, fading with time, as it stood at the last of them.
-    recent_forks: float = 0.0
-    forked_at: float = 0.0
-
-    def popularity(self, now: float) -> float:
-        """About how many forks it has had in the last `FORK_MEMORY` seconds."""
-        return self.recent_forks and self.recent_forks * exp((self.forked_at - now) / FORK_MEMORY)
-
-    def count_fork(self, now: float) -> None:
-        self.forks += 1
-        self.recent_forks, self.forked_at = self.popularity(now) + 1, now
 
 
 @dataclass(slots=True, eq=False)
 class Node:
-    """An unbranched run of tokens, from `start` to `end`."""
+    """An unbranched run of tokens, from position `start` to `end`.
 
+    `Tree` owns its shape, and `Residency` its state. When `Tree` splits a node, it divides the
+    state between the two halves.
+    """
+
+    # Written by `Tree`.
     parent: Node | None
-    root: bytes
+    root: bytes  # the key of its root
     start: int
     end: int
     tokens: Tokens
-    # Its device pages, from the block of `start`. Each holds its block from the block's first
-    # token, so on a path a child's first page stands in for its parent's last.
+
+    # Written by `Residency`.
+    # Its full KV on the device, from the block of `start`. Each page holds its block from the
+    # block's first token. So where a child starts inside a block, a block table for a path through
+    # that child uses the child's first page, and not the parent's last.
     pages: Handles
-    # By tier: how far full KV reaches (`start` if there is none), and how many children have any.
-    reach: list[int]
-    branches: list[int]
-    # How far it has ever been computed.
-    known: int
-    children: dict[int, Node] = field(default_factory=dict)
-    points: list[Point] = field(default_factory=list)  # ascending, above `start`
-    # Stored full KV, in order. A split may leave the first one beginning in an ancestor.
-    extents: list[Blob] = field(default_factory=list)
-    # Positions that could have been resumed from a lower tier, had the tier not failed, and how.
+    # By tier: the position up to which the tier has its full KV, or `start` if it has none.
+    kv_end: list[int]
+    # By tier: how many of its children have any full KV there.
+    children_with_kv: list[int]
+    # The position up to which it has ever been computed.
+    computed_end: int
+    # Its full KV in the lower tiers, in order. After a split, the first may begin in an ancestor.
+    kv_objects: list[StoredObject] = field(default_factory=list)
+    # Positions that a lower tier could have resumed from, had it not failed, and how it failed.
     losses: dict[int, Cause] = field(default_factory=dict)
-    abandoned: bool = False  # its state was given up since the next turn rewrote it, not for room
+    # Its state was dropped because the next turn rewrote these tokens, and not for lack of room.
+    abandoned: bool = False
+
+    # Written by `Tree`.
+    children: dict[int, Node] = field(default_factory=dict)  # by first token
+    points: list[Point] = field(default_factory=list)  # ascending, above `start`
+    ref_count: int = 0  # the allocations whose paths end here
     visit: Visit | None = None  # the latest to pass through
-    onward: Node | None = None  # the child that it went on to
-    ranks: dict[int, int] = field(default_factory=dict)  # its entry in each of eviction's orders
-    removed: bool = False  # from the tree. A visit may still point to it
-    leases: int = 0  # requests that end here
-    chain: tuple[int, _Hash] | None = None  # the running hash at some position
-    salt: str | None = None  # of a root, for events
+    visited_child: Node | None = None  # the child that this visit went on to
+    removed: bool = False  # it has left the tree, though a visit may still refer to it
+    salt: str | None = None  # of a root, for KV events
+
+    # Written by `Ranking`: for each ranking, the serial number of this node's current entry.
+    rank_serials: dict[int, int] = field(default_factory=dict)
+    # Written by `keys.py`: a position in the node, and the hash of the path up to there.
+    running_hash: tuple[int, _Hash] | None = None
 
     def path(self) -> list[Node]:
-        """The nodes from below the root down to this one."""
-        nodes, node = [], self
+        """Return the nodes from below the root down to this one."""
+        nodes = []
+        node = self
         while node.parent is not None:
             nodes.append(node)
             node = node.parent
         nodes.reverse()
         return nodes
 
-    def holder(self, position: int) -> Node:
-        """The node on the way here that holds the token before `position`; for 0, the root."""
+    def ancestor_at(self, position: int) -> Node:
+        """Return this node or the ancestor with the token before `position`; for 0, the root."""
         node = self
         while node.start >= position and node.parent is not None:
             node = node.parent
         return node
+
+
+@dataclass(slots=True, eq=False)
+class Point:
+    """A resume point: a claim on the full KV before `position`, and the snapshot taken there.
+
+    Only points are ever evicted. Each tier keeps full KV exactly as far as its points reach.
+    `Residency` writes all but the fork counts.
+    """
+
+    node: Node
+    position: int
+    # The tiers that keep the full KV before it.
+    kv_tiers: TierSet = NO_TIERS
+    # Those of them that also have its snapshot, if the model needs one, and so can resume here.
+    resume_tiers: TierSet = NO_TIERS
+    # Its snapshot on the device. The two are set and cleared together, and either may be empty.
+    recurrent_pages: Handles | None = None
+    window_pages: Handles | None = None
+    # Its snapshot in the lower tiers.
+    snapshot_objects: tuple[StoredObject, ...] = ()
+    # The allocations whose latest point this is. While there is one, its KV stays on the device.
+    pins: int = 0
+
+    # How many prompts have diverged from an earlier one here, far from that one's end.
+    forks: int = 0
+    # The same count with older forks weighing less, as of the latest fork, and that fork's time.
+    recent_forks: float = 0.0
+    forked_at: float = 0.0
+
+    def popularity(self, now: float) -> float:
+        """Return about how many forks it has had in the last `FORK_MEMORY` seconds."""
+        if not self.forks:
+            return 0.0
+        return self.recent_forks * exp((self.forked_at - now) / FORK_MEMORY)
+
+    def count_fork(self, now: float) -> None:
+        self.recent_forks = self.popularity(now) + 1
+        self.forks += 1
+        self.forked_at = now
+
+
+@dataclass(slots=True, eq=False)
+class StoredObject:
+    """A range of full KV or a part of a snapshot, and its status in each local lower tier.
+
+    `Transfers` writes it.
+    """
+
+    record: Record
+    # For full KV, the node that has the token at `first`. For a snapshot, its point.
+    owner: Node | Point
+    # The position from which the tree uses the range. That is the record's start, unless the range
+    # overlaps one that another server wrote.
+    first: int
+    wanted: TierSet = NO_TIERS  # the tiers that should have it
+    present: TierSet = NO_TIERS  # the tiers that do
+    writing: TierSet = NO_TIERS  # the tiers that it is being copied to
+    readers: dict[int, int] = field(default_factory=dict)  # by tier: how many copies read it there
+
+
+@dataclass(slots=True, eq=False, weakref_slot=True)
+class Visit:
+    """One request's passage through the tree. It outlives the request, for as long as a node does.
+
+    Eviction judges a node by its latest visit, and a later prompt's miss is explained against it.
+    `Sessions` writes every field.
+    """
+
+    node: Node  # where its path ends
+    prompt_length: int
+    last_active: float  # when it arrived, and once it has ended, when it ended
+    anchors: frozenset[int] = frozenset()
+    hints: Hints = field(default_factory=Hints)
+    transcript: Transcript | None = None
+    history_id: int | None = None  # the same for all turns of a history; None after a restart
+    hit_position: int = 0
+    reply_length: int = 0
+    stop: str | None = None  # why its reply ended; None while it waits or runs
+
+    edits: bool = False  # its prompt is an earlier history with changes
+    continued: bool = False  # a later request has gone on from its end
+    followed: bool = False  # a later request has continued or edited it
+    # If it has no transcript: a later prompt that shares this many tokens is its next turn.
+    next_turn_prefix: int = 0
+    # The earlier visit whose reply this prompt replaces with another, and where the two diverge.
+    # This may be a fork, so the old reply's state is kept until this history has a next turn.
+    replaced: tuple[Visit, int] | None = None
+
+    # For idle prefill: the ended visit whose next prompt this one computes in advance.
+    ahead_of: Visit | None = None
+    # On that ended visit: the length of the prompt that idle prefill set out to compute.
+    idle_prefill_length: int | None = None

@@ -1,5 +1,6 @@
-"""What eviction asks of a policy, and the baseline that answers by age alone."""
+"""What the cache asks of an eviction policy, and the baseline policy that goes by age alone."""
 
+from abc import ABC, abstractmethod
 from math import inf
 from typing import NamedTuple
 
@@ -8,55 +9,71 @@ from warmturn.cache.policy.costs import Costs
 from warmturn.core.commands import DEVICE
 
 
-class Choice(NamedTuple):
-    """The point that a node would give up first. The lowest score in a tier goes first."""
+class Victim(NamedTuple):
+    """The point that a node would lose first. The lowest score in a tier is evicted next."""
 
     score: float
     point: Point
-    expires: float = inf  # when the score must be worked out again
+    expires: float = inf  # when the score must be computed again, even if the node is unchanged
 
 
-class Due(NamedTuple):
-    """When to load a session ahead of its return, and the score that it will have then."""
+class ExpectedReturn(NamedTuple):
+    """When to load a session ahead of its next turn, and the score that it will have then."""
 
     time: float
     score: float
     position: int  # where it will probably resume
 
 
-class Policy:
-    """Least recently used, from the tip of a history back, with every victim sent a tier down."""
+class Policy(ABC):
+    """Scores resume points. A policy reads the tree, and never changes it.
 
-    def arrive(
-        self, visit: Visit, previous: Visit | None, matched: int, last: Visit | None
+    Only `choose_victim` must be implemented. By default a policy learns nothing, offloads every
+    victim to the tier below, and prefetches nothing.
+    """
+
+    @abstractmethod
+    def choose_victim(self, node: Node, tier: int, now: float) -> Victim | None:
+        """Return the lowest-scoring point of `node` that `is_evictable` in `tier`, if any."""
+
+    def request_arrived(
+        self, visit: Visit, previous: Visit | None, matched: int, same_session: Visit | None
     ) -> list[Visit]:
-        """A request came, sharing `matched` tokens with `previous`. `last` had its session id.
+        """Learn from a new request. Return the earlier visits whose scores it has changed.
 
-        Return the visits that must be ranked again.
+        `previous` is the latest visit that shares `matched` tokens with it. `same_session` is the
+        latest visit for which the client gave the same session id.
         """
         return []
 
-    def finish(self, visit: Visit) -> None:
-        """A request ended."""
+    def request_ended(self, visit: Visit) -> None:  # noqa: B027
+        """Learn from a request that has ended."""
 
-    def choose(self, node: Node, tier: int, now: float) -> Choice | None:
-        assert node.visit is not None
-        for point in reversed(node.points):
-            if evictable(point, tier):
-                return Choice(inf if node.visit.stop is None else node.visit.time, point)
-        return None
-
-    def stores(self, point: Point, tier: int, costs: Costs, now: float) -> bool:
-        """Whether a point is worth writing to `tier`."""
+    def is_worth_offloading(self, point: Point, tier: int, costs: Costs, now: float) -> bool:
+        """Whether to write a point, which a faster tier has, to `tier`."""
         return True
 
-    def due(self, visit: Visit, now: float) -> Due | None:
-        """When to bring back a session that has left the device, if its return can be foreseen."""
+    def expected_return(self, visit: Visit, now: float) -> ExpectedReturn | None:
+        """Say when a session that is leaving the device will be back, if that can be predicted."""
         return None
 
 
-def evictable(point: Point, tier: int) -> bool:
-    """A running request pins the KV before its latest point, but not that point's snapshot."""
+class LruPolicy(Policy):
+    """Evicts the least recently used history first, from its end backwards."""
+
+    def choose_victim(self, node: Node, tier: int, now: float) -> Victim | None:
+        visit = node.visit
+        assert visit is not None
+        score = inf if visit.stop is None else visit.last_active
+        for point in reversed(node.points):
+            if is_evictable(point, tier):
+                return Victim(score, point)
+        return None
+
+
+def is_evictable(point: Point, tier: int) -> bool:
+    """Whether evicting `point` would take anything out of `tier`."""
     if tier == DEVICE and point.pins:
-        return point.state is not None
-    return bool(point.held >> tier & 1)
+        # A running sequence needs the KV before the point, but not the point's snapshot.
+        return point.recurrent_pages is not None
+    return tier in point.kv_tiers

@@ -3,49 +3,63 @@
 from itertools import accumulate
 from math import log2
 
-_BUCKETS = 24  # of distance back from the prompt's end: 0, up to 2, up to 4...
-_MEMORY = 4000.0  # returns
+_BUCKETS = 24  # of the distance back from the prompt's end: 0, under 2, under 4...
+_MEMORY = 4000.0  # returns: older ones fade once there are this many
+_UPDATE_EVERY = 16  # returns
 
 
 class RewindModel:
+    """Owns a histogram of where returns have resumed, over all sessions."""
+
     def __init__(self) -> None:
-        # The priors are worth a few dozen returns.
-        self._reply = 10.0  # went on from the end of the reply
-        self._anchor = 1.0  # went back to an anchor
-        self._counts = [10.0, *[0.25] * _BUCKETS]
-        self._seen = 0
+        # The counts start from a prior that is worth a few dozen returns.
+        self._after_reply = 10.0
+        self._at_anchor = 1.0
+        self._by_distance = [10.0, *[0.25] * _BUCKETS]
+        self._observed = 0
         self._update()
 
-    def observe_reply(self) -> None:
-        self._reply += 1
+    def observe_after_reply(self) -> None:
+        """A return went on from the end of the last reply."""
+        self._after_reply += 1
         self._count()
 
-    def observe_anchor(self) -> None:
-        self._anchor += 1
+    def observe_at_anchor(self) -> None:
+        """A prompt went back to an anchor."""
+        self._at_anchor += 1
         self._count()
 
-    def observe(self, distance: int) -> None:
-        self._counts[min(_BUCKETS, max(0, distance).bit_length())] += 1
+    def observe_distance(self, distance: int) -> None:
+        """A return resumed this many tokens before the end of the last prompt."""
+        bucket = min(_BUCKETS, max(0, distance).bit_length())
+        self._by_distance[bucket] += 1
         self._count()
 
     def within(self, distance: int) -> float:
-        """The share of returns that resume at most `distance` tokens before the prompt's end."""
-        if distance <= 0:
-            return self._shares[0] if distance == 0 else self.reply_share
+        """Return the fraction of returns that resume at most `distance` before the prompt's end."""
+        if distance < 0:
+            return self.after_reply
+        cumulative = self._cumulative
+        if distance == 0:
+            return cumulative[0]
         level = min(log2(distance + 1), _BUCKETS - 1)
         low = int(level)
-        return self._shares[low] + (level - low) * (self._shares[low + 1] - self._shares[low])
+        return cumulative[low] + (level - low) * (cumulative[low + 1] - cumulative[low])
 
     def _count(self) -> None:
-        self._seen += 1
-        if self._seen % 16 == 0:
+        self._observed += 1
+        if self._observed % _UPDATE_EVERY == 0:
             self._update()
 
     def _update(self) -> None:
-        total = self._reply + self._anchor + sum(self._counts)
-        self.reply_share, self.anchor_share = self._reply / total, self._anchor / total
-        self._shares = [self.reply_share + count / total for count in accumulate(self._counts)]
+        total = self._after_reply + self._at_anchor + sum(self._by_distance)
+        # The fractions of returns that go on after the reply, and that go back to an anchor.
+        self.after_reply = self._after_reply / total
+        self.at_anchor = self._at_anchor / total
+        counts = accumulate(self._by_distance)
+        self._cumulative = [self.after_reply + count / total for count in counts]
         if total > _MEMORY:
-            keep = _MEMORY / total
-            self._reply, self._anchor = self._reply * keep, self._anchor * keep
-            self._counts = [count * keep for count in self._counts]
+            scale = _MEMORY / total
+            self._after_reply *= scale
+            self._at_anchor *= scale
+            self._by_distance = [count * scale for count in self._by_distance]

@@ -1,151 +1,199 @@
-"""The default policy: one order for all classes, by expected compute saved per byte and second."""
+"""The default policy. It evicts the point that saves the least computation for its memory.
+
+    score = expected uses per second * tokens that one use saves / bytes that the point holds
+
+- The uses come from what `session_model.py` has learned: how soon the point's session will return,
+  and how likely it is to resume at this point and not at another. Forks add to them.
+- The tokens saved are those between the point and the resume point before it.
+- The bytes are its snapshot and, if it is the last point on its branch, the full KV that only it
+  needs. So one score ranks all three classes of state.
+
+Tokens count alike at any depth. Weighting them by the cost of attention favours long histories, and
+recomputes more tokens overall.
+"""
 
 from collections.abc import Iterator
 from math import inf
 
 from warmturn.cache.config import CacheConfig
 from warmturn.cache.index.nodes import FORK_MEMORY, Node, Point, Visit
-from warmturn.cache.policy.base import Choice, Due, Policy, evictable
+from warmturn.cache.policy.base import ExpectedReturn, Policy, Victim, is_evictable
 from warmturn.cache.policy.costs import Costs
-from warmturn.cache.policy.session_model import Sessions
+from warmturn.cache.policy.session_model import SessionModel
 from warmturn.core.commands import DEVICE
 from warmturn.core.layout import Layout
 from warmturn.core.spec import StateClass
 
-_WANTED = 1000.0  # the rate of return of a request that is already here
-_TURNS, _TURN_SECONDS = 10, 30.0  # what a session that returns is taken to go on for
-_LIKELY = 0.5  # the chance of a return within one age bucket that makes a session due
+_ACTIVE_RATE = 1000.0  # the uses per second that a waiting or running request counts for
+# A session that returns is assumed to go on for this many turns, of this many seconds each.
+_TURNS = 10
+_TURN_SECONDS = 30.0
+_LIKELY = 0.5  # the probability from which a prefetch counts on something happening
+
+# A point, the position of the next point on its path, the tokens it saves, and the bytes it holds.
+_Stake = tuple[Point, int | None, int, int]
 
 
 class ValuePolicy(Policy):
-    """A point saves the tokens back to the point before it, for the returns that land on it.
-
-    It costs its snapshot and, if it is the last on its branch, the full KV that only it needs.
-    Tokens count alike at any depth: weighting them by attention's cost favours long histories, and
-    recomputes more tokens in all.
-    """
+    """Owns the model of sessions, and turns its predictions into scores."""
 
     def __init__(self, config: CacheConfig) -> None:
-        self.sessions = Sessions(config)
-        self.weigh(config.layout)
+        self.model = SessionModel(config)
+        self.use_sizes(config.layout)
 
-    def weigh(self, layout: Layout) -> None:
-        """Take the sizes of state from this layout."""
-        self._layout, self._token_bytes = layout, layout.token_bytes[StateClass.FULL]
+    def use_sizes(self, layout: Layout) -> None:
+        """Take the sizes of KV and snapshots from this layout."""
+        self._layout = layout
+        self._token_bytes = layout.token_bytes[StateClass.FULL]
 
-    def arrive(
-        self, visit: Visit, previous: Visit | None, matched: int, last: Visit | None
+    def request_arrived(
+        self, visit: Visit, previous: Visit | None, matched: int, same_session: Visit | None
     ) -> list[Visit]:
-        return self.sessions.arrive(visit, previous, matched, last)
+        return self.model.request_arrived(visit, previous, matched, same_session)
 
-    def finish(self, visit: Visit) -> None:
-        self.sessions.finish(visit, visit.time)
+    def request_ended(self, visit: Visit) -> None:
+        self.model.begin_absence(visit, visit.last_active)
 
-    def choose(self, node: Node, tier: int, now: float) -> Choice | None:
-        lowest, victim, expires = inf, None, inf
+    def choose_victim(self, node: Node, tier: int, now: float) -> Victim | None:
+        victim = None
+        lowest = inf
+        expires = inf
         for point, following, saved, size in self._stakes(node, tier):
-            # A point that frees nothing is a place to which KV can be trimmed, when it is the last.
-            if size and evictable(point, tier):
-                rate, until = self.demand(point, following, now)
-                expires = min(expires, until)
-                if (score := rate * saved / size) <= lowest:
-                    lowest, victim = score, point
-        return None if victim is None else Choice(lowest, victim, expires)
+            # A point that frees nothing stays. Once it is the last, KV can be cut back to it.
+            if not size or not is_evictable(point, tier):
+                continue
+            rate, valid_until = self.use_rate(point, following, now)
+            expires = min(expires, valid_until)
+            score = rate * saved / size
+            if score <= lowest:
+                lowest = score
+                victim = point
+        return None if victim is None else Victim(lowest, victim, expires)
 
-    def demand(self, point: Point, following: int | None, now: float) -> tuple[float, float]:
-        """Uses of a point for each second that it is held, and until when that is so."""
+    def is_worth_offloading(self, point: Point, tier: int, costs: Costs, now: float) -> bool:
+        source = max(point.kv_tiers.faster_than(tier))
+        for candidate, following, saved, size in self._stakes(point.node, source):
+            if candidate is point:
+                seconds_saved = costs.compute(point.position - saved, point.position)
+                expected_gain = self.expected_uses(point, following, now) * seconds_saved
+                return expected_gain >= costs.write(size, tier)
+        return False
+
+    def expected_return(self, visit: Visit, now: float) -> ExpectedReturn | None:
+        absence = self.model.absence(visit)
+        peak = None if absence is None else self.model.returns.peak(absence, now, _LIKELY)
+        if peak is None:
+            return None
+        time, rate = peak
+        length = visit.prompt_length
+        size = length * self._token_bytes + self._layout.snapshot_bytes(length)
+        position = length - 1
+        if self.model.rewinds.after_reply >= _LIKELY:
+            position += visit.reply_length
+        return ExpectedReturn(time, rate * length / size, position)
+
+    def use_rate(self, point: Point, following: int | None, now: float) -> tuple[float, float]:
+        """Return a point's expected uses per second held, and until when that estimate holds."""
         visit = point.node.visit
         assert visit is not None
-        rate, expires = (_WANTED, inf) if visit.stop is None else self.sessions.rate(visit, now)
+        if visit.stop is None:
+            rate, expires = _ACTIVE_RATE, inf
+        else:
+            rate, expires = self.model.return_rate(visit, now)
         if rate:
-            rewinds, anchored = self._shares(visit, point.position, following)
-            # An anchor serves a session for many turns, which outweighs the wait for the next.
-            rate = rate * rewinds + anchored * _TURNS / (1 / rate + _TURNS * _TURN_SECONDS)
+            by_rewind, by_anchor = self._landing_chances(visit, point.position, following)
+            # An anchor serves a session for many turns, which outweighs the wait for the first.
+            rate = rate * by_rewind + by_anchor * _TURNS / (1 / rate + _TURNS * _TURN_SECONDS)
         if point.forks:
             rate += point.popularity(now) / FORK_MEMORY
             expires = min(expires, now + max(FORK_MEMORY, now - point.forked_at) / 2)
         return rate, expires
 
-    def chance(self, point: Point, following: int | None, now: float) -> float:
-        """That a point is used at all, if it is kept."""
+    def expected_uses(self, point: Point, following: int | None, now: float) -> float:
+        """Return how often a point would be used if it were kept for good."""
         visit = point.node.visit
         assert visit is not None
-        absence = self.sessions.absence(visit)
-        returns = self.sessions.returns.chance(absence, now) if absence else visit.stop is None
-        rewinds, anchored = self._shares(visit, point.position, following)
-        return returns * (rewinds + anchored * _TURNS) + point.popularity(now)
+        if absence := self.model.absence(visit):
+            returns = self.model.returns.chance(absence, now)
+        else:
+            returns = 1.0 if visit.stop is None else 0.0
+        by_rewind, by_anchor = self._landing_chances(visit, point.position, following)
+        return returns * (by_rewind + by_anchor * _TURNS) + point.popularity(now)
 
-    def stores(self, point: Point, tier: int, costs: Costs, now: float) -> bool:
-        above = (point.held & (1 << tier) - 1).bit_length() - 1
-        for candidate, following, saved, size in self._stakes(point.node, above):
-            if candidate is point:
-                gain = costs.compute(point.position - saved, point.position)
-                return self.chance(point, following, now) * gain >= costs.write(size, tier)
-        return False
+    def _landing_chances(
+        self, visit: Visit, position: int, following: int | None
+    ) -> tuple[float, float]:
+        """Return the chances that a session's next turn resumes from the point at `position`.
 
-    def due(self, visit: Visit, now: float) -> Due | None:
-        absence = self.sessions.absence(visit)
-        peak = absence and self.sessions.returns.peak(absence, now, _LIKELY)
-        if not peak:
-            return None
-        size = visit.length * self._token_bytes + self._layout.snapshot_bytes(visit.length)
-        reply = visit.reply if self.sessions.rewinds.reply_share >= _LIKELY else 0
-        return Due(peak[0], peak[1] * visit.length / size, visit.length - 1 + reply)
-
-    def _shares(self, visit: Visit, position: int, following: int | None) -> tuple[float, float]:
-        """The shares of a visit's returns that land on a point: by rewinds, and as an anchor."""
-        rewinds, tip = self.sessions.rewinds, visit.length - 1
-        share = rewinds.within(tip - position)
+        It does if it diverges between that point and the `following` one. The first chance is for
+        an ordinary next turn or rewind, and the second for a prompt that goes back to an anchor.
+        """
+        rewinds = self.model.rewinds
+        last = visit.prompt_length - 1
+        by_rewind = rewinds.within(last - position)
         if following is not None:
-            share -= rewinds.within(tip - following) if position <= tip else share
+            if position <= last:
+                by_rewind -= rewinds.within(last - following)
+            else:
+                by_rewind = 0.0  # of the points inside the reply, only the last is ever used
+        end = inf if following is None else following
         for anchor in visit.anchors:
-            if position <= anchor < (following or inf):
-                return share, rewinds.anchor_share
-        return share, 0.0
+            if position <= anchor < end:
+                return by_rewind, rewinds.at_anchor
+        return by_rewind, 0.0
 
-    def _stakes(self, node: Node, tier: int) -> Iterator[tuple[Point, int | None, int, int]]:
-        """Each point of a node, the next one's position, the tokens saved and the bytes held."""
-        held = [point for point in node.points if point.held >> tier & 1]
-        if not held:
+    def _stakes(self, node: Node, tier: int) -> Iterator[_Stake]:
+        """Yield what would be lost and freed by evicting each of a node's points from `tier`."""
+        points = [point for point in node.points if tier in point.kv_tiers]
+        if not points:
             return
-        layout, replay = self._layout, self._layout.replay_tokens
-        resume, kept = _before(node, tier)
-        followers = [*(point.position for point in held[1:]), _after(node, tier)]
-        frees_kv = not node.branches[tier] and not (tier == DEVICE and held[-1].pins)
-        for point, following in zip(held, followers, strict=True):
-            at, whole = point.position, point.whole >> tier & 1
-            size = layout.snapshot_bytes(at) if whole else 0
-            saved = at - resume if whole else 0
-            if frees_kv and point is held[-1]:
-                size += max(1, (at - kept) * self._token_bytes)
+        replay = self._layout.replay_tokens
+        # Without a point, a prompt would resume at `fallback`, and KV would stay up to `kv_kept`.
+        fallback, kv_kept = _above(node, tier)
+        followers: list[int | None] = [point.position for point in points[1:]]
+        followers.append(_next_resume_position(node, tier))
+        last = points[-1]
+        last_frees_kv = not node.children_with_kv[tier] and not (tier == DEVICE and last.pins)
+        for point, following in zip(points, followers, strict=True):
+            position = point.position
+            resumes = tier in point.resume_tiers
+            size = self._layout.snapshot_bytes(position) if resumes else 0
+            saved = position - fallback if resumes else 0
+            if last_frees_kv and point is last:
+                size += max(1, (position - kv_kept) * self._token_bytes)
                 if replay is not None:
-                    saved = max(0, (at if whole else at - replay) - max(resume, kept - replay))
+                    # Such a model can also resume from full KV alone, by replaying some tokens.
+                    with_point = position if resumes else position - replay
+                    without_point = max(fallback, kv_kept - replay)
+                    saved = max(0, with_point - without_point)
             elif replay is not None:
-                saved = min(saved, replay)
+                saved = min(saved, replay)  # the KV stays, so the snapshot only saves the replay
             yield point, following, saved, size
-            resume, kept = at if whole else resume, at
+            kv_kept = position
+            if resumes:
+                fallback = position
 
 
-def _before(node: Node, tier: int) -> tuple[int, int]:
-    """Above a node: the nearest resume point, and how far other points keep the KV."""
-    kept = None
+def _above(node: Node, tier: int) -> tuple[int, int]:
+    """Return the nearest resume position above `node`, and how far others keep the KV above it."""
+    kv_kept = None
     while node.parent is not None:
         node = node.parent
-        if kept is None and node.branches[tier] > 1:
-            kept = node.end
+        if kv_kept is None and node.children_with_kv[tier] > 1:
+            kv_kept = node.end
         for point in reversed(node.points):
-            if kept is None and point.held >> tier & 1:
-                kept = point.position
-            if point.whole >> tier & 1:
-                return point.position, kept or 0
-    return 0, kept or 0
+            if kv_kept is None and tier in point.kv_tiers:
+                kv_kept = point.position
+            if tier in point.resume_tiers:
+                return point.position, kv_kept or 0
+    return 0, kv_kept or 0
 
 
-def _after(node: Node, tier: int) -> int | None:
-    """Below a node, on its latest visit's path: the nearest resume point."""
-    while node.branches[tier] and node.onward is not None:
-        node = node.onward
+def _next_resume_position(node: Node, tier: int) -> int | None:
+    """Return the nearest resume position below `node`, on the path of its latest visit."""
+    while node.children_with_kv[tier] and node.visited_child is not None:
+        node = node.visited_child
         for point in node.points:
-            if point.whole >> tier & 1:
+            if tier in point.resume_tiers:
                 return point.position
     return None

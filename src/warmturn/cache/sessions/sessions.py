@@ -1,98 +1,234 @@
-"""Links each new request to the earlier ones that it continues, edits or forks from."""
+"""Links each new request to the earlier ones that it continues, edits or forks from.
 
-from warmturn.cache.allocation import Lease
-from warmturn.cache.index.nodes import Visit
+The links have two uses: they explain a request's miss, and they tell the policy which sessions have
+returned. They never decide a hit.
+"""
+
+from collections.abc import Iterable
+from itertools import count
+from typing import NamedTuple
+
+from warmturn.cache.config import CacheConfig
+from warmturn.cache.index.nodes import Node, Visit
+from warmturn.cache.index.tree import Tree
 from warmturn.cache.policy.base import Policy
-from warmturn.cache.sessions.histories import Lineages, Relation, are_named_apart, served_elsewhere
-from warmturn.cache.sessions.turns import Kinship, NamedSessions, recurs
-from warmturn.cache.snapshots import snap
-from warmturn.cache.state import Shared
-from warmturn.cache.tiers.residency import Holdings
+from warmturn.cache.sessions.histories import HistoryIndex, Relation, length_served_elsewhere
+from warmturn.cache.sessions.session_ids import SessionIds, have_different_ids
+from warmturn.cache.sessions.turns import TurnKind, classify_turn, occurs_again
+from warmturn.cache.snapshots import round_down_to
+from warmturn.cache.tiers.residency import Residency
+from warmturn.cache.tiers.writeback import Writeback
+from warmturn.core.request import Prompt
+from warmturn.core.spec import Tokens
+
+_RETRIED_REPLIES_KEPT = 128
 
 
-class Succession:
-    """The links serve two ends: to explain a request's miss, and to steer eviction."""
+class Match(NamedTuple):
+    """How a new prompt met the tree, before its own tokens were added."""
 
-    def __init__(self, shared: Shared, holdings: Holdings, policy: Policy) -> None:
-        self._near, self._tree = shared.config.near, shared.tree
-        self._holdings, self._policy = holdings, policy
-        self._lineages, self._named = Lineages(shared.config), NamedSessions()
+    length: int  # the tokens that the tree had
+    previous: Visit | None  # the latest visit to share them
+    kind: TurnKind  # how the prompt relates to that visit, judged by tokens alone
 
-    def link(self, lease: Lease, previous: Visit | None, matched: int, guess: Kinship) -> None:
-        """`previous` is the latest visit that shares `matched` tokens with the lease's prompt.
 
-        `guess` is how the two are related, judged by their tokens alone.
-        """
-        relations = self._trace_history(lease, previous, matched)
-        if not lease.store:
-            return
-        if lease.repeat:
-            # Its client may go on from any of the replies, so none of them follows another.
-            self._policy.arrive(lease.visit, None, matched, None)
-            return
-        kin = _corrected(guess, lease.visit, previous, relations)
-        self._steer_eviction(lease, previous, matched, kin)
+class Link(NamedTuple):
+    """What is known of a prompt from the requests before it."""
 
-    def _trace_history(self, lease: Lease, previous: Visit | None, matched: int) -> list[Relation]:
-        """Note on the lease which history it belongs to, and what it changes of it."""
-        visit = lease.visit
-        last = self._named.latest(visit)
-        relations = self._lineages.relate(visit, lease.tokens, previous, matched, last)
-        closest = relations[0] if relations else None
-        self._lineages.enter(visit, closest, remember=lease.store)
-        lease.elsewhere = served_elsewhere(visit, closest)
-        if closest:
-            lease.parted = closest.parted
-            lease.replaces, lease.culprit = closest.verdict.replaces, closest.verdict.culprit
-            lease.forgotten = closest.verdict.forgotten
-        return relations
+    closest: Relation | None = None  # the closest earlier request of its history
+    served_elsewhere: int = 0  # how much of it another server may have computed
+    fork: int | None = None  # where it diverges from an earlier prompt, if far from that one's end
 
-    def _steer_eviction(
-        self, lease: Lease, previous: Visit | None, matched: int, kin: Kinship
+
+class Sessions:
+    """Owns every field of every `Visit`."""
+
+    def __init__(
+        self,
+        config: CacheConfig,
+        tree: Tree,
+        residency: Residency,
+        policy: Policy,
+        writebacks: Iterable[Writeback],
     ) -> None:
-        visit = lease.visit
-        last = self._named.succeed(visit)
-        elsewhere = last is not previous and kin is not Kinship.CONTINUES
-        if last and elsewhere and recurs(last, matched, lease.tokens):
-            # It parts from its own history at a place that another session has passed since.
-            kin, last.followed = Kinship.STRANGER, True
-        visit.edits = kin is Kinship.EDITS
-        if previous:
-            if kin is not Kinship.STRANGER:
-                previous.followed = (previous.ahead_of or previous).followed = True
-            if kin is Kinship.CONTINUES:
-                previous.continued, visit.unsaved_since = True, previous.unsaved_since
-                self._abandon_reply(visit, previous, matched)
-            elif matched >= self._near:
-                lease.fork = snap(matched, lease.marks, self._near)
-        for earlier in self._policy.arrive(visit, previous, matched, last):
-            self._tree.touch(earlier.node.path())
+        self._config = config
+        self._tree = tree
+        self._residency = residency
+        self._policy = policy
+        self._writebacks = list(writebacks)
+        self._histories = HistoryIndex(config)
+        self._session_ids = SessionIds()
+        self._history_ids = count(1)
 
-    def _abandon_reply(self, visit: Visit, previous: Visit, matched: int) -> None:
-        """Give up the last reply's state, if a next turn shows that no prompt will resume there."""
-        if previous.replaced:
-            self._holdings.abandon(*previous.replaced)
-            previous.replaced = None
-        if previous.length >= min(visit.length, matched + self._near):
-            return
-        if not (visit.transcript and previous.transcript):
-            if matched >= previous.settled:
-                self._holdings.abandon(previous, matched)
-        elif visit.transcript.echoes(previous.transcript):
-            self._holdings.abandon(previous, matched)
+    def match(self, node: Node, length: int, tokens: Tokens) -> Match:
+        """Describe a match of `length` tokens that ends in `node`.
+
+        Call it before the prompt is added, which may append its tokens to the earlier one's node.
+        """
+        if node.visit is None:
+            return Match(length, None, TurnKind.UNRELATED)
+        return Match(length, node.visit, classify_turn(node.visit, length, tokens, self._config))
+
+    def begin(
+        self, prompt: Prompt, node: Node, match: Match, next_turn_prefix: int, now: float
+    ) -> tuple[Visit, Link]:
+        """Make the visit of a request whose path ends at `node`, and link it to earlier ones."""
+        visit = _new_visit(prompt, node, next_turn_prefix, now)
+        visit.transcript = prompt.transcript
+        same_session = self._session_ids.latest(visit)
+        relations = self._histories.find_relations(
+            visit, prompt.tokens, match.previous, match.length, same_session
+        )
+        closest = relations[0] if relations else None
+        self._join_history(visit, closest)
+        served_elsewhere = length_served_elsewhere(visit, closest)
+        fork = None
+        if prompt.cacheable:
+            self._histories.add(visit)
+            if prompt.repeat:
+                # The client may go on from any of its replies, so none of them follows another.
+                self._policy.request_arrived(visit, None, match.length, None)
+            else:
+                kind = _refine(match.kind, visit, match.previous, relations)
+                fork = self._follow(visit, prompt, match._replace(kind=kind), same_session)
+            self._tree.record_visit(visit)
+        return visit, Link(closest, served_elsewhere, fork)
+
+    def begin_idle(
+        self, prompt: Prompt, node: Node, ahead_of: Visit, next_turn_prefix: int, now: float
+    ) -> Visit:
+        """Make the visit of a prompt that is computed in advance of the turn after `ahead_of`."""
+        visit = _new_visit(prompt, node, next_turn_prefix, now)
+        visit.ahead_of = ahead_of
+        visit.history_id = ahead_of.history_id
+        if prompt.cacheable:
+            ahead_of.idle_prefill_length = visit.prompt_length
+            self._tree.record_visit(visit)
+        return visit
+
+    def hit(self, visit: Visit, position: int) -> None:
+        """A request has started to run from a hit that ends at `position`."""
+        visit.hit_position = position
+
+    def extend(self, visit: Visit, node: Node) -> None:
+        """A running request has added tokens to the tree, and its path now ends at `node`."""
+        visit.node = node
+        self._tree.record_visit(visit)
+
+    def end(
+        self, visit: Visit, node: Node, length: int, stop: str, cacheable: bool, now: float
+    ) -> None:
+        """A request has ended at `node`, with `length` tokens in its prompt and reply."""
+        visit.node = node
+        visit.reply_length = max(0, length - visit.prompt_length)
+        # If it was cancelled in its prefill, the tree has only a part of its prompt.
+        visit.prompt_length = min(visit.prompt_length, node.end + 1)
+        if visit.ahead_of:
+            # Idle prefill must not make its session look more recent than it is.
+            visit.stop = visit.ahead_of.stop
+            visit.last_active = visit.ahead_of.last_active
         else:
-            visit.replaced = previous, matched
+            visit.stop = stop
+            visit.last_active = now
+            if cacheable:
+                self._policy.request_ended(visit)
+        if cacheable:
+            self._tree.record_visit(visit)
+
+    def add_recovered(self, leaves: dict[Node, float]) -> None:
+        """After a restart, make an ended visit for each leaf, given when it was last written.
+
+        Only leaves get one. A visit that ended at a shared node, such as the system prompt's, would
+        make every prompt that passes through that node look like its next turn.
+        """
+        for leaf in sorted(leaves, key=leaves.__getitem__, reverse=True):
+            self._tree.record_older_visit(Visit(leaf, leaf.end, leaves[leaf], stop="restart"))
+
+    def _join_history(self, visit: Visit, closest: Relation | None) -> None:
+        if closest is not None:
+            visit.history_id = closest.earlier.history_id
+        if visit.history_id is None:
+            visit.history_id = next(self._history_ids)
+        if closest is not None and closest.divergence.resent:
+            old = closest.earlier.transcript
+            new = visit.transcript
+            if old and new and old is not new and len(old) == len(new):
+                # This is a retry, and the client may go on from the reply to any of its attempts.
+                new.replies.extend(old.replies[-_RETRIED_REPLIES_KEPT:])
+
+    def _follow(
+        self, visit: Visit, prompt: Prompt, match: Match, same_session: Visit | None
+    ) -> int | None:
+        """Mark the earlier visits that this one follows, and tell the policy. Return any fork."""
+        matched, previous, kind = match
+        self._session_ids.add(visit)
+        if (
+            same_session is not None
+            and same_session is not previous
+            and kind is not TurnKind.NEXT_TURN
+            and occurs_again(same_session, matched, prompt.tokens)
+        ):
+            # It edits its own history, at a place that another session has passed through since.
+            kind = TurnKind.UNRELATED
+            same_session.followed = True
+        visit.edits = kind is TurnKind.EDIT
+        fork = None
+        if previous is not None:
+            if kind is not TurnKind.UNRELATED:
+                previous.followed = True
+                if previous.ahead_of:
+                    previous.ahead_of.followed = True
+            if kind is TurnKind.NEXT_TURN:
+                previous.continued = True
+                for writeback in self._writebacks:
+                    writeback.turn_continued(previous, visit)
+                self._abandon_rewritten_reply(visit, previous, matched)
+            elif matched >= self._config.near:
+                marks = (mark.position for mark in prompt.marks)
+                fork = round_down_to(matched, marks, self._config.near)
+        for earlier in self._policy.request_arrived(visit, previous, matched, same_session):
+            self._tree.mark_dirty(earlier.node.path())
+        return fork
+
+    def _abandon_rewritten_reply(self, visit: Visit, previous: Visit, matched: int) -> None:
+        """Drop the last reply's state, if its next turn shows that no prompt will resume there."""
+        if previous.replaced:
+            self._residency.abandon(*previous.replaced)
+            previous.replaced = None
+        if previous.prompt_length >= min(visit.prompt_length, matched + self._config.near):
+            return  # a retry, or a change inside the earlier prompt
+        if not visit.transcript or not previous.transcript:
+            if matched >= previous.next_turn_prefix:
+                self._residency.abandon(previous, matched)
+        elif visit.transcript.echoes(previous.transcript):
+            self._residency.abandon(previous, matched)
+        else:
+            visit.replaced = (previous, matched)
 
 
-def _corrected(
-    guess: Kinship, visit: Visit, previous: Visit | None, relations: list[Relation]
-) -> Kinship:
-    """By tokens, a stranger or an edit with a short message looks like a next turn."""
-    if previous is None or are_named_apart(previous, visit):
-        return Kinship.STRANGER
+def _new_visit(prompt: Prompt, node: Node, next_turn_prefix: int, now: float) -> Visit:
+    return Visit(
+        node=node,
+        prompt_length=len(prompt.tokens),
+        last_active=now,
+        anchors=frozenset(mark.position for mark in prompt.marks if mark.anchor),
+        hints=prompt.hints,
+        next_turn_prefix=next_turn_prefix,
+    )
+
+
+def _refine(
+    guess: TurnKind, visit: Visit, previous: Visit | None, relations: list[Relation]
+) -> TurnKind:
+    """Correct a guess from tokens with what the messages and session ids show.
+
+    By tokens alone, an unrelated or edited prompt with a short last message looks like a next turn.
+    """
+    if previous is None or have_different_ids(previous, visit):
+        return TurnKind.UNRELATED
     if not visit.transcript:
         return guess
-    for earlier, _, verdict in relations:
+    for earlier, _, divergence in relations:
         if earlier is (previous.ahead_of or previous):
-            return guess if verdict.goes_on else Kinship.EDITS
-    return Kinship.STRANGER
+            return guess if divergence.resent else TurnKind.EDIT
+    return TurnKind.UNRELATED

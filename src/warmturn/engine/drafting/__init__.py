@@ -1,1 +1,4 @@
-"""Speculative decoding: drafts are verified in one pass, and rejected ones leave no trace."""
+"""The engine's side of speculative decoding: which tokens to draft, and how many.
+
+`runner/speculation/` has the device's side.
+"""

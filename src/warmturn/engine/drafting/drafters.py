@@ -1,121 +1,139 @@
 """Sources of drafts. Each also says how likely its drafts are, so that few are wasted."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from itertools import accumulate
 from operator import mul
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from warmturn.cache import Lease
 from warmturn.core.spec import Tokens
-from warmturn.core.step import Span
-from warmturn.ops.memory import Memory
-from warmturn.runner.speculation.paired import Paired
+from warmturn.core.step import DraftRoom
+from warmturn.engine.runner_client import RunnerClient
+from warmturn.scheduler import Sequence
 
-_SHORTEST, _LONGEST = 2, 16  # tokens of a matching n-gram
-_CANDIDATES = 256  # of the latest places where the last two tokens stood
+# An n-gram match is from this many tokens long to this many.
+_SHORTEST_MATCH = 2
+_LONGEST_MATCH = 16
+_CANDIDATES = 256  # only the latest occurrences of the last two tokens are compared further back
 
 
 class Drafter(Protocol):
-    # Whether `propose` advances recurrent state, which must then be put back.
-    disturbs_state: bool
-
-    def chances(self, lease: Lease, most: int) -> list[float]:
+    def chances(self, sequence: Sequence, most: int) -> list[float]:
         """For each of up to `most` drafts, the chance that it and those before it are accepted."""
 
-    def propose(self, asked: Sequence[tuple[Lease, Span, int]], memory: Memory) -> list[list[int]]:
-        """That many tokens to follow each one-token span, whose tables have room for them."""
+    def propose(self, rooms: Mapping[Sequence, DraftRoom]) -> list[list[int]]:
+        """Return as many drafts for each sequence as it has room for."""
 
-    def learn(self, lease: Lease, drafted: int, produced: Tokens) -> None:
-        """A step that `chances` was asked about has verified this many, and produced these."""
+    def learn(self, sequence: Sequence, drafted: int, produced: Tokens) -> None:
+        """The step after `chances` has verified `drafted` drafts, and has produced these tokens."""
 
-    def forget(self, lease: Lease) -> None: ...
+    def forget(self, sequence: Sequence) -> None:
+        """The sequence has ended."""
 
 
-class Odds:
-    """A chance, from recent trials."""
+class AcceptanceRate:
+    """The chance that a draft is accepted, as a running mean of recent trials."""
 
-    def __init__(self, prior: float, memory: float) -> None:
-        self._hits, self._trials, self._memory = 2 * prior, 2.0, memory
+    def __init__(self, prior: float, decay: float) -> None:
+        # The prior counts as two trials.
+        self._accepted = 2 * prior
+        self._trials = 2.0
+        self._decay = decay
         self.chance = prior
 
-    def observe(self, hit: float, weight: float = 1.0) -> None:
-        self._hits = self._hits * self._memory + hit * weight
-        self._trials = self._trials * self._memory + weight
-        self.chance = self._hits / self._trials
+    def observe(self, accepted: float, weight: float = 1.0) -> None:
+        self._accepted = self._accepted * self._decay + accepted * weight
+        self._trials = self._trials * self._decay + weight
+        self.chance = self._accepted / self._trials
+
+
+class Guess(NamedTuple):
+    match_length: int
+    tokens: list[int]  # what followed the match
 
 
 class NgramDrafter:
-    """Proposes what followed the sequence's last tokens the last time that they stood together.
+    """Drafts what followed the sequence's last tokens when they last occurred in it.
 
-    A guess is scored against the real tokens even if it was not verified, so learning is free.
+    It owns the acceptance rates, and each sequence's latest guess. A guess is checked against the
+    real tokens even if it was not drafted, so learning costs nothing.
     """
 
-    disturbs_state = False
-
     def __init__(self) -> None:
-        # By the length of the match: the chance that it goes on for one more token.
-        self._odds = [Odds(length / (length + 4), 0.98) for length in range(_LONGEST + 1)]
-        self._guesses: dict[Lease, tuple[int, list[int]]] = {}
+        # By the length of a match: the chance that it goes on for one more token.
+        self._rates = [
+            AcceptanceRate(length / (length + 4), decay=0.98)
+            for length in range(_LONGEST_MATCH + 1)
+        ]
+        self._guesses: dict[Sequence, Guess] = {}
 
-    def chances(self, lease: Lease, most: int) -> list[float]:
-        length, guess = self._guesses[lease] = look_up(lease.tokens, max(1, most))
-        odds = (self._odds[min(length + ahead, _LONGEST)] for ahead in range(len(guess[:most])))
-        return list(accumulate((each.chance for each in odds), mul))
+    def chances(self, sequence: Sequence, most: int) -> list[float]:
+        guess = look_up(sequence.tokens.ids, max(1, most))
+        self._guesses[sequence] = guess
+        count = min(most, len(guess.tokens))
+        each = (self._rate(guess, ahead).chance for ahead in range(count))
+        return list(accumulate(each, mul))
 
-    def propose(self, asked: Sequence[tuple[Lease, Span, int]], memory: Memory) -> list[list[int]]:
-        return [self._guesses[lease][1][:count] for lease, _, count in asked]
+    def propose(self, rooms: Mapping[Sequence, DraftRoom]) -> list[list[int]]:
+        return [self._guesses[sequence].tokens[: room.drafts] for sequence, room in rooms.items()]
 
-    def learn(self, lease: Lease, drafted: int, produced: Tokens) -> None:
-        length, guess = self._guesses.pop(lease)
-        for ahead, (guessed, real) in enumerate(zip(guess, produced.tolist(), strict=False)):
-            self._odds[min(length + ahead, _LONGEST)].observe(guessed == real)
+    def learn(self, sequence: Sequence, drafted: int, produced: Tokens) -> None:
+        guess = self._guesses.pop(sequence)
+        for ahead, (guessed, real) in enumerate(zip(guess.tokens, produced.tolist(), strict=False)):
+            self._rate(guess, ahead).observe(1.0 if guessed == real else 0.0)
 
-    def forget(self, lease: Lease) -> None:
-        self._guesses.pop(lease, None)
+    def forget(self, sequence: Sequence) -> None:
+        self._guesses.pop(sequence, None)
+
+    def _rate(self, guess: Guess, ahead: int) -> AcceptanceRate:
+        return self._rates[min(guess.match_length + ahead, _LONGEST_MATCH)]
 
 
-def look_up(tokens: Tokens, count: int) -> tuple[int, list[int]]:
-    """The length of the longest earlier match of the sequence's end, and what followed it."""
-    if len(tokens) <= _SHORTEST:
-        return 0, []
+def look_up(tokens: Tokens, count: int) -> Guess:
+    """Find the longest earlier match of the end of `tokens`, and the `count` tokens after it."""
+    if len(tokens) <= _SHORTEST_MATCH:
+        return Guess(0, [])
     ends = np.flatnonzero(tokens[1:-1] == tokens[-1]) + 1
     ends = ends[tokens[ends - 1] == tokens[-2]][-_CANDIDATES:]
     if not len(ends):
-        return 0, []
-    back = np.arange(min(_LONGEST, len(tokens) - 1))
-    places = ends[:, None] - back
-    same = (tokens[places] == tokens[-1 - back]) & (places >= 0)
+        return Guess(0, [])
+    back = np.arange(min(_LONGEST_MATCH, len(tokens) - 1))
+    positions = ends[:, None] - back
+    same = (tokens[positions] == tokens[-1 - back]) & (positions >= 0)
     lengths = same.cumprod(1).sum(1)
-    best = len(ends) - 1 - int(lengths[::-1].argmax())
-    # A match near the end is a loop: go round it again.
-    return int(lengths[best]), np.resize(tokens[ends[best] + 1 :][:count], count).tolist()
+    best = len(ends) - 1 - int(lengths[::-1].argmax())  # of equally long matches, the latest
+    following = tokens[ends[best] + 1 :][:count]
+    # If too few tokens follow the match, the text is in a loop, so `resize` repeats them.
+    return Guess(int(lengths[best]), np.resize(following, count).tolist())
 
 
-class ModelDrafter:
-    """A draft model or a prediction head. Acceptance is learned for each request."""
+class NetworkDrafter:
+    """Asks the runner's draft model or prediction head. It owns each sequence's acceptance rate."""
 
     _PRIOR = 0.7
-    _DOUBT = 0.02  # the weight of the prior in each step without drafts, so that it tries again
+    # A step without drafts moves the rate back towards the prior by this weight. Otherwise a
+    # sequence that had stopped drafting would never try again.
+    _RECOVERY = 0.02
 
-    def __init__(self, model: Paired) -> None:
-        self._model, self.disturbs_state = model, model.helper.disturbs_state
-        self._odds: dict[Lease, Odds] = {}
+    def __init__(self, runner: RunnerClient) -> None:
+        self._runner = runner
+        self._rates: dict[Sequence, AcceptanceRate] = {}
 
-    def chances(self, lease: Lease, most: int) -> list[float]:
-        chance = self._odds.setdefault(lease, Odds(self._PRIOR, 0.95)).chance
-        return [chance**count for count in range(1, most + 1)]
+    def chances(self, sequence: Sequence, most: int) -> list[float]:
+        rate = self._rates.setdefault(sequence, AcceptanceRate(self._PRIOR, decay=0.95))
+        return [rate.chance**count for count in range(1, most + 1)]
 
-    def propose(self, asked: Sequence[tuple[Lease, Span, int]], memory: Memory) -> list[list[int]]:
-        return self._model.draft([(span, count) for _, span, count in asked], memory)
+    def propose(self, rooms: Mapping[Sequence, DraftRoom]) -> list[list[int]]:
+        return self._runner.execute(draft_requests=list(rooms.values())).drafts
 
-    def learn(self, lease: Lease, drafted: int, produced: Tokens) -> None:
-        odds = self._odds[lease]
+    def learn(self, sequence: Sequence, drafted: int, produced: Tokens) -> None:
+        rate = self._rates[sequence]
+        accepted = len(produced) - 1
         for index in range(min(drafted, len(produced))):
-            odds.observe(index < len(produced) - 1)
+            rate.observe(1.0 if index < accepted else 0.0)
         if not drafted:
-            odds.observe(self._PRIOR, self._DOUBT)
+            rate.observe(self._PRIOR, self._RECOVERY)
 
-    def forget(self, lease: Lease) -> None:
-        self._odds.pop(lease, None)
+    def forget(self, sequence: Sequence) -> None:
+        self._rates.pop(sequence, None)

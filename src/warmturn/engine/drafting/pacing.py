@@ -2,47 +2,55 @@
 
 from warmturn.core.ledger import Speculation
 
-_RETIME_EVERY = 64  # steps with drafts, after which one goes without, to be timed
-_WEIGHT = 0.2  # of each new measurement
+_RETIME_EVERY = 64  # after this many steps with drafts, one goes without, so that it can be timed
+_WEIGHT = 0.2  # of each new measurement in a running mean
 
 
 class Pacer:
+    """Owns the estimates of what a plain decode step and a draft cost."""
+
     def __init__(self, account: Speculation) -> None:
         self._account = account
-        self._plain: dict[int, float] = {}  # by batch size: seconds for the target's own step
-        self._draft_cost = 0.1  # what a draft adds to a step, as a share of that
-        self._speed = 1.0  # tokens for each sequence and plain step's time, lately
-        self._untimed = 0
+        self._plain_seconds: dict[int, float] = {}  # by batch size: a step without drafts
+        self._draft_cost = 0.1  # what one draft adds to a step, as a fraction of a plain step
+        self._speed_up = 1.0  # that speculation has given lately
+        self._steps_since_plain = 0
 
     def threshold(self, batch: int) -> float:
-        """The chance above which a draft earns its cost."""
-        if batch not in self._plain or self._untimed >= _RETIME_EVERY:
-            return 1.0
-        return min(0.95, self._draft_cost * batch * self._speed)
+        """Return the chance of acceptance above which a draft is worth its cost."""
+        if batch not in self._plain_seconds or self._steps_since_plain >= _RETIME_EVERY:
+            return 1.0  # no draft passes this, so the step is a plain one
+        return min(0.95, self._draft_cost * batch * self._speed_up)
 
     def observe(
-        self, batch: int, drafted: int, accepted: int, seconds: float, following: float
+        self, batch: int, drafted: int, accepted: int, seconds: float, drafter_seconds: float
     ) -> None:
-        """Take in a decode step. Of its seconds, `following` kept the drafter's state level."""
-        account = self._account
-        if not drafted:
-            self._untimed, own = 0, max(1e-9, seconds - following)
-            # Steps are slowed by chance but never sped up, so a quicker one is believed at once.
-            before = self._plain.get(batch, own)
-            self._plain[batch] = min(own, _blend(before, own))
-            self._speed = _blend(self._speed, 1.0)
-            self._draft_cost *= 0.998  # or one slow step could end drafting for good
-            account.spent_seconds += following
-            return
-        plain = self._plain.setdefault(batch, seconds)
-        self._untimed += 1
+        """Learn from a decode step, of which the draft network took `drafter_seconds` to read."""
+        if drafted:
+            self._observe_drafts(batch, drafted, accepted, seconds)
+        else:
+            self._observe_plain(batch, max(1e-9, seconds - drafter_seconds))
+            self._account.spent_seconds += drafter_seconds
+
+    def _observe_plain(self, batch: int, seconds: float) -> None:
+        self._steps_since_plain = 0
+        # Noise only ever slows a step, so a quicker one is believed at once.
+        before = self._plain_seconds.get(batch, seconds)
+        self._plain_seconds[batch] = min(seconds, _blend(before, seconds))
+        self._speed_up = _blend(self._speed_up, 1.0)
+        self._draft_cost *= 0.998  # otherwise one slow step could end drafting for good
+
+    def _observe_drafts(self, batch: int, drafted: int, accepted: int, seconds: float) -> None:
+        plain = self._plain_seconds.setdefault(batch, seconds)
+        self._steps_since_plain += 1
         extra = max(0.0, seconds - plain)
         self._draft_cost = _blend(self._draft_cost, min(2.0, max(0.01, extra / plain / drafted)))
-        self._speed = _blend(self._speed, max(1.0, (1 + accepted / batch) * plain / seconds))
-        account.drafted += drafted
-        account.accepted += accepted
-        account.saved_seconds += accepted / batch * plain
-        account.spent_seconds += extra
+        tokens_per_sequence = 1 + accepted / batch
+        self._speed_up = _blend(self._speed_up, max(1.0, tokens_per_sequence * plain / seconds))
+        self._account.drafted += drafted
+        self._account.accepted += accepted
+        self._account.saved_seconds += accepted / batch * plain
+        self._account.spent_seconds += extra
 
 
 def _blend(mean: float, value: float) -> float:

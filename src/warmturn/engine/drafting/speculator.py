@@ -1,102 +1,110 @@
-"""Adds drafts to a step's decodes, and takes back those that the target does not choose.
+"""Adds drafts to a step's decodes, and takes back those that the target model does not choose.
 
 Every token is still the sampler's choice from the target's logits, and a draft stands only if it is
-that token. So a reply has the target's distribution, and the same seed gives the same reply.
+that same token. So a reply has the target's distribution, and the same seed gives the same reply.
 """
 
 import time
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
-from warmturn.cache import Lease
-from warmturn.core.step import Span
+from warmturn.core.step import DraftRoom
 from warmturn.engine.drafting.drafters import Drafter
 from warmturn.engine.drafting.pacing import Pacer
-from warmturn.ops.batch import Batch, Redo
-from warmturn.ops.memory import Memory
-from warmturn.scheduler import Scheduler, Work
-from warmturn.store.device_pool import DevicePool
+from warmturn.engine.runner_client import RunnerClient
+from warmturn.scheduler import Scheduled, Scheduler, Sequence
 
 
-class Room(NamedTuple):
-    drafts: int
-    backup: int  # the slot that keeps the recurrent state from before the step
-
-
-@dataclass
-class Trial:
-    """One step of decodes alone."""
-
-    step: list[Work]
-    rooms: dict[Lease, Room]
+@dataclass(frozen=True)
+class _Plan:
+    rooms: dict[Sequence, DraftRoom]  # of the sequences that get drafts, which may be none
     started: float
-    tape: list[Redo] | None = None
-    lengths: list[int] = field(default_factory=list)  # of the spans, with their drafts
 
 
 class Speculator:
-    def __init__(self, drafter: Drafter, most: int, scheduler: Scheduler, pool: DevicePool) -> None:
-        self.drafter, self._most, self._scheduler, self._pool = drafter, most, scheduler, pool
+    """Owns the current step's plan. A step calls `plan`, `add_drafts` and then `drop_rejected`."""
+
+    def __init__(
+        self, drafter: Drafter, most_drafts: int, scheduler: Scheduler, runner: RunnerClient
+    ) -> None:
+        self.drafter = drafter
         self.pacer = Pacer(scheduler.cache.ledger.speculation)
+        self._most_drafts = most_drafts
+        self._scheduler = scheduler
+        self._runner = runner
+        self._plan: _Plan | None = None
 
-    def plan(self, step: list[Work], limits: list[int]) -> Trial | None:
-        """Find pages for drafts. `limits` are the lengths at which the sequences must end."""
-        started = time.monotonic()
-        if any(len(span.tokens) > 1 or not span.logits or captures for _, span, captures in step):
-            return None  # beside a prefill, the step has no time to spare
-        threshold, wanted = self.pacer.threshold(len(step)), []
-        for (lease, _, _), limit in zip(step, limits, strict=True):
-            chances = self.drafter.chances(lease, min(self._most, limit - lease.length - 1))
-            wanted.append(sum(chance > threshold for chance in chances))
-        granted = self._scheduler.make_room(step, wanted, started)
-        return Trial(step, {lease: Room(*room) for lease, room in granted.items()}, started)
+    @property
+    def is_planned(self) -> bool:
+        return self._plan is not None
 
-    @torch.inference_mode()
-    def draft(self, trial: Trial, memory: Memory) -> None:
-        """Lengthen the spans by their drafts."""
-        asked = [
-            (w.lease, w.span, trial.rooms[w.lease].drafts)
-            for w in trial.step
-            if w.lease in trial.rooms
-        ]
-        if asked:
-            recurrent = bool(self._pool.layout.state_pages)
-            for lease, room in trial.rooms.items() if recurrent else ():
-                self._pool.copy_slot(lease.slot, room.backup)
-            drafts = self.drafter.propose(asked, memory)
-            for (lease, span, _), tokens in zip(asked, drafts, strict=True):
-                if self.drafter.disturbs_state:
-                    self._pool.copy_slot(trial.rooms[lease].backup, lease.slot)
-                span.tokens = np.concatenate((span.tokens, np.array(tokens, np.int32)))
-                span.logits = len(span.tokens)
-            trial.tape = [] if recurrent else None
-        trial.lengths = [len(work.span.tokens) for work in trial.step]
+    def plan(self, batches: list[list[Scheduled]]) -> None:
+        """Decide how many drafts each sequence gets, and reserve their pages.
 
-    @torch.inference_mode()
-    def settle(self, trial: Trial, memory: Memory, following: float) -> None:
-        """The spans have been cut back to the tokens that stood: make the state agree.
-
-        KV past a sequence's position is never read, so only recurrent state needs work. It is put
-        back, and the accepted tokens are replayed from the inputs that the tape has kept.
+        Only a step that is one batch of decodes is planned. Drafts are cheap because a decode step
+        is bound by memory, and a step with a prefill has no arithmetic to spare.
         """
-        spans: list[Span] = []
-        rows: list[int] = []
-        row = drafted = accepted = 0
-        for (lease, span, _), length in zip(trial.step, trial.lengths, strict=True):
-            if trial.tape and len(span.tokens) < length:
-                self._pool.copy_slot(trial.rooms[lease].backup, lease.slot)
-                spans.append(span)
-                rows += range(row, row + len(span.tokens))
-            row += length
-            drafted, accepted = drafted + length - 1, accepted + len(span.tokens) - 1
-            self.drafter.learn(lease, length - 1, lease.tokens[span.start + 1 :])
-        if trial.tape and spans:
-            batch = Batch(spans, memory, self._pool.device)
-            chosen = batch.indices(rows)
-            for redo in trial.tape:
-                redo(batch, chosen)
-        seconds = time.monotonic() - trial.started
-        self.pacer.observe(len(trial.step), drafted, accepted, seconds, following)
+        self._plan = None
+        if len(batches) != 1 or not all(map(_is_plain_decode, batches[0])):
+            return
+        step = batches[0]
+        started = time.monotonic()
+        threshold = self.pacer.threshold(len(step))
+        wanted = []
+        for sequence, _, _ in step:
+            most = min(self._most_drafts, sequence.max_length - sequence.length - 1)
+            chances = self.drafter.chances(sequence, most)
+            wanted.append(len([chance for chance in chances if chance > threshold]))
+        self._plan = _Plan(self._scheduler.reserve_drafts(step, wanted, started), started)
+
+    def backup_slot(self, sequence: Sequence) -> int | None:
+        room = self._plan.rooms.get(sequence) if self._plan else None
+        return room.backup_slot if room else None
+
+    def add_drafts(self, batch: list[Scheduled]) -> list[Scheduled]:
+        """Return the batch with each span followed by its drafts."""
+        assert self._plan is not None
+        rooms = self._plan.rooms
+        if not rooms:
+            return batch
+        drafts = dict(zip(rooms, self.drafter.propose(rooms), strict=True))
+        extended = []
+        for item in batch:
+            if room := rooms.get(item.sequence):
+                drafted = np.array(drafts[item.sequence], np.int32)
+                tokens = np.concatenate((room.span.tokens, drafted))
+                item = item._replace(span=replace(room.span, tokens=tokens, logits=len(tokens)))
+            extended.append(item)
+        return extended
+
+    def drop_rejected(
+        self, batch: list[Scheduled], accepted: dict[Sequence, int], drafter_seconds: float
+    ) -> list[Scheduled]:
+        """Return the batch with only the `accepted` drafts, and roll the state back to match."""
+        assert self._plan is not None
+        shortened = []
+        rollbacks = {}
+        for item in batch:
+            sequence, span, _ = item
+            kept = 1 + accepted[sequence]
+            if kept < len(span.tokens):
+                item = item._replace(span=replace(span, tokens=span.tokens[:kept], logits=kept))
+                if self.backup_slot(sequence) is not None:
+                    rollbacks[sequence.id] = kept
+            shortened.append(item)
+            produced = sequence.tokens.ids[span.start + 1 :]
+            self.drafter.learn(sequence, len(span.tokens) - 1, produced)
+        if rollbacks:
+            self._runner.execute(rollbacks=rollbacks)
+        drafted = sum(len(item.span.tokens) - 1 for item in batch)
+        seconds = time.monotonic() - self._plan.started
+        self.pacer.observe(len(batch), drafted, sum(accepted.values()), seconds, drafter_seconds)
+        return shortened
+
+    def forget(self, sequence: Sequence) -> None:
+        self.drafter.forget(sequence)
+
+
+def _is_plain_decode(item: Scheduled) -> bool:
+    return len(item.span.tokens) == 1 and item.span.logits == 1 and not item.captures

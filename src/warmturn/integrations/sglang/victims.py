@@ -5,17 +5,19 @@ from typing import Any
 
 from sglang.srt.mem_cache.kv.plan import TREE_STATE, TREE_TOKEN
 
-from warmturn.cache.external import Mirror
+from warmturn.cache import ExternalCacheManager
 from warmturn.core.spec import StateClass
 from warmturn.integrations.plugin import require
 
 
 class Victims:
-    """The mirror's keys are the ids of the nodes at which its points lie."""
+    """The external cache's keys are the ids of the nodes at which its points lie."""
 
-    def __init__(self, cache: Any, mirror: Mirror, running: Callable[[], set[int]]) -> None:
-        """The mirror learns of a point when its request ends. Till then it is in `running`."""
-        self._cache, self._mirror, self._running = cache, mirror, running
+    def __init__(
+        self, cache: Any, external: ExternalCacheManager, running: Callable[[], set[int]]
+    ) -> None:
+        """`running` gives the nodes of unfinished requests, which no point claims yet."""
+        self._cache, self._external, self._running = cache, external, running
         self._full, self._state = cache.slot_id(TREE_TOKEN), cache.slot_id(TREE_STATE)
         self._windows = tuple(cache.window_slots())
         require(
@@ -39,9 +41,9 @@ class Victims:
             return
         pool = StateClass.FULL if kind == self._full else StateClass.RECURRENT
         running = self._running()
-        while (node := self._unneeded(kind, running)) is None and self._mirror.evict(pool):
+        while (node := self._unneeded(kind, running)) is None and self._external.evict(pool):
             pass
-        self._mirror.spare.clear()
+        self._external.spare.clear()
         if node is None:
             component._evict_device_start(component._evict_device_request_cnt)
         elif kind == self._full:
@@ -57,7 +59,7 @@ class Victims:
 
     def _unneeded(self, kind: Any, running: set[int]) -> Any:
         """The oldest such node. Ids are in the same order on every rank."""
-        core, kept = self._cache.tree_core, running.union(self._mirror.kept)
+        core, kept = self._cache.tree_core, running.union(self._external.claimed)
         if kind == self._full:
             leaves = core.evictable_device_leaves
             nodes = [leaf for leaf in leaves if leaf.id not in kept and not leaf.write_back_queued]

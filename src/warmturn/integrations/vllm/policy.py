@@ -6,23 +6,25 @@ from typing import Any
 
 from vllm.v1.kv_offload.cpu.policies.lru import LRUCachePolicy
 
-from warmturn.cache.external import Mirror
+from warmturn.cache import ExternalCacheManager
 from warmturn.integrations.plugin import require
 from warmturn.integrations.vllm.scheduler import units_of
 
 
 class CachePolicy(LRUCachePolicy):  # type: ignore[misc]
-    """vLLM's own policy keeps the books, and decides when the mirror has nothing left to offer."""
+    """vLLM's own policy tracks the chunks, and chooses when warmturn has no victim to offer."""
 
     def __init__(self, cache_capacity: int) -> None:
         super().__init__(cache_capacity)
         require(self, {"_evictable": None, "chunks": None})
         finished = "key_groups insertion_only_keys reused_keys req_context"
         require(LRUCachePolicy, {"evict": "n protected", "on_request_finished": finished})
-        self._mirror: Mirror | None = None  # the groups are known only from a request
+        self._external: ExternalCacheManager | None = (
+            None  # the groups are known only from a request
+        )
         self._unit = 0  # tokens
         self._windows: dict[int, int] = {}  # by group: the tokens that a snapshot spans, or 0
-        # The mirror learns of a request when it ends. Till then, these are its keys.
+        # The external cache learns of a request when it ends. Till then, these are its keys.
         self._running: dict[bytes, str] = {}  # the id of the latest request to use each
 
     def insert(self, key: bytes, chunk: Any, req_context: Any) -> None:
@@ -42,7 +44,7 @@ class CachePolicy(LRUCachePolicy):  # type: ignore[misc]
         self, key_groups: Any, insertion_only_keys: Any, reused_keys: Any, req_context: Any
     ) -> None:
         super().on_request_finished(key_groups, insertion_only_keys, reused_keys, req_context)
-        mirror, unit = self._mirror or self._learn(req_context), self._unit
+        external, unit = self._external or self._learn(req_context), self._unit
         # By the unit in which they end. A key inside a unit belongs to a prompt's own snapshot.
         kv: dict[int, list[bytes]] = defaultdict(list)
         others: dict[int, list[tuple[int, bytes]]] = defaultdict(list)
@@ -71,17 +73,19 @@ class CachePolicy(LRUCachePolicy):  # type: ignore[misc]
         def kv_keys(start: int, end: int) -> Iterator[tuple[int, bytes]]:
             return ((at, key) for at in range(start + 1, end + 1) for key in kv.get(at, ()))
 
-        mirror.finish(mirror.arrive(units[:asked]), units, points, kv_keys, "stop")
-        mirror.disown(key for keys in key_groups for key in reversed(keys) if key in self.chunks)
+        external.finish_request(external.add_request(units[:asked]), units, points, kv_keys, "stop")
+        external.offer_as_spare(
+            key for keys in key_groups for key in reversed(keys) if key in self.chunks
+        )
 
     def evict(self, n: int, protected: set[bytes]) -> list[tuple[bytes, Any]] | None:
         if len(self._evictable) - sum(key in self._evictable for key in protected) < n:
             return None
         evicted: list[Any] = []
-        busy, mirror = [], self._mirror
-        while mirror and len(evicted) < n and (mirror.spare or mirror.evict()):
-            if (key := next(iter(mirror.spare), None)) is not None:
-                del mirror.spare[key]
+        busy, external = [], self._external
+        while external and len(evicted) < n and (external.spare or external.evict()):
+            if (key := next(iter(external.spare), None)) is not None:
+                del external.spare[key]
                 if key in self._running:
                     continue  # it is claimed or made spare again when its request ends
                 if key in self._evictable and key not in protected and not self._evictable[key]:
@@ -89,8 +93,8 @@ class CachePolicy(LRUCachePolicy):  # type: ignore[misc]
                     self.remove(key)
                 elif key in self.chunks:
                     busy.append(key)
-        if mirror:
-            mirror.disown(busy)
+        if external:
+            external.offer_as_spare(busy)
         for key, chunk in super().evict(n - len(evicted), protected):
             self._running.pop(key, None)
             evicted.append((key, chunk))
@@ -99,9 +103,9 @@ class CachePolicy(LRUCachePolicy):  # type: ignore[misc]
     def clear(self) -> None:
         super().clear()
         self._running.clear()
-        self._mirror = None
+        self._external = None
 
-    def _learn(self, context: Any) -> Mirror:
+    def _learn(self, context: Any) -> ExternalCacheManager:
         require(context, {"_scheduler": None, "_offload_key_positions": None})
         groups = context._scheduler.config.kv_group_configs
         self._unit = max(group.tokens_per_chunk for group in groups)
@@ -109,8 +113,8 @@ class CachePolicy(LRUCachePolicy):  # type: ignore[misc]
         pairs = list(zip(groups, chunks, strict=True))
         self._windows = {group.group_idx: count * group.tokens_per_chunk for group, count in pairs}
         kv = sum(self._unit / group.tokens_per_chunk for group, count in pairs if not count)
-        self._mirror = Mirror(self._unit, kv, sum(chunks))
-        return self._mirror
+        self._external = ExternalCacheManager(self._unit, kv, sum(chunks))
+        return self._external
 
     def _points(
         self, others: dict[int, list[tuple[int, bytes]]], reach: int

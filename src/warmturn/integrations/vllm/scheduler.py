@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-from vllm.v1.core.sched.scheduler import Scheduler as StockScheduler
+from vllm.v1.core.sched.scheduler import Scheduler as VllmScheduler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
 from vllm.v1.request import RequestStatus
 
-from warmturn.cache import Lease
-from warmturn.cache.external import Units
+from warmturn.cache import Allocation, Units
 from warmturn.core.request import Mark
 from warmturn.errors import ConfigError
 from warmturn.integrations.plugin import load_boundaries, require, stop_reason
@@ -27,10 +26,10 @@ _STOPS = {RequestStatus.FINISHED_STOPPED: "stop", RequestStatus.FINISHED_LENGTH_
 
 
 @dataclass(slots=True)
-class _Turn:
+class _RequestState:
     """Positions count tokens."""
 
-    lease: Lease
+    allocation: Allocation
     captures: list[int] | None = None  # planned once its hit is known
     states: set[int] = field(default_factory=set)  # where vLLM has cached recurrent state
 
@@ -41,15 +40,15 @@ def units_of(hashes: Hashes) -> Units:
     return data[:: len(data) // len(hashes)] if hashes else data
 
 
-class Scheduler(StockScheduler):  # type: ignore[misc]
+class Scheduler(VllmScheduler):  # type: ignore[misc]
     def __new__(cls, vllm_config: Any, *args: Any, **kwargs: Any) -> "Scheduler":
         """vLLM picks its asynchronous scheduler only where no class is named."""
         overlaps = cls is Scheduler and vllm_config.scheduler_config.async_scheduling
         return object.__new__(_AsyncScheduler if overlaps else cls)
 
     def __init__(self, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
-        require(StockScheduler, {"_mamba_block_aligned_split": _SPLIT, "_free_blocks": "request"})
-        require(StockScheduler, {"_update_after_schedule": "scheduler_output"})
+        require(VllmScheduler, {"_mamba_block_aligned_split": _SPLIT, "_free_blocks": "request"})
+        require(VllmScheduler, {"_update_after_schedule": "scheduler_output"})
         if not vllm_config.cache_config.enable_prefix_caching:
             raise ConfigError("warmturn's scheduler needs --enable-prefix-caching")
         if vllm_config.diffusion_config is not None:
@@ -57,10 +56,10 @@ class Scheduler(StockScheduler):  # type: ignore[misc]
         super().__init__(vllm_config, *args, **kwargs)
         managers = self.kv_cache_manager.coordinator.single_type_managers
         self._groups = Groups(managers, self.hash_block_size)
-        self._mirror = self._groups.mirror()
+        self._external = self._groups.new_cache()
         pool = self.kv_cache_manager.block_pool
-        self._order = Order(pool, self._groups, self._mirror, self._is_live)
-        self._turns: dict[str, _Turn] = {}
+        self._order = Order(pool, self._groups, self._external, self._is_live)
+        self._tracked: dict[str, _RequestState] = {}
         self._watch_snapshots(managers)
         self._watch_admissions()
         model = vllm_config.model_config
@@ -69,7 +68,7 @@ class Scheduler(StockScheduler):  # type: ignore[misc]
             revision=model.tokenizer_revision,
             trust_remote_code=model.trust_remote_code,
         )
-        self.ledger = self._mirror.ledger
+        self.ledger = self._external.ledger
         port = os.environ.get("WARMTURN_METRICS_PORT")
         rank = vllm_config.parallel_config.data_parallel_rank_local or 0
         self._exporter = HitExporter(self.ledger, port, rank)
@@ -77,15 +76,15 @@ class Scheduler(StockScheduler):  # type: ignore[misc]
     def add_request(self, request: Any) -> None:
         if request.request_id not in self.requests:
             ahead, marks = self.num_hash_lookahead_tokens, []
-            if self._boundaries and self._groups.others and request.prompt_token_ids:
+            if self._boundaries and self._groups.snapshot_groups and request.prompt_token_ids:
                 # A block's hash may cover tokens after it, which a fork must share too.
                 found = self._boundaries.marks(np.asarray(request.prompt_token_ids, np.int32))
                 size = self.block_size
                 marks = [Mark((at - ahead) // size * size, anchor) for at, anchor in found]
             reusable = max(0, request.num_prompt_tokens - 1 - ahead) // self.hash_block_size
             units, session = units_of(request.block_hashes[:reusable]), request.session_id or ""
-            lease = self._mirror.arrive(units, marks, request.cache_salt or "", session)
-            self._turns[request.request_id] = _Turn(lease)
+            allocation = self._external.add_request(units, marks, request.cache_salt or "", session)
+            self._tracked[request.request_id] = _RequestState(allocation)
         super().add_request(request)
 
     def shutdown(self) -> None:
@@ -110,23 +109,23 @@ class Scheduler(StockScheduler):  # type: ignore[misc]
     def _update_after_schedule(self, scheduler_output: Any) -> None:
         super()._update_after_schedule(scheduler_output)
         for request_id in scheduler_output.num_scheduled_tokens:
-            if turn := self._turns.get(request_id):
+            if tracked := self._tracked.get(request_id):
                 request = self.requests[request_id]
                 done = min(request.num_computed_tokens, request.num_prompt_tokens)
-                self._mirror.computed(turn.lease, done)
+                self._external.record_progress(tracked.allocation, done)
 
     def _free_blocks(self, request: Any) -> None:
         computed = max(0, request.num_computed_tokens - request.num_in_flight_tokens)
         super()._free_blocks(request)
-        if (turn := self._turns.pop(request.request_id, None)) is None:
+        if (tracked := self._tracked.pop(request.request_id, None)) is None:
             return
         groups, unit, hashes = self._groups, self.hash_block_size, request.block_hashes
         end, kv = min(computed // unit, len(hashes)), partial(groups.kv, hashes)
         ends = request.num_prompt_tokens - 1, request.num_prompt_tokens, computed
-        places = {*turn.states, *(turn.captures or ()), turn.lease.inserted * unit}
+        places = {*tracked.states, *(tracked.captures or ()), tracked.allocation.inserted * unit}
         places.update(at - at % self.block_size for at in (*ends, request.shared_prefix_boundary))
-        if turn.lease.reuse:
-            places.add(turn.lease.reuse.cached_tokens)
+        if tracked.allocation.reuse:
+            places.add(tracked.allocation.reuse.cached_tokens)
         points: dict[int, list[bytes]] = {}
         unused: list[bytes] = []
         for position in (at // unit for at in places if 0 < at // unit <= end):
@@ -137,31 +136,37 @@ class Scheduler(StockScheduler):  # type: ignore[misc]
                 unused += filter(self._order.block_of, keys)
         stop = _STOPS.get(request.status, "cancelled")
         stop = stop_reason(self._boundaries, stop, request.output_token_ids)
-        self._mirror.finish(turn.lease, units_of(hashes), points, kv, stop)
-        self._mirror.disown([*unused, *(key for _, key in kv(max(points, default=0), end))])
+        self._external.finish_request(tracked.allocation, units_of(hashes), points, kv, stop)
+        self._external.offer_as_spare(
+            [*unused, *(key for _, key in kv(max(points, default=0), end))]
+        )
 
     def _captures(self, request: Any, start: int) -> list[int]:
         """In ascending order. The prompt's end is left out: vLLM keeps that by itself."""
-        if (turn := self._turns.get(request.request_id)) is None:
+        if (tracked := self._tracked.get(request.request_id)) is None:
             return []
-        if turn.captures is not None:
-            return turn.captures
-        planned = self._mirror.place(turn.lease, start)[:-1] if self._groups.others else []
+        if tracked.captures is not None:
+            return tracked.captures
+        planned = (
+            self._external.plan_snapshots(tracked.allocation, start)[:-1]
+            if self._groups.snapshot_groups
+            else []
+        )
         return sorted({at - at % self.block_size for at in planned})
 
     def _watch_snapshots(self, managers: list[Any]) -> None:
         def cache_blocks(
-            stock: Any, request: Any, *args: Any, replay_boundaries: Any, **kwargs: Any
+            original: Any, request: Any, *args: Any, replay_boundaries: Any, **kwargs: Any
         ) -> None:
-            turn = self._turns.get(request.request_id)
-            if turn and turn.captures:
-                replay_boundaries = (*replay_boundaries, *turn.captures)
-            stock(request, *args, replay_boundaries=replay_boundaries, **kwargs)
+            tracked = self._tracked.get(request.request_id)
+            if tracked and tracked.captures:
+                replay_boundaries = (*replay_boundaries, *tracked.captures)
+            original(request, *args, replay_boundaries=replay_boundaries, **kwargs)
 
         def note_state(request_id: str, block: Any) -> None:
             """In place of vLLM's own note, by which it would evict a history's older states."""
-            if (turn := self._turns.get(request_id)) and block.block_hash_num_tokens:
-                turn.states.add(block.block_hash_num_tokens)
+            if (tracked := self._tracked.get(request_id)) and block.block_hash_num_tokens:
+                tracked.states.add(block.block_hash_num_tokens)
 
         for manager in managers:
             require(manager, {"cache_blocks": _CACHE})
@@ -175,17 +180,19 @@ class Scheduler(StockScheduler):  # type: ignore[misc]
         allocate = self.kv_cache_manager.allocate_slots
 
         def allocate_slots(request: Any, *args: Any, **kwargs: Any) -> Any:
-            turn = self._turns.get(request.request_id)
-            if turn is None or turn.captures is not None:
+            tracked = self._tracked.get(request.request_id)
+            if tracked is None or tracked.captures is not None:
                 return allocate(request, *args, **kwargs)
             local = kwargs.get("num_new_computed_tokens", 0)
             hit = local + kwargs.get("num_external_computed_tokens", 0)
-            turn.captures = self._captures(request, hit)
+            tracked.captures = self._captures(request, hit)
             if (blocks := allocate(request, *args, **kwargs)) is None:
-                turn.captures = None
+                tracked.captures = None
             else:
                 restored, loss = explain_hit(self.connector, request.request_id, local, hit)
-                self._mirror.admit(turn.lease, request.num_prompt_tokens, restored, loss)
+                self._external.record_hit(
+                    tracked.allocation, request.num_prompt_tokens, restored, loss
+                )
             return blocks
 
         self.kv_cache_manager.allocate_slots = allocate_slots

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warmturn.core.step import PageTable, Span
+from warmturn.core.spec import PageTable
+from warmturn.core.step import Span
 from warmturn.ops.backend import Network
 from warmturn.ops.batch import Batch
 from warmturn.ops.cuda.capture import (

@@ -1,4 +1,4 @@
-"""Qwen3.5's multi-token-prediction head, as a drafter.
+"""Qwen3.5's multi-token-prediction head, as a draft network.
 
 From the target's hidden state for one token and the embedding of the next, one decoder layer
 predicts the token after that. The pair's KV is kept at the later token's position, so that it
@@ -33,6 +33,8 @@ _HIDDEN = (0, "hidden")
 
 
 class PredictionHead:
+    """Implements `DraftNetwork`. It owns the head's weights, and shares the target's embedding."""
+
     disturbs_state = False
 
     def __init__(self, folder: Path, target: Model) -> None:
@@ -47,24 +49,27 @@ class PredictionHead:
 
         # The head is a model of one layer, whose embedding and output are the target's.
         text = copy.deepcopy(config.text)
-        text.num_hidden_layers, text.layer_types = 1, ["full_attention"]
-        text.vocab_size, text.pad_token_id, text.tie_word_embeddings = 1, None, True
+        text.num_hidden_layers = 1
+        text.layer_types = ["full_attention"]
+        text.vocab_size = 1
+        text.pad_token_id = None
+        text.tie_word_embeddings = True
         family = replace(config.family, renames={r"^mtp\.": "model."})
-        config, width = replace(config, family=family, text=text), text.hidden_size
+        config = replace(config, family=family, text=text)
+        width = text.hidden_size
         weights["model.embed_tokens.weight"] = torch.zeros(1, width)
-        stock = load_transformers_model(folder, weights, config, target.dtype)
-        stock.requires_grad_(False).to(target.device)
-        layers.replace_stateless(stock, target.backend)
-        layers.replace_attention(stock)
+        hf_model = load_transformers_model(folder, weights, config, target.dtype)
+        hf_model.requires_grad_(False).to(target.device)
+        layers.replace_stateless(hf_model, target.backend)
+        layers.replace_attention(hf_model)
 
-        spec = spec_of(stock, config, config.dtype(str(target.dtype).removeprefix("torch.")))
+        spec = spec_of(hf_model, config, config.dtype(str(target.dtype).removeprefix("torch.")))
         hidden = Part(*_HIDDEN, StateClass.RECURRENT, (1, width), "float32")
-        self.spec, self.fingerprint = replace(spec, parts=(*spec.parts, hidden)), "mtp 1"
-        self._layer, self._backend, self._epsilon = (
-            stock.base_model,
-            target.backend,
-            text.rms_norm_eps,
-        )
+        self.spec = replace(spec, parts=(*spec.parts, hidden))
+        self.fingerprint = "mtp 1"  # stored keys depend on it
+        self._layer = hf_model.base_model
+        self._backend = target.backend
+        self._epsilon = text.rms_norm_eps
         self._target: Any = target.network
         cast(Any, target.network).base_model.register_forward_hook(_keep_hidden, with_kwargs=True)
         # As a convolution, these taps give each token the hidden state of the one before.
@@ -76,11 +81,13 @@ class PredictionHead:
 
     def guess(self, batch: Batch, carried: Tensor | None) -> tuple[Tensor, Tensor | None]:
         if carried is None:
-            carried = batch.memory.tensors[_HIDDEN][batch.indices([s.slot for s in batch.spans]), 0]
+            slots = batch.indices([span.slot for span in batch.spans])
+            carried = batch.memory.tensors[_HIDDEN][slots, 0]
         hidden = self._run(batch, carried)
         return self._target.lm_head(hidden), hidden
 
     def _delayed(self, batch: Batch, hidden: Tensor) -> Tensor:
+        """Return each token's predecessor's hidden state, and keep the last one in the slot."""
         if batch.tape is not None:
             kept = hidden.clone()
             batch.tape.append(lambda again, rows: self._delayed(again, kept[rows]))

@@ -1,7 +1,7 @@
-"""A target model and the drafter that it carries along, as one model with one state.
+"""A target model and its draft network, run as one model with one state.
 
-The drafter's parts are more parts of every resume point, so they are stored, moved and restored
-with the rest. For that, the drafter takes in every token that the target does.
+The draft network's state is added to the target's `StateSpec`, so it is cached, moved and restored
+with the rest. For that to work, the draft network reads every token that the target does.
 """
 
 import hashlib
@@ -20,28 +20,34 @@ from warmturn.models.model import Model
 from warmturn.ops.batch import Batch, Redo
 from warmturn.ops.memory import Memory
 
-_FIRST_LAYER = 10_000  # the drafter's layers are numbered from here
+_FIRST_LAYER = (
+    10_000  # the draft network's layers are numbered from here. Stored state depends on it.
+)
 
 
-class Helper(Protocol):
-    """A drafter with state. Its batches have a memory in which its own layers count from 0."""
+class DraftNetwork(Protocol):
+    """A drafter with weights and state. In its batches' memory, its own layers count from 0."""
 
     spec: StateSpec
     fingerprint: str
     weight_bytes: int
+    # Whether `guess` changes recurrent state, which must then be restored.
     disturbs_state: bool
 
     def follow(self, batch: Batch, hidden: Tensor | None) -> None:
-        """Take in the tokens that the target has, given the target's last hidden states."""
+        """Read the tokens that the target has just run, given the target's last hidden states."""
 
     def guess(self, batch: Batch, carried: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Logits after one more token of each span, and what the next guess needs of this one."""
+        """Return the logits after each span's one token, and `carried` for the next guess."""
 
 
 class DraftModel:
+    """A smaller model with the same tokenizer, as a draft network."""
+
     def __init__(self, model: Model) -> None:
         self._model = model
-        self.spec, self.fingerprint = model.spec, model.fingerprint
+        self.spec = model.spec
+        self.fingerprint = model.fingerprint
         self.weight_bytes = model.weight_bytes
         self.disturbs_state = bool(model.spec.of(StateClass.RECURRENT))
 
@@ -53,61 +59,75 @@ class DraftModel:
 
     def _run(self, batch: Batch, logits: int) -> Tensor:
         last = self._model.vocab_size - 1  # the target's embedding may have more padding
-        spans = [replace(s, tokens=np.minimum(s.tokens, last), logits=logits) for s in batch.spans]
+        spans = [
+            replace(span, tokens=np.minimum(span.tokens, last), logits=logits)
+            for span in batch.spans
+        ]
         return self._model.forward(spans, batch.memory, batch.tape)
 
 
 class Paired:
-    def __init__(self, target: Model, helper: Helper) -> None:
-        self.target, self.helper = target, helper
-        parts = (replace(part, layer=part.layer + _FIRST_LAYER) for part in helper.spec.parts)
-        window = max(target.spec.window, helper.spec.window)
+    """Has the attributes and the `forward` of a `Model`, and can also draft."""
+
+    def __init__(self, target: Model, drafter: DraftNetwork) -> None:
+        self.target = target
+        self.drafter = drafter
+        parts = (replace(part, layer=part.layer + _FIRST_LAYER) for part in drafter.spec.parts)
+        window = max(target.spec.window, drafter.spec.window)
         self.spec = replace(target.spec, parts=(*target.spec.parts, *parts), window=window)
         self.fingerprint = hashlib.sha256(
-            f"{target.fingerprint}+{helper.fingerprint}".encode()
+            f"{target.fingerprint}+{drafter.fingerprint}".encode()
         ).hexdigest()
-        self.weight_bytes = target.weight_bytes + helper.weight_bytes
-        self.device, self.dtype, self.cost = target.device, target.dtype, target.cost
-        self.vocab_size, self.context_length = target.vocab_size, target.context_length
+        self.weight_bytes = target.weight_bytes + drafter.weight_bytes
+        self.device = target.device
+        self.dtype = target.dtype
+        self.cost = target.cost
+        self.vocab_size = target.vocab_size
+        self.context_length = target.context_length
         self.backend = target.backend
-        self.following = 0.0  # seconds that the drafter took of the last forward
+        self.drafter_seconds = 0.0  # the draft network's part of the last forward pass
+        # The last memory that was passed in, and the draft network's view of it.
         self._memories: tuple[Memory, Memory] | None = None
 
     @property
-    def drafter_share(self) -> dict[StateClass, float]:
-        """How much of each class's bytes is the drafter's."""
+    def drafter_fraction(self) -> dict[StateClass, float]:
+        """The fraction of each class's bytes that belongs to the draft network."""
         sizes = {kind: self.spec.nbytes(kind) for kind in StateClass}
-        return {kind: self.helper.spec.nbytes(kind) / size for kind, size in sizes.items() if size}
+        return {kind: self.drafter.spec.nbytes(kind) / size for kind, size in sizes.items() if size}
 
     @torch.inference_mode()
     def forward(
         self, spans: Sequence[Span], memory: Memory, tape: list[Redo] | None = None
     ) -> Tensor:
         batch = Batch(spans, memory, self.device, tape)
-        logits, started = self.target.run(batch), time.monotonic()
-        own: list[Redo] = []
-        self.helper.follow(self._batch(spans, memory, None if tape is None else own), batch.hidden)
+        logits = self.target.run(batch)
+        started = time.monotonic()
+        drafter_tape: list[Redo] = []
+        drafter_batch = self._batch(spans, memory, None if tape is None else drafter_tape)
+        self.drafter.follow(drafter_batch, batch.hidden)
 
-        def redo(again: Batch, rows: Tensor) -> None:
-            theirs = self._batch(again.spans, again.memory)
-            for each in own:
-                each(theirs, rows)
+        def redo(accepted: Batch, rows: Tensor) -> None:
+            in_drafter_memory = self._batch(accepted.spans, accepted.memory)
+            for redo_layer in drafter_tape:
+                redo_layer(in_drafter_memory, rows)
 
         if tape is not None:
             tape.append(redo)
-        self.following = time.monotonic() - started
+        self.drafter_seconds = time.monotonic() - started
         return logits
 
     @torch.inference_mode()
     def draft(self, asked: Sequence[tuple[Span, int]], memory: Memory) -> list[list[int]]:
-        """The drafter's likeliest tokens after each one-token span. It writes KV past them."""
+        """Return that many greedy drafts for each one-token span. This writes KV past the spans."""
+        # With the most drafts first, each round's spans are a prefix of the last round's.
         order = sorted(range(len(asked)), key=lambda index: -asked[index][1])
-        spans, carried = [asked[index][0] for index in order], None
+        spans = [asked[index][0] for index in order]
+        carried = None
         drafts: list[list[int]] = [[] for _ in asked]
         for made in range(asked[order[0]][1]):
             spans = spans[: sum(count > made for _, count in asked)]
             carried = None if carried is None else carried[: len(spans)]
-            logits, carried = self.helper.guess(self._batch(spans, memory), carried)
+            logits, carried = self.drafter.guess(self._batch(spans, memory), carried)
             tokens = logits[:, : self.vocab_size].argmax(-1).tolist()
             for index, token in zip(order, tokens, strict=False):
                 drafts[index].append(token)
@@ -120,10 +140,11 @@ class Paired:
     def _batch(
         self, spans: Sequence[Span], memory: Memory, tape: list[Redo] | None = None
     ) -> Batch:
+        """Make a batch for the draft network, in whose memory its layers count from 0."""
         if self._memories is None or self._memories[0] is not memory:
             keys = {
                 (part.layer, part.name): (part.layer + _FIRST_LAYER, part.name)
-                for part in self.helper.spec.parts
+                for part in self.drafter.spec.parts
             }
             tensors = {own: memory.tensors[key] for own, key in keys.items()}
             columns = {

@@ -1,0 +1,46 @@
+"""Refuses a request that the engine could not serve, before it is queued."""
+
+from collections.abc import Callable
+
+from warmturn.core.request import Request, Sampling
+from warmturn.errors import ContextOverflowError, RequestError
+
+# By field of `Sampling`: the allowed values in words, and a test for them.
+_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
+    "max_tokens": ("at least 1", lambda x: x >= 1),
+    "temperature": ("from 0 to 100", lambda x: 0 <= x <= 100),
+    "top_p": ("from 0 to 1", lambda x: 0 <= x <= 1),
+    "top_k": ("at least 0", lambda x: x >= 0),
+    "min_p": ("from 0 to 1", lambda x: 0 <= x <= 1),
+    "presence_penalty": ("from -2 to 2", lambda x: -2 <= x <= 2),
+    "frequency_penalty": ("from -2 to 2", lambda x: -2 <= x <= 2),
+    "repetition_penalty": ("from 0.01 to 100", lambda x: 0.01 <= x <= 100),
+    "logprobs": ("at least 0", lambda x: x >= 0),
+}
+
+
+def check_request(request: Request, vocab_size: int, context_length: int) -> None:
+    tokens = request.prompt.tokens
+    if not len(tokens):
+        raise RequestError("the prompt is empty", "prompt")
+    if len(tokens) >= context_length:
+        raise ContextOverflowError(len(tokens), context_length - 1)
+    if tokens.min() < 0 or tokens.max() >= vocab_size:
+        raise RequestError(f"token ids must be from 0 to {vocab_size - 1}", "prompt")
+    check_sampling(request.sampling, vocab_size)
+
+
+def check_sampling(sampling: Sampling, vocab_size: int) -> None:
+    """Raise RequestError, naming the field, if any value is out of its range."""
+    for name, (wanted, allowed) in _RANGES.items():
+        value = getattr(sampling, name)
+        if value is not None and not allowed(value):
+            raise RequestError(f"{name} must be {wanted}, not {value}", name)
+    for token, bias in sampling.logit_bias.items():
+        if not 0 <= token < vocab_size:
+            raise RequestError(
+                f"logit_bias names token {token}, but ids run from 0 to {vocab_size - 1}",
+                "logit_bias",
+            )
+        if not -100 <= bias <= 100:
+            raise RequestError(f"a logit_bias must be from -100 to 100, not {bias}", "logit_bias")

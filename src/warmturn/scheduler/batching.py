@@ -1,0 +1,151 @@
+"""Divides one step's token budget between the running sequences."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from warmturn.cache import CacheManager
+from warmturn.core.layout import ceil_div
+from warmturn.core.step import Capture, DraftRoom, Span
+from warmturn.scheduler.config import SchedulerConfig
+from warmturn.scheduler.fairness import FairShare
+from warmturn.scheduler.sequence import Sequence
+
+# Idle prefill runs in steps of about this many seconds, so that a request never waits long for it,
+# but of at least this many tokens.
+_IDLE_STEP_SECONDS = 0.1
+_IDLE_STEP_TOKENS = 16
+
+
+class Scheduled(NamedTuple):
+    """One sequence's part of a step."""
+
+    sequence: Sequence
+    span: Span
+    captures: tuple[Capture, ...]  # the snapshots to keep: inside the span, or at its end
+
+
+class Batcher:
+    """Owns the count of decode-only steps, and hands out the spare slots within a step."""
+
+    def __init__(self, config: SchedulerConfig, cache: CacheManager, fairness: FairShare) -> None:
+        self._config = config
+        self._cache = cache
+        self._fairness = fairness
+        self._is_recurrent = bool(cache.config.layout.state_pages)
+        self._decode_only_steps = 0  # since the last step with a prefill
+        self._spare_slots: list[int] = []
+        self.lacked_pages = False  # in the last plan, some sequence got no pages for its span
+
+    def plan(self, running: list[Sequence], now: float) -> list[Scheduled]:
+        self._spare_slots = self._config.capacity.spare_slots()
+        self.lacked_pages = False
+        ready = [sequence for sequence in running if sequence.uncomputed and sequence.is_ready]
+        decodes = [sequence for sequence in ready if sequence.uncomputed == 1]
+        if decodes and self._decode_only_steps < self._config.decode_interval:
+            self._decode_only_steps += 1
+            ready = decodes
+        elif len(decodes) < len(ready):
+            self._decode_only_steps = 0
+
+        # Each tenant is offered an equal part of what the tenants before it have left.
+        tenants = self._fairness.step_order(ready, self._config.step_tokens)
+        budget = self._config.step_tokens
+        step: list[Scheduled] = []
+        for index, sequences in enumerate(tenants):
+            planned = self._plan_tenant(sequences, ceil_div(budget, len(tenants) - index), now)
+            budget -= sum(len(item.span.tokens) for item in planned)
+            step += planned
+        return step
+
+    def reserve_drafts(
+        self, step: list[Scheduled], wanted: list[int], now: float
+    ) -> dict[Sequence, DraftRoom]:
+        """Find budget, pages and a spare slot for up to `wanted` drafts after each decode.
+
+        The step must have only decodes and no captures, which would use the spare slots.
+        """
+        spare_slots = self._config.capacity.spare_slots()
+        budget = self._config.step_tokens - len(step)
+        rooms = {}
+        for (sequence, span, _), count in zip(step, wanted, strict=True):
+            count = min(count, budget)
+            if not count or (self._is_recurrent and not spare_slots):
+                continue
+            if self._cache.grow(sequence.allocation, span.end + count, now):
+                full, window = sequence.allocation.tables.page_ids()
+                backup_slot = spare_slots.pop() if self._is_recurrent else None
+                longer = replace(span, full=full, window=window)
+                rooms[sequence] = DraftRoom(longer, count, backup_slot)
+                budget -= count
+        return rooms
+
+    def _plan_tenant(self, ready: list[Sequence], budget: int, now: float) -> list[Scheduled]:
+        """Give each decode one token, and share the rest between the prefills."""
+        step: list[Scheduled] = []
+        prefills = []
+        for sequence in ready:
+            if sequence.uncomputed > 1:
+                prefills.append(sequence)
+            elif len(step) < budget and (item := self._next_span(sequence, 1, now)):
+                step.append(item)
+        if not prefills:
+            return step
+        # Short prefills go first, but half of the tokens are reserved for the oldest.
+        budget -= len(step)
+        oldest = prefills[0]
+        reserved = min(oldest.uncomputed, ceil_div(budget, 2))
+        for sequence in sorted(prefills, key=lambda sequence: sequence.uncomputed):
+            if sequence is oldest:
+                reserved = 0
+            if budget > reserved and (item := self._next_span(sequence, budget - reserved, now)):
+                budget -= len(item.span.tokens)
+                step.append(item)
+        return step
+
+    def _next_span(self, sequence: Sequence, most_tokens: int, now: float) -> Scheduled | None:
+        """Return a sequence's next span, or None if there are no pages for it."""
+        allocation = sequence.allocation
+        slot = sequence.slot
+        assert slot is not None and allocation.hit is not None
+        start = allocation.position
+        end = min(sequence.length, start + self._limit_span(sequence, most_tokens))
+        inside = [position for position in allocation.captures if position < end]
+        spare = len(self._spare_slots)
+        if self._is_recurrent and len(inside) > spare:
+            # Each snapshot inside a span needs a spare slot, but one at the span's end does not.
+            end = inside[spare]
+            inside = inside[:spare]
+        if not self._cache.grow(allocation, end, now):
+            self.lacked_pages = True
+            return None
+
+        captures = tuple(
+            Capture(position, self._spare_slots.pop() if self._is_recurrent else slot)
+            for position in inside
+        )
+        full, window = allocation.tables.page_ids()
+        needs_logits = end == sequence.length and not sequence.is_idle_work
+        span = Span(
+            start=start,
+            tokens=sequence.tokens.ids[start:end],
+            logits=1 if needs_logits else 0,
+            slot=slot,
+            full=full,
+            window=window,
+            window_start=allocation.tables.window_start,
+            # Window KV is in the pages anyway, so only recurrent state needs the model's help.
+            captures=captures if self._is_recurrent else (),
+            full_kept=allocation.hit.position,
+        )
+        if end in allocation.captures:
+            captures += (Capture(end, slot),)
+        return Scheduled(sequence, span, captures)
+
+    def _limit_span(self, sequence: Sequence, tokens: int) -> int:
+        if sequence.is_idle_work:
+            position = sequence.allocation.position
+            token_seconds = self._cache.prefill_seconds(position, position + 1)
+            tokens = min(tokens, max(_IDLE_STEP_TOKENS, int(_IDLE_STEP_SECONDS / token_seconds)))
+        if sequence.max_span is not None:
+            tokens = min(tokens, sequence.max_span)
+        return tokens

@@ -1,0 +1,56 @@
+"""One request, as the scheduler tracks it."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from warmturn.cache import Allocation, Phase
+from warmturn.core.request import Prompt
+from warmturn.core.tokens import TokenBuffer
+
+
+class SequenceStatus(Enum):
+    WAITING = auto()  # in the queue: it is new, or has been preempted
+    RUNNING = auto()  # it has a slot and pages, though its hit may still be loading
+    FINISHED = auto()
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    """Owns a request's tokens, its limit, its place in the queue, its slot and its status.
+
+    `Scheduler` writes the fields. Whoever samples the next token calls `append`. All that the cache
+    holds for the sequence, including how far it has been computed, is in `allocation`.
+    """
+
+    id: int
+    prompt: Prompt
+    tokens: TokenBuffer  # the prompt, and the reply so far
+    allocation: Allocation
+    max_length: int  # the reply ends when the sequence is this long
+    is_idle_work: bool  # it is the engine's own, and no client's request
+    arrived_at: float
+    queue_time: float  # the queue is sorted by this. It is the arrival time, unless adjusted.
+    status: SequenceStatus = SequenceStatus.WAITING
+    slot: int | None = None  # for its recurrent state, while it is RUNNING
+    max_span: int | None = None  # set once a longer span of it has made a forward pass fail
+
+    @property
+    def length(self) -> int:
+        return self.tokens.length
+
+    @property
+    def uncomputed(self) -> int:
+        """How many of its tokens the model has not seen. It is 0 until the next one is sampled."""
+        return self.tokens.length - self.allocation.position
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether its state is on the device, so that the model can run it."""
+        return self.allocation.phase is Phase.READY
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.uncomputed == 1 and self.is_ready
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
