@@ -76,7 +76,7 @@ def main() -> None:
     folder = find_model(arguments.model)
     tokenizer = Tokenizer(folder)
     if arguments.template:
-        tokenizer.stock.chat_template = trl_template(arguments.template)
+        tokenizer.hf_tokenizer.chat_template = trl_template(arguments.template)
     template = Template(folder, tokenizer)
     for name, body in requests():
         conversation = validate(History, body).conversation()

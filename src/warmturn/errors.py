@@ -12,7 +12,7 @@ _TRANSIENT_ERRNOS = {
 }
 
 
-def is_passing(error: Exception) -> bool:
+def is_transient(error: Exception) -> bool:
     """Return whether a read's failure is transient, and so says nothing about the file itself.
 
     That is so when the process is out of memory or file handles, or a network mount is down.

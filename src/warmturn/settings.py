@@ -9,7 +9,7 @@ from warmturn.errors import ConfigError
 POLICIES = ("default", "lru")
 QUANTIZATIONS = ("int8", "int4")
 KERNELS = ("auto", "torch", "native", "triton")
-SIZES = ("device_cache", "host_cache", "disk_cache")  # the settings that are sizes in bytes
+SIZE_SETTINGS = ("device_cache", "host_cache", "disk_cache")  # the settings that are sizes in bytes
 _MAX_BYTES = 2**60
 _MAX_RUNNING = 2**20  # the engine lists a slot for each running request when it starts
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
@@ -116,7 +116,7 @@ class Settings:
             value = getattr(self, name)
             if value is not None and value < bound:
                 raise ConfigError(f"{name} must be at least {bound}, not {value}")
-        maximums = dict.fromkeys(SIZES, _MAX_BYTES) | {"max_running": _MAX_RUNNING}
+        maximums = dict.fromkeys(SIZE_SETTINGS, _MAX_BYTES) | {"max_running": _MAX_RUNNING}
         for name, bound in maximums.items():
             value = getattr(self, name)
             if value is not None and value > bound:

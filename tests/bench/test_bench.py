@@ -8,7 +8,7 @@ import pytest
 from serving import END, live_server, save_model, shared
 from typer.testing import CliRunner
 
-from warmturn.bench.workload import Limits, Workload, ancestry
+from warmturn.bench.workload import Limits, Workload, shared_prefixes
 from warmturn.cli import app
 from warmturn.cli.simulation import load_trace
 from warmturn.errors import ConfigError
@@ -64,7 +64,7 @@ def test_prompts_share_what_the_trace_shares(form):
         blocks = shared(a.units(), b.units()) if a.salt == b.salt else 0
         assert shared(prompts[i], prompts[j]) // 4 == blocks
         best[j] = max(best[j], blocks)
-    assert [prefix.shared for prefix in ancestry(turns)] == best and any(best)
+    assert [prefix.shared for prefix in shared_prefixes(turns)] == best and any(best)
     assert words(Workload(trace, form, "one", limits), turns[0]) == prompts[0]
     assert shared(words(Workload(trace, form, "two", limits), turns[0]), prompts[0]) < 4
 

@@ -7,7 +7,7 @@ import torch
 from drafting import rig_with
 from rig import Rig, Waited, open_engine, words
 
-from warmturn.engine.drafting.pacing import Pacer
+from warmturn.engine.drafting.pacing import DraftPacer
 from warmturn.errors import OverloadedError
 from warmturn.models import Model
 
@@ -35,7 +35,7 @@ def poisoned(span):
 
 @pytest.mark.parametrize("kind", ["lara_mini", "gemma3", "drafting"])
 def test_only_the_prefill_that_runs_out_of_memory_fails(kind, monkeypatch):
-    monkeypatch.setattr(Pacer, "threshold", lambda self, batch: 0.0)
+    monkeypatch.setattr(DraftPacer, "threshold", lambda self, batch: 0.0)
     rig = rig_with("model", step_tokens=48) if kind == "drafting" else Rig(kind, step_tokens=48)
     failed = fail_when(rig, poisoned)
     decoding = rig.send(words(20, 1), new=14)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from rig import Rig, Turn, pair, words
 
-from warmturn.engine.drafting.pacing import Pacer
+from warmturn.engine.drafting.pacing import DraftPacer
 from warmturn.errors import OverloadedError, RequestError
 from warmturn.runner.speculation.paired import DraftModel, Paired
 
@@ -28,7 +28,7 @@ class Gate:
     def accept(self, token):
         self.accepted.append(token)
 
-    def foresee(self, drafts):
+    def prepare_drafts(self, drafts):
         self.foreseen.append(drafts)
 
     def close(self):
@@ -85,7 +85,7 @@ def test_a_mask_that_fails_late_ends_only_its_reply():
 
 @pytest.mark.parametrize("chance", [1.0, 0.6])
 def test_drafts_stand_as_far_as_their_masks_are_ready(chance, monkeypatch):
-    monkeypatch.setattr(Pacer, "threshold", lambda self, batch: 0.0)
+    monkeypatch.setattr(DraftPacer, "threshold", lambda self, batch: 0.0)
     plain = Rig().ask(words(9, 1), new=21, temperature=0)
     model = Paired(pair("lara_mini")[1], DraftModel(pair("lara_mini")[1]))
     rig, rng = Rig(model=model, draft_tokens=4), random.Random(0)

@@ -6,9 +6,9 @@ from itertools import groupby
 from time import process_time
 
 from warmturn.chat.reply.declared import DeclaredParser
-from warmturn.chat.reply.formats import Format
+from warmturn.chat.reply.formats import ReplyFormat
 from warmturn.chat.reply.harmony import HarmonyParser
-from warmturn.chat.reply.parsing import Expected, MarkerParser
+from warmturn.chat.reply.parsing import MarkerParser, ReplyRules
 from warmturn.chat.tools import calls
 from warmturn.chat.tools.calls import Call
 from warmturn.chat.tools.literals import MAX_DEPTH, depth_of
@@ -38,27 +38,27 @@ CALL = '{"name": "edit", "arguments": {"text": "a\\"b", "n": [1.5]}}'
 THOUGHT = "<think>\nHm.\n</think>\n\nSo:\n"
 # Each format, with a reply in it.
 FORMATS = [
-    (Format(can_think=True), THOUGHT),
+    (ReplyFormat(can_think=True), THOUGHT),
     (
-        Format(calls.JSON, can_think=True, after_text="\n"),
+        ReplyFormat(calls.JSON, can_think=True, after_text="\n"),
         f"{THOUGHT}<tool_call>\n{CALL}\n</tool_call>",
     ),
     (
-        Format(calls.XML, can_think=True, after_text="\n\n"),
+        ReplyFormat(calls.XML, can_think=True, after_text="\n\n"),
         f"{THOUGHT}\n<tool_call>\n<function=edit>\n<parameter=text>\na\n</parameter>\n"
         "<parameter=any>\n[1, {'a': None}]\n</parameter>\n</function>\n</tool_call>",
     ),
     (
-        Format(calls.PYTHONIC, can_think=True),
+        ReplyFormat(calls.PYTHONIC, can_think=True),
         f"{THOUGHT}<|tool_call_start|>[edit(text='a), b', n=1), bare()]<|tool_call_end|>",
     ),
     (
-        Format(calls.GEMMA, ("<|channel>thought", "<channel|>"), True, before_text=""),
+        ReplyFormat(calls.GEMMA, ("<|channel>thought", "<channel|>"), True, before_text=""),
         '<|channel>thought\nHm.\n<channel|><|tool_call>call:edit{text:<|"|>a<|"|>,n:1}<tool_call|>',
     ),
-    (Format(calls.BARE_JSON), "<|python_tag|>" + CALL.replace("arguments", "parameters")),
+    (ReplyFormat(calls.BARE_JSON), "<|python_tag|>" + CALL.replace("arguments", "parameters")),
     (
-        Format(calls.HARMONY),
+        ReplyFormat(calls.HARMONY),
         "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary "
         'to=functions.edit <|constrain|>json<|message|>{"text": "<|end|>"}<|call|>',
     ),
@@ -130,7 +130,7 @@ def time(data):
 def expected_of(data):
     flags = data[1]
     tools = {} if flags & NO_TOOLS else TOOLS
-    return Expected(tools, one_call=bool(flags & ONE_CALL), json=bool(flags & JSON_ANSWER))
+    return ReplyRules(tools, one_call=bool(flags & ONE_CALL), json=bool(flags & JSON_ANSWER))
 
 
 def parser_for(data):

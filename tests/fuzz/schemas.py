@@ -19,9 +19,9 @@ from referencing.exceptions import Unresolvable
 
 from warmturn.chat.grammar.masks import Compiler
 from warmturn.chat.grammar.writer import write_grammar
-from warmturn.chat.reply.formats import Format
+from warmturn.chat.reply.formats import ReplyFormat
 from warmturn.chat.reply.harmony import HarmonyParser
-from warmturn.chat.reply.parsing import Expected, MarkerParser
+from warmturn.chat.reply.parsing import MarkerParser, ReplyRules
 from warmturn.chat.tools import calls
 from warmturn.chat.tools.calls import Call
 from warmturn.chat.tools.json_types import parameter_types
@@ -101,8 +101,8 @@ def read(data):
     schema["required"] = list(schema["properties"])[: choices.one([3, 1, 0])]
     if choices.one([0, 0, 0, 1]):
         schema.update([choices.keyword(2)])
-    expected = Expected({"f": schema}, one_call=True) if notation else Expected(json=True)
-    return Format(notation), expected, schema
+    expected = ReplyRules({"f": schema}, one_call=True) if notation else ReplyRules(json=True)
+    return ReplyFormat(notation), expected, schema
 
 
 def write(form, expected, schema):

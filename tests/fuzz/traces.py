@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from warmturn.bench.workload import Limits, Workload, ancestry
+from warmturn.bench.workload import Limits, Workload, shared_prefixes
 from warmturn.cli.simulation import Sweep
 from warmturn.core.spec import Part, StateClass, StateSpec
 from warmturn.errors import ConfigError
@@ -128,7 +128,7 @@ def check(data):
             assert len(str(error)) < 20_000
             return
     assert 0 <= trace.reusable <= trace.total
-    kin = ancestry(trace.turns)
+    kin = shared_prefixes(trace.turns)
     assert all(each.shared <= turn.length for each, turn in zip(kin, trace.turns, strict=True))
     units = sum(turn.length + turn.reply // trace.unit for turn in trace.turns)
     if len(trace.turns) > MOST_TURNS or units > MOST_UNITS or units * trace.unit > MOST_TOKENS:
@@ -157,8 +157,8 @@ def reusable(trace):
     count = 0
     for turn in trace.turns:
         units = [(turn.salt, unit) for unit in turn.units().tolist()]
-        count += sum(unit in seen for unit in units[: turn.length - bool(turn.live)])
-        seen.update(units[: turn.live.reached] if turn.live else units)
+        count += sum(unit in seen for unit in units[: turn.length - bool(turn.recorded)])
+        seen.update(units[: turn.recorded.reached] if turn.recorded else units)
     return count
 
 

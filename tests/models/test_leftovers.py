@@ -47,7 +47,7 @@ def declare_fp8(folder):
 
 @pytest.mark.parametrize("declared", [True, False])
 def test_fp8_weights_are_refused_with_their_scales_names(tmp_path, declared):
-    write(tmp_path, in_fp8(tensors_of(save_model(tmp_path, "llama").stock)))
+    write(tmp_path, in_fp8(tensors_of(save_model(tmp_path, "llama").hf_model)))
     if declared:
         declare_fp8(tmp_path)
     with pytest.raises(ModelError, match=rf"quantised \(F8_E4M3\).*{DOWN}.weight_scale"):
@@ -118,7 +118,7 @@ def test_a_weight_stored_twice_must_agree_with_itself(tmp_path, name):
 def test_a_draft_model_is_held_to_the_same_rule(tmp_path):
     save_model(tmp_path / "target", "llama")
     draft = save_model(tmp_path / "draft", "llama")
-    write(draft.folder, tensors_of(draft.stock) | {f"{DOWN}.weight_scale": torch.ones(1)})
+    write(draft.folder, tensors_of(draft.hf_model) | {f"{DOWN}.weight_scale": torch.ones(1)})
     with pytest.raises(ModelError, match=f"draft.*{DOWN}.weight_scale"):
         warmturn.LLM(tmp_path / "target", draft_model=draft.folder, disk_cache=0)
 
@@ -131,7 +131,7 @@ def test_a_draft_model_is_held_to_the_same_rule(tmp_path):
     ],
 )
 def test_a_prediction_head_is_held_to_it_only_when_it_drafts(tmp_path, name, tensor):
-    weights = tensors_of(save_model(tmp_path, "qwen3_5").stock)
+    weights = tensors_of(save_model(tmp_path, "qwen3_5").hf_model)
     head = {
         key.replace("model.layers.1.", "mtp.layers.0."): weight.clone()
         for key, weight in weights.items()

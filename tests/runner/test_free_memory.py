@@ -29,7 +29,7 @@ def published(name):
         pytest.skip("the published configs are not beside this clone")
     config = read_config(path)
     with torch.device("meta"):
-        weights = 2 * config.stock_class(config.text).num_parameters()
+        weights = 2 * config.hf_class(config.text).num_parameters()
     return Layout(read_spec(str(path))), config.context_length, weights
 
 

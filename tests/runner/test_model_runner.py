@@ -8,7 +8,7 @@ from drafting import rig_with
 from rig import Turn, words
 
 from warmturn.core.step import StepInput
-from warmturn.engine.drafting.pacing import Pacer
+from warmturn.engine.drafting.pacing import DraftPacer
 
 
 def copied(value):
@@ -43,7 +43,7 @@ class OnlyEvenTokens:
     def accept(self, token):
         pass
 
-    def foresee(self, drafts):
+    def prepare_drafts(self, drafts):
         pass
 
     def close(self):
@@ -51,7 +51,7 @@ class OnlyEvenTokens:
 
 
 def test_every_kind_of_call_works_on_copies_of_its_data(tmp_path, monkeypatch):
-    monkeypatch.setattr(Pacer, "threshold", lambda self, batch: 0.0)
+    monkeypatch.setattr(DraftPacer, "threshold", lambda self, batch: 0.0)
     rig, calls = rig_with("model", tmp_path), []
     cut_off_runner(rig, calls)
     plain = rig.send(words(40, 1), new=8)

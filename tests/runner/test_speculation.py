@@ -14,7 +14,7 @@ from rig import TOLERANCE, Rig, pair, words
 from warmturn.core.ledger import Speculation
 from warmturn.core.request import Mark
 from warmturn.engine.drafting.drafters import Guess, look_up
-from warmturn.engine.drafting.pacing import Pacer
+from warmturn.engine.drafting.pacing import DraftPacer
 from warmturn.errors import ModelError
 from warmturn.runner.loading import load
 from warmturn.runner.speculation.paired import DraftModel, Paired
@@ -23,7 +23,7 @@ from warmturn.settings import Settings
 
 @pytest.fixture
 def eager(monkeypatch):
-    monkeypatch.setattr(Pacer, "threshold", lambda self, batch: 0.0)
+    monkeypatch.setattr(DraftPacer, "threshold", lambda self, batch: 0.0)
 
 
 def half_right(rig):
@@ -36,7 +36,7 @@ def half_right(rig):
         for sequence, tokens in zip(rooms, drafts, strict=True):
             for index in range(rng.randint(0, len(tokens))):
                 known = [*sequence.tokens.ids.tolist(), *tokens[:index]]
-                tokens[index] = int(tiny.oracle(rig.stock, known)[-1].argmax())
+                tokens[index] = int(tiny.oracle(rig.hf_model, known)[-1].argmax())
         return drafts
 
     drafter.propose = corrected
@@ -62,7 +62,7 @@ def test_rejected_drafts_leave_nothing_in_any_class_or_tier(drafter, tmp_path, e
     first = rig.ask(words(30, 1), new=3 * tiny.WINDOW, temperature=0)
     account = rig.ledger.speculation
     assert 0 < account.accepted < account.drafted and len(rig.steps) < len(first.reply)
-    greedy = tiny.oracle(rig.stock, first.history[:-1])[29:].argmax(-1).tolist()
+    greedy = tiny.oracle(rig.hf_model, first.history[:-1])[29:].argmax(-1).tolist()
     assert first.reply == greedy
 
     rig.restart()
@@ -118,7 +118,7 @@ def test_the_head_guesses_as_transformers_layer_does_after_rollbacks_and_a_resta
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(model.drafter, "guess", lambda *a: seen.append(guess(*a)) or seen[-1])
         assert rig.ask(history, new=3).cached == len(history) - 1
-    trunk, ids = rig.stock.model, torch.tensor([history])
+    trunk, ids = rig.hf_model.model, torch.tensor([history])
     positions = torch.arange(len(history))[None]
     with torch.no_grad():
         hidden = trunk(input_ids=ids).last_hidden_state.roll(1, 1)
@@ -131,7 +131,7 @@ def test_the_head_guesses_as_transformers_layer_does_after_rollbacks_and_a_resta
             positions,
             None,
         )
-        expected = rig.stock.lm_head(out[0, -1])
+        expected = rig.hf_model.lm_head(out[0, -1])
     assert (seen[0][0][0].cpu() - expected).abs().max() < TOLERANCE
 
 
@@ -162,7 +162,7 @@ def test_useless_drafts_die_down_and_good_ones_lengthen():
     assert rig.steps[-20:].count([(97, 98)]) == 1
 
     account = Speculation()
-    pacer = Pacer(account)
+    pacer = DraftPacer(account)
     assert pacer.threshold(1) == 1  # nothing is drafted until a plain step has been timed
     pacer.observe(1, 0, 0, 1.0, 0.0)
     for _ in range(20):
@@ -200,12 +200,12 @@ def test_a_checkpoint_without_a_head_and_a_foreign_tokenizer_are_refused(tmp_pat
 @pytest.mark.slow
 def test_recurrent_state_does_not_drift_over_8000_decoded_tokens():
     rig = Rig("qwen3_5", model=(long := long_qwen())[1], pages=2400, speculate="ngram")
-    rig.stock = long[0]
+    rig.hf_model = long[0]
     assert len(rig.ask(words(10, 1), new=8000).logits) == 8000  # each is held against the oracle
 
 
 def long_qwen():
     kinds = {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2}
     with tempfile.TemporaryDirectory() as name:
-        stock = tiny.save("qwen3_5", name, max_position_embeddings=8192, **kinds)
-        return stock, load(Path(name), Settings(dtype="float32", disk_cache=0))
+        hf_model = tiny.save("qwen3_5", name, max_position_embeddings=8192, **kinds)
+        return hf_model, load(Path(name), Settings(dtype="float32", disk_cache=0))

@@ -67,7 +67,7 @@ def test_a_follow_up_after_a_long_tool_loop_computes_only_its_message(idle, mode
         deadline = time.monotonic() + 60
         while idle and time.monotonic() < deadline:
             status = live.service.engine.status().result()
-            if status.ledger.computed[Cause.IDLE] and not status.leases:
+            if status.ledger.computed[Cause.IDLE] and not status.allocations:
                 break
             time.sleep(0.01)
         _, usage = ask(live, messages)

@@ -99,7 +99,9 @@ def check_echo(model, api, write, read, text, tokens):
 
 def test_idle_prefill_computes_the_plain_tokens(live, model, script, write, monkeypatch):
     offered = []
-    monkeypatch.setattr(live.service.engine, "warm", lambda prompt, _: offered.append(prompt))
+    monkeypatch.setattr(
+        live.service.engine, "prefill_when_idle", lambda prompt, _: offered.append(prompt)
+    )
     api = Chat(live)
     messages, tools = reading(write, FILE)
     script.reply = qwen_reply("Hmm", "file <tool_call> test")

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from warmturn.bench.workload import Limits, Workload, ancestry
+from warmturn.bench.workload import Limits, Workload, shared_prefixes
 from warmturn.cli import app
 from warmturn.core.spec import Part, StateClass, StateSpec
 from warmturn.errors import ConfigError
@@ -235,7 +235,7 @@ def test_counting_shared_tokens_takes_memory_for_runs_and_not_for_tokens(load):
     trace = load(lines(HEADER, *(entry | {"runs": [[name, length]]} for name in "abab")))
     with memory_below(4 * MIB):
         assert trace.reusable == 2 * (length - 1)
-        assert ancestry(trace.turns) == [(0, None), (0, None), (length, 0), (length, 1)]
+        assert shared_prefixes(trace.turns) == [(0, None), (0, None), (length, 0), (length, 1)]
 
 
 def test_a_recorded_budget_is_not_allocated_past_the_limit(load):

@@ -22,9 +22,9 @@ def with_head():
     """transformers' own prediction layer, and a checkpoint that has it under Qwen3.5's names."""
     source = transformers.models.qwen3_5.modeling_qwen3_5
     with tempfile.TemporaryDirectory() as name:
-        stock, file = tiny.save("qwen3_5", name), Path(name) / "model.safetensors"
-        index = stock.config.layer_types.index("full_attention")
-        head = MtpLayer(stock.config, source.Qwen3_5DecoderLayer, source.Qwen3_5RMSNorm, index)
+        hf_model, file = tiny.save("qwen3_5", name), Path(name) / "model.safetensors"
+        index = hf_model.config.layer_types.index("full_attention")
+        head = MtpLayer(hf_model.config, source.Qwen3_5DecoderLayer, source.Qwen3_5RMSNorm, index)
         tiny.sensitise(head, seed=5)
         names = {
             "enorm": "pre_fc_norm_embedding",

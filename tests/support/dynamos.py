@@ -44,7 +44,7 @@ class Client:
         return reply
 
     def check(self, prompt, tokens, count):
-        logits = tiny.oracle(self.model.stock, prompt + tokens[:-1])[len(prompt) - 1 :]
+        logits = tiny.oracle(self.model.hf_model, prompt + tokens[:-1])[len(prompt) - 1 :]
         chosen = logits[range(len(tokens)), tokens]
         assert (logits.amax(-1) - chosen).max() < 1e-4
         assert len(tokens) == count or tokens[-1] == END

@@ -24,7 +24,7 @@ from shadow import SHAPES, Shadow
 
 from warmturn.cache import TierConfig
 from warmturn.cache.index.keys import root_key
-from warmturn.cache.tiers.prefetch import Prefetch
+from warmturn.cache.tiers.prefetch import DuePrefetch
 from warmturn.core.request import Mark, Prompt
 from warmturn.core.tokens import TokenBuffer
 
@@ -189,7 +189,7 @@ class Machine:
         ]
         if ended := [visit for visit in visits if visit.stop]:
             visit = self.rng.choice(ended)
-            cache._prefetch(Prefetch(visit, visit.prompt_length - 1, math.inf), self.shadow.now)
+            cache._prefetch(DuePrefetch(visit, visit.prompt_length - 1, math.inf), self.shadow.now)
 
     def switch(self):
         self.shadow = self.rng.choice(self.servers)

@@ -78,9 +78,9 @@ class Marked:
         named = {"bos_token": "<s>", "eos_token": "</s>"}
         if backend.token_to_id("<unk>") is not None:
             named["unk_token"] = "<unk>"
-        stock = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **named)
-        stock.chat_template = source
-        stock.save_pretrained(folder)
+        hf_tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **named)
+        hf_tokenizer.chat_template = source
+        hf_tokenizer.save_pretrained(folder)
         self.spellings += named.values()
         self._load(folder)
 
@@ -88,12 +88,14 @@ class Marked:
     def published(cls, folder):
         self = cls.__new__(cls)
         self._load(folder)
-        self.spellings = [token.content for token in self.stock.added_tokens_decoder.values()]
+        self.spellings = [
+            token.content for token in self.hf_tokenizer.added_tokens_decoder.values()
+        ]
         return self
 
     def _load(self, folder):
         self.tokenizer = Tokenizer(folder)
-        self.stock = self.tokenizer.stock
+        self.hf_tokenizer = self.tokenizer.hf_tokenizer
         self.template = Template(folder, self.tokenizer)
 
     def rendered(self, messages, tools=None, limit=1 << 20, **variables):
@@ -103,19 +105,21 @@ class Marked:
     def ids(self, *args, **variables):
         return self.rendered(*args, **variables).encoded.tokens.tolist()
 
-    def stock_text(self, messages, tools=None, **variables):
+    def hf_text(self, messages, tools=None, **variables):
         messages = json.loads(json.dumps(messages))
         for call in (call for message in messages for call in message.get("tool_calls", ())):
             call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-        return self.stock.apply_chat_template(
+        return self.hf_tokenizer.apply_chat_template(
             messages, tools=tools, add_generation_prompt=True, tokenize=False, **variables
         )
 
-    def stock_ids(self, *args, **variables):
-        return self.stock.encode(self.stock_text(*args, **variables), add_special_tokens=False)
+    def hf_ids(self, *args, **variables):
+        return self.hf_tokenizer.encode(self.hf_text(*args, **variables), add_special_tokens=False)
 
     def markers_in(self, ids):
-        return [each for each in self.stock.convert_ids_to_tokens(ids) if each in self.spellings]
+        return [
+            each for each in self.hf_tokenizer.convert_ids_to_tokens(ids) if each in self.spellings
+        ]
 
     def spelled(self, ids):
         """What the model reads."""

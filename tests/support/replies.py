@@ -7,7 +7,7 @@ import tokenizers
 import transformers
 from serving import END, _trained, trl_template
 
-from warmturn.api.reply import Replies
+from warmturn.api.reply import OutputProcessorFactory
 from warmturn.api.results import Usage, collect
 from warmturn.chat.conversation import Conversation, Message
 from warmturn.chat.prompt.template import Template
@@ -36,16 +36,20 @@ class Model:
 
     def __init__(self, folder, name, declared=None):
         backend = tokenizers.Tokenizer.from_str(_trained().to_str())
-        stock = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>")
-        stock.response_template = declared
-        stock.chat_template = trl_template(name)
-        stock.save_pretrained(folder)
+        hf_tokenizer = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=backend, bos_token="<s>"
+        )
+        hf_tokenizer.response_template = declared
+        hf_tokenizer.chat_template = trl_template(name)
+        hf_tokenizer.save_pretrained(folder)
         self.template = Template(folder, Tokenizer(folder))
         markers = sorted(m for m in find_format(self.template).markers if m.endswith(">"))
-        stock.add_tokens([tokenizers.AddedToken(m, special=True) for m in markers], True)
-        stock.save_pretrained(folder)
+        hf_tokenizer.add_tokens([tokenizers.AddedToken(m, special=True) for m in markers], True)
+        hf_tokenizer.save_pretrained(folder)
         self.tokenizer = Tokenizer(folder)
-        self.replies = Replies(self.tokenizer, self.template, len(stock), frozenset([END]))
+        self.replies = OutputProcessorFactory(
+            self.tokenizer, self.template, len(hf_tokenizer), frozenset([END])
+        )
 
     def render(self, conversation):
         return self.template.render(self.template.adapt(conversation))

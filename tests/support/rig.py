@@ -26,10 +26,10 @@ PAGE = 4
 
 @cache
 def pair(family, dtype="float32", seed=0):
-    """A stock model, and the same weights as warmturn loads them."""
+    """A transformers model, and the same weights as warmturn loads them."""
     with tempfile.TemporaryDirectory() as folder:
-        stock = tiny.save(family, folder, seed)
-        return stock, load_model(Path(folder), "auto", dtype)
+        hf_model = tiny.save(family, folder, seed)
+        return hf_model, load_model(Path(folder), "auto", dtype)
 
 
 def words(count, seed):
@@ -96,7 +96,7 @@ class Rig:
     """An engine on tiny pages, with freed memory poisoned. `folder` turns the disk on."""
 
     def __init__(self, family="lara_mini", folder=None, *, pages=2000, model=None, **options):
-        self.stock, self.model = pair(family)
+        self.hf_model, self.model = pair(family)
         self.model = model or self.model
         self.layout = Layout(self.model.spec, PAGE)
         fields = {name: options.pop(name) for name in [*options] if hasattr(Settings, name)}
@@ -182,7 +182,7 @@ class Rig:
     def error(self, turn):
         if not turn.logits:
             return 0.0
-        expected = tiny.oracle(self.stock, turn.history[:-1])[len(turn.prompt) - 1 :]
+        expected = tiny.oracle(self.hf_model, turn.history[:-1])[len(turn.prompt) - 1 :]
         return (torch.stack(turn.logits) - expected).abs().nan_to_num(torch.inf).max().item()
 
     def settle(self):

@@ -41,7 +41,7 @@ class Script:
     def check(self):
         """Return the last prompt's tokens, given that its logits were those of transformers."""
         last = self.seen[-1]
-        wanted = tiny.oracle(self.model.stock, last.ids)[-1]
+        wanted = tiny.oracle(self.model.hf_model, last.ids)[-1]
         torch.testing.assert_close(last.logits, wanted, atol=2e-4, rtol=0)
         return last.ids
 

@@ -82,9 +82,11 @@ def save_tokenizer(folder, template):
 
 
 def save_model(folder, family="lara_mini", template="qwen3_5_think", **config):
-    """Write a servable folder, and return it with the stock model and tokenizer."""
-    stock = tiny.save(family, folder, vocab_size=VOCAB, **config)
-    return SimpleNamespace(folder=folder, stock=stock, tokenizer=save_tokenizer(folder, template))
+    """Write a servable folder, and return it with transformers' model and tokenizer."""
+    hf_model = tiny.save(family, folder, vocab_size=VOCAB, **config)
+    return SimpleNamespace(
+        folder=folder, hf_model=hf_model, tokenizer=save_tokenizer(folder, template)
+    )
 
 
 class Writer:
@@ -156,7 +158,7 @@ def greedy(model, ids, count):
     """The next `count` tokens and their log probabilities, each from a one-shot forward."""
     ids, logprobs = list(ids), []
     for _ in range(count):
-        logits = tiny.oracle(model.stock, ids)[-1]
+        logits = tiny.oracle(model.hf_model, ids)[-1]
         ids.append(int(logits.index_fill(0, torch.tensor(END), -torch.inf).argmax()))
         logprobs.append(logits.log_softmax(-1)[ids[-1]].item())
     return ids[-count:], logprobs

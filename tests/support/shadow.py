@@ -45,7 +45,7 @@ class Table:
     def __init__(self, objects):
         self.objects, self.client, self.flags = objects, self, set()
 
-    def whole(self, records):
+    def has_all_pieces(self, records):
         return [record.key in self.objects for record in records]
 
     def present(self, keys):

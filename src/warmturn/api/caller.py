@@ -18,7 +18,7 @@ class Caller:
     # Set by the code that holds the connection, once the client has gone.
     hung_up: Event = field(default_factory=Event, compare=False, repr=False)
 
-    def check_present(self) -> None:
+    def raise_if_hung_up(self) -> None:
         """Raise RequestError if the client has hung up. Call this between pieces of slow work."""
         if self.hung_up.is_set():
             raise RequestError("the client closed the connection")

@@ -6,7 +6,7 @@ A `position` here counts characters of the rendered prompt, and an `offset` char
 
 from collections.abc import Callable
 
-from warmturn.api.prompts import Rendered
+from warmturn.api.prompts import RenderedPrompt
 from warmturn.api.results import Change
 from warmturn.chat.conversation import Conversation
 from warmturn.core.transcript import Culprit
@@ -27,7 +27,7 @@ def locate_in_raw_prompt(token: int, culprit: Culprit | None) -> Change:
 
 
 def locate_in_conversation(
-    original: Conversation, rendered: Rendered, token: int, culprit: Culprit | None
+    original: Conversation, rendered: RenderedPrompt, token: int, culprit: Culprit | None
 ) -> Change:
     """Return where token number `token` lies in `original`, the conversation as it was sent."""
     position = rendered.encoded.start(token)
@@ -45,7 +45,7 @@ def locate_in_conversation(
     return Change(token, "message", index, original.messages[index].role, offset)
 
 
-def _part_at(rendered: Rendered, position: int) -> Culprit:
+def _part_at(rendered: RenderedPrompt, position: int) -> Culprit:
     """Return what is rendered at a position: the tools, the template's own text, or a message."""
     if _is_in_tools(rendered, position):
         return "tools"
@@ -67,7 +67,7 @@ def _part_at(rendered: Rendered, position: int) -> Culprit:
     return index
 
 
-def _is_in_tools(rendered: Rendered, position: int) -> bool:
+def _is_in_tools(rendered: RenderedPrompt, position: int) -> bool:
     """Return whether a position lies in the tool definitions.
 
     The outline has only their start. They begin after any message content that comes before them
@@ -84,7 +84,7 @@ def _is_in_tools(rendered: Rendered, position: int) -> bool:
     return True
 
 
-def _offset_in_message(rendered: Rendered, index: int, position: int) -> int | None:
+def _offset_in_message(rendered: RenderedPrompt, index: int, position: int) -> int | None:
     """Return a position's offset in a message's content, or None in its reasoning or tool calls."""
     outline = rendered.outline
     message = rendered.conversation.messages[index]
@@ -105,7 +105,7 @@ def _offset_in_message(rendered: Rendered, index: int, position: int) -> int | N
 
 
 def _locate_in_merged(
-    original: Conversation, rendered: Rendered, offset: int | None
+    original: Conversation, rendered: RenderedPrompt, offset: int | None
 ) -> tuple[int, int | None]:
     """Map an offset in the first rendered message to one of the messages that were merged into it.
 

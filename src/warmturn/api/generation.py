@@ -39,7 +39,7 @@ class OutputProcessor(Protocol):
 
 
 @dataclass(frozen=True)
-class Call:
+class GenerationSpec:
     """What a `Generation` is to generate, and where its output goes."""
 
     # The `n` replies to the first prompt come first, then those to the second, and so on.
@@ -61,7 +61,7 @@ class Generation:
     a chunk that has the usage, or with an error.
     """
 
-    def __init__(self, engine: Engine, call: Call) -> None:
+    def __init__(self, engine: Engine, call: GenerationSpec) -> None:
         self._engine = engine
         self.call = call
         self._listeners: list[_ReplyListener] = []

@@ -9,7 +9,7 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 
 from warmturn.errors import ConfigError
-from warmturn.settings import SIZES, Settings, parse_size
+from warmturn.settings import SIZE_SETTINGS, Settings, parse_size
 
 _VLLM_HOST_CACHE = "kv_offloading_size"  # vLLM's name for `host_cache`, given in GiB
 
@@ -34,7 +34,7 @@ def read_settings(keywords: Mapping[str, Any]) -> Settings:
             raise ConfigError(f"{name} needs a value, not True")
         if name in ("cache_dir", "record_trace") and value == "":
             raise ConfigError(f"{name} is an empty path")
-        if name in SIZES:
+        if name in SIZE_SETTINGS:
             given[name] = _size_in_bytes(name, value)
         elif isinstance(value, torch.device | torch.dtype):
             given[name] = str(value).removeprefix("torch.")

@@ -13,10 +13,10 @@ from dataclasses import replace
 from threading import BoundedSemaphore
 
 from warmturn.api.caller import Caller
-from warmturn.api.prompts import Rendered, render
+from warmturn.api.prompts import RenderedPrompt, render
 from warmturn.api.results import Chunk
 from warmturn.chat.conversation import Message
-from warmturn.chat.pacing import LockShare, SharingPacer
+from warmturn.chat.pacing import GilShare, SharingPacer
 from warmturn.chat.prompt.template import Template
 from warmturn.chat.tokens.tokenizer import Tokenizer
 from warmturn.core.request import Request
@@ -32,7 +32,7 @@ class NextTurnPredictor:
     """Owns the thread that renders predicted prompts, and the limit on its queue."""
 
     def __init__(
-        self, template: Template, tokenizer: Tokenizer, engine: Engine, gil_account: LockShare
+        self, template: Template, tokenizer: Tokenizer, engine: Engine, gil_account: GilShare
     ) -> None:
         self._template = template
         self._tokenizer = tokenizer
@@ -43,7 +43,7 @@ class NextTurnPredictor:
         self._free_places = BoundedSemaphore(_MAX_PENDING)
 
     def on_reply_completed(
-        self, rendered: Rendered, request: Request, chunks: Sequence[Chunk]
+        self, rendered: RenderedPrompt, request: Request, chunks: Sequence[Chunk]
     ) -> None:
         """Queue a prediction if the reply is a finished answer. This never blocks."""
         if chunks[-1].finish_reason == "stop" and self._free_places.acquire(blocking=False):
@@ -54,7 +54,7 @@ class NextTurnPredictor:
         self._caller.hung_up.set()
         self._worker.shutdown(cancel_futures=True)
 
-    def _run_job(self, rendered: Rendered, request: Request, chunks: Sequence[Chunk]) -> None:
+    def _run_job(self, rendered: RenderedPrompt, request: Request, chunks: Sequence[Chunk]) -> None:
         try:
             self._predict(rendered, request, chunks)
         except RequestError:
@@ -64,7 +64,7 @@ class NextTurnPredictor:
         finally:
             self._free_places.release()
 
-    def _predict(self, rendered: Rendered, request: Request, chunks: Sequence[Chunk]) -> None:
+    def _predict(self, rendered: RenderedPrompt, request: Request, chunks: Sequence[Chunk]) -> None:
         """Render the next turn with a placeholder question, and offer its prefix to the engine."""
         text = "".join(chunk.text for chunk in chunks)
         reasoning = "".join(chunk.reasoning for chunk in chunks)
@@ -74,7 +74,7 @@ class NextTurnPredictor:
         next_turn = replace(this_turn, messages=(*this_turn.messages, answer, question))
 
         caller = self._caller
-        pacer = SharingPacer(self._gil_account, caller.check_present, caller.hung_up.wait)
+        pacer = SharingPacer(self._gil_account, caller.raise_if_hung_up, caller.hung_up.wait)
         this_text = rendered.encoded.text
         next_text = self._template.render(self._template.adapt(next_turn, pacer), pacer)
         keeps_prompt = next_text.startswith(this_text)
@@ -92,4 +92,4 @@ class NextTurnPredictor:
         if marks:
             tokens = predicted.encoded.tokens[: marks[-1].position]
             prompt = replace(request.prompt, tokens=tokens, marks=tuple(marks[:-1]))
-            self._engine.warm(prompt, request)
+            self._engine.prefill_when_idle(prompt, request)

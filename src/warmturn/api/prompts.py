@@ -12,7 +12,7 @@ from warmturn.core.request import Mark
 
 
 @dataclass(frozen=True)
-class Rendered:
+class RenderedPrompt:
     """A conversation as a prompt, with the position of each message in it."""
 
     conversation: Conversation  # after `Template.adapt`, so it may differ from the client's
@@ -29,7 +29,7 @@ def render(
     conversation: Conversation,
     limit: int,
     pacer: Pacer = UNPACED,
-) -> Rendered:
+) -> RenderedPrompt:
     """Return the prompt for a conversation. Past `limit` tokens, raise ContextOverflowError."""
     adapted = template.adapt(conversation, pacer)
     text = template.render(adapted, pacer, limit)
@@ -37,4 +37,4 @@ def render(
     outline = find_outline(template, adapted, encoded.text, pacer)
     marks = find_marks(template, tokenizer, adapted, encoded, outline, pacer)
     merged = len(conversation.messages) - len(adapted.messages)
-    return Rendered(adapted, merged, encoded, outline, marks)
+    return RenderedPrompt(adapted, merged, encoded, outline, marks)

@@ -14,7 +14,7 @@ from warmturn.chat.prompt.template import Template
 from warmturn.chat.reply.declared import DeclaredParser, declared_markers
 from warmturn.chat.reply.formats import find_format
 from warmturn.chat.reply.harmony import HarmonyParser
-from warmturn.chat.reply.parsing import Expected, MarkerParser, Parser, Reasoning
+from warmturn.chat.reply.parsing import MarkerParser, Parser, Reasoning, ReplyRules
 from warmturn.chat.reply.text import Detokenizer, StopStrings
 from warmturn.chat.tokens.tokenizer import Encoded, Tokenizer
 from warmturn.chat.tools.calls import HARMONY, Call
@@ -113,7 +113,7 @@ class TextOutputProcessor:
         return Chunk(self._index, text, reasoning=reasoning, tool_calls=tuple(calls))
 
 
-class Replies:
+class OutputProcessorFactory:
     """Makes the output processors and the grammars for one model's replies.
 
     It owns what is known of how the model writes reasoning and tool calls, and the grammar
@@ -128,11 +128,11 @@ class Replies:
         self._format = find_format(template)
         # A tokenizer may declare how to parse its model's replies. A tool-call notation that we
         # know is preferred, because a grammar can enforce it and its white space is known.
-        response_template = getattr(tokenizer.stock, "response_template", None)
+        response_template = getattr(tokenizer.hf_tokenizer, "response_template", None)
         self._response_template = None if self._format.notation else response_template
         added_tokens = {
             token_id: token.content
-            for token_id, token in tokenizer.stock.added_tokens_decoder.items()
+            for token_id, token in tokenizer.hf_tokenizer.added_tokens_decoder.items()
         }
         declared = declared_markers(self._response_template, list(added_tokens.values()))
         markers = self._format.markers | declared
@@ -184,7 +184,7 @@ class Replies:
     def _compile_grammar(
         self,
         conversation: Conversation,
-        expected: Expected,
+        expected: ReplyRules,
         prompt: str,
         caller: Caller,
         pacer: Pacer,
@@ -210,10 +210,10 @@ class Replies:
                 expected = replace(expected, tools={})
         check_size(list(expected.tools.values()), "tools", pacer)
         grammar = write_grammar(self._format, prompt, expected, schema, pacer)
-        return self._compiler.compile(grammar, param, caller.tenant, caller.check_present)
+        return self._compiler.compile(grammar, param, caller.tenant, caller.raise_if_hung_up)
 
     def _chat_processor(
-        self, index: int, stops: Sequence[str], expected: Expected, prompt: Encoded
+        self, index: int, stops: Sequence[str], expected: ReplyRules, prompt: Encoded
     ) -> TextOutputProcessor:
         parser: Parser
         if self._format.notation is HARMONY:
@@ -237,7 +237,7 @@ def _requires_tool_call(conversation: Conversation) -> bool:
     return conversation.tool_choice == "required" or conversation.required_tool is not None
 
 
-def _expected_reply(conversation: Conversation) -> Expected:
+def _expected_reply(conversation: Conversation) -> ReplyRules:
     """Return what the request allows in its reply: which tools, how many calls, and JSON or not."""
     required_tool = conversation.required_tool
     parameters_by_tool = {}
@@ -246,7 +246,7 @@ def _expected_reply(conversation: Conversation) -> Expected:
             function = tool["function"]
             if required_tool is None or required_tool == function["name"]:
                 parameters_by_tool[function["name"]] = function.get("parameters")
-    return Expected(
+    return ReplyRules(
         tools=parameters_by_tool,
         one_call=not conversation.parallel_tool_calls or required_tool is not None,
         json=conversation.response_schema is not None,

@@ -12,16 +12,16 @@ import numpy as np
 
 from warmturn.api.caller import Caller
 from warmturn.api.changes import locate_in_conversation, locate_in_raw_prompt
-from warmturn.api.generation import Call, Deliver, Generation, OutputProcessor
+from warmturn.api.generation import Deliver, Generation, GenerationSpec, OutputProcessor
 from warmturn.api.next_turn import NextTurnPredictor
 from warmturn.api.options import MAX_REPLIES, Options
 from warmturn.api.prompts import render
-from warmturn.api.reply import Replies
+from warmturn.api.reply import OutputProcessorFactory
 from warmturn.api.report import Observer
 from warmturn.api.transcripts import transcribe
 from warmturn.chat.conversation import Conversation
-from warmturn.chat.pacing import LockShare, Pacer, SharingPacer
-from warmturn.chat.prompt.defaults import default_sampling
+from warmturn.chat.pacing import GilShare, Pacer, SharingPacer
+from warmturn.chat.prompt.sampling_defaults import default_sampling
 from warmturn.chat.prompt.template import Template
 from warmturn.chat.tokens.tokenizer import Tokenizer
 from warmturn.core.request import Hints, Mark, Prompt, Sampling
@@ -58,11 +58,13 @@ class Service:
         self._default_sampling = default_sampling(folder, self.tokenizer)
         self.engine = Engine.open(folder, settings)
         end_tokens = self._default_sampling.stop_tokens
-        self._replies = Replies(self.tokenizer, self._template, self.engine.vocab_size, end_tokens)
+        self._replies = OutputProcessorFactory(
+            self.tokenizer, self._template, self.engine.vocab_size, end_tokens
+        )
         # These limit how long rendering may hold the GIL while the engine is busy. Token counting
         # has a separate account, so that it never makes a real prompt wait.
-        self._prompt_account = LockShare(lambda: self.engine.has_requests)
-        self._counting_account = LockShare(lambda: self.engine.has_requests)
+        self._prompt_account = GilShare(lambda: self.engine.has_requests)
+        self._counting_account = GilShare(lambda: self.engine.has_requests)
         self._next_turn = NextTurnPredictor(
             self._template, self.tokenizer, self.engine, self._prompt_account
         )
@@ -93,7 +95,7 @@ class Service:
 
     def count_tokens(self, conversation: Conversation, caller: Caller = _DEFAULT_CALLER) -> int:
         """Return the length of a conversation's prompt. Past twice the context, it is estimated."""
-        pacer = SharingPacer(self._counting_account, caller.check_present, caller.hung_up.wait)
+        pacer = SharingPacer(self._counting_account, caller.raise_if_hung_up, caller.hung_up.wait)
         adapted = self._template.adapt(conversation, pacer)
         try:
             text = self._template.render(adapted, pacer, self._longest_prompt)
@@ -123,7 +125,7 @@ class Service:
         )
         replies = [(prompt, sampling, processor) for sampling, processor in prepared]
         locate = partial(locate_in_conversation, conversation, rendered)
-        call = Call(replies, options.n, caller, deliver, self.observers, started, locate)
+        call = GenerationSpec(replies, options.n, caller, deliver, self.observers, started, locate)
         if self.settings.idle_prefill and caller.cacheable and options.n == 1:
             call = replace(call, completed=partial(self._next_turn.on_reply_completed, rendered))
         return Generation(self.engine, call)
@@ -157,7 +159,7 @@ class Service:
                 sampling = options.sampling(self._default_sampling, number)
                 replies.append((prompt, sampling, processor))
         locate = locate_in_raw_prompt
-        call = Call(replies, options.n, caller, deliver, self.observers, started, locate)
+        call = GenerationSpec(replies, options.n, caller, deliver, self.observers, started, locate)
         return Generation(self.engine, call)
 
     @property
@@ -166,7 +168,7 @@ class Service:
         return self.engine.context_length - 1
 
     def _pacer(self, caller: Caller) -> Pacer:
-        return SharingPacer(self._prompt_account, caller.check_present, caller.hung_up.wait)
+        return SharingPacer(self._prompt_account, caller.raise_if_hung_up, caller.hung_up.wait)
 
     def _raw_tokens(self, prompt: Any, pacer: Pacer) -> Tokens:
         """Tokenise a text, or check a list of token ids."""

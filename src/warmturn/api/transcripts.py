@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from warmturn.api.prompts import Rendered
+from warmturn.api.prompts import RenderedPrompt
 from warmturn.api.results import Chunk
 from warmturn.chat.conversation import Conversation, Message, ToolCall
 from warmturn.chat.pacing import Pacer
 from warmturn.chat.prompt.template import Template
-from warmturn.core.transcript import MESSAGE, Reply, Transcript
+from warmturn.core.transcript import MESSAGE, ReplyDigests, Transcript
 from warmturn.errors import RequestError
 
 # Rendering these messages shows what a template does with the reasoning of earlier replies.
@@ -44,7 +44,7 @@ class _ReplyRendering(NamedTuple):
     rewrites_replies: bool = False
 
 
-def transcribe(template: Template, rendered: Rendered, pacer: Pacer) -> Transcript | None:
+def transcribe(template: Template, rendered: RenderedPrompt, pacer: Pacer) -> Transcript | None:
     """Return the prompt's transcript, or None if its messages could not be found in its text."""
     conversation = rendered.conversation
     messages = conversation.messages
@@ -81,7 +81,7 @@ def transcribe(template: Template, rendered: Rendered, pacer: Pacer) -> Transcri
     return Transcript(np.array(rows, MESSAGE), opening, rendering.rewrites_replies, tools_digest)
 
 
-def digest_reply(chunks: Sequence[Chunk]) -> Reply:
+def digest_reply(chunks: Sequence[Chunk]) -> ReplyDigests:
     """Return the digests that `transcribe` will give this reply if it is sent back unchanged."""
     text = "".join(chunk.text for chunk in chunks)
     reasoning = "".join(chunk.reasoning for chunk in chunks)
@@ -120,7 +120,7 @@ def _first_input_message(messages: Sequence[Message]) -> int:
     return len(messages) - 1
 
 
-def _token_spans(rendered: Rendered) -> Iterable[tuple[int, int]]:
+def _token_spans(rendered: RenderedPrompt) -> Iterable[tuple[int, int]]:
     """Yield the start and the end of each message, in tokens.
 
     The outline has no start for an assistant message, and no position at all for a message without
@@ -140,7 +140,7 @@ def _token_spans(rendered: Rendered) -> Iterable[tuple[int, int]]:
         yield start, end
 
 
-def _text_start(rendered: Rendered, index: int, end: int) -> int:
+def _text_start(rendered: RenderedPrompt, index: int, end: int) -> int:
     """Return the token at which an assistant message's text begins, or `end` if it has none."""
     if index not in rendered.outline.ends:
         return end
@@ -148,13 +148,13 @@ def _text_start(rendered: Rendered, index: int, end: int) -> int:
     return rendered.encoded.count(rendered.outline.ends[index] - len(text))
 
 
-def _reply_digests(text: str, reasoning: str, calls: list[tuple[str, Any]]) -> Reply:
+def _reply_digests(text: str, reasoning: str, calls: list[tuple[str, Any]]) -> ReplyDigests:
     """Digest a reply without the white space that may change on its way back from the client."""
     # Text on both sides of a tool call comes back as several blocks, which the template joins in
     # its own way. So with calls, white space inside the text is ignored too.
     text = text.translate(_DELETE_WHITE_SPACE) if calls else text.strip()
     reasoning = reasoning.translate(_DELETE_WHITE_SPACE)
-    return Reply(_digest([text, calls]), _digest(reasoning))
+    return ReplyDigests(_digest([text, calls]), _digest(reasoning))
 
 
 def _digest(value: Any) -> int:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import httpx
 
 from warmturn.bench.client import Sample, Target, encode, first_model, send
-from warmturn.bench.workload import Workload, ancestry
+from warmturn.bench.workload import Workload, shared_prefixes
 from warmturn.errors import ConfigError
 
 
@@ -32,7 +32,7 @@ class Replay:
 
     async def _run(self, advance: Callable[[], object]) -> None:
         turns = self.workload.turns
-        prefixes = ancestry(turns)
+        prefixes = shared_prefixes(turns)
         in_flight = asyncio.Semaphore(self.concurrency)
         tasks: list[asyncio.Task[None]] = []
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from warmturn.bench.replay import Replay
-from warmturn.bench.workload import ancestry
+from warmturn.bench.workload import shared_prefixes
 
 Json = dict[str, Any]
 
@@ -28,7 +28,7 @@ def summarise(replay: Replay) -> Json:
     errors = [sample.error for sample in replay.samples.values() if sample.error]
     total = 0
     reusable = 0.0
-    for turn, sample, prefix in zip(turns, samples, ancestry(turns), strict=True):
+    for turn, sample, prefix in zip(turns, samples, shared_prefixes(turns), strict=True):
         tokens = sample.prompt_tokens or turn.length * workload.unit
         total += tokens
         # A prompt's last token is never a hit: every server computes it, to get its logits.

@@ -48,7 +48,7 @@ class SharedPrefix(NamedTuple):
     source: int | None  # the index of the turn that first sent its last unit
 
 
-def ancestry(turns: Sequence[Turn]) -> list[SharedPrefix]:
+def shared_prefixes(turns: Sequence[Turn]) -> list[SharedPrefix]:
     """Return the prefix that each turn shares with earlier prompts of the same salt.
 
     Replies do not count, since the server's will differ from those in the trace.

@@ -153,7 +153,7 @@ class Admission:
         load = allocation.copy_ended(copy.id, done.fault)
         is_remote = copy.source == self._config.remote_tier
         if is_remote and done.fault is None and self._receives_handover(allocation):
-            self._ledger.migration.add("received", copy.record.nbytes, done.seconds)
+            self._ledger.handovers.add("received", copy.record.nbytes, done.seconds)
         if done.fault in (Fault.UNREAD, Fault.UNWRITTEN):
             # The object is still in the tier, so without a pause it would be tried again at once.
             self.pause(copy.source, now)
@@ -272,9 +272,9 @@ class Admission:
         self._sessions.hit(allocation.visit, hit.position)
         if self._receives_handover(allocation):
             if hit.position == allocation.tokens.length - 1:
-                self._ledger.migration.received += 1
+                self._ledger.handovers.received += 1
             else:
-                self._ledger.migration.fallbacks += 1
+                self._ledger.handovers.fallbacks += 1
 
     def _abort_load(self, allocation: Allocation, cause: Cause, now: float) -> None:
         """Send an allocation back to the queue, where its next lookup finds a shallower hit."""

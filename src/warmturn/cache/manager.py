@@ -23,7 +23,7 @@ from warmturn.cache.restore import Restorer
 from warmturn.cache.sessions.sessions import Link, Sessions
 from warmturn.cache.snapshots import round_down_to
 from warmturn.cache.tiers.census import count_bytes
-from warmturn.cache.tiers.prefetch import Prefetch, Prefetcher
+from warmturn.cache.tiers.prefetch import DuePrefetch, Prefetcher
 from warmturn.cache.tiers.recovery import Recovery
 from warmturn.cache.tiers.remote import Remote
 from warmturn.cache.tiers.residency import Residency
@@ -326,7 +326,7 @@ class CacheManager:
             for failure in failures:
                 self._copied(failure, now)
 
-    def _prefetch(self, prefetch: Prefetch, now: float) -> None:
+    def _prefetch(self, prefetch: DuePrefetch, now: float) -> None:
         visit = prefetch.visit
         if visit.node.removed:
             return

@@ -20,7 +20,7 @@ _BURST_SECONDS = 0.1
 _FREE_UNLOCKED_SECONDS = 2.0
 
 
-class LockShare:
+class GilShare:
     """Limits work on prompts to a share of the time with the GIL, as a token bucket does.
 
     It owns the account of that time, over all requests. Any thread may use it.
@@ -66,14 +66,14 @@ UNPACED = Pacer()
 
 
 class SharingPacer(Pacer):
-    """Charges one request's work to a `LockShare`, and rests for as long as that says.
+    """Charges one request's work to a `GilShare`, and rests for as long as that says.
 
     It owns the record of how much of the work has been charged. It counts elapsed time and not CPU
     time, because a thread may hold the GIL while it waits for a core.
     """
 
     def __init__(
-        self, share: LockShare, check_wanted: Callable[[], None], rest: Callable[[float], object]
+        self, share: GilShare, check_wanted: Callable[[], None], rest: Callable[[float], object]
     ) -> None:
         self._share = share
         self._check_wanted = check_wanted

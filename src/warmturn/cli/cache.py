@@ -20,7 +20,7 @@ from warmturn.errors import ConfigError
 from warmturn.settings import format_size, parse_size
 
 if TYPE_CHECKING:
-    from warmturn.store.inventory import Stored
+    from warmturn.store.inventory import CacheFile
 
 app = typer.Typer(no_args_is_help=True, help="List, verify, prune or clear the disk cache.")
 
@@ -43,7 +43,7 @@ def list_(
 
     folder, model_folders = _find_folders(cache_dir, model)
     # A model has a folder in each rank's folder, all with the same name.
-    by_model: dict[str, list[Stored]] = {}
+    by_model: dict[str, list[CacheFile]] = {}
     for model_folder in model_folders:
         by_model.setdefault(model_folder.name, []).extend(inventory.objects(model_folder))
     rows = [_summarise(model_id, files) for model_id, files in by_model.items() if files]
@@ -122,7 +122,7 @@ def clear(
     from warmturn.store.keyed.folder import usage_file
 
     folder, model_folders = _find_folders(cache_dir, model)
-    files: list[Stored] = []
+    files: list[CacheFile] = []
     for model_folder in model_folders:
         files += inventory.objects(model_folder)
         files += inventory.abandoned(model_folder)
@@ -160,7 +160,7 @@ def _rank_folders(folder: Path) -> list[Path]:
     return [folder, *sorted(path for path in ranks if path.is_dir())]
 
 
-def _remove(files: Sequence["Stored"], dry_run: bool) -> None:
+def _remove(files: Sequence["CacheFile"], dry_run: bool) -> None:
     from warmturn.store import inventory
 
     if not dry_run:
@@ -170,7 +170,7 @@ def _remove(files: Sequence["Stored"], dry_run: bool) -> None:
     typer.echo(f"{verb} {len(files):,} files ({size})")
 
 
-def _summarise(model_id: str, files: Sequence["Stored"]) -> dict[str, Any]:
+def _summarise(model_id: str, files: Sequence["CacheFile"]) -> dict[str, Any]:
     """Return one model's entry in the JSON of `cache list`."""
     # A file has no record if its header is damaged.
     readable = [(file.record, file.size) for file in files if file.record]

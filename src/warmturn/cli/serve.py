@@ -15,7 +15,7 @@ from warmturn.cli.options import option
 from warmturn.errors import WarmturnError
 from warmturn.server.access import Access, read_keys
 from warmturn.server.address import is_loopback, listen, url_of
-from warmturn.server.sites import Sites
+from warmturn.server.sites import AllowedSites
 from warmturn.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ def serve(
     )
     options.check_drain(drain_seconds)
     access = Access(read_keys(api_key or (), api_keys_file), metrics_key)
-    sites = Sites(allow_origin or (), allow_host or (), listens_at=host)
+    sites = AllowedSites(allow_origin or (), allow_host or (), listens_at=host)
     # Bind the port first, so that a busy one is reported before the wait for the model to load.
     with listen(host, port) as listener, logging_in_background():
         url = url_of(listener)

@@ -25,7 +25,7 @@ class Speculation:
 
 
 @dataclass
-class Migration:
+class Handovers:
     """Hand-overs from a prefill worker to a decode worker, through the remote tier."""
 
     received: int = 0  # requests whose whole prefill was there
@@ -51,4 +51,4 @@ class Ledger:
     moved: Counter[tuple[StateClass, str, str]] = field(default_factory=Counter)  # bytes, from, to
     faults: Counter[tuple[str, Fault]] = field(default_factory=Counter)  # objects, by tier
     speculation: Speculation = field(default_factory=Speculation)
-    migration: Migration = field(default_factory=Migration)
+    handovers: Handovers = field(default_factory=Handovers)

@@ -71,7 +71,7 @@ class Constraint(Protocol):
     def accept(self, token: int) -> None:
         """Advance past the chosen token, and start computing the next mask."""
 
-    def foresee(self, drafts: Sequence[int]) -> None:
+    def prepare_drafts(self, drafts: Sequence[int]) -> None:
         """Start computing the masks that will be needed if these drafts are accepted."""
 
     def close(self) -> None:

@@ -19,7 +19,7 @@ MESSAGE = np.dtype(
         ("text_start", np.int32),  # past an assistant's header and reasoning
         ("from_assistant", np.bool_),
         ("digest", np.uint64),  # of all its fields but the reasoning
-        # These two are as in `Reply`.
+        # These two are as in `ReplyDigests`.
         ("words", np.uint64),
         ("reasoning", np.uint64),
         ("shows_reasoning", np.bool_),  # the template renders this message's reasoning, if any
@@ -27,7 +27,7 @@ MESSAGE = np.dtype(
 )
 
 
-class Reply(NamedTuple):
+class ReplyDigests(NamedTuple):
     """Digests of a reply. They ignore white space, which not every API returns unchanged."""
 
     words: int  # of the text and the calls
@@ -43,7 +43,7 @@ class Transcript:
     rewrites_replies: bool  # the template renders a past reply differently from how it was written
     tools: int  # their digest, or 0 if the template shows none
     # The replies that this prompt has had. Only the engine's thread uses the list.
-    replies: list[Reply] = field(default_factory=list)
+    replies: list[ReplyDigests] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.messages)

@@ -100,11 +100,11 @@ class Engine:
     def cancel(self, request: Request) -> None:
         self._inbox.put(partial(self._loop.end, request, "cancelled"))
 
-    def warm(self, prompt: Prompt, after: Request) -> None:
+    def prefill_when_idle(self, prompt: Prompt, after: Request) -> None:
         """While idle, compute `prompt`, with which the turn after an ended request should begin."""
         self._inbox.put(partial(self._loop.prefill_when_idle, prompt, after))
 
-    def when_shared(self, request: Request, done: Callable[[], object]) -> None:
+    def when_uploaded(self, request: Request, done: Callable[[], object]) -> None:
         """Call `done`, on the engine's thread, once an ended request's remote writes are over."""
         self._inbox.put(partial(self._loop.when_uploaded, request, done))
 

@@ -99,7 +99,9 @@ class Replies:
         if constraint is None:
             return LogitsUse.SAMPLE
         if span.logits > 1:
-            constraint.foresee(span.drafts)  # their masks are computed during the forward pass
+            constraint.prepare_drafts(
+                span.drafts
+            )  # their masks are computed during the forward pass
         return LogitsUse.HOLD
 
     def deliver(self, batch: list[Scheduled], output: StepOutput) -> dict[Sequence, int]:

@@ -17,7 +17,7 @@ class Status:
     held: dict[tuple[str, StateClass], int]  # bytes, by tier and class
     running: int
     waiting: int
-    leases: int  # the allocations in the cache, prefetches included
+    allocations: int  # the allocations in the cache, prefetches included
     tiers: tuple[str, ...]  # those with a capacity, and then the remote one
 
 
@@ -37,6 +37,6 @@ def status_of(scheduler: Scheduler, tenant: str | None) -> Status:
         held=cache.bytes_held(tenant),
         running=len(scheduler.running),
         waiting=len(scheduler.waiting),
-        leases=len(scheduler.waiting) + cache.admitted_count,
+        allocations=len(scheduler.waiting) + cache.admitted_count,
         tiers=cache.config.source_names,
     )

@@ -30,7 +30,7 @@ class Config:
     context_length: int
 
     @property
-    def stock_class(self) -> Any:
+    def hf_class(self) -> Any:
         """transformers' class for the text model."""
         return getattr(transformers, f"{self.family.prefix}ForCausalLM")
 

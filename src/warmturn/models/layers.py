@@ -11,7 +11,7 @@ from warmturn.models.families import Family
 from warmturn.ops.backend import AT_LEAST_INT8, UNQUANTIZED, Backend
 from warmturn.ops.batch import Batch
 from warmturn.ops.libc import release_freed_memory
-from warmturn.ops.reference.linear import Grouped, Projection, Table
+from warmturn.ops.reference.linear import EmbeddingTable, Grouped, Projection
 
 # Arguments that transformers passes down to attention, and that do not affect its result.
 _IGNORED_ARGUMENTS = frozenset({"position_ids", "use_cache", "cache"})
@@ -78,7 +78,7 @@ class Linear(nn.Module):
 class Embedding(nn.Module):
     """Replaces a tied embedding. It reads rows from the output head, which holds the only copy."""
 
-    def __init__(self, hf_embedding: Any, table: Table) -> None:
+    def __init__(self, hf_embedding: Any, table: EmbeddingTable) -> None:
         super().__init__()
         self.table = table
         scale = getattr(hf_embedding, "embed_scale", None)  # Gemma scales its embeddings
@@ -156,7 +156,7 @@ def _replace_head(hf_model: Any, backend: Backend) -> None:
     tied = head.weight is embedding.weight
     project = backend.projection(head.weight, head.bias, tied=tied, least_bits=AT_LEAST_INT8)
     hf_model.lm_head = Linear(project)
-    if tied and isinstance(project, Table):
+    if tied and isinstance(project, EmbeddingTable):
         name = next(name for name, module in hf_model.named_modules() if module is embedding)
         hf_model.set_submodule(name, Embedding(embedding, project))
 

@@ -104,7 +104,7 @@ def load_transformers_model(
     folder: Path, weights: Weights, config: Config, dtype: torch.dtype
 ) -> Any:
     """Return transformers' model with exactly these weights. `folder` is only for messages."""
-    base = config.stock_class
+    base = config.hf_class
     # transformers reads which parameters stay in float32 from the class, so this needs a subclass.
     # It keeps the class's name, by which transformers finds the checkpoint's weight conversions.
     float32_parameters = [*(base._keep_in_fp32_modules_strict or ()), *_FLOAT32_PARAMETERS]

@@ -89,7 +89,7 @@ def _meta_model(config: Config) -> Any:
     """Return transformers' model on the meta device, where its weights have shapes and no data."""
     try:
         with torch.device("meta"):
-            return config.stock_class(config.text)
+            return config.hf_class(config.text)
     except Exception as error:  # sizes that do not fit together raise errors of many types
         raise ModelError(f"the config does not describe a valid model: {error}") from error
 

@@ -56,7 +56,7 @@ class Backend:
         """Return a function that computes `x @ weight.T + bias`.
 
         `tied` says that the embedding shares this weight. A repacked copy would then double its
-        memory, unless the result is a `Table`, which the embedding can read too.
+        memory, unless the result is a `EmbeddingTable`, which the embedding can read too.
         The weight is not quantised below `least_bits`, and not at all with `UNQUANTIZED`.
         """
         stored = self._maybe_quantize(weight, least_bits)

@@ -103,7 +103,7 @@ class RequestHandler:
 
         def start(meter: CpuMeter) -> tuple[Translator, Generation]:
             translator, caller = parsed.pop()
-            caller.check_present()
+            caller.raise_if_hung_up()
             self._check_healthy()
             generation = meter.run_uncharged(lambda: translator.start(queue.deliver, caller))
             return translator, generation

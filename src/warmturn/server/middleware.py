@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from warmturn.server.dialects.base import ErrorInfo
 from warmturn.server.dialects.errors import error_response
-from warmturn.server.sites import Sites
+from warmturn.server.sites import AllowedSites
 from warmturn.server.throttle import CpuThrottle, RefusalThrottle
 
 # About the most CPU time that a small request such as /health takes, with its connection.
@@ -18,7 +18,7 @@ _SMALL_REQUEST_SECONDS = 0.0025
 _MAX_SMALL_REQUEST_DELAY = 0.05
 
 
-def with_browser_rules(app: ASGIApp, allowed: Sites, refuse_others: bool) -> ASGIApp:
+def with_browser_rules(app: ASGIApp, allowed: AllowedSites, refuse_others: bool) -> ASGIApp:
     """Return `app` with CORS for the allowed origins.
 
     With `refuse_others`, a request that any other web site may have sent gets a 403.

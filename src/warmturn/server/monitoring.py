@@ -8,9 +8,9 @@ from prometheus_client.exposition import choose_encoder
 from warmturn.api.service import Service
 from warmturn.server.access import Access
 from warmturn.server.watch.dashboard import Dashboard, page_json
-from warmturn.server.watch.line import log_request
 from warmturn.server.watch.metrics import Metrics
 from warmturn.server.watch.page import load_page
+from warmturn.server.watch.request_log import log_request
 from warmturn.server.watch.status_poller import StatusPoller
 
 _PRIVATE_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}

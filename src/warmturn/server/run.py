@@ -17,7 +17,7 @@ from warmturn.server.address import is_loopback
 from warmturn.server.app import create_app
 from warmturn.server.connections import ACCEPT_BATCH, MAX_HEAD, ConnectionLimits, ConnectionManager
 from warmturn.server.middleware import with_browser_rules, with_flood_delays
-from warmturn.server.sites import Sites
+from warmturn.server.sites import AllowedSites
 from warmturn.server.throttle import RefusalThrottle
 
 log = logging.getLogger(__name__)
@@ -41,10 +41,10 @@ class Server(uvicorn.Server):
         name: str,
         access: Access | None = None,
         drain_seconds: float = 0,
-        sites: Sites | None = None,
+        sites: AllowedSites | None = None,
     ) -> None:
         self._access = access or Access()
-        self._allowed_sites = sites or Sites()
+        self._allowed_sites = sites or AllowedSites()
         self._app = create_app(service, name, self._access)
         self._refusal_throttle = RefusalThrottle(lambda: service.engine.has_requests)
         limits = ConnectionLimits.of_this_process()

@@ -22,7 +22,7 @@ _ORIGIN_HEADER = re.compile(r"(?P<scheme>[a-z][a-z0-9+.-]*)://" + _NAME_AND_PORT
 _DEFAULT_PORTS = {"http": "80", "https": "443"}
 
 
-class Sites:
+class AllowedSites:
     """Owns the lists of origins and host names that the operator allows, besides the server's own.
 
     Starlette's middleware cannot make these checks. Its CORS middleware serves a request from any

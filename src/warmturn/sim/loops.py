@@ -82,10 +82,10 @@ class Loop(ABC):
             self.refused["too_long"] += 1
             return None
         sequence = self._scheduler.add(turn.prompt(), self._now)
-        units = turn.units()[turn.length :] if turn.live else None
+        units = turn.units()[turn.length :] if turn.recorded else None
         tokens_due = min(turn.reply, (context - sequence.length) * self._unit)
         self._replies[sequence] = _Reply(turn, sequence.length, units, tokens_due)
-        if turn.live and turn.live.cached is None:
+        if turn.recorded and turn.recorded.cached is None:
             self._refuse(sequence, "cancelled")  # on the recorded server, it never ran
             return None
         return sequence
@@ -93,16 +93,16 @@ class Loop(ABC):
     def _finish(self, sequence: Sequence, next_arrival: float) -> None:
         reply = self._replies.pop(sequence)
         turn = reply.turn
-        if turn.live and turn.live.end <= next_arrival and not self._replies:
+        if turn.recorded and turn.recorded.end <= next_arrival and not self._replies:
             # Nothing waits for it, so it ends when it really did: the policy sees the same ages.
-            while self._now < turn.live.end:
-                self._wait(turn.live.end)
+            while self._now < turn.recorded.end:
+                self._wait(turn.recorded.end)
                 self._send_commands()
         if reuse := sequence.allocation.reuse:
             self.served[turn] = Served(reuse, reply.first_token)
             self.work_seconds += sum(self._seconds_alone(turn, reuse.cached_tokens))
         # A block trace does not say what a reply was, so no later prompt could match its state.
-        keep = turn.live is not None and turn.live.kept
+        keep = turn.recorded is not None and turn.recorded.kept
         self._scheduler.finish(sequence, turn.stop, self._now, keep)
 
     def _refuse(self, sequence: Sequence, reason: str) -> None:
@@ -148,9 +148,9 @@ class Loop(ABC):
     def _is_over(self, sequence: Sequence) -> bool:
         reply = self._replies[sequence]
         prefill_end = reply.prompt_length
-        if reply.turn.live:
+        if reply.turn.recorded:
             # A recorded request may have been cancelled in its prefill.
-            prefill_end = min(prefill_end, reply.turn.live.reached)
+            prefill_end = min(prefill_end, reply.turn.recorded.reached)
         is_prefilled = sequence.allocation.position >= prefill_end
         return is_prefilled and reply.tokens_done == reply.tokens_due
 
@@ -205,7 +205,7 @@ class _SerialLoop(Loop):
             if step[0].span.logits:
                 if reply.first_token is None:
                     reply.first_token = seconds
-                self._generate(sequence, 1 if reply.turn.live else reply.tokens_due)
+                self._generate(sequence, 1 if reply.turn.recorded else reply.tokens_due)
             if self._is_over(sequence):
                 return
 

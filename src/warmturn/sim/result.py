@@ -108,9 +108,9 @@ def summarise(
     for (_, _, target), size in ledger.moved.items():
         if target in written:
             written[target] += size
-    new = trace.total - trace.reusable + sum(turn.reply for turn in trace.turns if turn.live)
+    new = trace.total - trace.reusable + sum(turn.reply for turn in trace.turns if turn.recorded)
     snapshots = sum(layout.snapshot_bytes(turn.length) for turn in trace.turns)
-    recorded = sum(turn.live.cached or 0 for turn in trace.turns if turn.live)
+    recorded = sum(turn.recorded.cached or 0 for turn in trace.turns if turn.recorded)
     hits = [
         served[turn].reuse.cached_tokens * unit if turn in served else 0 for turn in trace.turns
     ]

@@ -101,7 +101,7 @@ def _scheduler_config(
 def fits(turn: Turn, context: int) -> bool:
     """Whether the server would take this prompt."""
     # The prompt of a block trace ends with a filler unit, which is always computed.
-    length = turn.length if turn.live else turn.length + 1
+    length = turn.length if turn.recorded else turn.length + 1
     return length < context
 
 

@@ -1,1 +1,11 @@
-"""Holds and moves the bytes of cached state. It has no policy: the cache tells it what to do."""
+"""Holds and moves the bytes of cached state. It has no policy: the cache tells it what to do.
+
+executor        carries out the cache's commands, on io_threads and copy_streams; start here
+device_pool     the device's pages and slots, as tensors
+tier            what a lower tier must implement
+host, disk      the two local lower tiers
+remote/         the remote tier, in Redis, Valkey or Mooncake
+format          the bytes of a stored object
+inventory       reads a cache folder from outside, for `warmturn cache`
+keyed/          the disk and remote tiers as the vLLM and SGLang plug-ins use them
+"""

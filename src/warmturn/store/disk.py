@@ -174,12 +174,12 @@ class DiskTier:
                 _remove(file.path)
                 self.foreign_bytes -= file.size
 
-    def _list_foreign_files(self) -> Iterator[inventory.Stored]:
+    def _list_foreign_files(self) -> Iterator[inventory.CacheFile]:
         """Yield other models' files, in an order of removal that keeps the remaining ones usable.
 
         This is a generator so that their headers are read only when the first file must go.
         """
-        files: list[inventory.Stored] = []
+        files: list[inventory.CacheFile] = []
         for folder in inventory.models(self._cache_dir):
             if folder != self._folder:
                 files += inventory.objects(folder)

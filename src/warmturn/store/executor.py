@@ -32,14 +32,14 @@ from warmturn.core.commands import (
     Survey,
     Vanished,
 )
-from warmturn.errors import UnavailableError, is_passing
+from warmturn.errors import UnavailableError, is_transient
 from warmturn.store.copy_streams import copy_stream_for
 from warmturn.store.device_pool import DevicePool
 from warmturn.store.disk import DiskTier
 from warmturn.store.extents import Extents
+from warmturn.store.io_threads import IoThreads
 from warmturn.store.remote.tier import RemoteTier
 from warmturn.store.tier import Tier
-from warmturn.store.workers import Workers
 
 log = logging.getLogger(__name__)
 
@@ -70,10 +70,10 @@ class CommandExecutor:
         self.pool = pool
         self._report = report
         self.tiers = dict(enumerate(tiers, 1))
-        self._readers = {tier: Workers("warmturn-read", _READERS) for tier in self.tiers}
-        self._writers = {tier: Workers("warmturn-write", 1) for tier in self.tiers}
+        self._readers = {tier: IoThreads("warmturn-read", _READERS) for tier in self.tiers}
+        self._writers = {tier: IoThreads("warmturn-write", 1) for tier in self.tiers}
         self.remote = next((tier for tier in tiers if isinstance(tier, RemoteTier)), None)
-        self._queriers = Workers("warmturn-ask", _READERS if self.remote else 0)
+        self._queriers = IoThreads("warmturn-ask", _READERS if self.remote else 0)
         self._jobs: dict[int, _Job] = {}  # by the copy's id
         self._wanted_queries: set[int] = set()  # those that are queued, and not cancelled
         self._warned = -_WARN_EVERY
@@ -185,7 +185,7 @@ class CommandExecutor:
         except UnavailableError:
             return Fault.SLOW
         except Exception as error:  # any failure of a tier must cost no more than a miss
-            if fault is Fault.DAMAGED and is_passing(error):
+            if fault is Fault.DAMAGED and is_transient(error):
                 fault = Fault.UNREAD
             self._warn("a cache object is %s and will be recomputed: %r", fault, error)
             return fault

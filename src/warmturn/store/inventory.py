@@ -20,7 +20,7 @@ from xxhash import xxh3_128
 from warmturn.core.ancestry import find_parents
 from warmturn.core.commands import Record
 from warmturn.core.spec import StateClass
-from warmturn.errors import ConfigError, is_passing
+from warmturn.errors import ConfigError, is_transient
 from warmturn.store import format
 from warmturn.store.format import DamagedError
 
@@ -34,7 +34,7 @@ _ABANDONED_AFTER_SECONDS = 3600
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class CacheFile:
     """A file in a cache folder. It has a record if it holds a stored object that is undamaged."""
 
     path: Path
@@ -50,7 +50,7 @@ def models(cache_dir: Path) -> list[Path]:
     return [path for path in paths if path.is_dir()]
 
 
-def objects(model: Path, thorough: bool = False) -> Iterator[Stored]:
+def objects(model: Path, thorough: bool = False) -> Iterator[CacheFile]:
     """Yield the objects in a model's folder, checking each header, and each state if `thorough`."""
     for path, info in _matching_files(model, _OBJECT_NAME):
         try:
@@ -59,9 +59,9 @@ def objects(model: Path, thorough: bool = False) -> Iterator[Stored]:
             continue
         except OSError as error:
             # A temporary failure must not count as damage, or a good file would be removed.
-            if is_passing(error):
+            if is_transient(error):
                 raise ConfigError(f"cannot read {path}: {error.strerror}") from error
-            yield Stored(path, info.st_size, info.st_mtime, damage=str(error.strerror))
+            yield CacheFile(path, info.st_size, info.st_mtime, damage=str(error.strerror))
 
 
 def total_size(model: Path) -> int:
@@ -69,7 +69,7 @@ def total_size(model: Path) -> int:
     return sum(info.st_size for _, info in _matching_files(model, _OBJECT_NAME))
 
 
-def abandoned(model: Path) -> list[Stored]:
+def abandoned(model: Path) -> list[CacheFile]:
     """Return the unfinished files of writers that have died.
 
     An old file counts even if its process id is in use, since the id may have been reused.
@@ -79,17 +79,17 @@ def abandoned(model: Path) -> list[Stored]:
     for path, info in _matching_files(model, _PARTIAL_NAME):
         writer_pid = int(path.name.split(".")[1])
         if not psutil.pid_exists(writer_pid) or info.st_mtime < cutoff:
-            files.append(Stored(path, info.st_size, info.st_mtime))
+            files.append(CacheFile(path, info.st_size, info.st_mtime))
     return files
 
 
-def digests(cache_dir: Path) -> list[Stored]:
+def digests(cache_dir: Path) -> list[CacheFile]:
     """Return the files in which `store.digests` has saved the hashes of weights."""
     files = _matching_files(cache_dir / "digests", _DIGEST_NAME)
-    return [Stored(path, info.st_size, info.st_mtime) for path, info in files]
+    return [CacheFile(path, info.st_size, info.st_mtime) for path, info in files]
 
 
-def remove(files: Iterable[Stored]) -> None:
+def remove(files: Iterable[CacheFile]) -> None:
     """Delete these files, and any folder that this leaves empty."""
     folders = set()
     for file in files:
@@ -104,7 +104,7 @@ def remove(files: Iterable[Stored]) -> None:
             folder.rmdir()
 
 
-def to_prune(stored: list[Stored], max_size: float, before: float) -> list[Stored]:
+def to_prune(stored: list[CacheFile], max_size: float, before: float) -> list[CacheFile]:
     """Return the files to remove, in order, so that the rest take at most `max_size` bytes.
 
     Unusable files are always included, and so are histories last written before the Unix time
@@ -131,7 +131,7 @@ def to_prune(stored: list[Stored], max_size: float, before: float) -> list[Store
 class _RemovalGroup(NamedTuple):
     """Files that are useful only together: one range of full KV, or the parts of one snapshot."""
 
-    files: list[Stored]
+    files: list[CacheFile]
     last_written: float  # that of the range
     range_start: int
     snapshot_position: int | None
@@ -145,13 +145,13 @@ class _RemovalGroup(NamedTuple):
 class _Range:
     """A stored range of full KV, with the snapshots that lie inside it."""
 
-    file: Stored
+    file: CacheFile
     start: int
     parent: "_Range | None"
-    snapshots: dict[int, list[Stored]] = field(default_factory=dict)  # by position
+    snapshots: dict[int, list[CacheFile]] = field(default_factory=dict)  # by position
     last_written: float = 0  # the latest write of this range or of any object that depends on it
 
-    def snapshot_files(self) -> list[Stored]:
+    def snapshot_files(self) -> list[CacheFile]:
         return [file for files in self.snapshots.values() for file in files]
 
     def removal_groups(self) -> Iterator[_RemovalGroup]:
@@ -160,7 +160,7 @@ class _Range:
             yield _RemovalGroup(files, self.last_written, self.start, position)
 
 
-def _link_ranges(stored: list[Stored]) -> tuple[list[_Range], list[Stored]]:
+def _link_ranges(stored: list[CacheFile]) -> tuple[list[_Range], list[CacheFile]]:
     """Return the ranges, parents first, and the files that are damaged or have lost their KV."""
     unusable = [file for file in stored if not file.record]
     files = {file.record: file for file in stored if file.record}
@@ -186,7 +186,7 @@ def _link_ranges(stored: list[Stored]) -> tuple[list[_Range], list[Stored]]:
     return list(ranges.values()), unusable
 
 
-def _kv_before_snapshots(ranges: list[_Range], removed: set[Stored]) -> set[Stored]:
+def _kv_before_snapshots(ranges: list[_Range], removed: set[CacheFile]) -> set[CacheFile]:
     """Return the files of full KV that lead to a recurrent snapshot which is not in `removed`."""
     needed = set()
     for kv_range in reversed(ranges):
@@ -198,7 +198,7 @@ def _kv_before_snapshots(ranges: list[_Range], removed: set[Stored]) -> set[Stor
     return needed
 
 
-def _inspect(path: Path, thorough: bool) -> Stored:
+def _inspect(path: Path, thorough: bool) -> CacheFile:
     """Check one object's file, and return it with its record or with the damage found."""
     with path.open("rb") as file:
         info = os.fstat(file.fileno())
@@ -213,8 +213,8 @@ def _inspect(path: Path, thorough: bool) -> Stored:
                 if checksum.digest() != state_checksum:
                     raise DamagedError("the state fails its checksum")
         except DamagedError as error:
-            return Stored(path, info.st_size, info.st_mtime, damage=str(error))
-    return Stored(path, info.st_size, info.st_mtime, record)
+            return CacheFile(path, info.st_size, info.st_mtime, damage=str(error))
+    return CacheFile(path, info.st_size, info.st_mtime, record)
 
 
 def _matching_files(folder: Path, name: re.Pattern[str]) -> Iterator[tuple[Path, os.stat_result]]:

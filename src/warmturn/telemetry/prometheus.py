@@ -35,7 +35,7 @@ def counters(ledger: Ledger, tiers: Sequence[str]) -> Iterator[Metric]:
     ):
         yield counter(name, text, (), [((), value)])
     if "remote" in tiers:
-        moves = ledger.migration
+        moves = ledger.handovers
         ends = [(["received"], moves.received), (["fallback"], moves.fallbacks)]
         yield counter("handovers", "Prefills that came from another worker.", ["outcome"], ends)
         for unit, totals in (("bytes", moves.bytes), ("seconds", moves.seconds)):

@@ -18,7 +18,7 @@ from warmturn.api.service import Service
 from warmturn.chat.conversation import Conversation, Message, ToolCall
 from warmturn.chat.tools.json_types import parameter_types
 from warmturn.core.request import Sampling
-from warmturn.engine.drafting.pacing import Pacer
+from warmturn.engine.drafting.pacing import DraftPacer
 from warmturn.errors import RequestError
 from warmturn.runner.sampler import Sampler
 from warmturn.settings import Settings
@@ -308,7 +308,7 @@ def ask(service, conversation, **options):
 @pytest.mark.parametrize("drafts", [False, True])
 @pytest.mark.slow
 def test_the_engine_enforces_each_of_several_replies(tmp_path, drafts, monkeypatch):
-    monkeypatch.setattr(Pacer, "threshold", lambda self, batch: 0.0)
+    monkeypatch.setattr(DraftPacer, "threshold", lambda self, batch: 0.0)
     model = save_model(tmp_path, template="qwen3_5_nothink")
     settings = replace(SETTINGS, draft_model=model.folder if drafts else None, draft_tokens=2)
     with closing(Service(model.folder, settings)) as service:

@@ -89,7 +89,7 @@ def test_masks_are_the_same_whatever_is_drafted(compiler, grammar):
         for index, token in enumerate(tokens):
             if rng.random() < 0.5:
                 right = tokens[index : index + rng.randrange(6)]
-                constraint.foresee(right + rng.choices(allowed(rng.choice(masks)), k=2))
+                constraint.prepare_drafts(right + rng.choices(allowed(rng.choice(masks)), k=2))
             assert constraint.mask() == masks[index]
             constraint.accept(token)
         constraint.close()
@@ -99,7 +99,7 @@ def test_the_masks_after_drafts_are_ready_before_the_drafts_are_accepted(compile
     make = compiler.compile(GRAMMAR, "schema")
     tokens, _ = walk(make, random.Random(1))
     constraint = make()
-    constraint.foresee(tokens[:4])
+    constraint.prepare_drafts(tokens[:4])
     wait_for(constraint._drafts[-1].mask.done)
     for token in tokens[:4]:
         constraint.accept(token)
@@ -184,7 +184,7 @@ def test_compiling_ends_when_the_client_hangs_up(compiler):
     def hang_up_once_it_has_begun():
         if workers(compiler) - before:
             caller.hung_up.set()
-        caller.check_present()
+        caller.raise_if_hung_up()
 
     # The long comment raises the grammar's limit on CPU time to several seconds.
     with pytest.raises(RequestError, match="closed the connection"):

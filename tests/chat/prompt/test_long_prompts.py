@@ -78,7 +78,7 @@ def test_work_grows_in_proportion_to_the_history(tmp_path, template, few):
     write = Writer()
     mixed = [*rounds(2), write.say("assistant"), *rounds(3), write.say("assistant"), *rounds(2)]
     for end in range(5, len(mixed) + 1, 2):
-        assert chat.ids(mixed[:end], TOOLS) == chat.stock_ids(mixed[:end], TOOLS)
+        assert chat.ids(mixed[:end], TOOLS) == chat.hf_ids(mixed[:end], TOOLS)
 
 
 def test_a_template_that_runs_away_is_stopped(tmp_path):
@@ -131,7 +131,7 @@ def test_a_text_that_fits_is_not_refused_for_its_dense_parts(tmp_path):
     backend.add_tokens(["=" * 200])
     chat = Marked(tmp_path, "smollm2", backend)
     text = ("=" * 4000 + "日本語" * 20) * 40
-    wanted = chat.stock.encode(text, add_special_tokens=False)
+    wanted = chat.hf_tokenizer.encode(text, add_special_tokens=False)
     assert chat.tokenizer.encode(text, len(wanted)).tokens.tolist() == wanted
     with pytest.raises(ContextOverflowError, match=f"{len(wanted)} tokens"):
         chat.tokenizer.encode(text, len(wanted) - 1)
@@ -197,8 +197,8 @@ def test_long_work_rests_only_while_replies_are_written(monkeypatch):
             pacer.pause()
         return taken
 
-    assert not rests(2000, pacing.LockShare(lambda: False))
-    busy = pacing.LockShare(lambda: True)
+    assert not rests(2000, pacing.GilShare(lambda: False))
+    busy = pacing.GilShare(lambda: True)
     assert not rests(100, busy)
     taken = rests(2000, busy)
     assert sum(taken) > 1.5 * 2 and len(taken) > 500
@@ -236,7 +236,7 @@ def test_slices_give_the_tokens_of_the_whole(tmp_path, monkeypatch, backend):
         rng.choice(runs) * rng.choice(lengths) + rng.choice(["", "."]) for _ in range(150)
     )
     text += "a" * 20_001
-    whole = chat.stock(text, add_special_tokens=False)
+    whole = chat.hf_tokenizer(text, add_special_tokens=False)
     monkeypatch.setattr("warmturn.chat.tokens.slices.SLICE", 1 << 20)
     once = chat.tokenizer.encode(text)
     plain_once = chat.ids([{**USER, "content": text[:30_000]}])

@@ -4,7 +4,7 @@ import pytest
 from serving import TOOLS, Writer, save_tokenizer, shared, trl_template
 
 from warmturn.chat.conversation import Conversation, Message
-from warmturn.chat.prompt.defaults import default_sampling
+from warmturn.chat.prompt.sampling_defaults import default_sampling
 from warmturn.chat.prompt.template import Template
 from warmturn.chat.tokens.tokenizer import Tokenizer
 from warmturn.core.request import Sampling

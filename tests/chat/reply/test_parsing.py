@@ -8,7 +8,7 @@ from replies import Model, calls_of
 
 from warmturn.chat.conversation import Message, ToolCall
 from warmturn.chat.reply.declared import DeclaredParser
-from warmturn.chat.reply.parsing import Expected
+from warmturn.chat.reply.parsing import ReplyRules
 
 # For each template: whether it renders reasoning, text beside a call, and several calls.
 FAMILIES = {
@@ -184,7 +184,7 @@ def test_a_response_template_does_not_copy_the_reply_for_each_character():
     call = {"open": "[CALL]", "close": "[/CALL]", "content": "json"}
     call["transform"] = {"type": "function", "function": "{content}"}
     declared = {"start_anchor": "assistant\n", "fields": {"tool_calls": call, "content": {}}}
-    parser = DeclaredParser(declared, Expected({"edit": {}}), "assistant\n")
+    parser = DeclaredParser(declared, ReplyRules({"edit": {}}), "assistant\n")
     long = "a😀" * 5000
     pieces = parser.push(long + '[CALL]{"name": "edit", "arguments": {"text": "' + long)
     tracemalloc.start()

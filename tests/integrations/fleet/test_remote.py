@@ -169,9 +169,9 @@ def test_a_handover_brings_every_class_and_the_drafter(drafter, store, join):
         turn = shared(decode, prompt, new=9, handover=Handover.RECEIVE)
         assert turn.computed == 1
         history = turn.history
-    moves = decode.ledger.migration
+    moves = decode.ledger.handovers
     assert (moves.received, moves.fallbacks) == (2, 0) and moves.seconds["received"] > 0
-    assert 0 < moves.bytes["received"] <= prefill.ledger.migration.bytes["sent"]
+    assert 0 < moves.bytes["received"] <= prefill.ledger.handovers.bytes["sent"]
     assert bool(decode.ledger.speculation.moved_bytes) == (drafter != "ngram")
 
 
@@ -194,7 +194,7 @@ def test_a_failed_or_cancelled_handover_is_computed_and_leaks_nothing(store, joi
         decode.settle()
     store.clear()
     assert shared(decode, prompt, handover=Handover.RECEIVE).cached == 0
-    assert (decode.ledger.migration.received, decode.ledger.migration.fallbacks) == (0, 2)
+    assert (decode.ledger.handovers.received, decode.ledger.handovers.fallbacks) == (0, 2)
 
 
 @pytest.mark.parametrize("fault", ["killed", "paused"])
@@ -202,7 +202,7 @@ def test_a_store_that_fails_under_load_fails_no_request(fault, store, join):
     rigs = [join(store.url, patience=0.5) for _ in range(2)]
     histories = [words(20, seed) for seed in range(4)]
     for rig in rigs:
-        rig.executor.remote.objects.client.rest = 0.3
+        rig.executor.remote.objects.client.retry_seconds = 0.3
 
     def play(number, midway=lambda: None):
         rig = rigs[number % 2]

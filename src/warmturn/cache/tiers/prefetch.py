@@ -13,7 +13,7 @@ from warmturn.cache.policy.base import ExpectedReturn, Policy
 _MARGIN = 4.0  # a prefetch must score this many times as much as the points that it evicts
 
 
-class Prefetch(NamedTuple):
+class DuePrefetch(NamedTuple):
     visit: Visit
     position: int  # where its next turn will probably resume
     max_victim_score: float  # only points that score no more than this may be evicted for it
@@ -40,9 +40,9 @@ class Prefetcher:
         if expected := self._policy.expected_return(visit, now):
             heappush(self._timetable, (expected.time, next(self._serials), expected, visit))
 
-    def due(self, now: float, victim_score: float) -> Iterator[Prefetch]:
+    def due(self, now: float, victim_score: float) -> Iterator[DuePrefetch]:
         """Yield the prefetches that are due, and are worth evicting a point of `victim_score`."""
         while self._timetable and self._timetable[0][0] <= now:
             _, _, expected, visit = heappop(self._timetable)
             if not visit.followed and expected.score > _MARGIN * victim_score:
-                yield Prefetch(visit, expected.position, expected.score / _MARGIN)
+                yield DuePrefetch(visit, expected.position, expected.score / _MARGIN)

@@ -106,7 +106,7 @@ class _RemoteMatcher:
         """Return the mask after each draft token, for as many of them as can be followed."""
         if self._worker and self._follows_drafts:
             try:
-                return self._call("foresee", drafts)
+                return self._call("prepare_drafts", drafts)
             except (GrammarError, WorkerLostError):
                 # A draft may have caused this, so the reply goes on without masks for its drafts.
                 self._follows_drafts = False
@@ -193,7 +193,7 @@ class _GrammarConstraint:
         self._mask = chosen.mask
         self._jobs.put(chosen)
 
-    def foresee(self, drafts: Sequence[int]) -> None:
+    def prepare_drafts(self, drafts: Sequence[int]) -> None:
         self._drafts = deque(_TokenMask(token, Future()) for token in drafts)
         self._jobs.put(list(self._drafts))
 

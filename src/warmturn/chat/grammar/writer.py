@@ -11,8 +11,8 @@ from warmturn.chat.grammar.parameters import ParameterWriter
 from warmturn.chat.grammar.rules import Rules, as_definition
 from warmturn.chat.grammar.terminals import literal
 from warmturn.chat.pacing import UNPACED, Pacer
-from warmturn.chat.reply.formats import Format
-from warmturn.chat.reply.parsing import Expected
+from warmturn.chat.reply.formats import ReplyFormat
+from warmturn.chat.reply.parsing import ReplyRules
 from warmturn.chat.tools import calls
 from warmturn.chat.tools.alternatives import Schema
 from warmturn.errors import RequestError
@@ -23,9 +23,9 @@ _CLOSED_OBJECT = {"type": "object", "additionalProperties": False}
 
 
 def write_grammar(
-    reply_format: Format,
+    reply_format: ReplyFormat,
     prompt: str,
-    expected: Expected,
+    expected: ReplyRules,
     schema: Schema | None,
     pacer: Pacer = UNPACED,
 ) -> str:
@@ -40,7 +40,7 @@ class _Writer:
     """Owns the `Rules` of one grammar. Its private methods return expressions over those rules."""
 
     def __init__(
-        self, reply_format: Format, expected: Expected, schema: Schema | None, pacer: Pacer
+        self, reply_format: ReplyFormat, expected: ReplyRules, schema: Schema | None, pacer: Pacer
     ) -> None:
         self._format = reply_format
         self._one_call = expected.one_call

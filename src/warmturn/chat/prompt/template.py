@@ -12,10 +12,10 @@ from warmturn.chat import probes
 from warmturn.chat.conversation import SYSTEM_ROLES, Conversation, Message
 from warmturn.chat.intake import check_and_measure
 from warmturn.chat.pacing import UNPACED, Pacer
-from warmturn.chat.prompt.defaults import read_json
 from warmturn.chat.prompt.guard import Guard, StoppedError
 from warmturn.chat.prompt.renderer import Renderer
 from warmturn.chat.prompt.sampled_markers import SampledMarkerFinder
+from warmturn.chat.prompt.sampling_defaults import read_json
 from warmturn.chat.prompt.system_messages import SystemMessagePlacer
 from warmturn.chat.tokens.markers import PromptText
 from warmturn.chat.tokens.tokenizer import Tokenizer

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers.utils.chat_parsing import ResponseParser
 
-from warmturn.chat.reply.parsing import Expected, Parser, Reasoning
+from warmturn.chat.reply.parsing import Parser, Reasoning, ReplyRules
 from warmturn.chat.tools.calls import Call, checked_call
 
 _REASONING_FIELDS = ("thinking", "reasoning", "reasoning_content")
@@ -55,7 +55,7 @@ class DeclaredParser(Parser):
     """
 
     def __init__(
-        self, response_template: Mapping[str, Any], expected: Expected, prompt: str
+        self, response_template: Mapping[str, Any], expected: ReplyRules, prompt: str
     ) -> None:
         super().__init__()
         self._expected = expected

@@ -28,7 +28,7 @@ _PROMPT_TAIL = 64  # characters, which is enough for a think marker and the whit
 
 
 @dataclass(frozen=True)
-class Format:
+class ReplyFormat:
     """How one model writes a reply: optional reasoning, then visible text and calls."""
 
     notation: Notation | None = None  # of its calls, if that is a known one
@@ -62,7 +62,7 @@ class Format:
         return self.can_think and not prompt[-_PROMPT_TAIL:].rstrip().endswith(self.think_markers)
 
 
-def find_format(template: Template) -> Format:
+def find_format(template: Template) -> ReplyFormat:
     """Return the format that the template shows for a reply with reasoning, text and a call."""
     # Some templates refuse a message that has both reasoning and text.
     text = _render_call(template, _TEXT_BEFORE_CALL) or _render_call(template, "")
@@ -74,7 +74,7 @@ def find_format(template: Template) -> Format:
     for think_markers in (_THINK_TAGS, _GEMMA_THINK_TAGS):
         opening, closing = map(re.escape, think_markers)
         if gaps := re.search(rf"{opening}(\s*){probes.THOUGHT}(\s*){closing}(\s*)", text):
-            return Format(
+            return ReplyFormat(
                 notation,
                 think_markers,
                 can_think=True,
@@ -83,7 +83,7 @@ def find_format(template: Template) -> Format:
                 before_text=gaps[3],
                 after_text=after_text,
             )
-    return Format(notation, after_text=after_text)
+    return ReplyFormat(notation, after_text=after_text)
 
 
 def _find_notation(text: str) -> Notation | None:

@@ -8,7 +8,7 @@ or a call:
 
 import re
 
-from warmturn.chat.reply.parsing import Expected, Parser, Reasoning
+from warmturn.chat.reply.parsing import Parser, Reasoning, ReplyRules
 from warmturn.chat.tools.calls import HARMONY
 
 # A call's recipient may come before the channel or after it.
@@ -26,7 +26,7 @@ _MESSAGE_ENDS = (_MORE_FOLLOWS, "<|call|>", "<|return|>")
 class HarmonyParser(Parser):
     """Owns the call that is being read, and the record of which kinds of message came before."""
 
-    def __init__(self, expected: Expected) -> None:
+    def __init__(self, expected: ReplyRules) -> None:
         super().__init__()
         self._expected = expected
         self._state = self._header

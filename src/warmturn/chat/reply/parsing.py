@@ -7,7 +7,7 @@ call comes out as text.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from warmturn.chat.reply.formats import Format
+from warmturn.chat.reply.formats import ReplyFormat
 from warmturn.chat.reply.sections import Section
 from warmturn.chat.tools import calls
 from warmturn.chat.tools.calls import Call, Tools
@@ -23,7 +23,7 @@ Piece = str | Reasoning | Call
 
 
 @dataclass(frozen=True)
-class Expected:
+class ReplyRules:
     """What one request allows in its replies."""
 
     tools: Tools = field(default_factory=dict)  # if there are none, a call comes out as text
@@ -94,7 +94,7 @@ class MarkerParser(Parser):
     states go `_start`, `_reasoning`, `_answer_start`, and then between `_visible_text` and `_call`.
     """
 
-    def __init__(self, reply_format: Format, expected: Expected, prompt: str) -> None:
+    def __init__(self, reply_format: ReplyFormat, expected: ReplyRules, prompt: str) -> None:
         super().__init__()
         self._think_opening, self._think_closing = reply_format.think_markers
         self._before_text = reply_format.before_text

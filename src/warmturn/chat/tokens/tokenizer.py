@@ -55,7 +55,6 @@ class Tokenizer:
             self._backend = self.hf_tokenizer.backend_tokenizer
         except Exception as error:  # tokenizers raises bare Exceptions
             raise ModelError(f"cannot load the tokenizer in {folder}: {error}") from error
-        self.stock = self.hf_tokenizer  # the name that callers outside this package use
         added = self.hf_tokenizer.added_tokens_decoder
         # Given no files, transformers builds a tokenizer that has only special tokens.
         if self._backend.get_vocab_size() <= len(added) + 1:

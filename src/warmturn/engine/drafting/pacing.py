@@ -6,7 +6,7 @@ _RETIME_EVERY = 64  # after this many steps with drafts, one goes without, so th
 _WEIGHT = 0.2  # of each new measurement in a running mean
 
 
-class Pacer:
+class DraftPacer:
     """Owns the estimates of what a plain decode step and a draft cost."""
 
     def __init__(self, account: Speculation) -> None:

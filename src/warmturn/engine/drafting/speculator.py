@@ -11,7 +11,7 @@ import numpy as np
 
 from warmturn.core.step import DraftRoom
 from warmturn.engine.drafting.drafters import Drafter
-from warmturn.engine.drafting.pacing import Pacer
+from warmturn.engine.drafting.pacing import DraftPacer
 from warmturn.engine.runner_client import RunnerClient
 from warmturn.scheduler import Scheduled, Scheduler, Sequence
 
@@ -29,7 +29,7 @@ class Speculator:
         self, drafter: Drafter, most_drafts: int, scheduler: Scheduler, runner: RunnerClient
     ) -> None:
         self.drafter = drafter
-        self.pacer = Pacer(scheduler.cache.ledger.speculation)
+        self.pacer = DraftPacer(scheduler.cache.ledger.speculation)
         self._most_drafts = most_drafts
         self._scheduler = scheduler
         self._runner = runner

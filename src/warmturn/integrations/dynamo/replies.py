@@ -8,7 +8,7 @@ from warmturn.chat.tokens.tokenizer import Tokenizer
 from warmturn.core.request import Token
 
 
-class IdReader:
+class TokenIdOutputProcessor:
     """The reader of one reply, which decodes no text and parses nothing.
 
     A `Chunk` has no field for token ids, so each token is passed on as a chunk's only `Logprob`.

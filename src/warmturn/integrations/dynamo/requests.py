@@ -14,7 +14,7 @@ from llguidance import LLMatcher, grammar_from
 from warmturn.api.caller import Caller
 from warmturn.api.options import Options, validate
 from warmturn.chat.grammar.masks import Compiler
-from warmturn.chat.prompt.defaults import default_sampling
+from warmturn.chat.prompt.sampling_defaults import default_sampling
 from warmturn.chat.tokens.tokenizer import Tokenizer
 from warmturn.chat.tools.schemas import check_size
 from warmturn.core.request import Constraint, Hints, Prompt, Sampling
@@ -42,7 +42,7 @@ class RequestParser:
 
     def parse(self, body: Body, caller: Caller) -> tuple[Prompt, list[Sampling]]:
         """Return a request's prompt, and the sampling settings for each of its replies."""
-        caller.check_present()
+        caller.raise_if_hung_up()
         stops = body.get("stop_conditions") or {}
         sampling = body.get("sampling_options") or {}
         output = body.get("output_options") or {}
@@ -113,7 +113,9 @@ class RequestParser:
         except ValueError as error:
             message = f"the grammar cannot be read: {error}"
             raise RequestError(message[:_MAX_ERROR_LENGTH]) from None
-        return self._grammars.compile(grammar, "guided_decoding", check_wanted=caller.check_present)
+        return self._grammars.compile(
+            grammar, "guided_decoding", check_wanted=caller.raise_if_hung_up
+        )
 
 
 def _cache_salt(body: Body) -> Any:

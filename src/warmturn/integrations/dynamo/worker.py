@@ -26,17 +26,17 @@ from prometheus_client import CollectorRegistry, Metric
 
 from warmturn.api.caller import Caller
 from warmturn.api.changes import locate_in_raw_prompt
-from warmturn.api.generation import Call, Event, Generation
+from warmturn.api.generation import Event, Generation, GenerationSpec
 from warmturn.api.results import Chunk
 from warmturn.core.layout import ceil_div
 from warmturn.core.request import Handover, Request
 from warmturn.engine import Engine
 from warmturn.errors import ConfigError, OverloadedError, RequestError, WarmturnError
 from warmturn.integrations.dynamo.fleet import SAVE_SECONDS
-from warmturn.integrations.dynamo.replies import IdReader, dynamo_output
+from warmturn.integrations.dynamo.replies import TokenIdOutputProcessor, dynamo_output
 from warmturn.integrations.dynamo.requests import Body, RequestParser
-from warmturn.server.watch.line import log_request
 from warmturn.server.watch.metrics import Metrics
+from warmturn.server.watch.request_log import log_request
 from warmturn.settings import Settings
 from warmturn.telemetry.kv_events import BLOCK_TOKENS
 
@@ -265,7 +265,7 @@ class WarmturnWorker(LLMEngine):  # type: ignore[misc]
 
     def _prepare_call(
         self, request: Body, post: Callable[[_Message], None], caller: Caller
-    ) -> Call:
+    ) -> GenerationSpec:
         """Parse a request, and adapt it to this worker's role. Compiling a grammar may block."""
         started = time.monotonic()
         prompt, samplings = self._parser.parse(request, caller)
@@ -279,13 +279,15 @@ class WarmturnWorker(LLMEngine):  # type: ignore[misc]
         tokenizer = self._parser.tokenizer
         call_tokens = self._parser.boundaries.call_tokens
         replies = [
-            (prompt, sampling, IdReader(index, tokenizer, call_tokens))
+            (prompt, sampling, TokenIdOutputProcessor(index, tokenizer, call_tokens))
             for index, sampling in enumerate(samplings)
         ]
         caller = replace(caller, session=prompt.hints.session, subagent=prompt.hints.subagent)
         # Dynamo's health probes are neither logged nor counted.
         observers = [log_request, self._metrics.observe] if prompt.cacheable else []
-        call = Call(replies, len(replies), caller, post, observers, started, locate_in_raw_prompt)
+        call = GenerationSpec(
+            replies, len(replies), caller, post, observers, started, locate_in_raw_prompt
+        )
         if prompt.handover is Handover.SEND:
             call = replace(call, completed=lambda ended, chunks: post(ended))
         return call
@@ -297,7 +299,7 @@ class WarmturnWorker(LLMEngine):  # type: ignore[misc]
         """
         written = asyncio.Event()
         loop = asyncio.get_running_loop()
-        self._engine.when_shared(request, partial(loop.call_soon_threadsafe, written.set))
+        self._engine.when_uploaded(request, partial(loop.call_soon_threadsafe, written.set))
         with suppress(TimeoutError):
             await asyncio.wait_for(written.wait(), _HANDOVER_SECONDS)
 

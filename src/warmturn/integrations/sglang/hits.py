@@ -8,7 +8,7 @@ from sglang.srt.mem_cache.hicache_storage import PoolName
 
 from warmturn.core.request import Cause, Loss
 from warmturn.integrations.sglang.storage import Storage
-from warmturn.store.keyed.outcomes import Outcome, loss_beyond
+from warmturn.store.keyed.outcomes import ValueOutcome, loss_beyond
 
 
 class Prefetch(NamedTuple):
@@ -64,7 +64,7 @@ def _other_pools(prefetches: Sequence[Prefetch]) -> set[str]:
 
 def _page_outcomes(
     cache: Any, prefetches: Sequence[Prefetch], pool: str
-) -> Iterator[tuple[int, Outcome | None]]:
+) -> Iterator[tuple[int, ValueOutcome | None]]:
     """Yield the end position and the outcome of each page that warmturn's storage was asked for."""
     storage = cache.cache_controller.storage_backend
     if not isinstance(storage, Storage):

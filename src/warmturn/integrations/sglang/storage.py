@@ -19,7 +19,7 @@ from warmturn.errors import ConfigError
 from warmturn.integrations.plugin import require
 from warmturn.integrations.sglang.loading import engine_load_options
 from warmturn.integrations.sglang.ranks import own_rank
-from warmturn.store.keyed.outcomes import Outcome
+from warmturn.store.keyed.outcomes import ValueOutcome
 from warmturn.store.keyed.store import Item, KeyedStore
 
 _KV_POOL = str(PoolName.KV)
@@ -148,7 +148,7 @@ class Storage(HiCacheStorage):  # type: ignore[misc]
             results[transfer.name] = succeeded or [False] * len(transfer.keys or ())
         return results
 
-    def outcomes(self, pool: str, keys: Sequence[str]) -> list[Outcome | None]:
+    def outcomes(self, pool: str, keys: Sequence[str]) -> list[ValueOutcome | None]:
         """Return which tier had each page when it was last asked for, and any fault there."""
         return [self.keyed_store.outcome(item) for item in self._pools[pool].items(keys)]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from warmturn.core.request import Loss
-from warmturn.store.keyed.outcomes import Outcome, loss_beyond
+from warmturn.store.keyed.outcomes import ValueOutcome, loss_beyond
 
 # The sources of a load that vLLM and warmturn name alike. Any other is on another machine.
 _LOCAL_TIERS = ("host", "disk")
@@ -83,12 +83,12 @@ def explain_hit(
     return dict(restored), loss_beyond(hit, values)
 
 
-def _outcomes(context: Any) -> dict[bytes, Outcome]:
+def _outcomes(context: Any) -> dict[bytes, ValueOutcome]:
     """Return the outcome of each key that was looked up for a request.
 
     If there are several secondary tiers, vLLM reads a key from the first that has it.
     """
-    outcomes: dict[bytes, Outcome] = {}
+    outcomes: dict[bytes, ValueOutcome] = {}
     for tier, keys in request_state(context).lookups.items():
         for item in tier.items(keys, context):
             earlier = outcomes.get(item.name)

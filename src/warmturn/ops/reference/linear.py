@@ -25,7 +25,7 @@ _EXPECTED_ROWS = 256
 
 
 @runtime_checkable
-class Table(Protocol):
+class EmbeddingTable(Protocol):
     """A projection that can return rows of its weights, and so also serve as a tied embedding."""
 
     def rows(self, indices: Tensor) -> Tensor: ...

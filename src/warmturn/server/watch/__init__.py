@@ -2,7 +2,7 @@
 
 When a reply ends, its `Report` goes to three observers, in this order:
 
-- `line` writes one line to the request log.
+- `request_log` writes one line to the request log.
 - `metrics` updates the Prometheus metrics.
 - `dashboard` keeps each tenant's latest sessions and misses.
 

@@ -11,7 +11,7 @@ from typing import Any
 from warmturn.api.report import Report
 from warmturn.core.spec import StateClass
 from warmturn.engine.status import Status
-from warmturn.server.watch.line import describe_change
+from warmturn.server.watch.request_log import describe_change
 
 # Only the latest are kept.
 MAX_SESSIONS = 40  # of each tenant

@@ -94,6 +94,6 @@ def _gauges(status: Status) -> Iterator[Metric]:
     for name, help_text, value in (
         ("requests_running", "Replies that are being computed.", status.running),
         ("requests_waiting", "Replies in the queue.", status.waiting),
-        ("leases", "Holds on cached state. An idle server has none.", status.leases),
+        ("leases", "Holds on cached state. An idle server has none.", status.allocations),
     ):
         yield gauge(name, help_text, (), [((), value)])

@@ -24,7 +24,7 @@ from warmturn.sim.traces import limits
 from warmturn.sim.traces.files import Text, texts
 from warmturn.sim.traces.limits import Allowances, LimitError
 from warmturn.sim.traces.objects import JsonObject, items
-from warmturn.sim.traces.trace import Live, Trace, Turn, runs_of
+from warmturn.sim.traces.trace import Recorded, Trace, Turn, runs_of
 from warmturn.telemetry.trace_format import LATEST, VERSION, Count, Entry, Header, Seconds
 
 _SMALL_ID_LIMIT = 2**24
@@ -302,7 +302,7 @@ def _recorded_turn(entry: Entry, start: float, first_units: dict[str, int], scop
         salt=scope,
         marks=tuple(marks),
         hints=Hints(entry.session, entry.subagent),
-        live=Live(start + entry.ended, entry.cached, entry.reached, entry.kept),
+        recorded=Recorded(start + entry.ended, entry.cached, entry.reached, entry.kept),
     )
 
 

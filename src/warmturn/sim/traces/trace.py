@@ -26,7 +26,7 @@ from warmturn.telemetry.trace_format import LATEST, Header
 FILLER = -1
 
 
-class Live(NamedTuple):
+class Recorded(NamedTuple):
     """What happened to a request on the server that recorded it."""
 
     end: float  # seconds into the trace
@@ -47,7 +47,7 @@ class Turn:
     salt: str = ""
     marks: tuple[Mark, ...] = ()
     hints: Hints = Hints()  # noqa: RUF009
-    live: Live | None = None  # only in a recording
+    recorded: Recorded | None = None  # only in a recording
 
     def units(self) -> Tokens:
         """Return the runs expanded into one number for each unit."""
@@ -64,7 +64,7 @@ class Turn:
     def prompt(self) -> Prompt:
         """Return the prompt to give the scheduler, with one token for each unit."""
         units = self.units()[: self.length]
-        if self.live is None:
+        if self.recorded is None:
             # A prompt's last token is always computed. The filler takes that role, so that the
             # last whole block can be a hit.
             units = np.append(units, np.int32(FILLER))
@@ -137,10 +137,10 @@ def _count_reusable(turns: list[Turn]) -> int:
     wanted = []  # for each request, the runs that it could hit
     computed = []  # and the runs whose state it leaves behind
     for turn in turns:
-        if turn.live:
+        if turn.recorded:
             # A recorded prompt's last token is always computed, for its logits.
             wanted.append(turn.head(turn.length - 1))
-            computed.append(turn.head(turn.live.reached))
+            computed.append(turn.head(turn.recorded.reached))
         else:
             wanted.append(turn.runs)
             computed.append(turn.runs)
@@ -195,7 +195,7 @@ def _check_compatible(first: Trace, other: Trace) -> None:
 
 
 def _delayed(turn: Turn, seconds: float) -> Turn:
-    live = turn.live
-    if live:
-        live = live._replace(end=seconds + live.end)
-    return replace(turn, time=seconds + turn.time, live=live)
+    recorded = turn.recorded
+    if recorded:
+        recorded = recorded._replace(end=seconds + recorded.end)
+    return replace(turn, time=seconds + turn.time, recorded=recorded)

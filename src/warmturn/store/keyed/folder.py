@@ -196,7 +196,7 @@ class SharedFolder:
 
     def _victims(self, excess: int) -> Iterator[ValueFile]:
         """Yield files to evict that add up to `excess` bytes: other models' first, then by LRU."""
-        foreign: list[inventory.Stored] = []
+        foreign: list[inventory.CacheFile] = []
         for folder in inventory.models(self.path):
             if folder not in self._engine_folders:
                 foreign += inventory.objects(folder)

@@ -15,7 +15,7 @@ from warmturn.core.request import Cause, Loss
 _MAX_OUTCOMES = 1 << 19  # at about 250 bytes each
 
 
-class Outcome(NamedTuple):
+class ValueOutcome(NamedTuple):
     """Which tier had a value when it was last seen, and any fault that has made it a miss since."""
 
     tier: str
@@ -30,17 +30,17 @@ class RecentOutcomes:
     """
 
     def __init__(self) -> None:
-        self._latest: OrderedDict[bytes, Outcome] = OrderedDict()
+        self._latest: OrderedDict[bytes, ValueOutcome] = OrderedDict()
         self._lock = Lock()
 
-    def get(self, key: bytes) -> Outcome | None:
+    def get(self, key: bytes) -> ValueOutcome | None:
         return self._latest.get(key)
 
     def forget(self, key: bytes) -> None:
         with self._lock:
             self._latest.pop(key, None)
 
-    def put(self, key: bytes, outcome: Outcome) -> None:
+    def put(self, key: bytes, outcome: ValueOutcome) -> None:
         with self._lock:
             self._latest[key] = outcome
             self._latest.move_to_end(key)
@@ -48,7 +48,7 @@ class RecentOutcomes:
                 self._latest.popitem(last=False)
 
 
-def loss_beyond(hit: int, values: Iterable[tuple[int, Outcome | None]]) -> Loss | None:
+def loss_beyond(hit: int, values: Iterable[tuple[int, ValueOutcome | None]]) -> Loss | None:
     """Return how far past `hit` tokens a prompt would have hit without faults, and the cause.
 
     Each of `values` is the position at which one of the prompt's values ends, and its outcome.

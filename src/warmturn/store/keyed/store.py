@@ -22,7 +22,7 @@ from warmturn.store.disk import cache_folder, open_disk
 from warmturn.store.keyed.checkpoint import CheckpointHasher, LoadOptions, Source
 from warmturn.store.keyed.folder import SharedFolder
 from warmturn.store.keyed.migration import Migration, version_1_root
-from warmturn.store.keyed.outcomes import Outcome, RecentOutcomes
+from warmturn.store.keyed.outcomes import RecentOutcomes, ValueOutcome
 from warmturn.store.remote.client import connect
 from warmturn.store.remote.objects import Objects
 from warmturn.telemetry.exporter import Exporter
@@ -145,11 +145,11 @@ class KeyedStore:
             on_disk = self._write_disk(record, value)
             in_remote = was_remote or self._write_remote(record, value)
             if on_disk or in_remote:
-                self._outcomes.put(record.key, Outcome("disk" if on_disk else "remote", now))
+                self._outcomes.put(record.key, ValueOutcome("disk" if on_disk else "remote", now))
             kept.append(on_disk or in_remote)
         return kept
 
-    def outcome(self, item: Item) -> Outcome | None:
+    def outcome(self, item: Item) -> ValueOutcome | None:
         """Return which tier had a value when it was last asked for, and any fault in reading it."""
         if item.adapter and item.adapter not in self._adapter_digests:
             return None  # it has never been asked for, and hashing the adapter would block
@@ -182,10 +182,10 @@ class KeyedStore:
         except OSError as error:  # the values that are already there can still be read
             self._count_fault("disk", Fault.UNWRITTEN, error)
         for file in folder.values(self._root):
-            self._outcomes.put(file.key, Outcome("disk", file.used_ns))
+            self._outcomes.put(file.key, ValueOutcome("disk", file.used_ns))
         return folder
 
-    def _locate(self, records: list[Record]) -> list[Outcome | None]:
+    def _locate(self, records: list[Record]) -> list[ValueOutcome | None]:
         """Return the nearest tier that has each value, or None if no tier has it.
 
         If the remote store does not answer, it may have any value that the disk lacks, so each of
@@ -198,11 +198,11 @@ class KeyedStore:
         not_on_disk = [index for index, folder in enumerate(folders) if folder is None]
         in_remote = self._remote_has([records[index] for index in not_on_disk])
 
-        outcomes: list[Outcome | None] = [Outcome("disk", now)] * len(records)
+        outcomes: list[ValueOutcome | None] = [ValueOutcome("disk", now)] * len(records)
         remote_outcomes = {
-            True: Outcome("remote", now),
+            True: ValueOutcome("remote", now),
             False: None,
-            None: Outcome("remote", now, Fault.SLOW),
+            None: ValueOutcome("remote", now, Fault.SLOW),
         }
         for index, answer in zip(not_on_disk, in_remote, strict=True):
             outcomes[index] = remote_outcomes[answer]
@@ -212,7 +212,7 @@ class KeyedStore:
         [outcome] = self._locate([record])
         return _is_hit(outcome)
 
-    def _read_nearest(self, record: Record, into: format.Bytes) -> Outcome | None:
+    def _read_nearest(self, record: Record, into: format.Bytes) -> ValueOutcome | None:
         """Read from disk, or else from the remote store. If both fail, return the first fault."""
         now = time.time_ns()
         failure = None
@@ -220,21 +220,21 @@ class KeyedStore:
             try:
                 folder.read(record, into)
                 self._count_move(record, "disk", "host")
-                return Outcome("disk", now)
+                return ValueOutcome("disk", now)
             except FileNotFoundError:
                 pass  # another writer has just evicted it
             except (OSError, format.DamagedError) as error:
-                failure = Outcome("disk", now, self._count_fault("disk", Fault.DAMAGED, error))
+                failure = ValueOutcome("disk", now, self._count_fault("disk", Fault.DAMAGED, error))
                 if getattr(error, "errno", None) not in _SHORTAGE_ERRNOS:
                     folder.remove(record)
         if self._remote:
             try:
                 self._remote.read(record, into)
                 self._count_move(record, "remote", "host")
-                return Outcome("remote", now)
+                return ValueOutcome("remote", now)
             except (OSError, UnavailableError, format.DamagedError) as error:
                 fault = self._count_fault("remote", Fault.DAMAGED, error)
-                failure = failure or Outcome("remote", now, fault)
+                failure = failure or ValueOutcome("remote", now, fault)
         return failure
 
     def _explain_missing(self, records: list[Record]) -> None:
@@ -287,7 +287,7 @@ class KeyedStore:
         if not self._remote:
             return [False] * len(records)
         try:
-            return self._remote.whole(records)
+            return self._remote.has_all_pieces(records)
         except (OSError, UnavailableError) as error:
             self._count_fault("remote", Fault.SLOW, error)
             return [None] * len(records)
@@ -316,7 +316,7 @@ class KeyedStore:
 
     def _locate_by_either_key(
         self, items: Sequence[Item], records: list[Record]
-    ) -> list[Outcome | None]:
+    ) -> list[ValueOutcome | None]:
         """Do what `_locate` does, but also accept values that are still under their old keys."""
         # The old keys are tried first. In the other order, a value that another reader migrates
         # between the two searches would be missed by both.
@@ -327,7 +327,7 @@ class KeyedStore:
                 outcomes[index] = old_outcome
         return outcomes
 
-    def _migrate(self, old: Record, record: Record, into: format.Bytes) -> Outcome | None:
+    def _migrate(self, old: Record, record: Record, into: format.Bytes) -> ValueOutcome | None:
         """Read a value by its old key, and write it under its new one."""
         if not self._exists(old):
             return None
@@ -378,5 +378,5 @@ def _make_record(root: bytes, name: bytes, item: Item) -> Record:
     return Record(key, root, root, item.kind, 0, 0, _NO_TOKENS, item.size)
 
 
-def _is_hit(outcome: Outcome | None) -> bool:
+def _is_hit(outcome: ValueOutcome | None) -> bool:
     return outcome is not None and outcome.fault is None

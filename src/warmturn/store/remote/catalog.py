@@ -156,5 +156,5 @@ class Catalog:
         return self._missing(list(unique.values()))
 
     def _missing(self, records: list[Record]) -> list[Record]:
-        present = self._objects.whole(records)
+        present = self._objects.has_all_pieces(records)
         return [record for record, found in zip(records, present, strict=True) if not found]

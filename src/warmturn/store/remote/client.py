@@ -59,13 +59,13 @@ def connect(url: str) -> "CircuitBreaker":
 class CircuitBreaker:
     """Implements `Client` around another client, and owns the time of the next retry.
 
-    After a failure, calls fail at once for `rest` seconds instead of waiting for a timeout. Then
+    After a failure, calls fail at once for `retry_seconds` instead of waiting for a timeout. Then
     one call is let through to try the store again.
     """
 
     def __init__(self, client: Client) -> None:
         self._client = client
-        self.rest = 5.0  # seconds
+        self.retry_seconds = 5.0  # seconds
         self._retry_at: float | None = None  # None while the store is healthy
 
     def present(self, keys: Sequence[str]) -> list[bool]:
@@ -91,13 +91,13 @@ class CircuitBreaker:
             if time.monotonic() < retry_at:
                 raise UnavailableError("the remote cache is resting after a failure")
             # This call is the retry. Other threads go on failing at once while it runs.
-            self._retry_at = time.monotonic() + self.rest
+            self._retry_at = time.monotonic() + self.retry_seconds
         try:
             result = work()
         except UnavailableError as error:
             if self._retry_at is None:
                 log.warning("the remote cache is unavailable, and counts as a miss: %s", error)
-            self._retry_at = time.monotonic() + self.rest
+            self._retry_at = time.monotonic() + self.retry_seconds
             raise
         if retry_at is not None:
             self._retry_at = None

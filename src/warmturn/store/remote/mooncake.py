@@ -14,7 +14,7 @@ from mooncake.store import MooncakeDistributedStore
 
 from warmturn.errors import ConfigError, UnavailableError
 from warmturn.settings import parse_size
-from warmturn.store.workers import Workers
+from warmturn.store.io_threads import IoThreads
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class MooncakeClient:
             raise ConfigError("the remote cache's URL has a bad port") from None
         self._segment_bytes = parse_size(self._options["segment"])
         self._timeout = timeout
-        self._workers = Workers("warmturn-mooncake", _THREADS)
+        self._workers = IoThreads("warmturn-mooncake", _THREADS)
         self._connect_lock = Lock()
         self._store: Any = None  # until the first successful connection
         os.environ.setdefault("MC_STORE_CLIENT_METRIC", "0")

@@ -32,7 +32,7 @@ class Objects:
         self.client = client
         self._piece_bytes = piece_bytes
 
-    def whole(self, records: Sequence[Record]) -> list[bool]:
+    def has_all_pieces(self, records: Sequence[Record]) -> list[bool]:
         """Return, for each object, whether the store has all its pieces. This takes one call."""
         names: list[str] = []
         bounds = []  # where each object's pieces lie in `names`

@@ -89,8 +89,8 @@ def _fork(connection: Connection) -> Connection:
 class Matcher:
     """Owns one compiled grammar, and one reply's position in it.
 
-    Call `compile` once. A reply then calls `begin`, and `advance` or `foresee` as it goes on. Each
-    of these returns a list of masks, so that all the answers to the server have one type.
+    Call `compile` once. A reply then calls `begin`, and `advance` or `prepare_drafts` as it goes
+    on. Each of these returns a list of masks, so that all the answers to the server have one type.
     """
 
     def __init__(self, tokenizer: LLTokenizer) -> None:
@@ -124,7 +124,7 @@ class Matcher:
         self._consume(tokens)
         return [self._mask()]
 
-    def foresee(self, tokens: Sequence[int], drafts: Sequence[int]) -> list[bytes]:
+    def prepare_drafts(self, tokens: Sequence[int], drafts: Sequence[int]) -> list[bytes]:
         """Move past the tokens. Return the mask after each draft, as far as they are allowed."""
         self._consume(tokens)
         if not self._follows_drafts:

@@ -5,7 +5,7 @@ from queue import SimpleQueue
 from threading import Thread
 
 
-class Workers:
+class IoThreads:
     """Owns a queue of jobs and the threads that run them.
 
     The threads are daemons, unlike a `ThreadPoolExecutor`'s, so a hung drive cannot keep the

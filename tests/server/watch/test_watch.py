@@ -16,7 +16,7 @@ from warmturn.api.service import Service
 from warmturn.server.access import Access
 from warmturn.server.app import create_app
 from warmturn.server.watch import dashboard
-from warmturn.server.watch.line import describe
+from warmturn.server.watch.request_log import describe
 from warmturn.server.watch.status_poller import StatusPoller
 from warmturn.settings import Settings
 

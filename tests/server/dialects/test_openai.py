@@ -15,7 +15,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 @pytest.mark.slow
 def test_a_conversation_with_smollm2_is_that_of_transformers():
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
-    stock = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+    hf_model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
     messages, known = [], 0
     with live_server(SMOLLM2) as live:
         for question in ("What is the capital of France?", "And of Italy?", "And of Spain?"):
@@ -27,7 +27,7 @@ def test_a_conversation_with_smollm2_is_that_of_transformers():
                 messages, add_generation_prompt=True, return_tensors="pt"
             )
             length = inputs["input_ids"].shape[1]
-            wanted = stock.generate(**inputs, do_sample=False, max_new_tokens=12)[0, length:]
+            wanted = hf_model.generate(**inputs, do_sample=False, max_new_tokens=12)[0, length:]
             text = reply.choices[0].message.content
             assert text == tokenizer.decode(wanted, skip_special_tokens=True)
             assert reply.usage.prompt_tokens == length
