@@ -1,4 +1,4 @@
-"""Tiny transformers models of every family, with weights on which lost state shows in the logits."""
+"""Tiny models of every family, with weights on which lost state shows in the logits."""
 
 import copy
 
