@@ -249,7 +249,7 @@ def test_the_fingerprint_follows_content_and_not_names(llama, tmp_path):
     assert load_model(shutil.copytree(llama, tmp_path / "copy")).fingerprint == first
     seen = [first]
     for arithmetic in ("native", "widened"):
-        seen.append(load_model(llama, dtype="bfloat16", arithmetic=arithmetic).fingerprint)
+        seen.append(load_model(llama, "cpu", "bfloat16", arithmetic=arithmetic).fingerprint)
     edit_weights(llama, lambda weights: weights["model.norm.weight"][3].add_(1e-3))
     seen.append(load_model(llama).fingerprint)
     edit_config(llama, rope_parameters={"rope_type": "default", "rope_theta": 5e5})

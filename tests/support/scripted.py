@@ -32,7 +32,7 @@ class Script:
     def begin(self, prompt, logits):
         tokenizer, prompt = self.model.tokenizer, prompt.tolist()
         text = tokenizer.decode(prompt)
-        self.seen.append(SimpleNamespace(ids=prompt, text=text, logits=logits.clone()))
+        self.seen.append(SimpleNamespace(ids=prompt, text=text, logits=logits.cpu().clone()))
         reply = self.reply(text) if callable(self.reply) else self.reply
         if isinstance(reply, str):
             reply = tokenizer.encode(reply, add_special_tokens=False)
