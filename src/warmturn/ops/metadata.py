@@ -9,8 +9,8 @@ from warmturn.core.spec import PageTable
 from warmturn.ops.batch import Batch
 
 
-class Entry(NamedTuple):
-    """One span, as a row of `Step.spans`. Kernels read the fields by index, so their order matters.
+class SpanRow(NamedTuple):
+    """One span, as a row of `StepMetadata.spans`. Kernels read the fields by index, so their order matters.
 
     `start`, `slot`, `full_kept` and `window_start` are those of the `Span`.
     """
@@ -21,18 +21,18 @@ class Entry(NamedTuple):
     slot: int
     full_kept: int
     window_start: int
-    # The rows of `Step.full` and `Step.window` at which the span's block tables begin.
+    # The rows of `StepMetadata.full` and `StepMetadata.window` at which the span's block tables begin.
     full_row: int
     window_row: int
-    # The span's rows of `Step.stops` are [first_stop, end_stop).
+    # The span's rows of `StepMetadata.stops` are [first_stop, end_stop).
     first_stop: int
     end_stop: int
 
 
-class Step(NamedTuple):
+class StepMetadata(NamedTuple):
     """The metadata of one step, as int64 tensors on the batch's device."""
 
-    spans: Tensor  # an `Entry` in each row
+    spans: Tensor  # an `SpanRow` in each row
     # Rows of (tokens, slot): after that many of a span's tokens, its recurrent state is written to
     # that slot. A span has a stop for each capture, and a last one for its end and its own slot.
     stops: Tensor
@@ -42,9 +42,9 @@ class Step(NamedTuple):
     longest: int  # the most tokens in any span, used only to size the launch grid
 
 
-def plan_step(batch: Batch) -> Step:
+def build_metadata(batch: Batch) -> StepMetadata:
     """Return the batch's metadata. Call it through `batch.shared`, so that it is built once."""
-    entries: list[Entry] = []
+    entries: list[SpanRow] = []
     stops: list[tuple[int, int]] = []
     full_row = window_row = 0
     for row, span in batch:
@@ -53,7 +53,7 @@ def plan_step(batch: Batch) -> Step:
         stops += [(position - span.start, slot) for position, slot in span.captures]
         stops.append((tokens, span.slot))
         entries.append(
-            Entry(
+            SpanRow(
                 row,
                 span.start,
                 tokens,
@@ -72,7 +72,7 @@ def plan_step(batch: Batch) -> Step:
     def concatenated(tables: list[PageTable]) -> Tensor:
         return batch.indices(np.concatenate(tables)).contiguous()
 
-    return Step(
+    return StepMetadata(
         spans=batch.indices(entries),
         stops=batch.indices(stops),
         full=concatenated([span.full for span in batch.spans]),

@@ -24,7 +24,7 @@ from warmturn.ops.cuda.capture import (
     cuda_capturer,
 )
 from warmturn.ops.memory import Memory
-from warmturn.ops.metadata import Step, plan_step
+from warmturn.ops.metadata import StepMetadata, build_metadata
 
 # The batch sizes that get a graph. A batch is padded to the next of them.
 BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64)
@@ -61,7 +61,9 @@ class _NoSpans:
 class _GraphBatch(Batch):
     """A batch whose metadata is only on the device. An operator that plans on the host raises."""
 
-    def __init__(self, memory: Memory, step: Step, tokens: Tensor, positions: Tensor) -> None:
+    def __init__(
+        self, memory: Memory, step: StepMetadata, tokens: Tensor, positions: Tensor
+    ) -> None:
         super().__init__((), memory, tokens.device)
         no_spans: Any = _NoSpans()
         self.spans = no_spans
@@ -85,11 +87,11 @@ class _GraphBatch(Batch):
         raise NotCapturable("spans")
 
 
-def step_of(batch: Batch) -> Step:
+def step_of(batch: Batch) -> StepMetadata:
     """Return the metadata that the kernels read, whether or not the batch is a graph's."""
     if isinstance(batch, _GraphBatch):
         return batch.step
-    return batch.shared(plan_step)
+    return batch.shared(build_metadata)
 
 
 class _StaticBlockTables:
@@ -182,12 +184,12 @@ class _GraphSet:
         self._inputs[:size].copy_(torch.from_numpy(np.array(rows, np.int64)))
 
     def _forward(self, size: int, network: Network) -> Tensor:
-        """Build what `plan_step` would, from the static buffers alone, and run the network."""
+        """Build what `build_metadata` would, from the static buffers alone, and run the network."""
         tokens, positions, slots, full_kept, window_start = self._inputs[:size].T.contiguous()
         rows = torch.arange(size, device=tokens.device)
         token_counts = (slots >= 0).long()  # one for a sequence, and none for padding
         slots = slots.clamp(min=0)
-        entry_fields = [  # in the order of `Entry`
+        entry_fields = [  # in the order of `SpanRow`
             rows,
             positions,
             token_counts,
@@ -201,7 +203,7 @@ class _GraphSet:
         ]
         entries = torch.stack(entry_fields, 1)
         stops = torch.stack([token_counts, slots], 1)
-        step = Step(entries, stops, self._full.tensor, self._window.tensor, longest=1)
+        step = StepMetadata(entries, stops, self._full.tensor, self._window.tensor, longest=1)
         return network(_GraphBatch(self._memory, step, tokens, positions))
 
 

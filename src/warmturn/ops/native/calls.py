@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from warmturn.ops.batch import Batch
-from warmturn.ops.metadata import plan_step
+from warmturn.ops.metadata import build_metadata
 
 
 class KernelStep(ctypes.Structure):
@@ -105,7 +105,7 @@ def kernel_step(batch: Batch) -> KernelStep:
 
 
 def _build_kernel_step(batch: Batch) -> KernelStep:
-    metadata = batch.shared(plan_step)  # the batch keeps these tensors alive
+    metadata = batch.shared(build_metadata)  # the batch keeps these tensors alive
     return KernelStep(
         spans=metadata.spans.data_ptr(),
         stops=metadata.stops.data_ptr(),

@@ -3,7 +3,7 @@
 
 #include "common.h"
 
-/* Consecutive tokens of one sequence. This is `Entry` in ops/metadata.py. */
+/* Consecutive tokens of one sequence. This is `SpanRow` in ops/metadata.py. */
 typedef struct {
     int64_t row, start, tokens, slot, full_kept, window_start;
     int64_t full_row, window_row, first_stop, end_stop;
