@@ -93,7 +93,7 @@ def test_random_forks_aborts_and_evictions_keep_every_block_right(model, classes
     rig.settle()
     rig.check()
     assert rig.pool.get_num_free_blocks() == blocks - 1 and not rig.scheduler._tracked
-    assert setting != "offload" or not rig.offloader._policy._running
+    assert setting != "offload" or not rig.offloader._policy._keys_in_use
     ledger = rig.scheduler.ledger
     assert ledger.restored["device"] > 10_000
     assert ledger.restored["host"] if setting == "offload" else ledger.computed[Cause.EVICTED]

@@ -1,4 +1,9 @@
-"""Steers the eviction walks of SGLang's tree. SGLang does the freeing, and keeps its locks."""
+"""Steers the eviction walks of SGLang's radix tree. SGLang does the freeing, and keeps its locks.
+
+The tree has a component for each pool: full KV, each size of window KV, and recurrent state. To
+free room in a pool, SGLang walks over that component's nodes, one in each step. The walk for full
+KV pops leaves from a heap, and the others move a cursor along an LRU list.
+"""
 
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -10,73 +15,101 @@ from warmturn.core.spec import StateClass
 from warmturn.integrations.plugin import require
 
 
-class Victims:
-    """The external cache's keys are the ids of the nodes at which its points lie."""
+class VictimChooser:
+    """Chooses the node that each step of a walk evicts. It owns no state.
+
+    In the external cache, each resume point claims one key: the id of SGLang's node that ends
+    there. A `kind` below is one of SGLang's component types.
+    """
 
     def __init__(
-        self, cache: Any, external: ExternalCacheManager, running: Callable[[], set[int]]
+        self, cache: Any, external: ExternalCacheManager, nodes_in_use: Callable[[], set[int]]
     ) -> None:
-        """`running` gives the nodes of unfinished requests, which no point claims yet."""
-        self._cache, self._external, self._running = cache, external, running
-        self._full, self._state = cache.slot_id(TREE_TOKEN), cache.slot_id(TREE_STATE)
-        self._windows = tuple(cache.window_slots())
+        """`nodes_in_use` returns the ids of unfinished requests' nodes, which no point claims."""
+        self._cache = cache
+        self._external = external
+        self._nodes_in_use = nodes_in_use
+        self._full_kind = cache.slot_id(TREE_TOKEN)
+        self._recurrent_kind = cache.slot_id(TREE_STATE)  # None without recurrent state
+        kinds = (self._full_kind, self._recurrent_kind, *cache.window_slots())
+        self._kinds = [kind for kind in kinds if kind is not None]
         require(
-            cache.tree_core, dict.fromkeys(("_node_arena", "evictable_device_leaves", "lru_lists"))
+            cache.tree_core,
+            {"_node_arena": None, "evictable_device_leaves": None, "lru_lists": None},
         )
         for component in cache.components.values():
             require(component, {"_evict_device_start": "request_cnt"})
 
-    def resumes(self, node_id: int) -> bool:
-        """Whether a node is still there, with all its state on the device."""
+    def can_resume_at(self, node_id: int) -> bool:
+        """Return whether a node is still in the tree, with all its state on the device."""
         node = self._cache.tree_core._node_arena.get(node_id)
-        kinds = [kind for kind in (self._full, self._state, *self._windows) if kind is not None]
-        return node is not None and all(node.component_data[k].value is not None for k in kinds)
-
-    def point_at_next(self, kind: Any, tracker: Any) -> None:
-        """Send a pool's walk to a node that no point needs. Drop points until there is one."""
-        component = self._cache.components[kind]
-        if kind not in (self._full, self._state, *self._windows):
-            return
-        if tracker[kind] >= component._evict_device_request_cnt or not self._has_choice(kind):
-            return
-        pool = StateClass.FULL if kind == self._full else StateClass.RECURRENT
-        running = self._running()
-        while (node := self._unneeded(kind, running)) is None and self._external.evict(pool):
-            pass
-        self._external.spare.clear()
         if node is None:
-            component._evict_device_start(component._evict_device_request_cnt)
-        elif kind == self._full:
-            component._evict_device_heap, component._evict_device_last_node = [(0, node)], None
-        else:
-            component._evict_device_cursor = node
+            return False
+        return all(node.component_data[kind].value is not None for kind in self._kinds)
 
-    def _has_choice(self, kind: Any) -> bool:
+    def steer_next_step(self, kind: Any, freed: Any) -> None:
+        """Point a component's walk at an unneeded node, dropping points until there is one.
+
+        `freed` is SGLang's tracker of how much this eviction has freed of each kind.
+        """
+        if kind not in self._kinds:
+            return
+        component = self._cache.components[kind]
+        wanted = component._evict_device_request_cnt
+        if freed[kind] >= wanted or not self._has_evictable_node(kind):
+            return
+        # The external cache counts window KV as recurrent state.
+        pool = StateClass.FULL if kind == self._full_kind else StateClass.RECURRENT
+        in_use = self._nodes_in_use()
+        victim = self._oldest_unneeded(kind, in_use)
+        while victim is None and self._external.evict(pool):
+            victim = self._oldest_unneeded(kind, in_use)
+        self._external.spare.clear()  # not used here: any node without a claim is spare
+        if victim is None:
+            component._evict_device_start(wanted)  # restart the walk in SGLang's own order
+        elif kind == self._full_kind:
+            component._evict_device_heap = [(0, victim)]  # entries are (priority, node)
+            component._evict_device_last_node = None  # or SGLang would push that node's parent
+        else:
+            component._evict_device_cursor = victim
+
+    def _has_evictable_node(self, kind: Any) -> bool:
+        """Return whether SGLang could evict any node. If not, dropping points would be in vain."""
         core = self._cache.tree_core
-        if kind == self._full:
+        if kind == self._full_kind:
             return any(not leaf.write_back_queued for leaf in core.evictable_device_leaves)
         return core.lru_lists[kind].get_lru_no_lock() is not None
 
-    def _unneeded(self, kind: Any, running: set[int]) -> Any:
-        """The oldest such node. Ids are in the same order on every rank."""
-        core, kept = self._cache.tree_core, running.union(self._external.claimed)
-        if kind == self._full:
-            leaves = core.evictable_device_leaves
-            nodes = [leaf for leaf in leaves if leaf.id not in kept and not leaf.write_back_queued]
-        else:
-            holders = core.lru_lists[kind].cache
-            needed = kept if kind == self._state else self._in_windows(kind, kept)
-            found = map(holders.get, holders.keys() - needed)
-            nodes = [node for node in found if not node.component_data[kind].lock_ref]
-        return min(nodes, key=lambda node: node.id, default=None)
+    def _oldest_unneeded(self, kind: Any, in_use: set[int]) -> Any:
+        """Return the oldest evictable node that no point or unfinished request needs, or None.
 
-    def _in_windows(self, kind: Any, points: Iterable[Hashable]) -> set[int]:
-        """A point's window may lie in several nodes."""
-        arena, needed = self._cache.tree_core._node_arena, set()
-        size = self._cache.components[kind].sliding_window_size
-        for node in map(arena.get, points):
-            left = size
-            while node is not None and node.parent is not None and left > 0:
-                needed.add(node.id)
-                left, node = left - len(node.key), node.parent
-        return needed
+        Age is judged by id, because ids are in the same order on every rank.
+        """
+        core = self._cache.tree_core
+        needed: set[Any] = in_use.union(self._external.claimed)
+        if kind == self._full_kind:
+            candidates = [
+                leaf
+                for leaf in core.evictable_device_leaves
+                if leaf.id not in needed and not leaf.write_back_queued
+            ]
+        else:
+            if kind != self._recurrent_kind:
+                needed = self._nodes_in_windows(kind, needed)
+            nodes_by_id = core.lru_lists[kind].cache
+            unneeded = map(nodes_by_id.get, nodes_by_id.keys() - needed)
+            candidates = [node for node in unneeded if not node.component_data[kind].lock_ref]
+        return min(candidates, key=lambda node: node.id, default=None)
+
+    def _nodes_in_windows(self, kind: Any, node_ids: Iterable[Hashable]) -> set[int]:
+        """Return the ids of these nodes, and of the ancestors into which their windows reach."""
+        nodes_by_id = self._cache.tree_core._node_arena
+        window_tokens = self._cache.components[kind].sliding_window_size
+        in_windows = set()
+        for node in map(nodes_by_id.get, node_ids):
+            remaining_tokens = window_tokens
+            while node is not None and node.parent is not None and remaining_tokens > 0:
+                in_windows.add(node.id)
+                remaining_tokens -= len(node.key)
+                node = node.parent
+        return in_windows

@@ -1,127 +1,222 @@
-"""vLLM's pool of device blocks: which keys make a resume point, and which blocks go first."""
+"""vLLM's pool of device blocks: which keys make up a resume point, and which blocks go first.
 
+vLLM finds a cached block by a key, which is the block's hash followed by the id of its KV cache
+group. A hash covers one unit of `hash_block_size` tokens, and all the tokens before them.
+Positions in this module count units, so the hash that ends at `position` is `hashes[position - 1]`.
+"""
+
+import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from vllm.v1.core.single_type_kv_cache_manager import (
     FullAttentionManager,
     MambaManager,
     SlidingWindowManager,
 )
 
-from warmturn.cache import ExternalCacheManager
+from warmturn.cache import ExternalCacheManager, Units
 from warmturn.errors import ConfigError
 from warmturn.integrations.plugin import require
 
 Hashes = Sequence[bytes]
 
+# The two parts of a key. The offloading connector's keys have the same format.
+_GROUP_ID_BYTES = 4
+HASH_PART = slice(None, -_GROUP_ID_BYTES)
+GROUP_PART = slice(-_GROUP_ID_BYTES, None)
 
-class Groups:
-    """A key is a block's hash and its group's number. Positions count hashes."""
 
-    def __init__(self, managers: Sequence[Any], unit: int) -> None:
-        self.unit = unit
-        # Each group's number, the hashes in one of its blocks, and a snapshot's blocks.
-        self.full: list[tuple[bytes, int, int]] = []
-        self.snapshot_groups: list[tuple[bytes, int, int]] = []
+def group_suffix(group_id: int) -> bytes:
+    """Return the bytes that end every key of a KV cache group."""
+    return group_id.to_bytes(_GROUP_ID_BYTES, "big")
+
+
+def units_of(hashes: Hashes) -> Units:
+    """Return the first eight bytes of each hash as a number, for the external cache's tree.
+
+    A hash depends on the salt and on all earlier tokens, so each number identifies a whole prefix.
+    """
+    words = np.frombuffer(b"".join(hashes), np.int64)
+    if not hashes:
+        return words
+    words_per_hash = len(words) // len(hashes)
+    return words[::words_per_hash]
+
+
+class _FullGroup(NamedTuple):
+    """A KV cache group of full attention. A hit needs all its blocks up to the resume point."""
+
+    suffix: bytes
+    units_per_block: int
+
+
+class _SnapshotGroup(NamedTuple):
+    """A KV cache group of window KV or recurrent state. A hit needs only its last blocks."""
+
+    suffix: bytes
+    units_per_block: int
+    blocks_per_snapshot: int
+
+
+class CacheGroups:
+    """The model's KV cache groups, and the keys that a resume point needs from each."""
+
+    def __init__(self, managers: Sequence[Any], unit_tokens: int) -> None:
+        """`managers` are vLLM's single-type KV cache managers, one for each group."""
+        self._unit_tokens = unit_tokens
+        self._full_groups: list[_FullGroup] = []
+        self.snapshot_groups: list[_SnapshotGroup] = []
         for manager in managers:
-            group = manager.kv_cache_group_id.to_bytes(4, "big"), manager.block_size // unit
             if not manager.prefix_cacheable(manager.manager_config):
                 continue
+            suffix = group_suffix(manager.kv_cache_group_id)
+            units_per_block = manager.block_size // unit_tokens
             if isinstance(manager, FullAttentionManager):
-                self.full.append((*group, 0))
+                self._full_groups.append(_FullGroup(suffix, units_per_block))
             elif isinstance(manager, MambaManager):
-                self.snapshot_groups.append((*group, 1))
+                group = _SnapshotGroup(suffix, units_per_block, blocks_per_snapshot=1)
+                self.snapshot_groups.append(group)
             elif isinstance(manager, SlidingWindowManager):
-                window = manager.manager_config.params.sliding_window
-                self.snapshot_groups.append((*group, -(-(window - 1) // manager.block_size)))
+                # The window includes the token that is being computed.
+                earlier_tokens = manager.manager_config.params.sliding_window - 1
+                blocks = math.ceil(earlier_tokens / manager.block_size)
+                self.snapshot_groups.append(_SnapshotGroup(suffix, units_per_block, blocks))
             else:
                 raise ConfigError(f"warmturn's scheduler does not know {type(manager).__name__}")
 
     def new_cache(self) -> ExternalCacheManager:
-        """All blocks of a pool are of one size."""
-        kv = sum(1 / stride for _, stride, _ in self.full)
-        return ExternalCacheManager(
-            self.unit, kv, sum(blocks for _, _, blocks in self.snapshot_groups)
-        )
+        """Return an external cache that measures state in blocks, which are all of one size."""
+        unit_size = sum(1 / group.units_per_block for group in self._full_groups)
+        snapshot_size = sum(group.blocks_per_snapshot for group in self.snapshot_groups)
+        return ExternalCacheManager(self._unit_tokens, unit_size, snapshot_size)
 
-    def kv(self, hashes: Hashes, start: int, end: int) -> Iterator[tuple[int, bytes]]:
-        for group, stride, _ in self.full:
-            for position in range((start // stride + 1) * stride, end + 1, stride):
-                yield position, hashes[position - 1] + group
+    def kv_keys(self, hashes: Hashes, start: int, end: int) -> Iterator[tuple[int, bytes]]:
+        """Yield the end and the key of each whole block of full KV that ends in (start, end]."""
+        for suffix, units_per_block in self._full_groups:
+            first_end = (start // units_per_block + 1) * units_per_block
+            for position in range(first_end, end + 1, units_per_block):
+                yield position, hashes[position - 1] + suffix
 
-    def snapshot(self, hashes: Hashes, position: int) -> list[bytes]:
-        """A block that is partly filled has a key of its own, and counts as part of a snapshot."""
-        last = hashes[position - 1]
-        keys = [last + group for group, stride, _ in self.full if position % stride]
-        for group, stride, blocks in self.snapshot_groups:
-            keys.append(last + group)
-            before = (position - 1) // stride
-            ends = range(max(1, before - blocks + 2), before + 1)
-            keys += (hashes[end * stride - 1] + group for end in ends)
+    def snapshot_keys(self, hashes: Hashes, position: int) -> list[bytes]:
+        """Return the keys that a hit at `position` needs besides the whole blocks of full KV.
+
+        A block of full KV that is only partly filled at `position` has a key of its own. No longer
+        prefix uses that key, so it counts as part of the snapshot.
+        """
+        last_hash = hashes[position - 1]
+        keys = []
+        for suffix, units_per_block in self._full_groups:
+            if position % units_per_block:
+                keys.append(last_hash + suffix)
+        for suffix, units_per_block, blocks_per_snapshot in self.snapshot_groups:
+            keys.append(last_hash + suffix)
+            last_block = (position - 1) // units_per_block
+            first_block = max(0, last_block - blocks_per_snapshot + 1)
+            for block in range(first_block, last_block):
+                block_end = (block + 1) * units_per_block
+                keys.append(hashes[block_end - 1] + suffix)
         return keys
 
 
-class Order:
-    """Reorders the pool's queue of free blocks. A block in use is not in it, so it is safe."""
+class EvictionOrder:
+    """Makes vLLM's `BlockPool` reuse blocks in the external cache's order, in place of LRU.
+
+    The pool takes new blocks from the front of its free queue. That queue holds the empty blocks,
+    then the deprioritized ones, and from `_cached_head` on the other cached blocks in LRU order.
+    This class wraps `get_new_blocks`, to deprioritize enough blocks before the pool takes any.
+
+    It owns no state, and only reorders the queue. That is safe, since no block in use is queued.
+    """
 
     def __init__(
         self,
         pool: Any,
-        groups: Groups,
+        groups: CacheGroups,
         external: ExternalCacheManager,
-        is_live: Callable[[Any], bool],
+        is_in_unfinished_request: Callable[[Any], bool],
     ) -> None:
         require(pool, {"get_new_blocks": "num_blocks", "deprioritize_blocks": "blocks"})
         require(pool, {"cached_block_hashes_by_block": None})
         require(pool.free_block_queue, {"_cached_head": None, "fake_free_list_head": None})
-        self._pool, self._queue = pool, pool.free_block_queue
-        self._external, self._is_live = external, is_live
-        self._snapshot_groups = {group for group, _, _ in groups.snapshot_groups}
-        self.block_of = pool.cached_block_hash_to_block.get_one_block
-        self._take, pool.get_new_blocks = pool.get_new_blocks, self._new_blocks
+        self._pool = pool
+        self._queue = pool.free_block_queue
+        self._external = external
+        self._is_in_unfinished_request = is_in_unfinished_request
+        self._snapshot_suffixes = {group.suffix for group in groups.snapshot_groups}
+        self.cached_block = pool.cached_block_hash_to_block.get_one_block  # by key, or None
+        self._original_get_new_blocks = pool.get_new_blocks
+        pool.get_new_blocks = self._get_new_blocks
 
-    def _new_blocks(self, num_blocks: int) -> Any:
-        # The queue begins with blocks that are empty or given up, as far as `_cached_head`.
-        short, queue = num_blocks, self._queue
-        block, valued = queue.fake_free_list_head.next_free_block, queue._cached_head
-        while short and valued is not None and block is not valued:
-            short, block = short - 1, block.next_free_block
-        if short and valued is not None:
-            self._give_up(short)
-        return self._take(num_blocks)
+    def _get_new_blocks(self, num_blocks: int) -> Any:
+        """Take blocks from the pool, after choosing any cached blocks that must be among them."""
+        first_cached = self._queue._cached_head
+        if first_cached is not None:
+            missing = num_blocks
+            block = self._queue.fake_free_list_head.next_free_block
+            while missing and block is not first_cached:
+                missing -= 1
+                block = block.next_free_block
+            if missing:
+                self._deprioritize(missing)
+        return self._original_get_new_blocks(num_blocks)
 
-    def _give_up(self, count: int) -> None:
-        """Blocks are given up many at a time. They still hit until they are reused."""
+    def _deprioritize(self, count: int) -> None:
+        """Move at least `count` cached blocks ahead of the others, if so many can be spared.
+
+        Dropping one resume point may move many more. They can still be hit until they are reused.
+        """
         spare = self._external.spare
         while count > 0:
             if spare:
-                blocks = list(map(self.block_of, spare))
+                candidates = list(map(self.cached_block, spare))
                 spare.clear()
-            elif not (blocks := self._stray()) and not self._external.evict():
+            elif (unclaimed := self._check_oldest_block()) is not None:
+                candidates = [unclaimed]
+            elif self._external.evict():
+                continue  # the dropped point's keys are now spare, unless other points claim them
+            else:
                 return
-            blocks = [b for b in blocks if b and not b.ref_cnt and not self._is_wanted(b)]
-            self._pool.deprioritize_blocks(blocks)
-            count -= len(blocks)
+            victims = [
+                block
+                for block in candidates
+                if block and not block.ref_cnt and not self._is_needed(block)
+            ]
+            self._pool.deprioritize_blocks(victims)
+            count -= len(victims)
 
-    def _stray(self) -> list[Any]:
-        """Return the oldest cached block if no point knows it, or it would never be evicted."""
-        if (block := self._queue._cached_head) is None:
-            return []
-        if not (self._is_kept(block) or self._is_live(block)):
-            return [block]
-        self._queue.remove(block)
-        self._queue.append(block)
-        return []
+    def _check_oldest_block(self) -> Any:
+        """Return the oldest cached block if nothing claims it. Otherwise, move it to the back.
 
-    def _is_wanted(self, block: Any) -> bool:
-        """A running request holds its full KV. Its snapshots are free blocks until it ends."""
-        if self._is_kept(block):
+        The external cache only names blocks that it has been told of. Without this sweep, the other
+        cached blocks would never be evicted.
+        """
+        block = self._queue._cached_head
+        if block is None:
+            return None
+        if self._is_claimed(block) or self._is_in_unfinished_request(block):
+            self._queue.remove(block)
+            self._queue.append(block)
+            return None
+        return block
+
+    def _is_needed(self, block: Any) -> bool:
+        """Return whether a resume point needs a free block, or may do so once a request ends.
+
+        A running request holds its full KV, but vLLM frees its snapshots' blocks as it moves on.
+        """
+        if self._is_claimed(block):
             return True
-        in_snapshot = block.block_hash and block.block_hash[-4:] in self._snapshot_groups
-        return bool(in_snapshot) and self._is_live(block)
+        key = block.block_hash
+        if not key or key[GROUP_PART] not in self._snapshot_suffixes:
+            return False
+        return self._is_in_unfinished_request(block)
 
-    def _is_kept(self, block: Any) -> bool:
-        kept, more = self._external.claimed, self._pool.cached_block_hashes_by_block
-        others = more.get(block.block_id)
-        return block.block_hash in kept or bool(others and not kept.keys().isdisjoint(others))
+    def _is_claimed(self, block: Any) -> bool:
+        """Return whether a resume point claims any of the keys under which a block is cached."""
+        claimed = self._external.claimed
+        if block.block_hash in claimed:
+            return True
+        other_keys = self._pool.cached_block_hashes_by_block.get(block.block_id)
+        return bool(other_keys) and not claimed.keys().isdisjoint(other_keys)
