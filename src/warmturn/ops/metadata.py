@@ -10,7 +10,7 @@ from warmturn.ops.batch import Batch
 
 
 class SpanRow(NamedTuple):
-    """One span, as a row of `StepMetadata.spans`. Kernels read the fields by index, so their order matters.
+    """One row of `StepMetadata.spans`. Kernels read the fields by index, so their order matters.
 
     `start`, `slot`, `full_kept` and `window_start` are those of the `Span`.
     """
@@ -21,7 +21,7 @@ class SpanRow(NamedTuple):
     slot: int
     full_kept: int
     window_start: int
-    # The rows of `StepMetadata.full` and `StepMetadata.window` at which the span's block tables begin.
+    # The rows of the metadata's `full` and `window` at which the span's block tables begin.
     full_row: int
     window_row: int
     # The span's rows of `StepMetadata.stops` are [first_stop, end_stop).
