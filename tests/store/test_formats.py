@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from warmturn.cache import AdmitResult, CacheConfig, CacheManager, TierConfig, root_key
+from warmturn.cache import AdmitResult, CacheConfig, CacheManager, TierConfig, make_policy, root_key
 from warmturn.core.commands import Find
 from warmturn.core.layout import Layout
 from warmturn.core.request import Prompt
@@ -34,18 +34,17 @@ PARTS = [
 
 def open_cache(folder):
     layout, answers = Layout(StateSpec(tuple(PARTS), window=4), page_tokens=16), SimpleQueue()
-    cache = CacheManager(
-        CacheConfig(layout, "f" * 64, 20, (TierConfig("disk", 2**20, durable=True),))
-    )
+    config = CacheConfig(layout, "f" * 64, 20, (TierConfig("disk", 2**20, durable=True),))
+    cache = CacheManager(config, make_policy("lru", config))
     disk = DiskTier(folder, "f" * 64, 2**20)
     cache.recover(1, disk.scan())
     store = CommandExecutor(DevicePool(layout, 20, 1, torch.device("cpu")), [disk], answers.put)
 
     def settle():
-        store.execute(cache.drain(0))
+        store.execute(cache.take_commands(0))
         while cache.busy:
             cache.answered(answers.get(timeout=60), 0)
-            store.execute(cache.drain(0))
+            store.execute(cache.take_commands(0))
 
     return cache, store.pool, settle
 

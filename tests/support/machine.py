@@ -83,7 +83,7 @@ class Saves:
         allocation = shadow.cache.arrive(prompt, TokenBuffer(prompt.tokens), shadow.now)
         hit = shadow.cache.lookup(allocation, math.inf)
         shadow.cache.release(allocation, "cancelled", shadow.now)
-        assert hit.position == len(tokens), f"{hit.position} of {len(tokens)} saved tokens hit"
+        assert hit.kv_reused == len(tokens), f"{hit.kv_reused} of {len(tokens)} saved tokens hit"
         self.checked += 1
 
     def _note_point(self, shadow, point):

@@ -143,7 +143,7 @@ class Shadow:
         return step
 
     def execute(self):
-        for command in self.cache.drain(self.now):
+        for command in self.cache.take_commands(self.now):
             match command:
                 case do.Copy() | do.Find() | do.Survey():
                     self.copies.append(command)

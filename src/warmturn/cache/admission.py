@@ -73,28 +73,28 @@ class Admission:
         return find_hit(allocation.query(), self._readable_tiers(now), self._layout, self._costs)
 
     def admit(
-        self, allocation: Allocation, hit: Hit, slot: int, chunk: int, now: float
+        self, allocation: Allocation, hit: Hit, slot: int, step_tokens: int, now: float
     ) -> AdmitResult:
         """Give an allocation its hit, and pages for the full KV of all its tokens.
 
-        Taking them all now means that prefills never preempt each other for full KV. `chunk` is
-        the most tokens that it will compute in one step, which decides its window pages.
+        Taking them all now means that prefills never preempt each other for full KV. Its window
+        pages depend on `step_tokens`, the most tokens that it will compute in one step.
         """
         layout = self._layout
         length = allocation.tokens.length
         captures = self._plan_snapshots(allocation, hit)
         self._restorer.share(allocation, hit)
         needed = self._restorer.pages_needed(hit, length)
-        needed += layout.window_pages(min(chunk, length - hit.start))
+        needed += layout.window_pages(min(step_tokens, length - hit.compute_from))
         needed += len(self.admitted)  # so that each running sequence can get its next page
         for_snapshots = (len(captures) + 1) * layout.state_pages
         result = self._make_room(allocation, needed, for_snapshots, now)
         if result is not AdmitResult.ADMITTED:
             self._restorer.release(allocation)
-            if result is AdmitResult.NO_ROOM and not self.admitted and hit.position:
+            if result is AdmitResult.NO_ROOM and not self.admitted and hit.kv_reused:
                 # Even an empty pool cannot hold both the hit and the request, so start cold.
-                allocation.note_loss(Loss(hit.start, Cause.EVICTED))
-                return self.admit(allocation, Hit.miss(instead_of=hit), slot, chunk, now)
+                allocation.note_loss(Loss(hit.compute_from, Cause.EVICTED))
+                return self.admit(allocation, Hit.miss(instead_of=hit), slot, step_tokens, now)
             return result
 
         self.admitted[allocation] = None
@@ -104,7 +104,7 @@ class Admission:
             self._costs.load_was_skipped()
         if self._readable_tiers(now) != self._all_tiers:
             self._note_hit_in_paused_tier(allocation)
-        recompute_seconds = self._costs.compute(hit.on_device, hit.start)
+        recompute_seconds = self._costs.compute(hit.on_device, hit.compute_from)
         self._start(allocation, copies, now + max(self._config.patience, recompute_seconds), now)
         return AdmitResult.ADMITTED
 
@@ -114,7 +114,7 @@ class Admission:
         if not hit.needs_load:
             return
         self._restorer.share(allocation, hit)
-        needed = self._restorer.pages_needed(hit, hit.position + 1)
+        needed = self._restorer.pages_needed(hit, hit.kv_reused + 1)
         self._evictor.free_ahead(needed, now, max_victim_score)
         if needed > self._pool.free:
             self._restorer.release(allocation)
@@ -122,7 +122,7 @@ class Admission:
         self.admitted[allocation] = None
         self._tree.retain(allocation.node)
         allocation.admit(hit, slot=None, captures=[])
-        copies = self._restorer.allocate(allocation, hit, hit.position + 1)
+        copies = self._restorer.allocate(allocation, hit, hit.kv_reused + 1)
         self._start(allocation, copies, now + self._config.patience + 2 * hit.load_seconds, now)
 
     def suspend(self, allocation: Allocation, now: float, keep: bool) -> None:
@@ -202,16 +202,16 @@ class Admission:
         protected = set(allocation.visit.anchors)
         if allocation.link.fork is not None:
             # If the hit ends just before the fork, its point serves the fork too.
-            fork = round_down_to(allocation.link.fork, (hit.position,), self._config.near)
+            fork = round_down_to(allocation.link.fork, (hit.kv_reused,), self._config.near)
             allocation.move_fork(fork)
             protected.add(fork)
         marks = [mark.position for mark in allocation.prompt.marks]
         length = allocation.visit.prompt_length
-        captures = place(hit.position, length, marks, protected, self._config.interval)
+        captures = place(hit.kv_reused, length, marks, protected, self._config.interval)
         if captures and allocation.purpose is Purpose.IDLE:
             captures.pop()  # the last one is for a retry, and nobody will retry this prompt
-        if hit.start < hit.position:
-            captures.insert(0, hit.position)  # keep the window KV that is about to be rebuilt
+        if hit.compute_from < hit.kv_reused:
+            captures.insert(0, hit.kv_reused)  # keep the window KV that is about to be rebuilt
         return captures
 
     def _make_room(
@@ -237,7 +237,7 @@ class Admission:
     def _note_hit_in_paused_tier(self, allocation: Allocation) -> None:
         """What only a paused tier holds is missed because that tier is slow."""
         best = find_hit(allocation.query(), self._all_tiers, self._layout, self._costs)
-        position = best.start if best.skipped is None else best.skipped
+        position = best.compute_from if best.skipped is None else best.skipped
         if allocation.loss is None or allocation.loss.position < position:
             allocation.note_loss(Loss(position, Cause.SLOW_TIER))
 
@@ -257,7 +257,7 @@ class Admission:
         allocation.become_ready()
         self._restorer.finish(allocation, hit)
         if allocation.purpose is Purpose.PREFETCH:
-            self._ledger.prefetched += hit.position - hit.on_device
+            self._ledger.prefetched += hit.kv_reused - hit.on_device
             self.suspend(allocation, now, keep=False)  # the tree now holds what was loaded
         elif allocation.purpose is Purpose.REQUEST:
             self._count_hit(allocation, hit)
@@ -265,13 +265,13 @@ class Admission:
     def _count_hit(self, allocation: Allocation, hit: Hit) -> None:
         tier_names = self._config.source_names
         if allocation.stats is not None:
-            allocation.stats.resumed(hit.start, tier_names[hit.snapshot_tier])
+            allocation.stats.resumed(hit.compute_from, tier_names[hit.snapshot_tier])
             return
         expected = explain(allocation, hit, tier_names)
         allocation.begin_stats(RequestStats(self._ledger, expected, allocation.prompt.repeat))
-        self._sessions.hit(allocation.visit, hit.position)
+        self._sessions.hit(allocation.visit, hit.kv_reused)
         if self._receives_handover(allocation):
-            if hit.position == allocation.tokens.length - 1:
+            if hit.kv_reused == allocation.tokens.length - 1:
                 self._ledger.handovers.received += 1
             else:
                 self._ledger.handovers.fallbacks += 1

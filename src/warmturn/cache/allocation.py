@@ -128,7 +128,7 @@ class Allocation:
         """It has its pages. `begin_load` or `become_ready` comes next."""
         self.hit = hit
         self.slot = slot
-        self.position = hit.start
+        self.position = hit.compute_from
         self.captures = captures
 
     def begin_load(self, copies: list[Copy], deadline: float) -> None:

@@ -9,11 +9,11 @@ from warmturn.core.request import Cause, Loss, Reuse
 
 def explain(allocation: Allocation, hit: Hit, tier_names: tuple[str, ...]) -> Reuse:
     reuse = Reuse(matched=hit.computed_end)
-    for tier, start, end in hit.kv_sources(hit.start):
+    for tier, start, end in hit.kv_sources(hit.compute_from):
         # KV on the device is credited to the tier of the snapshot, which made it usable.
         name = tier_names[hit.snapshot_tier if tier == DEVICE else tier]
         reuse.restored[name] = reuse.restored.get(name, 0) + end - start
-    position = hit.start
+    position = hit.compute_from
     for end, cause in _cause_ends(allocation, hit):
         if end > position:
             reuse.computed[cause] = reuse.computed.get(cause, 0) + end - position
@@ -32,7 +32,7 @@ def _cause_ends(allocation: Allocation, hit: Hit) -> list[tuple[int, Cause]]:
     seen_before = min(hit.computed_end, length - 1)
     never_evicted = min(_never_evicted_length(hit), seen_before)
 
-    ends = [(hit.position, Cause.REBUILT)]
+    ends = [(hit.kv_reused, Cause.REBUILT)]
     if allocation.loss:
         ends.append(allocation.loss)
     if earlier_loss := _deepest_earlier_loss(hit, seen_before):

@@ -75,7 +75,7 @@ class CacheConfig:
 
     @property
     def remote_tier(self) -> int:
-        """The remote tier's number, which no tier has if there is no remote tier."""
+        """The number after the last local tier's. It is the remote tier's, if there is one."""
         return len(self.lower) + 1
 
     @property

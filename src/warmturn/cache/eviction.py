@@ -1,10 +1,14 @@
 """Keeps every tier within its budget.
 
-The next victim in a tier is the resume point with the lowest score from the policy, and of equal
-scores the deepest. `policy/value.py` has the default policy's score. A victim is offloaded to the
-tier below if the policy finds that worthwhile, and is then dropped.
+The next victim in a tier is the point with the lowest score from the policy, and of equal scores
+the deepest. `policy/value.py` has the default policy's score. A victim is offloaded to the tier
+below if the policy finds that worthwhile, and is then dropped.
 
-A durable tier first deletes what is worth nothing: orphan files, and then expendable points.
+Any point in the tier can be a victim. But a running sequence pins its latest point on the device,
+and a pinned point loses only its snapshot, never the KV before it.
+
+A durable tier first deletes what is worth nothing. That is the files that the tree does not use
+(orphans), and then the points that were thinned out or rewritten (expendable points).
 """
 
 from heapq import heapify, heappop, heappush
@@ -73,8 +77,8 @@ class Ranking:
 
     def _drop_outdated(self) -> None:
         self._by_score = [
-            (score, depth, serial, point)
-            for score, depth, serial, point in self._by_score
+            (score, tie_break, serial, point)
+            for score, tie_break, serial, point in self._by_score
             if point.node.rank_serials.get(self._key) == serial
         ]
         self._by_expiry = [
@@ -135,7 +139,7 @@ class Evictor:
                 return
             point, score = lowest
             visit = point.node.visit
-            if visit is None or visit.stop is None or score > max_score:
+            if visit is None or visit.is_active or score > max_score:
                 return
             self._evict(DEVICE, now)
 
@@ -157,7 +161,7 @@ class Evictor:
     def _delete_worthless(self, tier: int) -> None:
         """Delete orphans and expendable points while the tier is full.
 
-        They are worth less than anything else in the folder, so other models' files count here.
+        Other models' files count towards being full here, so that those outlast worthless files.
         """
         transfers = self._transfers
         orphans = transfers.orphans[tier]

@@ -102,7 +102,7 @@ class _RequestClockPolicy(ValuePolicy):
     def request_arrived(
         self, visit: Visit, previous: Visit | None, matched: int, same_session: Visit | None
     ) -> list[Visit]:
-        if previous and previous.continued and previous.stop is not None:
+        if previous and previous.continued and not previous.is_active:
             is_short = visit.last_active - previous.last_active < _USUAL_GAP
             self.seconds_per_request *= _CLOCK_ADJUSTMENT if is_short else 1 / _CLOCK_ADJUSTMENT
         return super().request_arrived(visit, previous, matched, same_session)
@@ -177,7 +177,7 @@ class ExternalCacheManager(CacheManager):
         position = min(cached_tokens // self._unit, allocation.inserted)
         hit = self.lookup(allocation, self._now)
         computed_end = max(hit.computed_end, position)
-        hit = replace(hit, position=position, start=position, computed_end=computed_end)
+        hit = replace(hit, kv_reused=position, compute_from=position, computed_end=computed_end)
         in_units = explain(allocation, hit, self.config.tier_names).computed
         causes = Counter({cause: units * self._unit for cause, units in in_units.items()})
         # The prompt is no whole number of units. The last cause takes up the difference.

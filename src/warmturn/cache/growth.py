@@ -93,7 +93,7 @@ class Growth:
         assert allocation.hit is not None
         if not allocation.prompt.cacheable or position == 0:
             return None
-        if position < allocation.hit.position:
+        if position < allocation.hit.kv_reused:
             return None  # it is still rebuilding its window KV, so its state is not exact yet
         self.insert(allocation, position)
         point = self._residency.add_device_kv(allocation.node, position, allocation.tables.full)

@@ -33,8 +33,10 @@ class Hit:
     readable: TierSet  # the tiers that may be read
     kv_end: list[int]  # by tier: how far its full KV reaches on the path
     computed_end: int  # how far the path has ever been computed
-    position: int = 0  # full KV is reused up to here
-    start: int = 0  # computing starts here, which is before `position` if window KV is rebuilt
+    kv_reused: int = 0  # full KV is reused up to this position
+    # Computing starts here. That is `kv_reused`, unless there is no snapshot and the tokens before
+    # it are replayed to rebuild the window KV (see `Layout.replay_tokens`).
+    compute_from: int = 0
     point: Point | None = None  # whose snapshot to use, unless that is the remote tier's
     snapshot_tier: int = DEVICE
     load_seconds: float = 0.0
@@ -48,11 +50,11 @@ class Hit:
     @property
     def on_device(self) -> int:
         """How much of its full KV needs no load."""
-        return min(self.position, self.kv_end[DEVICE])
+        return min(self.kv_reused, self.kv_end[DEVICE])
 
     @property
     def needs_load(self) -> bool:
-        return self.on_device < self.position or self.snapshot_tier != DEVICE
+        return self.on_device < self.kv_reused or self.snapshot_tier != DEVICE
 
     def kv_sources(self, end: int) -> list[tuple[int, int, int]]:
         """Return the tier, start and end of each range of the full KV before `end`.
@@ -98,12 +100,12 @@ def find_hit(query: Query, readable: TierSet, layout: Layout, costs: Costs) -> H
         return cold
 
     def seconds_to_first_token(hit: Hit) -> float:
-        return hit.load_seconds + costs.compute(hit.start, query.reusable)
+        return hit.load_seconds + costs.compute(hit.compute_from, query.reusable)
 
-    deepest = max(options, key=lambda hit: (hit.start, -hit.load_seconds))
+    deepest = max(options, key=lambda hit: (hit.compute_from, -hit.load_seconds))
     quickest = min((*options, cold), key=seconds_to_first_token)
     if seconds_to_first_token(deepest) - seconds_to_first_token(quickest) > _WORTH_SKIPPING:
-        quickest.skipped = deepest.start
+        quickest.skipped = deepest.compute_from
         return quickest
     return deepest
 

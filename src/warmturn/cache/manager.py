@@ -17,7 +17,7 @@ from warmturn.cache.index.nodes import Visit
 from warmturn.cache.index.tree import Tree
 from warmturn.cache.lookup import Hit
 from warmturn.cache.pages import PagePool
-from warmturn.cache.policy.base import LruPolicy, Policy
+from warmturn.cache.policy.base import Policy
 from warmturn.cache.policy.costs import Costs
 from warmturn.cache.restore import Restorer
 from warmturn.cache.sessions.sessions import Link, Sessions
@@ -48,7 +48,7 @@ class CacheManager:
         arrive -> lookup -> admit -> (grow -> advance)... -> release
 
     `suspend` takes it back to before `lookup`. Around each step, the caller carries out the
-    commands from `drain`, and passes their answers to `answered`.
+    commands from `take_commands`, and passes their answers to `answered`.
 
     The cache has no tensor, thread or clock. One thread uses it and passes in the time, so the
     simulator can run it unchanged.
@@ -56,10 +56,9 @@ class CacheManager:
 
     _residency_type: type[Residency] = Residency  # `ExternalCacheManager` has another
 
-    def __init__(self, config: CacheConfig, policy: Policy | None = None) -> None:
+    def __init__(self, config: CacheConfig, policy: Policy) -> None:
         self.config = config
         self.ledger = Ledger()
-        policy = policy or LruPolicy()
         layout = config.layout
         ledger = self.ledger
         commands: list[Command] = []
@@ -82,7 +81,9 @@ class CacheManager:
             config, tree, pool, transfers, evictor, restorer, growth, sessions, costs, ledger
         )
         self._remote = Remote(config, residency, transfers, policy, costs, ledger, commands)
-        self._commands = commands  # the outbox: what has been decided since the last `drain`
+        self._commands = (
+            commands  # the outbox: what has been decided since the last `take_commands`
+        )
         self._costs = costs
         self._events = events
         self._pool = pool
@@ -100,7 +101,7 @@ class CacheManager:
     def arrive(
         self, prompt: Prompt, tokens: TokenBuffer, now: float, ahead_of: Visit | None = None
     ) -> Allocation:
-        """Add a prompt's tokens to the tree, so that eviction spares its path while it waits.
+        """Add a prompt's tokens to the tree, so that its path is evicted last while it waits.
 
         `tokens` is the sequence's buffer, which begins as the prompt. With `ahead_of`, the prompt
         is the engine's own work on behalf of that ended request, and counts as no request.
@@ -116,14 +117,14 @@ class CacheManager:
         return self._admission.lookup(allocation, now)
 
     def admit(
-        self, allocation: Allocation, hit: Hit, slot: int, chunk: int, now: float
+        self, allocation: Allocation, hit: Hit, slot: int, step_tokens: int, now: float
     ) -> AdmitResult:
         """Give a sequence its hit and its pages, if there is room.
 
         It can run once its allocation is READY. If a load fails, the allocation is QUEUED again.
-        `chunk` is the most tokens that it will compute in one step.
+        `step_tokens` is the most tokens that it will compute in one step.
         """
-        return self._admission.admit(allocation, hit, slot, chunk, now)
+        return self._admission.admit(allocation, hit, slot, step_tokens, now)
 
     def request_snapshot(self, allocation: Allocation, position: int) -> int:
         """Have a prefill take a snapshot at `position`, or just before it. Return where."""
@@ -161,7 +162,7 @@ class CacheManager:
 
     # The exchange with the runner
 
-    def drain(self, now: float) -> list[Command]:
+    def take_commands(self, now: float) -> list[Command]:
         """Do the background work that is due, and return all commands since the last call."""
         if self.config.sources:
             self._admission.expire(now)
@@ -184,7 +185,7 @@ class CacheManager:
             self._writebacks[answer.tier].replace_vanished(in_use)
 
     def wake_time(self) -> float:
-        """Return when `drain` must next be called, even if nothing else happens."""
+        """Return when `take_commands` must next be called, even if nothing else happens."""
         times = [self._prefetcher.wake_time, self._admission.next_deadline, self._remote.wake_time]
         times += [writeback.wake_time for writeback in self._writebacks.values()]
         return min(times)
@@ -290,7 +291,7 @@ class CacheManager:
 
     def _ask_remote_tier(self, allocation: Allocation, now: float) -> None:
         """Ask whether the remote tier has a deeper hit than the local tiers, if there could be."""
-        local = self._admission.lookup(allocation, now).start
+        local = self._admission.lookup(allocation, now).compute_from
         least_gain = 1 if allocation.prompt.handover else self.config.near
         if allocation.reusable - local >= least_gain:
             find = Find(allocation.node.root, allocation.tokens.ids[: allocation.reusable], local)

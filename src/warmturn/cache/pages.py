@@ -57,7 +57,10 @@ class PagePool:
         return ids
 
     def allocate(self, rows: int, columns: int) -> Handles:
-        """Return a table of new pages. Each column ascends, so that kernels find long runs."""
+        """Return a block table of new pages: a row for each block of tokens, `columns` wide.
+
+        The ids ascend in each column, so that kernels find long runs of neighbouring pages.
+        """
         count = rows * columns
         if count > self.free:
             raise MemoryError(f"{count} pages were asked of a pool with {self.free} free")

@@ -51,7 +51,9 @@ class Restorer:
         pages = full_rows * layout.full_columns
         if hit.snapshot_tier == DEVICE:
             return pages + layout.window_columns  # to copy a partly filled row of the window
-        return pages + layout.state_pages + layout.window_rows(hit.position) * layout.window_columns
+        return (
+            pages + layout.state_pages + layout.window_rows(hit.kv_reused) * layout.window_columns
+        )
 
     def allocate(self, allocation: Allocation, hit: Hit, length: int) -> list[Copy]:
         """Allocate the pages that are not shared. Start the loads into them, and return those."""
@@ -61,10 +63,12 @@ class Restorer:
         if hit.snapshot_tier != DEVICE:
             copies += self._load_snapshot(allocation, hit)
         elif hit.point is not None:
-            tables.continue_window(self._layout.window_start(hit.start), hit.start)
+            tables.continue_window(self._layout.window_start(hit.compute_from), hit.compute_from)
         else:
-            tables.continue_window(hit.start, hit.start)  # there is no snapshot, so it begins empty
-        for tier, start, end in hit.kv_sources(hit.position):
+            tables.continue_window(
+                hit.compute_from, hit.compute_from
+            )  # there is no snapshot, so it begins empty
+        for tier, start, end in hit.kv_sources(hit.kv_reused):
             if tier != DEVICE:
                 copies += self._load_kv(allocation, hit, tier, start, end)
         return copies
@@ -73,8 +77,8 @@ class Restorer:
         """All of the hit is on the device. Add it to the tree for others, and fill the slot."""
         tables = allocation.tables
         # If the prompt is not cacheable, the tree may lack the tokens that were loaded.
-        if hit.needs_load and hit.position <= allocation.inserted:
-            point = self._residency.add_device_kv(allocation.node, hit.position, tables.full)
+        if hit.needs_load and hit.kv_reused <= allocation.inserted:
+            point = self._residency.add_device_kv(allocation.node, hit.kv_reused, tables.full)
             allocation.move_pin(self._residency, point)
             if tables.recurrent is not None and DEVICE not in point.resume_tiers:
                 recurrent = self._pool.retain(tables.recurrent)
@@ -91,7 +95,7 @@ class Restorer:
         allocation.move_pin(self._residency, None)
 
     def _load_snapshot(self, allocation: Allocation, hit: Hit) -> list[Copy]:
-        recurrent, window = allocation.tables.allocate_snapshot(hit.start)
+        recurrent, window = allocation.tables.allocate_snapshot(hit.compute_from)
         if hit.point is not None:
             records = [stored.record for stored in hit.point.snapshot_objects]
         else:

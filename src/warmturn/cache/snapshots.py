@@ -1,22 +1,27 @@
 """Where snapshots are placed, and which of them stay as a history grows.
 
 Window KV and recurrent state cannot be cut back to an earlier position, as full KV can. So a later
-prompt can resume only where a snapshot was taken. A sequence takes one:
+prompt needs a snapshot of them at the position where it resumes. A sequence takes one:
 
-- during its prefill, at the positions that `place` chooses (called from `admission.py`);
+- during its prefill, at the positions that `place` chooses;
 - where a waiting request's prompt diverges from its own, so that the two compute their shared
   prefix once (`CacheManager.request_snapshot`);
 - where it stands when it ends or is preempted (`Admission.suspend`).
 
+`Admission._plan_snapshots` calls `place`, and makes two changes to the result. A hit that rebuilds
+its window KV by replay also takes a snapshot where the replay ends, and idle prefill takes none at
+the end of its prompt. Any snapshot is skipped if eviction cannot free pages for it in time.
+
 When a request ends, `thin` chooses which of the resume points on its path are kept.
 """
 
-from bisect import bisect_left, insort
+from bisect import bisect_right, insort
 from collections.abc import Collection, Iterable
 from itertools import pairwise
 
-# A point is thinned out if the point before it is no further away than this fraction of the
-# distance from the next point to the end of the history.
+# Dropping a point makes a prompt that would have resumed there recompute the tokens since the last
+# point that is kept. That prompt has gone back at least to the next point. So a point is dropped if
+# those extra tokens are at most this fraction of the distance from the next point to the end.
 _THINNING = 0.25
 
 
@@ -25,9 +30,10 @@ def place(
 ) -> list[int]:
     """Return the positions for snapshots in a prompt that is computed from `resume`, ascending.
 
-    The `protected` positions (anchors, and a fork) always get one. The last snapshot is one token
-    before the end, because a retry must compute at least one token to get logits. The marks, and
-    positions inside long messages, get one unless they are thinned out.
+    The `protected` positions are always chosen: the anchors, and the fork, which is where this
+    prompt diverges from an earlier one. So is the position one token before the end, since a client
+    that sends the same prompt again must compute one token to get logits. The marks, and positions
+    inside long messages, are chosen unless they are thinned out.
     """
     last = length - 1
     if last <= resume:
@@ -38,7 +44,7 @@ def place(
     distance = interval
     while last - distance > resume:
         position = last - distance
-        previous = candidates[bisect_left(candidates, position + 1) - 1]
+        previous = candidates[bisect_right(candidates, position) - 1]
         if position - previous >= max(interval, distance // 2):
             insort(candidates, position)
         distance *= 2
@@ -62,6 +68,6 @@ def thin(positions: list[int], end: int, protected: Collection[int]) -> list[int
 
 
 def round_down_to(position: int, others: Iterable[int], near: int) -> int:
-    """Return the closest of `others` under `near` tokens before `position`, or else `position`."""
+    """Move `position` back to the nearest of `others`, if that is fewer than `near` tokens."""
     close = (other for other in others if 0 <= position - other < near)
     return max(close, default=position)

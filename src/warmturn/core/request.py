@@ -16,7 +16,7 @@ class Mark(NamedTuple):
     """A place where a later prompt may diverge from this one, such as a message boundary.
 
     The cache takes snapshots at marks, but at fewer of them the further they are from the end of
-    the prompt. An anchor is a mark that always gets one: the end of the tools or of the system
+    the prompt. An anchor is a mark that is never left out: the end of the tools or of the system
     prompt, the place where the template will rewrite history, or a breakpoint that a client set.
     """
 

@@ -23,10 +23,10 @@ from warmturn.scheduler.budget import budget_for
 from warmturn.scheduler.default_budget import gpu_budget, shared_memory_budget
 from warmturn.settings import Settings, format_size
 from warmturn.store.device_pool import DevicePool
-from warmturn.store.disk import DiskTier, open_disk
+from warmturn.store.disk import open_disk
 from warmturn.store.host import HostTier
 from warmturn.store.remote.tier import RemoteTier
-from warmturn.store.tier import Tier
+from warmturn.store.tier import DurableTier, Tier
 from warmturn.telemetry.kv_events import Publisher
 from warmturn.telemetry.recorder import Recorder, header_of
 
@@ -86,8 +86,9 @@ def build_loop(
     if config.poison:
         pool.poison()
     events = Publisher(settings.kv_events, config) if settings.kv_events else None
-    for number, tier in enumerate(tiers, 1):
-        if isinstance(tier, DiskTier):
+    for number, (tier_config, tier) in enumerate(lower, 1):
+        if tier_config.durable:
+            assert isinstance(tier, DurableTier)
             _recover(cache, number, tier)
 
     scheduler = Scheduler(budgets.scheduler, cache)
@@ -115,13 +116,14 @@ def _open_tiers(
     return tiers
 
 
-def _recover(cache: CacheManager, tier: int, disk: DiskTier) -> None:
+def _recover(cache: CacheManager, number: int, tier: DurableTier) -> None:
     now = time.monotonic()
-    written = {record: now - age for record, age in disk.scan().items()}
-    cache.recover(tier, written, disk.foreign_bytes)
-    if disk.damaged:
-        cache.ledger.faults["disk", Fault.DAMAGED] += disk.damaged
-        log.warning("removed %d damaged files from the disk cache", disk.damaged)
+    written = {record: now - age for record, age in tier.scan().items()}
+    cache.recover(number, written, tier.foreign_bytes)
+    if tier.damaged:
+        name = cache.config.tier_names[number]
+        cache.ledger.faults[name, Fault.DAMAGED] += tier.damaged
+        log.warning("removed %d damaged files from the %s cache", tier.damaged, name)
 
 
 def _make_drafter(

@@ -201,7 +201,7 @@ class StepLoop:
                 own_work.stop(time.monotonic())
 
     def _queue_commands(self, is_stepping: bool) -> None:
-        commands = self.cache.drain(time.monotonic())
+        commands = self.cache.take_commands(time.monotonic())
         self._runner.queue_commands(commands, is_stepping and not self.cache.awaits_copies)
         if self._events:
             self._events.publish(self.cache.take_events())

@@ -1,4 +1,8 @@
-"""Divides one step's token budget between the running sequences."""
+"""Divides one step's token budget between the running sequences.
+
+Each decode gets one token, and the prefills share the rest. While anything decodes, each step with
+a prefill is followed by `decode_interval` steps of decodes alone, to keep the replies flowing.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -135,7 +139,7 @@ class Batcher:
             window_start=allocation.tables.window_start,
             # Window KV is in the pages anyway, so only recurrent state needs the model's help.
             captures=captures if self._is_recurrent else (),
-            full_kept=allocation.hit.position,
+            full_kept=allocation.hit.kv_reused,
         )
         if end in allocation.captures:
             captures += (Capture(end, slot),)

@@ -32,8 +32,10 @@ class Capacity:
         return list(range(self.running, self.slots))
 
 
-def divide(layout: Layout, budget: int, max_running: int, chunk: int, context: int) -> Capacity:
-    """Divide `budget` bytes, for steps of up to `chunk` tokens and sequences up to `context`."""
+def divide(
+    layout: Layout, budget: int, max_running: int, step_tokens: int, context: int
+) -> Capacity:
+    """Divide `budget` bytes, for steps of up to `step_tokens`, and sequences up to `context`."""
     slots = max_running + _SPARE_SLOTS
     running = max_running
     if layout.slot_bytes:
@@ -41,7 +43,7 @@ def divide(layout: Layout, budget: int, max_running: int, chunk: int, context: i
         least_spare = max(1, min(_SPARE_SLOTS, slots // 3))
         running = min(max_running, slots - least_spare)
     pages = (budget - slots * layout.slot_bytes) // layout.page_bytes
-    fixed = _fixed_pages(layout, chunk)
+    fixed = _fixed_pages(layout, step_tokens)
     if pages <= fixed:
         least = (fixed + 1) * layout.page_bytes + slots * layout.slot_bytes
         raise ConfigError(
@@ -53,15 +55,15 @@ def divide(layout: Layout, budget: int, max_running: int, chunk: int, context: i
     return Capacity(pages, running, slots - running, context)
 
 
-def budget_for(layout: Layout, max_running: int, chunk: int, context: int) -> int:
+def budget_for(layout: Layout, max_running: int, step_tokens: int, context: int) -> int:
     """Return about the least budget from which `divide` gets the whole of `context`."""
     full_pages = layout.blocks(context) if layout.full_columns else 1
-    pool = (_fixed_pages(layout, chunk) + full_pages) * layout.page_bytes
+    pool = (_fixed_pages(layout, step_tokens) + full_pages) * layout.page_bytes
     # Slots take their share of the whole budget, within their least and greatest numbers.
     slots = max(2 * layout.slot_bytes, ceil_div(pool, _SLOT_SHARE - 1))
     return pool + min(slots, (max_running + _SPARE_SLOTS) * layout.slot_bytes)
 
 
-def _fixed_pages(layout: Layout, chunk: int) -> int:
+def _fixed_pages(layout: Layout, step_tokens: int) -> int:
     """The pages a sequence needs besides full KV: its window, a snapshot, and copies on write."""
-    return layout.window_pages(chunk) + layout.window_columns + layout.state_pages + 1
+    return layout.window_pages(step_tokens) + layout.window_columns + layout.state_pages + 1

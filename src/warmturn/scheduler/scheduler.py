@@ -2,16 +2,22 @@
 
 A request waits in the queue for one of these reasons, which `Scheduler._admit` checks in turn:
 
-1. Every slot is taken, and no other tenant has to give one up.
+1. Every slot is taken, and no other tenant has to give one up. Each running sequence has a slot,
+   so their number is the limit on running sequences, also for a model with no recurrent state.
 2. The remote tier has not yet said what it has for the prompt.
 3. A running sequence is about to compute or load the same prefix, so waiting makes it a hit.
 4. The cache has no pages for it (`AdmitResult`): running sequences hold them, or evicted state is
    still being offloaded from them.
-5. A request ahead of it waits for pages, and must not be overtaken.
+5. A request ahead of it waits for pages. Its own tenant's requests never overtake that one, and
+   other tenants' do so only if its tenant is over its share of the pages.
 
-A request whose history is not cached also joins the queue later than its arrival (`Scheduler.add`).
-Nobody is admitted in a step in which a running sequence is short of pages. Once admitted, a request
-still waits for its hit to load, if that is in a lower tier.
+The queue is not strictly by arrival: the longer a request will take to load and prefill, the
+further back it is sorted (`Scheduler.add`). Admission is skipped while running sequences are short
+of pages, and for up to a second after it has found no room.
+
+Once admitted, a sequence still waits while its hit loads from a lower tier, and while its grammar's
+mask is late. A prefill also waits for its part of the step's tokens, and for the decode-only steps
+that come between two prefill steps (`batching.py`).
 """
 
 from bisect import insort
@@ -31,7 +37,7 @@ from warmturn.scheduler.fairness import FairShare, by_tenant
 from warmturn.scheduler.sequence import Sequence, SequenceStatus
 
 # A request that must load or compute its history lets later ones with a cached history go first:
-# for this many times the seconds that its own prefill will take, up to a limit in seconds.
+# for this many times the seconds that its load and prefill will take, up to a limit in seconds.
 _YIELD_FACTOR = 10.0
 _LONGEST_YIELD = 60.0
 # After admission has found no room, it is tried again in this many seconds, or sooner if a sequence
@@ -68,13 +74,13 @@ class Scheduler:
         max_tokens: int | None = None,
         ahead_of: Visit | None = None,
     ) -> Sequence:
-        """Queue a prompt. With `ahead_of`, it is idle work on behalf of that ended request."""
+        """Queue a prompt. With `ahead_of`, it is the engine's own work for that ended request."""
         tokens = TokenBuffer(prompt.tokens)
         allocation = self.cache.arrive(prompt, tokens, now, ahead_of)
         queue_time = now
         if self.running:
             hit = self.cache.lookup(allocation, now)
-            seconds = hit.load_seconds + self.cache.prefill_seconds(hit.start, tokens.length)
+            seconds = hit.load_seconds + self.cache.prefill_seconds(hit.compute_from, tokens.length)
             longest = min(_LONGEST_YIELD, self.config.queue_timeout / 4)
             queue_time += min(_YIELD_FACTOR * seconds, longest)
         max_length = self.config.capacity.context
@@ -175,10 +181,10 @@ class Scheduler:
         queues = {tenant: deque(queue) for tenant, queue in by_tenant(self.waiting).items()}
         while queues:
             tenant = self._fairness.neediest(queues, self.running)
-            victim = None
+            slot_victim = None
             if not self._free_slots:
-                victim = self._fairness.victim_for_slot(tenant, self.running)
-                if victim is None:
+                slot_victim = self._fairness.victim_for_slot(tenant, self.running)
+                if slot_victim is None:
                     return  # reason 1
             sequence = queues[tenant].popleft()
             if not queues[tenant]:
@@ -191,19 +197,22 @@ class Scheduler:
             if self._follow_leader(sequence, hit):
                 continue  # reason 3
 
-            if victim is None:
-                result = self._start(sequence, hit, now)
-                if result is AdmitResult.ADMITTED:
-                    continue
-                if result is AdmitResult.AWAITS_OFFLOADS:
-                    return  # reasons 4 and 5: the pages that come free are for this sequence
-                victim = self._fairness.victim_for_pages(sequence, self.running)
-            if victim is not None:
-                self._start_in_place_of(victim, sequence, now)
-                return  # the victims have joined the queue, so `queues` is out of date
+            if slot_victim is not None:
+                self._start_in_place_of(slot_victim, sequence, now)
+                return  # the victim has joined the queue, so `queues` is out of date
+            result = self._start(sequence, hit, now)
+            if result is AdmitResult.ADMITTED:
+                continue
+
+            # It waits for pages: reason 4 for this sequence, and reason 5 for those behind it.
+            if result is AdmitResult.AWAITS_OFFLOADS:
+                return
+            if page_victim := self._fairness.victim_for_pages(sequence, self.running):
+                self._start_in_place_of(page_victim, sequence, now)
+                return
             if self._fairness.is_owed_pages(sequence, self.running):
-                return  # reasons 4 and 5
-            queues.pop(tenant, None)  # the same, but other tenants may overtake this one
+                return
+            queues.pop(tenant, None)  # its tenant is over its share, so go on with the others
 
     def _start(self, sequence: Sequence, hit: Hit, now: float) -> AdmitResult:
         """Give a waiting sequence a free slot, if the cache has pages for it."""
@@ -244,12 +253,12 @@ class Scheduler:
                 continue  # another tenant's or salt's state is never shared
             shared = common_length(leader.tokens.ids, reusable)
             # The leader can take a snapshot only at a position that it has not passed yet.
-            is_still_ahead = shared > max(ahead.position, ahead.hit.position)
-            if is_still_ahead and shared - hit.start >= near:
+            is_still_ahead = shared > max(ahead.position, ahead.hit.kv_reused)
+            if is_still_ahead and shared - hit.compute_from >= near:
                 position = self.cache.request_snapshot(ahead, shared)
                 self._leaders[sequence] = _Leader(leader, position)
                 return True
-            both_load = min(shared, hit.position) - hit.kv_end[DEVICE]
+            both_load = min(shared, hit.kv_reused) - hit.kv_end[DEVICE]
             if ahead.phase is Phase.LOADING and both_load >= near:
                 self._leaders[sequence] = _Leader(leader, position=0)
                 return True

@@ -116,7 +116,7 @@ class Loop(ABC):
         return step
 
     def _send_commands(self) -> None:
-        self._executor.execute(self.cache.drain(self._now), self._now)
+        self._executor.execute(self.cache.take_commands(self._now), self._now)
 
     def _deliver_answers(self) -> None:
         for answer in self._executor.due(self._now):

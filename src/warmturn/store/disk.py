@@ -58,7 +58,7 @@ def open_disk(
 
 
 class DiskTier:
-    """Implements `store.tier.Tier` with one file for each object.
+    """Implements `store.tier.DurableTier` with one file for each object.
 
     It owns the files in one model's folder, and the count of their bytes. A file is written under
     a temporary name and then renamed into place. If a power cut tears it, its checksums fail.

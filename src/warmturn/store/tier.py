@@ -1,11 +1,11 @@
 """What a tier below the device must implement.
 
-To add a tier, implement `Tier`, and add it with its `TierConfig` in `engine/build.py:_open_tiers`.
-The cache decides what the tier holds and keeps it within its budget, so a tier has no index, policy
-or eviction of its own. `host.py` is the shortest example.
+A tier implements `Tier`, or `DurableTier` if its objects outlive the process. The cache decides
+what it holds and keeps it within its budget, so it has no index, policy or eviction of its own.
+`host.py` is the shortest example. "Add a tier" in docs/architecture.md says how to wire one in.
 """
 
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -18,11 +18,11 @@ class Tier(Protocol):
 
     An object's bytes are in host memory: a flat uint8 tensor, or `Extents` of several. All methods
     but `close` are called on background threads. Reads may run beside each other and beside a
-    write. The other calls come from one thread, in order. Any method but `delete` and `discard` may
-    raise, and the cache then counts a fault and recomputes the state.
+    write. The other calls come from one thread, in order.
 
-    If the tier is `durable`, it must also list its objects at start, for `CacheManager.recover`.
-    `DiskTier.scan` does that.
+    Only `buffer`, `write` and `read` may raise. The cache then counts a fault, and recomputes the
+    state if it is needed. `UnavailableError` counts as a slow tier. From `read`, an error that
+    `errors.is_transient` accepts pauses the tier, and any other has the object deleted as damaged.
     """
 
     def buffer(self, record: Record) -> Tensor | Extents:
@@ -48,3 +48,15 @@ class Tier(Protocol):
 
     def close(self) -> None:
         """Release the tier's resources at shutdown."""
+
+
+@runtime_checkable
+class DurableTier(Tier, Protocol):
+    """A tier that outlives the process. Its `TierConfig` must say `durable=True`."""
+
+    # `scan` sets these two.
+    foreign_bytes: int  # of other models' objects, which count against the same budget
+    damaged: int  # the unreadable objects that it has removed
+
+    def scan(self) -> dict[Record, float]:
+        """At start, return this model's objects from earlier runs, with their ages in seconds."""

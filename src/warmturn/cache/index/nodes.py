@@ -87,7 +87,10 @@ class Node:
 
 @dataclass(slots=True, eq=False)
 class Point:
-    """A resume point: a claim on the full KV before `position`, and the snapshot taken there.
+    """A claim on the full KV before `position`, usually with the snapshot taken there.
+
+    A tier in which the point has all the state that the model needs can resume from it, and there
+    it is a resume point. A point without its snapshot only keeps the KV before it in the tier.
 
     Only points are ever evicted. Each tier keeps full KV exactly as far as its points reach.
     `Residency` writes all but the fork counts.
@@ -176,3 +179,8 @@ class Visit:
     ahead_of: Visit | None = None
     # On that ended visit: the length of the prompt that idle prefill set out to compute.
     idle_prefill_length: int | None = None
+
+    @property
+    def is_active(self) -> bool:
+        """Whether its request is still waiting or running."""
+        return self.stop is None

@@ -64,7 +64,7 @@ class LruPolicy(Policy):
     def choose_victim(self, node: Node, tier: int, now: float) -> Victim | None:
         visit = node.visit
         assert visit is not None
-        score = inf if visit.stop is None else visit.last_active
+        score = inf if visit.is_active else visit.last_active
         for point in reversed(node.points):
             if is_evictable(point, tier):
                 return Victim(score, point)

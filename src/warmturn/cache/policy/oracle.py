@@ -64,7 +64,7 @@ class OraclePolicy(ValuePolicy):
         future = self._futures[visit]
         if following is not None:
             times = [time for end, time in future.landing if point.position <= end < following]
-        elif visit.stop is None:
+        elif visit.is_active:
             return visit.last_active
         else:
             times = [time for end, time in future.passing if point.position <= end]

@@ -7,6 +7,8 @@ from warmturn.cache.policy.value import ValuePolicy
 
 def make_policy(name: str, config: CacheConfig) -> Policy:
     """`name` is one of `settings.POLICIES`."""
+    if name == "default":
+        return ValuePolicy(config)
     if name == "lru":
         return LruPolicy()
-    return ValuePolicy(config)
+    raise ValueError(f"no policy is named {name!r}")

@@ -109,7 +109,7 @@ class SessionModel:
         self, previous: Visit, before: SessionStats, stats: SessionStats, now: float
     ) -> None:
         """Fill a next turn's `stats` from those of the turn `before`, and the time between them."""
-        seconds = 0.0 if previous.stop is None else now - previous.last_active
+        seconds = 0.0 if previous.is_active else now - previous.last_active
         gap = log(1 + seconds)
         stop = self._stop_level(previous.stop)
         stats.turns = before.turns + 1
@@ -139,7 +139,7 @@ class SessionModel:
             self.returns.end(stats.absence, now, returned)
         stats.sequel = sequel
         stats.absence = None
-        if visit.stop is not None:
+        if not visit.is_active:
             self.begin_absence(visit, now)
 
     def _features(self, visit: Visit, stats: SessionStats) -> tuple[int, ...]:

@@ -3,10 +3,14 @@
     score = expected uses per second * tokens that one use saves / bytes that the point holds
 
 - The uses come from what `session_model.py` has learned: how soon the point's session will return,
-  and how likely it is to resume at this point and not at another. Forks add to them.
+  and how likely it is to resume at this point and not at another. Forks add to them: those are
+  other prompts that have diverged from the path at this point.
 - The tokens saved are those between the point and the resume point before it.
 - The bytes are its snapshot and, if it is the last point on its branch, the full KV that only it
   needs. So one score ranks all three classes of state.
+
+A model with window KV but no recurrent state can resume without a snapshot, by replaying some
+tokens over the full KV. Its snapshots then save only that replay.
 
 Tokens count alike at any depth. Weighting them by the cost of attention favours long histories, and
 recomputes more tokens overall.
@@ -59,7 +63,7 @@ class ValuePolicy(Policy):
         lowest = inf
         expires = inf
         for point, following, saved, size in self._stakes(node, tier):
-            # A point that frees nothing stays. Once it is the last, KV can be cut back to it.
+            # Evicting a point that frees no bytes would gain nothing.
             if not size or not is_evictable(point, tier):
                 continue
             rate, valid_until = self.use_rate(point, following, now)
@@ -96,14 +100,17 @@ class ValuePolicy(Policy):
         """Return a point's expected uses per second held, and until when that estimate holds."""
         visit = point.node.visit
         assert visit is not None
-        if visit.stop is None:
+        if visit.is_active:
             rate, expires = _ACTIVE_RATE, inf
         else:
             rate, expires = self.model.return_rate(visit, now)
         if rate:
             by_rewind, by_anchor = self._landing_chances(visit, point.position, following)
-            # An anchor serves a session for many turns, which outweighs the wait for the first.
-            rate = rate * by_rewind + by_anchor * _TURNS / (1 / rate + _TURNS * _TURN_SECONDS)
+            # An anchor is used in each of the session's turns. It is held while the session is
+            # away, and for the length of those turns.
+            anchor_uses = by_anchor * _TURNS
+            anchor_seconds = 1 / rate + _TURNS * _TURN_SECONDS
+            rate = rate * by_rewind + anchor_uses / anchor_seconds
         if point.forks:
             rate += point.popularity(now) / FORK_MEMORY
             expires = min(expires, now + max(FORK_MEMORY, now - point.forked_at) / 2)
@@ -116,7 +123,7 @@ class ValuePolicy(Policy):
         if absence := self.model.absence(visit):
             returns = self.model.returns.chance(absence, now)
         else:
-            returns = 1.0 if visit.stop is None else 0.0
+            returns = 1.0 if visit.is_active else 0.0
         by_rewind, by_anchor = self._landing_chances(visit, point.position, following)
         return returns * (by_rewind + by_anchor * _TURNS) + point.popularity(now)
 
@@ -126,7 +133,8 @@ class ValuePolicy(Policy):
         """Return the chances that a session's next turn resumes from the point at `position`.
 
         It does if it diverges between that point and the `following` one. The first chance is for
-        an ordinary next turn or rewind, and the second for a prompt that goes back to an anchor.
+        an ordinary next turn or a rewind (a prompt that goes back into its own history), and the
+        second for a prompt that goes back to an anchor.
         """
         rewinds = self.model.rewinds
         last = visit.prompt_length - 1

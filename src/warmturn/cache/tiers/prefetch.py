@@ -34,7 +34,7 @@ class Prefetcher:
 
     def offloaded(self, visit: Visit, now: float) -> None:
         """Note that a visit's state is leaving the device for a lower tier."""
-        if visit.stop is None or visit in self._considered:
+        if visit.is_active or visit in self._considered:
             return
         self._considered.add(visit)
         if expected := self._policy.expected_return(visit, now):

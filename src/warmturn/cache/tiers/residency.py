@@ -190,7 +190,7 @@ class Residency:
         Nothing is dropped unless that state is a leaf which no other request has used since.
         """
         node = visit.node
-        if visit.stop is None or node.visit is not visit or node.parent is None:
+        if visit.is_active or node.visit is not visit or node.parent is None:
             return
         if node.start != position or node.ref_count or node.children or not position:
             return

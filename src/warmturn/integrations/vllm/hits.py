@@ -50,7 +50,7 @@ def explain_hit(
     outcomes = _outcomes(context)
 
     def tier_of(key: bytes) -> str:
-        source: str = offloader.manager.get_load_source(key, context)
+        source = str(offloader.manager.get_load_source(key, context))
         if source not in _LOCAL_TIERS:
             return "remote"
         # vLLM says "disk" for all that warmturn's tier holds, even if it is in the remote store.
