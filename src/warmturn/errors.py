@@ -68,6 +68,10 @@ class RunnerError(WarmturnError):
     """The model or a sampler failed in the runner. The message is `describe` of that error."""
 
 
+class CommandError(WarmturnError):
+    """The runner could not carry out a command of the cache. The engine cannot go on."""
+
+
 def describe(error: Exception) -> str:
     """Return an error's type and message, as text that can cross a process boundary."""
     if isinstance(error, RunnerError):

@@ -8,7 +8,7 @@ from drafting import rig_with
 from rig import Rig, Waited, open_engine, words
 
 from warmturn.engine.drafting.pacing import DraftPacer
-from warmturn.errors import OverloadedError
+from warmturn.errors import CommandError, OverloadedError
 from warmturn.models import Model
 
 POISON = 1  # `words` never has this token
@@ -85,6 +85,36 @@ def test_sending_a_bad_request_again_costs_the_others_nothing():
         rig.until(lambda: bad.outcome)  # noqa: B023
     rig.wait(decoding)
     assert sum(len(spans) > 1 for spans in failed) == 1
+
+
+def test_sequences_whose_drafts_failed_together_run_alone_until_they_are_past_them(monkeypatch):
+    monkeypatch.setattr(DraftPacer, "threshold", lambda self, batch: 0.0)
+    rig = rig_with("model")
+    forward, failures = rig.forward, []
+
+    def no_room_for_drafts_in_a_batch(spans, memory, tape=None):
+        if len(spans) > 1 and any(span.logits > 1 for span in spans):
+            failures.append(spans)
+            raise MemoryError
+        return forward(spans, memory, tape)
+
+    rig.forward = no_room_for_drafts_in_a_batch
+    turns = [rig.send(words(12, seed), new=30) for seed in range(2)]
+    rig.wait(*turns)
+    assert 0 < len(failures) <= 30 // 4  # each failed span had a token and four drafts
+    assert all(rig.ask(turn.history).cached == len(turn.history) - 1 for turn in turns)
+
+
+def test_a_command_that_fails_is_not_taken_for_a_request_that_does():
+    rig = Rig()
+
+    def lost(slot, pages):
+        raise RuntimeError("the device is lost")
+
+    rig.executor.pool.restore_state = lost
+    rig.send(words(9, 1))
+    with pytest.raises(CommandError, match="the device is lost"):
+        rig.step()
 
 
 def ask(engine, tokens):

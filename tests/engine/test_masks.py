@@ -111,3 +111,16 @@ def test_a_grammar_that_cannot_start_ends_only_its_reply():
     assert isinstance(failing.outcome, OverloadedError)
     rig.settle()
     assert rig.ask(other.history).cached == len(other.history) - 1
+
+
+def test_a_grammar_that_raises_in_a_step_ends_only_its_reply():
+    def broken():
+        raise RuntimeError("a bug in the grammar")
+
+    rig = Rig()
+    failing = send(rig, Gate(broken), words(9, 1), new=3)
+    other = rig.send(words(9, 2), new=6)
+    rig.wait(other)
+    assert "a bug in the grammar" in str(failing.outcome)
+    rig.settle()
+    assert rig.ask(other.history).cached == len(other.history) - 1

@@ -82,6 +82,16 @@ def test_the_runner_forgets_a_sequence_that_has_ended():
     assert not rig.runner._samplers and not rig.runner._held_logits
 
 
+def test_the_runner_lets_go_of_the_tape_once_its_step_is_over(monkeypatch):
+    monkeypatch.setattr(DraftPacer, "threshold", lambda self, batch: 0.0)
+    rig = rig_with("model")
+    rig.send(words(20, 1), new=20)
+    rig.until(lambda: rig.runner._rollback._tape)
+    rig.cancel(next(iter(rig.turns.values())))
+    rig.settle()
+    assert not rig.runner._rollback._tape
+
+
 def test_a_planned_span_cannot_be_changed():
     rig = rig_with("ngram")
     rig.send(words(20, 1))

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from warmturn.cache import Visit
@@ -12,13 +13,20 @@ from warmturn.engine.drafting.speculator import Speculator
 from warmturn.engine.failures import HealthProbe, Suspects
 from warmturn.engine.replies import Ending, Replies
 from warmturn.engine.runner_client import RunnerClient
-from warmturn.errors import OverloadedError, RequestError, RunnerError, WarmturnError, describe
+from warmturn.errors import CommandError, OverloadedError, RequestError, WarmturnError, describe
 from warmturn.scheduler import Scheduled, Scheduler, Sequence
 from warmturn.scheduler.idle import IdlePrefill
 from warmturn.telemetry.kv_events import Publisher
 from warmturn.telemetry.recorder import Recorder
 
 log = logging.getLogger(__name__)
+
+
+class _Pass(NamedTuple):
+    """One forward pass of a step."""
+
+    batch: list[Scheduled]  # with the drafts that stand, or if it failed, with all that it tried
+    error: Exception | None = None
 
 
 class StepLoop:
@@ -64,14 +72,8 @@ class StepLoop:
         if not batches:
             self._runner.execute()  # the cache may have commands even so
             return False
-        computed = []
-        failures = []
-        for batch in batches:
-            try:
-                computed += self._run(batch)
-            except RunnerError as error:
-                failures.append((batch, error))
-        self._update(computed, failures)
+        passes = [self._run(batch) for batch in batches]
+        self._update(passes)
         return True
 
     def add(self, request: Request) -> None:
@@ -160,23 +162,29 @@ class StepLoop:
         self._queue_commands(is_stepping=bool(batches))
         return batches
 
-    def _run(self, batch: list[Scheduled]) -> list[Scheduled]:
-        """Run one forward pass, and hand out its tokens. Return the spans that now count."""
-        if batch[0].sequence is self._probe.sequence:
-            self._runner.execute(batch=[self._probe.entry(batch[0].span)])
-            self._probe.passed(batch[0].span.end)
-            return batch
-        if self._speculator and self._speculator.is_planned:
-            batch = self._speculator.add_drafts(batch)
-            output = self._forward(batch)
-            accepted = self._replies.deliver(batch, output)
-            return self._speculator.drop_rejected(batch, accepted, output.drafter_seconds)
-        output = self._forward(batch)
-        self._replies.deliver(batch, output)
-        self.cache.ledger.speculation.spent_seconds += output.drafter_seconds
-        ranges = [(item.span.start, item.span.end) for item in batch]
-        self.cache.observe_prefill(ranges, output.seconds)
-        return batch
+    def _run(self, batch: list[Scheduled]) -> _Pass:
+        """Run one forward pass, and hand out its tokens."""
+        speculator = self._speculator
+        try:
+            if batch[0].sequence is self._probe.sequence:
+                self._runner.execute(batch=[self._probe.entry(batch[0].span)])
+                self._probe.passed(batch[0].span.end)
+            elif speculator is not None and speculator.is_planned:
+                batch = speculator.add_drafts(batch)
+                output = self._forward(batch)
+                accepted = self._replies.deliver(batch, output)
+                batch = speculator.drop_rejected(batch, accepted, output.drafter_seconds)
+            else:
+                output = self._forward(batch)
+                self._replies.deliver(batch, output)
+                self.cache.ledger.speculation.spent_seconds += output.drafter_seconds
+                ranges = [(item.span.start, item.span.end) for item in batch]
+                self.cache.observe_prefill(ranges, output.seconds)
+        except CommandError:
+            raise  # the cache and the device no longer agree, so the engine must stop
+        except Exception as error:
+            return _Pass(batch, error)
+        return _Pass(batch)
 
     def _forward(self, batch: list[Scheduled]) -> StepOutput:
         entries = []
@@ -186,14 +194,14 @@ class StepLoop:
             entries.append(BatchEntry(sequence.id, span, use, backup_slot))
         return self._runner.execute(batch=entries)
 
-    def _update(
-        self, computed: list[Scheduled], failures: list[tuple[list[Scheduled], RunnerError]]
-    ) -> None:
+    def _update(self, passes: list[_Pass]) -> None:
         """Advance what was computed, retry what failed, and end the replies that are over."""
-        self.scheduler.update(computed, time.monotonic())
+        for batch, error in passes:
+            if error is None:
+                self.scheduler.update(batch, time.monotonic())
         endings = self._take_endings()
-        for batch, error in failures:
-            if not self._suspects.retry(batch, time.monotonic()):
+        for batch, error in passes:
+            if error is not None and not self._suspects.retry(batch, time.monotonic()):
                 endings[batch[0].sequence] = error
         self._end_sequences(endings)
         for own_work in (self._idle, self._probe):
@@ -212,6 +220,8 @@ class StepLoop:
         return self._replies.take_endings()
 
     def _end_sequences(self, endings: dict[Sequence, Ending]) -> None:
+        if not endings:
+            return
         # The probe is last, because its failure may stop the engine.
         for sequence in sorted(endings, key=lambda sequence: sequence is self._probe.sequence):
             ending = endings[sequence]

@@ -10,7 +10,7 @@ from torch import Tensor
 from warmturn.core.commands import Answer
 from warmturn.core.request import Token
 from warmturn.core.step import BatchEntry, DraftRoom, LogitsUse, StepInput, StepOutput
-from warmturn.errors import WarmturnError, describe
+from warmturn.errors import CommandError, WarmturnError, describe
 from warmturn.models import Model
 from warmturn.ops.memory import Memory
 from warmturn.runner.sampler import NOT_FINITE, Sampler
@@ -54,9 +54,14 @@ class ModelRunner:
         """Do the parts of `step`, in order.
 
         An error from the model is returned, since the engine can retry the spans. An error from a
-        command is raised, since the cache and the device then no longer agree.
+        command raises CommandError, since the cache and the device then no longer agree.
         """
-        self._executor.execute(step.commands)
+        if not step.masks and not step.rollbacks:
+            self._rollback.forget()  # the step that the last batch belonged to is over
+        try:
+            self._executor.execute(step.commands)
+        except Exception as error:
+            raise CommandError(describe(error)) from error
         self._executor.throttle_writes(step.throttle_writes)
         for sequence_id, sampling, prompt in step.added:
             self._samplers[sequence_id] = Sampler(sampling, prompt, self._pool.device)
@@ -75,6 +80,7 @@ class ModelRunner:
                 self._rollback.roll_back(step.rollbacks)
         except Exception as error:
             log.exception("a forward pass failed")
+            self._rollback.forget()  # the tape holds tensors, and memory may be what ran out
             return StepOutput(failure=describe(error))
         return output
 
@@ -102,6 +108,7 @@ class ModelRunner:
             elif entry.use is LogitsUse.HOLD:
                 # A copy, or these rows would keep the whole batch's logits in memory.
                 self._held_logits[entry.sequence_id] = deque(rows.clone())
+                rows[0, 0].item()  # wait for the device as sampling does, so that `seconds` is true
             elif not rows.max().isfinite():
                 # Reading the logits also brings out any error that the device has not reported yet.
                 raise WarmturnError(NOT_FINITE)

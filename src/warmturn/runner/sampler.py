@@ -1,6 +1,7 @@
 """Chooses each token of one reply from the model's logits."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -29,13 +30,15 @@ class Sampler:
         self._sampling = sampling
         self._prompt = prompt
         self._device = device
-        self._random = np.random.default_rng(
-            None if sampling.seed is None else sampling.seed % 2**64
-        )
         # These two are as long as the vocabulary, so they are made only if a setting needs them.
         self._offsets: Tensor | None = None  # biases, less presence and frequency penalties
         self._seen: Tensor | None = None  # the tokens of the prompt and the reply
         self._chosen: set[int] = set()
+
+    @cached_property
+    def _random(self) -> np.random.Generator:
+        seed = self._sampling.seed
+        return np.random.default_rng(None if seed is None else seed % 2**64)
 
     def choose(self, logits: Tensor, mask: bytes | None = None) -> Token:
         """Choose the next token from float32 logits of shape `[vocab]`, which stay unchanged.

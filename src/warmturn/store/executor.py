@@ -84,9 +84,10 @@ class CommandExecutor:
 
     def throttle_writes(self, throttle: bool) -> None:
         """Have writes leave the CPU to the model, or else go as fast as they can."""
-        if throttle and self.pool.device.type == "cpu":
+        throttle = throttle and self.pool.device.type == "cpu"
+        if throttle and self._unthrottled.is_set():
             self._unthrottled.clear()
-        else:
+        elif not throttle and not self._unthrottled.is_set():
             self._unthrottled.set()
 
     def execute(self, commands: Iterable[Command]) -> None:

@@ -19,7 +19,7 @@ from warmturn.store.device_pool import DevicePool
 
 
 class Rollback:
-    """Owns the last batch with drafts, and its tape, until the next batch."""
+    """Owns the last batch with drafts, and its tape, until that step is over."""
 
     def __init__(self, pool: DevicePool, memory: Memory) -> None:
         self._pool = pool
@@ -29,13 +29,16 @@ class Rollback:
 
     def prepare(self, batch: Sequence[BatchEntry]) -> list[Redo] | None:
         """Back up the state of the spans with drafts. Return the tape, or None if none has any."""
-        self._batch = ()
-        self._tape = []
+        self.forget()
         for entry in batch:
             if entry.backup_slot is not None:
                 self._pool.copy_slot(entry.span.slot, entry.backup_slot)
                 self._batch = batch
         return self._tape if self._batch else None
+
+    def forget(self) -> None:
+        self._batch = ()
+        self._tape = []
 
     @torch.inference_mode()
     def roll_back(self, kept_tokens: Mapping[int, int]) -> None:
