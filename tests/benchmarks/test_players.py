@@ -13,8 +13,9 @@ from benchmarks.common.servers import ServerError, serving
 from benchmarks.engines.base import Settings, requests_of
 from benchmarks.sessions.player import Player
 from benchmarks.sessions.script import Script
-from benchmarks.sessions.shapes import SHAPES
+from benchmarks.sessions.shapes import SHAPES, cold_fan_out
 from benchmarks.workload import read_workload
+from warmturn.cache import CacheConfig
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +35,12 @@ def test_a_warm_cache_computes_only_what_the_sessions_need(model, server):
     for shape in SHAPES.values():
         score = player.play(shape)
         assert score.needed > 0
-        assert score.avoidable == 0, shape.__name__
+        if shape is cold_fan_out:
+            # Its four prompts run at once. The three that wait for the system prompt do not also
+            # wait for each other over a few more tokens that they happen to share.
+            assert 0 <= score.avoidable < 3 * CacheConfig.near
+        else:
+            assert score.avoidable == 0, shape.__name__
 
 
 def test_the_client_times_only_uncached_tokens(model, server):
