@@ -80,7 +80,7 @@ class _GraphBatch(Batch):
         return self._positions
 
     @property
-    def wanted(self) -> Tensor:
+    def logit_rows(self) -> Tensor:
         return torch.arange(len(self._tokens), device=self.device)
 
     def __iter__(self) -> NoReturn:
