@@ -33,7 +33,8 @@ class SteppedEngine:
 
     def __init__(self, model: Model, folder: Path) -> None:
         self._answers: SimpleQueue[Answer] = SimpleQueue()
-        settings = Settings(device_cache=2**31, cache_dir=folder, max_context=16384)
+        context = min(16384, model.context_length)
+        settings = Settings(device_cache=2**31, cache_dir=folder, max_context=context)
         self.loop = build_loop(model, settings, self._answers.put, save_delay=NEVER)
         self.cache = self.loop.cache
         self._token_times: list[float] = []
