@@ -36,9 +36,6 @@ class HarmonyParser(Parser):
         # The call that is being read.
         self._call_name = ""
         self._call_header = ""
-        self._scanned: list[str] = []  # its body, as far as that has been scanned for quotes
-        self._unscanned: list[str] = []
-        self._pending_quote: str | None = None
 
     def _header(self) -> bool:
         """Read a header. Without a valid one, the input is read as a message of visible text."""
@@ -56,7 +53,6 @@ class HarmonyParser(Parser):
         if recipient := header["to_before"] or header["to_after"]:
             self._call_name = recipient.removeprefix("functions.")
             self._call_header = header_text + _HEADER_END
-            self._scanned = []
             self._state = self._call
             return True
         self.thinking = header["channel"] == "analysis"
@@ -88,18 +84,10 @@ class HarmonyParser(Parser):
 
     def _call(self) -> bool:
         """Collect a call's body. If it is not a valid call, pass it on as text, with its header."""
-        text, marker = self._take_until(*_MESSAGE_ENDS)
-        self._unscanned.append(text)
-        if marker is None and not self._last:
+        ended = self._take_call_body(HARMONY, *_MESSAGE_ENDS)
+        if ended is None:
             return False
-        new_text = "".join(self._unscanned)
-        self._unscanned = []
-        self._scanned.append(new_text)
-        self._pending_quote = HARMONY.pending_quote(new_text, self._pending_quote)
-        if marker and self._pending_quote:  # the marker is inside a string, so it ends nothing
-            self._scanned.append(marker)
-            return True
-        body = "".join(self._scanned)
+        body, marker = ended
         tools = self._expected.tools
         calls = HARMONY.read(f"{self._call_name} {body}", tools) if tools else []
         if calls:

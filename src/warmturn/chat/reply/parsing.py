@@ -46,6 +46,11 @@ class Parser:
         self._input = ""
         self._output: list[Piece] = []
         self._last = False  # no more input will come
+        # The body of the call that is being read: the part that has been scanned for quotes, the
+        # rest, and the quote that is open at the end of the scanned part.
+        self._scanned: list[str] = []
+        self._unscanned: list[str] = []
+        self._pending_quote: str | None = None
 
     def push(self, text: str, last: bool = False) -> list[Piece]:
         """Add text, and return the pieces that are now certain. With `last`, return all of them."""
@@ -78,6 +83,31 @@ class Parser:
         self._input = text[safe_length:]
         return text[:safe_length], None
 
+    def _take_call_body(
+        self, notation: calls.Notation, *closings: str
+    ) -> tuple[str, str | None] | None:
+        """Consume a call's body, through the first closing marker that is not in a quoted value.
+
+        Return the body and that marker, which is None if the reply ended first. Return None if the
+        body needs more input.
+        """
+        while True:
+            text, marker = self._take_until(*closings)
+            self._unscanned.append(text)
+            if marker is None and not self._last:
+                return None
+            new_text = "".join(self._unscanned)
+            self._unscanned = []
+            self._scanned.append(new_text)
+            self._pending_quote = notation.pending_quote(new_text, self._pending_quote)
+            if not (marker and self._pending_quote):
+                break
+            self._scanned.append(marker)  # it is inside a string, so it ends nothing
+        body = "".join(self._scanned)
+        self._scanned = []
+        self._pending_quote = None
+        return body, marker
+
     def _leading_marker(self, *markers: str) -> str | None:
         """Return the first of the markers that the input begins with, or None."""
         return next((marker for marker in markers if self._input.startswith(marker)), None)
@@ -106,9 +136,6 @@ class MarkerParser(Parser):
         self._has_called = False
         # The call that is being read.
         self._call_opening = ""  # its opening marker as it was written: a bare call has none
-        self._scanned: list[str] = []  # its body, as far as that has been scanned for quotes
-        self._unscanned: list[str] = []
-        self._pending_quote: str | None = None
         if reply_format.is_thinking(prompt):
             if prompt[-1].isspace():  # the prompt already has the white space before reasoning
                 self._thought = Section("", reply_format.after_reasoning)
@@ -189,18 +216,10 @@ class MarkerParser(Parser):
         if notation is calls.PYTHONIC and self._expected.one_call:
             # Several calls share one pair of markers here, so the first ends at its comma.
             closings.append(_BETWEEN_PYTHONIC_CALLS)
-        text, marker = self._take_until(*closings)
-        self._unscanned.append(text)
-        if marker is None and not self._last:
+        ended = self._take_call_body(notation, *closings)
+        if ended is None:
             return False
-        new_text = "".join(self._unscanned)
-        self._unscanned = []
-        self._scanned.append(new_text)
-        self._pending_quote = notation.pending_quote(new_text, self._pending_quote)
-        if marker and self._pending_quote:
-            self._scanned.append(marker)
-            return True
-        body = "".join(self._scanned)
+        body, marker = ended
         if marker == _BETWEEN_PYTHONIC_CALLS:
             parsed = notation.read(body + ")]", self._expected.tools)
         elif marker or not notation.closing:
@@ -220,8 +239,6 @@ class MarkerParser(Parser):
             self.done = self._expected.one_call
         else:
             self._output.append(self._text.push(written))
-        self._scanned = []
-        self._pending_quote = None
         self._state = self._visible_text
 
     def _skip_space(self) -> None:
