@@ -8,6 +8,7 @@ import pytest
 from rig import Rig, words
 
 from warmturn.core.request import Cause, Hints, Mark
+from warmturn.errors import UnavailableError
 from warmturn.store import inventory
 
 SYSTEM = words(60, 0)
@@ -151,7 +152,10 @@ def test_whatever_was_saved_hits_whole_after_any_order_of_events(family, seed, t
         assert Cause.DAMAGED not in resume(rig, history).reuse.computed
 
 
-@pytest.mark.parametrize("error", [OSError(errno.EMFILE, "Too many open files"), MemoryError()])
+@pytest.mark.parametrize(
+    "error",
+    [OSError(errno.EMFILE, "Too many open files"), MemoryError(), UnavailableError("no answer")],
+)
 def test_a_read_that_fails_for_a_passing_reason_costs_one_miss_and_no_file(error, tmp_path):
     rig = Rig("llama", tmp_path, save_delay=0)
     histories = [saved(rig, SYSTEM + words(20, seed)).history for seed in (1, 2)]

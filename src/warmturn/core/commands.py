@@ -146,7 +146,7 @@ class Fault(StrEnum):
     """Why a copy failed."""
 
     DAMAGED = "damaged"  # the source is missing or fails its checksum
-    UNREAD = "unread"  # the source may be sound, but memory or file handles ran out while reading
+    UNREAD = "unread"  # the source may be sound, but a local tier cannot read it just now
     UNWRITTEN = "unwritten"  # the target refused the object
     SLOW = "slow"  # the copy was revoked, or the remote store did not answer
 

@@ -184,6 +184,11 @@ class CommandExecutor:
             if copy.target != DEVICE:
                 self._write(copy, data)
         except UnavailableError:
+            # The cache asks the remote tier anew for each prompt. But its own index still lists a
+            # local tier's object, so it would retry the read at once unless the tier is paused.
+            was_reading = fault is Fault.DAMAGED
+            if was_reading and self.tiers[copy.source] is not self.remote:
+                return Fault.UNREAD
             return Fault.SLOW
         except Exception as error:  # any failure of a tier must cost no more than a miss
             if fault is Fault.DAMAGED and is_transient(error):
