@@ -57,8 +57,8 @@ class GenerationSpec:
 class Generation:
     """One API request while it runs. Creating it submits all its replies to the engine.
 
-    It owns a listener for each reply, and merges their chunks into one stream. The stream ends with
-    a chunk that has the usage, or with an error.
+    It gives the engine a listener for each reply, and owns the one stream that their chunks are
+    merged into. The stream ends with a chunk that has the usage, or with an error.
     """
 
     def __init__(self, engine: Engine, call: GenerationSpec) -> None:

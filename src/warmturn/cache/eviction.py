@@ -1,11 +1,12 @@
-"""Keeps every tier within its budget.
+"""Keeps every local tier within its budget. A remote store does its own eviction.
 
 The next victim in a tier is the point with the lowest score from the policy, and of equal scores
-the deepest. `policy/value.py` has the default policy's score. A victim is offloaded to the tier
-below if the policy finds that worthwhile, and is then dropped.
+the one at the highest token position. `policy/value.py` has the default policy's score, under which
+the points of waiting and running requests normally go last. A victim is offloaded to the tier below
+if the policy finds that worthwhile, and is then dropped.
 
-Any point in the tier can be a victim. But a running sequence pins its latest point on the device,
-and a pinned point loses only its snapshot, never the KV before it.
+Any point whose eviction would free bytes can be a victim. But a running sequence pins its latest
+point on the device, and a pinned point loses only its snapshot, never the KV before it.
 
 A durable tier first deletes what is worth nothing. That is the files that the tree does not use
 (orphans), and then the points that were thinned out or rewritten (expendable points).

@@ -81,9 +81,8 @@ class CacheManager:
             config, tree, pool, transfers, evictor, restorer, growth, sessions, costs, ledger
         )
         self._remote = Remote(config, residency, transfers, policy, costs, ledger, commands)
-        self._commands = (
-            commands  # the outbox: what has been decided since the last `take_commands`
-        )
+        # The outbox: what has been decided since the last `take_commands`.
+        self._commands = commands
         self._costs = costs
         self._events = events
         self._pool = pool
@@ -99,15 +98,15 @@ class CacheManager:
     # A sequence's life
 
     def arrive(
-        self, prompt: Prompt, tokens: TokenBuffer, now: float, ahead_of: Visit | None = None
+        self, prompt: Prompt, tokens: TokenBuffer, now: float, idle_after: Visit | None = None
     ) -> Allocation:
         """Add a prompt's tokens to the tree, so that its path is evicted last while it waits.
 
-        `tokens` is the sequence's buffer, which begins as the prompt. With `ahead_of`, the prompt
+        `tokens` is the sequence's buffer, which begins as the prompt. With `idle_after`, the prompt
         is the engine's own work on behalf of that ended request, and counts as no request.
         """
         last_mark = max((mark.position for mark in prompt.marks), default=tokens.length - 1)
-        allocation = self._enter(prompt, prompt.tokens, tokens, last_mark, now, ahead_of)
+        allocation = self._enter(prompt, prompt.tokens, tokens, last_mark, now, idle_after)
         if self.config.remote:
             self._ask_remote_tier(allocation, now)
         return allocation
@@ -269,7 +268,7 @@ class CacheManager:
         tokens: TokenBuffer,
         next_turn_prefix: int,
         now: float,
-        ahead_of: Visit | None = None,
+        idle_after: Visit | None = None,
     ) -> Allocation:
         """Add `real_tokens`, which are the prompt's or all but its last, and begin a visit."""
         key = root_key(self.config.fingerprint, prompt.salt, prompt.tenant)
@@ -280,8 +279,8 @@ class CacheManager:
         new_tokens = real_tokens[matched:] if prompt.cacheable else real_tokens[:0]
         node = self._tree.extend(node, matched, new_tokens)
         self._tree.retain(node)
-        if ahead_of is not None:
-            visit = self._sessions.begin_idle(prompt, node, ahead_of, next_turn_prefix, now)
+        if idle_after is not None:
+            visit = self._sessions.begin_idle(prompt, node, idle_after, next_turn_prefix, now)
             return Allocation(Purpose.IDLE, prompt, tokens, visit, Link(), self._new_tables())
         visit, link = self._sessions.begin(prompt, node, match, next_turn_prefix, now)
         return Allocation(Purpose.REQUEST, prompt, tokens, visit, link, self._new_tables())

@@ -86,7 +86,7 @@ class PagePool:
         if unreferenced.size:
             unused = unreferenced[self.offload_counts[unreferenced] == 0]
             self.freeing += unreferenced.size - unused.size
-            self._free(unused)
+            self._return_to_free_list(unused)
 
     def begin_offload(self, handles: Handles) -> PageTable:
         """Keep the pages from being reused until `end_offload`, and return their ids."""
@@ -100,9 +100,9 @@ class PagePool:
         self.offload_counts[ids] = remaining
         unused = ids[remaining + self.ref_counts[ids] == 0]
         self.freeing -= unused.size
-        self._free(unused)
+        self._return_to_free_list(unused)
 
-    def _free(self, ids: PageTable) -> None:
+    def _return_to_free_list(self, ids: PageTable) -> None:
         self._handles[ids] += _GENERATION
         self._stack[self.free : self.free + ids.size] = ids[::-1]
         self.free += ids.size

@@ -65,9 +65,8 @@ class Restorer:
         elif hit.point is not None:
             tables.continue_window(self._layout.window_start(hit.compute_from), hit.compute_from)
         else:
-            tables.continue_window(
-                hit.compute_from, hit.compute_from
-            )  # there is no snapshot, so it begins empty
+            # There is no snapshot, so the window begins empty.
+            tables.continue_window(hit.compute_from, hit.compute_from)
         for tier, start, end in hit.kv_sources(hit.kv_reused):
             if tier != DEVICE:
                 copies += self._load_kv(allocation, hit, tier, start, end)

@@ -31,9 +31,12 @@ def place(
     """Return the positions for snapshots in a prompt that is computed from `resume`, ascending.
 
     The `protected` positions are always chosen: the anchors, and the fork, which is where this
-    prompt diverges from an earlier one. So is the position one token before the end, since a client
-    that sends the same prompt again must compute one token to get logits. The marks, and positions
-    inside long messages, are chosen unless they are thinned out.
+    prompt diverges from an earlier one, far from that one's end. So is the position one token
+    before the end, since a client that sends the same prompt again must compute one token to get
+    logits.
+
+    The marks are chosen unless they are thinned out. So are positions inside long messages, at
+    `interval` tokens from the end, then twice as far, and so on.
     """
     last = length - 1
     if last <= resume:

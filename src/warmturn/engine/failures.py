@@ -108,7 +108,7 @@ class HealthProbe:
         tokens = np.full(self._prompt_length, token, np.int32)
         prompt = Prompt(tokens, tenant=tenant, cacheable=False)
         # As idle work, it counts as no request, and never times out in the queue.
-        self.sequence = self._scheduler.add(prompt, now, ahead_of=visit)
+        self.sequence = self._scheduler.add(prompt, now, idle_after=visit)
         self._scheduler.move_to_front(self.sequence)
 
     def entry(self, span: Span) -> BatchEntry:

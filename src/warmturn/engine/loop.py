@@ -32,7 +32,7 @@ class _Pass(NamedTuple):
 class StepLoop:
     """All of the engine but its thread. One thread at a time may use it.
 
-    It owns the replies with their listeners, and the engine's own work: idle prefill and the probe.
+    It owns the engine's own work: idle prefill and the probe. `Replies` has the listeners.
     """
 
     def __init__(

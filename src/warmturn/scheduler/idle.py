@@ -27,7 +27,7 @@ class IdlePrefill:
         while self._pending and self.sequence is None:
             prompt, after = self._pending.pop()
             if not after.followed:
-                self.sequence = self._scheduler.add(prompt, now, ahead_of=after)
+                self.sequence = self._scheduler.add(prompt, now, idle_after=after)
 
     def stop(self, now: float, keep: bool = True) -> None:
         """End the prefill. With `keep`, what is done stays cached, and the rest is done later."""
@@ -35,7 +35,7 @@ class IdlePrefill:
         if sequence is None:
             return
         self.sequence = None
-        after = sequence.allocation.visit.ahead_of
+        after = sequence.allocation.visit.idle_after
         assert after is not None
         if keep and sequence.uncomputed:
             self.offer(sequence.prompt, after)

@@ -8,12 +8,14 @@ A request waits in the queue for one of these reasons, which `Scheduler._admit` 
 3. A running sequence is about to compute or load the same prefix, so waiting makes it a hit.
 4. The cache has no pages for it (`AdmitResult`): running sequences hold them, or evicted state is
    still being offloaded from them.
-5. A request ahead of it waits for pages. Its own tenant's requests never overtake that one, and
-   other tenants' do so only if its tenant is over its share of the pages.
+5. A request that was tried before it waits for pages, which ends this round of admission. The
+   exception is a request that finds no room while its tenant is over its share of the pages. That
+   one holds up only its own tenant's requests.
 
-The queue is not strictly by arrival: the longer a request will take to load and prefill, the
-further back it is sorted (`Scheduler.add`). Admission is skipped while running sequences are short
-of pages, and for up to a second after it has found no room.
+Requests are not tried strictly by arrival. The tenant with the fewest running sequences goes first.
+Within a tenant, the longer a request will take to load and prefill, the further back it is sorted
+(`Scheduler.add`). Admission is skipped while running sequences are short of pages, and for up to a
+second after it has found no room. A request that waits past the queue timeout is refused.
 
 Once admitted, a sequence still waits while its hit loads from a lower tier, and while its grammar's
 mask is late. A prefill also waits for its part of the step's tokens, and for the decode-only steps
@@ -72,11 +74,11 @@ class Scheduler:
         prompt: Prompt,
         now: float,
         max_tokens: int | None = None,
-        ahead_of: Visit | None = None,
+        idle_after: Visit | None = None,
     ) -> Sequence:
-        """Queue a prompt. With `ahead_of`, it is the engine's own work for that ended request."""
+        """Queue a prompt. With `idle_after`, it is the engine's own work for that ended request."""
         tokens = TokenBuffer(prompt.tokens)
-        allocation = self.cache.arrive(prompt, tokens, now, ahead_of)
+        allocation = self.cache.arrive(prompt, tokens, now, idle_after)
         queue_time = now
         if self.running:
             hit = self.cache.lookup(allocation, now)
@@ -92,7 +94,7 @@ class Scheduler:
             tokens=tokens,
             allocation=allocation,
             max_length=max_length,
-            is_idle_work=ahead_of is not None,
+            is_idle_work=idle_after is not None,
             arrived_at=now,
             queue_time=queue_time,
         )
@@ -246,20 +248,20 @@ class Scheduler:
         near = self.cache.config.near
         reusable = sequence.tokens.ids[: min(sequence.allocation.inserted, sequence.length - 1)]
         for leader in self.running:
-            ahead = leader.allocation
-            if ahead.hit is None or leader.is_decoding or not leader.prompt.cacheable:
+            leading = leader.allocation
+            if leading.hit is None or leader.is_decoding or not leader.prompt.cacheable:
                 continue
-            if ahead.node.root != sequence.allocation.node.root:
+            if leading.node.root != sequence.allocation.node.root:
                 continue  # another tenant's or salt's state is never shared
             shared = common_length(leader.tokens.ids, reusable)
             # The leader can take a snapshot only at a position that it has not passed yet.
-            is_still_ahead = shared > max(ahead.position, ahead.hit.kv_reused)
+            is_still_ahead = shared > max(leading.position, leading.hit.kv_reused)
             if is_still_ahead and shared - hit.compute_from >= near:
-                position = self.cache.request_snapshot(ahead, shared)
+                position = self.cache.request_snapshot(leading, shared)
                 self._leaders[sequence] = _Leader(leader, position)
                 return True
             both_load = min(shared, hit.kv_reused) - hit.kv_end[DEVICE]
-            if ahead.phase is Phase.LOADING and both_load >= near:
+            if leading.phase is Phase.LOADING and both_load >= near:
                 self._leaders[sequence] = _Leader(leader, position=0)
                 return True
         return False
@@ -268,10 +270,10 @@ class Scheduler:
         leader = self._leaders.get(sequence)
         if leader is None:
             return False
-        ahead = leader.sequence.allocation
-        if ahead.phase is Phase.LOADING:
+        leading = leader.sequence.allocation
+        if leading.phase is Phase.LOADING:
             return True
-        if ahead.phase is Phase.READY and ahead.position < leader.position:
+        if leading.phase is Phase.READY and leading.position < leader.position:
             return True
         del self._leaders[sequence]
         return False

@@ -104,9 +104,7 @@ class DiskTier:
     def vanished(self, record: Record) -> list[bytes]:
         """Return the keys of files that a user or another server has removed, and forget them.
 
-        Call this before writing `record`. An object is useless without the KV that precedes it, so
-        the cache must learn of any gap. The folder is listed only if the record's parent is
-        missing, or if the last listing is old.
+        The folder is listed only if the record's parent is missing, or if the last listing is old.
         """
         parent_missing = record.parent in self._file_sizes and not self.has(record.parent)
         if not parent_missing and time.monotonic() - self._listed_at < _LISTING_INTERVAL:

@@ -35,11 +35,10 @@ from warmturn.core.commands import (
 from warmturn.errors import UnavailableError, is_transient
 from warmturn.store.copy_streams import copy_stream_for
 from warmturn.store.device_pool import DevicePool
-from warmturn.store.disk import DiskTier
 from warmturn.store.extents import Extents
 from warmturn.store.io_threads import IoThreads
 from warmturn.store.remote.tier import RemoteTier
-from warmturn.store.tier import Tier
+from warmturn.store.tier import DurableTier, Tier
 
 log = logging.getLogger(__name__)
 
@@ -199,7 +198,7 @@ class CommandExecutor:
 
     def _write(self, copy: Copy, data: Tensor | Extents) -> None:
         tier = self.tiers[copy.target]
-        if isinstance(tier, DiskTier) and (keys := tier.vanished(copy.record)):
+        if isinstance(tier, DurableTier) and (keys := tier.vanished(copy.record)):
             self._report(Vanished(copy.target, keys))
         tier.write(copy.record, data)
 

@@ -1,8 +1,11 @@
 """What a tier below the device must implement.
 
 A tier implements `Tier`, or `DurableTier` if its objects outlive the process. The cache decides
-what it holds and keeps it within its budget, so it has no index, policy or eviction of its own.
-`host.py` is the shortest example. "Add a tier" in docs/architecture.md says how to wire one in.
+which of this model's objects the tier holds, and keeps those within the tier's budget. It counts
+`Record.size` for each: the state, the tokens, and 256 bytes for a header and padding.
+
+`host.py` is the shortest example of a `Tier`, and `disk.py` is a `DurableTier`. "Add a tier" in
+docs/architecture.md says how to wire one in.
 """
 
 from typing import Any, Protocol, runtime_checkable
@@ -16,13 +19,15 @@ from warmturn.store.extents import Extents
 class Tier(Protocol):
     """Keeps objects under their records' keys.
 
-    An object's bytes are in host memory: a flat uint8 tensor, or `Extents` of several. All methods
-    but `close` are called on background threads. Reads may run beside each other and beside a
-    write. The other calls come from one thread, in order.
+    An object's bytes are in host memory: a flat uint8 tensor, or `Extents` of several. The methods
+    here, except `close`, are called on background threads. Reads may run beside each other and
+    beside a write. The other calls come from one thread, in order.
 
     Only `buffer`, `write` and `read` may raise. The cache then counts a fault, and recomputes the
-    state if it is needed. `UnavailableError` counts as a slow tier. From `read`, an error that
-    `errors.is_transient` accepts pauses the tier, and any other has the object deleted as damaged.
+    state if it is needed. If `read` fails for a passing reason, the object stays, and the tier is
+    not read for a while. Those errors are `UnavailableError`, and the ones that
+    `errors.is_transient` accepts, such as `MemoryError`. Any other error from `read` has the object
+    deleted as damaged.
     """
 
     def buffer(self, record: Record) -> Tensor | Extents:
@@ -52,11 +57,29 @@ class Tier(Protocol):
 
 @runtime_checkable
 class DurableTier(Tier, Protocol):
-    """A tier that outlives the process. Its `TierConfig` must say `durable=True`."""
+    """A tier that outlives the process. Its `TierConfig` must say `durable=True`.
+
+    It stores every field of an object's `Record` with the object, because the cache rebuilds its
+    index from the records after a restart. It also checks what it reads against a checksum, since
+    the cache cannot tell damaged bytes from sound ones. `format.py` does both.
+
+    Other models' objects may share the tier's budget. The cache knows only their total size, so the
+    tier itself must remove them when a write needs their room.
+    """
 
     # `scan` sets these two.
-    foreign_bytes: int  # of other models' objects, which count against the same budget
-    damaged: int  # the unreadable objects that it has removed
+    foreign_bytes: int  # of other models' objects, or 0 if the tier keeps none
+    damaged: int  # how many unreadable objects it has removed
 
     def scan(self) -> dict[Record, float]:
-        """At start, return this model's objects from earlier runs, with their ages in seconds."""
+        """Return this model's objects from earlier runs, with their ages in seconds.
+
+        It is called once, at start, before any other method.
+        """
+
+    def vanished(self, record: Record) -> list[bytes]:
+        """Return the keys of objects that something else has removed since the last call.
+
+        It is called before `record` is written, on the same thread, so that the cache can fill any
+        gap in the KV before it. A tier that nothing else changes returns an empty list.
+        """

@@ -176,7 +176,7 @@ class Visit:
     replaced: tuple[Visit, int] | None = None
 
     # For idle prefill: the ended visit whose next prompt this one computes in advance.
-    ahead_of: Visit | None = None
+    idle_after: Visit | None = None
     # On that ended visit: the length of the prompt that idle prefill set out to compute.
     idle_prefill_length: int | None = None
 

@@ -4,7 +4,7 @@ from functools import cache
 
 
 class TierSet(frozenset[int]):
-    """An immutable set of tier numbers. A lower number is a faster tier.
+    """An immutable set of tier numbers. Tier 0 is the device, and each next tier is slower.
 
     There are only a few distinct sets, so the methods remember their results. The many points and
     objects of a cache then share those few, and an update allocates nothing.

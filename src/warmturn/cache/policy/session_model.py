@@ -98,12 +98,12 @@ class SessionModel:
         if stats is None:
             # It was found on disk after a restart, so nothing is known but its age.
             stats = SessionStats(shared_prefix=0, absence=Absence(visit.last_active, (0,)))
-            self._stats[visit.ahead_of or visit] = stats
+            self._stats[visit.idle_after or visit] = stats
         return stats.absence
 
     def _stats_of(self, visit: Visit) -> SessionStats | None:
         # Idle prefill is no turn of its own. Its state is worth what its session's return is.
-        return self._stats.get(visit.ahead_of or visit)
+        return self._stats.get(visit.idle_after or visit)
 
     def _carry_over(
         self, previous: Visit, before: SessionStats, stats: SessionStats, now: float

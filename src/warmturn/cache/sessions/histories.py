@@ -70,8 +70,8 @@ class HistoryIndex:
         `previous` is the latest visit that shares `matched` tokens with it, and `same_session` the
         latest with its session id.
         """
-        if previous is not None and previous.ahead_of is not None:
-            previous = previous.ahead_of  # idle prefill represents the request that it followed
+        if previous is not None and previous.idle_after is not None:
+            previous = previous.idle_after  # idle prefill represents the request that it followed
         candidates = [same_session, previous]
         candidates += [self._by_message.get(key) for key in _message_keys(visit, _ENDINGS_SEARCHED)]
         relations = []

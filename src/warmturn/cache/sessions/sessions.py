@@ -95,14 +95,14 @@ class Sessions:
         return visit, Link(closest, served_elsewhere, fork)
 
     def begin_idle(
-        self, prompt: Prompt, node: Node, ahead_of: Visit, next_turn_prefix: int, now: float
+        self, prompt: Prompt, node: Node, idle_after: Visit, next_turn_prefix: int, now: float
     ) -> Visit:
-        """Make the visit of a prompt that is computed in advance of the turn after `ahead_of`."""
+        """Make the visit of a prompt that is computed in advance of the turn after `idle_after`."""
         visit = _new_visit(prompt, node, next_turn_prefix, now)
-        visit.ahead_of = ahead_of
-        visit.history_id = ahead_of.history_id
+        visit.idle_after = idle_after
+        visit.history_id = idle_after.history_id
         if prompt.cacheable:
-            ahead_of.idle_prefill_length = visit.prompt_length
+            idle_after.idle_prefill_length = visit.prompt_length
             self._tree.record_visit(visit)
         return visit
 
@@ -123,10 +123,10 @@ class Sessions:
         visit.reply_length = max(0, length - visit.prompt_length)
         # If it was cancelled in its prefill, the tree has only a part of its prompt.
         visit.prompt_length = min(visit.prompt_length, node.end + 1)
-        if visit.ahead_of:
+        if visit.idle_after:
             # Idle prefill must not make its session look more recent than it is.
-            visit.stop = visit.ahead_of.stop
-            visit.last_active = visit.ahead_of.last_active
+            visit.stop = visit.idle_after.stop
+            visit.last_active = visit.idle_after.last_active
         else:
             visit.stop = stop
             visit.last_active = now
@@ -176,8 +176,8 @@ class Sessions:
         if previous is not None:
             if kind is not TurnKind.UNRELATED:
                 previous.followed = True
-                if previous.ahead_of:
-                    previous.ahead_of.followed = True
+                if previous.idle_after:
+                    previous.idle_after.followed = True
             if kind is TurnKind.NEXT_TURN:
                 previous.continued = True
                 for writeback in self._writebacks:
@@ -229,6 +229,6 @@ def _refine(
     if not visit.transcript:
         return guess
     for earlier, _, divergence in relations:
-        if earlier is (previous.ahead_of or previous):
+        if earlier is (previous.idle_after or previous):
             return guess if divergence.resent else TurnKind.EDIT
     return TurnKind.UNRELATED

@@ -20,9 +20,8 @@ from warmturn.models.model import Model
 from warmturn.ops.batch import Batch, Redo
 from warmturn.ops.memory import Memory
 
-_FIRST_LAYER = (
-    10_000  # the draft network's layers are numbered from here. Stored state depends on it.
-)
+# The draft network's layers are numbered from here. Stored state depends on it.
+_FIRST_LAYER = 10_000
 
 
 class DraftNetwork(Protocol):
