@@ -8,6 +8,9 @@ if the policy finds that worthwhile, and is then dropped.
 Any point whose eviction would free bytes can be a victim. But a running sequence pins its latest
 point on the device, and a pinned point loses only its snapshot, never the KV before it.
 
+Eviction runs when a sequence needs pages, or a lower tier is over its budget. With a lower tier, it
+also runs ahead of need, to keep some of the device's pages free (`CacheManager.take_commands`).
+
 A durable tier first deletes what is worth nothing. That is the files that the tree does not use
 (orphans), and then the points that were thinned out or rewritten (expendable points).
 """

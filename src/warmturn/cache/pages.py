@@ -6,7 +6,7 @@ three kinds of reference:
 - An allocation's block tables (`block_tables.py`). They release window pages as the window moves
   on, and all their pages when the sequence ends or is preempted.
 - The tree's cached KV and snapshots (`tiers/residency.py`). Their pages are released when the
-  resume points that need them are evicted or thinned out.
+  resume points that need them are evicted, thinned out, or rewritten by a next turn.
 - An offload in flight (`tiers/transfers.py`), until it ends or is revoked.
 """
 

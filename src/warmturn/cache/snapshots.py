@@ -35,8 +35,8 @@ def place(
     before the end, since a client that sends the same prompt again must compute one token to get
     logits.
 
-    The marks are chosen unless they are thinned out. So are positions inside long messages, at
-    `interval` tokens from the end, then twice as far, and so on.
+    The marks (`chat/prompt/marks.py`) are chosen unless they are thinned out. So are positions
+    inside long messages, at `interval` tokens from the prompt's end, then twice as far, and so on.
     """
     last = length - 1
     if last <= resume:

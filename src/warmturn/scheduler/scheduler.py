@@ -15,8 +15,10 @@ A request waits in the queue for one of these reasons, which `Scheduler._admit` 
 Requests are not tried strictly by arrival. The tenant with the fewest running sequences goes first.
 Within a tenant, the longer a request will take to load and prefill, the further back it is sorted
 (`Scheduler.add`). Admission is skipped while running sequences are short of pages, and for up to a
-second after it has found no room. A request that waits past the queue timeout is refused.
+second after it has found no room. A request that waits past the queue timeout is refused, unless it
+has already run or waits for reason 3.
 
+Before it is queued, an HTTP request may wait for a thread to prepare it (`server/preparation.py`).
 Once admitted, a sequence still waits while its hit loads from a lower tier, and while its grammar's
 mask is late. A prefill also waits for its part of the step's tokens, and for the decode-only steps
 that come between two prefill steps (`batching.py`).

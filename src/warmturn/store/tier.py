@@ -26,8 +26,8 @@ class Tier(Protocol):
     Only `buffer`, `write` and `read` may raise. The cache then counts a fault, and recomputes the
     state if it is needed. If `read` fails for a passing reason, the object stays, and the tier is
     not read for a while. Those errors are `UnavailableError`, and the ones that
-    `errors.is_transient` accepts, such as `MemoryError`. Any other error from `read` has the object
-    deleted as damaged.
+    `errors.is_transient` accepts, such as `MemoryError` and any `RuntimeError`. Any other error
+    from `read` has the object deleted as damaged.
     """
 
     def buffer(self, record: Record) -> Tensor | Extents:
@@ -36,7 +36,8 @@ class Tier(Protocol):
     def write(self, record: Record, data: Any) -> None:
         """Keep an object, whole or not at all.
 
-        `data` is what `buffer` returned, or a tensor that was read from another tier.
+        `data` is what `buffer` returned, or a tensor that was read from another tier. That tier may
+        reuse the tensor's memory once `write` returns, so copy it rather than keep it.
         """
 
     def discard(self, record: Record) -> None:
@@ -46,7 +47,10 @@ class Tier(Protocol):
         """
 
     def read(self, record: Record) -> Tensor | Extents:
-        """Return an object, which the caller will not change. Raise if it is missing or damaged."""
+        """Return an object, which the caller will not change.
+
+        Raise an error such as `format.DamagedError` if the object is missing or damaged.
+        """
 
     def delete(self, key: bytes) -> None:
         """Remove an object, if it is there."""
