@@ -11,10 +11,11 @@ from warmturn.ops.batch import Batch
 from warmturn.ops.blocks import Block, Fused
 from warmturn.ops.memory import PartKey
 from warmturn.ops.native import calls
+from warmturn.ops.native.arena import Arena
 from warmturn.ops.native.blocks import FusedBlocks
 from warmturn.ops.native.calls import address, as_pool, as_rows, kernel_step
 from warmturn.ops.native.library import DTYPES
-from warmturn.ops.native.linear import Arena, PackedMatrix
+from warmturn.ops.native.linear import PackedMatrix
 from warmturn.ops.reference.linear import Grouped
 from warmturn.ops.reference.recurrent import Gates
 

@@ -1,9 +1,7 @@
 """Packs weight matrices for linear.c, and multiplies by them. linear.h gives the layout."""
 
 import ctypes
-import mmap
 from collections.abc import Sequence
-from contextlib import suppress
 from ctypes import c_int, c_int64, c_void_p
 from math import ceil
 
@@ -11,40 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from warmturn.ops.native.arena import Arena
 from warmturn.ops.native.library import DTYPES
 from warmturn.ops.reference.quantized import GROUP, Quantized
 
 _FORMAT_OF_BITS = {8: 3, 4: 4}  # FORMAT_INT8 and FORMAT_INT4 in linear.h
 _NO_MEMORY = 1  # as in common.h
 _SCALE_BYTES = 2  # a bfloat16
-_HUGE_PAGE = 2 << 20
-_REGION = 64 << 20  # the least that the arena maps at a time
-_CACHE_LINE = 64
-
-
-class Arena:
-    """Hands out memory for weights, and owns the unused rest of its latest mapping.
-
-    It asks for huge pages: each decode step reads every weight, and would otherwise miss the TLB.
-    """
-
-    def __init__(self) -> None:
-        self._free = torch.empty(0, dtype=torch.uint8)
-
-    def take(self, size: int) -> Tensor:
-        """Return `size` zeroed bytes. A region is unmapped once no tensor from it is left."""
-        if size > len(self._free):
-            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-            region = mmap.mmap(-1, max(size, _REGION) + 2 * _HUGE_PAGE, flags)
-            with suppress(AttributeError, OSError):
-                region.madvise(mmap.MADV_HUGEPAGE)
-            whole = torch.frombuffer(region, dtype=torch.uint8)
-            to_huge_page = -whole.data_ptr() % _HUGE_PAGE
-            self._free = whole[to_huge_page:]
-        taken = self._free[:size]
-        to_cache_line = -size % _CACHE_LINE
-        self._free = self._free[size + to_cache_line :]
-        return taken
 
 
 class _Matrix(ctypes.Structure):

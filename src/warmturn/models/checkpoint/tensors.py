@@ -1,0 +1,58 @@
+"""A tensor in a file, which is read only when it is needed, and only as far."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from warmturn.errors import ModelError
+from warmturn.ops.weights import Source, Weight
+
+# A checkpoint's tensors, by the names that they have in safetensors files of that model. Matrices
+# and stacks of them are a `Weight`. Small tensors may be given as they are.
+Weights = Mapping[str, Weight | Tensor]
+
+
+@dataclass(frozen=True)
+class FileTensor:
+    """Says where a contiguous tensor is. Reads copy, so what has been read leaves no memory used."""
+
+    name: str
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    def read(self) -> Tensor:
+        return self._read_bytes(0, self.nbytes).view(self.dtype).view(self.shape)
+
+    def read_rows(self, expert: int, rows: Tensor) -> Tensor:
+        """Return some rows of one matrix of [..., rows, columns], as `Source.read` does."""
+        *_, outputs, columns = self.shape
+        row_bytes = columns * self.dtype.itemsize
+        first = int(rows.min())
+        count = int(rows.max()) + 1 - first
+        data = self._read_bytes((expert * outputs + first) * row_bytes, count * row_bytes)
+        data = data.view(count, row_bytes)
+        if not rows.equal(torch.arange(first, first + count)):
+            data = data[rows - first]
+        return data.view(self.dtype)
+
+    def as_source(self) -> Source:
+        """Return a float matrix, or a stack of them, as a source of rows."""
+        return Source(self.name, self.shape, self.dtype, self.read_rows)
+
+    def _read_bytes(self, start: int, size: int) -> Tensor:
+        data = torch.empty(size, dtype=torch.uint8)
+        with self.path.open("rb") as stream:
+            stream.seek(self.offset + start)
+            if stream.readinto(data.numpy().data) < size:
+                raise ModelError(f"{self.path} is truncated: it ends within {self.name}")
+        return data
