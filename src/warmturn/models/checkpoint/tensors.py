@@ -18,7 +18,7 @@ Weights = Mapping[str, Weight | Tensor]
 
 @dataclass(frozen=True)
 class FileTensor:
-    """Says where a contiguous tensor is. Reads copy, so what has been read leaves no memory used."""
+    """Says where a contiguous tensor is. Reads copy, since mapped pages would stay resident."""
 
     name: str
     path: Path
