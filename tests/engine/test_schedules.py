@@ -50,13 +50,7 @@ def tight_rig(family, folder, rng):
     return Rig(family, folder, pages=pages, step_tokens=chunk, decode_interval=rng.randint(0, 2))
 
 
-def slow_unless_usual(family):
-    """The usual families have every class of state between them."""
-    usual = family in ("lara_mini", "gemma3")
-    return pytest.param(family, marks=() if usual else pytest.mark.slow)
-
-
-@pytest.mark.parametrize("family", [slow_unless_usual(each) for each in tiny.FAMILIES])
+@pytest.mark.parametrize("family", tiny.families())
 def test_batching_forks_eviction_preemption_and_restart(family, tmp_path):
     rng = random.Random(family)
     rig = tight_rig(family, tmp_path, rng)
@@ -64,7 +58,9 @@ def test_batching_forks_eviction_preemption_and_restart(family, tmp_path):
     # Short prompts are all admitted, and their long replies cannot all fit.
     growing = [rig.send(words(6, seed), new=110) for seed in range(3)]
     rig.wait(*growing)
-    assert rig.ledger.preemptions and rig.ledger.restored["device"]
+    # With only window KV, a reply's memory stops growing, and so they do fit.
+    assert rig.ledger.preemptions or not rig.model.spec.of(StateClass.FULL)
+    assert rig.ledger.restored["device"]
     assert any(len(step) > 1 for step in rig.steps)
 
     # That pressure gives up the stores that a slow disk has not finished, so take one more turn.
@@ -77,7 +73,7 @@ def test_batching_forks_eviction_preemption_and_restart(family, tmp_path):
     rig.close()
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.families())
 def test_zeroed_state_of_any_class_fails_the_comparison(family):
     for kind in StateClass:
         rig = Rig(family)
@@ -98,7 +94,7 @@ def test_zeroed_state_of_any_class_fails_the_comparison(family):
         assert rig.error(turn) > 100 * TOLERANCE
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.families())
 def test_state_that_is_one_token_stale_fails_the_comparison(family):
     rig = Rig(family)
     if not rig.layout.state_pages:

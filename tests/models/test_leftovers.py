@@ -76,7 +76,7 @@ def test_a_narrow_weight_is_refused_even_without_a_scale(tmp_path, dtype):
         load_model(tmp_path)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.families())
 def test_a_tensor_left_over_in_another_shard_is_refused(tmp_path, family):
     weights = tensors_of(tiny.save(family, tmp_path))
     extra = next(name for name in weights if name.endswith("_proj.weight")) + "_scale"

@@ -322,4 +322,6 @@ def test_only_gemma4s_chosen_experts_count(tmp_path):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_every_family_has_a_cost(tmp_path, family):
     tiny.config(family).save_pretrained(tmp_path)
-    assert min(read_cost(str(tmp_path))) > 0
+    cost = read_cost(str(tmp_path))
+    assert cost.parameters > 0
+    assert (cost.attention_flops > 0) == bool(read_spec(str(tmp_path)).of(StateClass.FULL))

@@ -35,7 +35,11 @@ def hold_up(rig, method):
 
 
 @pytest.mark.parametrize(
-    ("family", "dtype"), [*((f, "float32") for f in tiny.FAMILIES), ("lara_mini", "bfloat16")]
+    ("family", "dtype"),
+    [
+        *(pytest.param(*each.values, "float32", marks=each.marks) for each in tiny.families()),
+        ("lara_mini", "bfloat16"),
+    ],
 )
 def test_every_tensor_comes_back_from_every_tier_byte_for_byte(family, dtype, tmp_path):
     model, host = pair(family, dtype)[1], {"host_cache": 2**24, "separate_host": True}

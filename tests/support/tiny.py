@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import transformers
 
@@ -27,11 +28,17 @@ _DELTA = {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 8,
 }
-_SPARSE = {
-    "num_experts": 4,
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 32,
-    "shared_expert_intermediate_size": 32,
+_ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_SPARSE = _ROUTED | {"shared_expert_intermediate_size": 32}
+# Ministral 3 scales its queries up, one step for each multiple of the original length.
+_SCALED_QUERIES = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 256.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "original_max_position_embeddings": 16,
+    "llama_4_scaling_beta": 0.1,
 }
 
 
@@ -44,6 +51,34 @@ _WINDOWED = _HEAD | _DENSE | _WINDOW | _layers(_SLIDING, _FULL, _SLIDING, _FULL)
 _CONFIGS = {
     "llama": _DENSE | {"num_hidden_layers": 2},
     "qwen3": _HEAD | _DENSE | {"num_hidden_layers": 2},
+    "qwen2": _DENSE | {"num_hidden_layers": 2},
+    "qwen3_moe": _HEAD | _ROUTED | {"num_hidden_layers": 2, "norm_topk_prob": True},
+    # Every layer has the window, so there is no full KV.
+    "mistral": _DENSE | _WINDOW | {"num_hidden_layers": 2},
+    "ministral": _WINDOWED,
+    "ministral3": _HEAD | _DENSE | {"num_hidden_layers": 2, "rope_parameters": _SCALED_QUERIES},
+    "mixtral": {"num_hidden_layers": 2, "num_local_experts": 4, "intermediate_size": 32},
+    "glm4_moe": _HEAD
+    | _DENSE
+    | {
+        "num_hidden_layers": 3,  # the first is dense
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "n_routed_experts": 8,
+        "n_group": 4,
+        "topk_group": 2,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32,
+        "routed_scaling_factor": 1.5,
+    },
+    "minimax_m2": _HEAD
+    | {
+        "num_hidden_layers": 2,
+        "rotary_dim": 8,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 32,
+    },
     "qwen3_5": _HEAD | _DENSE | _DELTA | _HYBRID,
     "qwen3_5_moe": _HEAD | _SPARSE | _DELTA | _HYBRID,
     "qwen3_next": _HEAD | _DENSE | _SPARSE | _DELTA | _HYBRID,
@@ -51,6 +86,10 @@ _CONFIGS = {
     "gpt_oss": _WINDOWED
     | {"num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 131072},
     "lfm2": _DENSE | _layers("conv", _FULL, "conv", _FULL) | {"block_multiple_of": 16},
+    "lfm2_moe": _DENSE
+    | _ROUTED
+    | _layers("conv", _FULL, "conv")
+    | {"num_dense_layers": 1, "routed_scaling_factor": 1.2},
     "lara_mini": _HEAD
     | _SPARSE
     | _DELTA
@@ -130,6 +169,13 @@ _TEXT_ONLY = ("qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_unified")
 FAMILIES = tuple(_CONFIGS)
 
 
+def families(quick=("lara_mini", "gemma3")):
+    """Every family as a test's parameter. By default the quick ones have every class of state."""
+    return [
+        pytest.param(each, marks=() if each in quick else pytest.mark.slow) for each in FAMILIES
+    ]
+
+
 def config(family, **overrides):
     kind = f"{family}_text" if family in _TEXT_ONLY else family
     fields = copy.deepcopy(_COMMON | _CONFIGS[family.removesuffix("_unified")] | overrides)
@@ -150,6 +196,9 @@ def sensitise(model, seed=0):
             weight.add_(0.1 * noise)
         else:
             weight.copy_(noise / weight.shape[-1] ** 0.5)
+    for name, bias in model.named_buffers():
+        if name.endswith(("e_score_correction_bias", "expert_bias")):  # they steer the routers
+            bias.copy_(0.2 * torch.randn(bias.shape, generator=generator))
     if model.config.model_type.startswith("gemma4"):
         for name, weight in model.state_dict().items():
             if name.endswith("q_norm.weight"):  # nothing else scales its attention scores

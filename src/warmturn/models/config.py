@@ -9,7 +9,7 @@ import transformers
 
 from warmturn.core.spec import DType
 from warmturn.errors import ConfigError, ModelError
-from warmturn.models.families import Family, family_of
+from warmturn.models.families import Family, family_of, text_model_type
 
 _DTYPES = get_args(DType)
 # With the last two, the frequencies change once a sequence passes some length. `_context_length`
@@ -68,15 +68,18 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_config(path: Path) -> Config:
     """Return the config in a config.json, or raise ModelError if the model is not supported."""
     raw = read_json(path)
-    family = family_of(raw.get("model_type"))
+    model_type = text_model_type(raw)
+    family = family_of(model_type)
+    config_type = raw["model_type"] if "text_config" in raw else model_type
     try:
-        outer: Any = transformers.CONFIG_MAPPING[raw["model_type"]].from_json_file(path)
+        outer: Any = transformers.CONFIG_MAPPING[config_type].from_json_file(path)
     except Exception as error:  # config classes raise errors of many types
         raise ModelError(f"{path} is not a valid {raw['model_type']} config: {error}") from error
     text = outer.get_text_config()
     text.tie_word_embeddings = bool(outer.tie_word_embeddings)
     _check_task(raw.get("architectures") or [])
     _check_attention(text, family)
+    _check_assumed(text, family)
     quantization = _pop_quantization(outer) or _pop_quantization(text)
     default_dtype = "bfloat16" if quantization else "float32"
     saved_dtype = str(text.dtype or outer.dtype or default_dtype).removeprefix("torch.")
@@ -96,6 +99,13 @@ def _check_task(architectures: list[str]) -> None:
     for name in map(str, architectures):
         if name.endswith(("Classification", "QuestionAnswering")):
             raise ModelError(f"{name} does not generate text")
+
+
+def _check_assumed(text: Any, family: Family) -> None:
+    for name, assumed in family.assumed.items():
+        given = getattr(text, name, assumed)
+        if given != assumed:
+            raise ModelError(f"{text.model_type} models with {name}: {given!r} are not supported")
 
 
 def _check_attention(text: Any, family: Family) -> None:

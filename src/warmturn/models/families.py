@@ -6,6 +6,7 @@ family only together with its test against transformers, in tests/support/tiny.p
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from warmturn.errors import ModelError
 from warmturn.models.kimi import KimiDelta, LatentAttention
@@ -36,23 +37,36 @@ class Family:
     # What its RMS norms add to their weights: 1 if they scale by `1 + weight`, and else 0. Set it
     # only if `fused.py` can run the family's layers, since that is what turns fusing on.
     norm_offset: float | None = None
+    # Fields of its published configs that transformers ignores, each with the one value that its
+    # modelling code implements. A config with another value is refused.
+    assumed: Mapping[str, object] = field(default_factory=dict)
 
 
 _SLIDING = "sliding_attention"
 _LINEAR = "linear_attention"
 _QWEN3_5 = Family("Qwen3_5", (_LINEAR,), {"GatedDeltaNet": DeltaNet}, norm_offset=1)
 _QWEN3_5_MOE = replace(_QWEN3_5, prefix="Qwen3_5Moe")
-_GEMMA3 = Family(
-    "Gemma3",
-    (_SLIDING,),
-    renames={
-        r"^language_model\.model\.": "model.",
-        r"^language_model\.lm_head\.": "lm_head.",
-        r"^model\.language_model\.": "model.",
+_UNWRAP_TEXT = {
+    r"^language_model\.model\.": "model.",
+    r"^language_model\.lm_head\.": "lm_head.",
+    r"^model\.language_model\.": "model.",
+}
+_GEMMA3 = Family("Gemma3", (_SLIDING,), renames=_UNWRAP_TEXT)
+_GEMMA4 = Family("Gemma4", (_SLIDING,), renames=_UNWRAP_TEXT, attention="TextAttention")
+_GEMMA4_UNIFIED = replace(_GEMMA4, prefix="Gemma4Unified")
+_MINIMAX_M2 = Family(
+    "MiniMaxM2",
+    assumed={
+        "qk_norm_type": "per_layer",
+        "scoring_func": "sigmoid",
+        "shared_intermediate_size": 0,
+        "sliding_window": None,
+        "use_qk_norm": True,
+        "use_routing_bias": True,
     },
 )
-_GEMMA4 = Family("Gemma4", (_SLIDING,), renames=_GEMMA3.renames, attention="TextAttention")
-_GEMMA4_UNIFIED = replace(_GEMMA4, prefix="Gemma4Unified")
+# These attention classes read their window from the config, and every layer has it.
+_WINDOW_IN_CONFIG = ("MistralAttention", "Ministral3Attention", "MixtralAttention")
 
 # The keys are the `model_type` of config.json.
 FAMILIES = {
@@ -63,6 +77,7 @@ FAMILIES = {
     "gemma4_text": _GEMMA4,
     "gemma4_unified": _GEMMA4_UNIFIED,
     "gemma4_unified_text": _GEMMA4_UNIFIED,
+    "glm4_moe": Family("Glm4Moe"),
     "gpt_oss": Family("GptOss", (_SLIDING,)),
     "granitemoehybrid": Family("GraniteMoeHybrid", (_LINEAR,), {"MambaLayer": Mamba2}),
     "kimi_linear": Family(
@@ -70,13 +85,21 @@ FAMILIES = {
     ),
     "lara_mini": Family("LaraMini", (_SLIDING, _LINEAR), {"GatedDeltaNet": DeltaNet}),
     "lfm2": Family("Lfm2", ("conv",), {"ShortConv": ShortConv}),
+    "lfm2_moe": Family("Lfm2Moe", ("conv",), {"ShortConv": ShortConv}),
     "llama": Family("Llama", norm_offset=0),
+    "minimax_m2": _MINIMAX_M2,
+    "ministral": Family("Ministral", (_SLIDING,), renames=_UNWRAP_TEXT, norm_offset=0),
+    "ministral3": Family("Ministral3", renames=_UNWRAP_TEXT),
+    "mistral": Family("Mistral", renames=_UNWRAP_TEXT, norm_offset=0),
+    "mixtral": Family("Mixtral"),
     "nemotron_h": Family("NemotronH", (_LINEAR, "mlp", "moe"), {"Mamba2Mixer": Mamba2}),
+    "qwen2": Family("Qwen2", (_SLIDING,), norm_offset=0),
     "qwen3": Family("Qwen3", (_SLIDING,), norm_offset=0),
     "qwen3_5": _QWEN3_5,
     "qwen3_5_moe": _QWEN3_5_MOE,
     "qwen3_5_moe_text": _QWEN3_5_MOE,
     "qwen3_5_text": _QWEN3_5,
+    "qwen3_moe": Family("Qwen3Moe"),
     "qwen3_next": Family(
         "Qwen3Next", (_LINEAR,), {"GatedDeltaNet": InterleavedDeltaNet}, norm_offset=1
     ),
@@ -89,3 +112,20 @@ def family_of(model_type: object) -> Family:
         return FAMILIES[model_type]
     names = ", ".join(name for name in FAMILIES if not name.endswith("_text"))
     raise ModelError(f"the model family {model_type!r} is not supported; these are: {names}")
+
+
+def text_model_type(config: Mapping[str, Any]) -> object:
+    """Return the `model_type` that says which family a parsed config.json belongs to."""
+    model_type = config.get("model_type")
+    text = config.get("text_config")
+    if model_type == "mistral3":  # a multimodal wrapper around any of Mistral's text models
+        return text.get("model_type", "mistral") if isinstance(text, dict) else "mistral"
+    if model_type == "mistral" and "layer_types" in config:  # transformers reads it so too
+        return "ministral"
+    return model_type
+
+
+def sliding_window(attention: Any) -> int:
+    """Return the length of an attention module's sliding window, or 0 for full attention."""
+    owner = attention.config if type(attention).__name__ in _WINDOW_IN_CONFIG else attention
+    return getattr(owner, "sliding_window", None) or 0

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from warmturn.models.families import sliding_window
 from warmturn.models.mixers import DeltaNet
 from warmturn.ops.backend import UNQUANTIZED, Backend
 from warmturn.ops.batch import Batch
@@ -121,7 +122,7 @@ class _BlockBuilder:
             kv_heads=kv_width // dim,
             dim=dim,
             scale=attention.scaling,
-            window=getattr(attention, "sliding_window", None) or 0,
+            window=sliding_window(attention),
             q_norm=self.norm_weight(attention.q_norm) if hasattr(attention, "q_norm") else None,
             k_norm=self.norm_weight(attention.k_norm) if hasattr(attention, "k_norm") else None,
             gated=gated,

@@ -166,3 +166,5 @@ def replace_attention(hf_model: Any) -> None:
     # No mask function is registered under this name, so transformers builds no attention mask.
     AttentionInterface.register("warmturn", _attend)
     hf_model.config._attn_implementation = "warmturn"
+    # A config that was saved in training may ask for these, which only the training loss needs.
+    hf_model.config.output_router_logits = False

@@ -21,8 +21,15 @@ from warmturn.ops.reference.quantized import BITS
 from warmturn.ops.select import choose_backend
 from warmturn.store.digests import stamp
 
-# Parameters of recurrent layers that stay in float32, whatever the model's type.
-_FLOAT32_PARAMETERS = ["A_log", "dt_bias", "mixer.D", "mamba.D"]
+# Parameters of recurrent layers and routers that stay in float32, whatever the model's type.
+_FLOAT32_PARAMETERS = [
+    "A_log",
+    "dt_bias",
+    "mixer.D",
+    "mamba.D",
+    "e_score_correction_bias",
+    "expert_bias",
+]
 
 
 def load_model(

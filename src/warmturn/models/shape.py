@@ -8,6 +8,7 @@ import torch
 from warmturn.core.spec import DType, Part, StateClass, StateSpec
 from warmturn.errors import ModelError
 from warmturn.models.config import Config, read_config
+from warmturn.models.families import sliding_window
 from warmturn.models.files import find_config
 from warmturn.models.kimi import latent_width
 from warmturn.models.layers import is_experts, kv_layer, replace_mixers
@@ -57,7 +58,7 @@ def cost_of(config: Config) -> Cost:
             parameters += count
     head_channels = 0  # of one head, summed over the full attention layers
     for attention in _attention_layers(hf_model, config):
-        if not _window(attention):
+        if not sliding_window(attention):
             is_latent = _is_latent(attention)
             head_channels += latent_width(attention) if is_latent else attention.head_dim
     channels = config.text.num_attention_heads * head_channels
@@ -76,9 +77,9 @@ def spec_of(hf_model: Any, config: Config, dtype: DType) -> StateSpec:
         if _is_latent(attention) or kv_layer(attention) != attention.layer_idx:
             continue
         kind = StateClass.FULL
-        if _window(attention):
+        if sliding_window(attention):
             kind = StateClass.WINDOW
-            window = _window(attention)
+            window = sliding_window(attention)
         kv_heads = config.text.num_attention_heads // attention.num_key_value_groups
         shape = (kv_heads, attention.head_dim)
         parts += [Part(attention.layer_idx, name, kind, shape, dtype) for name in ("k", "v")]
@@ -105,8 +106,3 @@ def _experts_per_token(text: Any) -> int:
 
 def _is_latent(attention: Any) -> bool:
     return hasattr(attention, "kv_lora_rank")
-
-
-def _window(attention: Any) -> int:
-    """Return the length of a layer's sliding window, or 0 for full attention."""
-    return getattr(attention, "sliding_window", None) or 0
