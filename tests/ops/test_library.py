@@ -13,7 +13,7 @@ import torch
 
 from warmturn.errors import ConfigError
 from warmturn.ops.backend import CpuBackend
-from warmturn.ops.native import library
+from warmturn.ops.native import compiler, library
 from warmturn.ops.select import choose_backend
 
 
@@ -25,6 +25,7 @@ def fresh(monkeypatch, tmp_path):
     (sources / "answer.c").write_text("int answer(void) { return 1; }")
     monkeypatch.setattr(library, "_SOURCES", sources)
     monkeypatch.setattr(library, "user_cache_path", lambda name: cache)
+    monkeypatch.setattr(compiler, "_shares_torchs_openmp", lambda compiler: False)  # saves time
     monkeypatch.setattr(library, "load", library.load.__wrapped__)
     return sources, cache
 
@@ -48,9 +49,9 @@ def test_a_cache_that_others_can_write_is_not_used(fresh):
     assert not list(cache.iterdir())
 
 
-@pytest.mark.parametrize("compiler", ["", "false"])
-def test_torch_serves_without_a_compiler(fresh, monkeypatch, caplog, compiler):
-    monkeypatch.setenv("CC", compiler)
+@pytest.mark.parametrize("command", ["", "false"])
+def test_torch_serves_without_a_compiler(fresh, monkeypatch, caplog, command):
+    monkeypatch.setenv("CC", command)
     monkeypatch.setattr(shutil, "which", lambda name: None)
     cpu = torch.device("cpu")
     assert type(choose_backend(cpu, torch.float32)) is CpuBackend
@@ -141,8 +142,7 @@ def test_a_read_only_cache_is_used_only_while_it_is_sound(kept, monkeypatch):
         tempfile, "mkdtemp", lambda *args: refuse() if kept.parent in args else make_folder(*args)
     )
     with monkeypatch.context() as patch:
-        run = library._run
-        patch.setattr(library, "_run", lambda args: refuse() if "-shared" in args else run(args))
+        patch.setattr(compiler, "build_library", refuse)
         assert start_processes() == [42]
     damaged = zero_the_middle(kept.read_bytes())
     kept.write_bytes(damaged)

@@ -30,7 +30,7 @@ def choose_backend(
         if compiled := library.load():
             return NativeBackend(dtype, compiled)
         if kernels == "native":
-            raise ConfigError("the native kernels need a C compiler with OpenMP, such as gcc")
+            raise ConfigError("the native kernels need a C compiler, such as gcc or clang")
     return CpuBackend(dtype, arithmetic)
 
 

@@ -5,8 +5,6 @@ import hashlib
 import logging
 import os
 import platform
-import shlex
-import shutil
 import stat
 import subprocess
 import tempfile
@@ -18,49 +16,35 @@ from pathlib import Path
 import torch
 from platformdirs import user_cache_path
 
+from warmturn.ops.native import compiler
+
 log = logging.getLogger(__name__)
 
 _SOURCES = Path(__file__).parent
-_FLAGS = (
-    "-std=gnu11",
-    "-O3",
-    "-fopenmp",
-    "-fPIC",
-    "-fno-math-errno",
-    "-fno-trapping-math",
-    "-ffp-contract=fast",
-)
-_THIS_CPU = ("-march=native",)
-_COMPILE_SECONDS = 300
 _HASH_DIGITS = 32
+# The symbol of `at::get_num_threads()`, the C++ function behind `torch.get_num_threads`.
+_TORCH_THREAD_COUNT = "_ZN2at15get_num_threadsEv"
 
 # The DTYPE constants of common.h.
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 
 @cache
-def load(target: tuple[str, ...] = _THIS_CPU) -> ctypes.CDLL | None:
+def load(target: tuple[str, ...] | None = None) -> ctypes.CDLL | None:
     """Return the compiled kernels, or None if they cannot be built. Calls to them release the GIL.
 
-    `target` holds the compiler's flags for an instruction set.
+    `target` holds the compiler's flags for an instruction set. The default is this CPU's.
     """
-    # Make sure that torch's libgomp is loaded first: the kernels link to it and share its threads.
+    # Make sure that torch's libgomp is loaded first: the kernels may link to it, for its threads.
     torch.get_num_threads()
     try:
-        return _load_or_build([*_compiler(), *_FLAGS, *target])
+        library = _load_or_build(compiler.find_command(target))
     except (OSError, ValueError, subprocess.TimeoutExpired) as error:
         log.warning("the native kernels are not available: %s", error)
         return None
-
-
-def _compiler() -> list[str]:
-    """Return the command that runs a C compiler: `$CC`, or else the first one on the path."""
-    if command := shlex.split(os.environ.get("CC", "")):
-        return command
-    for name in ("cc", "gcc", "clang"):
-        if path := shutil.which(name):
-            return [path]
-    raise OSError("no C compiler was found")
+    if hasattr(library, "wt_size_pool_by"):  # a build without OpenMP
+        library.wt_size_pool_by(ctypes.CDLL(torch._C.__file__)[_TORCH_THREAD_COUNT])
+    return library
 
 
 def _private_cache() -> Path | None:
@@ -86,8 +70,7 @@ def _load_or_build(command: Sequence[str]) -> ctypes.CDLL:
         return library
     with tempfile.TemporaryDirectory() as scratch:
         built = Path(scratch) / "kernels.so"
-        sources = map(str, sorted(_SOURCES.glob("*.c")))
-        _run([*command, "-shared", *sources, "-o", str(built), "-lm"])
+        compiler.build_library(command, sorted(_SOURCES.glob("*.c")), built)
         if folder:
             # The cache may be read-only, full or mounted noexec. The temporary file then serves.
             with suppress(OSError):
@@ -97,8 +80,7 @@ def _load_or_build(command: Sequence[str]) -> ctypes.CDLL:
 
 def _build_key(command: Sequence[str]) -> str:
     """Return a hash of everything that decides the compiler's output."""
-    # The predefined macros name the compiler's version and every instruction set that it may use.
-    macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
+    macros = compiler.predefined_macros(command)
     key = hashlib.sha256(repr((command, platform.machine(), sorted(macros.splitlines()))).encode())
     for source in sorted(_SOURCES.glob("*.[ch]")):
         key.update(hashlib.sha256(source.read_bytes()).digest())
@@ -133,14 +115,3 @@ def _save_to_cache(content: bytes, folder: Path, key: str) -> Path:
         partial.write_bytes(content)
         partial.replace(library)
     return library
-
-
-def _run(command: Sequence[str]) -> str:
-    """Run the compiler and return its output. If it fails, raise OSError with its first error."""
-    result = subprocess.run(
-        command, capture_output=True, text=True, errors="replace", timeout=_COMPILE_SECONDS
-    )
-    if result.returncode:
-        errors = [line for line in result.stderr.splitlines() if "error" in line]
-        raise OSError(f"{command[0]} failed: {errors[0] if errors else result.returncode}")
-    return result.stdout

@@ -34,6 +34,9 @@ _PR_SET_CHILD_SUBREAPER = 36  # see prctl(2)
 # A request is a number of this many bytes: the id of a process to adopt, or START_WORKER.
 REQUEST_BYTES = 4
 START_WORKER = 0
+# macOS may shut down a socket that its sender closes while it is on its way, as `multiprocessing`
+# also knows. So there the server keeps its copies until a byte says that they have arrived.
+CONFIRMS_REQUESTS = sys.platform == "darwin"
 
 
 class Supervisor:
@@ -71,6 +74,8 @@ class Supervisor:
                 message, descriptors, _, _ = socket.recv_fds(self._control, REQUEST_BYTES, maxfds=2)
                 if not message:
                     return
+                if CONFIRMS_REQUESTS:
+                    self._control.sendall(b"c")
                 request = int.from_bytes(message)
                 if request == START_WORKER:
                     self._start_worker(*descriptors)

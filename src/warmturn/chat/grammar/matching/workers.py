@@ -10,11 +10,11 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection, Pipe, wait
 from threading import Lock
 
 from warmturn.chat.grammar.matching.matcher import FORK, MAX_MEMORY, GrammarError
-from warmturn.chat.grammar.matching.supervisor import REQUEST_BYTES, START_WORKER
+from warmturn.chat.grammar.matching.supervisor import CONFIRMS_REQUESTS, REQUEST_BYTES, START_WORKER
 from warmturn.chat.grammar.matching.vocabulary import Vocabulary
 from warmturn.errors import OverloadedError
 from warmturn.settings import format_size
@@ -214,6 +214,10 @@ class _SupervisorClient:
 
     def _send(self, request: int, descriptors: list[int]) -> None:
         socket.send_fds(self._control, [request.to_bytes(REQUEST_BYTES)], descriptors)
+        if CONFIRMS_REQUESTS:
+            has_answered = wait([self._control], _ANSWER_TIMEOUT_SECONDS)
+            if not has_answered or not self._control.recv(1):
+                raise ConnectionError("the supervisor did not take the request")
 
 
 def _receive(connection: Connection) -> object:
