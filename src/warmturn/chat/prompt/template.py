@@ -38,17 +38,17 @@ class Template:
 
     def __init__(
         self,
-        folder: Path,
+        path: Path,
         tokenizer: Tokenizer,
         system_in_place: bool = True,
         drop_attribution: bool = True,
         markers_as_text: bool = True,
     ) -> None:
-        """The three options are the `Settings` of the same names."""
+        """`path` is the model's. The three options are the `Settings` of the same names."""
         hf_tokenizer = tokenizer.hf_tokenizer
         self._drop_attribution = drop_attribution
         self._tokenizer = tokenizer
-        self._source = hf_tokenizer.chat_template or _processor_template(folder)
+        self._source = hf_tokenizer.chat_template or _processor_template(path)
         self._renderer = Renderer(self._source, hf_tokenizer, markers_as_text)
         self._markers = self._renderer.markers
         self._sampled_markers = SampledMarkerFinder(self._markers)
@@ -184,10 +184,12 @@ def _merge_system_prompts(messages: list[Message]) -> list[Message]:
     return [replace(leading[0], parts=(text,), marked=marked), *messages[len(leading) :]]
 
 
-def _processor_template(folder: Path) -> Any:
+def _processor_template(path: Path) -> Any:
     """Return the template that a multimodal checkpoint keeps with its processor, or None."""
+    if path.is_file():  # a GGUF file has only the tokenizer's
+        return None
     for name in ("chat_template.json", "processor_config.json"):
-        if source := read_json(folder / name).get("chat_template"):
+        if source := read_json(path / name).get("chat_template"):
             return source
     return None
 

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from warmturn.chat.intake import check_unicode
 from warmturn.chat.pacing import UNPACED, Pacer
 from warmturn.chat.tokens.estimate import estimate_tokens
+from warmturn.chat.tokens.formats.loading import load_tokenizer
 from warmturn.chat.tokens.markers import NO_MARKERS, Markers, PromptText
 from warmturn.chat.tokens.plain import PlainEncoder
 from warmturn.chat.tokens.slices import SLICE, TokenRun, encode_in_slices
 from warmturn.core.spec import Tokens
-from warmturn.errors import ContextOverflowError, ModelError
+from warmturn.errors import ContextOverflowError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # The error for a prompt that is too long says how long it is. The count is exact for up to this
@@ -49,16 +49,11 @@ class Encoded(NamedTuple):
 class Tokenizer:
     """Owns transformers' tokenizer, `hf_tokenizer`, and the `PlainEncoder`s made from it."""
 
-    def __init__(self, folder: Path) -> None:
-        try:
-            self.hf_tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self._backend = self.hf_tokenizer.backend_tokenizer
-        except Exception as error:  # tokenizers raises bare Exceptions
-            raise ModelError(f"cannot load the tokenizer in {folder}: {error}") from error
+    def __init__(self, path: Path) -> None:
+        """`path` is a model's folder or GGUF file."""
+        self.hf_tokenizer = load_tokenizer(path)
+        self._backend = self.hf_tokenizer.backend_tokenizer
         added = self.hf_tokenizer.added_tokens_decoder
-        # Given no files, transformers builds a tokenizer that has only special tokens.
-        if self._backend.get_vocab_size() <= len(added) + 1:
-            raise ModelError(f"{folder} has no tokenizer: tokenizer.json is missing")
         self._backend.no_truncation()
         self._backend.no_padding()
         self._added_texts = {token_id: token.content for token_id, token in added.items()}
