@@ -44,19 +44,19 @@ class Service:
     """
 
     def __init__(self, model: str | Path, settings: Settings) -> None:
-        folder = find_model(str(model))
+        path = find_model(str(model))
         self.settings = settings
         self.observers: list[Observer] = []
-        self.tokenizer = Tokenizer(folder)
+        self.tokenizer = Tokenizer(path)
         self._template = Template(
-            folder,
+            path,
             self.tokenizer,
             settings.system_in_place,
             settings.drop_attribution,
             settings.markers_as_text,
         )
-        self._default_sampling = default_sampling(folder, self.tokenizer)
-        self.engine = Engine.open(folder, settings)
+        self._default_sampling = default_sampling(path, self.tokenizer)
+        self.engine = Engine.open(path, settings)
         end_tokens = self._default_sampling.stop_tokens
         self._replies = OutputProcessorFactory(
             self.tokenizer, self._template, self.engine.vocab_size, end_tokens

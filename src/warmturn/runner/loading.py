@@ -4,7 +4,7 @@ from pathlib import Path
 
 from warmturn.errors import ModelError
 from warmturn.models import Model, find_model, load_model
-from warmturn.models.config import read_json
+from warmturn.models.vocabulary import same_vocabulary
 from warmturn.runner.speculation.mtp import PredictionHead
 from warmturn.runner.speculation.paired import DraftModel, Paired
 from warmturn.settings import Settings
@@ -26,13 +26,8 @@ def load(folder: Path, settings: Settings) -> Model | Paired:
 
     if settings.draft_model:
         draft = find_model(str(settings.draft_model))
-        if _vocabulary(draft) != _vocabulary(folder):
+        if not same_vocabulary(draft, folder):
             raise ModelError(f"the draft model {settings.draft_model} has another tokenizer")
         return Paired(load_one(folder), DraftModel(load_one(draft)))
     model = load_one(folder)
     return Paired(model, PredictionHead(folder, model)) if settings.speculate == "mtp" else model
-
-
-def _vocabulary(folder: Path) -> object:
-    path = folder / "tokenizer.json"
-    return read_json(path).get("model", {}).get("vocab") if path.exists() else None

@@ -56,7 +56,9 @@ def gguf_tokenizer(model: GgufModel) -> bpe.BuiltTokenizer:
     metadata = model.metadata
     kind = metadata.get(_KEYS.MODEL)
     if kind not in ("gpt2", "llama", "gemma4"):
-        raise ValueError(f"{_KEYS.MODEL} is {kind!r}, and only gpt2, llama and gemma4 are supported")
+        raise ValueError(
+            f"{_KEYS.MODEL} is {kind!r}, and only gpt2, llama and gemma4 are supported"
+        )
     tokens, types = read_gguf_tokens(model)
     ids = _named_ids(metadata, len(tokens))
     if kind == "gpt2":
@@ -163,7 +165,7 @@ def _added_tokens(
 
 
 def _add_around_text(backend: Tokenizer, ids: Mapping[str, int]) -> None:
-    """Put the `bos_token` of `ids` before a raw prompt, and its `eos_token` after, if it has them."""
+    """Put any `bos_token` of `ids` before a raw prompt, and any `eos_token` after it."""
     pieces = [piece for piece in ("bos_token", "$A", "eos_token") if piece == "$A" or piece in ids]
     special_tokens = [
         {"id": name, "ids": [token_id], "tokens": [backend.id_to_token(token_id)]}

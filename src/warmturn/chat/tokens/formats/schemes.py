@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 @dataclass(frozen=True)
 class Scheme:
     patterns: tuple[str, ...]  # each splits the pieces that the one before it has left
-    nfc: bool = False  # the text is normalised first
+    nfc: bool = False  # whether the text is normalised first, for a file that does not say
     ignore_merges: bool = False  # a word that is a token becomes that token, whatever the merges
     add_bos: bool = False  # for a file that does not say
 
@@ -115,7 +115,8 @@ SCHEMES = {
     "minimax-m2": Scheme((_GPT4O,)),
     "pixtral": _MISTRAL,  # also Nemotron-H
     "qwen2": _QWEN,
-    "qwen35": Scheme((_QWEN35,), nfc=True),
+    # The original has NFC, but llama.cpp's expected ids do not. Newer files ask for it themselves.
+    "qwen35": Scheme((_QWEN35,)),
     "refact": _STARCODER,
     "smaug-bpe": Scheme((_GPT4,)),
     "smollm": _STARCODER,
