@@ -5,7 +5,8 @@ import torch
 from warmturn.errors import ConfigError
 from warmturn.models import layers, load_model
 from warmturn.ops.reference import quantized
-from warmturn.ops.reference.quantized import GROUP, QuantizedMatrix, quantize
+from warmturn.ops.reference.quantized import QuantizedMatrix
+from warmturn.ops.rounding import GROUP, quantize
 from warmturn.runner.loading import load
 from warmturn.settings import Settings
 

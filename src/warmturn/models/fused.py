@@ -14,6 +14,7 @@ from warmturn.ops.batch import Batch
 from warmturn.ops.blocks import AttentionMixer, Block, DeltaMixer, Fused
 from warmturn.ops.libc import release_freed_memory
 from warmturn.ops.reference.linear import Projection
+from warmturn.ops.weights import Weight
 
 
 class FusedDecoder(nn.Module):
@@ -22,7 +23,9 @@ class FusedDecoder(nn.Module):
     It owns the layers' weights: building it removes the layers from transformers' model.
     """
 
-    def __init__(self, hf_model: Any, backend: Backend, norm_offset: float) -> None:
+    def __init__(
+        self, hf_model: Any, backend: Backend, norm_offset: float, dtype: torch.dtype
+    ) -> None:
         super().__init__()
         base = hf_model.base_model
         self._epsilon = hf_model.config.rms_norm_eps
@@ -38,7 +41,7 @@ class FusedDecoder(nn.Module):
             blocks.append(builder.mixer_block(layer))
             if hasattr(layer.mlp, "experts"):
                 norm = builder.norm_weight(layer.post_attention_layernorm)
-                moe = _MoeBlock(layer.mlp, norm, self._epsilon, hf_model.dtype)
+                moe = _MoeBlock(layer.mlp, norm, self._epsilon, dtype)
                 blocks.append(moe)
                 self.experts.append(moe)
             else:
@@ -160,12 +163,12 @@ class _BlockBuilder:
         self, linears: list[nn.Linear], order: Tensor | None = None, least_bits: int = 0
     ) -> Projection:
         """Return one projection that gives the outputs of all `linears`, permuted by `order`."""
-        rows = slice(None) if order is None else order
-        weight = torch.cat([linear.weight for linear in linears])[rows]
+        weight = Weight.concatenate([Weight.of(linear.weight) for linear in linears])
+        rows = torch.arange(weight.shape[0]) if order is None else order
         bias = None
         if linears[0].bias is not None:
             bias = torch.cat([linear.bias for linear in linears])[rows]
-        return self._backend.projection(weight, bias, least_bits=least_bits)
+        return self._backend.projection(weight.take(rows), bias, least_bits=least_bits)
 
 
 def _deinterleaved_rows(hf_layer: Any) -> tuple[Tensor, Tensor]:

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
@@ -76,16 +77,17 @@ class Linear(nn.Module):
 
 
 class Embedding(nn.Module):
-    """Replaces a tied embedding. It reads rows from the output head, which holds the only copy."""
+    """Replaces an `nn.Embedding` with a back end's table, which a tied output head may share."""
 
-    def __init__(self, hf_embedding: Any, table: EmbeddingTable) -> None:
+    def __init__(self, hf_embedding: Any, table: EmbeddingTable, dtype: torch.dtype) -> None:
         super().__init__()
         self.table = table
+        self.dtype = dtype
         scale = getattr(hf_embedding, "embed_scale", None)  # Gemma scales its embeddings
-        self.scale: Tensor | None = None if scale is None else scale.to(hf_embedding.weight.dtype)
+        self.scale: Tensor | None = None if scale is None else scale.to(dtype)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        rows = self.table.rows(tokens)
+        rows = self.table.rows(tokens).to(self.dtype)
         return rows if self.scale is None else rows * self.scale
 
 
@@ -106,7 +108,9 @@ class Experts(nn.Module):
         # remove them from it, or they would be in memory twice.
         delattr(hf_experts, name)
         biases = getattr(hf_experts, f"{name}_bias") if hf_experts.has_bias else None
-        return backend.experts(weights.mT if hf_experts.is_transposed else weights, biases)
+        if isinstance(weights, Tensor) and hf_experts.is_transposed:
+            weights = weights.mT
+        return backend.experts(weights, biases)
 
     def forward(self, x: Tensor, chosen: Tensor, routing_weights: Tensor) -> Tensor:
         """Return the weighted sum of each token's experts. The last two are [tokens, top k]."""
@@ -122,7 +126,17 @@ def is_experts(module: nn.Module) -> bool:
 
 
 def _is_matrix(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or is_experts(module)
+    return isinstance(module, (nn.Linear, nn.Embedding)) or is_experts(module)
+
+
+def small_weight_bytes(hf_model: nn.Module) -> int:
+    """Return the bytes of the parameters that are not matrices for a back end to hold."""
+    total = 0
+    for module in hf_model.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            if not _is_matrix(module) or name.endswith("bias"):
+                total += weight.nbytes
+    return total
 
 
 def replace_mixers(hf_model: nn.Module, family: Family, backend: Backend) -> None:
@@ -132,33 +146,35 @@ def replace_mixers(hf_model: nn.Module, family: Family, backend: Backend) -> Non
             hf_model.set_submodule(name, replacement(module, backend))
 
 
-def replace_stateless(hf_model: Any, backend: Backend) -> None:
-    """Replace the linear layers, the experts and the output head. The back end may quantise."""
-    # Keep names and not modules, so that each old weight is freed as soon as it is replaced.
+def replace_stateless(hf_model: Any, backend: Backend, dtype: torch.dtype) -> None:
+    """Replace the linear layers, experts and embeddings. The back end reads their weights."""
+    _replace_head(hf_model, backend, dtype)
     names = [name for name, module in hf_model.named_modules() if _is_matrix(module)]
     for name in names:
         module = hf_model.get_submodule(name)
-        if name == "lm_head":
-            _replace_head(hf_model, backend)
-        elif isinstance(module, nn.Linear):
+        replacement: nn.Module
+        if isinstance(module, nn.Linear):
             least_bits = UNQUANTIZED if _NEVER_QUANTISED.search(name) else 0
             project = backend.projection(module.weight, module.bias, least_bits=least_bits)
-            hf_model.set_submodule(name, Linear(project))
+            replacement = Linear(project)
+        elif isinstance(module, nn.Embedding):
+            replacement = Embedding(module, backend.embedding(module.weight), dtype)
         else:
-            hf_model.set_submodule(name, Experts(module, backend))
-        del module
-        release_freed_memory()
+            replacement = Experts(module, backend)
+        hf_model.set_submodule(name, replacement)
+    release_freed_memory()
 
 
-def _replace_head(hf_model: Any, backend: Backend) -> None:
+def _replace_head(hf_model: Any, backend: Backend, dtype: torch.dtype) -> None:
     head = hf_model.lm_head
     embedding = hf_model.get_input_embeddings()
     tied = head.weight is embedding.weight
     project = backend.projection(head.weight, head.bias, tied=tied, least_bits=AT_LEAST_INT8)
     hf_model.lm_head = Linear(project)
-    if tied and isinstance(project, EmbeddingTable):
+    if tied:
+        assert isinstance(project, EmbeddingTable)
         name = next(name for name, module in hf_model.named_modules() if module is embedding)
-        hf_model.set_submodule(name, Embedding(embedding, project))
+        hf_model.set_submodule(name, Embedding(embedding, project, dtype))
 
 
 def replace_attention(hf_model: Any) -> None:

@@ -17,7 +17,7 @@ from warmturn.models.shape import cost_of, spec_of
 from warmturn.models.weights import Weights, check_loaded, is_text_weight, open_weights
 from warmturn.ops.backend import Arithmetic
 from warmturn.ops.libc import release_workers
-from warmturn.ops.reference.quantized import BITS
+from warmturn.ops.rounding import BITS
 from warmturn.ops.select import choose_backend
 from warmturn.store.digests import stamp
 
@@ -68,13 +68,13 @@ def load_model(
     except OSError as error:
         raise ModelError(f"cannot read the weights in {folder}: {error}") from error
 
-    weight_bytes = sum(weight.nbytes for weight in hf_model.parameters())
+    small_bytes = layers.small_weight_bytes(hf_model)
     layers.replace_mixers(hf_model, config.family, backend)
     spec = spec_of(hf_model, config, dtype_name)
     norm_offset = config.family.norm_offset
     if backend.fuses and norm_offset is not None and config.text.hidden_act == "silu":
-        hf_model.fused_decoder = FusedDecoder(hf_model, backend, norm_offset)
-    layers.replace_stateless(hf_model, backend)
+        hf_model.fused_decoder = FusedDecoder(hf_model, backend, norm_offset, torch_dtype)
+    layers.replace_stateless(hf_model, backend, torch_dtype)
     layers.replace_attention(hf_model)
     release_workers()  # the model will run on another thread
     return Model(
@@ -84,7 +84,7 @@ def load_model(
         vocab_size=config.text.vocab_size,
         context_length=config.context_length,
         fingerprint=model_fingerprint,
-        weight_bytes=weight_bytes - backend.bytes_saved,
+        weight_bytes=backend.weight_bytes + small_bytes,
         cost=cost_of(config),
         backend=backend,
         network=hf_model,

@@ -4,6 +4,7 @@ To support another chip or kernel library, subclass `Backend` and return it from
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -11,10 +12,13 @@ from torch import Tensor
 
 from warmturn.ops.batch import Batch
 from warmturn.ops.blocks import Block, Fused
+from warmturn.ops.quantized import Format
 from warmturn.ops.reference import attention, linear, recurrent
-from warmturn.ops.reference.linear import Grouped, Projection
-from warmturn.ops.reference.quantized import Quantized, QuantizedMatrix, quantize
+from warmturn.ops.reference.linear import EmbeddingTable, Grouped, Projection
+from warmturn.ops.reference.quantized import QuantizedMatrix, read_narrow
 from warmturn.ops.reference.recurrent import Gates
+from warmturn.ops.rounding import quantize, rounded_format
+from warmturn.ops.weights import Part, Rows, Source, Weight
 
 # How torch multiplies 16-bit weights on a CPU: "native" in their own type, "widened" in float32.
 Arithmetic = Literal["native", "widened"]
@@ -32,15 +36,16 @@ _MIN_PACKED_ELEMENTS = 1 << 16
 class Backend:
     """Runs every operator in plain torch, on any device. A subclass overrides what it does faster.
 
-    It owns the quantisation setting and the count of bytes saved. The state of sequences is in
+    It owns the quantisation setting and the count of weight bytes. The state of sequences is in
     `batch.memory`. Activations are packed: their first dimension runs over all the batch's tokens.
     """
 
     # Part of the model's fingerprint. Back ends that round differently must have different names.
     name = "torch"
-    # The width to which `projection` and `experts` quantise weights, or None to leave them alone.
+    # The width to which `projection` and `experts` quantise float weights, or None.
     bits: int | None = None
-    bytes_saved = 0  # by quantisation, so far
+    weight_bytes = 0  # of all the matrices that it has been given, as it holds them
+    device = torch.device("cpu")  # where it puts them
     fuses = False  # whether it implements `fuse`
 
     def __init__(self) -> None:
@@ -51,37 +56,81 @@ class Backend:
         return network(batch)
 
     def projection(
-        self, weight: Tensor, bias: Tensor | None, *, tied: bool = False, least_bits: int = 0
+        self,
+        weight: Weight | Tensor,
+        bias: Tensor | None,
+        *,
+        tied: bool = False,
+        least_bits: int = 0,
     ) -> Projection:
         """Return a function that computes `x @ weight.T + bias`.
 
-        `tied` says that the embedding shares this weight. A repacked copy would then double its
-        memory, unless the result is a `EmbeddingTable`, which the embedding can read too.
-        The weight is not quantised below `least_bits`, and not at all with `UNQUANTIZED`.
+        If `tied`, the result is also an `EmbeddingTable`, so that the embedding needs no copy.
+        Float weights are not quantised below `least_bits`, and not at all with `UNQUANTIZED`.
         """
-        stored = self._maybe_quantize(weight, least_bits)
-        if isinstance(stored, Quantized):
-            return QuantizedMatrix(stored, bias)
-        return self._float_projection(stored, bias, tied)
+        return self._matrix(self._accept(weight, least_bits).parts(), 0, bias, tied)
 
-    def experts(self, weights: Tensor, biases: Tensor | None) -> Grouped:
+    def experts(self, weights: Weight | Tensor, biases: Tensor | None) -> Grouped:
         """Return a grouped product with the experts' weights, [experts, outputs, inputs]."""
+        parts = self._accept(weights).parts()
         projections = [
-            self.projection(weight, None if biases is None else biases[expert])
-            for expert, weight in enumerate(weights)
+            self._matrix(parts, expert, None if biases is None else biases[expert], tied=False)
+            for expert in range(weights.shape[0])
         ]
         return linear.one_by_one(projections)
+
+    def embedding(self, weight: Weight | Tensor) -> EmbeddingTable:
+        """Return a table of the weight's rows. Float weights are never quantised here."""
+        table = self.projection(weight, None, tied=True, least_bits=UNQUANTIZED)
+        assert isinstance(table, EmbeddingTable)
+        return table
 
     def fuse(self, blocks: Sequence[Block]) -> Fused:
         """Return one call that runs consecutive blocks. This back end made their projections."""
         raise NotImplementedError
 
-    def _maybe_quantize(self, weight: Tensor, least_bits: int = 0) -> Tensor | Quantized:
-        if not self.bits or least_bits > AT_LEAST_INT8:
-            return weight
-        quantized = quantize(weight, max(self.bits, least_bits))
-        self.bytes_saved += weight.nbytes - quantized.nbytes
-        return quantized
+    def _accept(self, weight: Weight | Tensor, least_bits: int = 0) -> Weight:
+        """Return the weight in the formats in which it will be held, and count its bytes."""
+        weight = Weight.of(weight)
+        if self.bits and least_bits <= AT_LEAST_INT8:
+            bits = max(self.bits, least_bits)
+            sources = tuple(self._rounded(source, bits) for source in weight.sources)
+            weight = replace(weight, sources=sources)
+        self.weight_bytes += weight.nbytes
+        return weight
+
+    def _rounded(self, source: Source, bits: int) -> Source:
+        if isinstance(source.format, Format):
+            return source  # rounding twice would lose more than it saves
+
+        def convert(rows: Rows) -> Rows:
+            assert isinstance(rows, Tensor)
+            return quantize(rows.to(self.device), bits)
+
+        return source.converted(rounded_format(bits), convert)
+
+    def _matrix(
+        self, parts: Sequence[Part], expert: int, bias: Tensor | None, tied: bool
+    ) -> Projection:
+        """Return the projection of one of a weight's matrices."""
+        projections = []
+        for part in parts:
+            own_bias = None if bias is None else bias.cpu()[part.outputs].to(self.device)
+            projections.append(self._part(part.source, expert, own_bias, tied))
+        if len(parts) == 1:
+            return projections[0]
+        outputs = torch.cat([part.outputs for part in parts])
+        return linear.side_by_side(projections, outputs.to(self.device))
+
+    def _part(self, source: Source, expert: int, bias: Tensor | None, tied: bool) -> Projection:
+        if isinstance(source.format, Format):
+            return QuantizedMatrix(read_narrow(source, expert, self.device), source.inputs, bias)
+        weight = torch.empty(source.shape[-2:], dtype=source.format, device=self.device)
+        for first, rows in source.tiles(expert):
+            assert isinstance(rows, Tensor)
+            weight[first : first + len(rows)] = rows
+        project = self._float_projection(weight, bias, tied)
+        return linear.FloatMatrix(weight, project) if tied else project
 
     def _float_projection(self, weight: Tensor, bias: Tensor | None, tied: bool) -> Projection:
         return linear.direct(weight, bias)

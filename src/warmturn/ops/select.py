@@ -20,6 +20,14 @@ def choose_backend(
 
     `arithmetic` is a choice among torch's CPU kernels, so with "auto" it rules out the C kernels.
     """
+    backend = _new_backend(device, dtype, arithmetic, kernels)
+    backend.device = device
+    return backend
+
+
+def _new_backend(
+    device: torch.device, dtype: torch.dtype, arithmetic: Arithmetic | None, kernels: str
+) -> Backend:
     if kernels == "triton":
         return _triton_backend(device)
     if device.type != "cpu":

@@ -11,17 +11,18 @@ from warmturn.ops.batch import Batch
 from warmturn.ops.blocks import Block, Fused
 from warmturn.ops.memory import PartKey
 from warmturn.ops.native import calls
-from warmturn.ops.native.arena import Arena
+from warmturn.ops.native.arena import Arena, PackedMemory
 from warmturn.ops.native.blocks import FusedBlocks
 from warmturn.ops.native.calls import address, as_pool, as_rows, kernel_step
 from warmturn.ops.native.library import DTYPES
 from warmturn.ops.native.linear import PackedMatrix
 from warmturn.ops.reference.linear import Grouped
 from warmturn.ops.reference.recurrent import Gates
+from warmturn.ops.weights import Weight
 
 
 class NativeBackend(CpuBackend):
-    """Runs every operator in C. It owns the arena from which packed weights take their memory."""
+    """Runs every operator in C. Packed weights take their bytes from its `memory`."""
 
     fuses = True
 
@@ -31,19 +32,22 @@ class NativeBackend(CpuBackend):
         # Instruction sets with different vector widths round differently. The panel size tells
         # them apart in the fingerprint.
         self.name = f"{self.name}-compiled-{library.wt_linear_panel()}"
-        self._arena = Arena()
+        self.memory: PackedMemory = Arena()
         self._dtype = dtype
         calls.declare_signatures(library)
 
     def projection(
-        self, weight: Tensor, bias: Tensor | None, *, tied: bool = False, least_bits: int = 0
+        self,
+        weight: Weight | Tensor,
+        bias: Tensor | None,
+        *,
+        tied: bool = False,
+        least_bits: int = 0,
     ) -> PackedMatrix:
-        stored = self._maybe_quantize(weight, least_bits)
-        return PackedMatrix(self.library, self._arena, [stored], bias)
+        return PackedMatrix(self.library, self.memory, self._accept(weight, least_bits), bias)
 
-    def experts(self, weights: Tensor, biases: Tensor | None) -> Grouped:
-        stack = [self._maybe_quantize(weight) for weight in weights]
-        return PackedMatrix(self.library, self._arena, stack, biases).grouped
+    def experts(self, weights: Weight | Tensor, biases: Tensor | None) -> Grouped:
+        return self.projection(weights, biases).grouped
 
     def fuse(self, blocks: Sequence[Block]) -> Fused:
         return FusedBlocks(self.library, blocks, self._dtype)

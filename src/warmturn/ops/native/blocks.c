@@ -4,6 +4,8 @@
 #include "mixing.h"
 #include "vector.h"
 
+int wt_linear(const Matrix *, const void *, void *, int64_t, int, const int64_t *);
+
 /* Below this many elements, another thread costs more than it saves. */
 #define SHARED_WORK 8192
 #define PRAGMA(text) _Pragma(#text)

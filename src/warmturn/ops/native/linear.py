@@ -1,30 +1,52 @@
-"""Packs weight matrices for linear.c, and multiplies by them. linear.h gives the layout."""
+"""A packed weight matrix, as the structures of linear.h, and the calls that multiply by it."""
 
 import ctypes
-from collections.abc import Sequence
-from ctypes import c_int, c_int64, c_void_p
-from math import ceil
+from ctypes import POINTER, c_int, c_int8, c_int64, c_void_p
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from warmturn.ops.native.arena import Arena
+from warmturn.ops.native.arena import PackedMemory
 from warmturn.ops.native.library import DTYPES
-from warmturn.ops.reference.quantized import GROUP, Quantized
+from warmturn.ops.native.packing import Packing, Target, stored_format
+from warmturn.ops.quantized import Format
+from warmturn.ops.weights import Part, Source, Weight
 
-_FORMAT_OF_BITS = {8: 3, 4: 4}  # FORMAT_INT8 and FORMAT_INT4 in linear.h
-_NO_MEMORY = 1  # as in common.h
-_SCALE_BYTES = 2  # a bfloat16
+# The constants of linear.h and common.h.
+_FLOAT8 = 3
+_INTEGERS = {2: 4, 3: 5, 4: 6, 5: 7, 6: 8, 8: 9}  # by their bits
+_TABLE = 10
+_WIDE_TABLE = 11
+_SCALE_TYPES = DTYPES | {torch.float8_e4m3fn: 3, torch.int8: 4}
+_OFFSETS = {None: 0, "minimums": 1, "zero points": 2}
+_NO_MEMORY = 1
+# A table with a level beyond this is wide. See `dot_bytes` in simd.h.
+_MOST_NARROW_LEVEL = 16
+
+
+class _Part(ctypes.Structure):
+    _fields_ = (
+        ("weights", c_void_p),
+        ("row_scales", c_void_p),
+        ("columns", c_void_p),
+        ("targets", c_void_p),
+        ("outputs", c_int64),
+        ("panel_bytes", c_int64),
+        ("encoding", c_int64),
+        ("bits", c_int64),
+        ("group", c_int64),
+        ("scale_type", c_int64),
+        ("offsets", c_int64),
+        ("zero", c_int64),
+        ("levels", c_int8 * 16),
+    )
 
 
 class _Matrix(ctypes.Structure):
-    """`Matrix` in linear.h."""
-
     _fields_ = (
-        ("weights", c_void_p),
+        ("parts", POINTER(_Part)),
         ("bias", c_void_p),
-        ("format", c_int64),
+        ("part_count", c_int64),
         ("inputs", c_int64),
         ("outputs", c_int64),
         ("experts", c_int64),
@@ -35,41 +57,22 @@ class PackedMatrix:
     """A projection that owns a weight matrix, or a stack of experts' matrices, in packed form.
 
     A stack's `bias` is [experts, outputs]. `address` points to the C `Matrix`, for kernels that
-    call `wt_linear` themselves.
+    call `multiply` themselves.
     """
 
     def __init__(
-        self,
-        library: ctypes.CDLL,
-        arena: Arena,
-        weights: Sequence[Tensor | Quantized],
-        bias: Tensor | None,
+        self, library: ctypes.CDLL, memory: PackedMemory, weight: Weight, bias: Tensor | None
     ) -> None:
-        first = weights[0]
-        self.outputs, self.inputs = first.shape
-        self.dtype = first.dtype
-        self._experts = len(weights)
-        panel_size = library.wt_linear_panel()
-        panels = ceil(self.outputs / panel_size)
-        blocks = ceil(self.inputs / GROUP)
-        if isinstance(first, Quantized):
-            weight_format = _FORMAT_OF_BITS[first.bits]
-            block_bytes = panel_size * (GROUP * first.bits // 8 + _SCALE_BYTES)
-        else:
-            weight_format = DTYPES[first.dtype]
-            block_bytes = panel_size * GROUP * first.itemsize
-        shape = torch.Size((self._experts, panels, blocks, block_bytes))
-        self._packed = arena.take(shape.numel()).view(shape)
-        for weight, packed in zip(weights, self._packed, strict=True):
-            if isinstance(weight, Quantized):
-                _pack_quantized(weight, packed, panel_size)
-            else:
-                _pack_floats(weight, packed, panel_size)
+        self.outputs, self.inputs = weight.shape[-2:]
+        self._experts = weight.sources[0].experts
+        self._target = Target(library.wt_linear_panel(), bool(library.wt_linear_takes_unsigned()))
+        self._tensors: list[Tensor] = []  # keeps alive what the structures point to
+        parts = [self._pack(part, memory) for part in weight.parts()]
         self._bias = None if bias is None else bias.float().contiguous()
         self._matrix = _Matrix(
-            weights=self._packed.data_ptr(),
+            parts=(_Part * len(parts))(*parts),
             bias=None if self._bias is None else self._bias.data_ptr(),
-            format=weight_format,
+            part_count=len(parts),
             inputs=self.inputs,
             outputs=self.outputs,
             experts=self._experts,
@@ -80,43 +83,55 @@ class PackedMatrix:
         self._wt_linear_rows = library.wt_linear_rows
         self._wt_linear_rows.argtypes = (c_void_p, c_void_p, c_void_p, c_int64)
 
-    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        """Return `x @ weight.T + bias` in x's type. `out` must be contiguous and not overlap x."""
-        return self._multiply(x, out, None)
+    def __call__(self, x: Tensor) -> Tensor:
+        """Return `x @ weight.T + bias` in x's type."""
+        return self._multiply(x, None)
 
     def grouped(self, x: Tensor, experts: Tensor) -> Tensor:
         """Multiply each row of x by its expert's matrix. Rows sorted by expert go fastest."""
         experts = experts.long().contiguous()
         if experts.shape != x.shape[:-1]:
             raise ValueError(f"{len(experts)} experts were chosen for rows {tuple(x.shape)}")
-        return self._multiply(x, None, experts.data_ptr())
+        return self._multiply(x, experts.data_ptr())
 
     def rows(self, indices: Tensor) -> Tensor:
-        """Return rows of the weight in its original type, as an embedding lookup does."""
+        """Return rows of the weight as float32. All its rows must have one format."""
+        assert self._matrix.part_count == 1
         indices = indices.long().contiguous()
         out = torch.empty(*indices.shape, self.inputs, dtype=torch.float32)
         if self._wt_linear_rows(self.address, indices.data_ptr(), out.data_ptr(), indices.numel()):
             raise IndexError(f"an index is outside the embedding's {self.outputs} rows")
-        return out.to(self.dtype)
+        return out
 
-    def _multiply(self, x: Tensor, out: Tensor | None, experts_address: int | None) -> Tensor:
-        dtype = x.dtype
-        if dtype is torch.float16:  # the kernel takes only float32 and bfloat16 activations
-            result = self._multiply(x.float(), None, experts_address)
-            return result.half() if out is None else out.copy_(result.view_as(out))
+    def _pack(self, part: Part, memory: PackedMemory) -> _Part:
+        packing = Packing(part.source, self._target)
+        packed = memory.obtain(packing.key, packing.nbytes, packing.write)
+        targets = part.outputs.contiguous()
+        self._tensors += [packed, targets]
+        struct = _Part(
+            weights=packed.data_ptr(),
+            targets=targets.data_ptr(),
+            outputs=part.source.outputs,
+            panel_bytes=packing.panel_bytes,
+        )
+        if packing.row_scales_at is not None:
+            struct.row_scales = packed.data_ptr() + packing.row_scales_at
+        if packing.columns_at is not None:
+            struct.columns = packed.data_ptr() + packing.columns_at
+        _describe_format(struct, part.source, self._target)
+        return struct
+
+    def _multiply(self, x: Tensor, experts_address: int | None) -> Tensor:
+        if x.dtype is torch.float16:  # the kernel takes only float32 and bfloat16 activations
+            return self._multiply(x.float(), experts_address).half()
         *leading, inputs = x.shape
         if inputs != self.inputs:
             raise ValueError(f"the matrix takes {self.inputs} inputs, not {inputs}")
         x = x.contiguous()
         rows = x.numel() // inputs
-        if out is None:
-            out = torch.empty(*leading, self.outputs, dtype=dtype)
-        elif (
-            out.dtype is not dtype or out.numel() != rows * self.outputs or not out.is_contiguous()
-        ):
-            raise ValueError(f"out must be a contiguous {dtype} [{rows}, {self.outputs}]")
+        out = torch.empty(*leading, self.outputs, dtype=x.dtype)
         status = self._wt_linear(
-            self.address, x.data_ptr(), out.data_ptr(), rows, DTYPES[dtype], experts_address
+            self.address, x.data_ptr(), out.data_ptr(), rows, DTYPES[x.dtype], experts_address
         )
         if status == _NO_MEMORY:
             raise MemoryError(f"no memory for the product of {rows} rows")
@@ -125,33 +140,24 @@ class PackedMatrix:
         return out
 
 
-def _pack_floats(weight: Tensor, packed: Tensor, panel_size: int) -> None:
-    """Write a float matrix into `packed`, which is bytes [panels, blocks, block bytes]."""
-    panels, blocks, _ = packed.shape
-    weight = _padded(weight, panels * panel_size, blocks * GROUP).contiguous()
-    # What one SIMD lane loads moves as one integer: a float32, two bfloat16 or one float16.
-    lanes = weight.view(torch.int16 if weight.dtype == torch.float16 else torch.int32)
-    target = packed.view(lanes.dtype).view(panels, -1, panel_size)
-    target.copy_(lanes.view(panels, panel_size, -1).mT)
-
-
-def _pack_quantized(weight: Quantized, packed: Tensor, panel_size: int) -> None:
-    """Write a quantised matrix into `packed`. Each block gets its codes, and then its scales."""
-    panels, blocks, _ = packed.shape
-    outputs = panels * panel_size
-    scale_bytes = _SCALE_BYTES * panel_size
-    lanes = weight.codes.flatten(1).view(torch.int32)
-    lanes = _padded(lanes, outputs, lanes.shape[1]).view(panels, panel_size, blocks, -1)
-    codes = packed[..., :-scale_bytes].view(torch.int32).unflatten(2, (-1, panel_size))
-    codes.copy_(lanes.permute(0, 2, 3, 1))
-    # A panel is two SIMD vectors of outputs. Each lane's 32 bits hold two scales: that of its
-    # output in the first vector, then that of its output in the second.
-    by_vector = _padded(weight.scales, outputs, blocks).view(panels, 2, -1, blocks)
-    scales = packed[..., -scale_bytes:].view(torch.bfloat16).unflatten(2, (-1, 2))
-    scales.copy_(by_vector.permute(0, 3, 2, 1))
-
-
-def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
-    """Return the matrix, padded with zeros to [rows, columns]."""
-    padding = (0, columns - matrix.shape[1], 0, rows - matrix.shape[0])
-    return F.pad(matrix, padding) if any(padding) else matrix
+def _describe_format(struct: _Part, source: Source, target: Target) -> None:
+    """Fill in the fields of `struct` that say how its weights are encoded."""
+    form = source.format
+    if not isinstance(form, Format):
+        struct.encoding = DTYPES[form]
+        return
+    struct.bits = form.bits
+    struct.group = stored_format(source).group
+    struct.scale_type = _SCALE_TYPES[form.scale_dtype]
+    struct.offsets = _OFFSETS[form.offsets]
+    wide_zero = 128 if target.takes_unsigned else 0
+    if form.float8:
+        struct.encoding = _FLOAT8
+    elif form.levels is None:
+        struct.encoding = _INTEGERS[form.bits]
+        struct.zero = wide_zero if form.bits == 8 else 2 ** (form.bits - 1)
+    else:
+        is_wide = max(map(abs, form.levels)) > _MOST_NARROW_LEVEL
+        struct.encoding = _WIDE_TABLE if is_wide else _TABLE
+        struct.zero = wide_zero if is_wide else _MOST_NARROW_LEVEL
+        struct.levels[:] = [level + struct.zero for level in form.levels]

@@ -26,9 +26,29 @@ _EXPECTED_ROWS = 256
 
 @runtime_checkable
 class EmbeddingTable(Protocol):
-    """A projection that can return rows of its weights, and so also serve as a tied embedding."""
+    """Returns rows of a matrix. A projection that can do so also serves as a tied embedding."""
 
     def rows(self, indices: Tensor) -> Tensor: ...
+
+
+class FloatMatrix:
+    """A projection that uses a float weight as it is, and so can also return its rows."""
+
+    def __init__(self, weight: Tensor, project: Projection) -> None:
+        self._weight = weight
+        self._project = project
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._project(x)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        return F.embedding(indices, self._weight)
+
+
+def side_by_side(projections: Sequence[Projection], outputs: Tensor) -> Projection:
+    """Return a projection that joins others. `outputs` says where each of theirs goes, in turn."""
+    order = outputs.argsort()
+    return lambda x: torch.cat([project(x) for project in projections], -1)[..., order]
 
 
 def one_by_one(projections: Sequence[Projection]) -> Grouped:

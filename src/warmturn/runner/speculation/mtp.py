@@ -60,7 +60,7 @@ class PredictionHead:
         weights["model.embed_tokens.weight"] = torch.zeros(1, width)
         hf_model = load_transformers_model(folder, weights, config, target.dtype)
         hf_model.requires_grad_(False).to(target.device)
-        layers.replace_stateless(hf_model, target.backend)
+        layers.replace_stateless(hf_model, target.backend, target.dtype)
         layers.replace_attention(hf_model)
 
         spec = spec_of(hf_model, config, config.dtype(str(target.dtype).removeprefix("torch.")))
