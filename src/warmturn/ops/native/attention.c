@@ -1,130 +1,151 @@
-/* Paged attention: stores the new KV, splits the work into tasks, and merges the tasks' results. */
+/* Paged attention: stores the new KV, and divides the work into tasks. The division depends on the
+ * batch and on the number of threads. The results do not: attention_task.h says why. */
 #include "attention_task.h"
+#include "threads.h"
 
-/* A few queries cannot keep many threads busy, so their keys are split into up to this many ranges,
- * as in flash decoding. The ranges do not depend on the number of threads, so neither does the
- * result. */
-#define SPLITS 32
+/* The most rows of a KV head in one task, unless one query has more. They share the cost of packing
+ * the keys, and their scratch should fit in the L2 cache. */
+#ifndef MOST_ROWS
+#define MOST_ROWS 96
+#endif
+/* A span with up to this many rows for each KV head has too few queries to divide among threads. So
+ * each block of its keys is a task, as in flash decoding, and the partial results are folded later. */
+#define SPLIT_ROWS 48
 /* Below this many products, another thread costs more than it saves. */
-#define SHARED_WORK 16384
+#define SHARED_WORK 65536
+/* The tokens whose KV one job stores. */
+#define STORED_TOKENS 16
 
-/* Consecutive queries of one span. Their keys are split into `splits` ranges. There is a task for
- * each range, or with many rows for each range of each KV head. */
+/* How one span's work is divided. Its tasks are [parts][KV heads / kv_heads]. A part is some of its
+ * tokens or, if it has `partials`, one block of its keys. */
 typedef struct {
-    Task task;
-    int64_t splits, tasks;
-} Tile;
+    Task whole;
+    int64_t parts, tokens, kv_heads; /* `tokens` and `kv_heads` are the most in one task */
+    int split;
+    int64_t tasks, folds; /* the numbers of jobs in the two passes */
+    float *partials;      /* [parts][the span's rows], if it is split */
+} Plan;
 
-/* Writes the step's keys and values to their pages. Full KV that is already cached is left alone. */
-static void store(const Layer *l, Rows k, Rows v) {
-    const int64_t size = l->a.kv_heads * l->a.dim;
-    for (const Span *span = l->step->spans; span < l->step->spans + l->step->count; span++) {
-        const int64_t first = l->a.window ? 0 : greatest(0, span->full_kept - span->start);
-#pragma omp for nowait
-        for (int64_t token = first; token < span->tokens; token++) {
-            const int64_t row = span->row + token, position = span->start + token;
-            narrow(row_of(k, row), entry_at(l, span, l->pools, position), size, l->a.dtype);
-            narrow(row_of(v, row), entry_at(l, span, l->pools + 1, position), size, l->a.dtype);
-        }
+typedef struct {
+    Layer layer;
+    Rows k, v;
+    const Plan *plans;
+    float *scratch;
+    int64_t scratch_rows;
+} Call;
+
+/* Writes some of the step's keys and values to their pages. Full KV that is cached is left alone. */
+static void store(const void *context, int64_t index, int thread) {
+    const Call *c = context;
+    const Layer *l = &c->layer;
+    const int64_t size = l->a.kv_heads * l->a.dim, end = least((index + 1) * STORED_TOKENS, l->step->rows);
+    const Span *span = l->step->spans;
+    for (int64_t row = index * STORED_TOKENS; row < end; row++) {
+        while (row >= span->row + span->tokens) span++;
+        const int64_t position = span->start + row - span->row;
+        if (!l->a.window && position < span->full_kept) continue;
+        narrow(row_of(c->k, row), entry_at(l, span, l->pools, position), size, l->a.dtype);
+        narrow(row_of(c->v, row), entry_at(l, span, l->pools + 1, position), size, l->a.dtype);
     }
 }
 
-INLINE int64_t result_floats(const Attention *a, const Task *t) {
-    return t->tokens * a->heads * (a->dim + 2);
+/* Returns the task of some of a span's queries, with every head and every key that they see. */
+static Task task_for(const Attention *a, const Span *span, int64_t first, int64_t tokens) {
+    const int64_t position = span->start + first;
+    const int64_t low = a->window ? greatest(span->window_start, position - a->window + 1) : 0;
+    return (Task){span, first, tokens, 0, a->kv_heads, low, position + tokens};
 }
 
-/* Splits every span's queries into tiles, and returns the number of tiles. */
-static int64_t plan(const Attention *a, const Step *step, Tile *tiles) {
-    const int64_t group = a->heads / a->kv_heads, most = greatest(1, MANY_ROWS / group);
-    int64_t count = 0;
-    for (const Span *span = step->spans; span < step->spans + step->count; span++) {
-        const int64_t splits = divide_up(SPLITS, divide_up(span->tokens, most) * a->kv_heads);
-        /* Later queries see more keys. They go first, so that the longest tasks start earliest. */
-        for (int64_t first = (span->tokens - 1) / most * most; first >= 0; first -= most) {
-            Task t = {span, first, least(most, span->tokens - first)};
-            t.end = span->start + first + t.tokens;
-            if (a->window) t.low = greatest(span->window_start, span->start + first - a->window + 1);
-            const int few = t.tokens * group <= FEW_ROWS;
-            const int64_t ranges = few ? least(SPLITS, divide_up(t.end - t.low, 2 * FEW_KEYS))
-                                       : least(splits, divide_up(t.end - t.low, 8 * MANY_KEYS));
-            t.kv_head = few ? -1 : 0;
-            tiles[count++] = (Tile){t, ranges, few ? ranges : ranges * a->kv_heads};
-        }
-    }
-    return count;
-}
-
-/* Runs task number `index` of a tile. */
-static void run(const Layer *l, const Tile *tile, int64_t index, float *scratch) {
-    Task t = tile->task;
-    const int64_t split = index % tile->splits;
-    const int64_t size = round_up(divide_up(t.end - t.low, tile->splits), FEW_KEYS);
-    t.low += split * size;
-    t.end = least(t.end, t.low + size);
-    t.results += split * result_floats(&l->a, &t);
-    if (t.kv_head < 0) {
-        attend_few(l, &t, scratch);
+/* `wanted` is the number of tasks that would keep the threads busy. */
+static Plan plan(const Attention *a, const Span *span, int64_t wanted) {
+    const int64_t group = group_of(a), rows = span->tokens * group;
+    Plan p = {task_for(a, span, 0, span->tokens), .tokens = span->tokens, .kv_heads = 1};
+    if (!span->tokens) return p;
+    if (rows <= SPLIT_ROWS || span->tokens == 1) {
+        p.parts = divide_up(p.whole.end, BLOCK_KEYS) - p.whole.low / BLOCK_KEYS;
+        p.split = p.parts > 1;
+        p.folds = p.split ? rows_of(a, &p.whole) : 0;
+        /* A key's heads are adjacent in memory, which is read fastest in order. */
+        if (rows <= FEW_ROWS && p.parts >= wanted) p.kv_heads = a->kv_heads;
     } else {
-        t.kv_head = index / tile->splits;
-        attend_many(l, &t, scratch);
+        const int64_t even = divide_up(span->tokens, divide_up(wanted, a->kv_heads));
+        p.tokens = greatest(1, least(MOST_ROWS, greatest(even * group, 2 * TILE_ROWS)) / group);
+        p.parts = divide_up(span->tokens, p.tokens);
     }
+    p.tasks = p.parts * a->kv_heads / p.kv_heads;
+    return p;
 }
 
-/* Combines one row's results over all ranges of keys, and the sink if there is one, into `out`. */
-static void merge(const Attention *a, const Tile *tile, int64_t row, Rows out) {
-    const Task *t = &tile->task;
-    const int64_t dim = a->dim, head = row % a->heads, apart = result_floats(a, t);
-    const float *first = t->results + row * (dim + 2), *end = first + tile->splits * apart;
-    float *restrict to = row_of(out, t->span->row + t->first + row / a->heads) + head * dim;
-    float top = a->sinks ? a->sinks[head] : HIDDEN;
-    for (const float *part = first; part < end; part += apart) top = part[dim] > top ? part[dim] : top;
-    float sum = a->sinks ? exponential(a->sinks[head] - top) : 0;
-    memset(to, 0, dim * sizeof *to);
-    for (const float *part = first; part < end; part += apart) {
-        const float weight = exponential(part[dim] - top);
-        sum += weight * part[dim + 1];
-        for (int64_t i = 0; i < dim; i++) to[i] += weight * part[i];
+INLINE Scratch scratch_of(const Call *c, int thread) {
+    const Attention *a = &c->layer.a;
+    return scratch_at(a, c->scratch_rows, c->scratch + thread * scratch_floats(a, c->scratch_rows));
+}
+
+static void run_task(const void *context, int64_t index, int thread) {
+    const Call *c = context;
+    const Attention *a = &c->layer.a;
+    const Plan *p = c->plans;
+    while (index >= p->tasks) index -= p++->tasks;
+    const int64_t across = a->kv_heads / p->kv_heads, part = index / across;
+    Task t = p->whole;
+    if (!p->split) { /* later queries see more keys, and the longest tasks should start first */
+        const int64_t first = (p->parts - 1 - part) * p->tokens;
+        t = task_for(a, t.span, first, least(p->tokens, t.tokens - first));
     }
-    for (int64_t i = 0; i < dim; i++) to[i] /= sum;
+    t.kv_head = index % across * p->kv_heads, t.kv_heads = p->kv_heads;
+    const Scratch scratch = scratch_of(c, thread);
+    const unsigned mode = flush_denormals();
+    if (p->split) {
+        gather_queries(&c->layer, &t, scratch.queries);
+        float *partials = p->partials + index * rows_of(a, &t) * pitch_of(a);
+        attend_block(&c->layer, &t, &scratch, t.low / BLOCK_KEYS + part, partials);
+    } else {
+        attend_whole(&c->layer, &t, &scratch);
+    }
+    restore_denormals(mode);
+}
+
+/* Folds the partial results of one row of a split span, and writes its output. */
+static void fold_row(const void *context, int64_t row, int thread) {
+    const Call *c = context;
+    const Attention *a = &c->layer.a;
+    const Plan *p = c->plans;
+    while (row >= p->folds) row -= p++->folds;
+    float *total = scratch_of(c, thread).totals;
+    const unsigned mode = flush_denormals();
+    start_total(a, head_of(a, &p->whole, row), total);
+    for (int64_t part = 0; part < p->parts; part++)
+        fold(total, p->partials + (part * p->folds + row) * pitch_of(a), width_of(a));
+    finish(&c->layer, &p->whole, row, total);
+    restore_denormals(mode);
 }
 
 int wt_attention(const Attention *a, const Step *step, const Pool *pools, Rows q, Rows k, Rows v,
                  Rows out) {
-    const Layer l = {*a, step, pools, q};
-    Tile *tiles = malloc(step->rows * sizeof *tiles);
-    if (!tiles) return NO_MEMORY;
-    const int64_t count = plan(a, step, tiles), threads = omp_get_max_threads();
-    int64_t floats = threads * scratch_floats(a), tasks = 0, work = 0;
-    for (const Tile *tile = tiles; tile < tiles + count; tile++) {
-        floats += tile->splits * result_floats(a, &tile->task);
-        work += (tile->task.end - tile->task.low) * result_floats(a, &tile->task);
-        tasks += tile->tasks;
+    Plan *plans = malloc(step->count * sizeof *plans);
+    if (!plans) return NO_MEMORY;
+    const int64_t threads = thread_count(), wanted = threads == 1 ? 1 : divide_up(2 * threads, step->count);
+    int64_t rows = 0, tasks = 0, folds = 0, partial_floats = 0, work = 0;
+    for (int64_t i = 0; i < step->count; i++) {
+        const Plan p = plans[i] = plan(a, step->spans + i, wanted);
+        rows = greatest(rows, p.kv_heads * p.tokens * group_of(a));
+        tasks += p.tasks;
+        folds += p.folds;
+        partial_floats += p.parts * p.folds * pitch_of(a);
+        work += (p.whole.end - p.whole.low) * rows_of(a, &p.whole) * a->dim;
     }
-    float *memory = new_floats(floats);
-    if (!memory) return free(tiles), NO_MEMORY;
-    for (int64_t i = 0, at = threads * scratch_floats(a); i < count; i++) {
-        tiles[i].task.results = memory + at;
-        at += tiles[i].splits * result_floats(a, &tiles[i].task);
+    float *memory = new_floats(threads * scratch_floats(a, rows) + partial_floats);
+    if (!memory) return free(plans), NO_MEMORY;
+    float *next = memory + threads * scratch_floats(a, rows);
+    for (Plan *p = plans; p < plans + step->count; p++) {
+        p->partials = next;
+        next += p->parts * p->folds * pitch_of(a);
     }
-#pragma omp parallel if (work > SHARED_WORK)
-    {
-        store(&l, k, v);
-#pragma omp barrier
-        const unsigned mode = flush_denormals();
-#pragma omp for schedule(dynamic)
-        for (int64_t task = 0; task < tasks; task++) {
-            const Tile *tile = tiles;
-            int64_t index = task;
-            while (index >= tile->tasks) index -= tile++->tasks;
-            run(&l, tile, index, memory + omp_get_thread_num() * scratch_floats(a));
-        }
-        restore_denormals(mode);
-        for (const Tile *tile = tiles; tile < tiles + count; tile++) {
-#pragma omp for nowait
-            for (int64_t row = 0; row < tile->task.tokens * a->heads; row++) merge(a, tile, row, out);
-        }
-    }
+    const Call call = {{*a, step, pools, q, out}, k, v, plans, memory, rows};
+    parallel_for(divide_up(step->rows, STORED_TOKENS), 1, store, &call);
+    parallel_for(tasks, work > SHARED_WORK, run_task, &call);
+    parallel_for(folds, partial_floats > SHARED_WORK / 2, fold_row, &call);
     free(memory);
-    free(tiles);
+    free(plans);
     return 0;
 }

@@ -1,36 +1,65 @@
-/* One attention task, which one thread runs: some queries of a span against a range of its keys. It
- * takes a block of keys at a time, and keeps a running (online) softmax. */
+/* One attention task, which one thread runs: some queries of a span against some of its keys.
+ *
+ * A query's output is the same, bit for bit, in any batch and on any number of threads, because there
+ * is one order of summation. The keys are cut into blocks at the multiples of BLOCK_KEYS. Each block
+ * gives a softmax of its own, and these are folded together in the order of their positions. A hidden
+ * key has a weight of exactly zero, so it changes nothing whether it is computed or skipped. */
 #pragma once
 
+#include "attention_products.h"
 #include "mixing.h"
-#include "vector.h"
 
-/* In this file a row is one head of one query. With up to FEW_ROWS for each KV head, as in decode,
- * `attend_few` vectorises along the head's dimension. With more, as in prefill, `attend_many`
- * vectorises across rows. FEW_KEYS and MANY_KEYS are the sizes of their blocks of keys. */
-#define FEW_ROWS 12
-#define MANY_ROWS 128
-#define FEW_KEYS 16
-#define MANY_KEYS 72
-/* The running maximum before any key is seen. It is finite, so that subtracting it gives no NaN. */
+#define BLOCK_KEYS 256
+/* A row is one head of one query. With up to this many for each KV head, as in a decode, values are
+ * read once, in the order in which they lie in memory. With more, they are packed for reuse. */
+#define FEW_ROWS 8
+/* The greatest score when no key is seen. It is finite, so that subtracting it gives no NaN. */
 #define HIDDEN -1e30f
+/* Scores are multiplied by this, so that their weights are powers of two. */
+#define LOG2_E 1.4426950408889634
+/* This is the padding that keeps rows from falling in the same sets of the CPU's cache. */
+#define PADDING 16
+#define SCORE_PITCH (BLOCK_KEYS + PADDING)
 
 typedef struct {
     Attention a;
     const Step *step;
     const Pool *pools;
-    Rows q;
+    Rows q, out;
 } Layer;
 
 typedef struct {
     const Span *span;
-    int64_t first, tokens; /* the queries: the index of the first in the span, and how many */
-    int64_t kv_head;       /* -1 with few rows, which take all heads in one pass over memory */
-    int64_t low, end;      /* the keys' positions are [low, end) */
-    /* For each [token][head], dim + 2 floats: the weighted sum of values, the greatest score, and
-     * the sum of the weights. */
-    float *results;
+    int64_t first, tokens;     /* the queries: the index of the first in the span, and how many */
+    int64_t kv_head, kv_heads; /* the first KV head, and how many */
+    int64_t low, end;          /* the keys' positions are [low, end) */
 } Task;
+
+/* A partial result holds one row's softmax over some keys. It starts with the weighted sum of their
+ * values, which is `width_of` floats long. The greatest score and the sum of the weights follow. */
+enum { TOP, WEIGHT };
+INLINE int64_t width_of(const Attention *a) { return round_up(a->dim, PAIR); }
+INLINE int64_t pitch_of(const Attention *a) { return width_of(a) + PADDING; }
+
+/* A task's rows are in the order [KV head][token][head of the group]. */
+INLINE int64_t group_of(const Attention *a) { return a->heads / a->kv_heads; }
+INLINE int64_t rows_of(const Attention *a, const Task *t) { return t->kv_heads * t->tokens * group_of(a); }
+
+/* One thread's memory. All but the panel have an entry for each row. */
+typedef struct {
+    float *queries, *partials, *totals, *scores;
+    Words *panel;
+} Scratch;
+
+INLINE int64_t scratch_floats(const Attention *a, int64_t rows) {
+    return round_up(rows * (3 * pitch_of(a) + SCORE_PITCH), 16) + greatest(width_of(a), BLOCK_KEYS) * PAIR;
+}
+
+INLINE Scratch scratch_at(const Attention *a, int64_t rows, float *memory) {
+    const int64_t size = rows * pitch_of(a);
+    float *own = memory + greatest(width_of(a), BLOCK_KEYS) * PAIR;
+    return (Scratch){own, own + size, own + 2 * size, own + 3 * size, (Words *)memory};
+}
 
 /* Returns the address of the key or value at a position, by way of the span's block table. */
 INLINE char *entry_at(const Layer *l, const Span *span, const Pool *pool, int64_t position) {
@@ -43,205 +72,181 @@ INLINE char *entry_at(const Layer *l, const Span *span, const Pool *pool, int64_
     return pool->data + (pages[pool->column] * size + (uint32_t)position % size) * pool->stride;
 }
 
-INLINE int64_t head_bytes(const Attention *a) { return a->dim * (a->dtype == DTYPE_F32 ? 4 : 2); }
-/* The floats between keys that have been converted to float32. The padding keeps their rows from
- * falling in the same sets of the CPU's cache. */
-INLINE int64_t pitch_of(const Attention *a) { return round_up(a->dim, PAIR) + 16; }
-
-INLINE int64_t scratch_floats(const Attention *a) {
-    const int64_t rows = greatest(round_up(greatest(MANY_ROWS, a->heads / a->kv_heads), PAIR),
-                                  FEW_ROWS * a->kv_heads);
-    return round_up(2 * (rows + MANY_KEYS) * pitch_of(a) + 3 * rows, 16);
-}
-
-/* Whether the causal mask or the sliding window hides a key from a query. Both are positions. */
-INLINE int is_hidden(int64_t query, int64_t key, int64_t window) {
-    return key > query || (window && key <= query - window);
-}
-
-/* A small matrix product: c[i] = c[i] * kept + the sum over t of a[i * across + t * along] * b[t].
- * Each b[t] and c[i] is a pair of vectors. If `kept` is NULL, c is overwritten. */
-typedef struct {
-    const float *a, *b, *kept;
-    float *c;
-    int64_t across, along, b_stride, c_stride, steps;
-} Sum;
-
-INLINE void add_rows(Sum s, const int rows) {
-    Floats sums[6][2];
-    _Pragma("GCC unroll 6") for (int i = 0; i < rows; i++) sums[i][0] = sums[i][1] = (Floats){0};
-    for (int64_t t = 0; t < s.steps; t++, s.a += s.along, s.b += s.b_stride) {
-        const Floats left = *(const Floats *)s.b, right = *(const Floats *)(s.b + LANES);
-        _Pragma("GCC unroll 6") for (int i = 0; i < rows; i++) {
-            const Floats factor = (Floats)spread_word((const char *)(s.a + i * s.across));
-            sums[i][0] = add_product(sums[i][0], left, factor);
-            sums[i][1] = add_product(sums[i][1], right, factor);
-        }
+/* Lists the addresses of `count` keys or values from position `first`. A position outside the task
+ * may be unwritten, so the nearest one inside stands in for it. */
+static void list_entries(const Layer *l, const Task *t, const Pool *pool, int64_t first, int64_t count,
+                         const char **entries) {
+    const int64_t page = l->step->page_tokens, stride = pool->stride;
+    const int64_t low = greatest(t->low, first), end = least(t->end, first + count);
+    for (int64_t position = low; position < end;) {
+        const char *entry = entry_at(l, t->span, pool, position);
+        const int64_t stop = least(end, position + page - (uint32_t)position % (uint32_t)page);
+        for (; position < stop; position++, entry += stride) entries[position - first] = entry;
     }
-    _Pragma("GCC unroll 6") for (int i = 0; i < rows; i++) {
-        Floats *c = (Floats *)(s.c + i * s.c_stride);
-        for (int n = 0; n < 2; n++)
-            if (s.kept) c[n] = c[n] * ((const Floats *)s.kept)[n] + sums[i][n];
-            else c[n] = sums[i][n];
-    }
+    for (int64_t i = 0; i < low - first; i++) entries[i] = entries[low - first];
+    for (int64_t i = end - first; i < count; i++) entries[i] = entries[end - first - 1];
 }
 
-/* Computes `rows` rows of a Sum, six at a time so that their sums stay in registers. */
-static void product(Sum s, int64_t rows) {
-    for (; rows >= 6; rows -= 6, s.a += 6 * s.across, s.c += 6 * s.c_stride) add_rows(s, 6);
-    switch (rows) {
-        case 5: add_rows(s, 5); break;
-        case 4: add_rows(s, 4); break;
-        case 3: add_rows(s, 3); break;
-        case 2: add_rows(s, 2); break;
-        case 1: add_rows(s, 1); break;
-    }
-}
-
-/* Computes the scores of `rows` queries against two keys. */
-INLINE void dots(const float *q, const float *k, int64_t pitch, float *scores, const int rows) {
-    Floats sums[4][2] = {{{0}}};
-    for (int64_t i = 0; i < pitch - 16; i += LANES)
-        for (int r = 0; r < rows; r++)
-            for (int n = 0; n < 2; n++)
-                sums[r][n] += *(const Floats *)(q + r * pitch + i) * *(const Floats *)(k + n * pitch + i);
-    for (int r = 0; r < rows; r++)
-        for (int n = 0; n < 2; n++) scores[r * FEW_KEYS + n] = total(sums[r][n]);
-}
-
-static void score_few(const float *q, const float *keys, int64_t pitch, float *scores, int64_t rows) {
-    for (; rows > 0; rows -= 4, q += 4 * pitch, scores += 4 * FEW_KEYS)
-        for (int key = 0; key < FEW_KEYS; key += 2) {
-            const float *k = keys + key * pitch;
-            if (rows >= 4) dots(q, k, pitch, scores + key, 4);
-            else if (rows == 3) dots(q, k, pitch, scores + key, 3);
-            else if (rows == 2) dots(q, k, pitch, scores + key, 2);
-            else dots(q, k, pitch, scores + key, 1);
-        }
-}
-
-/* Copies one head of some keys or values out of their pages as float32, and prefetches the same head
- * of the next ones. */
-static void gather(const Layer *l, const Task *t, const Pool *pool, int64_t head, int64_t first,
-                   int64_t count, float *to) {
-    const int64_t size = head_bytes(&l->a), pitch = pitch_of(&l->a);
-    for (int64_t key = first; key < first + count; key++, to += pitch) {
-        const char *ahead = entry_at(l, t->span, pool, least(key + FEW_KEYS, t->end - 1));
-        for (int64_t at = 0; at < size; at += 64) __builtin_prefetch(ahead + head * size + at, 0, 2);
-        widen(entry_at(l, t->span, pool, key) + head * size, to, l->a.dim, l->a.dtype);
-    }
-}
-
-/* Does one step of the running softmax for one row: turns its scores into weights, and rescales its
- * sums if the maximum has grown. `result` is laid out like an entry of `Task.results`. */
-INLINE void weigh_few(float *restrict scores, float *restrict result, int64_t width) {
-    float top = result[width], sum = 0;
-    for (int key = 0; key < FEW_KEYS; key++) top = scores[key] > top ? scores[key] : top;
-#pragma omp simd reduction(+ : sum)
-    for (int key = 0; key < FEW_KEYS; key++) sum += scores[key] = exponential(scores[key] - top);
-    if (top > result[width]) {
-        const float kept = exponential(result[width] - top);
-        for (int64_t i = 0; i < width; i++) result[i] *= kept;
-        result[width] = top, result[width + 1] *= kept;
-    }
-    result[width + 1] += sum;
-}
-
-static void attend_few(const Layer *l, const Task *t, float *scratch) {
+/* Copies the task's queries to `to`, as the left side of a product. */
+static void gather_queries(const Layer *l, const Task *t, float *to) {
     const Attention *a = &l->a;
-    const int64_t group = a->heads / a->kv_heads, rows = t->tokens * group, all = rows * a->kv_heads;
-    const int64_t pitch = pitch_of(a), width = pitch - 16, start = t->span->start + t->first;
-    float *q = scratch, *sums = q + all * pitch, *block = sums + all * pitch;
-    float scores[FEW_ROWS * FEW_KEYS], ones[PAIR];
-    memset(scratch, 0, (2 * all + FEW_KEYS) * pitch * sizeof *scratch);
-    for (int i = 0; i < PAIR; i++) ones[i] = 1;
-    for (int64_t r = 0; r < all; r++) {
-        const int64_t token = r % rows / group, head = r / rows * group + r % group;
-        const float *from = row_of(l->q, t->span->row + t->first + token) + head * a->dim;
-        for (int64_t i = 0; i < a->dim; i++) q[r * pitch + i] = from[i] * (float)a->scale;
-        sums[r * pitch + width] = HIDDEN;
-    }
-    for (int64_t first = t->low; first < t->end; first += FEW_KEYS) {
-        const int64_t count = least(FEW_KEYS, t->end - first);
-        const int ragged = count < FEW_KEYS || is_hidden(start, first + count - 1, a->window) ||
-                           is_hidden(start + t->tokens - 1, first, a->window);
-        for (int64_t head = 0; head < a->kv_heads; head++) {
-            float *own = sums + head * rows * pitch;
-            gather(l, t, l->pools, head, first, count, block);
-            score_few(q + head * rows * pitch, block, pitch, scores, rows);
-            for (int64_t r = 0; r < rows; r++) {
-                for (int key = 0; ragged && key < FEW_KEYS; key++)
-                    if (key >= count || is_hidden(start + r / group, first + key, a->window))
-                        scores[r * FEW_KEYS + key] = -INFINITY;
-                weigh_few(scores + r * FEW_KEYS, own + r * pitch, width);
+    const int64_t group = group_of(a);
+    for (int64_t kv_head = t->kv_head; kv_head < t->kv_head + t->kv_heads; kv_head++)
+        for (int64_t token = t->first; token < t->first + t->tokens; token++)
+            for (int64_t head = kv_head * group; head < (kv_head + 1) * group; head++, to += pitch_of(a)) {
+                const float *from = row_of(l->q, t->span->row + token) + head * a->dim;
+                if (is_paired(a->dtype)) {
+                    memset(to + a->dim / 2, 0, sizeof *to); /* an odd `dim` leaves half a word */
+                    narrow(from, (char *)to, a->dim, DTYPE_BF16);
+                } else {
+                    memcpy(to, from, a->dim * sizeof *to);
+                }
             }
-            gather(l, t, l->pools + 1, head, first, count, block);
-            for (int64_t i = 0; i < width; i += PAIR)
-                product((Sum){scores, block + i, ones, own + i, FEW_KEYS, 1, pitch, pitch, count}, rows);
+}
+
+/* Turns one row's `count` scores into weights, in place, as the left side of a product. Only the keys
+ * [low, end) are seen. It writes the greatest score and the sum of the weights to `summary`. */
+static void weigh(float *scores, int64_t count, int64_t low, int64_t end, float scale, int paired,
+                  float *summary) {
+    Floats *vectors = (Floats *)scores, tops[2] = {spread(HIDDEN), spread(HIDDEN)}, sums[2] = {{0}};
+    Ints keys;
+    for (int i = 0; i < LANES; i++) keys[i] = i;
+    for (int64_t i = 0; i < count; i += PAIR)
+        UNROLLED for (int n = 0; n < 2; n++) {
+            Floats scaled = vectors[i / LANES + n] * scale;
+            if (i < low || i + PAIR > end) {
+                const Ints key = keys + (int)(i + n * LANES), seen = (key >= (int)low) & (key < (int)end);
+                scaled = (Floats)(((Ints)scaled & seen) | ((Ints)spread(-INFINITY) & ~seen));
+            }
+            vectors[i / LANES + n] = scaled;
+            tops[n] = greater_lanes(scaled, tops[n]);
         }
+    const float top = greatest_lane(greater_lanes(tops[0], tops[1]));
+    for (int64_t i = 0; i < count / PAIR; i++) {
+        Floats weights[2] = {power_of_two(vectors[2 * i] - top), power_of_two(vectors[2 * i + 1] - top)};
+#if DOT_BF16
+        if (paired) { /* the sum is of the rounded weights, so that they still add up to one */
+            const Words pairs = (Words)_mm512_cvtne2ps_pbh((__m512)weights[1], (__m512)weights[0]);
+            vectors[i] = (Floats)pairs;
+            sums[0] += first_bf16(pairs), sums[1] += second_bf16(pairs);
+            continue;
+        }
+#endif
+        vectors[2 * i] = weights[0], vectors[2 * i + 1] = weights[1];
+        sums[0] += weights[0], sums[1] += weights[1];
     }
-    for (int64_t r = 0; r < all; r++) {
-        const int64_t token = r % rows / group, head = r / rows * group + r % group;
-        float *to = t->results + (token * a->heads + head) * (a->dim + 2);
-        memcpy(to, sums + r * pitch, a->dim * sizeof *to);
-        memcpy(to + a->dim, sums + r * pitch + width, 2 * sizeof *to);
-    }
+    summary[TOP] = top, summary[WEIGHT] = total(sums[0] + sums[1]);
 }
 
-/* Does what `weigh_few` does, for a panel of rows. It leaves in `kept` the factor by which the caller
- * must rescale their weighted sums of values. */
-INLINE void weigh_many(float scores[][PAIR], int64_t count, float *restrict tops,
-                       float *restrict sums, float *restrict kept) {
-    for (int r = 0; r < PAIR; r++) kept[r] = tops[r];
-    for (int64_t key = 0; key < count; key++)
-#pragma omp simd
-        for (int r = 0; r < PAIR; r++) tops[r] = scores[key][r] > tops[r] ? scores[key][r] : tops[r];
-#pragma omp simd
-    for (int r = 0; r < PAIR; r++) sums[r] *= kept[r] = exponential(kept[r] - tops[r]);
-    for (int64_t key = 0; key < count; key++)
-#pragma omp simd
-        for (int r = 0; r < PAIR; r++) sums[r] += scores[key][r] = exponential(scores[key][r] - tops[r]);
-}
-
-/* Queries and sums are stored in panels of PAIR rows, as [panel][dim][row], so that the keys need no
- * transposing. */
-static void attend_many(const Layer *l, const Task *t, float *scratch) {
+/* Computes the scores of every row against `count` keys, which start at position `first`. */
+static void score_keys(const Layer *l, const Task *t, const Scratch *s, const char *const *entries,
+                       int64_t first, int64_t count) {
     const Attention *a = &l->a;
-    const int64_t group = a->heads / a->kv_heads, rows = t->tokens * group, dim = a->dim;
-    const int64_t padded = round_up(rows, PAIR), pitch = pitch_of(a), start = t->span->start + t->first;
-    float *q = scratch, *values = q + padded * dim, *sums = values + padded * dim, *tops = sums + padded;
-    float *k = tops + padded, *v = k + MANY_KEYS * pitch;
-    _Alignas(64) float scores[MANY_KEYS][PAIR], kept[PAIR];
-    memset(scratch, 0, (tops - scratch) * sizeof *scratch);
-    for (int64_t r = 0; r < padded; r++) tops[r] = HIDDEN;
-    for (int64_t r = 0; r < rows; r++) {
-        const float *from = row_of(l->q, t->span->row + t->first + r / group);
-        from += (t->kv_head * group + r % group) * dim;
-        float *to = q + r / PAIR * dim * PAIR + r % PAIR;
-        for (int64_t i = 0; i < dim; i++) to[i * PAIR] = from[i] * (float)a->scale;
-    }
-    for (int64_t first = t->low; first < t->end; first += MANY_KEYS) {
-        const int64_t gathered = least(MANY_KEYS, t->end - first);
-        gather(l, t, l->pools, t->kv_head, first, gathered, k);
-        gather(l, t, l->pools + 1, t->kv_head, first, gathered, v);
-        for (int64_t r = 0; r < rows; r += PAIR) {
-            const int64_t early = start + r / group, late = start + (least(r + PAIR, rows) - 1) / group;
-            const int64_t count = least(gathered, late + 1 - first);
-            if (count <= 0 || (a->window && first + count - 1 <= early - a->window)) continue;
-            product((Sum){k, q + r * dim, NULL, *scores, pitch, 1, PAIR, PAIR, dim}, count);
-            for (int64_t key = first; key < first + count; key++)
-                if (is_hidden(early, key, a->window) || is_hidden(late, key, a->window))
-                    for (int i = 0; i < PAIR; i++)
-                        if (is_hidden(start + (r + i) / group, key, a->window))
-                            scores[key - first][i] = -INFINITY;
-            weigh_many(scores, count, tops + r, sums + r, kept);
-            product((Sum){v, *scores, kept, values + r * dim, 1, pitch, PAIR, PAIR, count}, dim);
+    const int64_t group = group_of(a), rows = t->tokens * group, pitch = pitch_of(a);
+    const int64_t steps = is_paired(a->dtype) ? divide_up(a->dim, 2) : a->dim;
+    for (int64_t key = 0; key < count; key += PAIR) {
+        /* Queries before these keys see none of them. */
+        const int64_t skipped = greatest(0, first + key - t->span->start - t->first) * group;
+        for (int64_t head = 0; head < t->kv_heads; head++) {
+            const Stored keys = {entries + key, (t->kv_head + head) * a->dim * element_bytes(a->dtype), a->dtype};
+            const int64_t row = head * rows + skipped;
+            pack_keys(keys, a->dim, s->panel);
+            const Product p = {s->queries + row * pitch, s->scores + row * SCORE_PITCH + key, pitch, SCORE_PITCH, steps, 0, s->panel, keys};
+            multiply(&p, rows - skipped);
         }
     }
-    for (int64_t r = 0; r < rows; r++) {
-        float *to = t->results + (r / group * a->heads + t->kv_head * group + r % group) * (dim + 2);
-        const float *from = values + r / PAIR * dim * PAIR + r % PAIR;
-        for (int64_t i = 0; i < dim; i++) to[i] = from[i * PAIR];
-        to[dim] = tops[r], to[dim + 1] = sums[r];
+}
+
+/* Writes every row's weighted sum of `count` values to `partials`. */
+static void sum_values(const Layer *l, const Task *t, const Scratch *s, const char *const *entries,
+                       int64_t count, float *partials) {
+    const Attention *a = &l->a;
+    const int64_t rows = t->tokens * group_of(a), pitch = pitch_of(a), paired = is_paired(a->dtype);
+    const int64_t slice = rows <= FEW_ROWS ? AHEAD : BLOCK_KEYS;
+    for (int64_t key = 0; key < count; key += slice)
+        for (int64_t head = 0; head < t->kv_heads; head++)
+            for (int64_t column = 0; column < a->dim; column += PAIR) {
+                const int64_t size = least(slice, count - key), columns = least(PAIR, a->dim - column);
+                const int64_t offset = ((t->kv_head + head) * a->dim + column) * element_bytes(a->dtype);
+                Product p = {s->scores + head * rows * SCORE_PITCH + (key >> paired), partials + head * rows * pitch + column, SCORE_PITCH, pitch, size >> paired, key > 0, NULL, {entries + key, offset, a->dtype}};
+                if (rows > FEW_ROWS || a->dtype != DTYPE_BF16 || columns < PAIR) {
+                    pack_values(p.stored, size, columns, s->panel);
+                    p.panel = s->panel;
+                }
+                multiply(&p, rows);
+            }
+}
+
+/* Writes each row's partial result for one block of keys. The queries must be in the scratch. */
+static void attend_block(const Layer *l, const Task *t, const Scratch *s, int64_t block, float *partials) {
+    const Attention *a = &l->a;
+    /* Starting at a multiple of PAIR keeps each key in the same lane. */
+    const int64_t first = greatest(block * BLOCK_KEYS, t->low / PAIR * PAIR);
+    const int64_t count = round_up(least((block + 1) * BLOCK_KEYS, t->end) - first, PAIR);
+    /* The values follow the keys in one list, so that reading the last keys prefetches the first values. */
+    const char *entries[2 * BLOCK_KEYS + AHEAD];
+    list_entries(l, t, l->pools, first, count, entries);
+    list_entries(l, t, l->pools + 1, first, count, entries + count);
+    if (first + count < t->end) list_entries(l, t, l->pools, first + count, AHEAD, entries + 2 * count);
+    else for (int i = 0; i < AHEAD; i++) entries[2 * count + i] = entries[2 * count - 1];
+
+    score_keys(l, t, s, entries, first, count);
+    const int64_t group = group_of(a);
+    for (int64_t head = 0, row = 0; head < t->kv_heads; head++)
+        for (int64_t token = 0; token < t->tokens; token++) {
+            const int64_t end = t->span->start + t->first + token + 1;
+            const int64_t low = a->window ? greatest(t->low, end - a->window) : 0;
+            for (int64_t i = 0; i < group; i++, row++)
+                weigh(s->scores + row * SCORE_PITCH, count, low - first, end - first, a->scale * LOG2_E,
+                      is_paired(a->dtype), partials + row * pitch_of(a) + width_of(a));
+        }
+    sum_values(l, t, s, entries + count, count, partials);
+}
+
+/* Starts the result of one head's row with no keys, and with the head's sink if there is one. */
+static void start_total(const Attention *a, int64_t head, float *total) {
+    const int64_t width = width_of(a);
+    const float sink = a->sinks ? a->sinks[head] * LOG2_E : HIDDEN;
+    memset(total, 0, width * sizeof *total);
+    total[width + TOP] = sink < HIDDEN ? HIDDEN : sink;
+    total[width + WEIGHT] = 1; /* at a score of HIDDEN, the first key that is seen makes this zero */
+}
+
+/* Adds the partial result of a row's next block to its total. */
+static void fold(float *restrict total, const float *restrict partial, int64_t width) {
+    const float before = total[width + TOP], own = partial[width + TOP], top = own > before ? own : before;
+    const Floats factors = power_of_two((Floats){before - top, own - top});
+    const float kept = factors[0], added = factors[1];
+    for (int64_t i = 0; i < width; i += LANES)
+        *(Floats *)(total + i) = fused_lanes(*(const Floats *)(partial + i), spread(added), *(Floats *)(total + i) * kept);
+    total[width + TOP] = top;
+    total[width + WEIGHT] = fused(partial[width + WEIGHT], added, total[width + WEIGHT] * kept);
+}
+
+INLINE int64_t head_of(const Attention *a, const Task *t, int64_t row) {
+    const uint32_t group = group_of(a);
+    return (t->kv_head + (uint32_t)row / (uint32_t)(t->tokens * group)) * group + (uint32_t)row % group;
+}
+
+/* Writes a row's output from its total. */
+static void finish(const Layer *l, const Task *t, int64_t row, const float *restrict total) {
+    const Attention *a = &l->a;
+    const int64_t token = t->first + row / group_of(a) % t->tokens;
+    float *restrict to = row_of(l->out, t->span->row + token) + head_of(a, t, row) * a->dim;
+    const float scale = 1 / total[width_of(a) + WEIGHT];
+    for (int64_t i = 0; i < a->dim; i++) to[i] = total[i] * scale;
+}
+
+/* Writes the outputs of a task that has all the keys that its queries see. */
+static void attend_whole(const Layer *l, const Task *t, const Scratch *s) {
+    const Attention *a = &l->a;
+    const int64_t rows = rows_of(a, t), pitch = pitch_of(a);
+    gather_queries(l, t, s->queries);
+    for (int64_t row = 0; row < rows; row++) start_total(a, head_of(a, t, row), s->totals + row * pitch);
+    for (int64_t block = t->low / BLOCK_KEYS; block * BLOCK_KEYS < t->end; block++) {
+        attend_block(l, t, s, block, s->partials);
+        for (int64_t row = 0; row < rows; row++)
+            fold(s->totals + row * pitch, s->partials + row * pitch, width_of(a));
     }
+    for (int64_t row = 0; row < rows; row++) finish(l, t, row, s->totals + row * pitch);
 }

@@ -5,8 +5,62 @@
 
 #include "simd.h"
 
+#if defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
 /* The floats in two vectors. */
 #define PAIR (2 * LANES)
+
+INLINE Floats spread(float x) { return x - (Floats){0}; }
+
+/* These return a * b + c, with one rounding if the CPU has the instruction. Code paths that must
+ * agree bit for bit use them, because a compiler may fuse `a * b + c` in one place and not another. */
+INLINE float fused(float a, float b, float c) {
+#if defined(__FMA__) || defined(__FP_FAST_FMAF) || defined(__aarch64__)
+    return __builtin_fmaf(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
+INLINE Floats fused_lanes(Floats a, Floats b, Floats c) {
+#if LANES == 16
+    return (Floats)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c);
+#elif LANES == 8 && defined(__FMA__)
+    return (Floats)_mm256_fmadd_ps((__m256)a, (__m256)b, (__m256)c);
+#elif defined(__aarch64__)
+    return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+#else
+    for (int i = 0; i < LANES; i++) c[i] = fused(a[i], b[i], c[i]);
+    return c;
+#endif
+}
+
+/* Returns the greater of each two lanes, or the lane of `b` if one is NaN. */
+INLINE Floats greater_lanes(Floats a, Floats b) {
+#if LANES == 16
+    return (Floats)_mm512_max_ps((__m512)a, (__m512)b);
+#elif LANES == 8
+    return (Floats)_mm256_max_ps((__m256)a, (__m256)b);
+#else
+    const Words first = (Words)(a > b);
+    return (Floats)(((Words)a & first) | ((Words)b & ~first));
+#endif
+}
+
+/* Returns 2^x for x <= 0, to within 3e-7 of itself. It is exactly 1 at 0, and 0 below 2^-126. */
+INLINE Floats power_of_two(Floats x) {
+    /* This sum rounds x to a whole number, and leaves the exponent of its power in the low bits. */
+    const float shift = 0x1.8p23f + 127;
+    const Floats bounded = greater_lanes(spread(-127), x), shifted = bounded + shift;
+    const Floats r = bounded - (shifted - shift);
+    Floats sum = fused_lanes(r, spread(0.00132647355f), spread(0.00967151765f));
+    sum = fused_lanes(r, sum, spread(0.0555073395f));
+    sum = fused_lanes(r, sum, spread(0.240222424f));
+    sum = fused_lanes(r, sum, spread(0.693147004f));
+    return fused_lanes(r, sum, spread(1)) * (Floats)((Words)shifted << 23);
+}
 
 /* exp(x), accurate to two units in the last place, and zero below exp(-80). Unlike with expf, loops
  * that call it can be vectorised. */
@@ -34,6 +88,20 @@ INLINE float total(Floats v) {
     return half[0] + half[1];
 #else
     return v[0] + v[2] + (v[1] + v[3]);
+#endif
+}
+
+/* Returns the greatest of a vector's lanes. */
+INLINE float greatest_lane(Floats v) {
+#if LANES == 16
+    return _mm512_reduce_max_ps((__m512)v);
+#elif LANES == 8
+    __m128 half = _mm_max_ps(_mm256_castps256_ps128((__m256)v), _mm256_extractf128_ps((__m256)v, 1));
+    half = _mm_max_ps(half, _mm_movehl_ps(half, half));
+    return half[0] > half[1] ? half[0] : half[1];
+#else
+    const float even = v[0] > v[2] ? v[0] : v[2], odd = v[1] > v[3] ? v[1] : v[3];
+    return even > odd ? even : odd;
 #endif
 }
 

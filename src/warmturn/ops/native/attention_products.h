@@ -1,0 +1,214 @@
+/* Attention's two matrix products: queries by keys, and weights by values.
+ *
+ * Each element of a product is one chain of multiply-adds, in the order of the head's dimension or of
+ * the keys. A vector's lanes hold different elements, so how many rows or columns are computed
+ * together changes no result.
+ *
+ * The right side of a product is a panel: a pair of vectors for each step of the chain. Its words are
+ * float32. If the product is `paired`, each word of both sides holds two steps as bfloat16 instead. */
+#pragma once
+
+#include "vector.h"
+
+/* The most rows whose sums stay in registers. */
+#if LANES == 16 || defined(__aarch64__)
+#define TILE_ROWS 8
+#else
+#define TILE_ROWS 6
+#endif
+
+#define UNROLLED _Pragma("GCC unroll 16")
+
+/* Consecutive keys or values, where they lie in their pages. */
+typedef struct {
+    const char *const *entries; /* an address for each position */
+    int64_t offset;             /* the bytes from there to the first element that is wanted */
+    int64_t dtype;
+} Stored;
+
+/* Reading an entry prefetches the same part of the entry that is this many further on. */
+#define AHEAD 32
+
+INLINE int is_paired(int64_t dtype) { return DOT_BF16 && dtype == DTYPE_BF16; }
+INLINE int64_t element_bytes(int64_t dtype) { return dtype == DTYPE_F32 ? 4 : 2; }
+
+/* Interleaves the low halves of two vectors, and their high halves. On AVX2 it does so within each
+ * 128 bits, which is faster. */
+INLINE void interleave(Words a, Words b, Words *low, Words *high) {
+#if LANES == 16
+    const Words order = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+    *low = (Words)_mm512_permutex2var_epi32((__m512i)a, (__m512i)order, (__m512i)b);
+    *high = (Words)_mm512_permutex2var_epi32((__m512i)a, (__m512i)(order + 8), (__m512i)b);
+#elif LANES == 8
+    *low = (Words)_mm256_unpacklo_epi32((__m256i)a, (__m256i)b);
+    *high = (Words)_mm256_unpackhi_epi32((__m256i)a, (__m256i)b);
+#else
+    *low = (Words){a[0], b[0], a[1], b[1]};
+    *high = (Words){a[2], b[2], a[3], b[3]};
+#endif
+}
+
+/* Transposes a square of words. */
+INLINE void transpose(Words rows[LANES]) {
+    const int size = LANES == 8 ? 4 : LANES;
+    Words next[LANES];
+    UNROLLED for (int round = 0; round < (size == 4 ? 2 : 4); round++) {
+        UNROLLED for (int i = 0; i < LANES; i += 2) {
+            const int from = i / size * size + i % size / 2;
+            interleave(rows[from], rows[from + size / 2], &next[i], &next[i + 1]);
+        }
+        UNROLLED for (int i = 0; i < LANES; i++) rows[i] = next[i];
+    }
+#if LANES == 8 /* Each quarter is now transposed. Two of them still have to change places. */
+    UNROLLED for (int i = 0; i < 4; i++) {
+        rows[i] = (Words)_mm256_permute2x128_si256((__m256i)next[i], (__m256i)next[i + 4], 0x20);
+        rows[i + 4] = (Words)_mm256_permute2x128_si256((__m256i)next[i], (__m256i)next[i + 4], 0x31);
+    }
+#endif
+}
+
+/* Copies `bytes` from each of `count` entries to a row of `copies`, pads the row with zeros, and
+ * returns where the copies are. This lets whole vectors be read at the end of a head. */
+static Stored padded(Stored s, int64_t count, int64_t bytes, Words copies[][2], const char **entries) {
+    for (int64_t i = 0; i < count; i++) {
+        copies[i][0] = copies[i][1] = (Words){0};
+        memcpy(copies[i], s.entries[i] + s.offset, bytes);
+    }
+    for (int64_t i = 0; i < count + AHEAD; i++) entries[i] = (const char *)copies[least(i, count - 1)];
+    return (Stored){entries, 0, s.dtype};
+}
+
+/* Transposes `squares` vectors of each of LANES keys into one half of a panel. */
+static void transpose_keys(Stored keys, int64_t squares, Words *panel) {
+    for (; squares > 0; squares--) {
+        Words rows[LANES];
+        UNROLLED for (int i = 0; i < LANES; i++) __builtin_prefetch(keys.entries[i + AHEAD] + keys.offset, 0, 2);
+        if (keys.dtype == DTYPE_F16) {
+            UNROLLED for (int i = 0; i < LANES; i++) rows[i] = (Words)load_f16(keys.entries[i] + keys.offset);
+            keys.offset += sizeof(Halves);
+        } else {
+            UNROLLED for (int i = 0; i < LANES; i++) rows[i] = load_words(keys.entries[i] + keys.offset);
+            keys.offset += sizeof(Words);
+        }
+        transpose(rows);
+        if (keys.dtype == DTYPE_BF16 && !DOT_BF16) {
+            UNROLLED for (int i = 0; i < LANES; i++, panel += 4) {
+                panel[0] = (Words)first_bf16(rows[i]);
+                panel[2] = (Words)second_bf16(rows[i]);
+            }
+        } else {
+            UNROLLED for (int i = 0; i < LANES; i++, panel += 2) *panel = rows[i];
+        }
+    }
+}
+
+/* Makes a panel of PAIR keys, whose steps go along the head's dimension. */
+static void pack_keys(Stored keys, int64_t dim, Words *panel) {
+    const int64_t each = keys.dtype == DTYPE_BF16 ? PAIR : LANES, squares = dim / each;
+    const int64_t size = element_bytes(keys.dtype), steps = (squares * each) >> is_paired(keys.dtype);
+    for (int half = 0; half < 2; half++, keys.entries += LANES) {
+        transpose_keys(keys, squares, panel + half);
+        if (dim % each == 0) continue;
+        Words copies[LANES][2];
+        const char *entries[LANES + AHEAD];
+        const Stored rest = {keys.entries, keys.offset + squares * each * size, keys.dtype};
+        transpose_keys(padded(rest, LANES, dim % each * size, copies, entries), 1, panel + 2 * steps + half);
+    }
+}
+
+/* Reads one step of a panel of values: PAIR elements of one value, or of two if they are paired. */
+INLINE void read_values(Stored values, int64_t step, Words to[2], const int64_t dtype) {
+    const char *const *entry = values.entries + (step << is_paired(dtype));
+    const char *from = entry[0] + values.offset;
+    __builtin_prefetch(entry[AHEAD] + values.offset, 0, 2);
+#if DOT_BF16
+    if (dtype == DTYPE_BF16) {
+        __builtin_prefetch(entry[AHEAD + 1] + values.offset, 0, 2);
+        const __m512i first = _mm512_loadu_si512(from), second = _mm512_loadu_si512(entry[1] + values.offset);
+        const Words order = (Words){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + 0x200000;
+        to[0] = (Words)_mm512_permutex2var_epi16(first, (__m512i)order, second);
+        to[1] = (Words)_mm512_permutex2var_epi16(first, (__m512i)(order + 0x100010), second);
+        return;
+    }
+#endif
+    if (dtype == DTYPE_F32 && LANES == 16) __builtin_prefetch(entry[AHEAD] + values.offset + 64, 0, 2);
+    UNROLLED for (int n = 0; n < 2; n++, from += LANES * element_bytes(dtype))
+        to[n] = dtype == DTYPE_F32 ? load_words(from) : (Words)(dtype == DTYPE_F16 ? load_f16(from) : load_bf16(from));
+}
+
+/* Makes a panel of `columns` elements, at most PAIR, of `count` values. Its steps go along the keys. */
+static void pack_values(Stored values, int64_t count, int64_t columns, Words *panel) {
+    Words copies[count][2];
+    const char *entries[count + AHEAD];
+    if (columns < PAIR) values = padded(values, count, columns * element_bytes(values.dtype), copies, entries);
+    const int64_t steps = count >> is_paired(values.dtype);
+    if (values.dtype == DTYPE_BF16)
+        for (int64_t t = 0; t < steps; t++) read_values(values, t, panel + 2 * t, DTYPE_BF16);
+    else if (values.dtype == DTYPE_F16)
+        for (int64_t t = 0; t < steps; t++) read_values(values, t, panel + 2 * t, DTYPE_F16);
+    else
+        for (int64_t t = 0; t < steps; t++) read_values(values, t, panel + 2 * t, DTYPE_F32);
+}
+
+/* For each row i, sums[i] = the sum over t of left[i][t] * panel[t]. */
+typedef struct {
+    const float *left;
+    float *sums;
+    int64_t left_pitch, sums_pitch, steps; /* a pitch is the words between rows */
+    int continues;                         /* whether the chains go on from `sums`, or start at zero */
+    const Words *panel;                    /* or NULL, to read bfloat16 values straight from `stored` */
+    Stored stored;
+} Product;
+
+INLINE Floats add_step(Floats sums, Words right, Words left, const int paired) {
+#if DOT_BF16
+    if (paired) return dot_bf16(sums, right, left);
+#endif
+    return fused_lanes((Floats)right, (Floats)left, sums);
+}
+
+INLINE void multiply_tile(const Product *p, int64_t row, const int rows, const int packed, const int paired) {
+    const float *left = p->left + row * p->left_pitch;
+    float *to = p->sums + row * p->sums_pitch;
+    const int64_t pitch = p->sums_pitch;
+    Floats sums[TILE_ROWS][2];
+    UNROLLED for (int i = 0; i < rows; i++) sums[i][0] = sums[i][1] = (Floats){0};
+    if (p->continues) {
+        UNROLLED for (int i = 0; i < rows; i++) {
+            sums[i][0] = *(Floats *)(to + i * pitch);
+            sums[i][1] = *(Floats *)(to + i * pitch + LANES);
+        }
+    }
+    for (int64_t t = 0; t < p->steps; t++) {
+        Words right[2];
+        if (packed) right[0] = p->panel[2 * t], right[1] = p->panel[2 * t + 1];
+        else read_values(p->stored, t, right, DTYPE_BF16);
+        UNROLLED for (int i = 0; i < rows; i++) {
+            const Words factor = spread_word((const char *)(left + i * p->left_pitch + t));
+            sums[i][0] = add_step(sums[i][0], right[0], factor, paired);
+            sums[i][1] = add_step(sums[i][1], right[1], factor, paired);
+        }
+    }
+    UNROLLED for (int i = 0; i < rows; i++) {
+        *(Floats *)(to + i * pitch) = sums[i][0];
+        *(Floats *)(to + i * pitch + LANES) = sums[i][1];
+    }
+}
+
+INLINE void multiply_rows(const Product *p, int64_t rows, const int packed, const int paired) {
+    for (int64_t row = 0; row < rows;) {
+        const int64_t rest = rows - row;
+        /* Eight rows go faster as four and four than as six and two. */
+        if (rest >= TILE_ROWS && rest != TILE_ROWS + 2) multiply_tile(p, row, TILE_ROWS, packed, paired), row += TILE_ROWS;
+        else if (rest >= 4) multiply_tile(p, row, 4, packed, paired), row += 4;
+        else if (rest == 3) multiply_tile(p, row, 3, packed, paired), row += 3;
+        else if (rest == 2) multiply_tile(p, row, 2, packed, paired), row += 2;
+        else multiply_tile(p, row, 1, packed, paired), row += 1;
+    }
+}
+
+static void multiply(const Product *p, int64_t rows) {
+    if (!p->panel) multiply_rows(p, rows, 0, DOT_BF16);
+    else if (is_paired(p->stored.dtype)) multiply_rows(p, rows, 1, 1);
+    else multiply_rows(p, rows, 1, 0);
+}
