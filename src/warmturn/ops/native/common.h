@@ -1,13 +1,6 @@
 /* What every kernel shares: the types of activations, and conversions between them. */
 #pragma once
 
-#if defined(_OPENMP)
-#include <omp.h>
-#else
-#define omp_get_max_threads() 1
-#define omp_get_num_threads() 1
-#define omp_get_thread_num() 0
-#endif
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
