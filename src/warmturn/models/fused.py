@@ -1,6 +1,5 @@
-"""Runs the layers of Llama and Qwen models as fused blocks, in place of transformers' modules."""
+"""Runs the layers of Llama-like models as fused blocks, in place of transformers' modules."""
 
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -11,8 +10,7 @@ from warmturn.models.families import sliding_window
 from warmturn.models.mixers import DeltaNet
 from warmturn.ops.backend import UNQUANTIZED, Backend
 from warmturn.ops.batch import Batch
-from warmturn.ops.blocks import AttentionMixer, Block, DeltaMixer, Fused
-from warmturn.ops.libc import release_freed_memory
+from warmturn.ops.blocks import AttentionMixer, Block, DeltaMixer, ExpertsMixer, Routing
 from warmturn.ops.reference.linear import Projection
 from warmturn.ops.weights import Weight
 
@@ -23,64 +21,40 @@ class FusedDecoder(nn.Module):
     It owns the layers' weights: building it removes the layers from transformers' model.
     """
 
-    def __init__(
-        self, hf_model: Any, backend: Backend, norm_offset: float, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, hf_model: Any, backend: Backend, norm_offset: float) -> None:
         super().__init__()
         base = hf_model.base_model
         self._epsilon = hf_model.config.rms_norm_eps
         builder = _BlockBuilder(backend, norm_offset, self._epsilon)
         self._norm = builder.norm_weight(base.norm)
         self._rotary = base.rotary_emb
-        # Registered as submodules, so that `layers.replace_stateless` finds their matrices.
-        self.experts = nn.ModuleList()
-        blocks: list[Block | _MoeBlock] = []
-        # Take the layers one at a time, so that only one is ever in memory in both forms.
+        # Whether to leave every token's output in `batch.hidden`, for a drafter.
+        self.keeps_hidden = False
+        blocks = []
         while base.layers:
             layer = base.layers.pop(0)
-            blocks.append(builder.mixer_block(layer))
-            if hasattr(layer.mlp, "experts"):
-                norm = builder.norm_weight(layer.post_attention_layernorm)
-                moe = _MoeBlock(layer.mlp, norm, self._epsilon, dtype)
-                blocks.append(moe)
-                self.experts.append(moe)
-            else:
-                blocks.append(builder.mlp_block(layer))
-            del layer
-            release_freed_memory()
-        self._stages: list[Fused] = []
-        for is_fusable, run in groupby(blocks, lambda block: isinstance(block, Block)):
-            group: list[Any] = list(run)
-            if is_fusable:
-                self._stages.append(backend.fuse(group))
-            else:
-                self._stages.extend(group)
+            blocks += [builder.mixer_block(layer), builder.mlp_block(layer)]
+        # No state depends on the last MLP, so it runs only for the tokens whose output is wanted.
+        self._trunk = backend.fuse(blocks[:-1])
+        self._last_mlp = backend.fuse(blocks[-1:])
 
     def forward(self, batch: Batch, embedded: Tensor) -> Tensor:
+        """Return the hidden states of the tokens that need logits."""
         hidden = embedded.float()
         angles = torch.outer(batch.positions.float(), self._rotary.inv_freq)
         cos_sin = torch.cat([angles.cos(), angles.sin()], 1).mul_(self._rotary.attention_scaling)
-        for stage in self._stages:
-            stage(batch, hidden, cos_sin)
+        self._trunk(batch, hidden, cos_sin)
+        if self.keeps_hidden:
+            batch.hidden = self._finish(batch, hidden, cos_sin)
+            return batch.hidden[batch.logit_rows]
+        if any(span.logits < len(span.tokens) for span in batch.spans):
+            hidden = hidden[batch.logit_rows]
+        return self._finish(batch, hidden, cos_sin)
+
+    def _finish(self, batch: Batch, hidden: Tensor, cos_sin: Tensor) -> Tensor:
+        if len(hidden):
+            self._last_mlp(batch, hidden, cos_sin)
         return F.rms_norm(hidden, self._norm.shape, self._norm, self._epsilon)
-
-
-class _MoeBlock(nn.Module):
-    """Runs transformers' own mixture-of-experts module as a residual block, between fused ones."""
-
-    def __init__(self, mlp: nn.Module, norm: Tensor, epsilon: float, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.mlp = mlp
-        self._norm = norm
-        self._epsilon = epsilon
-        self._dtype = dtype
-
-    def forward(self, batch: Batch, hidden: Tensor, cos_sin: Tensor) -> None:
-        normed = F.rms_norm(hidden, self._norm.shape, self._norm, self._epsilon)
-        out = self.mlp(normed.to(self._dtype)[None])
-        if isinstance(out, tuple):
-            out = out[0]
-        hidden += out[0]
 
 
 class _BlockBuilder:
@@ -97,9 +71,11 @@ class _BlockBuilder:
         return weight
 
     def mlp_block(self, layer: Any) -> Block:
+        """Return the block for a layer's MLP or mixture of experts."""
         norm = self.norm_weight(layer.post_attention_layernorm)
-        in_proj = self._projection([layer.mlp.gate_proj, layer.mlp.up_proj])
-        return Block(norm, self._epsilon, in_proj, self._projection([layer.mlp.down_proj]))
+        if hasattr(layer.mlp, "experts"):
+            return self._experts_block(norm, layer.mlp)
+        return Block(norm, self._epsilon, *self._mlp_projections(layer.mlp))
 
     def mixer_block(self, layer: Any) -> Block:
         """Return the block for a layer's attention or gated delta net."""
@@ -107,6 +83,23 @@ class _BlockBuilder:
         if hasattr(layer, "linear_attn"):
             return self._delta_block(norm, layer.linear_attn)
         return self._attention_block(norm, layer.self_attn)
+
+    def _mlp_projections(self, mlp: Any) -> tuple[Projection, Projection]:
+        return self._projection([mlp.gate_proj, mlp.up_proj]), self._projection([mlp.down_proj])
+
+    def _experts_block(self, norm: Tensor, moe: Any) -> Block:
+        routers = [Weight.of(moe.gate.weight)]
+        if hasattr(moe, "shared_expert_gate"):
+            routers.append(Weight.of(moe.shared_expert_gate.weight))
+        router = self._backend.projection(Weight.concatenate(routers), None, least_bits=UNQUANTIZED)
+        shared = getattr(moe, "shared_expert", None) or getattr(moe, "shared_experts", None)
+        has_shared = shared is not None and shared.up_proj.out_features > 0
+        mixer = ExpertsMixer(
+            router, _routing_of(moe), self._mlp_projections(shared) if has_shared else None
+        )
+        in_proj = self._backend.projection(moe.experts.gate_up_proj, None)
+        out_proj = self._backend.projection(moe.experts.down_proj, None)
+        return Block(norm, self._epsilon, in_proj, out_proj, mixer)
 
     def _attention_block(self, norm: Tensor, attention: Any) -> Block:
         dim = attention.head_dim
@@ -169,6 +162,22 @@ class _BlockBuilder:
         if linears[0].bias is not None:
             bias = torch.cat([linear.bias for linear in linears])[rows]
         return self._backend.projection(weight.take(rows), bias, least_bits=least_bits)
+
+
+def _routing_of(moe: Any) -> Routing:
+    router = moe.gate
+    # GLM's and MiniMax's routers, which take a sigmoid, are the ones that have a bias.
+    holders = [owner for owner in (router, moe) if hasattr(owner, "e_score_correction_bias")]
+    return Routing(
+        experts=router.num_experts,
+        top_k=router.top_k,
+        uses_sigmoid=bool(holders),
+        normalises=bool(getattr(router, "norm_topk_prob", True)),
+        scale=getattr(router, "routed_scaling_factor", 1.0),
+        bias=holders[0].e_score_correction_bias.float() if holders else None,
+        groups=getattr(router, "num_group", 1),
+        top_groups=getattr(router, "topk_group", 1),
+    )
 
 
 def _deinterleaved_rows(hf_layer: Any) -> tuple[Tensor, Tensor]:

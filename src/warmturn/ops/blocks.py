@@ -1,7 +1,7 @@
 """Descriptions of whole residual blocks, so that a back end can run many of them as one call.
 
 A block computes `x += out_proj(mix(in_proj(rms_norm(x))))`, where `mix` is attention, a gated delta
-net or an MLP's activation. All tensors here are float32 and contiguous.
+net, an MLP's activation or that of some experts. All tensors here are float32 and contiguous.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,8 @@ from warmturn.ops.memory import PartKey
 from warmturn.ops.reference.linear import Projection
 
 # Takes (batch, hidden, cos_sin), and updates the float32 hidden states in place. A row of cos_sin
-# holds a token's rotary cosines and then its sines.
+# holds a token's rotary cosines and then its sines. If the blocks keep no state, `hidden` may have
+# only some of the batch's tokens.
 Fused = Callable[[Batch, Tensor, Tensor], None]
 
 
@@ -28,6 +29,7 @@ class AttentionMixer:
     dim: int
     scale: float
     window: int  # 0 for full attention
+    # The weights of RMS norms. Each is as long as one head, or as all the heads together.
     q_norm: Tensor | None
     k_norm: Tensor | None
     gated: bool
@@ -52,6 +54,32 @@ class DeltaMixer:
 
 
 @dataclass(frozen=True)
+class Routing:
+    """How a token's experts, and the weight of each, follow from the router's logits."""
+
+    experts: int
+    top_k: int
+    uses_sigmoid: bool  # to turn logits into scores. Otherwise it is a softmax.
+    normalises: bool  # whether the chosen scores are divided by their sum
+    scale: float = 1.0  # multiplies every weight
+    bias: Tensor | None = None  # added to the scores to choose, but not to weigh
+    # The experts are in equal groups, and only those of the best `top_groups` can be chosen.
+    groups: int = 1
+    top_groups: int = 1
+
+
+@dataclass(frozen=True)
+class ExpertsMixer:
+    """A mixture of SwiGLU experts. `in_proj` and `out_proj` are stacks of their matrices."""
+
+    # From the normed input to a logit for each expert. If there is one more output, its sigmoid
+    # scales the shared expert.
+    router: Projection
+    routing: Routing
+    shared: tuple[Projection, Projection] | None  # the two projections of an expert for every token
+
+
+@dataclass(frozen=True)
 class Block:
     """One residual block.
 
@@ -63,12 +91,12 @@ class Block:
     epsilon: float
     in_proj: Projection
     out_proj: Projection
-    mixer: AttentionMixer | DeltaMixer | None = None
+    mixer: AttentionMixer | DeltaMixer | ExpertsMixer | None = None
 
     @property
     def parts(self) -> list[PartKey]:
         """The keys in `Memory.tensors` of the state that the block reads and writes."""
-        if self.mixer is None:
+        if self.mixer is None or isinstance(self.mixer, ExpertsMixer):
             return []
         names = ("k", "v") if isinstance(self.mixer, AttentionMixer) else ("conv", "scan")
         return [(self.mixer.layer, name) for name in names]

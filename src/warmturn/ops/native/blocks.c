@@ -1,184 +1,312 @@
 /* Runs whole residual blocks, so that a step needs no Python between them. ops/blocks.py says what
  * they compute. */
+#include "experts.h"
 #include "linear.h"
 #include "mixing.h"
+#include "threads.h"
 #include "vector.h"
 
-int wt_linear(const Matrix *, const void *, void *, int64_t, int, const int64_t *);
+/* A thread takes about this many elements at a time. */
+#define JOB_ELEMENTS 16384
 
-/* Below this many elements, another thread costs more than it saves. */
-#define SHARED_WORK 8192
-#define PRAGMA(text) _Pragma(#text)
-#define EACH_ROW(width) \
-    PRAGMA(omp parallel for if (rows > 1 && rows * (width) > SHARED_WORK)) \
-    for (int64_t row = 0; row < rows; row++)
+enum { MLP, ATTENTION, DELTA, EXPERTS };
 
-/* The kinds of block: an MLP (feed-forward), attention, and a gated delta net. */
-enum { FEED, ATTEND, DELTA };
-
-/* `_Block` in blocks.py has the same fields in the same order. It calls `rate` and `step_bias`
- * `decay_rate` and `dt_bias`. The fields that a kind of block does not use are zero. */
+/* `_Block` in blocks.py has the same fields in the same order. The fields that a kind of block does
+ * not use are zero. */
 typedef struct {
     int64_t kind;
     double epsilon;
     const float *norm;
     const Matrix *in, *out;
+    const Matrix *gates; /* a delta net's gates, or the experts' router */
 
     Attention attention;
     const float *q_norm, *k_norm;
-    int64_t gated;
+    int64_t norm_spans_heads, gated;
 
-    const Matrix *gates;
     Conv conv;
     Scan scan;
-    const float *rate, *step_bias, *out_norm;
+    const float *decay_rate, *dt_bias, *out_norm;
+
+    Routing routing;
+    const Matrix *shared_in, *shared_out;
 } Block;
 
-/* The buffers for a step's activations, which every block reuses. */
+/* A block, and the activations of the step that it runs. Every block reuses the same buffers. */
 typedef struct {
+    const Block *block;
     const Step *step;
-    Rows normed, projected, mixed, inner, gates;
-    Rows turns; /* each token's rotary cosines, then its sines */
+    const Pool *pools;
+    int64_t rows;
+    Rows hidden, turns; /* `turns` has each token's rotary cosines, then its sines */
+    Rows normed, projected, mixed, convolved, gates;
+    Choices by_token, by_expert;
 } Work;
 
-/* The middle of an MLP block: SwiGLU. */
-static void feed(const Block *b, const Work *w) {
-    const int64_t rows = w->step->rows, size = b->out->inputs;
-    EACH_ROW(size) {
-        const float *gate = row_of(w->projected, row);
-        float *out = row_of(w->mixed, row);
-#pragma omp simd
-        for (int64_t i = 0; i < size; i++) out[i] = silu(gate[i]) * gate[size + i];
-    }
+typedef void (*RowFunction)(const Work *work, int64_t row);
+
+typedef struct {
+    const Work *work;
+    RowFunction function;
+    int64_t rows, rows_per_job;
+} RowJobs;
+
+static void row_job(const void *context, int64_t job, int thread) {
+    const RowJobs *jobs = context;
+    const int64_t first = job * jobs->rows_per_job, end = least(jobs->rows, first + jobs->rows_per_job);
+    for (int64_t row = first; row < end; row++) jobs->function(jobs->work, row);
 }
 
-/* The middle of an attention block: the norms and rotary embedding of q and k, attention, and the
- * output gate if there is one. */
-static int attend(const Block *b, const Work *w, const Pool *pools) {
+/* Calls `function` for each of some rows, whose `width` says how much work one is. */
+static void each_row(const Work *w, int64_t rows, int64_t width, RowFunction function) {
+    const RowJobs jobs = {w, function, rows, divide_up(JOB_ELEMENTS, width)};
+    parallel_for(divide_up(rows, jobs.rows_per_job), 1, row_job, &jobs);
+}
+
+static int project(const Work *w, const Matrix *matrix, Rows x, Rows *out) {
+    out->stride = matrix->outputs;
+    return multiply((Product){matrix, x.data, out->data, w->rows, DTYPE_F32});
+}
+
+/* Returns the product that adds the projection of `mixed` to the hidden states. */
+static Product output_product(const Work *w, const Matrix *matrix) {
+    return (Product){matrix, w->mixed.data, w->hidden.data, w->rows, DTYPE_F32, .adds = 1};
+}
+
+static void norm_row(const Work *w, int64_t row) {
+    const Block *b = w->block;
+    rms_norm(row_of(w->hidden, row), row_of(w->normed, row), b->norm, w->normed.stride, b->epsilon);
+}
+
+static void swiglu_row(const Work *w, int64_t row) {
+    const int64_t size = w->mixed.stride;
+    const float *gate = row_of(w->projected, row);
+    float *out = row_of(w->mixed, row);
+#pragma omp simd
+    for (int64_t i = 0; i < size; i++) out[i] = silu(gate[i]) * gate[size + i];
+}
+
+/* Fills `mixed` with the activations of an MLP, or of the experts, whose first product is `in`. */
+static int activate(Work *w, Product in) {
+    const int error = multiply(in);
+    w->projected.stride = in.matrix->outputs;
+    w->mixed.stride = in.matrix->outputs / 2;
+    if (!error) each_row(w, in.rows, w->mixed.stride, swiglu_row);
+    return error;
+}
+
+/* Adds an MLP's output to the hidden states. `factors` is NULL, or scales each token's. */
+static int run_mlp(Work *w, const Matrix *in, const Matrix *out, const float *factors) {
+    const int error = activate(w, (Product){in, w->normed.data, w->projected.data, w->rows, DTYPE_F32});
+    Product product = output_product(w, out);
+    product.factors = factors;
+    return error ? error : multiply(product);
+}
+
+static void route_row(const Work *w, int64_t row) {
+    choose_experts(&w->block->routing, w->gates, row, w->by_token);
+}
+
+static int run_experts(Work *w) {
+    const Block *b = w->block;
+    const int64_t pairs = w->rows * b->routing.top_k, experts = b->routing.experts;
+    const Choices chosen = w->by_expert;
+    int error = project(w, b->gates, w->normed, &w->gates);
+    if (error) return error;
+    each_row(w, w->rows, experts * b->routing.top_k, route_row);
+    sort_choices(&b->routing, pairs, w->by_token, chosen);
+
+    Product in = {b->in, w->normed.data, w->projected.data, pairs, DTYPE_F32, chosen.experts};
+    in.x_rows = chosen.tokens;
+    if ((error = activate(w, in))) return error;
+    /* A token's experts are added in the order of their numbers, whatever else is in the batch. */
+    Product out = output_product(w, b->out);
+    out.rows = pairs;
+    out.experts = chosen.experts;
+    out.out_rows = chosen.tokens;
+    out.factors = chosen.weights;
+    if ((error = multiply(out)) || !b->shared_in) return error;
+
+    float *factors = b->gates->outputs > experts ? w->by_token.weights : NULL;
+    for (int64_t row = 0; factors && row < w->rows; row++)
+        factors[row] = 1 / (1 + expf(-row_of(w->gates, row)[experts]));
+    return run_mlp(w, b->shared_in, b->shared_out, factors);
+}
+
+/* The norms and the rotary embedding of a token's queries and keys. */
+static void rotate_row(const Work *w, int64_t row) {
+    const Block *b = w->block;
     const Attention *a = &b->attention;
-    const int64_t rows = w->step->rows, half = w->turns.stride / 2, size = a->heads * a->dim;
+    const int64_t half = w->turns.stride / 2;
+    const float *cosines = row_of(w->turns, row), *sines = cosines + half;
+    float *q = row_of(w->projected, row), *k = q + a->heads * a->dim;
+    if (b->norm_spans_heads) {
+        rms_norm(q, q, b->q_norm, a->heads * a->dim, b->epsilon);
+        rms_norm(k, k, b->k_norm, a->kv_heads * a->dim, b->epsilon);
+    }
+    for (int64_t head = 0; head < a->heads + a->kv_heads; head++) {
+        float *x = q + head * a->dim;
+        const float *norm = head < a->heads ? b->q_norm : b->k_norm;
+        if (norm && !b->norm_spans_heads) rms_norm(x, x, norm, a->dim, b->epsilon);
+#pragma omp simd
+        for (int64_t i = 0; i < half; i++) {
+            const float first = x[i], second = x[half + i];
+            x[i] = first * cosines[i] - second * sines[i];
+            x[half + i] = second * cosines[i] + first * sines[i];
+        }
+    }
+}
+
+static void gate_attention_row(const Work *w, int64_t row) {
+    const int64_t size = w->mixed.stride;
+    const float *gate = row_of(w->projected, row) + w->projected.stride - size;
+    float *out = row_of(w->mixed, row);
+#pragma omp simd
+    for (int64_t i = 0; i < size; i++) out[i] *= sigmoid(gate[i]);
+}
+
+static int run_attention(Work *w) {
+    const Block *b = w->block;
+    const Attention *a = &b->attention;
+    const int64_t size = a->heads * a->dim;
+    int error = project(w, b->in, w->normed, &w->projected);
+    if (error) return error;
+    each_row(w, w->rows, size, rotate_row);
     const Rows k = from_column(w->projected, size), v = from_column(k, a->kv_heads * a->dim);
-    EACH_ROW(size) {
-        const float *cosines = row_of(w->turns, row), *sines = cosines + half;
-        for (int64_t head = 0; head < a->heads + a->kv_heads; head++) {
-            float *x = row_of(w->projected, row) + head * a->dim;
-            const float *norm = head < a->heads ? b->q_norm : b->k_norm;
-            if (norm) rms_norm(x, x, norm, a->dim, b->epsilon);
-#pragma omp simd
-            for (int64_t i = 0; i < half; i++) {
-                const float first = x[i], second = x[half + i];
-                x[i] = first * cosines[i] - second * sines[i];
-                x[half + i] = second * cosines[i] + first * sines[i];
-            }
-        }
-    }
-    const int error = wt_attention(a, w->step, pools, w->projected, k, v, w->mixed);
-    if (error || !b->gated) return error;
-    EACH_ROW(size) {
-        const float *gate = row_of(v, row) + a->kv_heads * a->dim;
-        float *out = row_of(w->mixed, row);
-#pragma omp simd
-        for (int64_t i = 0; i < size; i++) out[i] *= sigmoid(gate[i]);
-    }
-    return 0;
+    w->mixed.stride = size;
+    if ((error = wt_attention(a, w->step, w->pools, w->projected, k, v, w->mixed))) return error;
+    if (b->gated) each_row(w, w->rows, size, gate_attention_row);
+    return multiply(output_product(w, b->out));
 }
 
-/* The part of a delta block that updates state: the convolution and the scan. It replaces the logits
- * in `gates` with beta and the decay. */
-static void recur(const Block *b, const Step *step, const Pool *pools, Rows qkv, Rows gates,
-                  Rows inner, Rows out) {
+/* Makes a token's queries, keys and values from the convolution's output, and replaces the logits in
+ * `gates` with beta and the decay. */
+static void prepare_scan_row(const Work *w, int64_t row) {
+    const Block *b = w->block;
     const Scan *s = &b->scan;
-    const int64_t rows = step->rows, keys = s->key_heads * s->key_dim;
-    wt_conv(&b->conv, step, pools, qkv, inner);
-    EACH_ROW(b->conv.channels) {
-        float *x = row_of(inner, row), *beta = row_of(gates, row), *decay = beta + s->heads;
+    const int64_t keys = s->key_heads * s->key_dim;
+    float *x = row_of(w->convolved, row), *beta = row_of(w->gates, row), *decay = beta + s->heads;
 #pragma omp simd
-        for (int64_t i = 0; i < b->conv.channels; i++) x[i] = silu(x[i]);
-        for (int64_t at = 0; at < 2 * keys; at += s->key_dim) {
-            const float length = sum_of_squares(x + at, s->key_dim) + 1e-6f;
-            const float scale = 1 / sqrtf(at < keys ? length * s->key_dim : length);
-            for (int64_t i = 0; i < s->key_dim; i++) x[at + i] *= scale;
-        }
-        for (int64_t head = 0; head < s->heads; head++) {
-            const float logit = decay[head] + b->step_bias[head];
-            decay[head] = expf(b->rate[head] * (logit > 20 ? logit : log1pf(expf(logit))));
-            beta[head] = sigmoid(beta[head]);
-        }
+    for (int64_t i = 0; i < b->conv.channels; i++) x[i] = silu(x[i]);
+    for (int64_t at = 0; at < 2 * keys; at += s->key_dim) {
+        const float length = sum_of_squares(x + at, s->key_dim) + 1e-6f;
+        const float scale = 1 / sqrtf(at < keys ? length * s->key_dim : length);
+        for (int64_t i = 0; i < s->key_dim; i++) x[at + i] *= scale;
     }
-    wt_scan(s, step, pools + 1, inner, from_column(inner, keys), from_column(inner, 2 * keys),
-            from_column(gates, s->heads), gates, out);
+    for (int64_t head = 0; head < s->heads; head++) {
+        const float logit = decay[head] + b->dt_bias[head];
+        decay[head] = expf(b->decay_rate[head] * (logit > 20 ? logit : log1pf(expf(logit))));
+        beta[head] = sigmoid(beta[head]);
+    }
 }
 
-/* The middle of a delta block. If `*kept` is not NULL, it saves there the inputs that `wt_recur`
- * needs, and moves the pointer past them. */
-static int delta(const Block *b, const Work *w, const Pool *pools, float **kept) {
-    const int64_t rows = w->step->rows, channels = b->conv.channels, dim = b->scan.value_dim;
-    const Rows gates = {w->gates.data, b->gates->outputs}, inner = {w->inner.data, channels};
-    const int error = wt_linear(b->gates, w->normed.data, gates.data, rows, DTYPE_F32, NULL);
-    if (error) return error;
-    for (int64_t row = 0; *kept && row < rows; row++, *kept += channels + gates.stride) {
+/* The part of a delta block that updates state: from `projected` and `gates` to `mixed`. */
+static void recur(Work *w) {
+    const Block *b = w->block;
+    const Scan *s = &b->scan;
+    const int64_t keys = s->key_heads * s->key_dim;
+    w->convolved.stride = b->conv.channels;
+    w->mixed.stride = b->out->inputs;
+    wt_conv(&b->conv, w->step, w->pools, w->projected, w->convolved);
+    each_row(w, w->rows, b->conv.channels, prepare_scan_row);
+    const Rows q = w->convolved, k = from_column(q, keys), v = from_column(k, keys);
+    wt_scan(s, w->step, w->pools + 1, q, k, v, from_column(w->gates, s->heads), w->gates, w->mixed);
+}
+
+static void gate_delta_row(const Work *w, int64_t row) {
+    const Block *b = w->block;
+    const int64_t size = w->mixed.stride, dim = b->scan.value_dim;
+    const float *gate = row_of(w->projected, row) + b->conv.channels;
+    float *out = row_of(w->mixed, row);
+    for (int64_t at = 0; at < size; at += dim) rms_norm(out + at, out + at, b->out_norm, dim, b->epsilon);
+#pragma omp simd
+    for (int64_t i = 0; i < size; i++) out[i] *= silu(gate[i]);
+}
+
+/* If `*kept` is not NULL, it saves there the inputs that `wt_recur` needs, and moves it past them. */
+static int run_delta(Work *w, float **kept) {
+    const Block *b = w->block;
+    const int64_t channels = b->conv.channels;
+    int error = project(w, b->in, w->normed, &w->projected);
+    if (error || (error = project(w, b->gates, w->normed, &w->gates))) return error;
+    for (int64_t row = 0; *kept && row < w->rows; row++, *kept += channels + w->gates.stride) {
         memcpy(*kept, row_of(w->projected, row), channels * sizeof(float));
-        memcpy(*kept + channels, row_of(gates, row), gates.stride * sizeof(float));
+        memcpy(*kept + channels, row_of(w->gates, row), w->gates.stride * sizeof(float));
     }
-    recur(b, w->step, pools, w->projected, gates, inner, w->mixed);
-    EACH_ROW(w->mixed.stride) {
-        const float *gate = row_of(w->projected, row) + channels;
-        float *out = row_of(w->mixed, row);
-        for (int64_t at = 0; at < w->mixed.stride; at += dim)
-            rms_norm(out + at, out + at, b->out_norm, dim, b->epsilon);
-#pragma omp simd
-        for (int64_t i = 0; i < w->mixed.stride; i++) out[i] *= silu(gate[i]);
-    }
-    return 0;
+    recur(w);
+    each_row(w, w->rows, w->mixed.stride, gate_delta_row);
+    return multiply(output_product(w, b->out));
 }
 
-static int run_block(const Block *b, Work *w, const Pool *pools, Rows hidden, float **kept) {
-    const int64_t rows = w->step->rows, width = b->in->inputs;
-    w->projected.stride = b->in->outputs, w->mixed.stride = b->out->inputs;
-    EACH_ROW(width) rms_norm(row_of(hidden, row), row_of(w->normed, row), b->norm, width, b->epsilon);
-    int error = wt_linear(b->in, w->normed.data, w->projected.data, rows, DTYPE_F32, NULL);
-    if (error) return error;
-    if (b->kind == FEED) feed(b, w);
-    else if ((error = b->kind == ATTEND ? attend(b, w, pools) : delta(b, w, pools, kept))) return error;
-    if ((error = wt_linear(b->out, w->mixed.data, w->normed.data, rows, DTYPE_F32, NULL))) return error;
-    EACH_ROW(width) {
-        float *restrict sum = row_of(hidden, row);
-        for (int64_t i = 0; i < width; i++) sum[i] += row_of(w->normed, row)[i];
-    }
-    return 0;
+/* Returns the next `bytes` of a workspace, and counts them in `used`. */
+static void *take(uintptr_t workspace, int64_t *used, int64_t bytes) {
+    const uintptr_t taken = workspace + *used;
+    *used += round_up(bytes, 64);
+    return (void *)taken;
 }
 
-/* Runs the blocks in order, adding each one's output to `hidden`. `pools` has two entries for each
- * block. If `kept` is not NULL, each delta block appends to it the rows that `wt_recur` takes.
- * Returns 0 or NO_MEMORY. */
-int wt_blocks(const Block *blocks, int64_t count, const Pool *pools, const Step *step, Rows hidden,
-              Rows turns, float *kept) {
-    int64_t widths[5] = {blocks->in->inputs}, floats = 0;
+/* Points the buffers of `w` into a workspace, with room for any of the blocks. Returns their bytes. */
+static int64_t place_buffers(Work *w, const Block *blocks, int64_t count, uintptr_t workspace) {
+    int64_t projected = 0, mixed = 0, convolved = 0, gates = 0, top_k = 0, used = 0;
     for (const Block *b = blocks; b < blocks + count; b++) {
-        const int64_t own[] = {0, b->in->outputs, b->out->inputs, b->conv.channels, 2 * b->scan.heads};
-        for (int i = 0; i < 5; i++) widths[i] = greatest(widths[i], own[i]);
+        const int64_t copies = b->kind == EXPERTS ? b->routing.top_k : 1;
+        projected = greatest(projected, copies * b->in->outputs);
+        mixed = greatest(mixed, copies * b->out->inputs);
+        if (b->shared_in) {
+            projected = greatest(projected, b->shared_in->outputs);
+            mixed = greatest(mixed, b->shared_out->inputs);
+        }
+        if (b->gates) gates = greatest(gates, b->gates->outputs);
+        convolved = greatest(convolved, b->conv.channels);
+        top_k = greatest(top_k, b->routing.top_k);
     }
-    for (int i = 0; i < 5; i++) floats += round_up(widths[i] * step->rows, 16);
-    float *memory = new_floats(floats), *next = memory;
-    if (!memory) return NO_MEMORY;
-    Work w = {.step = step, .turns = turns};
-    Rows *buffers[] = {&w.normed, &w.projected, &w.mixed, &w.inner, &w.gates};
-    for (int i = 0; i < 5; next += round_up(widths[i++] * step->rows, 16))
-        *buffers[i] = (Rows){next, widths[i]};
+    const int64_t column_bytes = w->rows * sizeof(float), pairs = w->rows * top_k;
+    w->normed.stride = blocks->in->inputs;
+    w->normed.data = take(workspace, &used, column_bytes * w->normed.stride);
+    w->projected.data = take(workspace, &used, column_bytes * projected);
+    w->mixed.data = take(workspace, &used, column_bytes * mixed);
+    w->convolved.data = take(workspace, &used, column_bytes * convolved);
+    w->gates.data = take(workspace, &used, column_bytes * gates);
+    Choices *both[] = {&w->by_token, &w->by_expert};
+    for (int i = 0; i < 2; i++) {
+        both[i]->tokens = take(workspace, &used, pairs * sizeof(int64_t));
+        both[i]->experts = take(workspace, &used, pairs * sizeof(int64_t));
+        both[i]->weights = take(workspace, &used, pairs * sizeof(float));
+    }
+    return used;
+}
+
+/* Returns the bytes of the workspace that `wt_blocks` needs for this many rows. */
+int64_t wt_blocks_workspace(const Block *blocks, int64_t count, int64_t rows) {
+    return place_buffers(&(Work){.rows = rows}, blocks, count, 0);
+}
+
+/* Runs the blocks in order, adding each one's output to the `rows` of `hidden`, which is contiguous.
+ * `pools` has two entries for each block. If `kept` is not NULL, each delta block appends to it the
+ * rows that `wt_recur` takes. Returns 0 or NO_MEMORY. */
+int wt_blocks(const Block *blocks, int64_t count, const Pool *pools, const Step *step, int64_t rows,
+              Rows hidden, Rows turns, float *kept, char *workspace) {
+    Work w = {.step = step, .rows = rows, .hidden = hidden, .turns = turns};
+    place_buffers(&w, blocks, count, (uintptr_t)workspace);
     int error = 0;
-    for (int64_t i = 0; i < count && !error; i++)
-        error = run_block(blocks + i, &w, pools + 2 * i, hidden, &kept);
-    free(memory);
+    for (int64_t i = 0; i < count && !error; i++) {
+        const Block *b = w.block = blocks + i;
+        w.pools = pools + 2 * i;
+        each_row(&w, rows, w.normed.stride, norm_row);
+        if (b->kind == MLP) error = run_mlp(&w, b->in, b->out, NULL);
+        else if (b->kind == EXPERTS) error = run_experts(&w);
+        else if (b->kind == ATTENTION) error = run_attention(&w);
+        else error = run_delta(&w, &kept);
+    }
     return error;
 }
 
 /* Redoes a delta block's update of its state, from rows that `wt_blocks` kept. It overwrites those
  * rows. Speculation uses this to advance the state by the accepted draft tokens only. */
-int wt_recur(const Block *b, const Pool *pools, const Step *step, Rows kept) {
-    const int64_t channels = b->conv.channels, width = channels + b->out->inputs;
-    const Rows inner = {new_floats(step->rows * width), width};
-    if (!inner.data) return NO_MEMORY;
-    recur(b, step, pools, kept, from_column(kept, channels), inner, from_column(inner, channels));
-    free(inner.data);
-    return 0;
+void wt_recur(const Block *b, const Pool *pools, const Step *step, Rows kept, char *workspace) {
+    Work w = {b, step, pools, step->rows};
+    place_buffers(&w, b, 1, (uintptr_t)workspace);
+    w.projected = kept;
+    w.gates = from_column(kept, b->conv.channels);
+    recur(&w);
 }

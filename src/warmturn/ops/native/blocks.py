@@ -11,18 +11,34 @@ import torch
 from torch import Tensor
 
 from warmturn.ops.batch import Batch
-from warmturn.ops.blocks import AttentionMixer, Block, DeltaMixer
+from warmturn.ops.blocks import AttentionMixer, Block, DeltaMixer, ExpertsMixer
 from warmturn.ops.memory import Memory
 from warmturn.ops.native import calls
+from warmturn.ops.native.arena import Arena
 from warmturn.ops.native.calls import address, as_pool, as_rows, kernel_step
 from warmturn.ops.native.library import DTYPES
 from warmturn.ops.native.linear import PackedMatrix
 from warmturn.ops.reference.linear import Projection
 
-# The kinds of block, as blocks.c numbers them: FEED, ATTEND and DELTA.
-_MLP, _ATTENTION, _DELTA = range(3)
+# The kinds of block, as blocks.c numbers them.
+_MLP, _ATTENTION, _DELTA, _EXPERTS = range(4)
 # Keys and values, or the convolution's and the scan's state. An MLP leaves its two empty.
 _POOLS_PER_BLOCK = 2
+
+
+class _Routing(ctypes.Structure):
+    """`Routing` in experts.h. The fields must be in the same order."""
+
+    _fields_ = (
+        ("experts", c_int64),
+        ("top_k", c_int64),
+        ("uses_sigmoid", c_int64),
+        ("normalises", c_int64),
+        ("groups", c_int64),
+        ("top_groups", c_int64),
+        ("scale", c_double),
+        ("bias", c_void_p),
+    )
 
 
 class _Block(ctypes.Structure):
@@ -34,23 +50,28 @@ class _Block(ctypes.Structure):
         ("norm", c_void_p),
         ("in_proj", c_void_p),
         ("out_proj", c_void_p),
+        ("gates", c_void_p),
         ("attention", calls.Attention),
         ("q_norm", c_void_p),
         ("k_norm", c_void_p),
+        ("norm_spans_heads", c_int64),
         ("gated", c_int64),
-        ("gates", c_void_p),
         ("conv", calls.Conv),
         ("scan", calls.Scan),
         ("decay_rate", c_void_p),
         ("dt_bias", c_void_p),
         ("out_norm", c_void_p),
+        ("routing", _Routing),
+        ("shared_in", c_void_p),
+        ("shared_out", c_void_p),
     )
 
 
 class FusedBlocks:
     """Runs consecutive blocks in one C call.
 
-    It owns their C structures, and keeps alive the `Block`s whose tensors those point to.
+    It owns their C structures and the buffer for their activations, and keeps alive the `Block`s
+    whose tensors the structures point to.
     """
 
     def __init__(self, library: ctypes.CDLL, blocks: Sequence[Block], dtype: torch.dtype) -> None:
@@ -58,6 +79,7 @@ class FusedBlocks:
         self._blocks = blocks
         self._structs = (_Block * len(blocks))(*(_to_struct(block, dtype) for block in blocks))
         self._pools: WeakKeyDictionary[Memory, ctypes.Array[calls.Pool]] = WeakKeyDictionary()
+        self._workspace = torch.empty(0, dtype=torch.uint8)
         # For each delta block, by index: the floats to save for each token, so that the block's
         # update can be redone. They are the convolution's input, and two gate logits for each head.
         self._saved_widths = {
@@ -79,9 +101,11 @@ class FusedBlocks:
             len(self._blocks),
             self._pools_in(batch.memory),
             kernel_step(batch),
+            len(hidden),
             as_rows(hidden),
             as_rows(cos_sin),
             address(saved),
+            self._workspace_for(len(hidden)),
         )
         calls.check(status)
 
@@ -89,7 +113,15 @@ class FusedBlocks:
         """Update the state of delta block `index` for `batch`, from some rows of saved inputs."""
         block = ctypes.byref(self._structs[index])
         pools = self._pools_in(batch.memory)[_POOLS_PER_BLOCK * index]
-        calls.check(self._library.wt_recur(block, pools, kernel_step(batch), as_rows(inputs[rows])))
+        workspace = self._workspace_for(len(rows))
+        self._library.wt_recur(block, pools, kernel_step(batch), as_rows(inputs[rows]), workspace)
+
+    def _workspace_for(self, rows: int) -> int:
+        """Return the buffer's address. It is kept, since fresh pages cost a fault each."""
+        size = self._library.wt_blocks_workspace(self._structs, len(self._blocks), rows)
+        if size > len(self._workspace):
+            self._workspace = Arena().take(size)
+        return self._workspace.data_ptr()
 
     def _pools_in(self, memory: Memory) -> "ctypes.Array[calls.Pool]":
         """Return the array of every block's pools, which is built once for each `Memory`."""
@@ -123,6 +155,7 @@ def _to_struct(block: Block, dtype: torch.dtype) -> _Block:
         )
         struct.q_norm = address(mixer.q_norm)
         struct.k_norm = address(mixer.k_norm)
+        struct.norm_spans_heads = mixer.q_norm is not None and len(mixer.q_norm) > mixer.dim
         struct.gated = mixer.gated
     elif isinstance(mixer, DeltaMixer):
         struct.kind = _DELTA
@@ -134,4 +167,20 @@ def _to_struct(block: Block, dtype: torch.dtype) -> _Block:
         struct.decay_rate = address(mixer.decay_rate)
         struct.dt_bias = address(mixer.dt_bias)
         struct.out_norm = address(mixer.out_norm)
+    elif isinstance(mixer, ExpertsMixer):
+        struct.kind = _EXPERTS
+        struct.gates = _matrix_address(mixer.router)
+        routing = mixer.routing
+        struct.routing = _Routing(
+            experts=routing.experts,
+            top_k=routing.top_k,
+            uses_sigmoid=routing.uses_sigmoid,
+            normalises=routing.normalises,
+            groups=routing.groups,
+            top_groups=routing.top_groups,
+            scale=routing.scale,
+            bias=address(routing.bias),
+        )
+        if mixer.shared:
+            struct.shared_in, struct.shared_out = map(_matrix_address, mixer.shared)
     return struct
