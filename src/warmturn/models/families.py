@@ -56,6 +56,7 @@ _GEMMA4 = Family("Gemma4", (_SLIDING,), renames=_UNWRAP_TEXT, attention="TextAtt
 _GEMMA4_UNIFIED = replace(_GEMMA4, prefix="Gemma4Unified")
 _MINIMAX_M2 = Family(
     "MiniMaxM2",
+    norm_offset=0,
     assumed={
         "qk_norm_type": "per_layer",
         "scoring_func": "sigmoid",
@@ -77,7 +78,7 @@ FAMILIES = {
     "gemma4_text": _GEMMA4,
     "gemma4_unified": _GEMMA4_UNIFIED,
     "gemma4_unified_text": _GEMMA4_UNIFIED,
-    "glm4_moe": Family("Glm4Moe"),
+    "glm4_moe": Family("Glm4Moe", norm_offset=0),
     "gpt_oss": Family("GptOss", (_SLIDING,)),
     "granitemoehybrid": Family("GraniteMoeHybrid", (_LINEAR,), {"MambaLayer": Mamba2}),
     "kimi_linear": Family(
@@ -91,7 +92,7 @@ FAMILIES = {
     "ministral": Family("Ministral", (_SLIDING,), renames=_UNWRAP_TEXT, norm_offset=0),
     "ministral3": Family("Ministral3", renames=_UNWRAP_TEXT),
     "mistral": Family("Mistral", renames=_UNWRAP_TEXT, norm_offset=0),
-    "mixtral": Family("Mixtral"),
+    "mixtral": Family("Mixtral", norm_offset=0),
     "nemotron_h": Family("NemotronH", (_LINEAR, "mlp", "moe"), {"Mamba2Mixer": Mamba2}),
     "qwen2": Family("Qwen2", (_SLIDING,), norm_offset=0),
     "qwen3": Family("Qwen3", (_SLIDING,), norm_offset=0),
@@ -99,7 +100,7 @@ FAMILIES = {
     "qwen3_5_moe": _QWEN3_5_MOE,
     "qwen3_5_moe_text": _QWEN3_5_MOE,
     "qwen3_5_text": _QWEN3_5,
-    "qwen3_moe": Family("Qwen3Moe"),
+    "qwen3_moe": Family("Qwen3Moe", norm_offset=0),
     "qwen3_next": Family(
         "Qwen3Next", (_LINEAR,), {"GatedDeltaNet": InterleavedDeltaNet}, norm_offset=1
     ),

@@ -73,7 +73,7 @@ def load_model(
     spec = spec_of(hf_model, config, dtype_name)
     norm_offset = config.family.norm_offset
     if backend.fuses and norm_offset is not None and config.text.hidden_act == "silu":
-        hf_model.fused_decoder = FusedDecoder(hf_model, backend, norm_offset, torch_dtype)
+        hf_model.fused_decoder = FusedDecoder(hf_model, backend, norm_offset)
     layers.replace_stateless(hf_model, backend, torch_dtype)
     layers.replace_attention(hf_model)
     release_workers()  # the model will run on another thread

@@ -49,8 +49,7 @@ class Model:
         network: Any = self.network
         if hasattr(network, "fused_decoder"):
             embedded = network.get_input_embeddings()(batch.tokens)
-            batch.hidden = network.fused_decoder(batch, embedded)
-            return cast(Tensor, network.lm_head(batch.hidden[batch.logit_rows]))
+            return cast(Tensor, network.lm_head(network.fused_decoder(batch, embedded)))
         # transformers sees the packed tokens as one sequence, and passes `batch` and `backend`
         # down to the layers that replace its own.
         logits: Tensor = network(
