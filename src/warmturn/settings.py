@@ -9,7 +9,8 @@ from warmturn.errors import ConfigError
 POLICIES = ("default", "lru")
 QUANTIZATIONS = ("int8", "int4")
 KERNELS = ("auto", "torch", "native", "triton")
-SIZE_SETTINGS = ("device_cache", "host_cache", "disk_cache")  # the settings that are sizes in bytes
+# The settings that are sizes in bytes.
+SIZE_SETTINGS = ("device_cache", "host_cache", "disk_cache", "packed_cache")
 _MAX_BYTES = 2**60
 _MAX_RUNNING = 2**20  # the engine lists a slot for each running request when it starts
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
@@ -57,6 +58,8 @@ class Settings:
     Cache budgets are in bytes. A limit of None takes a default that suits the machine and model.
     """
 
+    # The branch, tag or commit of a model on the hub.
+    revision: str | None = None
     device: str = "auto"
     dtype: str = "auto"
     quantization: str | None = None
@@ -66,6 +69,8 @@ class Settings:
     host_cache: int = 0
     disk_cache: int | None = None
     cache_dir: Path | None = None
+    # The quota for packed weights in that folder.
+    packed_cache: int | None = None
     # The remote tier's URL. It may hold a password, so the repr leaves it out.
     remote_cache: str | None = field(default=None, repr=False)
     # The ZMQ endpoint at which to publish KV events.
@@ -105,6 +110,7 @@ class Settings:
             "device_cache": 1,
             "host_cache": 0,
             "disk_cache": 0,
+            "packed_cache": 0,
             "max_context": 2,
             "step_tokens": 1,
             "decode_interval": 0,
@@ -128,6 +134,8 @@ class Settings:
             raise ConfigError(f"queue_timeout must be above 0, not {self.queue_timeout}")
         if not self.step_timeout > 0:
             raise ConfigError(f"step_timeout must be above 0, not {self.step_timeout}")
+        if self.revision == "":
+            raise ConfigError("revision is empty: give a branch, a tag or a commit")
         if self.speculate not in (None, "ngram", "mtp"):
             raise ConfigError(f"speculate must be ngram or mtp, not {self.speculate!r}")
         if self.speculate and self.draft_model:

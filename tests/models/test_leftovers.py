@@ -11,7 +11,7 @@ from serving import save_model
 
 import warmturn
 from warmturn.errors import ModelError
-from warmturn.models import find_model, load_model
+from warmturn.models import load_model
 
 DOWN = "model.layers.0.mlp.down_proj"
 
@@ -41,31 +41,10 @@ def in_fp8(weights):
     return weights
 
 
-def declare_fp8(folder):
-    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
-
-
-@pytest.mark.parametrize("declared", [True, False])
-def test_fp8_weights_are_refused_with_their_scales_names(tmp_path, declared):
+def test_undeclared_fp8_weights_are_refused_with_their_scales_names(tmp_path):
     write(tmp_path, in_fp8(tensors_of(save_model(tmp_path, "llama").hf_model)))
-    if declared:
-        declare_fp8(tmp_path)
     with pytest.raises(ModelError, match=rf"quantised \(F8_E4M3\).*{DOWN}.weight_scale"):
         warmturn.LLM(tmp_path, disk_cache=0, device_cache="1MiB")
-
-
-def test_modelopts_declaration_stops_a_download(tmp_path, monkeypatch):
-    tiny.save("llama", tmp_path)
-    declare_fp8(tmp_path)
-    asked = []
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, name: tmp_path / name)
-    monkeypatch.setattr(
-        "huggingface_hub.snapshot_download",
-        lambda _, allow_patterns: asked.extend(allow_patterns) or tmp_path,
-    )
-    with pytest.raises(ModelError, match="FP8"):
-        find_model("owner/name")
-    assert "hf_quant_config.json" in asked and "model.safetensors" not in asked
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e5m2, torch.int8, torch.uint8, torch.int32])

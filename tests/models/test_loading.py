@@ -97,7 +97,7 @@ def test_multimodal_wrappers_are_served_as_text(tmp_path, check, family, vision,
     assert read_spec(str(tmp_path / "config.json")) == model.spec
 
 
-def test_mxfp4_experts_are_dequantised(tmp_path, check):
+def test_mxfp4_experts_keep_their_values(tmp_path, check):
     hf_model = tiny.save("gpt_oss", tmp_path)
     magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
     values = torch.cat([magnitudes, -magnitudes])
@@ -117,10 +117,10 @@ def test_mxfp4_experts_are_dequantised(tmp_path, check):
 
     edit_weights(tmp_path, quantise)
     edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"}, dtype=None)
-    check(tmp_path, hf_model, dtype="float32")
+    check(tmp_path, hf_model, dtype="float32", kernels="torch")
     assert load_model(tmp_path).dtype == torch.bfloat16
     edit_weights(tmp_path, lambda w: w.pop("model.layers.0.mlp.experts.down_proj_scales"))
-    with pytest.raises(ModelError, match="weights"):
+    with pytest.raises(ModelError, match="no scales"):
         load_model(tmp_path)
 
 
@@ -173,8 +173,7 @@ def test_the_context_ends_before_rotary_frequencies_change(tmp_path, check, over
     [
         ({"model_type": "recurrent_gemma"}, "recurrent_gemma"),
         ({"model_type": None}, "family None"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ({"quantization_config": {"quant_method": "mxfp4"}}, "mxfp4"),
+        ({"quantization_config": {"quant_method": "aqlm"}}, "aqlm"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
         ({"is_causal": False}, "bidirectional"),
         ({"use_bidirectional_attention": True}, "bidirectional"),
@@ -226,22 +225,6 @@ def test_one_missing_weight_is_an_error(tmp_path, name):
 def test_bad_options(llama, option):
     with pytest.raises(ConfigError, match=next(iter(option.values()))):
         load_model(llama, **option)
-
-
-def test_the_hub_is_asked_for_the_config_first_and_then_only_for_what_is_needed(llama, monkeypatch):
-    asked = []
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, name: llama / name)
-    monkeypatch.setattr(
-        "huggingface_hub.snapshot_download",
-        lambda _, allow_patterns: asked.extend(allow_patterns) or llama,
-    )
-    assert find_model("owner/name") == llama
-    assert [name for name in asked if name.endswith("safetensors")] == ["model.safetensors"]
-    asked.clear()
-    edit_config(llama, model_type="zaya")
-    with pytest.raises(ModelError, match="zaya"):
-        find_model("owner/name")
-    assert not asked
 
 
 def test_the_fingerprint_follows_content_and_not_names(llama, tmp_path):

@@ -28,7 +28,7 @@ from warmturn.core.request import Hints, Mark, Prompt, Sampling
 from warmturn.core.spec import Tokens
 from warmturn.engine import Engine
 from warmturn.errors import ContextOverflowError, RequestError
-from warmturn.models import find_model
+from warmturn.runner.loading import find
 from warmturn.settings import Settings
 
 _DEFAULT_CALLER = Caller()
@@ -44,7 +44,7 @@ class Service:
     """
 
     def __init__(self, model: str | Path, settings: Settings) -> None:
-        path = find_model(str(model))
+        path = find(str(model), settings)
         self.settings = settings
         self.observers: list[Observer] = []
         self.tokenizer = Tokenizer(path)

@@ -33,6 +33,7 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _build_settings(
+    revision: options.Revision = None,
     device: Annotated[str, option("Model", "auto, or a torch device.")] = Settings.device,
     dtype: options.Dtype = Settings.dtype,
     quantization: Annotated[
@@ -47,6 +48,10 @@ def _build_settings(
     kv_offloading_size: options.KvOffloadingSize = None,
     disk_cache: options.DiskCache = None,
     cache_dir: options.CacheDir = None,
+    packed_cache: Annotated[
+        str | None,
+        option("Cache", "Disk space for packed weights. 0 turns it off.", metavar="SIZE"),
+    ] = None,
     remote_cache: options.RemoteCache = None,
     kv_events: Annotated[
         str | None, option("Cache", "Publish KV events at this ZMQ address.", metavar="ENDPOINT")
@@ -75,6 +80,7 @@ def _build_settings(
     ] = Settings.step_timeout,
 ) -> Settings:
     return Settings(
+        revision=revision,
         device=device,
         dtype=dtype,
         quantization=quantization,
@@ -83,6 +89,7 @@ def _build_settings(
         host_cache=parse_size(options.host_budget(host_cache, kv_offloading_size) or 0),
         disk_cache=None if disk_cache is None else parse_size(disk_cache),
         cache_dir=cache_dir,
+        packed_cache=None if packed_cache is None else parse_size(packed_cache),
         remote_cache=remote_cache,
         kv_events=kv_events,
         max_context=max_context,

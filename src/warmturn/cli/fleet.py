@@ -37,14 +37,14 @@ def worker(
     options.check_drain(drain_seconds)
     _need_dynamo()
     from warmturn.integrations.dynamo.worker import Membership, run
-    from warmturn.models import find_model
+    from warmturn.runner.loading import find
 
     _log_to_stderr()
     name = served_model_name or model
     membership = Membership(
         name, role, namespace, discovery_backend, drain_seconds, tool_call_parser, reasoning_parser
     )
-    run(find_model(model).resolve(), settings, membership)
+    run(find(model, settings).absolute(), settings, membership)
 
 
 def fleet(

@@ -24,7 +24,11 @@ def _size(text: str) -> Any:
     return option("Cache", text, metavar="SIZE")
 
 
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face id or a folder.")]
+Model = Annotated[
+    str,
+    typer.Argument(metavar="MODEL", help="A Hugging Face id, ID:Q4_K_M, a folder or a GGUF file."),
+]
+Revision = Annotated[str | None, option("Model", "A branch, tag or commit on the hub.")]
 ServedName = Annotated[
     str | None, option("Server", "The model's name in replies.", show_default="MODEL")
 ]

@@ -14,8 +14,9 @@ from warmturn.settings import POLICIES, Settings, parse_size
 def simulate(
     traces: options.Traces = None,
     model: Annotated[
-        str | None, option("Model", "A Hugging Face id, a folder or a config.json.")
+        str | None, option("Model", "A Hugging Face id, a folder, a GGUF or a config.json.")
     ] = None,
+    revision: options.Revision = None,
     dtype: options.Dtype = Settings.dtype,
     device_cache: options.DeviceCache = None,
     host_cache: options.HostCache = None,
@@ -109,7 +110,7 @@ def simulate(
         save_generated(write_trace, generate, seed)
     if model is not None:
         trace = load_trace(traces or [], generate, seed, spread_seconds, subagents, copies)
-        run(trace, model, dtype, sweep, as_json, report)
+        run(trace, model, revision, dtype, sweep, as_json, report)
 
 
 def _parse_sizes(text: str | None) -> list[int]:

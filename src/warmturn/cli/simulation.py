@@ -118,14 +118,20 @@ def load_trace(
 
 
 def run(
-    trace: Trace, model: str, dtype: str, sweep: Sweep, as_json: bool, report: Path | None
+    trace: Trace,
+    model: str,
+    revision: str | None,
+    dtype: str,
+    sweep: Sweep,
+    as_json: bool,
+    report: Path | None,
 ) -> None:
     """Simulate each setup of the sweep, print the results, and write the report if asked."""
     from warmturn.models import read_cost, read_spec
 
     if trace.server and dtype == "auto":
         dtype = trace.server.dtype
-    shape = Shape(model, read_spec(model, dtype), *read_cost(model))
+    shape = Shape(model, read_spec(model, dtype, revision), *read_cost(model, revision))
 
     def run_one(setup: Setup) -> Result:
         with progress(tables.label(setup), len(trace.turns)) as advance, _fewer_collections():

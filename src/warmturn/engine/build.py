@@ -169,4 +169,4 @@ def _default_device_cache(model: Model | Paired, host_bytes: int, whole_context:
         return gpu_budget(*gpu_memory(device))
     free = free_mps_memory() if device.type == "mps" else free_host_memory()
     # The host budget will come out of the same RAM, but has not been allocated yet.
-    return shared_memory_budget(max(0, free - host_bytes), whole_context)
+    return shared_memory_budget(max(0, free - host_bytes), whole_context, model.mapped_bytes)

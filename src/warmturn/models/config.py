@@ -1,11 +1,14 @@
 """Reads a checkpoint's config, and refuses what warmturn would serve wrongly."""
 
+import copy
 import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast, get_args
 
+import torch
 import transformers
+from transformers.utils import ContextManagers
 
 from warmturn.core.spec import DType
 from warmturn.errors import ConfigError, ModelError
@@ -42,18 +45,6 @@ class Config:
             raise ConfigError(f"dtype must be auto, {', '.join(_DTYPES)}, not {requested!r}")
         return cast(DType, requested)
 
-    def require_loadable(self) -> None:
-        """Raise if the checkpoint's weights are quantised in a way that warmturn cannot load.
-
-        `read_config` does not check this, since the simulator needs only the config.
-        """
-        is_gpt_oss_mxfp4 = self.quantization == "mxfp4" and self.text.model_type == "gpt_oss"
-        if self.quantization and not is_gpt_oss_mxfp4:
-            raise ModelError(
-                f"checkpoints quantised with {self.quantization!r} are not supported: "
-                "use the model's unquantised checkpoint"
-            )
-
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
@@ -67,12 +58,18 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_config(path: Path) -> Config:
     """Return the config in a config.json, or raise ModelError if the model is not supported."""
-    raw = read_json(path)
+    return parse_config(read_json(path), path)
+
+
+def parse_config(raw: dict[str, Any], path: Path) -> Config:
+    """Return the config that a config.json would describe. `path` is only for messages."""
     model_type = text_model_type(raw)
     family = family_of(model_type)
     config_type = raw["model_type"] if "text_config" in raw else model_type
     try:
-        outer: Any = transformers.CONFIG_MAPPING[config_type].from_json_file(path)
+        config_class: Any = transformers.CONFIG_MAPPING[config_type]
+        # transformers writes an infinity to JSON in a notation of its own.
+        outer = config_class(**config_class._decode_special_floats(copy.deepcopy(raw)))
     except Exception as error:  # config classes raise errors of many types
         raise ModelError(f"{path} is not a valid {raw['model_type']} config: {error}") from error
     text = outer.get_text_config()
@@ -84,6 +81,19 @@ def read_config(path: Path) -> Config:
     default_dtype = "bfloat16" if quantization else "float32"
     saved_dtype = str(text.dtype or outer.dtype or default_dtype).removeprefix("torch.")
     return Config(family, text, saved_dtype, quantization, _context_length(text))
+
+
+def meta_model(config: Config, dtype: torch.dtype = torch.float32) -> Any:
+    """Return transformers' model on the meta device, where its weights have shapes and no data."""
+    text = copy.deepcopy(config.text)
+    text.dtype = dtype
+    text._attn_implementation = "eager"
+    text._experts_implementation = "eager"
+    try:
+        with ContextManagers(config.hf_class.get_init_context(dtype, False, False, False)):
+            return config.hf_class(text)
+    except Exception as error:  # sizes that do not fit together raise errors of many types
+        raise ModelError(f"the config does not describe a valid model: {error}") from error
 
 
 def _pop_quantization(config: Any) -> str | None:

@@ -1,18 +1,33 @@
-"""Finds a checkpoint's files, in a folder or on the Hugging Face hub."""
+"""Finds a checkpoint's files, on this machine or on the Hugging Face hub."""
 
+import glob
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
-import huggingface_hub as hub
-from huggingface_hub import errors
+import torch
 
-from warmturn.errors import ModelError
-from warmturn.models.config import read_config, read_json
+from warmturn.errors import ConfigError, ModelError
+from warmturn.models import gguf, prequantized
+from warmturn.models.checkpoint import shards
+from warmturn.models.checkpoint.hub import Repo
+from warmturn.models.config import Config, meta_model, read_config
+from warmturn.models.footprint import Footprint, footprint_of, footprint_of_files
+from warmturn.models.formats import CONFIG, open_checkpoint
+from warmturn.models.gguf.file import SPLIT_NAME
 
-_CONFIG = "config.json"
-_SINGLE = "model.safetensors"  # the weights of a checkpoint that has no shards
-_INDEX = "model.safetensors.index.json"  # lists the shards of one that has
-_MODELOPT = "hf_quant_config.json"
-_TEXT_FILES = [
+# Raises if a model of this size cannot be served.
+Admit = Callable[[Footprint], None]
+
+_DEFAULT_TAG = "Q4_K_M"
+_TAG = re.compile(r"(UD-)?(I?Q\d|TQ\d|MXFP4|NVFP4|B?F16|F32)\w*$", re.IGNORECASE)
+# Vision projectors and importance matrices are GGUF files too, and often lie beside a model.
+_NOT_A_MODEL = re.compile(r"mmproj|^imatrix|imatrix\.gguf$", re.IGNORECASE)
+_SMALL_FILES = [
+    CONFIG,
+    *prequantized.SCHEME_FILES,
+    shards.INDEX,
     "added_tokens.json",
     "additional_chat_templates/*.jinja",
     "chat_template.jinja",
@@ -28,94 +43,133 @@ _TEXT_FILES = [
 ]
 
 
-def find_model(name: str) -> Path:
-    """Return the folder of a model, downloading it if `name` is a hub id."""
-    config = find_config(name)
-    read_config(config).require_loadable()
-    folder = config.parent
-    if not _local_path(name):
-        # The small files come first, since they say which weights to fetch, if any.
-        folder = _download(name, [_CONFIG, _INDEX, _MODELOPT, *_TEXT_FILES])
-        _refuse_modelopt(folder)
-        folder = _download(name, _shards(folder) if (folder / _INDEX).is_file() else [_SINGLE])
-    weight_files(folder)  # raises if any is missing
-    return folder
+def find_model(
+    name: str, revision: str | None = None, *, dtype: str = "auto", admit: Admit | None = None
+) -> Path:
+    """Return a model's folder or its first GGUF file, downloading it if `name` is a hub id.
 
-
-def find_config(name: str) -> Path:
-    """Return the path of a model's config. `name` is a folder, a hub id or that path itself."""
-    if path := _local_path(name):
-        if path.is_file() and path.suffix != ".json":
-            raise ModelError(f"{name} is a file: give a folder with {_CONFIG} and safetensors")
-        if path.is_dir() and not (path / _CONFIG).is_file():
-            raise ModelError(f"{name} has no {_CONFIG}")
-        return path / _CONFIG if path.is_dir() else path
-    try:
-        return Path(hub.hf_hub_download(name, _CONFIG))
-    except Exception as error:  # the hub's errors and its HTTP client's have no common base class
-        raise _hub_error(name, error) from error
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """Return a checkpoint's weight files. As in transformers, a single file wins over an index."""
-    if (folder / _SINGLE).is_file():
-        return [folder / _SINGLE]
-    if not (folder / _INDEX).is_file():
-        raise ModelError(f"{folder} has no safetensors weights ({_SINGLE} or {_INDEX})")
-    files = [folder / name for name in _shards(folder)]
-    for file in files:
-        if not file.is_file():
-            raise ModelError(f"{folder} lacks {file.name}, which {_INDEX} lists")
-    return files
-
-
-def _shards(folder: Path) -> list[str]:
-    """Return the names of the files that the index lists."""
-    weights = read_json(folder / _INDEX).get("weight_map")
-    if not isinstance(weights, dict) or not weights:
-        raise ModelError(f"{folder / _INDEX} has no weight_map")
-    names = sorted(set(map(str, weights.values())))
-    for name in names:
-        if Path(name).name != name or not name.endswith(".safetensors"):
-            raise ModelError(f"{_INDEX} lists {name!r}, which is not a safetensors file beside it")
-    return names
-
-
-def _refuse_modelopt(folder: Path) -> None:
-    """Raise if NVIDIA's ModelOpt quantised the checkpoint, before its weights are downloaded.
-
-    ModelOpt may say so only in its own file, and not in config.json.
+    Before any weights are downloaded, `admit` is given their footprint when run in `dtype`.
     """
-    if (folder / _MODELOPT).is_file():
-        settings = read_json(folder / _MODELOPT).get("quantization")
-        if isinstance(settings, dict) and (method := settings.get("quant_algo")):
-            raise ModelError(
-                f"checkpoints quantised with {method!r} (says {_MODELOPT}) are not supported: "
-                "use the model's unquantised checkpoint"
-            )
+    if path := _local_path(name, revision):
+        path = _find_local(path)
+    else:
+        repo, tag = _open_repo(name, revision)
+        if _wants_gguf(repo, tag):
+            path = _download_gguf(repo, tag, admit)
+        else:
+            path = _download_safetensors(repo, dtype, admit)
+    first_file, *_ = open_checkpoint(path).files()  # raises if any is missing
+    return path if path.is_dir() else first_file
 
 
-def _local_path(name: str) -> Path | None:
+def find_config(name: str, revision: str | None = None) -> Config:
+    """Return a model's config. `name` is as for `find_model`, or is the path of a config.json."""
+    if path := _local_path(name, revision):
+        if path.suffix == ".json" and path.is_file():
+            return read_config(path)
+        path = _find_local(path)
+    else:
+        repo, tag = _open_repo(name, revision)
+        if not _wants_gguf(repo, tag):
+            return read_config(repo.download_file(CONFIG))
+        path = _download_gguf(repo, tag, None)
+    return read_config(path / CONFIG) if path.is_dir() else open_checkpoint(path).config
+
+
+def _local_path(name: str, revision: str | None) -> Path | None:
     """Return `name` as a path, or None if nothing is there."""
     try:
         path = Path(name).expanduser()
-        return path if name and path.exists() else None
+        if not (name and path.exists()):
+            return None
     except (OSError, RuntimeError) as error:
         raise ModelError(f"cannot read {name}: {error}") from error
+    if revision is not None:
+        raise ConfigError(f"a revision is for a model on the hub, and {name} is on this machine")
+    return path
 
 
-def _download(name: str, patterns: list[str]) -> Path:
+def _find_local(path: Path) -> Path:
+    """Return the folder or the GGUF file that a user's path stands for."""
+    if not path.is_dir():
+        if path.name == CONFIG or path.name == shards.INDEX or path.suffix == ".safetensors":
+            raise ModelError(f"{path} is a file: give its folder, or a GGUF file")
+        if not path.is_file():
+            raise ModelError(f"{path} is neither a folder nor a regular file")
+        return path
+    models = _gguf_models(file.name for file in path.glob("*") if file.is_file())
+    if models and not shards.has_safetensors(path):
+        first_files = [files[0] for files in models.values()]
+        if len(models) > 1:
+            raise ModelError(f"{path} has several models, so give one: {', '.join(first_files)}")
+        return path / first_files[0]
+    if not (path / CONFIG).is_file():
+        raise ModelError(f"{path} has no {CONFIG}, and no GGUF file")
+    return path
+
+
+def _gguf_models(file_names: Iterable[str]) -> dict[str, list[str]]:
+    """Return the files of each GGUF model, by the name that its parts have in common."""
+    models = defaultdict(list)
+    for name in sorted(file_names):
+        if name.lower().endswith(".gguf") and not _NOT_A_MODEL.search(Path(name).name):
+            split = SPLIT_NAME.fullmatch(name)
+            models[split["stem"] if split else name[: -len(".gguf")]].append(name)
+    return models
+
+
+def _open_repo(name: str, revision: str | None) -> tuple[Repo, str | None]:
+    """Return the repository and the tag of `REPO` or `REPO:TAG`."""
+    if name.lower().endswith(".gguf") and (name.count("/") != 1 or Path(name).parent.is_dir()):
+        raise ModelError(f"there is no file {name}")
+    repo_name, colon, tag = name.partition(":")
+    return Repo(repo_name, revision), tag if colon else None
+
+
+def _wants_gguf(repo: Repo, tag: str | None) -> bool:
+    has_safetensors = shards.SINGLE in repo.sizes or shards.INDEX in repo.sizes
+    return tag is not None or (not has_safetensors and bool(_gguf_models(repo.sizes)))
+
+
+def _download_safetensors(repo: Repo, dtype: str, admit: Admit | None) -> Path:
+    if CONFIG not in repo.sizes:
+        raise ModelError(f"{repo.name} has no {CONFIG}, and no GGUF file")
+    # The small files come first, since they say which weights to fetch, if any.
+    read_config(repo.download_file(CONFIG))
+    folder = repo.download(_SMALL_FILES)
+    checkpoint = open_checkpoint(folder)
+    files = [shards.SINGLE]
+    if shards.SINGLE not in repo.sizes and shards.INDEX in repo.sizes:
+        files = shards.shard_names(folder)
+    if size := repo.bytes_to_fetch(files):
+        if admit and checkpoint.is_quantised:
+            admit(footprint_of_files(repo.name, repo.size_of(files)))
+        elif admit:
+            config = checkpoint.config
+            hf_model = meta_model(config, getattr(torch, config.dtype(dtype)))
+            hf_model.tie_weights()
+            admit(footprint_of(repo.name, hf_model))
+        repo.require_disk(size)
+    return repo.download([*_SMALL_FILES, *files])
+
+
+def _download_gguf(repo: Repo, tag: str | None, admit: Admit | None) -> Path:
     try:
-        return Path(hub.snapshot_download(name, allow_patterns=patterns))
-    except Exception as error:
-        raise _hub_error(name, error) from error
+        files = gguf.choose_gguf(list(repo.sizes), _DEFAULT_TAG if tag is None else tag)
+    except ModelError as error:
+        raise ModelError(f"{repo.name}: {error}") from error
+    if size := repo.bytes_to_fetch(files):
+        if admit:
+            name = f"{repo.name}:{tag or _DEFAULT_TAG}"
+            admit(footprint_of_files(name, repo.size_of(files), _sizes_by_tag(repo)))
+        repo.require_disk(size)
+    return repo.download([glob.escape(file) for file in files]) / files[0]
 
 
-def _hub_error(name: str, error: Exception) -> ModelError:
-    if isinstance(error, errors.HFValidationError):
-        return ModelError(f"{name!r} is neither a folder nor a Hugging Face model id")
-    if isinstance(error, errors.GatedRepoError):
-        return ModelError(f"{name} is gated: accept its terms on the hub, and run `hf auth login`")
-    if isinstance(error, errors.RepositoryNotFoundError):
-        return ModelError(f"{name} is neither a folder nor a model that you can see on the hub")
-    return ModelError(f"{name} is not a folder, and fetching it from the hub failed: {error}")
+def _sizes_by_tag(repo: Repo) -> dict[str, int]:
+    """Return the size of each `REPO:TAG` that the repository has."""
+    sizes = {}
+    for stem, files in _gguf_models(repo.sizes).items():
+        if found := _TAG.search(stem):
+            sizes[f"{repo.name}:{found[0]}"] = repo.size_of(files)
+    return sizes

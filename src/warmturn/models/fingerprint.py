@@ -8,7 +8,8 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from warmturn.models.config import Config
+from warmturn.models.checkpoint.progress import progress
+from warmturn.models.formats import Checkpoint
 from warmturn.store.digests import file_digest
 
 # Increase this when the meaning or the layout of any part of the state changes.
@@ -17,17 +18,23 @@ _STATE_VERSION = 1
 _IGNORED_FIELDS = ("_name_or_path", "transformers_version")
 
 
-def fingerprint(
-    config: Config, files: Sequence[Path], dtype: str, arithmetic: str, digests: Path | None
-) -> str:
-    """Return the fingerprint of a config and its weight files, when run in `dtype`.
+def fingerprint(checkpoint: Checkpoint, dtype: str, arithmetic: str, digests: Path | None) -> str:
+    """Return the fingerprint of a checkpoint, when run in `dtype`.
 
     `arithmetic` names the back end and any quantisation, since each rounds differently. `digests`
     is a folder in which the files' hashes are cached.
     """
-    fields = {
-        key: value for key, value in config.text.to_dict().items() if key not in _IGNORED_FIELDS
-    }
-    weights = sorted(file_digest(file, digests) for file in files)
+    text = checkpoint.config.text.to_dict()
+    fields = {key: value for key, value in text.items() if key not in _IGNORED_FIELDS}
+    weights = sorted(_file_digests(checkpoint.files(), digests))
     identity = [_STATE_VERSION, fields, weights, dtype, arithmetic]
+    if checkpoint.decoding:
+        identity.append(checkpoint.decoding)
     return hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def _file_digests(files: Sequence[Path], digests: Path | None) -> list[str]:
+    pieces: list[int] = []
+    total = sum(file.stat().st_size for file in files)
+    with progress("Hashing weights", total, lambda: sum(pieces)):
+        return [file_digest(file, digests, pieces.append) for file in files]

@@ -1,39 +1,36 @@
-"""Loads a checkpoint through transformers, and moves it onto warmturn's operators."""
+"""Builds transformers' model from a checkpoint, and moves it onto warmturn's operators."""
 
-import copy
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from warmturn.errors import ConfigError, ModelError
 from warmturn.models import layers
-from warmturn.models.config import Config, read_config
-from warmturn.models.files import weight_files
+from warmturn.models.checkpoint.packed import PackedCache, PackedOptions
+from warmturn.models.checkpoint.progress import progress
+from warmturn.models.config import meta_model
 from warmturn.models.fingerprint import fingerprint
+from warmturn.models.footprint import footprint_of
+from warmturn.models.formats import open_checkpoint
 from warmturn.models.fused import FusedDecoder
 from warmturn.models.model import Model
 from warmturn.models.shape import cost_of, spec_of
-from warmturn.models.weights import Weights, check_loaded, is_text_weight, open_weights
+from warmturn.models.weights import attach_weights, is_text_weight
 from warmturn.ops.backend import Arithmetic
 from warmturn.ops.libc import release_workers
+from warmturn.ops.native.backend import NativeBackend
 from warmturn.ops.rounding import BITS
 from warmturn.ops.select import choose_backend
 from warmturn.store.digests import stamp
 
-# Parameters of recurrent layers and routers that stay in float32, whatever the model's type.
-_FLOAT32_PARAMETERS = [
-    "A_log",
-    "dt_bias",
-    "mixer.D",
-    "mamba.D",
-    "e_score_correction_bias",
-    "expert_bias",
-]
+log = logging.getLogger(__name__)
 
 
 def load_model(
-    folder: Path,
+    path: Path,
     device: str = "auto",
     dtype: str = "auto",
     digests: Path | None = None,
@@ -42,56 +39,121 @@ def load_model(
     kernels: str = "auto",
     quantization: str | None = None,
 ) -> Model:
-    """Return the model in `folder`, ready to run.
-
-    `digests` is a folder in which to cache the hashes of weight files. `arithmetic` overrides how a
-    CPU multiplies 16-bit weights. The other arguments are those of `Settings`.
-    """
-    config = read_config(folder / "config.json")
-    config.require_loadable()
-    torch_device = _resolve_device(device)
-    dtype_name = config.dtype(dtype)
-    torch_dtype = getattr(torch, dtype_name)
-    backend = choose_backend(torch_device, torch_dtype, arithmetic, kernels)
-    backend.bits = BITS[quantization] if quantization else None
-    arithmetic_name = f"{backend.name}-{quantization}" if quantization else backend.name
-    files = weight_files(folder)
-    try:
-        # The files are read twice, to load and to hash. Their stamps show a change in between.
-        stamps = [stamp(file) for file in files]
-        with open_weights(files, config, lambda name: is_text_weight(name, config)) as weights:
-            hf_model = load_transformers_model(folder, weights, config, torch_dtype)
-            hf_model.requires_grad_(False).to(torch_device)
-        model_fingerprint = fingerprint(config, files, dtype_name, arithmetic_name, digests)
-        if stamps != [stamp(file) for file in files]:
-            raise ModelError(f"the weights in {folder} changed while they were loading")
-    except OSError as error:
-        raise ModelError(f"cannot read the weights in {folder}: {error}") from error
-
-    small_bytes = layers.small_weight_bytes(hf_model)
-    layers.replace_mixers(hf_model, config.family, backend)
-    spec = spec_of(hf_model, config, dtype_name)
-    norm_offset = config.family.norm_offset
-    if backend.fuses and norm_offset is not None and config.text.hidden_act == "silu":
-        hf_model.fused_decoder = FusedDecoder(hf_model, backend, norm_offset)
-    layers.replace_stateless(hf_model, backend, torch_dtype)
-    layers.replace_attention(hf_model)
-    release_workers()  # the model will run on another thread
-    return Model(
-        spec=spec,
-        device=torch_device,
-        dtype=torch_dtype,
-        vocab_size=config.text.vocab_size,
-        context_length=config.context_length,
-        fingerprint=model_fingerprint,
-        weight_bytes=backend.weight_bytes + small_bytes,
-        cost=cost_of(config),
-        backend=backend,
-        network=hf_model,
+    """Return the model in a folder or a GGUF file, ready to run. See `UnreadModel`."""
+    model = UnreadModel(
+        path, device, dtype, arithmetic=arithmetic, kernels=kernels, quantization=quantization
     )
+    return model.read(digests)
 
 
-def _resolve_device(name: str) -> torch.device:
+class UnreadModel:
+    """A checkpoint that has been checked and measured, but whose matrices are still on disk.
+
+    `arithmetic` overrides how a CPU multiplies 16-bit weights. The other options are those of
+    `Settings`.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        device: str = "auto",
+        dtype: str = "auto",
+        *,
+        arithmetic: Arithmetic | None = None,
+        kernels: str = "auto",
+        quantization: str | None = None,
+    ) -> None:
+        self._checkpoint = open_checkpoint(path)
+        config = self._checkpoint.config
+        self._device = resolve_device(device)
+        self._dtype_name = config.dtype(dtype)
+        self._dtype = getattr(torch, self._dtype_name)
+        self._quantization = quantization
+        self._backend = choose_backend(self._device, self._dtype, arithmetic, kernels)
+        self._backend.bits = BITS[quantization] if quantization else None
+        self._hf_model = meta_model(config, self._dtype)
+        self._cost = cost_of(self._hf_model, config)
+        with self._explaining_read_errors():
+            self._stamps = {file: stamp(file) for file in self._checkpoint.files()}
+            weights = self._checkpoint.weights(lambda name: is_text_weight(name, config))
+            attach_weights(self._hf_model, weights, config, self._device, path)
+        self.footprint = footprint_of(str(path), self._hf_model)
+
+    @property
+    def packs(self) -> bool:
+        """Whether its back end can use the packed cache."""
+        return isinstance(self._backend, NativeBackend)
+
+    def read(self, digests: Path | None = None, packed: PackedOptions | None = None) -> Model:
+        """Read the matrices, which can be done only once, and return the model.
+
+        `digests` is a folder in which to cache the hashes of weight files. With `packed`, the
+        native kernels keep their weights in the packed cache.
+        """
+        config = self._checkpoint.config
+        backend = self._backend
+        arithmetic = f"{backend.name}-{self._quantization}" if self._quantization else backend.name
+        small_bytes = layers.small_weight_bytes(self._hf_model)
+        layers.replace_mixers(self._hf_model, config.family, backend)
+        spec = spec_of(self._hf_model, config, self._dtype_name)
+        with self._explaining_read_errors():
+            identity = fingerprint(self._checkpoint, self._dtype_name, arithmetic, digests)
+            self.require_unchanged()
+            cache = self._open_packed_cache(packed, identity) if packed else None
+            total = self.footprint.total[self._quantization]
+            with progress("Loading weights", total, lambda: backend.weight_bytes + small_bytes):
+                self._move_to_backend()
+            self.require_unchanged()
+        release_workers()  # the model will run on another thread
+        return Model(
+            spec=spec,
+            device=self._device,
+            dtype=self._dtype,
+            vocab_size=config.text.vocab_size,
+            context_length=config.context_length,
+            fingerprint=identity,
+            weight_bytes=backend.weight_bytes + small_bytes,
+            cost=self._cost,
+            backend=backend,
+            network=self._hf_model,
+            packed_cache=cache,
+        )
+
+    def require_unchanged(self) -> None:
+        """The files are read twice, to hash and to load. Their stamps show a change in between."""
+        if any(stamp(file) != before for file, before in self._stamps.items()):
+            path = self._checkpoint.path
+            raise ModelError(f"the weights in {path} changed while they were loading")
+
+    def _move_to_backend(self) -> None:
+        config = self._checkpoint.config
+        hf_model, backend = self._hf_model, self._backend
+        norm_offset = config.family.norm_offset
+        if backend.fuses and norm_offset is not None and config.text.hidden_act == "silu":
+            hf_model.fused_decoder = FusedDecoder(hf_model, backend, norm_offset)
+        layers.replace_stateless(hf_model, backend, self._dtype)
+        layers.replace_attention(hf_model)
+
+    def _open_packed_cache(self, options: PackedOptions, identity: str) -> PackedCache | None:
+        assert isinstance(self._backend, NativeBackend)
+        try:
+            cache = PackedCache(options, identity, self.require_unchanged)
+        except OSError as error:
+            log.warning("loading without the packed cache, since it is unusable: %s", error)
+            return None
+        self._backend.memory = cache
+        return cache
+
+    @contextmanager
+    def _explaining_read_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            path = self._checkpoint.path
+            raise ModelError(f"cannot read the weights in {path}: {error}") from error
+
+
+def resolve_device(name: str) -> torch.device:
     """Return the device with this name. "auto" is the accelerator if there is one, else the CPU."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     default = accelerator or torch.device("cpu")
@@ -105,38 +167,3 @@ def _resolve_device(name: str) -> torch.device:
     if not present or (device.index or 0) >= torch.accelerator.device_count():
         raise ConfigError(f"the device {name!r} is not available on this machine")
     return torch.device(device.type, device.index or 0)
-
-
-def load_transformers_model(
-    folder: Path, weights: Weights, config: Config, dtype: torch.dtype
-) -> Any:
-    """Return transformers' model with exactly these weights. `folder` is only for messages."""
-    base = config.hf_class
-    # transformers reads which parameters stay in float32 from the class, so this needs a subclass.
-    # It keeps the class's name, by which transformers finds the checkpoint's weight conversions.
-    float32_parameters = [*(base._keep_in_fp32_modules_strict or ()), *_FLOAT32_PARAMETERS]
-    attributes = {
-        "__module__": base.__module__,
-        "_keep_in_fp32_modules_strict": float32_parameters,
-        "_keep_in_fp32_modules": None,
-    }
-    subclass: Any = type(base.__name__, (base,), attributes)
-    text = copy.deepcopy(config.text)
-    if config.quantization:
-        text.quantization_config = {"quant_method": config.quantization, "dequantize": True}
-    try:
-        hf_model, report = subclass.from_pretrained(
-            None,
-            state_dict=dict(weights),
-            config=text,
-            dtype=dtype,
-            key_mapping=dict(config.family.renames) or None,
-            attn_implementation="eager",
-            experts_implementation="eager",
-            ignore_mismatched_sizes=True,  # `check_loaded` refuses them, and names them
-            output_loading_info=True,
-        )
-    except Exception as error:  # from transformers, safetensors or torch
-        raise ModelError(f"cannot load the weights in {folder}: {error}") from error
-    check_loaded(folder, weights, hf_model, report)
-    return hf_model.eval()

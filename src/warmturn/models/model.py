@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from warmturn.core.spec import StateSpec
 from warmturn.core.step import Span
+from warmturn.models.checkpoint.packed import PackedCache
 from warmturn.models.shape import Cost
 from warmturn.ops.backend import Backend
 from warmturn.ops.batch import Batch, Redo
@@ -31,6 +32,12 @@ class Model:
     backend: Backend
     # transformers' model, with its layers replaced by ones that call `backend`.
     network: nn.Module = field(repr=False)
+    packed_cache: PackedCache | None = field(default=None, repr=False)
+
+    @property
+    def mapped_bytes(self) -> int:
+        """The weights that are mapped from files. The system reports their memory as free."""
+        return self.packed_cache.mapped_bytes if self.packed_cache else 0
 
     @torch.inference_mode()
     def forward(

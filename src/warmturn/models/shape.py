@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from warmturn.core.spec import DType, Part, StateClass, StateSpec
-from warmturn.errors import ModelError
-from warmturn.models.config import Config, read_config
+from warmturn.models.config import Config, meta_model
 from warmturn.models.families import sliding_window
 from warmturn.models.files import find_config
 from warmturn.models.kimi import latent_width
@@ -34,21 +33,22 @@ class Cost(NamedTuple):
         return 2 * self.parameters / self.attention_flops if self.attention_flops else inf
 
 
-def read_spec(name_or_folder: str, dtype: str = "auto") -> StateSpec:
+def read_spec(name_or_folder: str, dtype: str = "auto", revision: str | None = None) -> StateSpec:
     """Return the state that a model needs, from its config alone."""
-    config = read_config(find_config(name_or_folder))
-    hf_model = _meta_model(config)
+    config = find_config(name_or_folder, revision)
+    hf_model = meta_model(config)
     replace_mixers(hf_model, config.family, Backend())
     return spec_of(hf_model, config, config.dtype(dtype))
 
 
-def read_cost(name_or_folder: str) -> Cost:
+def read_cost(name_or_folder: str, revision: str | None = None) -> Cost:
     """Return a model's cost, from its config alone."""
-    return cost_of(read_config(find_config(name_or_folder)))
+    config = find_config(name_or_folder, revision)
+    return cost_of(meta_model(config), config)
 
 
-def cost_of(config: Config) -> Cost:
-    hf_model = _meta_model(config)
+def cost_of(hf_model: Any, config: Config) -> Cost:
+    """Return the cost of a model that is as `meta_model` made it."""
     parameters = 0
     for module in hf_model.base_model.modules():
         count = sum(weight.numel() for weight in module.parameters(recurse=False))
@@ -84,15 +84,6 @@ def spec_of(hf_model: Any, config: Config, dtype: DType) -> StateSpec:
         shape = (kv_heads, attention.head_dim)
         parts += [Part(attention.layer_idx, name, kind, shape, dtype) for name in ("k", "v")]
     return StateSpec(tuple(sorted(parts, key=lambda part: part.layer)), window)
-
-
-def _meta_model(config: Config) -> Any:
-    """Return transformers' model on the meta device, where its weights have shapes and no data."""
-    try:
-        with torch.device("meta"):
-            return config.hf_class(config.text)
-    except Exception as error:  # sizes that do not fit together raise errors of many types
-        raise ModelError(f"the config does not describe a valid model: {error}") from error
 
 
 def _attention_layers(hf_model: Any, config: Config) -> list[Any]:

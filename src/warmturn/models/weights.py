@@ -1,24 +1,35 @@
-"""Opens a checkpoint's tensors, and checks that the model uses every one of them unchanged."""
+"""Gives transformers' model a checkpoint's weights, and checks that it uses each one unchanged."""
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from torch import Tensor, nn
 
-from warmturn.errors import ModelError
+from warmturn.models.checkpoint.conversion import Candidate, Value, as_tensor, convert
+from warmturn.models.checkpoint.faults import refuse
+from warmturn.models.checkpoint.tensors import Weights
 from warmturn.models.config import Config
+from warmturn.models.layers import is_experts
+from warmturn.ops.weights import Weight
 
-# Maps each name to a tensor, or to safetensors' lazy reader of it.
-Weights = Mapping[str, Any]
+# Parameters of recurrent layers and routers that stay in float32, whatever the model's type.
+_FLOAT32_PARAMETERS = (
+    "A_log",
+    "dt_bias",
+    "mixer.D",
+    "mamba.D",
+    "e_score_correction_bias",
+    "expert_bias",
+)
+_EXPERT_STACKS = ("gate_up_proj", "up_proj", "down_proj")
+# Latent attention takes this matrix apart, and multiplies by its pieces in torch.
+_USED_AS_A_TENSOR = "kv_b_proj.weight"
+# Two weights are compared about this many values at a time.
+_COMPARED_ELEMENTS = 1 << 21
 
-_FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
-_MXFP4_EXPERTS = re.compile(r"\.experts\.(gate_up|down)_proj_(blocks|scales)$")
 # Vision and audio towers with their projections, and multi-token-prediction heads.
 _OTHER_NETWORKS = re.compile(
     r"((model|language_model|backbone)\.)*"
@@ -28,7 +39,6 @@ _OTHER_NETWORKS = re.compile(
 _ROTARY_BUFFERS = re.compile(r"(rotary_emb\w*|pos_emb)\.(\w*inv_freq|cos_cached|sin_cached)$")
 _IN_LAYER = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.(.+)")
 _KV_WEIGHTS = re.compile(r"self_attn\.[kv]_(proj|norm)\.(weight|bias)")
-_NAMES_SHOWN = 8
 
 
 def is_text_weight(name: str, config: Config) -> bool:
@@ -50,128 +60,104 @@ def is_text_weight(name: str, config: Config) -> bool:
     return True
 
 
-@contextmanager
-def open_weights(
-    files: Sequence[Path], config: Config, wanted: Callable[[str], object]
-) -> Iterator[Weights]:
-    """Yield lazy readers of the tensors whose names pass `wanted`.
+def attach_weights(
+    hf_model: Any, weights: Weights, config: Config, device: torch.device, path: Path
+) -> None:
+    """Give a model on the meta device exactly these weights. `path` is only for messages.
 
-    Quantised tensors are refused, which needs only the files' headers. The readers copy and do not
-    map the file: a mapped weight would take memory twice once repacked, and change if its file did.
+    Linear layers, embeddings and experts get a `Weight`, which a back end reads later. All other
+    parameters are read now, and put on `device`.
     """
-    folder = files[0].parent
-    weights: dict[str, Any] = {}
-    conflicts = set()
-    with ExitStack() as stack:
-        for file in files:
-            try:
-                shard = stack.enter_context(safe_open(file, framework="pt", backend="pread"))
-            except (OSError, SafetensorError) as error:
-                raise ModelError(f"cannot load the weights in {file}: {error}") from error
-            for name in filter(wanted, shard.offset_keys()):
-                reader = shard.get_slice(name)
-                if name in weights and not _are_equal(weights[name], reader):
-                    conflicts.add(name)
-                weights[name] = reader
-        _refuse_quantised(folder, weights, config)
-        _refuse(folder, "stored twice with different values", conflicts)
-        yield weights
-
-
-def check_loaded(folder: Path, weights: Weights, hf_model: Any, report: Mapping[str, Any]) -> None:
-    """Raise for the faults that transformers only warns of, or ignores.
-
-    It fills weights that are missing or of the wrong shape with random numbers, and drops tensors
-    that the model has no use for. Either way the model would run, and be wrong. `report` is the
-    loading info from `from_pretrained`.
-    """
-    _refuse(folder, "missing", report["missing_keys"])
-    misshapen = [key for key, *_ in report["mismatched_keys"]]
-    _refuse(folder, "not of the shape that the config gives", misshapen)
-
-    sources = _checkpoint_names(weights, hf_model)
-    unused: list[str] = []
-    for key in report["unexpected_keys"]:
-        unused += sources.get(key, [key])
-    # The report omits whatever matches the family's own loose patterns of tensors to ignore, so
-    # also look for tensors that have no parameter to go to.
-    state = hf_model.state_dict()
-    for key, names in sources.items():
-        if key not in state:
-            unused += [name for name in names if not _MXFP4_EXPERTS.search(name)]
-    _refuse(folder, "not used by the model that the config describes", set(unused))
-
-    conflicts = set()
-    for first, *others in sources.values():
-        if not all(_are_equal(weights[first], weights[other]) for other in others):
-            conflicts.update([first, *others])
-    _refuse(folder, "stored twice with different values", conflicts)
-
-
-def _checkpoint_names(weights: Weights, hf_model: Any) -> dict[str, list[str]]:
-    """Map each of transformers' names for a weight to the checkpoint's names for it.
-
-    Where the checkpoint has several, transformers loads only one. A weight that is only assembled
-    from parts, such as a stack of experts, is left out.
-    """
-    conversions = getattr(hf_model, "_weight_conversions", ())  # a dequantised model has none
-    renamings = [rule for rule in conversions if isinstance(rule, WeightRenaming)]
-    converters = [rule for rule in conversions if isinstance(rule, WeightConverter)]
-    state = hf_model.state_dict()
-    whole = defaultdict(list)
-    parts = defaultdict(list)
-    for name in weights:
-        key, converter = rename_source_key(
-            name, renamings, converters, hf_model.base_model_prefix, state
-        )
-        if key not in state and name in state:
-            whole[name].append(name)
-        elif converter and key in state:
-            parts[key].append(name)
+    slots: dict[str, Tensor] = hf_model.state_dict(keep_vars=True)
+    values = _match(hf_model, weights, config, slots, path)
+    _compute_buffers(hf_model, slots)
+    float32_names = (*_FLOAT32_PARAMETERS, *(hf_model._keep_in_fp32_modules_strict or ()))
+    matrices: dict[int, Weight] = {}  # by the id of their value, so that tied weights stay one
+    for key, slot in slots.items():
+        dtype = torch.float32 if any(name in key for name in float32_names) else slot.dtype
+        module, attribute = _owner(hf_model, key)
+        value = values[key]
+        if _is_matrix(hf_model, key):
+            delattr(module, attribute)
+            setattr(module, attribute, matrices.setdefault(id(value), Weight.of(value).to(dtype)))
+        elif isinstance(slot, nn.Parameter):
+            setattr(module, attribute, nn.Parameter(as_tensor(value, dtype), requires_grad=False))
         else:
-            whole[key].append(name)
-    return {key: names + parts[key] for key, names in whole.items()}
+            setattr(module, attribute, as_tensor(value, dtype))
+    hf_model.eval().to(device)
 
 
-def _are_equal(first: Any, second: Any) -> bool:
-    return torch.equal(first[...].float(), second[...].float())
+def _match(
+    hf_model: Any, weights: Weights, config: Config, slots: Mapping[str, Tensor], path: Path
+) -> dict[str, Value]:
+    """Return the value of each parameter. Raise unless the tensors and the parameters pair off."""
+    chosen: dict[str, Candidate] = {}
+    values: dict[str, Value] = {}
+    misshapen, unused, conflicts = set(), set(), set()
+    for candidate in convert(weights, hf_model, config.family.renames):
+        key, value = candidate.key, candidate.value
+        if key not in slots:
+            unused.update(candidate.names)
+        elif value is None or tuple(value.shape) != _shape(hf_model, key, slots[key]):
+            misshapen.add(key)
+        elif key not in values:
+            chosen[key] = candidate
+            values[key] = value
+        elif not _are_equal(values[key], value, torch.float32):
+            conflicts.update(chosen[key].names, candidate.names)
+    _tie(values, hf_model.all_tied_weights_keys, slots)
+    refuse(path, "missing", slots.keys() - values.keys() - misshapen)
+    refuse(path, "not of the shape that the config gives", misshapen)
+    refuse(path, "not used by the model that the config describes", unused)
+    refuse(path, "stored twice with different values", conflicts)
+    return values
 
 
-def _refuse_quantised(folder: Path, weights: Weights, config: Config) -> None:
-    """Raise if any tensor is not a float of 16 bits or more, apart from gpt-oss's MXFP4 experts.
-
-    transformers would convert such a tensor without its scales, whatever the config declares.
-    """
-    quantised_types = {}
-    for name, reader in weights.items():
-        will_dequantise = config.quantization == "mxfp4" and _MXFP4_EXPERTS.search(name)
-        if reader.get_dtype() not in _FLOAT_TYPES and not will_dequantise:
-            quantised_types[name] = reader.get_dtype()
-    if quantised_types:
-        # Also name the other tensors of those modules, which are the scales and zero points.
-        modules = {name.rpartition(".")[0] for name in quantised_types}
-        names = [name for name in weights if name.rpartition(".")[0] in modules]
-        types = ", ".join(sorted(set(quantised_types.values())))
-        raise ModelError(
-            f"weights in {folder} are quantised ({types}), which is not supported: "
-            f"{_listed(names)}. Use the model's unquantised checkpoint"
-        )
+def _tie(values: dict[str, Value], tied: Mapping[str, str], slots: Mapping[str, Tensor]) -> None:
+    """Make tied weights one. As in transformers, two that are stored and differ stay apart."""
+    for head, embedding in tied.items():
+        stored = [values[key] for key in (embedding, head) if key in values]
+        if len(stored) == 1 or (stored and _are_equal(stored[0], stored[1], slots[head].dtype)):
+            values[head] = values[embedding] = stored[0]
 
 
-def _refuse(folder: Path, fault: str, names: Collection[str]) -> None:
-    """Raise if there are any `names`, saying that those weights have this fault."""
-    if names:
-        raise ModelError(f"weights in {folder} are {fault}: {_listed(names)}")
+def _compute_buffers(hf_model: Any, slots: Mapping[str, Tensor]) -> None:
+    """Compute the buffers that no checkpoint holds, such as rotary frequencies."""
+    for key, buffer in list(hf_model.named_non_persistent_buffers()):
+        setattr(*_owner(hf_model, key), torch.empty_like(buffer, device="cpu"))
+    for slot in slots.values():
+        slot._is_hf_initialized = True  # type: ignore[attr-defined]
+    hf_model.initialize_weights()
 
 
-def _listed(names: Collection[str]) -> str:
-    """Return a few of the names for a message, and their count.
+def _owner(hf_model: Any, key: str) -> tuple[Any, str]:
+    """Return the module that has a parameter, and the parameter's name within it."""
+    module_name, _, attribute = key.rpartition(".")
+    return hf_model.get_submodule(module_name), attribute
 
-    Names that differ only in their numbers are of one kind. One of each kind comes first, so that a
-    fault in every layer does not crowd out the others.
-    """
-    first_of_kind: dict[str, str] = {}
-    for name in sorted(names):
-        first_of_kind.setdefault(re.sub(r"\d+", "", name), name)
-    ordered = list(dict.fromkeys([*first_of_kind.values(), *sorted(names)]))
-    return f"{', '.join(ordered[:_NAMES_SHOWN])} ({len(ordered)} in all)"
+
+def _is_matrix(hf_model: Any, key: str) -> bool:
+    """Return whether a back end takes over this parameter."""
+    module, attribute = _owner(hf_model, key)
+    if is_experts(module):
+        return attribute in _EXPERT_STACKS
+    is_layer = isinstance(module, nn.Linear | nn.Embedding)
+    return is_layer and attribute == "weight" and not key.endswith(_USED_AS_A_TENSOR)
+
+
+def _shape(hf_model: Any, key: str, slot: Tensor) -> tuple[int, ...]:
+    """Return the shape that a parameter's value must have. A stack always has its inputs last."""
+    module, _ = _owner(hf_model, key)
+    if is_experts(module) and _is_matrix(hf_model, key) and module.is_transposed:
+        experts, inputs, outputs = slot.shape
+        return experts, outputs, inputs
+    return tuple(slot.shape)
+
+
+def _are_equal(first: Value, second: Value, dtype: torch.dtype) -> bool:
+    """Return whether two values of one shape are equal once they are rounded to `dtype`."""
+    if isinstance(first, Tensor) or isinstance(second, Tensor):
+        return as_tensor(first, dtype).equal(as_tensor(second, dtype))
+    *_, outputs, inputs = first.shape
+    tiles = torch.arange(outputs).split(max(1, _COMPARED_ELEMENTS // inputs))
+    return all(first.take(t).floats(dtype).equal(second.take(t).floats(dtype)) for t in tiles)

@@ -37,13 +37,28 @@ _THIS_PROCESS = Path("/proc/self")
 def free_host_memory() -> int:
     """The least of what the machine has available, and what this process's limits leave."""
     release_freed_memory()
-    amounts = [psutil.virtual_memory().available, *cgroup_rooms(_THIS_PROCESS)]
+    amounts = [psutil.virtual_memory().available, *cgroup_rooms(_THIS_PROCESS), *_address_rooms()]
+    return max(0, min(amounts))
+
+
+def host_room_for_weights(are_mapped: bool) -> int:
+    """The most that weights could take. It errs on the high side, since more is refused."""
+    release_freed_memory()
+    machine = psutil.virtual_memory()
+    # Mapped weights take no memory from other programs: the system reads them again if it must.
+    # macOS compresses and swaps out other programs on demand.
+    ram = machine.total if are_mapped or sys.platform == "darwin" else machine.available
+    room = min([ram, *cgroup_rooms(_THIS_PROCESS)]) + psutil.swap_memory().free
+    return max(0, min([room, *_address_rooms()]))
+
+
+def _address_rooms() -> Iterator[int]:
+    """Yield the bytes left under `ulimit -v`, if it is set."""
     if sys.platform == "linux":
         process = psutil.Process()
-        limit, _ = process.rlimit(psutil.RLIMIT_AS)  # `ulimit -v`
+        limit, _ = process.rlimit(psutil.RLIMIT_AS)
         if limit != psutil.RLIM_INFINITY:
-            amounts.append(limit - process.memory_info().vms)
-    return max(0, min(amounts))
+            yield limit - process.memory_info().vms
 
 
 def free_mps_memory() -> int:

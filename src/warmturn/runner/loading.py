@@ -1,33 +1,55 @@
-"""Loads the model that the settings name, with its drafter if it has one."""
+"""Finds and loads the model that the settings name, with its drafter if it has one."""
 
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from warmturn.errors import ModelError
-from warmturn.models import Model, find_model, load_model
+from warmturn.models import Model, find_model
+from warmturn.models.loading import UnreadModel
 from warmturn.models.vocabulary import same_vocabulary
+from warmturn.runner.fit import packed_options, require_fit
 from warmturn.runner.speculation.mtp import PredictionHead
 from warmturn.runner.speculation.paired import DraftModel, Paired
 from warmturn.settings import Settings
 from warmturn.store.disk import cache_folder
 
 
-def load(folder: Path, settings: Settings) -> Model | Paired:
-    digests = None if settings.disk_cache == 0 else cache_folder(settings.cache_dir) / "digests"
+def find(name: str, settings: Settings) -> Path:
+    """Return the model's folder or GGUF file. One that cannot fit is not downloaded."""
+    admit = partial(require_fit, settings=settings)
+    return find_model(name, settings.revision, dtype=settings.dtype, admit=admit)
 
-    def load_one(folder: Path) -> Model:
-        return load_model(
-            folder,
-            settings.device,
-            settings.dtype,
-            digests,
-            kernels=settings.kernels,
-            quantization=settings.quantization,
-        )
 
+def load(path: Path, settings: Settings) -> Model | Paired:
+    draft = None
     if settings.draft_model:
-        draft = find_model(str(settings.draft_model))
-        if not same_vocabulary(draft, folder):
+        draft = find(str(settings.draft_model), replace(settings, revision=None))
+        if not same_vocabulary(draft, path):
             raise ModelError(f"the draft model {settings.draft_model} has another tokenizer")
-        return Paired(load_one(folder), DraftModel(load_one(draft)))
-    model = load_one(folder)
-    return Paired(model, PredictionHead(folder, model)) if settings.speculate == "mtp" else model
+    unread = _open(path, settings)
+    model = _read(unread, settings)
+    if draft:
+        return Paired(model, DraftModel(_read(_open(draft, settings), settings)))
+    if settings.speculate == "mtp":
+        head = PredictionHead(path, model)
+        unread.require_unchanged()
+        return Paired(model, head)
+    return model
+
+
+def _open(path: Path, settings: Settings) -> UnreadModel:
+    return UnreadModel(
+        path,
+        settings.device,
+        settings.dtype,
+        kernels=settings.kernels,
+        quantization=settings.quantization,
+    )
+
+
+def _read(model: UnreadModel, settings: Settings) -> Model:
+    require_fit(model.footprint, settings)
+    packed = packed_options(model.footprint, settings) if model.packs else None
+    uses_disk = settings.disk_cache != 0 or packed is not None
+    return model.read(cache_folder(settings.cache_dir) / "digests" if uses_disk else None, packed)

@@ -4,12 +4,15 @@ A saved digest is a small file whose name is the hashed file's `stamp`.
 """
 
 import hashlib
+import io
 import os
 import re
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -28,8 +31,13 @@ def stamp(file: Path) -> tuple[int, ...]:
     return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
-def file_digest(file: Path, digests: Path | None) -> str:
-    """Return the SHA-256 of all of `file`, from the folder `digests` if it is saved there."""
+def file_digest(
+    file: Path, digests: Path | None, on_read: Callable[[int], object] = lambda size: None
+) -> str:
+    """Return the SHA-256 of all of `file`, from the folder `digests` if it is saved there.
+
+    `on_read` is given the size of each piece that is read.
+    """
     stamp_before = stamp(file)
     device, *_, changed_ns = stamp_before
     settled = time.time_ns() - changed_ns >= _SETTLED_NS
@@ -38,7 +46,7 @@ def file_digest(file: Path, digests: Path | None) -> str:
         saved_path = digests / "-".join(map(str, stamp_before))
         if saved_digest := _read_saved(saved_path):
             return saved_digest
-    with file.open("rb") as stream:
+    with _ReportingFile(file, on_read) as stream:
         if saved_path and settled:
             # A write through a memory map changes the stamp only if its page was clean, so flush
             # the dirty pages. A file system that cannot sync, such as a read-only one, has none.
@@ -49,6 +57,17 @@ def file_digest(file: Path, digests: Path | None) -> str:
         with suppress(OSError):
             _save(saved_path, digest)
     return digest
+
+
+class _ReportingFile(io.FileIO):
+    def __init__(self, file: Path, on_read: Callable[[int], object]) -> None:
+        super().__init__(file)
+        self._on_read = on_read
+
+    def readinto(self, buffer: Any) -> int:
+        size = super().readinto(buffer) or 0
+        self._on_read(size)
+        return size
 
 
 def _is_memory_file_system(device: int) -> bool:

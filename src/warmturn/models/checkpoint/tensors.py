@@ -30,6 +30,11 @@ class FileTensor:
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def is_float(self) -> bool:
+        """Whether it is a float of 16 bits or more, whose values need no scales."""
+        return self.dtype.is_floating_point and self.dtype.itemsize > 1
+
     def read(self) -> Tensor:
         return self._read_bytes(0, self.nbytes).view(self.dtype).view(self.shape)
 
@@ -48,6 +53,12 @@ class FileTensor:
     def as_source(self) -> Source:
         """Return a float matrix, or a stack of them, as a source of rows."""
         return Source(self.name, self.shape, self.dtype, self.read_rows)
+
+    def as_value(self) -> Weight | Tensor:
+        """Return a float tensor as `Weights` holds it. Only a small one is read."""
+        # A depthwise convolution, [channels, 1, width], is not a stack of matrices.
+        is_matrix = len(self.shape) == 2 or (len(self.shape) == 3 and self.shape[1] > 1)
+        return Weight.of(self.as_source()) if is_matrix and self.nbytes else self.read()
 
     def _read_bytes(self, start: int, size: int) -> Tensor:
         data = torch.empty(size, dtype=torch.uint8)

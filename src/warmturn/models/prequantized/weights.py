@@ -44,7 +44,7 @@ def read_weights(tensors: Mapping[str, FileTensor], scheme: Scheme) -> Weights:
     widened = []
     for name, parts in _by_matrix(tensors).items():
         if parts.keys() == {"weight"} and parts["weight"].dtype in _FLOATS:
-            weights[name] = _unquantised(parts["weight"])
+            weights[name] = parts["weight"].as_value()
             continue
         module = Module(name, parts, scheme)
         if "pre_quant_scale" in parts:
@@ -75,10 +75,6 @@ def _by_matrix(tensors: Mapping[str, FileTensor]) -> dict[str, dict[str, FileTen
         elif not _ACTIVATION_PART.fullmatch(last):
             matrices[name]["weight"] = tensor
     return matrices
-
-
-def _unquantised(tensor: FileTensor) -> Weight | Tensor:
-    return Weight.of(tensor.as_source()) if len(tensor.shape) in (2, 3) else tensor.read()
 
 
 def _source(module: Module, read_band: Callable[[TransposedMatrix, int], Band]) -> Source:

@@ -19,13 +19,15 @@ from torch.nn import functional as F
 from warmturn.core.spec import Part, StateClass
 from warmturn.errors import ModelError
 from warmturn.models import layers
-from warmturn.models.config import Config, read_config
-from warmturn.models.files import weight_files
-from warmturn.models.loading import load_transformers_model
+from warmturn.models.checkpoint.conversion import as_tensor
+from warmturn.models.checkpoint.faults import refuse
+from warmturn.models.config import meta_model
+from warmturn.models.formats import open_checkpoint
 from warmturn.models.model import Model
 from warmturn.models.shape import spec_of
-from warmturn.models.weights import open_weights
+from warmturn.models.weights import attach_weights
 from warmturn.ops.batch import Batch
+from warmturn.ops.weights import Weight
 
 _HEAD = re.compile(r"(model\.)?mtp\.")
 _INPUTS = ("mtp.fc.weight", "mtp.pre_fc_norm_embedding.weight", "mtp.pre_fc_norm_hidden.weight")
@@ -36,16 +38,25 @@ class PredictionHead:
     """Implements `DraftNetwork`. It owns the head's weights, and shares the target's embedding."""
 
     disturbs_state = False
+    mapped_bytes = 0  # the target counts them, since the two share a back end
 
-    def __init__(self, folder: Path, target: Model) -> None:
-        config = read_config(folder / "config.json")
-        weights = _read(folder, config)
+    def __init__(self, path: Path, target: Model) -> None:
+        checkpoint = open_checkpoint(path)
+        config = checkpoint.config
+        stored = checkpoint.weights(_HEAD.match)
+        weights = {name.removeprefix("model."): value for name, value in stored.items()}
         if not config.text.model_type.startswith("qwen3_5") or not set(_INPUTS) <= set(weights):
-            raise ModelError(f"{folder} has no Qwen3.5 multi-token-prediction head (mtp.* weights)")
-        self.weight_bytes = sum(weight.nbytes for weight in weights.values())
-        mix, *norms = (weights.pop(name).to(target.device, target.dtype) for name in _INPUTS)
-        self._mix = target.backend.projection(mix, None)
-        self._scales = [1 + norm.float() for norm in norms]
+            raise ModelError(f"{path} has no Qwen3.5 multi-token-prediction head (mtp.* weights)")
+        bytes_before = target.backend.weight_bytes
+        width = config.text.hidden_size
+        shapes = dict(zip(_INPUTS, [(width, 2 * width), (width,), (width,)], strict=True))
+        misshapen = [name for name in _INPUTS if tuple(weights[name].shape) != shapes[name]]
+        refuse(path, "not of the shape that the config gives", misshapen)
+        mix, *norms = (weights.pop(name) for name in _INPUTS)
+        self._mix = target.backend.projection(Weight.of(mix).to(target.dtype), None)
+        self._scales = [
+            1 + as_tensor(norm, target.dtype).to(target.device).float() for norm in norms
+        ]
 
         # The head is a model of one layer, whose embedding and output are the target's.
         text = copy.deepcopy(config.text)
@@ -56,12 +67,13 @@ class PredictionHead:
         text.tie_word_embeddings = True
         family = replace(config.family, renames={r"^mtp\.": "model."})
         config = replace(config, family=family, text=text)
-        width = text.hidden_size
         weights["model.embed_tokens.weight"] = torch.zeros(1, width)
-        hf_model = load_transformers_model(folder, weights, config, target.dtype)
-        hf_model.requires_grad_(False).to(target.device)
+        hf_model = meta_model(config, target.dtype)
+        attach_weights(hf_model, weights, config, target.device, path)
+        small_bytes = layers.small_weight_bytes(hf_model)
         layers.replace_stateless(hf_model, target.backend, target.dtype)
         layers.replace_attention(hf_model)
+        self.weight_bytes = target.backend.weight_bytes - bytes_before + small_bytes
 
         spec = spec_of(hf_model, config, config.dtype(str(target.dtype).removeprefix("torch.")))
         hidden = Part(*_HIDDEN, StateClass.RECURRENT, (1, width), "float32")
@@ -113,8 +125,3 @@ class PredictionHead:
 
 def _keep_hidden(module: object, args: object, kwargs: dict[str, Any], output: Any) -> None:
     kwargs["batch"].hidden = output.last_hidden_state[0]
-
-
-def _read(folder: Path, config: Config) -> dict[str, Tensor]:
-    with open_weights(weight_files(folder), config, _HEAD.match) as weights:
-        return {name.removeprefix("model."): reader[...] for name, reader in weights.items()}

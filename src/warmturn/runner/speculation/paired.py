@@ -30,6 +30,7 @@ class DraftNetwork(Protocol):
     spec: StateSpec
     fingerprint: str
     weight_bytes: int
+    mapped_bytes: int
     # Whether `guess` changes recurrent state, which must then be restored.
     disturbs_state: bool
 
@@ -48,6 +49,7 @@ class DraftModel:
         self.spec = model.spec
         self.fingerprint = model.fingerprint
         self.weight_bytes = model.weight_bytes
+        self.mapped_bytes = model.mapped_bytes
         self.disturbs_state = bool(model.spec.of(StateClass.RECURRENT))
 
     def follow(self, batch: Batch, hidden: Tensor | None) -> None:
@@ -78,6 +80,7 @@ class Paired:
             f"{target.fingerprint}+{drafter.fingerprint}".encode()
         ).hexdigest()
         self.weight_bytes = target.weight_bytes + drafter.weight_bytes
+        self.mapped_bytes = target.mapped_bytes + drafter.mapped_bytes
         self.device = target.device
         self.dtype = target.dtype
         self.cost = target.cost

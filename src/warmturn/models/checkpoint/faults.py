@@ -1,0 +1,28 @@
+"""Words the errors that name a checkpoint's faulty tensors."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from warmturn.errors import ModelError
+
+_NAMES_SHOWN = 8
+
+
+def refuse(path: Path, fault: str, names: Collection[str]) -> None:
+    """Raise if there are any `names`, saying that those weights have this fault."""
+    if names:
+        raise ModelError(f"weights in {path} are {fault}: {listed(names)}")
+
+
+def listed(names: Collection[str]) -> str:
+    """Return a few of the names for a message, and their count.
+
+    Names that differ only in their numbers are of one kind. One of each kind comes first, so that a
+    fault in every layer does not crowd out the others.
+    """
+    first_of_kind: dict[str, str] = {}
+    for name in sorted(names):
+        first_of_kind.setdefault(re.sub(r"\d+", "", name), name)
+    ordered = list(dict.fromkeys([*first_of_kind.values(), *sorted(names)]))
+    return f"{', '.join(ordered[:_NAMES_SHOWN])} ({len(ordered)} in all)"

@@ -1,0 +1,114 @@
+"""Decides where a model's weights go, and refuses a model that cannot fit there."""
+
+import logging
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from warmturn.errors import ModelError
+from warmturn.models.checkpoint.packed import PackedOptions
+from warmturn.models.footprint import Footprint
+from warmturn.models.loading import resolve_device
+from warmturn.runner.free_memory import free_host_memory, gpu_memory, host_room_for_weights
+from warmturn.settings import QUANTIZATIONS, Settings, format_size
+from warmturn.store import packed
+from warmturn.store.disk import cache_folder
+
+log = logging.getLogger(__name__)
+
+# A smaller model is packed in about the time that it takes to check its files.
+_LEAST_PACKED_BYTES = 128 << 20
+# Packed weights are copied into huge pages if they take at most this part of the free memory.
+_COPIED_FRACTION = 0.5
+_ALTERNATIVES_SHOWN = 4
+
+
+class _Need(NamedTuple):
+    """The bytes of weights that go to one kind of memory, and the most that it can take."""
+
+    memory: str  # for messages
+    size: int
+    room: int
+
+
+def require_fit(footprint: Footprint, settings: Settings) -> None:
+    """Raise if the weights cannot fit, saying what would."""
+    device = resolve_device(settings.device)
+    if short := _shortage(footprint, settings, device):
+        remedies = _remedies(footprint, settings, device) or ["a smaller model"]
+        raise ModelError(
+            f"{footprint.name} does not fit: its weights need at least {format_size(short.size)} "
+            f"of {short.memory}, and there is room for {format_size(short.room)}. "
+            f"Try {', or '.join(remedies)}"
+        )
+
+
+def packed_options(footprint: Footprint, settings: Settings) -> PackedOptions | None:
+    """Return how the native kernels should use the packed cache, or None if they should not."""
+    size = footprint.total[settings.quantization]
+    quota = _packed_quota(footprint, settings)
+    if size > quota:
+        if quota:
+            log.info(
+                "the weights (%s) exceed --packed-cache (%s), so they are packed at every start",
+                format_size(size),
+                format_size(quota),
+            )
+        return None
+    return PackedOptions(cache_folder(settings.cache_dir), quota, _copies(size))
+
+
+def _copies(size: int) -> bool:
+    """Return whether to copy packed weights into huge pages, in place of mapping their files.
+
+    Huge pages make decoding faster. But the system can drop mapped pages when memory is short.
+    """
+    return size <= free_host_memory() * _COPIED_FRACTION
+
+
+def _packed_quota(footprint: Footprint, settings: Settings) -> int:
+    """Return the packed cache's quota, or 0 for a model that would gain nothing from it."""
+    # Packing floats is only a copy, which does not repay a second copy on disk.
+    is_narrow = footprint.is_quantised or settings.quantization
+    if not is_narrow or footprint.total[settings.quantization] < _LEAST_PACKED_BYTES:
+        return 0
+    if settings.packed_cache is not None:
+        return settings.packed_cache
+    if settings.disk_cache == 0:
+        return 0
+    try:
+        return packed.default_quota(cache_folder(settings.cache_dir))
+    except OSError:
+        return 0  # opening the disk tier reports the folder
+
+
+def _needs(footprint: Footprint, settings: Settings, device: torch.device) -> list[_Need]:
+    """Return what the weights take of each memory. A setting that moves weights belongs here."""
+    size = footprint.total[settings.quantization]
+    if device.type not in ("cpu", "mps"):
+        free, _ = gpu_memory(device)
+        return [_Need(f"memory on {device}", size, free)]
+    is_native = device.type == "cpu" and settings.kernels != "torch"
+    is_mapped = is_native and size <= _packed_quota(footprint, settings)
+    return [_Need("memory", size, host_room_for_weights(is_mapped))]
+
+
+def _shortage(footprint: Footprint, settings: Settings, device: torch.device) -> _Need | None:
+    needs = _needs(footprint, settings, device)
+    return next((need for need in needs if need.size > need.room), None)
+
+
+def _remedies(footprint: Footprint, settings: Settings, device: torch.device) -> list[str]:
+    """Return the changes to the command line with which the weights would fit."""
+    remedies = []
+    for quantization in QUANTIZATIONS:
+        if not _shortage(footprint, replace(settings, quantization=quantization), device):
+            size = format_size(footprint.total[quantization])
+            remedies.append(f"--quantization {quantization} ({size})")
+    fitting = []
+    for name, size in sorted(footprint.alternatives.items(), key=lambda item: -item[1]):
+        other = replace(footprint, total=dict.fromkeys(footprint.total, size))
+        if not _shortage(other, settings, device):
+            fitting.append(f"{name} ({format_size(size)})")
+    return remedies + fitting[:_ALTERNATIVES_SHOWN]
