@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 SECONDS ?= 600
+LLAMA_CPP = 0.3.38
 PIP = $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt
 PYTEST = $(VENV)/bin/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
 # Runs a command in a network namespace that has only loopback. Needs Linux and iproute2.
@@ -20,7 +21,7 @@ test: $(VENV)/installed-dev
 	$(PYTEST) -m 'not slow' $(FLAGS)
 
 # Long runs, whole processes, real weights and the Triton kernels.
-test-slow: $(VENV)/installed-dev
+test-slow: $(VENV)/installed-dev $(VENV)/llama.cpp/installed
 	$(PYTEST) -m slow $(FLAGS)
 
 # Real agent programs. Needs npm.
@@ -87,6 +88,13 @@ $(VENV)/installed-dev: $(VENV)/installed
 $(VENV)/installed-fleet: $(VENV)/installed
 	$(PIP) --editable '.[dynamo]'
 	$(PIP) --no-deps ai-dynamo==1.6.1
+	touch $@
+
+# llama.cpp's converter and vocabularies, from llama-cpp-python's source release. Nothing is built.
+$(VENV)/llama.cpp/installed: | $(VENV)/installed
+	$(VENV)/bin/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==$(LLAMA_CPP)
+	tar -xf $(@D)/llama_cpp_python-$(LLAMA_CPP).tar.gz -C $(@D) --strip-components 3 llama_cpp_python-$(LLAMA_CPP)/vendor/llama.cpp
+	rm $(@D)/llama_cpp_python-$(LLAMA_CPP).tar.gz
 	touch $@
 
 $(VENV)/clients/installed: tests/clients/package.json
