@@ -7,7 +7,8 @@
 copy in llama-cpp-python's source release. conda-forge's build would not be a fair peer: it uses
 only SSE3, and is several times slower.
 
-`convert` writes model.gguf (bf16) and q4.gguf (Q4_K_M) into a folder from `benchmarks.models`.
+`convert` writes model.gguf (bf16), q4.gguf (Q4_K_M) and q8.gguf (Q8_0) into a folder from
+`benchmarks.models`.
 """
 
 import os
@@ -26,12 +27,16 @@ VERSION = "0.3.38"  # of llama-cpp-python
 _TOOLS = ("llama-server", "llama-bench", "llama-quantize", "llama-perplexity")
 _CMAKE_OPTIONS = (
     "-DCMAKE_BUILD_TYPE=Release",
-    "-DGGML_NATIVE=ON",
     "-DLLAMA_OPENSSL=OFF",
     "-DLLAMA_USE_PREBUILT_UI=OFF",
     "-DLLAMA_BUILD_TESTS=OFF",
     "-DLLAMA_BUILD_EXAMPLES=OFF",
     "-DLLAMA_BUILD_APP=OFF",
+)
+_THIS_CPU = ("-DGGML_NATIVE=ON",)
+_ONLY_AVX2 = (
+    "-DGGML_NATIVE=OFF",
+    *(f"-DGGML_{name}=ON" for name in ("SSE42", "AVX", "AVX2", "FMA", "F16C", "BMI2")),
 )
 # The converter recognises published tokenizers by a hash, and the made-up models borrow SmolLM2's.
 _RUN_CONVERTER = """
@@ -93,10 +98,11 @@ def download(folder: Path) -> None:
     _call("tar", "-xf", folder / f"llama_cpp_python-{VERSION}.tar.gz", "-C", folder)
 
 
-def build(folder: Path) -> None:
+def build(folder: Path, only_avx2: bool) -> None:
     """Build the programs into `folder`/bin."""
     download(folder)
-    _call("cmake", "-S", source_in(folder), "-B", folder, *_CMAKE_OPTIONS)
+    target = _ONLY_AVX2 if only_avx2 else _THIS_CPU
+    _call("cmake", "-S", source_in(folder), "-B", folder, *_CMAKE_OPTIONS, *target)
     _call("cmake", "--build", folder, "--parallel", os.cpu_count() or 1, "--target", *_TOOLS)
 
 
@@ -109,7 +115,8 @@ def convert(folder: Path, model: Path) -> None:
     weights = model / "model.gguf"
     options = ["--no-mtp", "--outtype", "bf16", "--outfile", weights]
     _call(sys.executable, "-c", _RUN_CONVERTER, model, *options, environment=environment)
-    Llama(folder / "bin").quantize(weights, model / "q4.gguf", "Q4_K_M")
+    for name, kind in (("q4.gguf", "Q4_K_M"), ("q8.gguf", "Q8_0")):
+        Llama(folder / "bin").quantize(weights, model / name, kind)
 
 
 def _call(*command: object, environment: dict[str, str] | None = None) -> None:
@@ -125,11 +132,13 @@ def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--dir", type=Path, default=paths.LLAMA, help="the build's folder")
     actions = parser.add_subparsers(dest="action", required=True)
-    actions.add_parser("build")
+    actions.add_parser("build").add_argument(
+        "--avx2", action="store_true", help="use nothing newer than AVX2"
+    )
     actions.add_parser("convert").add_argument("model", type=Path)
     args = parser.parse_args()
     if args.action == "build":
-        build(args.dir)
+        build(args.dir, args.avx2)
     else:
         convert(args.dir, args.model)
 

@@ -18,10 +18,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from benchmarks.common.cli import argument_parser, table_head, table_row
-from warmturn.ops.native import library
-from warmturn.ops.native.linear import Arena, PackedMatrix
 from warmturn.ops.reference import linear
-from warmturn.ops.reference.quantized import quantize
 from warmturn.ops.select import choose_backend
 
 OUTPUTS = 7168
@@ -86,28 +83,27 @@ def numba_kernel() -> Kernel:
     return Kernel("Numba", 16, prepare)
 
 
-def kernels(weight: Tensor) -> Iterator[Kernel]:
-    compiled = library.load()
-    if compiled is None:
-        raise SystemExit("the native kernels could not be built")
-    arena = Arena()
+def native(bits: int) -> Kernel:
+    backend = choose_backend(torch.device("cpu"), torch.bfloat16, kernels="native")
+    backend.bits = bits if bits < 16 else None
+    dtype = torch.float32 if bits == 32 else torch.bfloat16
+    return Kernel("warmturn", bits, lambda matrix: backend.projection(matrix.to(dtype), None))
 
-    def native(bits: int, converted: Any) -> Kernel:
-        return Kernel("warmturn", bits, lambda _: PackedMatrix(compiled, arena, [converted], None))
 
-    yield native(16, weight)
+def kernels() -> Iterator[Kernel]:
+    yield native(16)
     yield Kernel("`F.linear`", 16, lambda matrix: partial(F.linear, weight=matrix.clone()))
     if torch.ops.mkldnn._is_mkldnn_bf16_supported():
         yield Kernel("oneDNN, packed", 16, lambda matrix: linear.packed(matrix, None))
     if importlib.util.find_spec("numba"):
         yield numba_kernel()
-    yield native(8, quantize(weight, 8))
+    yield native(8)
     if torch.cpu.get_capabilities().get("avx512_vnni"):  # elsewhere one product takes a minute
         yield Kernel("oneDNN `qlinear`", 8, qlinear)
     yield Kernel("`_weight_int8pack_mm`", 8, int8pack)
-    yield native(4, quantize(weight, 4))
+    yield native(4)
     yield Kernel("`_weight_int4pack_mm_for_cpu`", 4, int4pack)
-    yield native(32, weight.float())
+    yield native(32)
     yield Kernel("oneDNN, packed", 32, lambda matrix: linear.packed(matrix.float(), None))
 
 
@@ -130,12 +126,11 @@ def main() -> None:
     parser.add_argument("--megabytes", type=int, default=200, help="weights to cycle through")
     parser.add_argument("--only", default="", help="kernels whose name contains this")
     args = parser.parse_args()
-    choose_backend(torch.device("cpu"), torch.bfloat16, kernels="native")
     torch.manual_seed(0)
     weight = torch.randn(OUTPUTS, INPUTS).bfloat16()
     print(f"Microseconds for [rows, {INPUTS}] by [{OUTPUTS}, {INPUTS}]\n")
     print(table_head(["Bits", "Kernel", *ROWS]))
-    for kernel in kernels(weight):
+    for kernel in kernels():
         if args.only not in kernel.name:
             continue
         megabytes = weight.numel() * kernel.bits / 8e6

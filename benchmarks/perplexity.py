@@ -3,7 +3,8 @@
     python -m benchmarks.perplexity data/models/smollm2 --gguf data/models/smollm2/model.gguf
 
 The text is Python's own language reference. As in llama-perplexity, it is cut into chunks, and the
-second half of each is scored. Without --gguf, only warmturn is measured.
+second half of each is scored. Without --gguf, only warmturn is measured. With it, both engines also
+score one Q4_K_M file that llama.cpp makes.
 """
 
 import math
@@ -31,6 +32,7 @@ CHUNK = 512
 PAGE = 16
 # warmturn's quantisations, and llama.cpp's of the same width. The unquantised pair must be first.
 PAIRS = {None: "F16", "int8": "Q8_0", "int4": "Q4_0"}
+SHARED_KIND = "Q4_K_M"
 LOGITS_HEADER_BYTES = 20  # in llama-perplexity's file: a tag of eight bytes, and three counts
 
 
@@ -43,13 +45,12 @@ class Quality(NamedTuple):
 class WarmturnScorer:
     """Owns the unquantised model's log-probabilities, which the first measurement supplies."""
 
-    def __init__(self, folder: Path, chunks: Tokens) -> None:
-        self._folder = folder
+    def __init__(self, chunks: Tokens) -> None:
         self._chunks = chunks
         self._unquantised: dict[int, torch.Tensor] = {}
 
-    def measure(self, quantization: str | None) -> Quality:
-        model = load_model(self._folder, "cpu", quantization=quantization)
+    def measure(self, checkpoint: Path, quantization: str | None = None) -> Quality:
+        model = load_model(checkpoint, "cpu", quantization=quantization)
         losses = []
         divergences = []
         for index, tokens in enumerate(self._chunks):
@@ -91,11 +92,15 @@ class LlamaScorer:
             report = self._score(self._gguf)
             self._check_tokens()
             return Quality(_figure("Final estimate: PPL =", report), 0.0, self._gguf.stat().st_size)
-        quantized = self._scratch / f"{kind}.gguf"
+        quantized = self.file_of(kind)
         self._llama.quantize(self._gguf, quantized, kind)
         report = self._score(quantized, "--kl-divergence")
         perplexity = _figure(r"Mean PPL\(Q\) +:", report)
         return Quality(perplexity, _figure("Mean +KLD:", report), quantized.stat().st_size)
+
+    def file_of(self, kind: str) -> Path:
+        """Return the quantised file that `measure` writes."""
+        return self._scratch / f"{kind}.gguf"
 
     def _score(self, weights: Path, *flags: str) -> str:
         return self._llama.run(
@@ -146,14 +151,18 @@ def main() -> None:
     print(f"{chunks.size} tokens of Python {platform.python_version()}'s reference\n")
     print(table_head(["Weights", "Perplexity", "KL divergence", "MB"]))
     with tempfile.TemporaryDirectory() as scratch:
-        ours = WarmturnScorer(folder, chunks)
+        ours = WarmturnScorer(chunks)
         peer = None
         if args.gguf:
             peer = LlamaScorer(Llama(args.llama), args.gguf, text, chunks, Path(scratch))
         for quantization, kind in PAIRS.items():
-            show(f"warmturn {quantization or 'unquantised'}", ours.measure(quantization))
+            show(f"warmturn {quantization or 'unquantised'}", ours.measure(folder, quantization))
             if peer:
                 show(f"llama.cpp {kind}", peer.measure(kind))
+        if peer:
+            peer_quality = peer.measure(SHARED_KIND)
+            show(f"warmturn {SHARED_KIND}", ours.measure(peer.file_of(SHARED_KIND)))
+            show(f"llama.cpp {SHARED_KIND}", peer_quality)
 
 
 if __name__ == "__main__":
