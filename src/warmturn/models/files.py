@@ -1,9 +1,7 @@
 """Finds a checkpoint's files, on this machine or on the Hugging Face hub."""
 
 import glob
-import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -15,15 +13,13 @@ from warmturn.models.checkpoint.hub import Repo
 from warmturn.models.config import Config, meta_model, read_config
 from warmturn.models.footprint import Footprint, footprint_of, footprint_of_files
 from warmturn.models.formats import CONFIG, open_checkpoint
-from warmturn.models.gguf.file import SPLIT_NAME
+from warmturn.models.gguf.tags import models_among, tag_of
 
 # Raises if a model of this size cannot be served.
 Admit = Callable[[Footprint], None]
 
 _DEFAULT_TAG = "Q4_K_M"
-_TAG = re.compile(r"(UD-)?(I?Q\d|TQ\d|MXFP4|NVFP4|B?F16|F32)\w*$", re.IGNORECASE)
-# Vision projectors and importance matrices are GGUF files too, and often lie beside a model.
-_NOT_A_MODEL = re.compile(r"mmproj|^imatrix|imatrix\.gguf$", re.IGNORECASE)
+_FLOAT_TAGS = {"bf16": 16, "f16": 16, "fp16": 16, "f32": 32, "fp32": 32}  # and their bits
 _SMALL_FILES = [
     CONFIG,
     *prequantized.SCHEME_FILES,
@@ -97,7 +93,7 @@ def _find_local(path: Path) -> Path:
         if not path.is_file():
             raise ModelError(f"{path} is neither a folder nor a regular file")
         return path
-    models = _gguf_models(file.name for file in path.glob("*") if file.is_file())
+    models = models_among(file.name for file in path.glob("*") if file.is_file())
     if models and not shards.has_safetensors(path):
         first_files = [files[0] for files in models.values()]
         if len(models) > 1:
@@ -106,16 +102,6 @@ def _find_local(path: Path) -> Path:
     if not (path / CONFIG).is_file():
         raise ModelError(f"{path} has no {CONFIG}, and no GGUF file")
     return path
-
-
-def _gguf_models(file_names: Iterable[str]) -> dict[str, list[str]]:
-    """Return the files of each GGUF model, by the name that its parts have in common."""
-    models = defaultdict(list)
-    for name in sorted(file_names):
-        if name.lower().endswith(".gguf") and not _NOT_A_MODEL.search(Path(name).name):
-            split = SPLIT_NAME.fullmatch(name)
-            models[split["stem"] if split else name[: -len(".gguf")]].append(name)
-    return models
 
 
 def _open_repo(name: str, revision: str | None) -> tuple[Repo, str | None]:
@@ -128,7 +114,7 @@ def _open_repo(name: str, revision: str | None) -> tuple[Repo, str | None]:
 
 def _wants_gguf(repo: Repo, tag: str | None) -> bool:
     has_safetensors = shards.SINGLE in repo.sizes or shards.INDEX in repo.sizes
-    return tag is not None or (not has_safetensors and bool(_gguf_models(repo.sizes)))
+    return tag is not None or (not has_safetensors and bool(models_among(repo.sizes)))
 
 
 def _download_safetensors(repo: Repo, dtype: str, admit: Admit | None) -> Path:
@@ -161,7 +147,8 @@ def _download_gguf(repo: Repo, tag: str | None, admit: Admit | None) -> Path:
     if size := repo.bytes_to_fetch(files):
         if admit:
             name = f"{repo.name}:{tag or _DEFAULT_TAG}"
-            admit(footprint_of_files(name, repo.size_of(files), _sizes_by_tag(repo)))
+            float_bits = _FLOAT_TAGS.get(tag_of(files[0]) or "")
+            admit(footprint_of_files(name, repo.size_of(files), float_bits, _sizes_by_tag(repo)))
         repo.require_disk(size)
     return repo.download([glob.escape(file) for file in files]) / files[0]
 
@@ -169,7 +156,7 @@ def _download_gguf(repo: Repo, tag: str | None, admit: Admit | None) -> Path:
 def _sizes_by_tag(repo: Repo) -> dict[str, int]:
     """Return the size of each `REPO:TAG` that the repository has."""
     sizes = {}
-    for stem, files in _gguf_models(repo.sizes).items():
-        if found := _TAG.search(stem):
-            sizes[f"{repo.name}:{found[0]}"] = repo.size_of(files)
+    for stem, files in models_among(repo.sizes).items():
+        if tag := tag_of(stem):
+            sizes[f"{repo.name}:{tag.upper()}"] = repo.size_of(files)
     return sizes

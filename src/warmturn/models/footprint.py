@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from warmturn.models.layers import is_experts
 from warmturn.ops.backend import AT_LEAST_INT8, UNQUANTIZED
 from warmturn.ops.quantized import Format
-from warmturn.ops.rounding import BITS, GROUP
+from warmturn.ops.rounding import BITS, rounded_format
 from warmturn.ops.weights import Weight
 
 # A file also holds what is not loaded, such as a vision tower. At least this much of it is.
@@ -38,12 +38,23 @@ class _Matrix(NamedTuple):
 
 
 def footprint_of_files(
-    name: str, size: int, alternatives: Mapping[str, int] | None = None
+    name: str,
+    size: int,
+    float_bits: int | None = None,
+    alternatives: Mapping[str, int] | None = None,
 ) -> Footprint:
-    """Return the footprint of a quantised checkpoint from the size of its files."""
-    total = dict.fromkeys((None, *BITS), int(size * _LOADED_FRACTION))
+    """Return a checkpoint's footprint from the size of its files.
+
+    `float_bits` is the width of its weights if they are floats, and None if they are quantised.
+    """
+    loaded = int(size * _LOADED_FRACTION)
+    total = dict.fromkeys((None, *BITS), loaded)
+    if float_bits:
+        count = loaded * 8 // float_bits
+        total[None] = count * 2  # they may run in a 16-bit type
+        total |= {choice: rounded_format(bits).nbytes(1, count) for choice, bits in BITS.items()}
     others = {other: int(size * _LOADED_FRACTION) for other, size in (alternatives or {}).items()}
-    return Footprint(name, total, None, is_quantised=True, alternatives=others)
+    return Footprint(name, total, None, is_quantised=not float_bits, alternatives=others)
 
 
 def footprint_of(name: str, hf_model: Any) -> Footprint:
@@ -91,4 +102,4 @@ def _size(matrix: _Matrix, bits: int) -> int:
 def _float_size(shape: tuple[int, ...], dtype: Any, bits: int) -> int:
     if bits == UNQUANTIZED:
         return prod(shape) * int(dtype.itemsize)
-    return Format(bits, GROUP, torch.bfloat16).nbytes(prod(shape[:-1]), shape[-1])
+    return rounded_format(bits).nbytes(prod(shape[:-1]), shape[-1])

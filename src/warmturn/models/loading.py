@@ -94,6 +94,8 @@ class UnreadModel:
         backend = self._backend
         arithmetic = f"{backend.name}-{self._quantization}" if self._quantization else backend.name
         small_bytes = layers.small_weight_bytes(self._hf_model)
+        if self._fuses:
+            small_bytes -= _router_bytes(self._hf_model)
         layers.replace_mixers(self._hf_model, config.family, backend)
         spec = spec_of(self._hf_model, config, self._dtype_name)
         with self._explaining_read_errors():
@@ -125,11 +127,17 @@ class UnreadModel:
             path = self._checkpoint.path
             raise ModelError(f"the weights in {path} changed while they were loading")
 
-    def _move_to_backend(self) -> None:
+    @property
+    def _fuses(self) -> bool:
         config = self._checkpoint.config
+        is_fusable = config.family.norm_offset is not None and config.text.hidden_act == "silu"
+        return is_fusable and self._backend.fuses
+
+    def _move_to_backend(self) -> None:
         hf_model, backend = self._hf_model, self._backend
-        norm_offset = config.family.norm_offset
-        if backend.fuses and norm_offset is not None and config.text.hidden_act == "silu":
+        if self._fuses:
+            norm_offset = self._checkpoint.config.family.norm_offset
+            assert norm_offset is not None
             hf_model.fused_decoder = FusedDecoder(hf_model, backend, norm_offset)
         layers.replace_stateless(hf_model, backend, self._dtype)
         layers.replace_attention(hf_model)
@@ -141,7 +149,8 @@ class UnreadModel:
         except OSError as error:
             log.warning("loading without the packed cache, since it is unusable: %s", error)
             return None
-        self._backend.memory = cache
+        self._backend.memory = cache.memory()
+        self._backend.embedding_memory = cache.memory(for_lookups=True)
         return cache
 
     @contextmanager
@@ -151,6 +160,15 @@ class UnreadModel:
         except OSError as error:
             path = self._checkpoint.path
             raise ModelError(f"cannot read the weights in {path}: {error}") from error
+
+
+def _router_bytes(hf_model: torch.nn.Module) -> int:
+    """Return the size of the routers, which fused blocks hand over to the back end."""
+    return sum(
+        weight.nbytes
+        for name, weight in hf_model.named_parameters()
+        if name.endswith(".gate.weight")
+    )
 
 
 def resolve_device(name: str) -> torch.device:

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from warmturn.ops.native.arena import Arena, Pack
+from warmturn.ops.native.arena import Arena, Pack, PackedMemory
 from warmturn.store.packed import PackedFolder, is_intact
 
 log = logging.getLogger(__name__)
@@ -29,8 +29,22 @@ class PackedOptions:
     copy: bool
 
 
+@dataclass(frozen=True)
+class _Memory:
+    """Implements `PackedMemory`, and sends each matrix that is worth keeping `through_file`."""
+
+    folder: PackedFolder
+    arena: Arena
+    through_file: Callable[[Path, int, Pack], Tensor]
+
+    def obtain(self, key: str | None, size: int, pack: Pack) -> Tensor:
+        if key is None or size < _LEAST_BYTES:
+            return self.arena.obtain(key, size, pack)
+        return self.through_file(self.folder.path(f"{size} {key}"), size, pack)
+
+
 class PackedCache:
-    """Implements `PackedMemory`. If anything goes wrong with the disk, it packs into memory."""
+    """One model's packed weights. If anything goes wrong with the disk, it packs into memory."""
 
     def __init__(
         self, options: PackedOptions, fingerprint: str, require_unchanged: Callable[[], None]
@@ -47,13 +61,10 @@ class PackedCache:
         self.mapped_bytes = 0
         self.reused_bytes = 0  # that an earlier start had packed
 
-    def obtain(self, key: str | None, size: int, pack: Pack) -> Tensor:
-        if key is None or size < _LEAST_BYTES:
-            return self._arena.obtain(key, size, pack)
-        path = self._folder.path(f"{size} {key}")
-        if self._options.copy:
-            return self._copied(path, size, pack)
-        return self._mapped(path, size, pack)
+    def memory(self, *, for_lookups: bool = False) -> PackedMemory:
+        """Return the memory for a back end. An embedding is always mapped: few rows are read."""
+        copies = self._options.copy and not for_lookups
+        return _Memory(self._folder, self._arena, self._copied if copies else self._mapped)
 
     def _copied(self, path: Path, size: int, pack: Pack) -> Tensor:
         packed = self._arena.take(size)

@@ -20,11 +20,11 @@ def choose_gguf(file_names: Iterable[str], tag: str) -> list[str]:
     `file_names` are paths within a repository. The tag may also be any other whole words of a
     model's path, or the whole path, which tells apart models of one type.
     """
-    models = _models(file_names)
+    models = models_among(file_names)
     if not models:
         raise ModelError("the repository has no GGUF model")
     wanted = tag.lower().removesuffix(".gguf")
-    tags = {stem: _tag_of(stem) for stem in models}
+    tags = {stem: tag_of(stem) for stem in models}
     words = re.compile(rf"(^|[-./]){re.escape(wanted)}($|[-./])")
     matches = (
         [stem for stem in models if stem.lower() == wanted]
@@ -42,7 +42,7 @@ def choose_gguf(file_names: Iterable[str], tag: str) -> list[str]:
     return _whole_model(matches[0], models[matches[0]])
 
 
-def _models(file_names: Iterable[str]) -> dict[str, list[str]]:
+def models_among(file_names: Iterable[str]) -> dict[str, list[str]]:
     """Map each model's path, without its part numbers and extension, to its files."""
     models = defaultdict(list)
     for name in sorted(file_names):
@@ -59,12 +59,12 @@ def _is_model(name: str) -> bool:
     if "mmproj" in name or name.startswith(("mtp-", "imatrix")):
         return False
     # Some publishers also write "imatrix" in the name of a model that was quantised with one.
-    tag = _tag_of(name)
+    tag = tag_of(name)
     is_quantised = tag is not None and "q" in tag
     return "imatrix" not in name or (is_quantised and not name.endswith(".imatrix"))
 
 
-def _tag_of(stem: str) -> str | None:
+def tag_of(stem: str) -> str | None:
     found = [match[0] for match in _TAG.finditer(stem.lower())]
     return found[-1] if found else None
 

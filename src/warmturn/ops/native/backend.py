@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from warmturn.ops.backend import CpuBackend
+from warmturn.ops.backend import UNQUANTIZED, CpuBackend
 from warmturn.ops.batch import Batch
 from warmturn.ops.blocks import Block, Fused
 from warmturn.ops.memory import PartKey
@@ -33,6 +33,7 @@ class NativeBackend(CpuBackend):
         # them apart in the fingerprint.
         self.name = f"{self.name}-compiled-{library.wt_linear_panel()}"
         self.memory: PackedMemory = Arena()
+        self.embedding_memory = self.memory  # for tables that are not also an output head
         self._dtype = dtype
         calls.declare_signatures(library)
 
@@ -48,6 +49,10 @@ class NativeBackend(CpuBackend):
 
     def experts(self, weights: Weight | Tensor, biases: Tensor | None) -> Grouped:
         return self.projection(weights, biases).grouped
+
+    def embedding(self, weight: Weight | Tensor) -> PackedMatrix:
+        accepted = self._accept(weight, UNQUANTIZED)
+        return PackedMatrix(self.library, self.embedding_memory, accepted, None)
 
     def fuse(self, blocks: Sequence[Block]) -> Fused:
         return FusedBlocks(self.library, blocks, self._dtype)
