@@ -97,7 +97,9 @@ def _match(
     for candidate in convert(weights, hf_model, config.family.renames):
         key, value = candidate.key, candidate.value
         if key not in slots:
-            unused.update(candidate.names)
+            # AutoGPTQ gives every layer a bias, which is zero if the model has none.
+            if not (key.endswith(".bias") and isinstance(value, Tensor) and not value.any()):
+                unused.update(candidate.names)
         elif value is None or tuple(value.shape) != _shape(hf_model, key, slots[key]):
             misshapen.add(key)
         elif key not in values:

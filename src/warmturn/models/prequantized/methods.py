@@ -220,7 +220,10 @@ def _awq(settings: Settings) -> Iterator[Encoding]:
 
 
 def _gptq(settings: Settings) -> Iterator[Encoding]:
-    stored_as = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
+    named = {
+        str(settings[key]).lower() for key in ("format", "checkpoint_format") if settings.get(key)
+    }
+    stored_as = " and ".join(sorted(named)) or "gptq"
     _require("GPTQ in the format", stored_as, "gptq", "gptq_v2")
     if settings.get("is_marlin_format"):
         raise UnsupportedError("GPTQ in the format 'marlin'")

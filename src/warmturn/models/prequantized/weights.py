@@ -19,7 +19,6 @@ from warmturn.ops.weights import Source, Weight, as_floats
 
 log = logging.getLogger(__name__)
 
-_FLOATS = (*FLOAT_SCALES, torch.float64)
 # The last parts of the names of a module's quantised tensors, apart from `weight`.
 _PARTS = {
     *("weight_packed", "weight_shape", "weight_zero_point", "weight_g_idx"),
@@ -43,7 +42,7 @@ def read_weights(tensors: Mapping[str, FileTensor], scheme: Scheme) -> Weights:
     read_band = lru_cache(_BANDS_KEPT)(TransposedMatrix.band)
     widened = []
     for name, parts in _by_matrix(tensors).items():
-        if parts.keys() == {"weight"} and parts["weight"].dtype in _FLOATS:
+        if parts.keys() == {"weight"} and parts["weight"].is_float:
             weights[name] = parts["weight"].as_value()
             continue
         module = Module(name, parts, scheme)
@@ -83,7 +82,7 @@ def _source(module: Module, read_band: Callable[[TransposedMatrix, int], Band]) 
     if "qweight" in parts:
         return TransposedMatrix(module).source(read_band)
     codes = parts.get("weight_packed") or parts.get("blocks") or parts.get("weight")
-    if codes is None or codes.dtype in _FLOATS:
+    if codes is None or codes.is_float:
         raise module.error("it has scales or other such tensors, but no quantised weights")
     if len(parts) == 1:
         raise module.error("it has no scales")
