@@ -12,13 +12,13 @@ PAGE, PAGES, SLOTS = 4, 512, 32
 class Driver:
     """Runs a model on shuffled pages, in memory that is NaN until something writes it."""
 
-    def __init__(self, model):
+    def __init__(self, model, pages=PAGES):
         self.model = model
-        self.free_pages = np.random.default_rng(0).permutation(PAGES).tolist()
+        self.free_pages = np.random.default_rng(0).permutation(pages).tolist()
         self.free_slots = list(range(SLOTS))
         tensors = {}
         for part in model.spec.parts:
-            rows = SLOTS if part.kind is StateClass.RECURRENT else PAGES * PAGE
+            rows = SLOTS if part.kind is StateClass.RECURRENT else pages * PAGE
             # Every second row, since the pool's views have gaps.
             tensors[part.layer, part.name] = torch.full(
                 (rows, 2, *part.shape),

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from warmturn.core.spec import DType, Part, StateClass
 from warmturn.models.mixers import L2_NORM_EPSILON, RecurrentLayer, StatefulLayer, sum_of_squares
@@ -24,12 +23,12 @@ class KimiDelta(RecurrentLayer):
     def mix(self, batch: Batch, x: Tensor) -> Tensor:
         hf_layer = self.hf_layer
         qkv = torch.cat([hf_layer.q_proj(x), hf_layer.k_proj(x), hf_layer.v_proj(x)], 1)
-        qkv = F.silu(self.convolve(batch, qkv), inplace=True)
+        qkv = self.silu(self.convolve(batch, qkv), inplace=True)
         qkv = qkv.unflatten(1, (3, hf_layer.num_heads, -1))
         qk = qkv[:, :2]
         qk.mul_(sum_of_squares(qk).add_(L2_NORM_EPSILON).rsqrt_())
         q, k, v = qkv.unbind(1)
-        gates = Gates(hf_layer.forget_gate(x[None])[0], hf_layer.b_proj(x).float().sigmoid())
+        gates = Gates(hf_layer.forget_gate(x[None])[0], self.sigmoid(hf_layer.b_proj(x).float()))
         y = self.scan(batch, q.mul_(hf_layer.head_dim**-0.5), k, v, gates)
         gate = hf_layer.g_b_proj(hf_layer.g_a_proj(x)).view(y.shape)
         out: Tensor = hf_layer.o_proj(hf_layer.o_norm(y, gate).flatten(1).to(x.dtype))
@@ -48,8 +47,10 @@ class LatentAttention(StatefulLayer):
         super().__init__(hf_layer, backend)
         by_head = hf_layer.kv_b_proj.weight.unflatten(0, (hf_layer.num_heads, -1))
         del hf_layer.kv_b_proj  # or `layers.replace_stateless` would pack a copy that is never used
-        self.to_keys: Tensor = by_head[:, : hf_layer.qk_nope_head_dim]
-        self.to_values: Tensor = by_head[:, hf_layer.qk_nope_head_dim :]
+        # Both are [heads, outputs, inputs], and contiguous, as the native product needs them.
+        self.to_keys: Tensor = by_head[:, : hf_layer.qk_nope_head_dim].mT.contiguous()
+        self.to_values: Tensor = by_head[:, hf_layer.qk_nope_head_dim :].contiguous()
+        self.bmm = backend.batch_invariant(torch.bmm)
 
     def parts(self, dtype: DType) -> list[Part]:
         shape = (1, latent_width(self.hf_layer))
@@ -65,22 +66,22 @@ class LatentAttention(StatefulLayer):
         else:
             q = hf_layer.q_b_proj(hf_layer.q_a_layernorm(hf_layer.q_a_proj(x)))
         q = q.unflatten(1, (hf_layer.num_heads, -1))
-        q = torch.cat([_by_head(q[..., :nope_dim], self.to_keys), q[..., nope_dim:]], 2)
+        q = torch.cat([self._by_head(q[..., :nope_dim], self.to_keys), q[..., nope_dim:]], 2)
         # A latent is `rank` compressed channels, then key channels that all heads use unchanged.
         latent = hf_layer.kv_a_proj_with_mqa(x)
         latent = torch.cat([hf_layer.kv_a_layernorm(latent[:, :rank]), latent[:, rank:]], 1)
         attended = self.backend.latent_attention(
             batch, self.layer, q, latent[:, None], scale=hf_layer.scaling
         )
-        values = _by_head(attended[..., :rank], self.to_values.mT)
+        values = self._by_head(attended[..., :rank], self.to_values)
         return hf_layer.o_proj(values.flatten(1))[None], None
+
+    def _by_head(self, x: Tensor, matrices: Tensor) -> Tensor:
+        """Multiply each head of x [tokens, heads, dim] by that head's matrix [outputs, dim]."""
+        by_head: Tensor = self.bmm(x.transpose(0, 1), matrices.mT)
+        return by_head.transpose(0, 1)
 
 
 def latent_width(attention: Any) -> int:
     """Return the number of channels that a latent attention layer caches for each token."""
     return int(attention.kv_lora_rank + attention.qk_rope_head_dim)
-
-
-def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
-    """Multiply each head of x [tokens, heads, dim] by that head's matrix."""
-    return torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1)

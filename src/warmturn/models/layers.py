@@ -9,6 +9,7 @@ from transformers import AttentionInterface
 
 from warmturn.errors import ModelError
 from warmturn.models.families import Family
+from warmturn.models.invariance import make_batch_invariant
 from warmturn.ops.backend import AT_LEAST_INT8, UNQUANTIZED, Backend
 from warmturn.ops.batch import Batch
 from warmturn.ops.libc import release_freed_memory
@@ -96,7 +97,9 @@ class Experts(nn.Module):
 
     def __init__(self, hf_experts: Any, backend: Backend) -> None:
         super().__init__()
-        self.activate = hf_experts._apply_gate if hf_experts.has_gate else hf_experts.act_fn
+        activate = hf_experts._apply_gate if hf_experts.has_gate else hf_experts.act_fn
+        self.activate = backend.batch_invariant(activate)
+        self.sum = backend.batch_invariant(Tensor.sum)
         up_name = "gate_up_proj" if hf_experts.has_gate else "up_proj"
         self.up = self._take_weights(hf_experts, up_name, backend)
         self.down = self._take_weights(hf_experts, "down_proj", backend)
@@ -118,7 +121,8 @@ class Experts(nn.Module):
         token_rows = order // chosen.shape[1]
         inner = self.activate(self.up(x[token_rows], experts))
         by_token: Tensor = self.down(inner, experts)[order.argsort()].unflatten(0, chosen.shape)
-        return (by_token * routing_weights[..., None]).sum(1).to(x.dtype)
+        total: Tensor = self.sum(by_token * routing_weights[..., None], 1)
+        return total.to(x.dtype)
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -163,6 +167,7 @@ def replace_stateless(hf_model: Any, backend: Backend, dtype: torch.dtype) -> No
             replacement = Experts(module, backend)
         hf_model.set_submodule(name, replacement)
     release_freed_memory()
+    make_batch_invariant(hf_model, backend)
 
 
 def _replace_head(hf_model: Any, backend: Backend, dtype: torch.dtype) -> None:

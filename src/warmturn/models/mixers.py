@@ -51,6 +51,9 @@ class RecurrentLayer(StatefulLayer):
         conv = getattr(hf_layer, self.conv_name)
         self.taps: Tensor = conv.weight[:, 0].T.float().contiguous()
         self.conv_bias: Tensor | None = None if conv.bias is None else conv.bias.float()
+        self.silu = backend.batch_invariant(F.silu)
+        self.sigmoid = backend.batch_invariant(torch.sigmoid)
+        self.softplus = backend.batch_invariant(F.softplus)
 
     def state_shapes(self) -> dict[str, tuple[int, ...]]:
         """Return the shape of each part of one sequence's state, by the part's name."""
@@ -127,7 +130,7 @@ class DeltaNet(RecurrentLayer):
     def mix(self, batch: Batch, x: Tensor) -> Tensor:
         hf_layer = self.hf_layer
         qkv, gate, beta_logits, dt_logits = self.project(x)
-        qkv = F.silu(self.convolve(batch, qkv), inplace=True)
+        qkv = self.silu(self.convolve(batch, qkv), inplace=True)
         qk = qkv[:, : 2 * hf_layer.key_dim].unflatten(1, (2, -1, hf_layer.head_k_dim))
         v = qkv[:, 2 * hf_layer.key_dim :].unflatten(1, (-1, hf_layer.head_v_dim))
 
@@ -135,13 +138,13 @@ class DeltaNet(RecurrentLayer):
         scale = sum_of_squares(qk).add_(L2_NORM_EPSILON).rsqrt_()
         scale[:, 0].mul_(hf_layer.head_k_dim**-0.5)
         q, k = qk.mul_(scale).unbind(1)
-        log_decay = self.decay_rate * F.softplus(dt_logits.float() + hf_layer.dt_bias)
-        y = self.scan(batch, q, k, v, Gates(log_decay, beta_logits.float().sigmoid()))
+        log_decay = self.decay_rate * self.softplus(dt_logits.float() + hf_layer.dt_bias)
+        y = self.scan(batch, q, k, v, Gates(log_decay, self.sigmoid(beta_logits.float())))
 
         # An RMS norm of each head, in place.
         mean_square = sum_of_squares(y).div_(hf_layer.head_v_dim)
         y.mul_(mean_square.add_(hf_layer.norm.variance_epsilon).rsqrt_()).mul_(self.norm_weight)
-        out: Tensor = hf_layer.out_proj(y.flatten(1).to(x.dtype).mul_(F.silu(gate)))
+        out: Tensor = hf_layer.out_proj(y.flatten(1).to(x.dtype).mul_(self.silu(gate)))
         return out
 
 
@@ -183,12 +186,12 @@ class Mamba2(RecurrentLayer):
         width = hf_layer.intermediate_size
         sizes = [width, hf_layer.conv_dim, hf_layer.num_heads]
         gate, inner, dt_logits = self.project(x).split(sizes, 1)
-        inner = F.silu(self.convolve(batch, inner), inplace=True)
+        inner = self.silu(self.convolve(batch, inner), inplace=True)
         v = inner[:, :width].unflatten(1, (hf_layer.num_heads, -1))
         k, q = inner[:, width:].unflatten(1, (2, hf_layer.n_groups, -1)).unbind(1)
-        dt = F.softplus(dt_logits.float() + hf_layer.dt_bias).clamp_(*hf_layer.time_step_limit)
+        dt = self.softplus(dt_logits.float() + hf_layer.dt_bias).clamp_(*hf_layer.time_step_limit)
         y = self.scan(batch, q, k, v * dt[..., None], Gates(self.decay_rate * dt))
-        y.addcmul_(v, hf_layer.D[:, None])
+        y.add_(v * hf_layer.D[:, None])  # addcmul_ may round some elements once and others twice
         out: Tensor = hf_layer.out_proj(self.apply_gate(y.flatten(1), gate).to(x.dtype))
         return out
 
@@ -203,7 +206,7 @@ class ScaledMamba2(Mamba2):
     def apply_gate(self, y: Tensor, gate: Tensor) -> Tensor:
         if self.hf_layer.mamba_rms_norm:
             return super().apply_gate(y, gate)
-        return y * F.silu(gate)
+        return y * self.silu(gate)
 
 
 def sum_of_squares(x: Tensor) -> Tensor:

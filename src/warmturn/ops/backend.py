@@ -5,7 +5,7 @@ To support another chip or kernel library, subclass `Backend` and return it from
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -84,6 +84,13 @@ class Backend:
         table = self.projection(weight, None, tied=True, least_bits=UNQUANTIZED)
         assert isinstance(table, EmbeddingTable)
         return table
+
+    def batch_invariant(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return `function`, made to give a token the same bits in any batch if that is possible.
+
+        `function` is a part of a model that runs in torch. Only the native back end can do this.
+        """
+        return function
 
     def fuse(self, blocks: Sequence[Block]) -> Fused:
         """Return one call that runs consecutive blocks. This back end made their projections."""

@@ -1,7 +1,8 @@
 """The back end that runs on the C kernels."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from warmturn.ops.native import calls
 from warmturn.ops.native.arena import Arena, PackedMemory
 from warmturn.ops.native.blocks import FusedBlocks
 from warmturn.ops.native.calls import address, as_pool, as_rows, kernel_step
+from warmturn.ops.native.invariant import BatchInvariantMode
 from warmturn.ops.native.library import DTYPES
 from warmturn.ops.native.linear import PackedMatrix
 from warmturn.ops.reference.linear import Grouped
@@ -53,6 +55,9 @@ class NativeBackend(CpuBackend):
     def embedding(self, weight: Weight | Tensor) -> PackedMatrix:
         accepted = self._accept(weight, UNQUANTIZED)
         return PackedMatrix(self.library, self.embedding_memory, accepted, None)
+
+    def batch_invariant(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return BatchInvariantMode(self.library).wrap(function)
 
     def fuse(self, blocks: Sequence[Block]) -> Fused:
         return FusedBlocks(self.library, blocks, self._dtype)

@@ -1,0 +1,36 @@
+"""Makes transformers' own modules give a token the same bits in any batch.
+
+warmturn's modules ask `Backend.batch_invariant` for each function that needs it. transformers'
+call torch directly, so the whole module is wrapped. A wrapper slows every torch call inside it,
+which is why it goes around these few and not around the model.
+"""
+
+from torch import nn
+
+from warmturn.ops.backend import Backend
+
+_ACTIVATION_PACKAGES = ("transformers.activations", "torch.nn.modules.activation")
+# The other classes that call an activation function or a product themselves.
+# tests/models/test_invariance.py fails for a family with one that is missing here.
+_CLASS_NAME_ENDINGS = (
+    "Router",
+    "RMSNormGated",
+    "Lfm2MLP",
+    "Lfm2MoeMLP",
+    # These have a sigmoid gate.
+    "Qwen3NextAttention",
+    "Qwen3NextSparseMoeBlock",
+    "Qwen3_5Attention",
+    "Qwen3_5MoeAttention",
+    "Qwen3_5MoeSparseMoeBlock",
+)
+
+
+def make_batch_invariant(module: nn.Module, backend: Backend) -> None:
+    """Wrap the modules that need it, from `module` down."""
+    kind = type(module)
+    if kind.__module__ in _ACTIVATION_PACKAGES or kind.__name__.endswith(_CLASS_NAME_ENDINGS):
+        module.forward = backend.batch_invariant(module.forward)
+        return  # the wrapper covers the modules that this one calls
+    for child in module.children():
+        make_batch_invariant(child, backend)
