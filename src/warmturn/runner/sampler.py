@@ -50,10 +50,10 @@ class Sampler:
         if mask is not None:
             scores = self._constrain(scores, mask)
         greedy = sampling.temperature < _COLDEST or sampling.top_k == 1 or sampling.top_p == 0
-        best, index = scores.max(dim=0)
-        if not math.isfinite(best.item()):
+        best, index = _best(scores)
+        if not math.isfinite(best):
             raise WarmturnError(NOT_FINITE)
-        token = int(index) if greedy else self._draw(scores - best)
+        token = index if greedy else self._draw(scores - best)
         self._update_penalties(token)
         if sampling.logprobs is None:
             return Token(token)
@@ -119,6 +119,16 @@ class Sampler:
         if ids is not None:
             return int(ids[index])
         return index if ranked is by_token else _token_at(index, ranked, by_token)
+
+
+def _best(scores: Tensor) -> tuple[float, int]:
+    """The greatest score and the first token that has it. A NaN counts as the greatest."""
+    if scores.is_cpu:
+        values = scores.numpy()
+        index = int(values.argmax())  # numpy's uses SIMD, and torch's does not
+        return float(values[index]), index
+    best, place = scores.max(dim=0)
+    return best.item(), int(place)
 
 
 def _largest(weights: Tensor, count: int) -> tuple[Tensor, Tensor | None]:
