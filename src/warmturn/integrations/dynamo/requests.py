@@ -34,10 +34,10 @@ Body = Mapping[str, Any]
 class RequestParser:
     """Parses Dynamo's requests for one model. It owns the tokenizer and the grammar compiler."""
 
-    def __init__(self, folder: Path, vocab_size: int) -> None:
-        self.tokenizer = Tokenizer(folder)
+    def __init__(self, path: Path, vocab_size: int) -> None:
+        self.tokenizer = Tokenizer(path)
         self.boundaries = Boundaries(self.tokenizer.hf_tokenizer)
-        self._defaults = default_sampling(folder, self.tokenizer)
+        self._defaults = default_sampling(path, self.tokenizer)
         self._grammars = Compiler(self.tokenizer, vocab_size, self._defaults.stop_tokens, ())
 
     def parse(self, body: Body, caller: Caller) -> tuple[Prompt, list[Sampling]]:

@@ -33,6 +33,7 @@ from warmturn.core.request import Handover, Request
 from warmturn.engine import Engine
 from warmturn.errors import ConfigError, OverloadedError, RequestError, WarmturnError
 from warmturn.integrations.dynamo.fleet import SAVE_SECONDS
+from warmturn.integrations.dynamo.model_files import front_end_folder
 from warmturn.integrations.dynamo.replies import TokenIdOutputProcessor, dynamo_output
 from warmturn.integrations.dynamo.requests import Body, RequestParser
 from warmturn.server.watch.metrics import Metrics
@@ -70,17 +71,17 @@ class Membership:
     reasoning_parser: str | None
 
 
-def run(folder: Path, settings: Settings, membership: Membership) -> None:
-    """Serve the model in `folder` until a signal arrives or the engine fails."""
+def run(path: Path, settings: Settings, membership: Membership) -> None:
+    """Serve the model at `path` until a signal arrives or the engine fails."""
     if membership.role != "both" and not settings.remote_cache:
         raise ConfigError("prefill and decode workers hand state over through --remote-cache")
     shutdown_seconds = math.ceil(membership.drain_seconds + SAVE_SECONDS)
     os.environ.setdefault("DYN_WORKER_GRACEFUL_SHUTDOWN_TIMEOUT", str(shutdown_seconds))
     with tempfile.TemporaryDirectory(prefix="warmturn-") as scratch:
         settings = replace(settings, kv_events=settings.kv_events or f"ipc://{scratch}/events")
-        engine = Engine.open(folder, settings)
+        engine = Engine.open(path, settings)
         try:
-            worker = WarmturnWorker(folder, engine, settings, membership)
+            worker = WarmturnWorker(path, engine, settings, membership)
             gc.freeze()
             log.info("%s", engine.summary)
             asyncio.run(_serve(worker, engine))
@@ -120,13 +121,13 @@ class WarmturnWorker(LLMEngine):  # type: ignore[misc]
     """
 
     def __init__(
-        self, folder: Path, engine: Engine, settings: Settings, membership: Membership
+        self, path: Path, engine: Engine, settings: Settings, membership: Membership
     ) -> None:
-        self._folder = folder
         self._engine = engine
         self._settings = settings
         self._membership = membership
-        self._parser = RequestParser(folder, engine.vocab_size)
+        self._parser = RequestParser(path, engine.vocab_size)
+        self._folder = front_end_folder(path, self._parser.tokenizer)
         self._metrics = Metrics()
         self._running: dict[str, Generation] = {}  # by Dynamo's id for the request
         self._load_publisher: Any = None
@@ -137,7 +138,7 @@ class WarmturnWorker(LLMEngine):  # type: ignore[misc]
         self.config = WorkerConfig(
             namespace=membership.namespace,
             component="prefill" if membership.role == "prefill" else "backend",
-            model_name=str(folder),
+            model_name=str(self._folder),
             served_model_name=membership.name,
             discovery_backend=membership.discovery,
             tool_call_parser=membership.tool_call_parser,

@@ -56,10 +56,10 @@ def merges_for(ranked: Iterable[str], parts: Container[str]) -> Merges:
     Among equals it joins the leftmost pair, which is usually the one with the longer first part.
     """
     return [
-        (token[:cut], token[cut:])
+        (left, right)
         for token in ranked
         for cut in range(len(token) - 1, 0, -1)
-        if token[:cut] in parts and token[cut:] in parts
+        if (left := token[:cut]) in parts and (right := token[cut:]) in parts
     ]
 
 

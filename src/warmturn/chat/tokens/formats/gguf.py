@@ -15,6 +15,7 @@ from tokenizers.processors import TemplateProcessing
 
 from warmturn.chat.tokens.formats import bpe
 from warmturn.chat.tokens.formats.schemes import KIMI, SCHEMES, Scheme
+from warmturn.errors import ModelError
 from warmturn.models.gguf.file import GgufModel
 from warmturn.models.vocabulary import ORDINARY_TYPES, read_gguf_tokens
 
@@ -89,8 +90,13 @@ def gguf_end_tokens(model: GgufModel, hf_tokenizer: Any) -> set[int]:
         for token_id, token in added.items()
         if token.special and token.content in _END_SPELLINGS
     }
-    keys = (_KEYS.EOS_ID, _KEYS.EOT_ID, _KEYS.EOM_ID)
-    ids = {*ends.values(), *(model.metadata[key] for key in keys if key in model.metadata)}
+    ids = set(ends.values())
+    for key in (_KEYS.EOS_ID, _KEYS.EOT_ID, _KEYS.EOM_ID):
+        if key in model.metadata:
+            token_id = model.metadata[key]
+            if token_id not in range(hf_tokenizer.vocab_size):
+                raise ModelError(f"{model.path} is damaged: its {key} is not a token's id")
+            ids.add(token_id)
     if {"<|end|>", "<|return|>", "<|call|>"} <= ends.keys():
         ids.remove(ends["<|end|>"])  # in gpt-oss it ends the reasoning, and the answer follows
     return ids
