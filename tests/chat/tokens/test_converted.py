@@ -77,7 +77,7 @@ def read_reply(path, chat, text):
     sampling = default_sampling(path, chat.tokenizer)
     size = len(chat.hf_tokenizer)
     replies = OutputProcessorFactory(chat.tokenizer, chat.template, size, sampling.stop_tokens)
-    conversation = chat.template.adapt(ASK)
+    conversation = chat.template.adapt(replace(ASK, variables={"enable_thinking": True}))
     prompt = chat.tokenizer.encode(chat.template.render(conversation))
     ((_, reader),) = replies.chat(conversation, prompt, (), [sampling])
     chunks = [reader.push(Token(token)) for token in chat.tokenizer.encode(text).tokens.tolist()]
@@ -89,7 +89,8 @@ def read_reply(path, chat, text):
 def test_a_published_vocabulary_gives_the_ids_that_llama_cpp_expects(name):
     path = llama_cpp.vocabulary(name)
     tokenizer = Tokenizer(path)
-    cases = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    separator = "\n__ggml_vocab_test__\n"
+    cases = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
     answers = Path(f"{path}.out").read_text().splitlines()
     assert len(cases) > 40
     for text, answer in zip(cases, answers, strict=True):

@@ -46,7 +46,7 @@ def pieces():
         model_type="bpe",
         vocab_size=600,
         byte_fallback=True,
-        character_coverage=0.97,
+        character_coverage=0.98,
         normalization_rule_name="identity",
         remove_extra_whitespaces=False,
         allow_whitespace_only_pieces=True,

@@ -83,6 +83,11 @@ def find_format(template: Template) -> ReplyFormat:
                 before_text=gaps[3],
                 after_text=after_text,
             )
+    if notation is calls.GEMMA:
+        # Gemma 4's first template, which GGUF files still hold, drops the reasoning of a history.
+        return ReplyFormat(
+            notation, _GEMMA_THINK_TAGS, can_think=True, before_text="", after_text=after_text
+        )
     return ReplyFormat(notation, after_text=after_text)
 
 
