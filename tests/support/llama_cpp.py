@@ -9,38 +9,25 @@ from pathlib import Path
 import pytest
 
 _SOURCE = Path(sys.prefix, "llama.cpp")
-# Each conversion is a fork of one process, since importing takes seconds, and the converter keeps
-# its options in its classes.
+# One process runs every conversion, since the converter's imports take seconds.
 _RUN_CONVERTER = """
-import json, multiprocessing, sys
-import conversion, convert_hf_to_gguf, transformers.models.auto.modeling_auto
+import json, sys
+import conversion, conversion.llama, convert_hf_to_gguf
 
 def write_no_tokenizer(self):
     self.gguf_writer.add_tokenizer_model("none")
     self.gguf_writer.add_vocab_size(self.hparams["vocab_size"])
 
-def convert(arguments, with_tokenizer):
-    def find_class(*args, **kwargs):
-        found = conversion.get_model_class(*args, **kwargs)
-        if not with_tokenizer:
-            for each in [found, conversion.llama.LlamaModel]:
-                each.set_vocab = write_no_tokenizer
-        return found
+def new_subclass(*args, **kwargs):
+    # The converter keeps its options in the class.
+    found = conversion.get_model_class(*args, **kwargs)
+    attributes = {"model_arch": found.model_arch, "set_vocab": write_no_tokenizer}
+    return type(found.__name__, (found,), attributes)
 
-    convert_hf_to_gguf.get_model_class = find_class
-    sys.argv[1:] = arguments
+conversion.llama.LlamaModel.set_vocab = write_no_tokenizer  # Mistral 3 makes one of these itself
+convert_hf_to_gguf.get_model_class = new_subclass
+for sys.argv[1:] in json.load(sys.stdin):
     convert_hf_to_gguf.main()
-
-import conversion.llama
-jobs, with_tokenizer = json.load(sys.stdin)
-for arguments in jobs:
-    child = multiprocessing.get_context("fork").Process(
-        target=convert, args=(arguments, with_tokenizer)
-    )
-    child.start()
-    child.join()
-    if child.exitcode:
-        sys.exit(f"could not convert {arguments}")
 """
 
 
@@ -55,12 +42,12 @@ def vocabulary(name):
     return source() / "models" / f"ggml-vocab-{name}.gguf"
 
 
-def convert(jobs, with_tokenizer=False):
-    """Run convert_hf_to_gguf.py once for each list of arguments."""
+def convert(jobs):
+    """Run convert_hf_to_gguf.py once for each list of arguments, and write no tokenizers."""
     paths = os.pathsep.join([str(source()), str(source() / "gguf-py")])
     done = subprocess.run(
         [sys.executable, "-c", _RUN_CONVERTER],
-        input=json.dumps([jobs, with_tokenizer], default=str),
+        input=json.dumps(jobs, default=str),
         env=os.environ | {"PYTHONPATH": paths, "HF_HUB_OFFLINE": "1"},
         capture_output=True,
         text=True,

@@ -55,8 +55,8 @@ def _spread(packed: Array, bits: int, run: int) -> Array:
     bits hold the next `run` numbers, and so on.
     """
     # numpy is slow on short rows, so the arithmetic is on flat arrays and a run is one item.
-    flat = np.ascontiguousarray(packed).reshape(-1)
     whole_run = np.dtype(f"V{run}")
+    flat = np.ascontiguousarray(packed.view(whole_run)).reshape(-1).view(np.uint8)
     numbers = np.empty((len(flat) // run, 8 // bits), whole_run)
     for index in range(8 // bits):
         shifted = flat >> (index * bits)
@@ -155,8 +155,8 @@ def _mxfp4(blocks: Array) -> Fields:
 
 def _nvfp4(blocks: Array) -> Fields:
     # The scales are float8 without a sign, and ggml reads that type's NaN as zero.
-    stored = blocks["scales"]
-    scales = np.where(stored == 0x7F, 0, stored & 0x7F)
+    scales = blocks["scales"] & 0x7F
+    scales[scales == 0x7F] = 0
     return {"codes": _spread(blocks["low"], 4, run=8), "scales": scales}
 
 
