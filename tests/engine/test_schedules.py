@@ -50,7 +50,7 @@ def tight_rig(family, folder, rng):
     return Rig(family, folder, pages=pages, step_tokens=chunk, decode_interval=rng.randint(0, 2))
 
 
-@pytest.mark.parametrize("family", tiny.families())
+@pytest.mark.parametrize("family", tiny.families(quick=["lara_mini"]))
 def test_batching_forks_eviction_preemption_and_restart(family, tmp_path):
     rng = random.Random(family)
     rig = tight_rig(family, tmp_path, rng)

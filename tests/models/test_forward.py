@@ -12,7 +12,11 @@ def gap(a, b):
     return (a - b).abs().max().item() if len(a) else 0
 
 
-@pytest.fixture(scope="module", params=tiny.FAMILIES)
+# Between them, these have fused layers, experts, and each kind of mixer.
+_QUICK = ("qwen3_5_moe", "glm4_moe", "gemma4", "lfm2_moe", "nemotron_h", "kimi_linear")
+
+
+@pytest.fixture(scope="module", params=tiny.families(_QUICK))
 def saved(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     return folder, tiny.save(request.param, folder), load_model(folder)

@@ -96,7 +96,7 @@ def assert_invariant(model, drive, length=70, sizes=(1, 1, 2, 5, 13, 33), seed=0
         assert torch.equal(state[key], expected), key
 
 
-@pytest.mark.parametrize("family", tiny.families(quick=("lara_mini", "qwen3_5_moe")))
+@pytest.mark.parametrize("family", tiny.families(quick=["lara_mini"]))
 def test_every_family_at_every_weight_type(tmp_path, drive, family):
     tiny.save(family, tmp_path, **_ODD_WIDTHS)
     for seed, options in enumerate(WEIGHT_TYPES.values()):

@@ -81,6 +81,7 @@ _GEMMA4_EXPERTS = {
         ("gemma4_unified", {"mm_embed_dim": 16, "output_proj_dims": 16}, True, True),
     ],
 )
+@pytest.mark.slow
 def test_multimodal_wrappers_are_served_as_text(tmp_path, check, family, vision, tied, original):
     config = transformers.AutoConfig.for_model(
         family,
@@ -150,6 +151,7 @@ _LONGROPE = {
         ("nemotron_h", {"moe_latent_size": 16, "time_step_limit": (0.1, 0.2)}),
     ],
 )
+@pytest.mark.slow
 def test_variants_of_a_family(tmp_path, check, family, overrides):
     check(tmp_path, tiny.save(family, tmp_path, **overrides))
 

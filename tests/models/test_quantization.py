@@ -1,6 +1,7 @@
 import pytest
 import tiny
 import torch
+from parameters import slow
 
 from warmturn.errors import ConfigError
 from warmturn.models import layers, load_model
@@ -30,7 +31,7 @@ def test_four_bits_beat_scaling_by_the_largest_weight():
     assert not quantize(torch.zeros(3, 40), 4).floats().any()
 
 
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_5_moe", "gpt_oss"])
+@pytest.mark.parametrize("family", ["qwen3_5_moe", *slow("gemma3", "gpt_oss")])
 @pytest.mark.parametrize("bits", [8, 4])
 def test_a_model_is_transformers_on_the_rounded_weights(tmp_path, drive, tokens, family, bits):
     hf_model = tiny.save(family, tmp_path)

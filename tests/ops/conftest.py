@@ -11,18 +11,23 @@ from warmturn.ops.native.backend import NativeBackend
 TARGETS = {"this CPU": "-march=native"} if shutil.which("cc") else {}
 if TARGETS and platform.machine() == "x86_64" and torch.cpu.get_capabilities().get("avx2"):
     TARGETS |= {"AVX2": "-march=haswell", "plain C": "-march=x86-64"}
+# Each further target takes another build of the kernels.
+_TARGET_PARAMS = [
+    pytest.param(target, marks=() if target == "this CPU" else pytest.mark.slow)
+    for target in TARGETS
+]
 
 
 def _compiled(target):
     return library.load((TARGETS[target],))
 
 
-@pytest.fixture(params=TARGETS)
+@pytest.fixture(params=_TARGET_PARAMS)
 def compiled(request):
     return _compiled(request.param)
 
 
-@pytest.fixture(params=["any device", "cpu", *TARGETS])
+@pytest.fixture(params=["any device", "cpu", *_TARGET_PARAMS])
 def backend(request):
     if request.param in TARGETS:
         return NativeBackend(torch.float32, _compiled(request.param))

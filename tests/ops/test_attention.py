@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from parameters import slow
 
 from warmturn.core.step import Span
 from warmturn.ops.batch import Batch
@@ -39,7 +40,7 @@ def empty_memory():
 
 
 @pytest.mark.parametrize("window", [0, 1, 5, 40])
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [0, 1, 2, *slow(*range(3, 8))])
 def test_matches_the_reference_and_touches_only_its_own_rows(backend, window, seed):
     rng = np.random.default_rng(seed)
     torch.manual_seed(seed)

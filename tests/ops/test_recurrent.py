@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from parameters import slow
 
 from warmturn.core.step import Capture, Span
 from warmturn.ops.batch import Batch
@@ -11,7 +12,7 @@ from warmturn.ops.reference.recurrent import Gates
 SLOTS = 32
 
 
-@pytest.fixture(params=range(6))
+@pytest.fixture(params=[0, 1, *slow(*range(2, 6))])
 def batch(request, monkeypatch):
     seed = request.param
     if seed % 2:

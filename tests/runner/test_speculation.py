@@ -9,6 +9,7 @@ import pytest
 import tiny
 import torch
 from drafting import DRAFTERS, rig_with, with_head
+from parameters import slow
 from rig import TOLERANCE, Rig, pair, words
 
 from warmturn.core.ledger import Speculation
@@ -55,7 +56,7 @@ def always_guess(rig):
     half_right(rig)
 
 
-@pytest.mark.parametrize("drafter", DRAFTERS)
+@pytest.mark.parametrize("drafter", ["mtp", *slow("ngram", "model")])
 def test_rejected_drafts_leave_nothing_in_any_class_or_tier(drafter, tmp_path, eager):
     rig = rig_with(drafter, tmp_path)
     always_guess(rig)
@@ -72,7 +73,7 @@ def test_rejected_drafts_leave_nothing_in_any_class_or_tier(drafter, tmp_path, e
     assert bool(rig.ledger.speculation.moved_bytes) == (drafter != "ngram")
 
 
-@pytest.mark.parametrize("drafter", DRAFTERS)
+@pytest.mark.parametrize("drafter", ["ngram", *slow("model", "mtp")])
 def test_concurrent_prefills_and_drafts_under_an_odd_budget(drafter, eager):
     rig, marks = rig_with(drafter, step_tokens=11), [Mark(at, anchor=True) for at in (9, 26)]
     always_guess(rig)
@@ -92,7 +93,7 @@ def test_a_repeated_prompt_hits_as_it_does_without_speculation(drafter, eager):
     assert [rig.ask(words(200, 1), new=6, temperature=0).cached for _ in range(2)] == [0, 199]
 
 
-@pytest.mark.parametrize("family", ["gemma3", "granitemoehybrid", "llama"])
+@pytest.mark.parametrize("family", ["llama", *slow("gemma3", "granitemoehybrid")])
 def test_a_seed_gives_the_same_sampled_reply_with_drafts(family, eager):
     plain = Rig(family).ask(words(20, 1), new=40, temperature=0.3)
     rig = Rig(family, model=Paired(pair(family)[1], DraftModel(pair(family)[1])), draft_tokens=3)
