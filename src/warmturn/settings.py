@@ -8,9 +8,10 @@ from warmturn.errors import ConfigError
 
 POLICIES = ("default", "lru")
 QUANTIZATIONS = ("int8", "int4")
+WEIGHT_OFFLOADS = ("auto", "uva", "prefetch")
 KERNELS = ("auto", "torch", "native", "triton")
 # The settings that are sizes in bytes.
-SIZE_SETTINGS = ("device_cache", "host_cache", "disk_cache", "packed_cache")
+SIZE_SETTINGS = ("device_cache", "host_cache", "disk_cache", "packed_cache", "weight_offload_size")
 _MAX_BYTES = 2**60
 _MAX_RUNNING = 2**20  # the engine lists a slot for each running request when it starts
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
@@ -64,6 +65,12 @@ class Settings:
     dtype: str = "auto"
     quantization: str | None = None
     kernels: str = "auto"
+    # The bytes of a GPU's memory to save by keeping weights in host memory, and how the GPU gets
+    # them: one of `WEIGHT_OFFLOADS`. A size alone means "auto".
+    weight_offload: str | None = None
+    weight_offload_size: int = 0
+    # Keep the experts in host memory, and run them on the CPU.
+    cpu_experts: bool = False
     # The budgets of three tiers, and the disk tier's folder.
     device_cache: int | None = None
     host_cache: int = 0
@@ -111,6 +118,7 @@ class Settings:
             "host_cache": 0,
             "disk_cache": 0,
             "packed_cache": 0,
+            "weight_offload_size": 0,
             "max_context": 2,
             "step_tokens": 1,
             "decode_interval": 0,
@@ -145,5 +153,12 @@ class Settings:
             raise ConfigError(f"quantization must be {choices}, not {self.quantization!r}")
         if self.kernels not in KERNELS:
             raise ConfigError(f"kernels must be one of {', '.join(KERNELS)}, not {self.kernels!r}")
+        if self.weight_offload not in (None, *WEIGHT_OFFLOADS):
+            choices = ", ".join(WEIGHT_OFFLOADS)
+            raise ConfigError(
+                f"weight_offload must be one of {choices}, not {self.weight_offload!r}"
+            )
+        if self.weight_offload and not self.weight_offload_size:
+            raise ConfigError("weight_offload needs a weight_offload_size, such as 8GiB")
         if self.policy not in POLICIES:
             raise ConfigError(f"policy must be {' or '.join(POLICIES)}, not {self.policy!r}")

@@ -17,30 +17,34 @@ from warmturn.settings import Settings
 DRAFTERS = ["ngram", "model", "mtp"]
 
 
+def save_with_head(folder):
+    """Save a model with a prediction layer under Qwen3.5's names, and return that layer."""
+    source = transformers.models.qwen3_5.modeling_qwen3_5
+    hf_model, file = tiny.save("qwen3_5", folder), Path(folder) / "model.safetensors"
+    index = hf_model.config.layer_types.index("full_attention")
+    head = MtpLayer(hf_model.config, source.Qwen3_5DecoderLayer, source.Qwen3_5RMSNorm, index)
+    tiny.sensitise(head, seed=5)
+    names = {
+        "enorm": "pre_fc_norm_embedding",
+        "hnorm": "pre_fc_norm_hidden",
+        "eh_proj": "fc",
+        "mtp_block": "layers.0",
+        "post_norm": "norm",
+    }
+    weights = load_file(file)
+    for key, weight in head.state_dict().items():
+        first, rest = key.split(".", 1)
+        weights[f"mtp.{names[first]}.{rest}"] = weight
+    save_file(weights, file, {"format": "pt"})
+    return head.eval()
+
+
 @cache
 def with_head():
-    """transformers' own prediction layer, and a checkpoint that has it under Qwen3.5's names."""
-    source = transformers.models.qwen3_5.modeling_qwen3_5
+    """transformers' own prediction layer, and a checkpoint that has it."""
     with tempfile.TemporaryDirectory() as name:
-        hf_model, file = tiny.save("qwen3_5", name), Path(name) / "model.safetensors"
-        index = hf_model.config.layer_types.index("full_attention")
-        head = MtpLayer(hf_model.config, source.Qwen3_5DecoderLayer, source.Qwen3_5RMSNorm, index)
-        tiny.sensitise(head, seed=5)
-        names = {
-            "enorm": "pre_fc_norm_embedding",
-            "hnorm": "pre_fc_norm_hidden",
-            "eh_proj": "fc",
-            "mtp_block": "layers.0",
-            "post_norm": "norm",
-        }
-        weights = load_file(file)
-        for key, weight in head.state_dict().items():
-            first, rest = key.split(".", 1)
-            weights[f"mtp.{names[first]}.{rest}"] = weight
-        save_file(weights, file, {"format": "pt"})
-        return head.eval(), load(
-            Path(name), Settings(dtype="float32", disk_cache=0, speculate="mtp")
-        )
+        head = save_with_head(name)
+        return head, load(Path(name), Settings(dtype="float32", disk_cache=0, speculate="mtp"))
 
 
 def rig_with(drafter, folder=None, **options):

@@ -40,6 +40,17 @@ def _build_settings(
         str | None, option("Model", "Narrow the weights at load: int8 or int4.")
     ] = Settings.quantization,
     kernels: Annotated[str, option("Model", "auto, torch, native or triton.")] = Settings.kernels,
+    weight_offload: Annotated[
+        str | None, option("Model", "How a GPU gets offloaded weights: auto, uva or prefetch.")
+    ] = None,
+    weight_offload_size: Annotated[
+        str | None,
+        option("Model", "GPU memory to save by keeping weights in host RAM.", metavar="SIZE"),
+    ] = None,
+    cpu_experts: Annotated[
+        bool,
+        option("Model", "Keep the experts in host RAM, and run them on the CPU.", "--cpu-experts"),
+    ] = Settings.cpu_experts,
     max_context: Annotated[
         int | None, option("Model", "The most tokens in a prompt and its reply.")
     ] = None,
@@ -85,6 +96,9 @@ def _build_settings(
         dtype=dtype,
         quantization=quantization,
         kernels=kernels,
+        weight_offload=weight_offload,
+        weight_offload_size=parse_size(weight_offload_size or 0),
+        cpu_experts=cpu_experts,
         device_cache=None if device_cache is None else parse_size(device_cache),
         host_cache=parse_size(options.host_budget(host_cache, kv_offloading_size) or 0),
         disk_cache=None if disk_cache is None else parse_size(disk_cache),

@@ -18,7 +18,7 @@ from warmturn.ops.reference.linear import EmbeddingTable, Grouped, Projection
 # Arguments that transformers passes down to attention, and that do not affect its result.
 _IGNORED_ARGUMENTS = frozenset({"position_ids", "use_cache", "cache"})
 # Routers and the gates of recurrent layers. They are small, and sensitive to rounding.
-_NEVER_QUANTISED = re.compile(
+NEVER_QUANTISED = re.compile(
     r"(^|\.)(gate|router|shared_expert_gate|in_proj_(a|b|ba)|b_proj|[fg]_[ab]_proj)(\.|$)"
 )
 
@@ -130,6 +130,8 @@ def is_experts(module: nn.Module) -> bool:
 
 
 def _is_matrix(module: nn.Module) -> bool:
+    if isinstance(module, Experts):
+        return False  # it has been replaced already
     return isinstance(module, (nn.Linear, nn.Embedding)) or is_experts(module)
 
 
@@ -158,7 +160,7 @@ def replace_stateless(hf_model: Any, backend: Backend, dtype: torch.dtype) -> No
         module = hf_model.get_submodule(name)
         replacement: nn.Module
         if isinstance(module, nn.Linear):
-            least_bits = UNQUANTIZED if _NEVER_QUANTISED.search(name) else 0
+            least_bits = UNQUANTIZED if NEVER_QUANTISED.search(name) else 0
             project = backend.projection(module.weight, module.bias, least_bits=least_bits)
             replacement = Linear(project)
         elif isinstance(module, nn.Embedding):

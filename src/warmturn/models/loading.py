@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from warmturn.errors import ConfigError, ModelError
-from warmturn.models import layers
+from warmturn.models import layers, offload
 from warmturn.models.checkpoint.packed import PackedCache, PackedOptions
 from warmturn.models.checkpoint.progress import progress
 from warmturn.models.config import meta_model
@@ -62,6 +62,9 @@ class UnreadModel:
         arithmetic: Arithmetic | None = None,
         kernels: str = "auto",
         quantization: str | None = None,
+        weight_offload: str | None = None,
+        weight_offload_size: int = 0,
+        cpu_experts: bool = False,
     ) -> None:
         self._checkpoint = open_checkpoint(path)
         config = self._checkpoint.config
@@ -72,6 +75,15 @@ class UnreadModel:
         self._backend = choose_backend(self._device, self._dtype, arithmetic, kernels)
         self._backend.bits = BITS[quantization] if quantization else None
         self._hf_model = meta_model(config, self._dtype)
+        self._offload_mode = weight_offload or "auto"
+        self._offload_size = weight_offload_size
+        if weight_offload_size:
+            offload.require_offloading_device(self._device)
+        self._experts_backend = self._backend
+        if cpu_experts:
+            if not any(map(layers.is_experts, self._hf_model.modules())):
+                raise ConfigError(f"cpu_experts is set, but {path} has no experts")
+            self._experts_backend = offload.cpu_backend_for(self._backend, self._dtype)
         self._cost = cost_of(self._hf_model, config)
         with self._explaining_read_errors():
             self._stamps = {file: stamp(file) for file in self._checkpoint.files()}
@@ -81,8 +93,8 @@ class UnreadModel:
 
     @property
     def packs(self) -> bool:
-        """Whether its back end can use the packed cache."""
-        return isinstance(self._backend, NativeBackend)
+        """Whether it can use the packed cache, for its experts at least."""
+        return isinstance(self._experts_backend, NativeBackend)
 
     def read(self, digests: Path | None = None, packed: PackedOptions | None = None) -> Model:
         """Read the matrices, which can be done only once, and return the model.
@@ -93,6 +105,8 @@ class UnreadModel:
         config = self._checkpoint.config
         backend = self._backend
         arithmetic = f"{backend.name}-{self._quantization}" if self._quantization else backend.name
+        if self._experts_backend is not backend:
+            arithmetic += f", experts {self._experts_backend.name}"
         small_bytes = layers.small_weight_bytes(self._hf_model)
         if self._fuses:
             small_bytes -= _router_bytes(self._hf_model)
@@ -139,18 +153,22 @@ class UnreadModel:
             norm_offset = self._checkpoint.config.family.norm_offset
             assert norm_offset is not None
             hf_model.fused_decoder = FusedDecoder(hf_model, backend, norm_offset)
+        if self._experts_backend is not backend:
+            offload.keep_experts_on_cpu(hf_model, backend, self._experts_backend)
+        if self._offload_size:
+            offload.offload_weights(hf_model, backend, self._offload_mode, self._offload_size)
         layers.replace_stateless(hf_model, backend, self._dtype)
         layers.replace_attention(hf_model)
 
     def _open_packed_cache(self, options: PackedOptions, identity: str) -> PackedCache | None:
-        assert isinstance(self._backend, NativeBackend)
+        assert isinstance(self._experts_backend, NativeBackend)
         try:
             cache = PackedCache(options, identity, self.require_unchanged)
         except OSError as error:
             log.warning("loading without the packed cache, since it is unusable: %s", error)
             return None
-        self._backend.memory = cache.memory()
-        self._backend.embedding_memory = cache.memory(for_lookups=True)
+        self._experts_backend.memory = cache.memory()
+        self._experts_backend.embedding_memory = cache.memory(for_lookups=True)
         return cache
 
     @contextmanager

@@ -47,6 +47,7 @@ class Backend:
     weight_bytes = 0  # of all the matrices that it has been given, as it holds them
     device = torch.device("cpu")  # where it puts them
     fuses = False  # whether it implements `fuse`
+    may_capture = True  # whether `step` may replay a graph
 
     def __init__(self) -> None:
         self._kernel = attention.in_float32_tiles(attention.plain)
@@ -96,13 +97,17 @@ class Backend:
         """Return one call that runs consecutive blocks. This back end made their projections."""
         raise NotImplementedError
 
-    def _accept(self, weight: Weight | Tensor, least_bits: int = 0) -> Weight:
-        """Return the weight in the formats in which it will be held, and count its bytes."""
+    def as_held(self, weight: Weight | Tensor, least_bits: int = 0) -> Weight:
+        """Return the weight in the formats in which it would be held. This reads nothing."""
         weight = Weight.of(weight)
         if self.bits and least_bits <= AT_LEAST_INT8:
             bits = max(self.bits, least_bits)
             sources = tuple(self._rounded(source, bits) for source in weight.sources)
             weight = replace(weight, sources=sources)
+        return weight
+
+    def _accept(self, weight: Weight | Tensor, least_bits: int = 0) -> Weight:
+        weight = self.as_held(weight, least_bits)
         self.weight_bytes += weight.nbytes
         return weight
 
@@ -130,14 +135,14 @@ class Backend:
         return linear.side_by_side(projections, outputs.to(self.device))
 
     def _part(self, source: Source, expert: int, bias: Tensor | None, tied: bool) -> Projection:
-        if isinstance(source.format, Format):
-            return QuantizedMatrix(read_narrow(source, expert, self.device), source.inputs, bias)
-        weight = torch.empty(source.shape[-2:], dtype=source.format, device=self.device)
-        for first, rows in source.tiles(expert):
-            assert isinstance(rows, Tensor)
-            weight[first : first + len(rows)] = rows
+        weight = self._read(source, expert)
+        if not isinstance(weight, Tensor):
+            return QuantizedMatrix(weight, source.inputs, bias)
         project = self._float_projection(weight, bias, tied)
         return linear.FloatMatrix(weight, project) if tied else project
+
+    def _read(self, source: Source, expert: int) -> Rows:
+        return read_matrix(source, expert, self.device)
 
     def _float_projection(self, weight: Tensor, bias: Tensor | None, tied: bool) -> Projection:
         return linear.direct(weight, bias)
@@ -226,6 +231,17 @@ class CpuBackend(Backend):
         project = linear.direct(weight, bias)
         # torch sends 16-bit products to oneDNN by itself, so they need the buckets too.
         return project if weight.dtype == torch.float32 else linear.with_bucketed_rows(project)
+
+
+def read_matrix(source: Source, expert: int, device: torch.device) -> Rows:
+    """Return one of a source's matrices on `device`, as the torch back ends hold it."""
+    if isinstance(source.format, Format):
+        return read_narrow(source, expert, device)
+    weight = torch.empty(source.shape[-2:], dtype=source.format, device=device)
+    for first, rows in source.tiles(expert):
+        assert isinstance(rows, Tensor)
+        weight[first : first + len(rows)] = rows
+    return weight
 
 
 def _onednn_multiplies_in(dtype: torch.dtype) -> bool:

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from math import ceil
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,8 @@ _LEAST_PACKED_BYTES = 128 << 20
 # Packed weights are copied into huge pages if they take at most this part of the free memory.
 _COPIED_FRACTION = 0.5
 _ALTERNATIVES_SHOWN = 4
+# The part of a GPU's free memory that a suggested offload leaves to weights. The cache needs some.
+_WEIGHTS_FRACTION = 0.7
 
 
 class _Need(NamedTuple):
@@ -87,11 +90,30 @@ def _needs(footprint: Footprint, settings: Settings, device: torch.device) -> li
     """Return what the weights take of each memory. A setting that moves weights belongs here."""
     size = footprint.total[settings.quantization]
     if device.type not in ("cpu", "mps"):
-        free, _ = gpu_memory(device)
-        return [_Need(f"memory on {device}", size, free)]
+        return _needs_with_gpu(footprint, settings, device)
     is_native = device.type == "cpu" and settings.kernels != "torch"
     is_mapped = is_native and size <= _packed_quota(footprint, settings)
     return [_Need("memory", size, host_room_for_weights(is_mapped))]
+
+
+def _needs_with_gpu(footprint: Footprint, settings: Settings, device: torch.device) -> list[_Need]:
+    size = footprint.total[settings.quantization]
+    pinned = min(settings.weight_offload_size, size)
+    on_device = size - pinned
+    experts = 0
+    if settings.cpu_experts and footprint.experts is None:
+        on_device = 0  # it may be nearly all experts. It is checked again once that is known.
+    elif settings.cpu_experts and footprint.experts:
+        experts = footprint.experts[settings.quantization]
+        on_device -= experts
+    free, _ = gpu_memory(device)
+    needs = [_Need(f"memory on {device}", on_device, free)]
+    if pinned:
+        needs.append(_Need("pinned host memory", pinned, free_host_memory()))
+    if experts:
+        is_mapped = size <= _packed_quota(footprint, settings)
+        needs.append(_Need("host memory", experts + pinned, host_room_for_weights(is_mapped)))
+    return needs
 
 
 def _shortage(footprint: Footprint, settings: Settings, device: torch.device) -> _Need | None:
@@ -106,9 +128,26 @@ def _remedies(footprint: Footprint, settings: Settings, device: torch.device) ->
         if not _shortage(footprint, replace(settings, quantization=quantization), device):
             size = format_size(footprint.total[quantization])
             remedies.append(f"--quantization {quantization} ({size})")
+    if device.type == "cuda":
+        remedies += _offload_remedies(footprint, settings, device)
     fitting = []
     for name, size in sorted(footprint.alternatives.items(), key=lambda item: -item[1]):
         other = replace(footprint, total=dict.fromkeys(footprint.total, size))
         if not _shortage(other, settings, device):
             fitting.append(f"{name} ({format_size(size)})")
     return remedies + fitting[:_ALTERNATIVES_SHOWN]
+
+
+def _offload_remedies(footprint: Footprint, settings: Settings, device: torch.device) -> list[str]:
+    remedies = []
+    has_experts = footprint.experts and footprint.experts[settings.quantization]
+    if has_experts and not _shortage(footprint, replace(settings, cpu_experts=True), device):
+        remedies.append("--cpu-experts")
+    need, *_ = _needs_with_gpu(footprint, settings, device)
+    if need.size > need.room:
+        excess = settings.weight_offload_size + need.size - need.room * _WEIGHTS_FRACTION
+        gibibytes = ceil(excess / 2**30)
+        offloaded = replace(settings, weight_offload_size=gibibytes << 30)
+        if not _shortage(footprint, offloaded, device):
+            remedies.append(f"--weight-offload-size {gibibytes}GiB")
+    return remedies

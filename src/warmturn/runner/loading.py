@@ -6,7 +6,8 @@ from pathlib import Path
 
 from warmturn.errors import ModelError
 from warmturn.models import Model, find_model
-from warmturn.models.loading import UnreadModel
+from warmturn.models.loading import UnreadModel, resolve_device
+from warmturn.models.offload import require_offloading_device
 from warmturn.models.vocabulary import same_vocabulary
 from warmturn.runner.fit import packed_options, require_fit
 from warmturn.runner.speculation.mtp import PredictionHead
@@ -17,20 +18,26 @@ from warmturn.store.disk import cache_folder
 
 def find(name: str, settings: Settings) -> Path:
     """Return the model's folder or GGUF file. One that cannot fit is not downloaded."""
+    if settings.weight_offload_size:
+        require_offloading_device(resolve_device(settings.device))
     admit = partial(require_fit, settings=settings)
     return find_model(name, settings.revision, dtype=settings.dtype, admit=admit)
 
 
 def load(path: Path, settings: Settings) -> Model | Paired:
     draft = None
+    # A draft model runs several times in a step, so it stays whole on the device.
+    for_draft = replace(
+        settings, revision=None, weight_offload=None, weight_offload_size=0, cpu_experts=False
+    )
     if settings.draft_model:
-        draft = find(str(settings.draft_model), replace(settings, revision=None))
+        draft = find(str(settings.draft_model), for_draft)
         if not same_vocabulary(draft, path):
             raise ModelError(f"the draft model {settings.draft_model} has another tokenizer")
     unread = _open(path, settings)
     model = _read(unread, settings)
     if draft:
-        return Paired(model, DraftModel(_read(_open(draft, settings), settings)))
+        return Paired(model, DraftModel(_read(_open(draft, for_draft), for_draft)))
     if settings.speculate == "mtp":
         head = PredictionHead(path, model)
         unread.require_unchanged()
@@ -45,6 +52,9 @@ def _open(path: Path, settings: Settings) -> UnreadModel:
         settings.dtype,
         kernels=settings.kernels,
         quantization=settings.quantization,
+        weight_offload=settings.weight_offload,
+        weight_offload_size=settings.weight_offload_size,
+        cpu_experts=settings.cpu_experts,
     )
 
 

@@ -47,7 +47,7 @@ class TritonBackend(Backend):
         self._graphs = graphs or DecodeGraphs()
 
     def step(self, batch: Batch, network: Network) -> Tensor:
-        logits = self._graphs.run(batch, network)
+        logits = self._graphs.run(batch, network) if self.may_capture else None
         return network(batch) if logits is None else logits
 
     def attention(

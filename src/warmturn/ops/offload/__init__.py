@@ -1,0 +1,1 @@
+"""Keeps weights in host memory, from where a GPU reads them in place or copies them ahead."""
