@@ -9,6 +9,7 @@ PYTEST = $(VENV)/bin/pytest --quiet --numprocesses auto --maxprocesses 4 --dist 
 ISOLATED = unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 
 .PHONY: serve fleet test test-slow test-clients test-engines test-fleet test-page test-sglang test-vllm
+.PHONY: test-arm test-arm-clang test-arm-gcc test-arm-plain
 .PHONY: bench-setup bench-sglang bench-vllm endurance fuzz lint
 
 serve: $(VENV)/installed
@@ -23,6 +24,19 @@ test: $(VENV)/installed-dev
 # Long runs, whole processes, real weights and the Triton kernels.
 test-slow: $(VENV)/installed-dev $(VENV)/llama.cpp/installed
 	$(PYTEST) -m slow $(FLAGS)
+
+# The native kernels, cross-compiled for Arm, under qemu. .ci/run names the packages that it needs.
+test-arm: $(VENV)/installed-dev
+	$(MAKE) --jobs 3 --output-sync test-arm-clang test-arm-gcc test-arm-plain
+
+ARM_TESTS = tests/arm/test_build.py tests/ops/test_linear_native.py
+# The plain build differs from gcc's other one only in the products.
+test-arm-clang test-arm-gcc: ARM_TESTS += tests/ops/test_attention.py tests/ops/test_recurrent.py \
+	tests/ops/test_invariance.py tests/models/test_forward.py::test_fused_layers_follow_the_config \
+	'tests/models/test_invariance.py::test_every_family_at_every_weight_type[qwen3_5_moe]'
+
+test-arm-clang test-arm-gcc test-arm-plain: test-arm-%: $(VENV)/installed-dev
+	$(VENV)/bin/pytest --quiet -p arm --arm $* -m 'not slow' $(ARM_TESTS) $(FLAGS)
 
 # Real agent programs. Needs npm.
 test-clients: $(VENV)/installed-dev $(VENV)/clients/installed
