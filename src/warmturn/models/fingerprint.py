@@ -6,7 +6,9 @@ Cache keys include it, so any change to what is hashed here turns all stored sta
 import hashlib
 import json
 from collections.abc import Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
+from threading import Event
 
 from warmturn.models.checkpoint.progress import progress
 from warmturn.models.formats import Checkpoint
@@ -16,6 +18,8 @@ from warmturn.store.digests import file_digest
 _STATE_VERSION = 1
 # These fields of the config say where it came from, and do not affect the model.
 _IGNORED_FIELDS = ("_name_or_path", "transformers_version")
+# One core hashes more slowly than an SSD reads.
+_HASHING_THREADS = 4
 
 
 def fingerprint(checkpoint: Checkpoint, dtype: str, arithmetic: str, digests: Path | None) -> str:
@@ -35,6 +39,17 @@ def fingerprint(checkpoint: Checkpoint, dtype: str, arithmetic: str, digests: Pa
 
 def _file_digests(files: Sequence[Path], digests: Path | None) -> list[str]:
     pieces: list[int] = []
+    stopped = Event()
+
+    def on_read(size: int) -> None:
+        if stopped.is_set():
+            raise CancelledError
+        pieces.append(size)
+
     total = sum(file.stat().st_size for file in files)
-    with progress("Hashing weights", total, lambda: sum(pieces)):
-        return [file_digest(file, digests, pieces.append) for file in files]
+    shown = progress("Hashing weights", total, lambda: sum(pieces))
+    with shown, ThreadPoolExecutor(_HASHING_THREADS) as pool:
+        try:
+            return list(pool.map(lambda file: file_digest(file, digests, on_read), files))
+        finally:
+            stopped.set()  # so that Ctrl-C does not wait for whole files

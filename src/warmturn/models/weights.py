@@ -72,6 +72,8 @@ def attach_weights(
     values = _match(hf_model, weights, config, slots, path)
     _compute_buffers(hf_model, slots)
     float32_names = (*_FLOAT32_PARAMETERS, *(hf_model._keep_in_fp32_modules_strict or ()))
+    if hf_model.config.dtype == torch.float16:  # some families' norms would overflow in it
+        float32_names += tuple(hf_model.base_model._keep_in_fp32_modules)
     matrices: dict[int, Weight] = {}  # by the id of their value, so that tied weights stay one
     for key, slot in slots.items():
         dtype = torch.float32 if any(name in key for name in float32_names) else slot.dtype

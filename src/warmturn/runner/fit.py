@@ -59,6 +59,12 @@ def packed_options(footprint: Footprint, settings: Settings) -> PackedOptions | 
                 format_size(quota),
             )
         return None
+    if size > (free := free_host_memory()):
+        log.warning(
+            "the weights (%s) exceed the free memory (%s), so replies will wait for the disk",
+            format_size(size),
+            format_size(free),
+        )
     return PackedOptions(cache_folder(settings.cache_dir), quota, _copies(size))
 
 

@@ -48,6 +48,13 @@ def test_every_parameter_and_buffer_is_what_transformers_loads(tmp_path, family,
         assert value.float().equal(expected.float()), name
 
 
+def test_gpt_oss_keeps_its_norms_wide_only_in_float16(tmp_path):
+    tiny.save("gpt_oss", tmp_path, num_hidden_layers=1, layer_types=["full_attention"])
+    for dtype, expected in (("float16", torch.float32), ("bfloat16", torch.bfloat16)):
+        model = load_model(tmp_path, "cpu", dtype, kernels="torch")
+        assert model.network.model.norm.weight.dtype == expected
+
+
 @pytest.mark.parametrize("new_number", [4, 7, None])
 def test_experts_must_be_numbered_without_a_gap(tmp_path, new_number):
     tiny.save("mixtral", tmp_path, num_hidden_layers=1)
