@@ -61,7 +61,7 @@ def _scaling(file: Description) -> dict[str, Any]:
     trained_length = file.integer(
         "rope.scaling.original_context_length", file.integer("context_length")
     )
-    yarn = {
+    yarn: dict[str, Any] = {
         "rope_type": "yarn",
         "factor": factor,
         "original_max_position_embeddings": trained_length,
