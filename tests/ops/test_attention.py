@@ -83,7 +83,9 @@ def test_matches_the_reference_and_touches_only_its_own_rows(backend, window, se
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("group", "dim", "window"), [(4, 64, 0), (3, 22, 700), (130, 40, 0)])
+@pytest.mark.parametrize(
+    ("group", "dim", "window"), [(4, 64, 0), (3, 22, 700), (7, 37, 0), (130, 40, 0)]
+)
 @pytest.mark.slow
 def test_native_attention_over_long_histories(compiled, dtype, group, dim, window):
     torch.manual_seed(0)
@@ -91,7 +93,7 @@ def test_native_attention_over_long_histories(compiled, dtype, group, dim, windo
     pools = {(0, "k"): k.to(dtype, copy=True), (0, "v"): v.to(dtype, copy=True)}
     memory, table = Memory(PAGE, pools, dict.fromkeys(pools, 0)), np.arange(325)[:, None]
     for count in (1, 3) if group > 100 else (1, 3, 9, 100):
-        start, q = 1300 - count, torch.randn(count, KV_HEADS * group, dim)
+        start, q = 1300 - count, torch.randn(count, KV_HEADS * group, dim).to(dtype).float()
         for pool in pools.values():
             pool[start:] = torch.nan
         batch = Batch([Span(start, np.zeros(count, np.int32), 0, 0, table, table, 0)], memory, CPU)
@@ -101,7 +103,10 @@ def test_native_attention_over_long_histories(compiled, dtype, group, dim, windo
         stored, none = (pool.float() for pool in pools.values()), q[0, :, 0] - torch.inf
         rows = slice(-4, None)
         expected = reference(q[rows], *stored, 1300 - len(q[rows]), window, 0, none)
-        torch.testing.assert_close(out[rows], expected, atol=2e-5, rtol=0)
+        tolerance = 2e-5
+        if dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16"):
+            tolerance += 2**-8 * v.std((0, 1))  # such a CPU rounds the weights to bfloat16
+        assert ((out[rows] - expected).abs() <= tolerance).all()
 
 
 def test_consecutive_pages_are_read_in_place_and_scattered_ones_in_tiles():

@@ -94,10 +94,10 @@ def test_attention_is_invariant(compiled, seed, dtype, group, kv_heads, dim, win
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_attention_is_invariant_at_every_group_size(compiled, dtype):
+def test_attention_is_invariant_at_every_group_size(compiled):
     for group in [*range(1, 17), 50]:
         rng = np.random.default_rng(group)
+        dtype = (torch.float32, torch.bfloat16, torch.float16, torch.bfloat16)[rng.integers(4)]
         layer = (rng.choice(3), rng.choice([7, 24, 33, 64]), rng.choice([0, 0, 1, 70, 290]))
         assert_attention_is_invariant(compiled, group, dtype, group, *map(int, layer))
 

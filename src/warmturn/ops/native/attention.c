@@ -3,11 +3,10 @@
 #include "attention_task.h"
 #include "threads.h"
 
-/* The most rows of a KV head in one task, unless one query has more. They share the cost of packing
- * the keys, and their scratch should fit in the L2 cache. */
-#ifndef MOST_ROWS
-#define MOST_ROWS 96
-#endif
+/* About the least and the most rows of a KV head in one task of a prefill. They share the cost of
+ * packing the keys, and their scratch should fit in the L2 cache. */
+#define LEAST_ROWS 16
+#define MOST_ROWS 192
 /* A span with up to this many rows for each KV head has too few queries to divide among threads. So
  * each block of its keys is a task, as in flash decoding, and the partial results are folded later. */
 #define SPLIT_ROWS 48
@@ -17,7 +16,7 @@
 #define STORED_TOKENS 16
 
 /* How one span's work is divided. Its tasks are [parts][KV heads / kv_heads]. A part is some of its
- * tokens or, if it has `partials`, one block of its keys. */
+ * tokens or, if it is split, one block of its keys. */
 typedef struct {
     Task whole;
     int64_t parts, tokens, kv_heads; /* `tokens` and `kv_heads` are the most in one task */
@@ -38,7 +37,8 @@ typedef struct {
 static void store(const void *context, int64_t index, int thread) {
     const Call *c = context;
     const Layer *l = &c->layer;
-    const int64_t size = l->a.kv_heads * l->a.dim, end = least((index + 1) * STORED_TOKENS, l->step->rows);
+    const int64_t size = l->a.kv_heads * l->a.dim;
+    const int64_t end = least((index + 1) * STORED_TOKENS, l->step->rows);
     const Span *span = l->step->spans;
     for (int64_t row = index * STORED_TOKENS; row < end; row++) {
         while (row >= span->row + span->tokens) span++;
@@ -68,8 +68,9 @@ static Plan plan(const Attention *a, const Span *span, int64_t wanted) {
         /* A key's heads are adjacent in memory, which is read fastest in order. */
         if (rows <= FEW_ROWS && p.parts >= wanted) p.kv_heads = a->kv_heads;
     } else {
-        const int64_t even = divide_up(span->tokens, divide_up(wanted, a->kv_heads));
-        p.tokens = greatest(1, least(MOST_ROWS, greatest(even * group, 2 * TILE_ROWS)) / group);
+        /* With a multiple of `wanted` equal tasks, the threads finish together. */
+        const int64_t parts = round_up(divide_up(rows, MOST_ROWS), divide_up(wanted, a->kv_heads));
+        p.tokens = greatest(divide_up(span->tokens, parts), divide_up(LEAST_ROWS, group));
         p.parts = divide_up(span->tokens, p.tokens);
     }
     p.tasks = p.parts * a->kv_heads / p.kv_heads;
@@ -124,7 +125,8 @@ int wt_attention(const Attention *a, const Step *step, const Pool *pools, Rows q
                  Rows out) {
     Plan *plans = malloc(step->count * sizeof *plans);
     if (!plans) return NO_MEMORY;
-    const int64_t threads = thread_count(), wanted = threads == 1 ? 1 : divide_up(2 * threads, step->count);
+    const int64_t threads = thread_count();
+    const int64_t wanted = threads == 1 ? 1 : divide_up(2 * threads, step->count);
     int64_t rows = 0, tasks = 0, folds = 0, partial_floats = 0, work = 0;
     for (int64_t i = 0; i < step->count; i++) {
         const Plan p = plans[i] = plan(a, step->spans + i, wanted);

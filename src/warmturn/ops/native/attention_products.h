@@ -8,6 +8,7 @@
  * float32. If the product is `paired`, each word of both sides holds two steps as bfloat16 instead. */
 #pragma once
 
+#include "prefetch.h"
 #include "vector.h"
 
 /* The most rows whose sums stay in registers. */
@@ -17,17 +18,12 @@
 #define TILE_ROWS 6
 #endif
 
-#define UNROLLED _Pragma("GCC unroll 16")
-
 /* Consecutive keys or values, where they lie in their pages. */
 typedef struct {
     const char *const *entries; /* an address for each position */
     int64_t offset;             /* the bytes from there to the first element that is wanted */
     int64_t dtype;
 } Stored;
-
-/* Reading an entry prefetches the same part of the entry that is this many further on. */
-#define AHEAD 32
 
 INLINE int is_paired(int64_t dtype) { return DOT_BF16 && dtype == DTYPE_BF16; }
 INLINE int64_t element_bytes(int64_t dtype) { return dtype == DTYPE_F32 ? 4 : 2; }
@@ -69,25 +65,25 @@ INLINE void transpose(Words rows[LANES]) {
 
 /* Copies `bytes` from each of `count` entries to a row of `copies`, pads the row with zeros, and
  * returns where the copies are. This lets whole vectors be read at the end of a head. */
-static Stored padded(Stored s, int64_t count, int64_t bytes, Words copies[][2], const char **entries) {
+OUTLINE Stored padded(Stored s, int64_t count, int64_t bytes, Words copies[][2], const char **entries) {
     for (int64_t i = 0; i < count; i++) {
         copies[i][0] = copies[i][1] = (Words){0};
-        memcpy(copies[i], s.entries[i] + s.offset, bytes);
+        entries[i] = memcpy(copies[i], s.entries[i] + s.offset, bytes);
     }
-    for (int64_t i = 0; i < count + AHEAD; i++) entries[i] = (const char *)copies[least(i, count - 1)];
     return (Stored){entries, 0, s.dtype};
 }
 
 /* Transposes `squares` vectors of each of LANES keys into one half of a panel. */
-static void transpose_keys(Stored keys, int64_t squares, Words *panel) {
+OUTLINE void transpose_keys(Stored keys, int64_t squares, Words *panel) {
     for (; squares > 0; squares--) {
         Words rows[LANES];
-        UNROLLED for (int i = 0; i < LANES; i++) __builtin_prefetch(keys.entries[i + AHEAD] + keys.offset, 0, 2);
         if (keys.dtype == DTYPE_F16) {
-            UNROLLED for (int i = 0; i < LANES; i++) rows[i] = (Words)load_f16(keys.entries[i] + keys.offset);
+            UNROLLED for (int i = 0; i < LANES; i++)
+                rows[i] = (Words)load_f16(keys.entries[i] + keys.offset);
             keys.offset += sizeof(Halves);
         } else {
-            UNROLLED for (int i = 0; i < LANES; i++) rows[i] = load_words(keys.entries[i] + keys.offset);
+            UNROLLED for (int i = 0; i < LANES; i++)
+                rows[i] = load_words(keys.entries[i] + keys.offset);
             keys.offset += sizeof(Words);
         }
         transpose(rows);
@@ -110,9 +106,10 @@ static void pack_keys(Stored keys, int64_t dim, Words *panel) {
         transpose_keys(keys, squares, panel + half);
         if (dim % each == 0) continue;
         Words copies[LANES][2];
-        const char *entries[LANES + AHEAD];
+        const char *entries[LANES];
         const Stored rest = {keys.entries, keys.offset + squares * each * size, keys.dtype};
-        transpose_keys(padded(rest, LANES, dim % each * size, copies, entries), 1, panel + 2 * steps + half);
+        const Stored whole = padded(rest, LANES, dim % each * size, copies, entries);
+        transpose_keys(whole, 1, panel + 2 * steps + half);
     }
 }
 
@@ -120,27 +117,45 @@ static void pack_keys(Stored keys, int64_t dim, Words *panel) {
 INLINE void read_values(Stored values, int64_t step, Words to[2], const int64_t dtype) {
     const char *const *entry = values.entries + (step << is_paired(dtype));
     const char *from = entry[0] + values.offset;
-    __builtin_prefetch(entry[AHEAD] + values.offset, 0, 2);
 #if DOT_BF16
     if (dtype == DTYPE_BF16) {
-        __builtin_prefetch(entry[AHEAD + 1] + values.offset, 0, 2);
-        const __m512i first = _mm512_loadu_si512(from), second = _mm512_loadu_si512(entry[1] + values.offset);
-        const Words order = (Words){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + 0x200000;
-        to[0] = (Words)_mm512_permutex2var_epi16(first, (__m512i)order, second);
-        to[1] = (Words)_mm512_permutex2var_epi16(first, (__m512i)(order + 0x100010), second);
+        const __m512i first = _mm512_loadu_si512(from);
+        const __m512i second = _mm512_loadu_si512(entry[1] + values.offset);
+        /* Word i takes element i of both values. The elements of the second are numbered from 32. */
+        const Words lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+        const Words low = lanes | (lanes + 32) << 16, high = (lanes + 16) | (lanes + 48) << 16;
+        to[0] = (Words)_mm512_permutex2var_epi16(first, (__m512i)low, second);
+        to[1] = (Words)_mm512_permutex2var_epi16(first, (__m512i)high, second);
         return;
     }
 #endif
-    if (dtype == DTYPE_F32 && LANES == 16) __builtin_prefetch(entry[AHEAD] + values.offset + 64, 0, 2);
-    UNROLLED for (int n = 0; n < 2; n++, from += LANES * element_bytes(dtype))
-        to[n] = dtype == DTYPE_F32 ? load_words(from) : (Words)(dtype == DTYPE_F16 ? load_f16(from) : load_bf16(from));
+    if (dtype == DTYPE_F32) {
+        to[0] = load_words(from);
+        to[1] = load_words(from + sizeof(Words));
+    } else if (dtype == DTYPE_F16) {
+        to[0] = (Words)load_f16(from);
+        to[1] = (Words)load_f16(from + sizeof(Halves));
+    } else {
+        to[0] = (Words)first_bf16(load_words(from));
+        to[1] = (Words)second_bf16(load_words(from));
+    }
+}
+
+/* Puts PAIR sums of values back in order. Unpaired bfloat16 is read as its even elements and
+ * then its odd ones, which takes the fewest instructions. */
+INLINE void restore_order(float *sums, int64_t dtype) {
+    if (dtype != DTYPE_BF16 || DOT_BF16) return;
+    float mixed[PAIR];
+    memcpy(mixed, sums, sizeof mixed);
+    for (int i = 0; i < LANES; i++) sums[2 * i] = mixed[i], sums[2 * i + 1] = mixed[LANES + i];
 }
 
 /* Makes a panel of `columns` elements, at most PAIR, of `count` values. Its steps go along the keys. */
 static void pack_values(Stored values, int64_t count, int64_t columns, Words *panel) {
     Words copies[count][2];
-    const char *entries[count + AHEAD];
-    if (columns < PAIR) values = padded(values, count, columns * element_bytes(values.dtype), copies, entries);
+    const char *entries[count];
+    if (columns < PAIR)
+        values = padded(values, count, columns * element_bytes(values.dtype), copies, entries);
     const int64_t steps = count >> is_paired(values.dtype);
     if (values.dtype == DTYPE_BF16)
         for (int64_t t = 0; t < steps; t++) read_values(values, t, panel + 2 * t, DTYPE_BF16);
@@ -154,20 +169,31 @@ static void pack_values(Stored values, int64_t count, int64_t columns, Words *pa
 typedef struct {
     const float *left;
     float *sums;
-    int64_t left_pitch, sums_pitch, steps; /* a pitch is the words between rows */
-    int continues;                         /* whether the chains go on from `sums`, or start at zero */
-    const Words *panel;                    /* or NULL, to read bfloat16 values straight from `stored` */
-    Stored stored;
+    int64_t left_pitch, sums_pitch; /* the words between rows */
+    int64_t rows, steps;            /* `steps` is even */
+    int continues;                  /* whether the chains go on from `sums`, or start at zero */
+    const Words *panel;             /* or NULL, to read bfloat16 values straight from `stored` */
+    Stored stored;                  /* what the panel was made from */
 } Product;
+
+/* Two steps use at most this many lines of stored keys or values, and so prefetch as many. */
+#define FETCHES (4 * (int)sizeof(Words) / LINE_BYTES)
 
 INLINE Floats add_step(Floats sums, Words right, Words left, const int paired) {
 #if DOT_BF16
     if (paired) return dot_bf16(sums, right, left);
 #endif
+#if LANES == 8 && defined(__FMA__)
+    return add_product(sums, (Floats)right, (Floats)left); /* fused too, and it stays in registers */
+#else
     return fused_lanes((Floats)right, (Floats)left, sums);
+#endif
 }
 
-INLINE void multiply_tile(const Product *p, int64_t row, const int rows, const int packed, const int paired) {
+/* Computes `rows` rows of a product, from `row` on. Meanwhile it prefetches from `ahead`, at
+ * intervals of `pace` bytes. */
+INLINE void multiply_tile(const Product *p, int64_t row, const char *ahead, int64_t pace,
+                          const int rows, const int packed, const int paired) {
     const float *left = p->left + row * p->left_pitch;
     float *to = p->sums + row * p->sums_pitch;
     const int64_t pitch = p->sums_pitch;
@@ -179,14 +205,18 @@ INLINE void multiply_tile(const Product *p, int64_t row, const int rows, const i
             sums[i][1] = *(Floats *)(to + i * pitch + LANES);
         }
     }
-    for (int64_t t = 0; t < p->steps; t++) {
-        Words right[2];
-        if (packed) right[0] = p->panel[2 * t], right[1] = p->panel[2 * t + 1];
-        else read_values(p->stored, t, right, DTYPE_BF16);
-        UNROLLED for (int i = 0; i < rows; i++) {
-            const Words factor = spread_word((const char *)(left + i * p->left_pitch + t));
-            sums[i][0] = add_step(sums[i][0], right[0], factor, paired);
-            sums[i][1] = add_step(sums[i][1], right[1], factor, paired);
+    for (int64_t even = 0; even < p->steps; even += 2) {
+        UNROLLED for (int n = 0; n < FETCHES; n++, ahead += pace) __builtin_prefetch(ahead);
+        UNROLLED for (int odd = 0; odd < 2; odd++) {
+            const int64_t t = even + odd;
+            Words right[2];
+            if (packed) right[0] = p->panel[2 * t], right[1] = p->panel[2 * t + 1];
+            else read_values(p->stored, t, right, DTYPE_BF16);
+            UNROLLED for (int i = 0; i < rows; i++) {
+                const Words factor = spread_word((const char *)(left + i * p->left_pitch + t));
+                sums[i][0] = add_step(sums[i][0], right[0], factor, paired);
+                sums[i][1] = add_step(sums[i][1], right[1], factor, paired);
+            }
         }
     }
     UNROLLED for (int i = 0; i < rows; i++) {
@@ -195,20 +225,28 @@ INLINE void multiply_tile(const Product *p, int64_t row, const int rows, const i
     }
 }
 
-INLINE void multiply_rows(const Product *p, int64_t rows, const int packed, const int paired) {
-    for (int64_t row = 0; row < rows;) {
-        const int64_t rest = rows - row;
-        /* Eight rows go faster as four and four than as six and two. */
-        if (rest >= TILE_ROWS && rest != TILE_ROWS + 2) multiply_tile(p, row, TILE_ROWS, packed, paired), row += TILE_ROWS;
-        else if (rest >= 4) multiply_tile(p, row, 4, packed, paired), row += 4;
-        else if (rest == 3) multiply_tile(p, row, 3, packed, paired), row += 3;
-        else if (rest == 2) multiply_tile(p, row, 2, packed, paired), row += 2;
-        else multiply_tile(p, row, 1, packed, paired), row += 1;
+INLINE void multiply_rows(const Product *p, Prefetch *ahead, const int packed, const int paired) {
+    const int64_t used = (p->steps << paired) * PAIR * element_bytes(p->stored.dtype);
+    const int64_t share = divide_up(used, divide_up(p->rows, TILE_ROWS));
+    for (int64_t row = 0, rows; row < p->rows; row += rows) {
+        const int64_t taken = take_bytes(ahead, share), pace = divide_up(taken, p->steps / 2 * FETCHES);
+        const char *from = ahead->at - taken;
+        /* A tile of one or two rows waits for each multiply-add, so avoid leaving one over. */
+        const int64_t rest = p->rows - row;
+        rows = rest == TILE_ROWS || rest > TILE_ROWS + 2 ? TILE_ROWS : least(rest, 4);
+        switch (rows) {
+            case 1: multiply_tile(p, row, from, pace, 1, packed, paired); break;
+            case 2: multiply_tile(p, row, from, pace, 2, packed, paired); break;
+            case 3: multiply_tile(p, row, from, pace, 3, packed, paired); break;
+            case 4: multiply_tile(p, row, from, pace, 4, packed, paired); break;
+            default: multiply_tile(p, row, from, pace, TILE_ROWS, packed, paired);
+        }
     }
 }
 
-static void multiply(const Product *p, int64_t rows) {
-    if (!p->panel) multiply_rows(p, rows, 0, DOT_BF16);
-    else if (is_paired(p->stored.dtype)) multiply_rows(p, rows, 1, 1);
-    else multiply_rows(p, rows, 1, 0);
+/* Computes a product, and moves `ahead` on by as many stored bytes as the product uses. */
+OUTLINE void multiply(const Product *p, Prefetch *ahead) {
+    if (!p->panel) multiply_rows(p, ahead, 0, DOT_BF16);
+    else if (is_paired(p->stored.dtype)) multiply_rows(p, ahead, 1, 1);
+    else multiply_rows(p, ahead, 1, 0);
 }

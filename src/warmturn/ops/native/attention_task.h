@@ -12,7 +12,9 @@
 #define BLOCK_KEYS 256
 /* A row is one head of one query. With up to this many for each KV head, as in a decode, values are
  * read once, in the order in which they lie in memory. With more, they are packed for reuse. */
-#define FEW_ROWS 8
+#define FEW_ROWS 32
+/* With few rows, values go in slices of this many, and this many entries ahead are prefetched. */
+#define FEW_KEYS 32
 /* The greatest score when no key is seen. It is finite, so that subtracting it gives no NaN. */
 #define HIDDEN -1e30f
 /* Scores are multiplied by this, so that their weights are powers of two. */
@@ -43,7 +45,10 @@ INLINE int64_t pitch_of(const Attention *a) { return width_of(a) + PADDING; }
 
 /* A task's rows are in the order [KV head][token][head of the group]. */
 INLINE int64_t group_of(const Attention *a) { return a->heads / a->kv_heads; }
-INLINE int64_t rows_of(const Attention *a, const Task *t) { return t->kv_heads * t->tokens * group_of(a); }
+INLINE int64_t head_rows(const Attention *a, const Task *t) { return t->tokens * group_of(a); }
+INLINE int64_t rows_of(const Attention *a, const Task *t) { return t->kv_heads * head_rows(a, t); }
+
+INLINE int64_t head_bytes(const Attention *a) { return a->dim * element_bytes(a->dtype); }
 
 /* One thread's memory. All but the panel have an entry for each row. */
 typedef struct {
@@ -51,13 +56,15 @@ typedef struct {
     Words *panel;
 } Scratch;
 
+INLINE int64_t panel_words(const Attention *a) { return greatest(width_of(a), BLOCK_KEYS) * PAIR; }
+
 INLINE int64_t scratch_floats(const Attention *a, int64_t rows) {
-    return round_up(rows * (3 * pitch_of(a) + SCORE_PITCH), 16) + greatest(width_of(a), BLOCK_KEYS) * PAIR;
+    return round_up(panel_words(a) + rows * (3 * pitch_of(a) + SCORE_PITCH), 16);
 }
 
 INLINE Scratch scratch_at(const Attention *a, int64_t rows, float *memory) {
     const int64_t size = rows * pitch_of(a);
-    float *own = memory + greatest(width_of(a), BLOCK_KEYS) * PAIR;
+    float *own = memory + panel_words(a);
     return (Scratch){own, own + size, own + 2 * size, own + 3 * size, (Words *)memory};
 }
 
@@ -74,8 +81,8 @@ INLINE char *entry_at(const Layer *l, const Span *span, const Pool *pool, int64_
 
 /* Lists the addresses of `count` keys or values from position `first`. A position outside the task
  * may be unwritten, so the nearest one inside stands in for it. */
-static void list_entries(const Layer *l, const Task *t, const Pool *pool, int64_t first, int64_t count,
-                         const char **entries) {
+OUTLINE void list_entries(const Layer *l, const Task *t, const Pool *pool, int64_t first, int64_t count,
+                          const char **entries) {
     const int64_t page = l->step->page_tokens, stride = pool->stride;
     const int64_t low = greatest(t->low, first), end = least(t->end, first + count);
     for (int64_t position = low; position < end;) {
@@ -88,19 +95,16 @@ static void list_entries(const Layer *l, const Task *t, const Pool *pool, int64_
 }
 
 /* Copies the task's queries to `to`, as the left side of a product. */
-static void gather_queries(const Layer *l, const Task *t, float *to) {
+OUTLINE void gather_queries(const Layer *l, const Task *t, float *to) {
     const Attention *a = &l->a;
-    const int64_t group = group_of(a);
+    const int64_t group = group_of(a), paired = is_paired(a->dtype);
     for (int64_t kv_head = t->kv_head; kv_head < t->kv_head + t->kv_heads; kv_head++)
         for (int64_t token = t->first; token < t->first + t->tokens; token++)
-            for (int64_t head = kv_head * group; head < (kv_head + 1) * group; head++, to += pitch_of(a)) {
+            for (int64_t head = kv_head * group; head < (kv_head + 1) * group; head++) {
                 const float *from = row_of(l->q, t->span->row + token) + head * a->dim;
-                if (is_paired(a->dtype)) {
-                    memset(to + a->dim / 2, 0, sizeof *to); /* an odd `dim` leaves half a word */
-                    narrow(from, (char *)to, a->dim, DTYPE_BF16);
-                } else {
-                    memcpy(to, from, a->dim * sizeof *to);
-                }
+                memset(to + (a->dim >> paired), 0, 2 * sizeof *to); /* up to an even number of steps */
+                narrow(from, (char *)to, a->dim, paired ? DTYPE_BF16 : DTYPE_F32);
+                to += pitch_of(a);
             }
 }
 
@@ -115,7 +119,8 @@ static void weigh(float *scores, int64_t count, int64_t low, int64_t end, float 
         UNROLLED for (int n = 0; n < 2; n++) {
             Floats scaled = vectors[i / LANES + n] * scale;
             if (i < low || i + PAIR > end) {
-                const Ints key = keys + (int)(i + n * LANES), seen = (key >= (int)low) & (key < (int)end);
+                const Ints key = keys + (int)(i + n * LANES);
+                const Ints seen = (key >= (int)low) & (key < (int)end);
                 scaled = (Floats)(((Ints)scaled & seen) | ((Ints)spread(-INFINITY) & ~seen));
             }
             vectors[i / LANES + n] = scaled;
@@ -123,7 +128,8 @@ static void weigh(float *scores, int64_t count, int64_t low, int64_t end, float 
         }
     const float top = greatest_lane(greater_lanes(tops[0], tops[1]));
     for (int64_t i = 0; i < count / PAIR; i++) {
-        Floats weights[2] = {power_of_two(vectors[2 * i] - top), power_of_two(vectors[2 * i + 1] - top)};
+        Floats weights[2];
+        UNROLLED for (int n = 0; n < 2; n++) weights[n] = power_of_two(vectors[2 * i + n] - top);
 #if DOT_BF16
         if (paired) { /* the sum is of the rounded weights, so that they still add up to one */
             const Words pairs = (Words)_mm512_cvtne2ps_pbh((__m512)weights[1], (__m512)weights[0]);
@@ -140,57 +146,69 @@ static void weigh(float *scores, int64_t count, int64_t low, int64_t end, float 
 
 /* Computes the scores of every row against `count` keys, which start at position `first`. */
 static void score_keys(const Layer *l, const Task *t, const Scratch *s, const char *const *entries,
-                       int64_t first, int64_t count) {
+                       int64_t first, int64_t count, Prefetch *ahead) {
     const Attention *a = &l->a;
-    const int64_t group = group_of(a), rows = t->tokens * group, pitch = pitch_of(a);
-    const int64_t steps = is_paired(a->dtype) ? divide_up(a->dim, 2) : a->dim;
+    const int64_t group = group_of(a), rows = t->tokens * group;
+    Product p = {.left_pitch = pitch_of(a), .sums_pitch = SCORE_PITCH, .panel = s->panel};
+    p.steps = round_up(is_paired(a->dtype) ? divide_up(a->dim, 2) : a->dim, 2);
     for (int64_t key = 0; key < count; key += PAIR) {
         /* Queries before these keys see none of them. */
         const int64_t skipped = greatest(0, first + key - t->span->start - t->first) * group;
+        p.rows = rows - skipped;
         for (int64_t head = 0; head < t->kv_heads; head++) {
-            const Stored keys = {entries + key, (t->kv_head + head) * a->dim * element_bytes(a->dtype), a->dtype};
-            const int64_t row = head * rows + skipped;
-            pack_keys(keys, a->dim, s->panel);
-            const Product p = {s->queries + row * pitch, s->scores + row * SCORE_PITCH + key, pitch, SCORE_PITCH, steps, 0, s->panel, keys};
-            multiply(&p, rows - skipped);
+            p.stored = (Stored){entries + key, (t->kv_head + head) * head_bytes(a), a->dtype};
+            p.left = s->queries + (head * rows + skipped) * p.left_pitch;
+            p.sums = s->scores + (head * rows + skipped) * p.sums_pitch + key;
+            pack_keys(p.stored, a->dim, s->panel);
+            multiply(&p, ahead);
         }
     }
 }
 
 /* Writes every row's weighted sum of `count` values to `partials`. */
 static void sum_values(const Layer *l, const Task *t, const Scratch *s, const char *const *entries,
-                       int64_t count, float *partials) {
+                       int64_t count, float *partials, Prefetch *ahead) {
     const Attention *a = &l->a;
-    const int64_t rows = t->tokens * group_of(a), pitch = pitch_of(a), paired = is_paired(a->dtype);
-    const int64_t slice = rows <= FEW_ROWS ? AHEAD : BLOCK_KEYS;
-    for (int64_t key = 0; key < count; key += slice)
+    const int paired = is_paired(a->dtype), few = head_rows(a, t) <= FEW_ROWS;
+    const int64_t slice = few ? FEW_KEYS : BLOCK_KEYS;
+    Product p = {.left_pitch = SCORE_PITCH, .sums_pitch = pitch_of(a), .rows = head_rows(a, t)};
+    for (int64_t key = 0; key < count; key += slice) {
+        const int64_t keys = least(slice, count - key);
+        p.steps = keys >> paired;
+        p.continues = key > 0;
         for (int64_t head = 0; head < t->kv_heads; head++)
             for (int64_t column = 0; column < a->dim; column += PAIR) {
-                const int64_t size = least(slice, count - key), columns = least(PAIR, a->dim - column);
-                const int64_t offset = ((t->kv_head + head) * a->dim + column) * element_bytes(a->dtype);
-                Product p = {s->scores + head * rows * SCORE_PITCH + (key >> paired), partials + head * rows * pitch + column, SCORE_PITCH, pitch, size >> paired, key > 0, NULL, {entries + key, offset, a->dtype}};
-                if (rows > FEW_ROWS || a->dtype != DTYPE_BF16 || columns < PAIR) {
-                    pack_values(p.stored, size, columns, s->panel);
-                    p.panel = s->panel;
-                }
-                multiply(&p, rows);
+                const int64_t columns = least(PAIR, a->dim - column);
+                const int64_t offset = (t->kv_head + head) * a->dim + column;
+                p.stored = (Stored){entries + key, offset * element_bytes(a->dtype), a->dtype};
+                p.left = s->scores + head * p.rows * p.left_pitch + (key >> paired);
+                p.sums = partials + head * p.rows * p.sums_pitch + column;
+                p.panel = few && a->dtype == DTYPE_BF16 && columns == PAIR ? NULL : s->panel;
+                if (p.panel) pack_values(p.stored, keys, columns, s->panel);
+                multiply(&p, ahead);
             }
+    }
 }
 
 /* Writes each row's partial result for one block of keys. The queries must be in the scratch. */
-static void attend_block(const Layer *l, const Task *t, const Scratch *s, int64_t block, float *partials) {
+OUTLINE void attend_block(const Layer *l, const Task *t, const Scratch *s, int64_t block,
+                          float *partials) {
     const Attention *a = &l->a;
     /* Starting at a multiple of PAIR keeps each key in the same lane. */
     const int64_t first = greatest(block * BLOCK_KEYS, t->low / PAIR * PAIR);
     const int64_t count = round_up(least((block + 1) * BLOCK_KEYS, t->end) - first, PAIR);
-    /* The values follow the keys in one list, so that reading the last keys prefetches the first values. */
-    const char *entries[2 * BLOCK_KEYS + AHEAD];
+
+    /* The keys, the values and the next block's keys make one list, for the prefetch to follow. */
+    const char *entries[3 * BLOCK_KEYS];
+    const int64_t lead = head_rows(a, t) <= FEW_ROWS ? least(FEW_KEYS, count) : count;
+    const int64_t next = greatest(0, least(lead, t->end - first - count));
     list_entries(l, t, l->pools, first, count, entries);
     list_entries(l, t, l->pools + 1, first, count, entries + count);
-    if (first + count < t->end) list_entries(l, t, l->pools, first + count, AHEAD, entries + 2 * count);
-    else for (int i = 0; i < AHEAD; i++) entries[2 * count + i] = entries[2 * count - 1];
+    if (next) list_entries(l, t, l->pools, first + count, next, entries + 2 * count);
+    Prefetch ahead = {entries + lead, entries + 2 * count + next, t->kv_head * head_bytes(a),
+                      t->kv_heads * head_bytes(a)};
 
-    score_keys(l, t, s, entries, first, count);
+    score_keys(l, t, s, entries, first, count, &ahead);
     const int64_t group = group_of(a);
     for (int64_t head = 0, row = 0; head < t->kv_heads; head++)
         for (int64_t token = 0; token < t->tokens; token++) {
@@ -200,7 +218,7 @@ static void attend_block(const Layer *l, const Task *t, const Scratch *s, int64_
                 weigh(s->scores + row * SCORE_PITCH, count, low - first, end - first, a->scale * LOG2_E,
                       is_paired(a->dtype), partials + row * pitch_of(a) + width_of(a));
         }
-    sum_values(l, t, s, entries + count, count, partials);
+    sum_values(l, t, s, entries + count, count, partials, &ahead);
 }
 
 /* Starts the result of one head's row with no keys, and with the head's sink if there is one. */
@@ -213,12 +231,15 @@ static void start_total(const Attention *a, int64_t head, float *total) {
 }
 
 /* Adds the partial result of a row's next block to its total. */
-static void fold(float *restrict total, const float *restrict partial, int64_t width) {
-    const float before = total[width + TOP], own = partial[width + TOP], top = own > before ? own : before;
+OUTLINE void fold(float *restrict total, const float *restrict partial, int64_t width) {
+    const float before = total[width + TOP], own = partial[width + TOP];
+    const float top = own > before ? own : before;
     const Floats factors = power_of_two((Floats){before - top, own - top});
     const float kept = factors[0], added = factors[1];
-    for (int64_t i = 0; i < width; i += LANES)
-        *(Floats *)(total + i) = fused_lanes(*(const Floats *)(partial + i), spread(added), *(Floats *)(total + i) * kept);
+    for (int64_t i = 0; i < width; i += LANES) {
+        Floats *sums = (Floats *)(total + i);
+        *sums = fused_lanes(*(const Floats *)(partial + i), spread(added), *sums * kept);
+    }
     total[width + TOP] = top;
     total[width + WEIGHT] = fused(partial[width + WEIGHT], added, total[width + WEIGHT] * kept);
 }
@@ -229,11 +250,12 @@ INLINE int64_t head_of(const Attention *a, const Task *t, int64_t row) {
 }
 
 /* Writes a row's output from its total. */
-static void finish(const Layer *l, const Task *t, int64_t row, const float *restrict total) {
+OUTLINE void finish(const Layer *l, const Task *t, int64_t row, float *restrict total) {
     const Attention *a = &l->a;
     const int64_t token = t->first + row / group_of(a) % t->tokens;
     float *restrict to = row_of(l->out, t->span->row + token) + head_of(a, t, row) * a->dim;
     const float scale = 1 / total[width_of(a) + WEIGHT];
+    for (int64_t i = 0; i < a->dim; i += PAIR) restore_order(total + i, a->dtype);
     for (int64_t i = 0; i < a->dim; i++) to[i] = total[i] * scale;
 }
 
@@ -242,7 +264,8 @@ static void attend_whole(const Layer *l, const Task *t, const Scratch *s) {
     const Attention *a = &l->a;
     const int64_t rows = rows_of(a, t), pitch = pitch_of(a);
     gather_queries(l, t, s->queries);
-    for (int64_t row = 0; row < rows; row++) start_total(a, head_of(a, t, row), s->totals + row * pitch);
+    for (int64_t row = 0; row < rows; row++)
+        start_total(a, head_of(a, t, row), s->totals + row * pitch);
     for (int64_t block = t->low / BLOCK_KEYS; block * BLOCK_KEYS < t->end; block++) {
         attend_block(l, t, s, block, s->partials);
         for (int64_t row = 0; row < rows; row++)

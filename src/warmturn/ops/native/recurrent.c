@@ -1,185 +1,221 @@
-/* The causal convolution and the linear scan. Both go token by token, with the same operations in the
- * same order on every path. So where a sequence is cut into spans changes no output and no state. */
+/* The linear scan. With S as a head's state, and sums over its rows i in order, each token does:
+ *
+ *     recalled = the sum of (k[i] * decay[i]) * S[i]
+ *     update   = (v - recalled) * beta, or v without the delta rule
+ *     S[i]     = k[i] * update + S[i] * decay[i]
+ *     out      = the sum of q[i] * S[i]
+ *
+ * `one_token` and `advance_slab` go through the state in different orders, but they round each of
+ * these operations alike. So where a sequence is cut changes no bit of an output or of the state. */
 #include "mixing.h"
 #include "threads.h"
 #include "vector.h"
 
-/* The convolution divides its channels among threads in parts of this size. */
-#define CHANNELS 512
-/* A slab of the state stays in the L1 cache for this many tokens. See `advance_slab`. */
-#ifndef CHUNK
+/* Up to this many tokens go one at a time, in place. More repay the copying of slabs. */
+#define FEW_TOKENS 4
+/* One token takes this many rows of the state at a time, and prefetches this many floats ahead. */
+#define STATE_ROWS 4
+#define STATE_AHEAD 2048
+/* A slab is this many vectors of each row of the state. It stays in the L1 cache for CHUNK tokens. */
+#define VECTORS (LANES == 16 ? 2 : 4)
+#define SLAB_COLUMNS (VECTORS * LANES)
 #define CHUNK 32
-#endif
+/* A slab prefetches the values and the outputs this many tokens ahead. */
+#define TOKENS_AHEAD 4
 /* Below this many products, another thread costs more than it saves. */
 #define SHARED_WORK 65536
 
-typedef struct {
-    const Conv *conv;
-    const Step *step;
-    const Pool *states;
-    Rows x, out;
-} ConvCall;
-
-/* Returns a span's input at index `token`. A negative index is an earlier input, from its state. */
-INLINE const float *input_at(const ConvCall *call, const Span *span, int64_t token) {
-    if (token >= 0) return row_of(call->x, span->row + token);
-    return state_in(call->states, span->slot) + (token + call->conv->width - 1) * call->conv->channels;
-}
-
-/* Writes one token's output in the channels [first, end). */
-INLINE void convolve_token(const ConvCall *call, const Span *span, int64_t token, int64_t first, int64_t end) {
-    const Conv c = *call->conv;
-    const float *inputs[c.width];
-    for (int64_t tap = 0; tap < c.width; tap++) inputs[tap] = input_at(call, span, token + tap + 1 - c.width);
-    float *out = row_of(call->out, span->row + token);
-    int64_t i = first;
-    for (; i + LANES <= end; i += LANES) {
-        Floats sum = c.bias ? *(const Floats *)(c.bias + i) : (Floats){0};
-        for (int64_t tap = 0; tap < c.width; tap++)
-            sum = fused_lanes(*(const Floats *)(inputs[tap] + i), *(const Floats *)(c.taps + tap * c.channels + i), sum);
-        *(Floats *)(out + i) = sum;
-    }
-    for (; i < end; i++) {
-        float sum = c.bias ? c.bias[i] : 0;
-        for (int64_t tap = 0; tap < c.width; tap++) sum = fused(inputs[tap][i], c.taps[tap * c.channels + i], sum);
-        out[i] = sum;
-    }
-}
-
-static void convolve_part(const void *context, int64_t part, int thread) {
-    const ConvCall *call = context;
-    const Step *step = call->step;
-    const int64_t channels = call->conv->channels, history = call->conv->width - 1;
-    const int64_t first = part * CHANNELS, size = least(CHANNELS, channels - first);
-    for (const Span *span = step->spans; span < step->spans + step->count; span++) {
-        for (int64_t token = 0; token < span->tokens; token++) convolve_token(call, span, token, first, first + size);
-        for (int64_t at = span->first_stop; at < span->end_stop; at++) {
-            const Stop stop = step->stops[at];
-            for (int64_t old = 0; old < history; old++)
-                memcpy(state_in(call->states, stop.slot) + old * channels + first,
-                       input_at(call, span, stop.tokens + old - history) + first, size * sizeof(float));
-        }
-    }
-}
-
-void wt_conv(const Conv *c, const Step *step, const Pool *states, Rows x, Rows out) {
-    const ConvCall call = {c, step, states, x, out};
-    const int shared = step->rows * c->channels * c->width > SHARED_WORK / 4;
-    parallel_for(divide_up(c->channels, CHANNELS), shared, convolve_part, &call);
-}
-
-/* One head's state and activations. With S as the state, and sums over its rows i in order, a token does:
- *
- *     recalled = the sum of (k[i] * decay[i]) * S[i]
- *     update   = beta * (v - recalled), or v without the delta rule
- *     S[i]     = k[i] * update + S[i] * decay[i]
- *     out      = the sum of q[i] * S[i]
- */
+/* One head's state and activations. */
 typedef struct {
     float *state;
     Rows q, k, v, decay, beta, out;
 } Head;
 
-/* Computes `recalled` for the token in `row`. It reads the state in the order in which it is stored. */
-static void recall(const Scan *s, const Head *h, int64_t row, float *restrict recalled) {
+/* Returns the rows to prefetch while those from `first` are read. They are never another head's,
+ * which another thread may be writing. */
+INLINE const float *rows_ahead(const Scan *s, const Head *h, int64_t first, int rows) {
+    return h->state + least(first * s->value_dim + STATE_AHEAD, (s->key_dim - rows) * s->value_dim);
+}
+
+/* Adds `rows` rows of the state, from row `first`, to what the token in `row` recalls. Like
+ * `update_rows`, it leaves the last columns to its caller if they do not fill a vector. */
+INLINE void recall_rows(const Scan *s, const Head *h, int64_t row, int64_t first, float *recalled,
+                        const int rows) {
     const int64_t size = s->value_dim;
-    const float *k = row_of(h->k, row), *decay = row_of(h->decay, row);
-    memset(recalled, 0, size * sizeof *recalled);
-    for (int64_t i = 0; i < s->key_dim; i++) {
-        const float *state = h->state + i * size, weight = k[i] * decay[i * s->by_channel];
-#pragma omp simd
-        for (int64_t j = 0; j < size; j++) recalled[j] = fused(weight, state[j], recalled[j]);
+    const float *state = h->state + first * size, *ahead = rows_ahead(s, h, first, rows);
+    float weights[STATE_ROWS];
+    UNROLLED for (int i = 0; i < rows; i++)
+        weights[i] = row_of(h->k, row)[first + i] * row_of(h->decay, row)[(first + i) * s->by_channel];
+    for (int64_t j = 0; j + LANES <= size; j += LANES) {
+        prefetch_floats(ahead + j * rows, rows * LANES);
+        Floats sum = *(Floats *)(recalled + j);
+        UNROLLED for (int i = 0; i < rows; i++)
+            sum = fused_lanes(spread(weights[i]), *(const Floats *)(state + i * size + j), sum);
+        *(Floats *)(recalled + j) = sum;
     }
 }
 
-/* Advances one head's state by the token in `row`, and writes that token's output. */
+/* Computes what the token in `row` recalls. */
+OUTLINE void recall(const Scan *s, const Head *h, int64_t row, float *recalled) {
+    memset(recalled, 0, s->value_dim * sizeof *recalled);
+    int64_t i = 0;
+    for (; i + STATE_ROWS <= s->key_dim; i += STATE_ROWS)
+        recall_rows(s, h, row, i, recalled, STATE_ROWS);
+    for (; i < s->key_dim; i++) recall_rows(s, h, row, i, recalled, 1);
+
+    const float *k = row_of(h->k, row), *decay = row_of(h->decay, row);
+    for (int64_t j = s->value_dim / LANES * LANES; j < s->value_dim; j++)
+        for (i = 0; i < s->key_dim; i++) {
+            const float weight = k[i] * decay[i * s->by_channel];
+            recalled[j] = fused(weight, h->state[i * s->value_dim + j], recalled[j]);
+        }
+}
+
+/* Updates `rows` rows of the state, from row `first`, and adds them to the token's output. */
+INLINE void update_rows(const Scan *s, const Head *h, int64_t row, int64_t first, const float *update,
+                        const int rows) {
+    const int64_t size = s->value_dim;
+    float *state = h->state + first * size, *out = row_of(h->out, row);
+    const float *ahead = rows_ahead(s, h, first, rows);
+    float keys[STATE_ROWS], queries[STATE_ROWS], decays[STATE_ROWS];
+    UNROLLED for (int i = 0; i < rows; i++) {
+        keys[i] = row_of(h->k, row)[first + i];
+        queries[i] = row_of(h->q, row)[first + i];
+        decays[i] = row_of(h->decay, row)[(first + i) * s->by_channel];
+    }
+    for (int64_t j = 0; j + LANES <= size; j += LANES) {
+        prefetch_floats(ahead + j * rows, rows * LANES);
+        const Floats change = *(const Floats *)(update + j);
+        Floats sum = *(Floats *)(out + j);
+        UNROLLED for (int i = 0; i < rows; i++) {
+            Floats *at = (Floats *)(state + i * size + j);
+            *at = fused_lanes(spread(keys[i]), change, *at * decays[i]);
+            sum = fused_lanes(spread(queries[i]), *at, sum);
+        }
+        *(Floats *)(out + j) = sum;
+    }
+}
+
+/* Advances one head's state by the token in `row`, in the order in which the state is stored. */
 static void one_token(const Scan *s, const Head *h, int64_t row) {
     const int64_t size = s->value_dim;
-    const float *q = row_of(h->q, row), *k = row_of(h->k, row), *v = row_of(h->v, row);
-    const float *decay = row_of(h->decay, row);
-    float update[size], *restrict out = row_of(h->out, row);
+    const float *v = row_of(h->v, row);
+    float update[size] __attribute__((aligned(64)));
     if (h->beta.data) {
         recall(s, h, row, update);
-        for (int64_t j = 0; j < size; j++) update[j] = (v[j] - update[j]) * *row_of(h->beta, row);
+        const float beta = *row_of(h->beta, row);
+        for (int64_t j = 0; j < size; j++) update[j] = (v[j] - update[j]) * beta;
     } else {
         memcpy(update, v, sizeof update);
     }
-    memset(out, 0, size * sizeof *out);
-    for (int64_t i = 0; i < s->key_dim; i++) {
-        float *state = h->state + i * size;
-        const float kept = decay[i * s->by_channel], key = k[i], query = q[i];
+    memset(row_of(h->out, row), 0, sizeof update);
+    int64_t i = 0;
+    for (; i + STATE_ROWS <= s->key_dim; i += STATE_ROWS) update_rows(s, h, row, i, update, STATE_ROWS);
+    for (; i < s->key_dim; i++) update_rows(s, h, row, i, update, 1);
+
+    const float *q = row_of(h->q, row), *k = row_of(h->k, row), *decay = row_of(h->decay, row);
+    float *out = row_of(h->out, row);
+    for (int64_t j = size / LANES * LANES; j < size; j++)
+        for (i = 0; i < s->key_dim; i++) {
+            float *at = h->state + i * size + j;
+            *at = fused(k[i], update[j], *at * decay[i * s->by_channel]);
+            out[j] = fused(q[i], *at, out[j]);
+        }
+}
+
+/* A token's factors for the rows of the state, each `key_dim` floats long. NEXT holds the weights by
+ * which the next token recalls. DECAY is filled only if the decay is by channel. */
+enum { KEY, QUERY, NEXT, DECAY, FACTORS };
+
+/* The tokens in the rows [first, end), of a run of tokens that ends at the row `last`. */
+typedef struct {
+    int64_t first, end, last;
+    float *factors;  /* [token][FACTORS][key_dim] */
+    float *recalled; /* by the first token. The slabs replace it with what the one at `end` recalls */
+} Chunk;
+
+/* Copies a chunk's factors together. Far apart, they would fall in the same sets of the CPU's cache. */
+static void gather_factors(const Scan *s, const Head *h, const Chunk *c) {
+    const int64_t size = s->key_dim;
+    float *to = c->factors;
+    for (int64_t row = c->first; row < c->end; row++, to += FACTORS * size) {
+        const int64_t next = least(row + 1, c->last);
+        const float *k = row_of(h->k, next), *decay = row_of(h->decay, next);
+        memcpy(to + KEY * size, row_of(h->k, row), size * sizeof *to);
+        memcpy(to + QUERY * size, row_of(h->q, row), size * sizeof *to);
+        if (s->by_channel) {
+            memcpy(to + DECAY * size, row_of(h->decay, row), size * sizeof *to);
 #pragma omp simd
-        for (int64_t j = 0; j < size; j++) {
-            state[j] = fused(key, update[j], state[j] * kept);
-            out[j] = fused(query, state[j], out[j]);
+            for (int64_t i = 0; i < size; i++) to[NEXT * size + i] = k[i] * decay[i];
+        } else {
+#pragma omp simd
+            for (int64_t i = 0; i < size; i++) to[NEXT * size + i] = k[i] * *decay;
         }
     }
 }
 
-/* What a token multiplies the state's rows by. Each is `key_dim` floats long. NEXT is the weight by
- * which the next token recalls. */
-enum { KEY, QUERY, NEXT, DECAY, FACTORS };
+INLINE void copy_slab(float *to, int64_t to_pitch, const float *from, int64_t from_pitch, int64_t rows) {
+    for (int64_t i = 0; i < rows; i++, to += to_pitch, from += from_pitch)
+        UNROLLED for (int n = 0; n < VECTORS; n++) ((Floats *)to)[n] = ((const Floats *)from)[n];
+}
 
-INLINE void advance_slab(const Scan *s, const Head *h, int64_t column, int64_t first, int64_t end,
-                         const float *factors, float *carried, const int delta, const int by_channel) {
+/* Advances one slab through a chunk. Columns do not depend on one another, so each slab can go alone.
+ * The pass that writes one token's update also computes what the next token recalls. */
+INLINE void advance_slab(const Scan *s, const Head *h, const Chunk *c, int64_t column, const int delta,
+                         const int by_channel) {
     const int64_t size = s->key_dim;
-    Floats slab[size][2] __attribute__((aligned(64)));
-    Floats recalled[2] = {((Floats *)carried)[0], ((Floats *)carried)[1]};
-    for (int64_t i = 0; i < size; i++)
-        for (int n = 0; n < 2; n++) slab[i][n] = ((Floats *)(h->state + i * s->value_dim + column))[n];
-    for (int64_t row = first; row < end; row++, factors += FACTORS * size) {
-        const float *k = factors + KEY * size, *q = factors + QUERY * size, *next = factors + NEXT * size;
-        Floats update[2], out[2] = {{0}}, decay = spread(*row_of(h->decay, row));
-        for (int n = 0; n < 2; n++) {
+    Floats slab[size][VECTORS] __attribute__((aligned(64))), recalled[VECTORS];
+    Floats *carried = (Floats *)(c->recalled + column);
+    UNROLLED for (int n = 0; n < VECTORS; n++) recalled[n] = delta ? carried[n] : (Floats){0};
+    copy_slab((float *)slab, SLAB_COLUMNS, h->state + column, s->value_dim, size);
+    const float *factors = c->factors;
+    for (int64_t row = c->first; row < c->end; row++, factors += FACTORS * size) {
+        const int64_t soon = least(row + TOKENS_AHEAD, c->last), later = least(row + CHUNK, c->last);
+        prefetch_floats(row_of(h->v, soon) + column, SLAB_COLUMNS);
+        prefetch_floats(row_of(h->out, soon) + column, SLAB_COLUMNS);
+        prefetch_floats(row_of(h->k, later) + column, SLAB_COLUMNS);
+        prefetch_floats(row_of(h->q, later) + column, SLAB_COLUMNS);
+        Floats update[VECTORS], out[VECTORS], decay = spread(*row_of(h->decay, row));
+        UNROLLED for (int n = 0; n < VECTORS; n++) {
             update[n] = ((const Floats *)(row_of(h->v, row) + column))[n];
             if (delta) update[n] = (update[n] - recalled[n]) * *row_of(h->beta, row);
-            recalled[n] = (Floats){0};
+            out[n] = recalled[n] = (Floats){0};
         }
-#pragma GCC unroll 2
-        for (int64_t i = 0; i < size; i++) {
+        _Pragma("GCC unroll 2") for (int64_t i = 0; i < size; i++) {
             if (by_channel) decay = spread(factors[DECAY * size + i]);
-            const Floats key = spread(k[i]), query = spread(q[i]), weight = spread(next[i]);
-            for (int n = 0; n < 2; n++) {
+            const Floats key = spread(factors[KEY * size + i]);
+            const Floats query = spread(factors[QUERY * size + i]);
+            const Floats weight = spread(factors[NEXT * size + i]);
+            UNROLLED for (int n = 0; n < VECTORS; n++) {
                 const Floats state = fused_lanes(key, update[n], slab[i][n] * decay);
                 out[n] = fused_lanes(query, state, out[n]);
                 if (delta) recalled[n] = fused_lanes(weight, state, recalled[n]);
                 slab[i][n] = state;
             }
         }
-        for (int n = 0; n < 2; n++) ((Floats *)(row_of(h->out, row) + column))[n] = out[n];
+        Floats *to = (Floats *)(row_of(h->out, row) + column);
+        UNROLLED for (int n = 0; n < VECTORS; n++) to[n] = out[n];
     }
-    for (int n = 0; n < 2; n++) ((Floats *)carried)[n] = recalled[n];
-    for (int64_t i = 0; i < size; i++)
-        for (int n = 0; n < 2; n++) ((Floats *)(h->state + i * s->value_dim + column))[n] = slab[i][n];
+    UNROLLED for (int n = 0; n < VECTORS; n++) carried[n] = recalled[n];
+    copy_slab(h->state + column, s->value_dim, (float *)slab, SLAB_COLUMNS, size);
 }
 
 /* Advances one head's state through the rows [row, end). */
 static void advance(const Scan *s, const Head *h, int64_t row, int64_t end) {
-    if (end - row <= 1 || s->value_dim % PAIR) {
+    const int delta = h->beta.data != NULL;
+    if (end - row <= FEW_TOKENS || s->value_dim % SLAB_COLUMNS || (s->by_channel && !delta)) {
         for (; row < end; row++) one_token(s, h, row);
         return;
     }
-    const int64_t size = s->key_dim;
-    float recalled[s->value_dim], factors[CHUNK][FACTORS][size];
-    recall(s, h, row, recalled);
+    float recalled[s->value_dim], factors[CHUNK * FACTORS * s->key_dim] __attribute__((aligned(64)));
+    if (delta) recall(s, h, row, recalled);
     for (; row < end; row += CHUNK) {
-        const int64_t stop = least(row + CHUNK, end);
-        for (int64_t at = row; at < stop; at++) {
-            float(*to)[size] = factors[at - row];
-            const float *k = row_of(h->k, least(at + 1, end - 1)), *decay = row_of(h->decay, least(at + 1, end - 1));
-            memcpy(to[KEY], row_of(h->k, at), sizeof *to);
-            memcpy(to[QUERY], row_of(h->q, at), sizeof *to);
-            if (s->by_channel) {
-                memcpy(to[DECAY], row_of(h->decay, at), sizeof *to);
-                for (int64_t i = 0; i < size; i++) to[NEXT][i] = k[i] * decay[i];
-            } else {
-                for (int64_t i = 0; i < size; i++) to[NEXT][i] = k[i] * *decay;
-            }
-        }
-        for (int64_t column = 0; column < s->value_dim; column += PAIR) {
-            if (s->by_channel) advance_slab(s, h, column, row, stop, **factors, recalled + column, h->beta.data != NULL, 1);
-            else if (h->beta.data) advance_slab(s, h, column, row, stop, **factors, recalled + column, 1, 0);
-            else advance_slab(s, h, column, row, stop, **factors, recalled + column, 0, 0);
+        const Chunk chunk = {row, least(row + CHUNK, end), end - 1, factors, recalled};
+        gather_factors(s, h, &chunk);
+        for (int64_t column = 0; column < s->value_dim; column += SLAB_COLUMNS) {
+            if (s->by_channel) advance_slab(s, h, &chunk, column, 1, 1);
+            else if (delta) advance_slab(s, h, &chunk, column, 1, 0);
+            else advance_slab(s, h, &chunk, column, 0, 0);
         }
     }
 }

@@ -5,14 +5,21 @@
 
 #include "simd.h"
 
-#if defined(__aarch64__)
-#include <arm_neon.h>
-#endif
-
 /* The floats in two vectors. */
 #define PAIR (2 * LANES)
 
+/* A function of which there is one copy, which saves the compiler's time. */
+#define OUTLINE static __attribute__((noinline, unused))
+
+/* Put before a short loop over vectors, so that they can stay in registers. */
+#define UNROLLED _Pragma("GCC unroll 16")
+
 INLINE Floats spread(float x) { return x - (Floats){0}; }
+
+/* Prefetches the cache lines of `count` floats. */
+INLINE void prefetch_floats(const float *at, const int count) {
+    UNROLLED for (int i = 0; i < count; i += 16) __builtin_prefetch(at + i);
+}
 
 /* These return a * b + c, with one rounding if the CPU has the instruction. Code paths that must
  * agree bit for bit use them, because a compiler may fuse `a * b + c` in one place and not another. */
