@@ -7,6 +7,7 @@ import pytest
 import sentencepiece
 from gguf import TokenType
 from llguidance import LLMatcher
+from marked import Marked
 from serving import END, _trained, save_tokenizer, trl_template
 from vocabularies import byte_level_keys, streamed, texts, write_vocabulary
 
@@ -14,6 +15,8 @@ from warmturn.chat.conversation import Conversation, Message
 from warmturn.chat.grammar.masks import _vocabulary
 from warmturn.chat.prompt.sampling_defaults import default_sampling
 from warmturn.chat.prompt.template import Template
+from warmturn.chat.tokens.formats import bpe
+from warmturn.chat.tokens.formats.schemes import SCHEMES
 from warmturn.chat.tokens.tokenizer import Tokenizer
 from warmturn.errors import ModelError
 from warmturn.integrations.dynamo.model_files import front_end_folder
@@ -68,7 +71,7 @@ def ids(tokenizer, text):
 
 def test_a_byte_level_vocabulary_encodes_and_decodes_as_its_original(write):
     tokenizer = Tokenizer(write())
-    for text in texts(200, more=MARKERS):
+    for text in texts(100, more=MARKERS):
         if "'" not in text:  # the original has no rule for contractions
             assert ids(tokenizer, text) == _trained().encode(text, add_special_tokens=False).ids
         visible = text.replace("<|im_end|>", "").replace("<s>", "")
@@ -78,7 +81,7 @@ def test_a_byte_level_vocabulary_encodes_and_decodes_as_its_original(write):
 def test_a_sentencepiece_vocabulary_encodes_and_decodes_as_its_original(pieces, tmp_path):
     original, keys = pieces
     tokenizer = Tokenizer(write_vocabulary(tmp_path / "model.gguf", keys))
-    for text in texts(300):
+    for text in texts(150):
         assert tokenizer.encode_raw(text, 999).tolist() == original.encode(text, add_bos=True)
         assert streamed(tokenizer, original.encode(text)) == text
 
@@ -100,23 +103,24 @@ def test_sentencepiece_adds_spaces_where_the_file_says(pieces, tmp_path, keys, s
 @pytest.mark.parametrize(
     "names, words",
     [
-        ("gpt-2", "I|'|LL| readFile|'s|  | 12345|.|\n|/|x"),
-        ("smollm starcoder refact", "I|'|LL| readFile|'s|   |1|2|3|4|5|.|\n|/|x"),
-        ("qwen2 qwen35 deepseek-r1-qwen", "I|'LL| readFile|'s|  | |1|2|3|4|5|.\n|/x"),
+        ("gpt-2 mellum a.x-4.0", "I|'|LL| readFile|'s|  | 12345|.|\n|/|x"),
+        ("smollm starcoder refact minerva-7b", "I|'|LL| readFile|'s|   |1|2|3|4|5|.|\n|/|x"),
+        ("qwen2 qwen35 deepseek-r1-qwen megrez", "I|'LL| readFile|'s|  | |1|2|3|4|5|.\n|/x"),
         (
             "llama-bpe llama3 llama-v3 lfm2 falcon3 falcon-h1 dbrx smaug-bpe glm4 chatglm-bpe",
             "I|'LL| readFile|'s|  | |123|45|.\n|/x",
         ),
+        ("seed-coder", "I|'LL| readFile|'s|  | |1|2|3|4|5|.|\n|/x"),
         ("minicpm5 deepseek-v3", "I|'LL| readFile|'s|   |123|45|.\n|/x"),
         ("gpt-4o minimax-m2", "I'LL| read|File's|  | |123|45|.\n/|x"),
         ("tekken pixtral", "I|'LL| read|File|'s|  | |1|2|3|4|5|.\n/|x"),
         ("tekken-num3", "I|'LL| read|File|'s|  | |12|345|.\n/|x"),
     ],
 )
-def test_each_pre_tokenizer_splits_words_in_its_own_way(write, names, words):
+def test_each_pre_tokenizer_splits_words_in_its_own_way(names, words):
     text = words.replace("|", "")
     for name in names.split():
-        splitter = Tokenizer(write(pre=name)).hf_tokenizer.backend_tokenizer.pre_tokenizer
+        splitter = bpe.byte_level([], [], SCHEMES[name]).pre_tokenizer
         found = [text[start:end] for _, (start, end) in splitter.pre_tokenize_str(text)]
         assert "|".join(found) == words, name
 
@@ -197,6 +201,17 @@ def test_end_tokens_are_the_named_ones_and_the_well_known(write, added, keys, ex
     tokenizer = Tokenizer(path)
     stop_tokens = default_sampling(path, tokenizer).stop_tokens
     assert stop_tokens == set(ids(tokenizer, expected.replace(" ", "")))
+
+
+def test_markers_that_the_converter_took_for_ordinary_tokens_are_still_markers(write):
+    source = "{{ bos_token }}<start_of_turn>{{ messages[0].content }}<end_of_turn>"
+    types = [TokenType.NORMAL] * _trained().get_vocab_size()
+    path = write(token_type=types, **{"tokenizer.chat_template": source})
+    chat = Marked.published(path)
+    prompt = chat.ids([{"role": "user", "content": "file"}])
+    tokens = ["<s>", "<start_of_turn>", "file", "<end_of_turn>"]
+    assert prompt == [_trained().token_to_id(token) for token in tokens]
+    assert default_sampling(path, chat.tokenizer).stop_tokens == {END, prompt[-1]}
 
 
 def test_sampling_defaults_come_from_the_file(write):

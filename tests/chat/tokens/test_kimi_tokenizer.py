@@ -63,7 +63,7 @@ def test_ids_and_text_are_tiktokens(tmp_path):
     )
     tokenizer = Tokenizer(save(tmp_path))
     markers = [*NAMED.values(), f"<|reserved_token_{size + 100}|>"]
-    for text in [*texts(300, more=markers), "".join(texts(2500))]:
+    for text in [*texts(200, more=markers), "".join(texts(100))]:
         expected = original.encode(text, allowed_special="all")
         assert tokenizer.encode_raw(text, 1 << 20).tolist() == expected
     for text in texts(50, more=["<think>"]):

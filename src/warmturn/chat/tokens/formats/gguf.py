@@ -36,6 +36,8 @@ _SPARE_TOKEN = re.compile(r"<unused\d+>")
 _KIMI_TAG = re.compile(r"</?think>|<\|tool_call\w+\|>")
 # And it does the reverse with these of Gemma 4's, so that llama.cpp prints them.
 _GEMMA4_TAG = re.compile(r'<\|(channel|tool_call|tool_response)>|<\w+\|>|<\|"\|>')
+# Tags that no text has by chance, such as <|im_start|> and <start_of_turn>.
+_TURN_TAG = re.compile(r"<\|\w+\|>|<[a-z]+_\w+>")
 
 # A file has room for only three end tokens, so llama.cpp knows the others by their spelling.
 _END_SPELLINGS = frozenset(
@@ -62,6 +64,7 @@ def gguf_tokenizer(model: GgufModel) -> bpe.BuiltTokenizer:
         )
     tokens, types = read_gguf_tokens(model)
     ids = _named_ids(metadata, len(tokens))
+    types = _with_lost_markers(metadata, tokens, types, ids)
     if kind == "gpt2":
         scheme = _scheme(metadata)
         backend = bpe.byte_level(tokens, _listed_merges(metadata), scheme)
@@ -108,6 +111,23 @@ def _named_ids(metadata: Metadata, size: int) -> dict[str, int]:
     ids = {name: metadata.get(key, defaults.get(key)) for name, key in _NAMED_IDS.items()}
     # Some configs say "none" with an id that is out of range.
     return {name: token_id for name, token_id in ids.items() if token_id in range(size)}
+
+
+def _with_lost_markers(
+    metadata: Metadata, tokens: Sequence[str], types: Sequence[int], ids: Mapping[str, int]
+) -> list[int]:
+    """Return `types`, with the tags of the template, the BOS and the EOS as special tokens.
+
+    The converter takes them for ordinary tokens if tokenizer_config.json does not list them. The
+    model would then be shown their letters, and its replies would not end.
+    """
+    tags = set(_TURN_TAG.findall(metadata.get(_KEYS.CHAT_TEMPLATE, "")))
+    named = (tokens[ids[name]] for name in ("bos_token", "eos_token") if name in ids)
+    tags.update(token for token in named if token.startswith("<") and token.endswith(">"))
+    return [
+        TokenType.CONTROL if token in tags and kind == TokenType.NORMAL else kind
+        for token, kind in zip(tokens, types, strict=True)
+    ]
 
 
 def _scheme(metadata: Metadata) -> Scheme:

@@ -49,6 +49,9 @@ _QWEN35 = _any_of(
     r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*",
     _SPACES,
 )
+_SEED_CODER = _any_of(
+    _CONTRACTION, _BEFORE_WORD + r"\p{L}+", _DIGIT, r" ?[^\s\p{L}\p{N}]+", _SPACES
+)
 _TEKKEN = _any_of(_cased_words(), _DIGIT, _SYMBOLS_AND_SLASHES, _SPACES)
 _TEKKEN_THOUSANDS = _any_of(
     _cased_words(),
@@ -95,6 +98,7 @@ _STARCODER = Scheme((_DIGIT, _GPT2))
 
 # By the names that llama.cpp gives them.
 SCHEMES = {
+    "a.x-4.0": Scheme((_GPT2,)),
     "chatglm-bpe": Scheme((_GPT4,)),
     "dbrx": Scheme((_GPT4,)),  # Granite 4
     "deepseek-coder": Scheme(_DEEPSEEK_CODER),
@@ -111,6 +115,10 @@ SCHEMES = {
     "llama-bpe": _LLAMA3,
     "llama-v3": _LLAMA3,
     "llama3": _LLAMA3,
+    "megrez": Scheme((_QWEN2,)),
+    "mellum": Scheme((_GPT2,)),
+    "midm-2.0": _LLAMA3,
+    "minerva-7b": _STARCODER,
     "minicpm5": Scheme((_THREE_DIGITS, _GPT4), ignore_merges=True),
     "minimax-m2": Scheme((_GPT4O,)),
     "pixtral": _MISTRAL,  # also Nemotron-H
@@ -118,6 +126,7 @@ SCHEMES = {
     # The original has NFC, but llama.cpp's expected ids do not. Newer files ask for it themselves.
     "qwen35": Scheme((_QWEN35,)),
     "refact": _STARCODER,
+    "seed-coder": Scheme((_SEED_CODER,)),
     "smaug-bpe": Scheme((_GPT4,)),
     "smollm": _STARCODER,
     "starcoder": _STARCODER,
