@@ -68,7 +68,7 @@ class BuiltTokenizer(TokenizersBackend):
 
     def __init__(self, backend: Tokenizer, **settings: Any) -> None:
         self._tokenizer = backend
-        super().__init__(**settings)
+        super().__init__(**settings)  # type: ignore[no-untyped-call]
 
 
 def _ids(tokens: Sequence[str]) -> dict[str, int]:
