@@ -66,6 +66,9 @@ INLINE void store_run(const Product *p, int64_t row, int64_t expert, int64_t tar
         for (int i = 0; i < count; i++) sums[i] += bias[i];
     }
     const int64_t at = (p->out_rows ? p->out_rows[row] : row) * m->outputs + target;
+    /* The rows are far apart, so the CPU would not foresee the next panel's writes. */
+    for (int i = 0; p->dtype == DTYPE_F32 && i < count; i += CACHE_LINE / sizeof(float))
+        __builtin_prefetch((float *)p->out + at + PANEL + i, 1, 2);
     if (p->adds) {
         const float factor = p->factors ? p->factors[row] : 1;
         float *restrict to = (float *)p->out + at;
@@ -114,6 +117,8 @@ static void multiply_job(const void *context, int64_t job, int thread) {
         for (int64_t index = first; index < end; index++) {
             const int64_t in_stack = panel.tiles->expert * plan->panels + index;
             panel.weights = part->weights + in_stack * part->panel_bytes;
+            __builtin_prefetch(part->targets + index * PANEL); /* `store` reads these two */
+            __builtin_prefetch(part->targets + index * PANEL + PANEL - 1);
             if (is_integer(part->encoding)) multiply_integers(&panel);
             else if (part->encoding == FLOAT8) multiply_float8(&panel);
             else multiply_floats(&panel);

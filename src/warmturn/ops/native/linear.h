@@ -33,9 +33,9 @@ typedef struct {
     const int64_t *targets;  /* rising: the matrix's output that each of the part's outputs is */
     int64_t outputs, panel_bytes, encoding;
 
-    int64_t bits, group; /* `group` is a power of two from 16 to CHUNK */
+    int64_t group; /* `group` is a power of two from 16 to CHUNK */
     int64_t scale_type, offsets;
-    int64_t zero; /* the byte to which a weight in the middle of its range is unpacked */
+    int64_t zero; /* what the products subtract from each unpacked byte */
     int8_t levels[16];
 } Part;
 

@@ -20,7 +20,6 @@ _WIDE_TABLE = 11
 _SCALE_TYPES = DTYPES | {torch.float8_e4m3fn: 3, torch.int8: 4}
 _OFFSETS = {None: 0, "minimums": 1, "zero points": 2}
 _NO_MEMORY = 1
-# A table with a level beyond this is wide. See `dot_bytes` in simd.h.
 _MOST_NARROW_LEVEL = 16
 
 
@@ -33,7 +32,6 @@ class _Part(ctypes.Structure):
         ("outputs", c_int64),
         ("panel_bytes", c_int64),
         ("encoding", c_int64),
-        ("bits", c_int64),
         ("group", c_int64),
         ("scale_type", c_int64),
         ("offsets", c_int64),
@@ -146,18 +144,31 @@ def _describe_format(struct: _Part, source: Source, target: Target) -> None:
     if not isinstance(form, Format):
         struct.encoding = DTYPES[form]
         return
-    struct.bits = form.bits
     struct.group = stored_format(source).group
     struct.scale_type = _SCALE_TYPES[form.scale_dtype]
     struct.offsets = _OFFSETS[form.offsets]
-    wide_zero = 128 if target.takes_unsigned else 0
+    struct.zero = _zero_of(form, target)
     if form.float8:
         struct.encoding = _FLOAT8
     elif form.levels is None:
         struct.encoding = _INTEGERS[form.bits]
-        struct.zero = wide_zero if form.bits == 8 else 2 ** (form.bits - 1)
     else:
-        is_wide = max(map(abs, form.levels)) > _MOST_NARROW_LEVEL
-        struct.encoding = _WIDE_TABLE if is_wide else _TABLE
-        struct.zero = wide_zero if is_wide else _MOST_NARROW_LEVEL
+        struct.encoding = _WIDE_TABLE if _is_wide(form) else _TABLE
         struct.levels[:] = [level + struct.zero for level in form.levels]
+
+
+def _is_wide(form: Format) -> bool:
+    """Return whether the levels need all eight bits of a byte. See `dot_bytes` in simd.h."""
+    if form.levels is None:
+        return form.bits == 8
+    return max(map(abs, form.levels)) > _MOST_NARROW_LEVEL
+
+
+def _zero_of(form: Format, target: Target) -> int:
+    if _is_wide(form):
+        return 128 if target.takes_unsigned else 0
+    if form.levels is not None:
+        return _MOST_NARROW_LEVEL
+    if form.offsets and form.bits <= 4:
+        return 0  # as in `centre_of` in linear_scales.h
+    return int(2 ** (form.bits - 1))

@@ -3,18 +3,13 @@
  * A block is multiplied in eight steps. A step takes a pair of vectors, one for each half of the
  * panel, and each lane has the bytes of four consecutive inputs. 8-bit codes are stored just so.
  * Narrower ones are stored as planes of 4, 2 or 1 bits, in which a byte holds its part of the codes
- * of 2, 4 or 8 consecutive steps, the earliest in the lowest bits. Codes of 3, 5 and 6 bits have two
- * planes, and the one with their low bits comes first. */
+ * of 2, 4 or 8 consecutive steps, the earliest in the lowest bits. Codes of 3 and 5 bits have two
+ * planes, and the one with their low bits comes first. For 6 bits, see `six_bits`. */
 #pragma once
 
-#include "linear_panel.h"
+#include "linear_scales.h"
 
 #define STEPS (BLOCK / 4)
-
-INLINE int bits_of(int encoding) {
-    if (encoding == TABLE || encoding == WIDE_TABLE) return 4;
-    return encoding == INT8 ? 8 : 2 + encoding - INT2;
-}
 
 /* Whether the unpacked bytes may be further than 32 from `Part.zero`. See `dot_bytes`. */
 INLINE int is_wide(int64_t encoding) { return encoding == INT8 || encoding == WIDE_TABLE; }
@@ -29,8 +24,20 @@ INLINE Words from_plane(const char *plane, int step, int half, const int width, 
     return (from >= to ? stored >> (from - to) : stored << (to - from)) & mask;
 }
 
+/* Three vectors hold four steps of 6-bit codes. The first three steps are their bytes' low bits, and
+ * the fourth is in the high bits. The shifts that gather those also bring in bits of the other steps.
+ * The packer has cancelled these in advance, which saves masking each vector. */
+INLINE Words six_bits(const char *block, int step, int half) {
+    const char *three = block + (step / 4 * 6 + half) * VECTOR;
+    if (step % 4 < 3) return load_words(three + step % 4 * 2 * VECTOR) & 0x3f3f3f3fu;
+    const Words gathered = load_words(three) >> 2 ^ load_words(three + 2 * VECTOR) >> 4 ^
+                           load_words(three + 4 * VECTOR) >> 6;
+    return gathered & 0x3f3f3f3fu;
+}
+
 /* Returns the bytes of one step for one half of the panel. `levels` is from `load_table`. */
 INLINE Words unpack(const char *block, int step, int half, Words levels, const int encoding) {
+    if (encoding == INT6) return six_bits(block, step, half);
     const int bits = bits_of(encoding), low = bits == 8 ? 8 : bits >= 4 ? 4 : 2;
     Words codes = from_plane(block, step, half, low, 0);
     if (bits > low) codes |= from_plane(block + block_bytes(low), step, half, bits - low, low);

@@ -93,14 +93,14 @@ void multiply_floats(const Panel *p) {
 
 /* Sums the products of each group of float8 weights, and only then applies the group's scale. */
 INLINE void multiply_float8_tile(const Panel *p, int64_t tile, const int rows) {
-    _Alignas(CACHE_LINE) Scales scales;
+    GroupScales groups[MOST_GROUPS];
     Cursor cursor = cursor_of(p, tile);
     const float *inputs = (const float *)p->tiles[tile].inputs;
     float (*out)[PANEL] = p->sums + (p->tiles[tile].first - p->tiles->first);
     memset(out, 0, rows * sizeof *out);
     for (uint64_t chunk = 0; chunk < p->blocks * BLOCK; chunk += CHUNK) {
         const uint64_t end = least(chunk + CHUNK, p->blocks * BLOCK);
-        cursor.weights = read_scales(p->part, cursor.weights, (end - chunk) / BLOCK, &scales);
+        cursor.weights = read_scales(p->part, cursor.weights, (end - chunk) / BLOCK, groups);
         for (uint64_t input = chunk, group = 0; input < end; group++) {
             Floats sums[FLOAT_ROWS][2];
             EACH_ROW EACH_HALF sums[r][half] = (Floats){0};
@@ -111,7 +111,7 @@ INLINE void multiply_float8_tile(const Panel *p, int64_t tile, const int rows) {
             }
             EACH_ROW EACH_HALF {
                 Floats *total = (Floats *)out[r] + half;
-                const Floats scale = scales.scales[group][half] * FLOAT8_FACTOR;
+                const Floats scale = groups[group].scale[half] * FLOAT8_FACTOR;
                 *total = add_product(*total, sums[r][half], scale);
             }
         }
@@ -139,15 +139,15 @@ void float_row(const Panel *p, int output, float *to) {
 }
 
 void float8_row(const Panel *p, int output, float *to) {
-    _Alignas(CACHE_LINE) Scales scales;
+    GroupScales groups[MOST_GROUPS];
     const int half = output / LANES, lane = output % LANES;
     const char *next = p->weights;
     for (int64_t chunk = 0; chunk < p->blocks * BLOCK; chunk += CHUNK) {
         const int64_t size = least(CHUNK, p->blocks * BLOCK - chunk);
-        next = read_scales(p->part, next, size / BLOCK, &scales);
+        next = read_scales(p->part, next, size / BLOCK, groups);
         for (int64_t input = 0; input < size; input++, next += PANEL) {
             const float level = load_float8(next + half * LANES)[lane] * FLOAT8_FACTOR;
-            *to++ = level * scales.scales[input / p->part->group][half][lane];
+            *to++ = level * groups[input / p->part->group].scale[half][lane];
         }
     }
 }

@@ -1,164 +1,201 @@
 /* The inner loops for integer weights, which multiply activations that are rounded to int8.
  *
- * One or two rows, as in decode, unpack the codes in registers. With more, each chunk is unpacked
- * once into a buffer that all the tiles read. Both ways do the same arithmetic in the same order. */
+ * One or two rows, as in decode, unpack the codes and scales in registers. With more, each chunk is
+ * unpacked once into a buffer that all the tiles read. Both go through `add_block`, so both do the
+ * same arithmetic in the same order. */
 #include "linear_codes.h"
-#include "linear_scales.h"
 
 #define FEW_ROWS 2
 #define CHUNK_BLOCKS (CHUNK / BLOCK)
+#define CHUNK_VECTORS (CHUNK_BLOCKS * STEPS * 2)
 
-/* One chunk of a panel, and one tile's activations and sums for it. */
-typedef struct {
-    const Part *part;
-    const char *codes;
-    const Scales *scales;
-    int64_t blocks;
-    const Quantised *inputs;
-    float (*sums)[PANEL];
-    /* The next weights to prefetch, and how many cache lines of them to take with each block. */
-    const char *ahead;
-    int64_t lines;
-} Chunk;
+/* `part` is 1 for the second half of a block whose groups are that short, and otherwise 0. */
+INLINE void start_dots(Ints dots[][2], const Quantised *x, int part, const int rows) {
+    EACH_ROW EACH_HALF dots[r][half] = (Ints)spread_word((const char *)&x[r].corrections[part]);
+}
 
-/* Scales the dot products of a group, and adds them to the sums. */
-INLINE void add_dots(Floats sums[][2], Ints dots[][2], const Floats scales[2], const Quantised *x,
-                     const int wide, const int rows) {
+/* Scales the dot products of a group, and adds them and its offsets to the sums. */
+INLINE void add_dots(Format f, Floats sums[][2], Ints dots[][2], const GroupScales *g,
+                     const Quantised *x, int part, const int wide, const int rows) {
     EACH_ROW {
         const Floats factor = (Floats)spread_word((const char *)&x[r].scale);
         EACH_HALF {
             const Floats dot = __builtin_convertvector(finish_dot(dots[r][half], wide), Floats);
-            sums[r][half] = add_product(sums[r][half], dot * scales[half], factor);
+            sums[r][half] = add_product(sums[r][half], dot * g->scale[half], factor);
         }
+        if (!f.offsets) continue;
+        const Floats sum = (Floats)spread_word((const char *)&x[r].sums[part]);
+        EACH_HALF sums[r][half] = add_product(sums[r][half], g->offset[half], sum);
     }
 }
 
-INLINE void start_dots(Ints dots[][2], const Quantised *x, int index, const int rows) {
-    EACH_ROW EACH_HALF dots[r][half] = (Ints)spread_word((const char *)&x[r].corrections[index]);
-}
-
-/* Adds each group's offset times the sum of its activations. */
-INLINE void add_offsets(const Chunk *c, Floats sums[][2], const int rows) {
-    const int shift = __builtin_ctzll(c->part->group), size = least(c->part->group, BLOCK);
-    for (uint32_t input = 0; input < c->blocks * BLOCK; input += size) {
-        const Quantised *x = c->inputs + input / BLOCK * rows;
-        const Floats *offsets = c->scales->offsets[input >> shift];
-        EACH_ROW {
-            const Floats sum = (Floats)spread_word((const char *)&x[r].sums[input % BLOCK / 16]);
-            EACH_HALF sums[r][half] = add_product(sums[r][half], offsets[half], sum);
-        }
-    }
-}
-
-INLINE void multiply_chunk(Chunk c, const int encoding, const int wide, const int rows) {
-    const Words levels = load_table(c.part->levels);
-    const int shift = __builtin_ctzll(c.part->group), has_short_groups = c.part->group < BLOCK;
-    const Quantised *x = c.inputs;
-    Floats sums[INTEGER_ROWS][2];
-    EACH_ROW EACH_HALF sums[r][half] = ((Floats *)c.sums[r])[half];
-    for (int64_t block = 0; block < c.blocks; block++, x += rows) {
-        for (int64_t line = 0; line < c.lines; line++, c.ahead += CACHE_LINE)
-            __builtin_prefetch(c.ahead, 0, 2);
-        int64_t group = block * BLOCK >> shift;
-        Ints dots[INTEGER_ROWS][2];
-        start_dots(dots, x, 0, rows);
+/* Adds the products of one block to `sums`. `groups` has the scales of its one or two groups. */
+INLINE void add_block(Format f, Floats sums[][2], const char *codes, Words levels,
+                      const GroupScales *groups, const Quantised *x, const int wide, const int rows) {
+    const int has_two_groups = f.group < BLOCK;
+    Ints dots[INTEGER_ROWS][2];
+    start_dots(dots, x, 0, rows);
 #pragma GCC unroll 8
-        for (int step = 0; step < STEPS; step++) {
-            if (step == STEPS / 2 && has_short_groups) {
-                add_dots(sums, dots, c.scales->scales[group++], x, wide, rows);
-                start_dots(dots, x, 1, rows);
-            }
-            Words weights[2];
-            EACH_HALF weights[half] = unpack(c.codes, step, half, levels, encoding);
-            EACH_ROW {
-                const Words four = spread_word((const char *)x[r].values + 4 * step);
-                EACH_HALF dots[r][half] = dot_bytes(dots[r][half], weights[half], four, wide);
-            }
+    for (int step = 0; step < STEPS; step++) {
+        if (step == STEPS / 2 && has_two_groups) {
+            add_dots(f, sums, dots, groups, x, 0, wide, rows);
+            start_dots(dots, x, 1, rows);
         }
-        add_dots(sums, dots, c.scales->scales[group], x, wide, rows);
-        c.codes += block_bytes(bits_of(encoding));
+        Words weights[2];
+        EACH_HALF weights[half] = unpack(codes, step, half, levels, f.encoding);
+        EACH_ROW {
+            const Words four = spread_word((const char *)x[r].values + 4 * step);
+            EACH_HALF dots[r][half] = dot_bytes(dots[r][half], weights[half], four, wide);
+        }
     }
-    if (c.part->offsets) add_offsets(&c, sums, rows);
-    EACH_ROW EACH_HALF((Floats *)c.sums[r])[half] = sums[r][half];
+    add_dots(f, sums, dots, groups + has_two_groups, x, has_two_groups, wide, rows);
 }
 
-INLINE void multiply_encoded(const Chunk *c, int rows, const int encoding) {
-    FOR_ROWS(rows, FEW_ROWS, multiply_chunk, *c, encoding, is_wide(encoding))
-}
-
-static void multiply_packed(const Chunk *c, int rows) {
-    FOR_ENCODING(c->part->encoding, multiply_encoded, c, rows)
-}
-
-static void multiply_unpacked(const Chunk *c, int rows) {
-    if (DOT_HAS_WIDE_FORM && is_wide(c->part->encoding)) {
-        FOR_ROWS(rows, INTEGER_ROWS, multiply_chunk, *c, INT8, 1)
-    } else {
-        FOR_ROWS(rows, INTEGER_ROWS, multiply_chunk, *c, INT8, 0)
+INLINE void multiply_rows(const Panel *p, Format f, const int rows) {
+    const int bytes = block_bytes(bits_of(f.encoding));
+    const Words levels = load_table(p->part->levels);
+    const Quantised *x = (const Quantised *)p->tiles->inputs;
+    const char *at = p->weights;
+    Floats sums[FEW_ROWS][2];
+    EACH_ROW EACH_HALF sums[r][half] = (Floats){0};
+    for (int64_t left = p->blocks; left > 0; left -= CHUNK_BLOCKS) {
+        const int64_t blocks = least(CHUNK_BLOCKS, left);
+        const ChunkStart chunk = open_chunk(f, at, blocks);
+        for (; at < chunk.codes; at += CACHE_LINE) __builtin_prefetch(at + PREFETCH_BYTES, 0, 2);
+        at = chunk.codes;
+#pragma GCC unroll 1
+        for (int64_t block = 0; block < blocks; block++, at += bytes, x += rows) {
+#pragma GCC unroll 16
+            for (int line = 0; line < bytes; line += CACHE_LINE)
+                __builtin_prefetch(at + line + PREFETCH_BYTES, 0, 2);
+            const int64_t group = group_of(f, block * BLOCK);
+            GroupScales groups[2] = {read_group(f, &chunk, group)};
+            if (f.group < BLOCK) groups[1] = read_group(f, &chunk, group + 1);
+            add_block(f, sums, at, levels, groups, x, is_wide(f.encoding), rows);
+        }
     }
+    EACH_ROW EACH_HALF((Floats *)p->sums[r])[half] = sums[r][half];
 }
 
-INLINE void unpack_encoded(const Chunk *c, Words *restrict to, const int encoding) {
-    const Words levels = load_table(c->part->levels);
-    const char *restrict codes = c->codes;
-    for (int64_t left = c->blocks; left; left--, codes += block_bytes(bits_of(encoding))) {
+INLINE void multiply_encoded(const Panel *p, Format f, const int encoding) {
+    f.encoding = encoding;
+    FOR_ROWS(p->tiles->rows, FEW_ROWS, multiply_rows, p, f)
+}
+
+/* Runs a loop that is built for one row of just this format, if the panel has it. */
+INLINE int multiply_if(const Panel *p, Format f) {
+    const Format own = format_of(p->part);
+    if (p->tiles->rows > 1 || memcmp(&own, &f, sizeof f)) return 0;
+    multiply_rows(p, f, 1);
+    return 1;
+}
+
+static void multiply_few(const Panel *p) {
+    if (multiply_if(p, (Format){INT4, TWO_LEVEL, MINIMUMS, 32})) return;   /* Q4_K */
+    if (multiply_if(p, (Format){INT5, TWO_LEVEL, MINIMUMS, 32})) return;   /* Q5_K */
+    if (multiply_if(p, (Format){INT6, TWO_LEVEL, NO_OFFSETS, 16})) return; /* Q6_K */
+    if (multiply_if(p, (Format){INT4, F16, NO_OFFSETS, 32})) return;       /* Q4_0 */
+    if (multiply_if(p, (Format){INT8, F16, NO_OFFSETS, 32})) return;       /* Q8_0 */
+    if (multiply_if(p, (Format){INT4, BF16, NO_OFFSETS, 32})) return;      /* --quantization int4 */
+    if (multiply_if(p, (Format){INT8, BF16, NO_OFFSETS, 32})) return;      /* --quantization int8 */
+    if (multiply_if(p, (Format){TABLE, BF16, NO_OFFSETS, 32})) return;     /* MXFP4 */
+    FOR_ENCODING(p->part->encoding, multiply_encoded, p, format_of(p->part))
+}
+
+/* One chunk of a panel, with its codes as bytes. */
+typedef struct {
+    int64_t blocks;
+    const char *codes; /* `bytes`, or the weights themselves if they have eight bits */
+    const char *next;  /* the next chunk's weights */
+    _Alignas(CACHE_LINE) Words bytes[CHUNK_VECTORS];
+    GroupScales groups[MOST_GROUPS];
+} Unpacked;
+
+INLINE void unpack_codes(Unpacked *u, Words levels, const int encoding) {
+    const char *restrict codes = u->codes;
+    Words *restrict to = u->bytes;
+    for (int64_t left = u->blocks; left; left--, codes += block_bytes(bits_of(encoding))) {
 #pragma GCC unroll 8
         for (int step = 0; step < STEPS; step++)
             EACH_HALF *to++ = unpack(codes, step, half, levels, encoding);
     }
 }
 
-/* Writes a chunk's codes as bytes, in the layout of 8-bit codes. */
-static void unpack_chunk(const Chunk *c, Words *to) {
-    FOR_ENCODING(c->part->encoding, unpack_encoded, c, to)
+/* Unpacks the chunk at `u->next`, whose first block is number `block` of the panel. */
+static void unpack_chunk(const Panel *p, int64_t block, Unpacked *u) {
+    u->blocks = least(CHUNK_BLOCKS, p->blocks - block);
+    u->codes = read_scales(p->part, u->next, u->blocks, u->groups);
+    u->next = u->codes + u->blocks * block_bytes(bits_of(p->part->encoding));
+    if (p->part->encoding == INT8) return;
+    FOR_ENCODING(p->part->encoding, unpack_codes, u, load_table(p->part->levels))
+    u->codes = (const char *)u->bytes;
 }
 
-void multiply_integers(const Panel *p) {
-    _Alignas(CACHE_LINE) Words bytes[CHUNK_BLOCKS * STEPS * 2];
-    _Alignas(CACHE_LINE) Scales scales;
+/* One tile's activations and sums for a chunk. */
+typedef struct {
+    const Quantised *inputs;
+    float (*sums)[PANEL];
+    /* The next weights to prefetch, and how many bytes of them to take with each block. */
+    const char *ahead;
+    int64_t pace;
+} TileChunk;
+
+INLINE void multiply_tile(Format f, const Unpacked *u, TileChunk t, const int wide, const int rows) {
+    const char *codes = u->codes;
+    Floats sums[INTEGER_ROWS][2];
+    f.encoding = INT8;
+    EACH_ROW EACH_HALF sums[r][half] = ((Floats *)t.sums[r])[half];
+    for (int64_t block = 0; block < u->blocks; block++, codes += block_bytes(8), t.inputs += rows) {
+        const char *end = t.ahead + t.pace;
+        do __builtin_prefetch(t.ahead, 0, 2);
+        while ((t.ahead += CACHE_LINE) < end);
+        const GroupScales *groups = u->groups + group_of(f, block * BLOCK);
+        add_block(f, sums, codes, (Words){0}, groups, t.inputs, wide, rows);
+    }
+    EACH_ROW EACH_HALF((Floats *)t.sums[r])[half] = sums[r][half];
+}
+
+static void multiply_many(const Panel *p) {
+    const Format f = format_of(p->part);
     const Tile *first = p->tiles, *end = first + p->tile_count;
-    const int64_t rows = end[-1].first + end[-1].rows - first->first;
-    memset(p->sums, 0, rows * sizeof *p->sums);
-    Chunk c = {.part = p->part, .scales = &scales};
+    memset(p->sums, 0, (end[-1].first + end[-1].rows - first->first) * sizeof *p->sums);
     /* The tiles share the prefetching, so that reading memory overlaps with all their arithmetic. */
-    c.lines = divide_up(p->part->panel_bytes, p->blocks * p->tile_count * CACHE_LINE);
-    const char *next = p->weights;
+    const int64_t lines = divide_up(p->part->panel_bytes, p->blocks * p->tile_count * CACHE_LINE);
+    TileChunk t = {.pace = lines * CACHE_LINE};
+    Unpacked u;
+    u.next = p->weights;
     for (int64_t block = 0; block < p->blocks; block += CHUNK_BLOCKS) {
-        c.blocks = least(CHUNK_BLOCKS, p->blocks - block);
-        c.ahead = next + (rows <= FEW_ROWS ? 1 : 4) * PREFETCH_BYTES;
-        c.codes = read_scales(p->part, next, c.blocks, &scales);
-        next = c.codes + c.blocks * block_bytes(p->part->bits);
-        if (rows > FEW_ROWS && p->part->encoding != INT8) {
-            unpack_chunk(&c, bytes);
-            c.codes = (const char *)bytes;
-        }
-        for (const Tile *tile = first; tile < end; tile++) {
-            c.inputs = (const Quantised *)tile->inputs + block * tile->rows;
-            c.sums = p->sums + (tile->first - first->first);
-            if (rows <= FEW_ROWS) multiply_packed(&c, tile->rows);
-            else multiply_unpacked(&c, tile->rows);
-            c.ahead += c.blocks * c.lines * CACHE_LINE;
+        t.ahead = u.next + 4 * PREFETCH_BYTES;
+        unpack_chunk(p, block, &u);
+        for (const Tile *tile = first; tile < end; tile++, t.ahead += u.blocks * t.pace) {
+            t.inputs = (const Quantised *)tile->inputs + block * tile->rows;
+            t.sums = p->sums + (tile->first - first->first);
+            if (DOT_HAS_WIDE_FORM && is_wide(f.encoding)) {
+                FOR_ROWS(tile->rows, INTEGER_ROWS, multiply_tile, f, &u, t, 1)
+            } else {
+                FOR_ROWS(tile->rows, INTEGER_ROWS, multiply_tile, f, &u, t, 0)
+            }
         }
     }
 }
 
+void multiply_integers(const Panel *p) {
+    if (p->tile_count == 1 && p->tiles->rows <= FEW_ROWS) multiply_few(p);
+    else multiply_many(p);
+}
+
 void integer_row(const Panel *p, int output, float *to) {
-    _Alignas(CACHE_LINE) Words bytes[CHUNK_BLOCKS * STEPS * 2];
-    _Alignas(CACHE_LINE) Scales scales;
-    const Part *part = p->part;
-    const int half = output / LANES, lane = output % LANES, shift = __builtin_ctzll(part->group);
-    Chunk c = {.part = part};
-    const char *next = p->weights;
+    const Format f = format_of(p->part);
+    const int half = output / LANES, lane = output % LANES;
+    Unpacked u;
+    u.next = p->weights;
     for (int64_t block = 0; block < p->blocks; block += CHUNK_BLOCKS) {
-        c.blocks = least(CHUNK_BLOCKS, p->blocks - block);
-        c.codes = read_scales(part, next, c.blocks, &scales);
-        next = c.codes + c.blocks * block_bytes(part->bits);
-        unpack_chunk(&c, bytes);
-        for (uint32_t input = 0; input < c.blocks * BLOCK; input++) {
-            const uint8_t byte = bytes[input / 4 * 2 + half][lane] >> 8 * (input % 4);
-            const int8_t level = byte - part->zero;
-            const float offset = part->offsets ? scales.offsets[input >> shift][half][lane] : 0;
-            *to++ = level * scales.scales[input >> shift][half][lane] + offset;
+        unpack_chunk(p, block, &u);
+        for (int64_t input = 0; input < u.blocks * BLOCK; input++) {
+            const char *word = u.codes + (input / 4 * 2 + half) * VECTOR + 4 * lane;
+            const int8_t level = word[input % 4] - p->part->zero;
+            const GroupScales *g = u.groups + group_of(f, input);
+            *to++ = level * g->scale[half][lane] + g->offset[half][lane];
         }
     }
 }

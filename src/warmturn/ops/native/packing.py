@@ -138,6 +138,8 @@ class Packing:
             signed_or_not = codes if self._target.takes_unsigned else codes ^ 0x80
             return signed_or_not.view(torch.int32)
         steps = codes.view(torch.int32).unflatten(1, (-1, _STEPS))
+        if bits == 6:
+            return _six_bit_words(steps).flatten(1)
         low = 4 if bits >= 4 else 2
         if bits == low:
             return _plane(steps, low).flatten(1)
@@ -171,6 +173,19 @@ def _plane(steps: Tensor, width: int) -> Tensor:
     for index in range(1, len(sharing)):
         plane = plane | sharing[index] << (index * width)
     return plane
+
+
+def _six_bit_words(steps: Tensor) -> Tensor:
+    """Return words [rows, blocks, 2, 3], as `six_bits` in linear_codes.h reads them."""
+    first, second, third, fourth = steps.unflatten(2, (2, 4)).unbind(3)
+    fourth = fourth ^ first >> 2 ^ second >> 4 ^ third >> 6
+    high_bits = ~_in_each_byte(0x3F)
+    words = [
+        first | fourth << 2 & high_bits,
+        second | fourth << 4 & high_bits,
+        third | fourth << 6 & high_bits,
+    ]
+    return torch.stack(words, 3)
 
 
 def _chunks_of(field: Tensor, span: Fraction | int, first: int, count: int, inputs: int) -> Tensor:
