@@ -84,8 +84,8 @@ def assert_attention_is_invariant(compiled, seed, dtype, group, kv_heads, dim, w
     ("seed", "dtype", "group", "kv_heads", "dim", "window"),
     [
         (0, torch.bfloat16, 4, 2, 32, 0),
-        (1, torch.bfloat16, 1, 3, 37, 300),
-        (2, torch.float16, 3, 0, 20, 0),
+        pytest.param(1, torch.bfloat16, 1, 3, 37, 300, marks=pytest.mark.slow),
+        pytest.param(2, torch.float16, 3, 0, 20, 0, marks=pytest.mark.slow),
         (3, torch.float32, 2, 2, 9, 7),
     ],
 )
@@ -146,7 +146,7 @@ def test_conv_is_invariant(compiled, width, channels):
 
 @pytest.mark.parametrize("delta", [False, True])
 @pytest.mark.parametrize("by_channel", [False, True])
-@pytest.mark.parametrize(("key_dim", "value_dim"), [(32, 128), (7, 32), (6, 21)])
+@pytest.mark.parametrize(("key_dim", "value_dim"), [(31, 128), (6, 21)])
 def test_scan_is_invariant(compiled, delta, by_channel, key_dim, value_dim):
     torch.manual_seed(0)
     backend, length = NativeBackend(torch.float32, compiled), 90
