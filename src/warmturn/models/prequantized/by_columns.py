@@ -144,7 +144,7 @@ class TransposedMatrix:
         else:
             codes = unpack(band.words.index_select(0, rows), self._encoding.bits, self._inputs)
         if band.columns is not None:
-            codes = codes.index_select(1, band.columns)
+            codes = codes.gather(1, band.columns.expand_as(codes))
         zeros = None if band.zeros is None else band.zeros[rows]
         return Quantized(self._format, codes, band.scales[rows], zeros, columns=band.columns)
 

@@ -121,7 +121,7 @@ def integer_source(module: Module) -> Source:
         columns = None
         if order:
             columns = module.columns(order.read(), group)
-            row_codes = row_codes.index_select(1, columns)
+            row_codes = row_codes.gather(1, columns.expand_as(row_codes))
         row_zeros = None
         if zeros and zeros.dtype == torch.int32:
             row_zeros = _read_packed_zeros(zeros, bits, expert, rows)
