@@ -95,7 +95,9 @@ def _match(
     """Return the value of each parameter. Raise unless the tensors and the parameters pair off."""
     chosen: dict[str, Candidate] = {}
     values: dict[str, Value] = {}
-    misshapen, unused, conflicts = set(), set(), set()
+    misshapen: set[str] = set()
+    unused: set[str] = set()
+    conflicts: set[str] = set()
     for candidate in convert(weights, hf_model, config.family.renames):
         key, value = candidate.key, candidate.value
         if key not in slots:

@@ -198,4 +198,4 @@ def _powers(exponents: Tensor) -> Tensor:
 
 
 def _unsigned(signed: Tensor, bits: int) -> Tensor:
-    return signed.view(torch.uint8) + 2 ** (bits - 1)  # wraps around
+    return signed.view(torch.uint8).add(2 ** (bits - 1))  # wraps around
