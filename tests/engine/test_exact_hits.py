@@ -12,9 +12,13 @@ from warmturn.engine.drafting.pacing import DraftPacer
 from warmturn.models import load_model
 from warmturn.ops.native import library
 
-pytestmark = pytest.mark.skipif(library.load() is None, reason="needs the native kernels")
-
 SETTINGS = {"device": "cpu", "device_cache": "64MiB"}
+
+
+@pytest.fixture(autouse=True)
+def native_kernels():
+    if library.load() is None:
+        pytest.skip("needs the native kernels")
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ import threading
 import pytest
 import torch
 from drafting import rig_with
+from parameters import slow
 from rig import Rig, Waited, open_engine, words
 
 from warmturn.engine.drafting.pacing import DraftPacer
@@ -33,7 +34,7 @@ def poisoned(span):
     return len(span.tokens) > 5 and POISON in span.tokens
 
 
-@pytest.mark.parametrize("kind", ["lara_mini", "gemma3", "drafting"])
+@pytest.mark.parametrize("kind", ["lara_mini", *slow("gemma3", "drafting")])
 def test_only_the_prefill_that_runs_out_of_memory_fails(kind, monkeypatch):
     monkeypatch.setattr(DraftPacer, "threshold", lambda self, batch: 0.0)
     rig = rig_with("model", step_tokens=48) if kind == "drafting" else Rig(kind, step_tokens=48)

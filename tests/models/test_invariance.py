@@ -4,12 +4,16 @@ Each test compares one forward pass over a whole text with passes that cut it at
 beside other texts, on other numbers of threads, and from restored state.
 """
 
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import tiny
 import torch
+from gguf import GGMLQuantizationType
+from gguf_files import small_llama
+from safetensors.torch import load_file, save_file
 
 from warmturn.core.layout import Layout
 from warmturn.core.spec import StateClass
@@ -17,8 +21,6 @@ from warmturn.models import load_model
 from warmturn.ops.backend import Backend
 from warmturn.ops.native import library
 from warmturn.ops.native.backend import NativeBackend
-
-pytestmark = pytest.mark.skipif(library.load() is None, reason="needs the native kernels")
 
 WEIGHT_TYPES = {
     "float32": {"dtype": "float32"},
@@ -30,7 +32,14 @@ WEIGHT_TYPES = {
 }
 # No row is a whole number of vectors, so an element's place in a vector depends on its token's row.
 _ODD_WIDTHS = {"hidden_size": 72, "intermediate_size": 100, "moe_intermediate_size": 36}
+_GGUF_TYPES = ("Q6_K", "Q4_K", "Q5_K", "Q8_0", "Q4_0", "IQ4_XS", "MXFP4", "Q2_K")
 _GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 3}
+
+
+@pytest.fixture(autouse=True)
+def native_kernels():
+    if library.load() is None:
+        pytest.skip("needs the native kernels")
 
 
 @pytest.fixture(autouse=True)
@@ -172,3 +181,28 @@ def test_torchs_own_functions_fail_the_comparison(tmp_path, drive, monkeypatch):
     tiny.save("lara_mini", tmp_path, **_ODD_WIDTHS)
     with pytest.raises(AssertionError, match="logits of"):
         assert_invariant(load_model(tmp_path, "cpu"), drive)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.slow
+def test_a_gguf_file(tmp_path, drive, dtype):
+    kinds = [GGMLQuantizationType[name] for name in _GGUF_TYPES]
+    path = small_llama(width=256).quantise(kinds).write(tmp_path / "model.gguf")
+    assert_invariant(load_model(path, "cpu", dtype), drive)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "lfm2_moe"])
+@pytest.mark.slow
+def test_a_checkpoint_in_fp8(tmp_path, drive, family):
+    fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    hf_model = tiny.save(family, tmp_path)
+    hf_model.config.quantization_config = fp8
+    hf_model.config.save_pretrained(tmp_path)
+    path = tmp_path / "model.safetensors"
+    weights = {name: weight.clone() for name, weight in load_file(path).items()}
+    for name in [name for name in weights if re.search(r"(_proj|\.w\d)\.weight$", name)]:
+        scale = weights[name].abs().amax((0, 1), keepdim=True) / 448
+        weights[name] = (weights[name] / scale).to(torch.float8_e4m3fn)
+        weights[f"{name}_scale_inv"] = scale.repeat(-(-len(weights[name]) // 128), 1)
+    save_file(weights, path)
+    assert_invariant(load_model(tmp_path, "cpu", "float32"), drive)

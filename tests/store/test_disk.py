@@ -8,6 +8,7 @@ import threading
 import pytest
 import tiny
 import torch
+from parameters import slow
 from rig import Rig, pair, state_of, words
 
 from warmturn.core.commands import Fault
@@ -109,7 +110,7 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("running", [True, False])
+@pytest.mark.parametrize("running", [True, *slow(False)])
 @pytest.mark.parametrize("kind", StateClass)
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_object_is_a_counted_miss_and_is_written_again(damage, kind, running, tmp_path):

@@ -5,6 +5,7 @@ import random
 import shutil
 
 import pytest
+from parameters import slow
 from rig import Rig, words
 
 from warmturn.core.request import Cause, Hints, Mark
@@ -13,7 +14,7 @@ from warmturn.store import inventory
 
 SYSTEM = words(60, 0)
 ANCHOR = Mark(len(SYSTEM), anchor=True)
-FAMILIES = ["lara_mini", "llama"]
+FAMILIES = ["lara_mini", *slow("llama")]
 
 
 def saved(rig, prompt, new=4, marks=(ANCHOR,), **more):
@@ -109,6 +110,7 @@ def test_a_turn_that_is_saved_after_the_folder_was_deleted_is_whole(family, tmp_
     resume(rig, history)
 
 
+@pytest.mark.slow
 def test_what_is_kept_for_having_room_counts_and_goes_before_another_models_sessions(tmp_path):
     other = Rig("llama", tmp_path, save_delay=0)
     theirs = saved(other, words(100, 1)).history
@@ -121,7 +123,14 @@ def test_what_is_kept_for_having_room_counts_and_goes_before_another_models_sess
     resume(Rig("llama", tmp_path), theirs)
 
 
-@pytest.mark.parametrize(("family", "seed"), [("lara_mini", 0), ("gemma3", 1), ("llama", 2)])
+@pytest.mark.parametrize(
+    ("family", "seed"),
+    [
+        ("lara_mini", 0),
+        pytest.param("gemma3", 1, marks=pytest.mark.slow),
+        pytest.param("llama", 2, marks=pytest.mark.slow),
+    ],
+)
 def test_whatever_was_saved_hits_whole_after_any_order_of_events(family, seed, tmp_path):
     rng = random.Random(seed)
     rigs = [Rig(family, tmp_path, save_delay=0, object_bytes=size) for size in (4000, 9000)]

@@ -5,7 +5,12 @@ call torch directly, so the whole module is wrapped. A wrapper slows every torch
 which is why it goes around these few and not around the model.
 """
 
-from torch import nn
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 from warmturn.ops.backend import Backend
 
@@ -15,8 +20,6 @@ _ACTIVATION_PACKAGES = ("transformers.activations", "torch.nn.modules.activation
 _CLASS_NAME_ENDINGS = (
     "Router",
     "RMSNormGated",
-    "Lfm2MLP",
-    "Lfm2MoeMLP",
     # These have a sigmoid gate.
     "Qwen3NextAttention",
     "Qwen3NextSparseMoeBlock",
@@ -31,6 +34,14 @@ def make_batch_invariant(module: nn.Module, backend: Backend) -> None:
     kind = type(module)
     if kind.__module__ in _ACTIVATION_PACKAGES or kind.__name__.endswith(_CLASS_NAME_ENDINGS):
         module.forward = backend.batch_invariant(module.forward)
-        return  # the wrapper covers the modules that this one calls
-    for child in module.children():
-        make_batch_invariant(child, backend)
+    elif kind.__name__ in ("Lfm2MLP", "Lfm2MoeMLP"):
+        module.forward = partial(_run_lfm2_mlp, module, backend.batch_invariant(F.silu))
+    else:
+        for child in module.children():
+            make_batch_invariant(child, backend)
+
+
+def _run_lfm2_mlp(mlp: Any, silu: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Its own forward calls `F.silu`, and a wrapper around all of it would slow its products."""
+    out: Tensor = mlp.w2(silu(mlp.w1(x)) * mlp.w3(x))
+    return out

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from parameters import slow
 
 from warmturn.core.spec import StateClass
 from warmturn.errors import ConfigError
@@ -93,7 +94,7 @@ def test_unknown_weights_no_tier_or_a_bad_port_is_refused(tmp_path, monkeypatch)
         KeyedStore("model", (), {"namespace": "n", "cache_dir": tmp_path, "metrics_port": "many"})
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *slow(1, 2, 3)])
 def test_with_room_to_spare_whatever_was_saved_hits(tmp_path, seed):
     """Three writers share a folder, through restarts, kills, deletions and another model's use."""
     rng = random.Random(seed)
