@@ -206,7 +206,8 @@ class ScaledMamba2(Mamba2):
     def apply_gate(self, y: Tensor, gate: Tensor) -> Tensor:
         if self.hf_layer.mamba_rms_norm:
             return super().apply_gate(y, gate)
-        return y * self.silu(gate)
+        out: Tensor = y * self.silu(gate)
+        return out
 
 
 def sum_of_squares(x: Tensor) -> Tensor:

@@ -86,7 +86,9 @@ class BatchInvariantMode(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        return self.stand_ins.get(func, func)(*args, **(kwargs or {}))
+        if func in self.stand_ins:
+            func = self.stand_ins[func]
+        return func(*args, **(kwargs or {}))
 
     def _activate(self, function: _Activation, x: Tensor, *, inplace: bool = False) -> Tensor:
         source = x.contiguous()
