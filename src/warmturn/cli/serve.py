@@ -94,9 +94,14 @@ def serve(
                 "shares one cache and one page. Set --api-key",
                 url,
             )
+        # Importing torch and transformers makes a great many objects, and next to no garbage.
+        gc.disable()
         from warmturn.api.service import Service
         from warmturn.server.connections import raise_file_limit
         from warmturn.server.run import Server
+
+        gc.freeze()
+        gc.enable()
 
         raise_file_limit()
         name = served_model_name or model

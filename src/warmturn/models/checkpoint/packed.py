@@ -102,6 +102,8 @@ class PackedCache:
     def _save(self, path: Path, packed: Tensor) -> bool:
         self._require_unchanged()
         if path.exists():
+            if is_intact(path, len(packed)):
+                return True  # another server has just written it
             log.warning("%s was damaged, so its weights were packed again", path)
         if self._can_write:
             try:
