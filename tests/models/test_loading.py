@@ -118,7 +118,7 @@ def test_mxfp4_experts_keep_their_values(tmp_path, check):
 
     edit_weights(tmp_path, quantise)
     edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"}, dtype=None)
-    check(tmp_path, hf_model, dtype="float32", kernels="torch")
+    check(tmp_path, hf_model, dtype="float32")
     assert load_model(tmp_path).dtype == torch.bfloat16
     edit_weights(tmp_path, lambda w: w.pop("model.layers.0.mlp.experts.down_proj_scales"))
     with pytest.raises(ModelError, match="no scales"):

@@ -22,7 +22,9 @@ def pack(compiled, monkeypatch):
     monkeypatch.setattr(weights, "_TILE_ELEMENTS", 20_000)
     arena = Arena()
     torch.manual_seed(0)
-    return lambda weight, bias=None: PackedMatrix(compiled, arena, Weight.of(weight), bias)
+    return lambda weight, bias=None, **more: PackedMatrix(
+        compiled, arena, Weight.of(weight), bias, **more
+    )
 
 
 @pytest.fixture
@@ -117,6 +119,17 @@ def test_activations_are_rounded_group_by_group(pack):
     torch.testing.assert_close(project(x), F.linear(rounded, weight.floats()), atol=1e-3, rtol=0)
     x[2, 100] = torch.nan
     assert project(x).isnan().all(1).tolist() == [row == 2 for row in range(7)]
+
+
+@each_format
+def test_activations_can_stay_unrounded(pack, form):
+    weight = random_weight(form, 35, width_for(form, 300))
+    project, x = (
+        pack(weight, keeps_inputs=True),
+        torch.randn(15, weight.shape[1]).bfloat16().float(),
+    )
+    torch.testing.assert_close(project(x), x @ weight.floats().T, atol=3e-5, rtol=0)
+    assert project(x[3]).equal(project(x)[3])
 
 
 def test_bad_arguments_are_refused(pack):

@@ -215,12 +215,13 @@ def test_a_quantised_model_stays_narrow_and_hits(name, converted, tmp_path, driv
     for loaded in (model, native):
         assert loaded.weight_bytes < 1.25 * path.stat().st_size < 0.5 * dequantised.stat().st_size
 
-    # The native kernels round their inputs to 8 bits, which can also change a token's experts.
+    # In 16 bits the native kernels round the activations, which can change a token's experts.
     expected = tiny.oracle(oracle, tokens)
-    errors = (drive(native).logits(tokens) - expected).norm(dim=1) / expected.norm(dim=1)
-    assert errors.median() < 0.08
+    torch.testing.assert_close(drive(model).logits(tokens), expected, atol=1e-4, rtol=0)
+    rounded = drive(load_model(path, "cpu", "float16")).logits(tokens)
+    assert ((rounded - expected).norm(dim=1) / expected.norm(dim=1)).median() < 0.08
 
-    rig = Rig(model=model)
+    rig = Rig(model=native)
     rig.hf_model = oracle
     first = rig.ask(words(50, 0))
     second = rig.ask(first.history + words(9, 1))

@@ -26,12 +26,12 @@ def check(drive, tokens):
             expected = checkpoint.values[name]
             torch.testing.assert_close(weights[name].floats(), expected, atol=0, rtol=3e-7)
         expected = tiny.oracle(hf_model or checkpoint.oracle(), tokens)
-        exact = load_model(checkpoint.folder, dtype="float32", kernels="torch")
-        torch.testing.assert_close(drive(exact).logits(tokens), expected, atol=1e-4, rtol=0)
-        # The native kernels round the activations too, which can send a token to another expert.
-        model = load_model(checkpoint.folder, dtype="float32")
-        errors = (drive(model).logits(tokens) - expected).norm(dim=1)
-        assert (errors / expected.norm(dim=1)).median() < 0.05
+        for kernels in ("torch", "auto"):
+            model = load_model(checkpoint.folder, dtype="float32", kernels=kernels)
+            torch.testing.assert_close(drive(model).logits(tokens), expected, atol=1e-4, rtol=0)
+        # In 16 bits the native kernels round the activations, which can change a token's experts.
+        rounded = drive(load_model(checkpoint.folder, dtype="float16")).logits(tokens)
+        assert ((rounded - expected).norm(dim=1) / expected.norm(dim=1)).median() < 0.05
         return model
 
     return check

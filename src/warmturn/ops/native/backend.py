@@ -47,7 +47,10 @@ class NativeBackend(CpuBackend):
         tied: bool = False,
         least_bits: int = 0,
     ) -> PackedMatrix:
-        return PackedMatrix(self.library, self.memory, self._accept(weight, least_bits), bias)
+        # float32 is the reference mode, in which only `--quantization` may round anything.
+        is_exact = self._dtype == torch.float32 and not self.bits
+        accepted = self._accept(weight, least_bits)
+        return PackedMatrix(self.library, self.memory, accepted, bias, keeps_inputs=is_exact)
 
     def experts(self, weights: Weight | Tensor, biases: Tensor | None) -> Grouped:
         return self.projection(weights, biases).grouped

@@ -36,6 +36,7 @@ typedef struct {
     int64_t group; /* `group` is a power of two from 16 to CHUNK */
     int64_t scale_type, offsets;
     int64_t zero; /* what the products subtract from each unpacked byte */
+    int64_t keeps_inputs; /* whether integer weights multiply float32 activations, and not int8 */
     int8_t levels[16];
 } Part;
 

@@ -36,6 +36,7 @@ class _Part(ctypes.Structure):
         ("scale_type", c_int64),
         ("offsets", c_int64),
         ("zero", c_int64),
+        ("keeps_inputs", c_int64),
         ("levels", c_int8 * 16),
     )
 
@@ -55,17 +56,26 @@ class PackedMatrix:
     """A projection that owns a weight matrix, or a stack of experts' matrices, in packed form.
 
     A stack's `bias` is [experts, outputs]. `address` points to the C `Matrix`, for kernels that
-    call `multiply` themselves.
+    call `multiply` themselves. Integer weights multiply activations that are rounded to int8, unless
+    it `keeps_inputs`, which is several times slower.
     """
 
     def __init__(
-        self, library: ctypes.CDLL, memory: PackedMemory, weight: Weight, bias: Tensor | None
+        self,
+        library: ctypes.CDLL,
+        memory: PackedMemory,
+        weight: Weight,
+        bias: Tensor | None,
+        *,
+        keeps_inputs: bool = False,
     ) -> None:
         self.outputs, self.inputs = weight.shape[-2:]
         self._experts = weight.sources[0].experts
         self._target = Target(library.wt_linear_panel(), bool(library.wt_linear_takes_unsigned()))
         self._tensors: list[Tensor] = []  # keeps alive what the structures point to
         parts = [self._pack(part, memory) for part in weight.parts()]
+        for part in parts:
+            part.keeps_inputs = keeps_inputs
         self._bias = None if bias is None else bias.float().contiguous()
         self._matrix = _Matrix(
             parts=(_Part * len(parts))(*parts),

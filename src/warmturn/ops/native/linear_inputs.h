@@ -91,7 +91,8 @@ INLINE const float *block_of(const Product *p, const char *row, const int32_t *c
 
 /* Fills a tile's `inputs`. */
 static void prepare(const Product *p, const Part *part, const Tile *tile) {
-    const int64_t inputs = p->matrix->inputs, size = input_block_bytes(part->encoding);
+    const int64_t encoding = input_encoding(part);
+    const int64_t inputs = p->matrix->inputs, size = input_block_bytes(encoding);
     const int32_t *columns = part->columns ? part->columns + tile->expert * inputs : NULL;
     for (int64_t r = 0; r < tile->rows; r++) {
         const int64_t source = p->x_rows ? p->x_rows[tile->first + r] : tile->first + r;
@@ -100,9 +101,9 @@ static void prepare(const Product *p, const Part *part, const Tile *tile) {
         for (int64_t first = 0; first < inputs; first += BLOCK, to += tile->rows * size) {
             float buffer[BLOCK];
             const float *restrict values = block_of(p, row, columns, first, buffer);
-            if (is_integer(part->encoding)) {
+            if (is_integer(encoding)) {
                 quantise(part, values, (Quantised *)to);
-            } else if (part->encoding == BF16 && DOT_BF16) {
+            } else if (encoding == BF16 && DOT_BF16) {
                 uint16_t *restrict halves = (uint16_t *)to;
                 for (int i = 0; i < BLOCK; i++) halves[i] = float_to_bf16(values[i]);
             } else {

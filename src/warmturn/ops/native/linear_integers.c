@@ -1,4 +1,4 @@
-/* The inner loops for integer weights, which multiply activations that are rounded to int8.
+/* The inner loops for integer weights, which usually multiply activations rounded to int8.
  *
  * One or two rows, as in decode, unpack the codes and scales in registers. With more, each chunk is
  * unpacked once into a buffer that all the tiles read. Both go through `add_block`, so both do the
@@ -179,23 +179,56 @@ static void multiply_many(const Panel *p) {
     }
 }
 
+/* Returns the weights of one of a chunk's inputs, for one half of the panel. */
+INLINE Floats dequantise(const Part *part, const Unpacked *u, int64_t input, int half) {
+    const Words bytes = load_words(u->codes + (input / 4 * 2 + half) * VECTOR);
+    const Words highest = (bytes << (24 - 8 * (uint32_t)(input % 4))) - ((uint32_t)part->zero << 24);
+    const GroupScales *g = u->groups + group_of(format_of(part), input);
+    const Floats levels = __builtin_convertvector((Ints)highest >> 24, Floats);
+    return add_product(g->offset[half], levels, g->scale[half]);
+}
+
+/* Adds the products of a block's float32 weights and one row's float32 activations to its sums. */
+INLINE void add_float_block(Floats sums[2], Floats weights[][2], const float *x) {
+    Floats own[2] = {{0}};
+    for (int input = 0; input < BLOCK; input++) {
+        const Floats factor = (Floats)spread_word((const char *)(x + input));
+        EACH_HALF own[half] = add_product(own[half], weights[input][half], factor);
+    }
+    EACH_HALF sums[half] += own[half];
+}
+
+static void multiply_unrounded(const Panel *p) {
+    const Tile *first = p->tiles, *end = first + p->tile_count;
+    memset(p->sums, 0, (end[-1].first + end[-1].rows - first->first) * sizeof *p->sums);
+    Floats weights[BLOCK][2];
+    Unpacked u;
+    u.next = p->weights;
+    for (int64_t block = 0; block < p->blocks; block++) {
+        if (block % CHUNK_BLOCKS == 0) unpack_chunk(p, block, &u);
+        const int64_t start = block % CHUNK_BLOCKS * BLOCK;
+        for (int input = 0; input < BLOCK; input++)
+            EACH_HALF weights[input][half] = dequantise(p->part, &u, start + input, half);
+        for (const Tile *tile = first; tile < end; tile++) {
+            const float *x = (const float *)tile->inputs + block * tile->rows * BLOCK;
+            for (int64_t r = 0; r < tile->rows; r++, x += BLOCK)
+                add_float_block((Floats *)p->sums[tile->first - first->first + r], weights, x);
+        }
+    }
+}
+
 void multiply_integers(const Panel *p) {
-    if (p->tile_count == 1 && p->tiles->rows <= FEW_ROWS) multiply_few(p);
+    if (p->part->keeps_inputs) multiply_unrounded(p);
+    else if (p->tile_count == 1 && p->tiles->rows <= FEW_ROWS) multiply_few(p);
     else multiply_many(p);
 }
 
 void integer_row(const Panel *p, int output, float *to) {
-    const Format f = format_of(p->part);
-    const int half = output / LANES, lane = output % LANES;
     Unpacked u;
     u.next = p->weights;
     for (int64_t block = 0; block < p->blocks; block += CHUNK_BLOCKS) {
         unpack_chunk(p, block, &u);
-        for (int64_t input = 0; input < u.blocks * BLOCK; input++) {
-            const char *word = u.codes + (input / 4 * 2 + half) * VECTOR + 4 * lane;
-            const int8_t level = word[input % 4] - p->part->zero;
-            const GroupScales *g = u.groups + group_of(f, input);
-            *to++ = level * g->scale[half][lane] + g->offset[half][lane];
-        }
+        for (int64_t input = 0; input < u.blocks * BLOCK; input++)
+            *to++ = dequantise(p->part, &u, input, output / LANES)[output % LANES];
     }
 }

@@ -40,6 +40,10 @@ typedef struct {
 } Panel;
 
 INLINE int is_integer(int64_t encoding) { return encoding >= INT2; }
+/* Returns the encoding that decides the type of the activations, and how many rows make a tile. */
+INLINE int64_t input_encoding(const Part *part) {
+    return is_integer(part->encoding) && part->keeps_inputs ? F32 : part->encoding;
+}
 INLINE int tile_rows(int64_t encoding) { return is_integer(encoding) ? INTEGER_ROWS : FLOAT_ROWS; }
 
 /* The bytes of one block of one row's activations, in the type that such weights are multiplied by. */
