@@ -10,7 +10,7 @@ where the level is what its code stands for, and the scale and the minimum are i
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -89,18 +89,19 @@ class Quantized:
     def map_rows(self, change: Callable[[Tensor], Tensor]) -> "Quantized":
         """Return a copy in which `change` has been applied to each tensor that has rows."""
         present = [name for name in _ROW_FIELDS if getattr(self, name) is not None]
-        return replace(self, **{name: change(getattr(self, name)) for name in present})
+        changed: dict[str, Any] = {name: change(getattr(self, name)) for name in present}
+        return replace(self, **changed)
 
     @staticmethod
     def concatenate(pieces: Sequence["Quantized"]) -> "Quantized":
         """Return the rows of all the pieces, which have one format and one order of columns."""
         first = pieces[0]
-        joined = {
+        joined: dict[str, Any] = {
             name: torch.cat([getattr(piece, name) for piece in pieces])
             for name in _ROW_FIELDS
             if getattr(first, name) is not None
         }
-        return replace(first, **joined)  # type: ignore[arg-type]
+        return replace(first, **joined)
 
     def floats(self) -> Tensor:
         """Return the weights as float32 [rows, inputs], with the columns in the inputs' order."""

@@ -151,7 +151,7 @@ class Packing:
         """Return [rows, entries] as [panels, entries, outputs]. Zeros fill the last panel."""
         if missing := -len(rows) % self._target.panel:
             rows = torch.cat([rows, rows.new_zeros(missing, rows.shape[1])])
-        return rows.unflatten(0, (-1, self._target.panel)).mT
+        return rows.reshape(-1, self._target.panel, rows.shape[1]).mT
 
 
 def stored_format(source: Source) -> Format:
@@ -169,7 +169,7 @@ def stored_format(source: Source) -> Format:
 def _plane(steps: Tensor, width: int) -> Tensor:
     """Return words [rows, blocks, `width`], whose bytes join the codes of several steps."""
     sharing = steps.unflatten(2, (width, -1)).unbind(3)
-    plane = sharing[0]
+    plane: Tensor = sharing[0]
     for index in range(1, len(sharing)):
         plane = plane | sharing[index] << (index * width)
     return plane
