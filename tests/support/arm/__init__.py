@@ -48,7 +48,8 @@ def pytest_sessionstart(session):
     with patch.dict(os.environ, CC=target.compiler):
         command = compiler.find_command([target.flag])
     compiler.build_library(command, sorted(library._SOURCES.glob("*.c")), kernels)
-    subprocess.run([GCC, "-O2", Path(__file__).parent / "driver.c", "-o", driver], check=True)
+    source = Path(__file__).parent / "driver.c"
+    subprocess.run([GCC, "-O2", "-rdynamic", source, "-o", driver], check=True)
     emulator = config.stash[_EMULATOR] = Emulator(target.cpu, driver, kernels)
     config.add_cleanup(emulator.close)
     library.load = lambda target=None: emulator
@@ -59,6 +60,8 @@ def pytest_collection_modifyitems(items):
 
     def is_for_this_cpu(item):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if item.path.parent.name == "ops" and not {"compiled", "backend"} & {*item.fixturenames}:
+            return False
         return parameters.get("compiled", parameters.get("backend", "this CPU")) == "this CPU"
 
     items[:] = filter(is_for_this_cpu, items)

@@ -71,6 +71,13 @@ static void return_chunks(void) {
     chunk_count = 0;
 }
 
+/* Replaces the C library's, which clears memory with `dc zva`. When that instruction faults, qemu 7
+ * resumes at the wrong place, and some of the memory stays as it was. */
+void *memset(void *to, int value, size_t size) {
+    for (size_t i = 0; i < size; i++) ((volatile char *)to)[i] = value;
+    return to;
+}
+
 static int thread_count(void) { return call.threads; }
 
 int main(int count, char **arguments) {
