@@ -13,7 +13,8 @@ from warmturn.ops.native.backend import NativeBackend
 
 
 def multiply(library, form):
-    project = NativeBackend(torch.float32, library).projection(random_weight(form, 8, 256), None)
+    # A float32 model keeps its activations as floats, and so needs no integer products.
+    project = NativeBackend(torch.bfloat16, library).projection(random_weight(form, 8, 256), None)
     return project(torch.ones(1, 256))
 
 
