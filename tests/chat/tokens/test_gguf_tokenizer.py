@@ -18,7 +18,7 @@ from warmturn.chat.prompt.template import Template
 from warmturn.chat.tokens.formats import bpe
 from warmturn.chat.tokens.formats.schemes import SCHEMES
 from warmturn.chat.tokens.tokenizer import Tokenizer
-from warmturn.errors import ModelError
+from warmturn.errors import ModelError, RequestError
 from warmturn.integrations.dynamo.model_files import front_end_folder
 from warmturn.models.vocabulary import same_vocabulary
 
@@ -212,6 +212,23 @@ def test_markers_that_the_converter_took_for_ordinary_tokens_are_still_markers(w
     tokens = ["<s>", "<start_of_turn>", "file", "<end_of_turn>"]
     assert prompt == [_trained().token_to_id(token) for token in tokens]
     assert default_sampling(path, chat.tokenizer).stop_tokens == {END, prompt[-1]}
+
+
+@pytest.mark.parametrize(
+    "start, add_bos, expected",
+    [("", True, "<s>"), ("{{ bos_token }}", True, "<s>"), ("<s>", True, "<s>"), ("", False, "")],
+)
+def test_a_chat_prompt_has_the_one_bos_that_the_file_asks_for(write, start, add_bos, expected):
+    source = start + "{{ messages[0].content }}<|im_end|>"
+    chat = Marked.published(write(add_bos_token=add_bos, **{"tokenizer.chat_template": source}))
+    prompt = chat.ids([{"role": "user", "content": "file"}])
+    assert prompt == ids(chat.tokenizer, f"{expected}file<|im_end|>")
+
+
+def test_the_name_of_a_built_in_format_is_not_a_template(write):
+    path = write(**{"tokenizer.chat_template": "mistral-v7-tekken"})
+    with pytest.raises(RequestError, match="no chat template"):
+        Template(path, Tokenizer(path)).adapt(Conversation((Message("user", ("Hello",)),)))
 
 
 def test_sampling_defaults_come_from_the_file(write):

@@ -38,6 +38,7 @@ _KIMI_TAG = re.compile(r"</?think>|<\|tool_call\w+\|>")
 _GEMMA4_TAG = re.compile(r'<\|(channel|tool_call|tool_response)>|<\w+\|>|<\|"\|>')
 # Tags that no text has by chance, such as <|im_start|> and <start_of_turn>.
 _TURN_TAG = re.compile(r"<\|\w+\|>|<[a-z]+_\w+>")
+_FORMAT_NAME = re.compile(r"[\w.-]+")  # such as mistral-v7-tekken
 
 # A file has room for only three end tokens, so llama.cpp knows the others by their spelling.
 _END_SPELLINGS = frozenset(
@@ -81,7 +82,8 @@ def gguf_tokenizer(model: GgufModel) -> bpe.BuiltTokenizer:
     _add_around_text(backend, {name: ids[name] for name in around if around[name] and name in ids})
     # transformers makes a named token special. But some configs give a letter as their padding.
     named = {name: tokens[id_] for name, id_ in ids.items() if types[id_] not in ORDINARY_TYPES}
-    return bpe.BuiltTokenizer(backend, chat_template=_chat_templates(metadata), **named)
+    templates = _chat_templates(metadata, named.get("bos_token") if add_bos else None)
+    return bpe.BuiltTokenizer(backend, chat_template=templates, **named)
 
 
 def gguf_end_tokens(model: GgufModel, hf_tokenizer: Any) -> set[int]:
@@ -200,7 +202,19 @@ def _add_around_text(backend: Tokenizer, ids: Mapping[str, int]) -> None:
     backend.post_processor = TemplateProcessing(single=pieces, special_tokens=special_tokens)
 
 
-def _chat_templates(metadata: Metadata) -> str | dict[str, str] | None:
-    default: str | None = metadata.get(_KEYS.CHAT_TEMPLATE)
-    tool_use = metadata.get(_KEYS.CHAT_TEMPLATE_N.format(name="tool_use"))
+def _chat_templates(metadata: Metadata, bos: str | None) -> str | dict[str, str] | None:
+    """`bos` is the token with which the file says that every prompt begins, if any."""
+    default = _template(metadata.get(_KEYS.CHAT_TEMPLATE), bos)
+    tool_use = _template(metadata.get(_KEYS.CHAT_TEMPLATE_N.format(name="tool_use")), bos)
     return {"default": default, "tool_use": tool_use} if default and tool_use else default
+
+
+def _template(source: str | None, bos: str | None) -> str | None:
+    # Some files give only the name of a format that is built into llama.cpp. As a template, it
+    # would make that name the whole prompt.
+    if not source or _FORMAT_NAME.fullmatch(source):
+        return None
+    # llama.cpp adds the BOS by itself, so some exporters take it out of the template.
+    if bos and "bos_token" not in source and bos not in source:
+        return "{{ bos_token }}" + source
+    return source
