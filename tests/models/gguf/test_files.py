@@ -175,6 +175,23 @@ def test_the_dtype_is_that_of_the_matrices(kinds, dtype, tmp_path):
     assert read_gguf_config(path)["dtype"] == dtype
 
 
+def test_an_f16_gemma_does_not_run_in_float16_which_it_would_overflow(tmp_path):
+    contents = small_llama().quantise([Type.F16])
+    contents.architecture = "gemma3"
+    contents.metadata = {k.replace("llama", "gemma3"): v for k, v in contents.metadata.items()}
+    assert read_gguf_config(contents.write(tmp_path / "model.gguf"))["dtype"] == "bfloat16"
+
+
+@pytest.mark.parametrize(("multiplier", "scaling"), [(0.0, 1 + np.log(64) / 10), (1.0, 1)])
+def test_yarn_from_mistrals_own_format_scales_attention_as_it_says(multiplier, scaling, tmp_path):
+    contents = small_llama()
+    yarn = {"type": "yarn", "factor": 64.0, "original_context_length": 64}
+    yarn["yarn_log_multiplier"] = multiplier
+    contents.metadata |= {f"llama.rope.scaling.{key}": value for key, value in yarn.items()}
+    model = gguf_files.in_transformers(contents.write(tmp_path / "model.gguf"))
+    assert model.model.rotary_emb.attention_scaling == pytest.approx(scaling)
+
+
 def test_llama_3_scaling_is_known_by_its_divisors(tmp_path):
     contents = small_llama()
     contents.metadata["llama.rope.freq_base"] = 5e5

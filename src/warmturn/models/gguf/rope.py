@@ -70,6 +70,8 @@ def _scaling(file: Description) -> dict[str, Any]:
     }
     if "rope.scaling.yarn_truncate" in file:
         yarn["truncate"] = bool(file.value("rope.scaling.yarn_truncate"))
+    if all_dimensions := file.real("rope.scaling.yarn_log_multiplier", 0):
+        yarn |= {"mscale": 1.0, "mscale_all_dim": all_dimensions}
     if "rope.scaling.yarn_attn_factor" in file:
         # The converter writes here either `attention_factor`, which is at least 1 in practice, or
         # `attn_factor`, a multiplier of it that some programs apply and others do not.

@@ -26,6 +26,9 @@ _IN_LAYER = re.compile(r"blk\.(0|[1-9][0-9]{0,8})\.(.+)")
 _ACTIVATION_SCALES = (".input_scale", ".k_scale", ".v_scale")
 # The converter keeps routers as float32, whatever type it is asked for.
 _ROUTERS = ("ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight")
+# The activations of these outgrow float16. They were published in bfloat16, and llama.cpp, which
+# has float32 activations, runs their F16 files.
+_OVERFLOW_FLOAT16 = ("gemma3", "gemma4", "gpt-oss")
 # Tensors outside the layers go through an architecture's steps as a layer with this index.
 _OUTSIDE = -1
 _NAMES_SHOWN = 8
@@ -39,7 +42,7 @@ def read_gguf_config(path: Path) -> dict[str, Any]:
         raise ModelError(f"{model.path} is not a whole model: it lacks {_EMBEDDING}")
     file = Description(model, name)
     shared = {
-        "dtype": _dtype(model),
+        "dtype": _dtype(model, name),
         "hidden_size": file.integer("embedding_length"),
         "max_position_embeddings": file.integer("context_length"),
         "num_hidden_layers": file.layer_count,
@@ -107,12 +110,13 @@ def _prediction_layer_count(model: GgufModel) -> int:
     return Description(model, name).integer("nextn_predict_layers", 0)
 
 
-def _dtype(model: GgufModel) -> str:
+def _dtype(model: GgufModel, architecture: str) -> str:
     matrices = [tensor for tensor in model.tensors.values() if _is_matrix(tensor)]
     types = {matrix.type for matrix in matrices if not matrix.name.endswith(_ROUTERS)}
     if types == {Type.F32}:
         return "float32"
-    return "float16" if types == {Type.F16} else "bfloat16"
+    is_float16 = types == {Type.F16} and architecture not in _OVERFLOW_FLOAT16
+    return "float16" if is_float16 else "bfloat16"
 
 
 def _is_matrix(tensor: GgufTensor) -> bool:

@@ -63,8 +63,6 @@ def _mistral3_config(file: Description) -> Fields:
     if rope["rope_type"] != "yarn":
         raise file.unsupported("it scales its queries, but has no YaRN scaling")
     rope["llama_4_scaling_beta"] = file.real("attention.temperature_scale")
-    rope["mscale"] = 1.0
-    rope["mscale_all_dim"] = file.real("rope.scaling.yarn_log_multiplier", 0)
     return fields | {"sliding_window": None}
 
 
