@@ -87,8 +87,10 @@ def _local_path(name: str, revision: str | None) -> Path | None:
 
 def _find_local(path: Path) -> Path:
     """Return the folder or the GGUF file that a user's path stands for."""
+    if path.name == CONFIG and path.is_file():
+        return path.parent
     if not path.is_dir():
-        if path.name == CONFIG or path.name == shards.INDEX or path.suffix == ".safetensors":
+        if path.suffix in (".json", ".safetensors"):
             raise ModelError(f"{path} is a file: give its folder, or a GGUF file")
         if not path.is_file():
             raise ModelError(f"{path} is neither a folder nor a regular file")

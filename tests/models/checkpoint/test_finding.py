@@ -138,6 +138,7 @@ def test_a_repository_without_the_default_tag_lists_its_tags(hub, gguf_repo):
 def test_a_folder_stands_for_its_only_gguf_model(tmp_path, repo):
     model = write_gguf(tmp_path / "alone" / "a.gguf")
     write_gguf(model.with_name("mmproj-F16.gguf"))
+    model.with_name("._a.gguf").write_bytes(b"attributes")
     assert find_model(str(model.parent)) == find_model(str(model)) == model
     write_gguf(model.with_name("b.gguf"))
     with pytest.raises(ModelError, match=r"several.*a\.gguf, b\.gguf"):
@@ -146,6 +147,10 @@ def test_a_folder_stands_for_its_only_gguf_model(tmp_path, repo):
         find_model(str(model.with_name("c.gguf")))
     write_gguf(repo / "beside.gguf")
     assert find_model(str(repo)) == repo
+
+
+def test_a_config_stands_for_its_folder(repo):
+    assert find_model(str(repo / "config.json")) == repo
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "model.gguf"])

@@ -56,7 +56,8 @@ def models_among(file_names: Iterable[str]) -> dict[str, list[str]]:
 
 def _is_model(name: str) -> bool:
     # Projectors, separate prediction heads and importance matrices lie beside the models.
-    if "mmproj" in name or name.startswith(("mtp-", "imatrix")):
+    # On disks of other systems, macOS keeps each file's attributes in one that starts with "._".
+    if "mmproj" in name or name.startswith(("mtp-", "imatrix", "._")):
         return False
     # Some publishers also write "imatrix" in the name of a model that was quantised with one.
     tag = tag_of(name)
