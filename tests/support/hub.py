@@ -3,6 +3,7 @@
 import hashlib
 from fnmatch import fnmatch
 
+import pytest
 from huggingface_hub import errors
 from huggingface_hub.hf_api import RepoFile
 
@@ -17,6 +18,7 @@ class FakeHub:
         self.reachable = True
         self._cache = cache / "models--owner--name"
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache))
+        monkeypatch.setattr("huggingface_hub.model_info", self._info)
         monkeypatch.setattr("huggingface_hub.list_repo_tree", self._list)
         monkeypatch.setattr("huggingface_hub.snapshot_download", self._snapshot)
         monkeypatch.setattr("huggingface_hub.hf_hub_download", self._file)
@@ -26,9 +28,13 @@ class FakeHub:
         paths = (path for path in folder.rglob("*") if path.is_file())
         return {path.relative_to(folder).as_posix(): path for path in paths}
 
-    def _list(self, name, recursive, revision):
+    def _info(self, name, revision, timeout):
         if not self.reachable:
             raise ConnectionError("no route to the hub")
+
+    def _list(self, name, recursive, revision):
+        if not self.reachable:
+            pytest.fail("the real listing would keep trying for many seconds")
         for file, path in self._files(revision).items():
             size = self.sizes.get(file, path.stat().st_size)
             yield RepoFile(path=file, size=size, oid=_blob(path))

@@ -1,5 +1,6 @@
 """Lists and downloads the files of a model on the Hugging Face hub."""
 
+import logging
 import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +12,8 @@ from huggingface_hub.hf_api import RepoFile
 
 from warmturn.errors import ModelError
 from warmturn.settings import format_size
+
+log = logging.getLogger(__name__)
 
 
 class Repo:
@@ -67,10 +70,14 @@ class Repo:
 
     def _list(self) -> None:
         try:
+            # A listing has no time limit, and is tried again and again. This call fails quickly.
+            timeout = hub.constants.HF_HUB_ETAG_TIMEOUT
+            hub.model_info(self.name, revision=self._revision, timeout=timeout)
             entries = list(hub.list_repo_tree(self.name, recursive=True, revision=self._revision))
-        except Exception:  # the hub's errors and its HTTP client's have no common base class
+        except Exception as error:  # the hub's and its HTTP client's have no common base class
             with suppress(errors.LocalEntryNotFoundError):
                 self._list_downloaded()
+                log.info("using only the downloaded files of %s: %s", self.name, error)
                 return
             raise
         for entry in entries:
