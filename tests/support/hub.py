@@ -22,6 +22,7 @@ class FakeHub:
         monkeypatch.setattr("huggingface_hub.list_repo_tree", self._list)
         monkeypatch.setattr("huggingface_hub.snapshot_download", self._snapshot)
         monkeypatch.setattr("huggingface_hub.hf_hub_download", self._file)
+        monkeypatch.setattr("huggingface_hub.HfFileSystem.open", self._stream)
 
     def _files(self, revision):
         folder = self.revisions[revision or "main"]
@@ -56,6 +57,10 @@ class FakeHub:
                 link.parent.mkdir(parents=True, exist_ok=True)
                 link.symlink_to(blob)
         return str(snapshot)
+
+    def _stream(self, path, block_size, revision):
+        assert self.reachable
+        return self._files(revision)[path.removeprefix("owner/name/")].open("rb")
 
     def _file(self, name, file, revision, local_files_only):
         return f"{self._snapshot(name, revision, [file], local_files_only)}/{file}"

@@ -1,6 +1,7 @@
 """Finds a checkpoint's files, on this machine or on the Hugging Face hub."""
 
 import glob
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,13 +14,15 @@ from warmturn.models.checkpoint.hub import Repo
 from warmturn.models.config import Config, meta_model, read_config
 from warmturn.models.footprint import Footprint, footprint_of, footprint_of_files
 from warmturn.models.formats import CONFIG, open_checkpoint
+from warmturn.models.gguf.preview import preview_gguf
 from warmturn.models.gguf.tags import models_among, tag_of
 
 # Raises if a model of this size cannot be served.
 Admit = Callable[[Footprint], None]
 
 _DEFAULT_TAG = "Q4_K_M"
-_FLOAT_TAGS = {"bf16": 16, "f16": 16, "fp16": 16, "f32": 32, "fp32": 32}  # and their bits
+# Most weights of a file with such a tag load as floats, so its size says little of what it takes.
+_WIDENED_TAG = re.compile(r"(ud-)?(iq[123]|tq)")
 _SMALL_FILES = [
     CONFIG,
     *prequantized.SCHEME_FILES,
@@ -147,18 +150,19 @@ def _download_gguf(repo: Repo, tag: str | None, admit: Admit | None) -> Path:
     except ModelError as error:
         raise ModelError(f"{repo.name}: {error}") from error
     if size := repo.bytes_to_fetch(files):
+        floats = preview_gguf(files, repo.streaming)
         if admit:
             name = f"{repo.name}:{tag or _DEFAULT_TAG}"
-            float_bits = _FLOAT_TAGS.get(tag_of(files[0]) or "")
-            admit(footprint_of_files(name, repo.size_of(files), float_bits, _sizes_by_tag(repo)))
+            narrow_bytes = 0 if floats.are_all else repo.size_of(files) - floats.stored_bytes
+            admit(footprint_of_files(name, narrow_bytes, floats.weights, _sizes_by_tag(repo)))
         repo.require_disk(size)
     return repo.download([glob.escape(file) for file in files]) / files[0]
 
 
 def _sizes_by_tag(repo: Repo) -> dict[str, int]:
-    """Return the size of each `REPO:TAG` that the repository has."""
+    """Return the size of each `REPO:TAG` that the repository has, and that stays that size."""
     sizes = {}
     for stem, files in models_among(repo.sizes).items():
-        if tag := tag_of(stem):
+        if (tag := tag_of(stem)) and not _WIDENED_TAG.match(tag):
             sizes[f"{repo.name}:{tag.upper()}"] = repo.size_of(files)
     return sizes

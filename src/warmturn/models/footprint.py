@@ -39,22 +39,18 @@ class _Matrix(NamedTuple):
 
 def footprint_of_files(
     name: str,
-    size: int,
-    float_bits: int | None = None,
+    narrow_bytes: int,
+    float_count: int = 0,
     alternatives: Mapping[str, int] | None = None,
 ) -> Footprint:
-    """Return a checkpoint's footprint from the size of its files.
-
-    `float_bits` is the width of its weights if they are floats, and None if they are quantised.
-    """
-    loaded = int(size * _LOADED_FRACTION)
-    total = dict.fromkeys((None, *BITS), loaded)
-    if float_bits:
-        count = loaded * 8 // float_bits
-        total[None] = count * 2  # they may run in a 16-bit type
-        total |= {choice: rounded_format(bits).nbytes(1, count) for choice, bits in BITS.items()}
+    """Return the footprint of files that have `narrow_bytes` of quantised weights, and floats."""
+    narrow = int(narrow_bytes * _LOADED_FRACTION)
+    count = int(float_count * _LOADED_FRACTION)
+    total: dict[str | None, int] = {None: narrow + count * 2}  # they may run in a 16-bit type
+    for choice, bits in BITS.items():
+        total[choice] = narrow + rounded_format(bits).nbytes(1, count)
     others = {other: int(size * _LOADED_FRACTION) for other, size in (alternatives or {}).items()}
-    return Footprint(name, total, None, is_quantised=not float_bits, alternatives=others)
+    return Footprint(name, total, None, is_quantised=narrow_bytes > 0, alternatives=others)
 
 
 def footprint_of(name: str, hf_model: Any) -> Footprint:

@@ -1,14 +1,18 @@
 """What a model's name stands for, what is fetched for it, and what is refused first."""
 
 import json
+import math
 import shutil
 from types import SimpleNamespace
 
 import gguf
+import numpy as np
 import psutil
 import pytest
 import tiny
 import torch
+from gguf import GGMLQuantizationType as Type
+from gguf_files import small_llama
 from hub import FakeHub
 
 import warmturn
@@ -75,6 +79,20 @@ def write_gguf(path, layers=1):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def write_header(path, kind, weights, architecture="llama"):
+    """Write the start of a file that has so many weights of one type, and a long vocabulary."""
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_string("tokenizer.huggingface.json", " " * (3 << 20))
+    shape = (weights // 256, 256)
+    size = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
+    writer.add_tensor_info("token_embd.weight", shape, np.dtype("float32"), size, kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    return size
 
 
 @pytest.fixture
@@ -179,8 +197,10 @@ def test_a_float_model_that_cannot_fit_is_not_downloaded(hub, repo, memory):
 def test_a_gguf_that_cannot_fit_is_refused_with_the_tags_that_would(
     hub, gguf_repo, memory, tmp_path
 ):
-    sizes = {"m-Q2_K": 10, "m-Q4_K_M": 20, "Q8_0/m-Q8_0": 40, "m-BF16": 60}
+    sizes = {"m-IQ1_S": 5, "m-Q2_K": 10, "m-Q4_K_M": 20, "Q8_0/m-Q8_0": 40, "m-BF16": 60}
     hub.sizes = {f"{name}.gguf": size * GIB for name, size in sizes.items()}
+    for name in sizes:
+        small_llama().quantise([Type.Q8_0]).write(gguf_repo / f"{name}.gguf")
     with pytest.raises(ModelError, match=r"name:Q4_K_M does not.* Try owner/name:Q2_K \(9 GiB\)$"):
         find("owner/name", Settings(device="cpu", packed_cache=0))
     # Mapped weights may take all of the machine's memory, and not only what is free.
@@ -189,7 +209,29 @@ def test_a_gguf_that_cannot_fit_is_refused_with_the_tags_that_would(
         find("owner/name:Q8_0", Settings(**mapped))
     assert not hub.fetched
     find("owner/name", Settings(**mapped))
-    find("owner/name:BF16", Settings(quantization="int8", **mapped))
+
+
+@pytest.mark.parametrize("kind", [Type.BF16, Type.IQ2_XXS])
+def test_a_gguf_that_loads_as_floats_is_measured_as_floats(hub, gguf_repo, memory, kind):
+    hub.sizes["m-Q4_K_M.gguf"] = write_header(gguf_repo / "m-Q4_K_M.gguf", kind, 20 * GIB)
+    with pytest.raises(ModelError, match=r"at least 36 GiB.* Try --quantization int4 \(10"):
+        find("owner/name", Settings(device="cpu", packed_cache=0))
+    assert not hub.fetched
+
+
+@pytest.mark.parametrize(
+    ("kind", "architecture", "cause"),
+    [(Type.Q4_K, "mamba", "the architecture 'mamba'"), (Type.Q8_K, "llama", "as Q8_K")],
+)
+def test_an_unsupported_gguf_is_not_downloaded(hub, gguf_repo, kind, architecture, cause):
+    path = gguf_repo / "m-Q4_K_M.gguf"
+    write_header(path, kind, 256, architecture)
+    with pytest.raises(ModelError, match=f"{path.name}.*{cause}"):
+        find_model("owner/name")
+    path.write_bytes(path.read_bytes()[: 2 << 20])
+    with pytest.raises(ModelError, match=f"{path.name} is damaged"):
+        find_model("owner/name")
+    assert not hub.fetched
 
 
 def test_a_download_needs_room_on_the_disk_only_once(hub, repo, monkeypatch):

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO, cast
 
 import huggingface_hub as hub
 from huggingface_hub import errors
@@ -42,6 +43,16 @@ class Repo:
                 self.name, file, revision=self._revision, local_files_only=self._offline
             )
         return Path(path)
+
+    @contextmanager
+    def streaming(self, file: str) -> Iterator[BinaryIO]:
+        """Yield a file to read from its start. Only what is read is fetched, and none is kept."""
+        path = f"{self.name}/{file}"
+        with (
+            self._explaining_errors(),
+            hub.HfFileSystem().open(path, block_size=0, revision=self._revision) as stream,
+        ):
+            yield cast(BinaryIO, stream)
 
     def size_of(self, files: Collection[str]) -> int:
         return sum(self.sizes.get(file, 0) for file in files)
@@ -105,6 +116,8 @@ class Repo:
     def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
+        except ModelError:
+            raise
         except Exception as error:
             raise ModelError(self._explain(error)) from error
 

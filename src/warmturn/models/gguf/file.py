@@ -37,7 +37,7 @@ def open_gguf(path: Path) -> GgufModel:
     """Return the model of which `path` is the only file, or any one part."""
     files = gguf_files(path)
     metadata, _ = _header(files[0])
-    _require_model(files[0], metadata)
+    require_model(files[0], metadata)
     tensors: dict[str, GgufTensor] = {}
     for index, file in enumerate(files):
         own_metadata, own_tensors = _header(file)
@@ -84,7 +84,7 @@ def _place(metadata: Metadata) -> tuple[Any, Any]:
     return metadata.get("split.no", 0), metadata.get("split.count", 1)
 
 
-def _require_model(path: Path, metadata: Metadata) -> None:
+def require_model(path: Path, metadata: Metadata) -> None:
     kind = str(metadata.get("general.type"))
     if metadata.get("general.architecture") == "clip":  # older projectors have no type
         kind = "mmproj"

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from gguf import (
@@ -26,6 +26,9 @@ from warmturn.errors import ModelError
 _MAGIC = b"GGUF"
 _VERSIONS = (2, 3)  # they differ only in that the third allows big-endian files
 _MAX_DIMENSIONS = 4
+# A header with a large vocabulary takes about 16 MiB.
+_FIRST_READ_BYTES = 1 << 20
+_MAX_STREAMED_BYTES = 1 << 28
 _UINT32 = struct.Struct("<I")
 _UINT64 = struct.Struct("<Q")
 _NUMBER_TYPES = {
@@ -95,6 +98,22 @@ def read_header(path: Path) -> tuple[Metadata, list[GgufTensor]]:
     if size < needed:
         raise ModelError(f"{path} is truncated: it has {size:,} of {needed:,} bytes")
     return metadata, tensors
+
+
+def read_streamed_header(path: Path, stream: BinaryIO) -> tuple[Metadata, list[GgufTensor]]:
+    """Return the header of a file that is not on this machine. `path` is only for messages."""
+    data = stream.read(_FIRST_READ_BYTES)
+    _check_signature(path, data[:8])
+    while True:
+        try:
+            return _parse(path, _Cursor(data, position=8))
+        except EOFError as error:
+            more = stream.read(len(data)) if len(data) < _MAX_STREAMED_BYTES else b""
+            if not more:
+                raise ModelError(f"{path} is damaged: its header does not end") from error
+            data += more
+        except ValueError as error:
+            raise ModelError(f"{path} is damaged: {error}") from error
 
 
 def _check_signature(path: Path, start: bytes) -> None:

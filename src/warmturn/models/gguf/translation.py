@@ -37,7 +37,7 @@ _NAMES_SHOWN = 8
 def read_gguf_config(path: Path) -> dict[str, Any]:
     """Return what the model's config.json would hold, or raise if it is not supported."""
     model = open_gguf(path)
-    name, architecture = _architecture_of(model)
+    name, architecture = architecture_of(model)
     if _EMBEDDING not in model.tensors:
         raise ModelError(f"{model.path} is not a whole model: it lacks {_EMBEDDING}")
     file = Description(model, name)
@@ -63,7 +63,7 @@ def read_gguf_config(path: Path) -> dict[str, Any]:
 def read_gguf_weights(path: Path, text_config: Any) -> Weights:
     """Return the weights by transformers' names. Only small tensors are read yet."""
     model = open_gguf(path)
-    _, architecture = _architecture_of(model)
+    _, architecture = architecture_of(model)
     layer_count = text_config.num_hidden_layers
     stored_layers = layer_count + _prediction_layer_count(model)
     weights: dict[str, Value] = {}
@@ -95,7 +95,7 @@ def read_gguf_weights(path: Path, text_config: Any) -> Weights:
     return weights
 
 
-def _architecture_of(model: GgufModel) -> tuple[str, Architecture]:
+def architecture_of(model: GgufModel) -> tuple[str, Architecture]:
     name = str(model.metadata.get("general.architecture"))
     if name not in ARCHITECTURES:
         raise ModelError(
@@ -106,7 +106,7 @@ def _architecture_of(model: GgufModel) -> tuple[str, Architecture]:
 
 
 def _prediction_layer_count(model: GgufModel) -> int:
-    name, _ = _architecture_of(model)
+    name, _ = architecture_of(model)
     return Description(model, name).integer("nextn_predict_layers", 0)
 
 
