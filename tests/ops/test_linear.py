@@ -3,6 +3,7 @@ import torch
 from formats import FORMATS, random_weight, width_for
 
 from warmturn.ops.backend import Backend, CpuBackend
+from warmturn.ops.cuda.capture import HostSyncDetector
 from warmturn.ops.reference import linear
 from warmturn.ops.rounding import quantize
 
@@ -30,6 +31,19 @@ def test_torch_keeps_the_values_of_every_format(form):
     weight = random_weight(form, 9, width_for(form, 45))
     indices = torch.tensor([[8, 0], [3, 3]])
     assert Backend().embedding(weight).rows(indices).float().equal(weight.floats()[indices])
+
+
+@pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
+def test_a_graph_can_capture_the_products_of_every_format(form):
+    torch.manual_seed(0)
+    weight = random_weight(form, 9, width_for(form, 45))
+    exact = weight.floats()
+    matrix = Backend().projection(weight.to(torch.float32), None, tied=True)
+    x, indices = torch.randn(2, weight.shape[1]), torch.tensor([8, 0])
+    with HostSyncDetector():
+        product, rows = matrix(x), matrix.rows(indices)
+    torch.testing.assert_close(product, x @ exact.T)
+    assert rows.equal(exact[indices])
 
 
 @pytest.mark.parametrize("bits", [None, 8, 4])

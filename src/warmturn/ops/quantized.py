@@ -49,6 +49,12 @@ class Format:
     def is_two_level(self) -> bool:
         return self.scale_dtype == torch.int8
 
+    def level_table(self, device: torch.device) -> Tensor | None:
+        """Return `levels` as a float32 tensor, if the format has any."""
+        if self.levels is None:
+            return None
+        return torch.tensor(self.levels, dtype=torch.float32, device=device)
+
     def nbytes(self, outputs: int, inputs: int) -> int:
         """Return the size of such a matrix, with nothing between its codes."""
         group_bytes = self.scale_dtype.itemsize
@@ -103,9 +109,14 @@ class Quantized:
         }
         return replace(first, **joined)
 
-    def floats(self) -> Tensor:
-        """Return the weights as float32 [rows, inputs], with the columns in the inputs' order."""
-        values = self._levels()
+    def floats(self, level_table: Tensor | None = None) -> Tensor:
+        """Return the weights as float32 [rows, inputs], with the columns in the inputs' order.
+
+        A caller that keeps the format's `level_table` can pass it, to save making another.
+        """
+        if level_table is None:
+            level_table = self.format.level_table(self.codes.device)
+        values = self._levels(level_table)
         values *= self._for_each_weight(self.scales, self.super_scales)
         if self.format.offsets == "minimums":
             assert self.offsets is not None
@@ -116,11 +127,10 @@ class Quantized:
             values = torch.empty_like(values).index_copy_(1, self.columns, values)
         return values
 
-    def _levels(self) -> Tensor:
+    def _levels(self, table: Tensor | None) -> Tensor:
         if self.format.float8:
             return self.codes.view(torch.float8_e4m3fn).float()
-        if self.format.levels is not None:
-            table = torch.tensor(self.format.levels, dtype=torch.float32, device=self.codes.device)
+        if table is not None:
             return table[self.codes.int()]
         levels = self.codes.float()
         if self.format.offsets is None:

@@ -44,6 +44,8 @@ class QuantizedMatrix:
         self._inputs = inputs
         self._bias = bias
         self._tiles = row_tiles(self._outputs, inputs, narrow.codes.device)
+        # Copying this to a GPU in each step would make the host wait, and rule out CUDA graphs.
+        self._level_table = narrow.format.level_table(narrow.codes.device)
 
     def __call__(self, x: Tensor) -> Tensor:
         out = x.new_empty(*x.shape[:-1], self._outputs)
@@ -61,7 +63,7 @@ class QuantizedMatrix:
     def _floats(self, rows: Tensor | slice) -> Tensor:
         narrow = self._narrow[rows]
         codes = _unpack_bits(narrow.codes, narrow.format.bits)[:, : self._inputs]
-        return replace(narrow, codes=codes).floats()
+        return replace(narrow, codes=codes).floats(self._level_table)
 
 
 def _pack_bits(codes: Tensor, bits: int) -> Tensor:
