@@ -1,6 +1,7 @@
 """The variants that published configs use. Each matches transformers, and changes the logits."""
 
 import json
+import shutil
 
 import pytest
 import tiny
@@ -86,6 +87,23 @@ def test_a_routers_bias_matters_and_is_never_rounded(tmp_path, tokens, family):
             assert torch.equal(network.get_buffer(name), bias)
             bias.zero_()
     assert (tiny.oracle(hf_model, tokens) - before).abs().max() > 0.05
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"num_experts_per_tok": 0}, "from 1 to 4"),
+        ({"num_experts_per_tok": 5}, "from 1 to 4"),
+        ({"n_group": 3}, "do not fit its 8 experts"),
+        ({"topk_group": 0}, "do not fit its 8 experts"),
+    ],
+)
+def test_fused_blocks_refuse_routing_that_cannot_be_done(tmp_path, fields, cause):
+    tiny.save("glm4_moe", tmp_path, num_hidden_layers=2)
+    edit_config(tmp_path, **fields)
+    with pytest.raises(ModelError, match=cause):
+        load_model(tmp_path, "cpu", kernels="native")
 
 
 def test_a_window_that_only_the_config_has_is_window_kv(tmp_path):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from warmturn.errors import ModelError
 from warmturn.models.families import sliding_window
 from warmturn.models.mixers import DeltaNet
 from warmturn.ops.backend import UNQUANTIZED, Backend
@@ -168,7 +169,7 @@ def _routing_of(moe: Any) -> Routing:
     router = moe.gate
     # GLM's and MiniMax's routers, which take a sigmoid, are the ones that have a bias.
     holders = [owner for owner in (router, moe) if hasattr(owner, "e_score_correction_bias")]
-    return Routing(
+    routing = Routing(
         experts=router.num_experts,
         top_k=router.top_k,
         uses_sigmoid=bool(holders),
@@ -178,6 +179,24 @@ def _routing_of(moe: Any) -> Routing:
         groups=getattr(router, "num_group", 1),
         top_groups=getattr(router, "topk_group", 1),
     )
+    _check_routing(routing)
+    return routing
+
+
+def _check_routing(routing: Routing) -> None:
+    """Refuse sizes that do not fit together. The kernel would choose an expert twice, or crash."""
+    experts, groups, top_groups = routing.experts, routing.groups, routing.top_groups
+    if not groups or not top_groups or not 0 < top_groups <= groups or experts % groups:
+        raise ModelError(
+            f"the config's n_group ({groups}) and topk_group ({top_groups}) "
+            f"do not fit its {experts} experts"
+        )
+    eligible = experts // groups * top_groups
+    if not 0 < routing.top_k <= eligible:
+        raise ModelError(
+            f"the config's num_experts_per_tok is {routing.top_k}, "
+            f"and must be from 1 to {eligible}"
+        )
 
 
 def _deinterleaved_rows(hf_layer: Any) -> tuple[Tensor, Tensor]:
