@@ -76,6 +76,16 @@ def test_other_shapes_of_a_family(tmp_path, check, family, overrides):
     check(tmp_path, tiny.save(family, tmp_path, **overrides))
 
 
+@pytest.mark.parametrize(
+    ("family", "field"),
+    [("glm4_moe", "n_shared_experts"), ("granitemoehybrid", "shared_intermediate_size")],
+)
+@pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")
+@pytest.mark.slow
+def test_a_shared_expert_may_have_no_width(tmp_path, check, family, field):
+    check(tmp_path, tiny.save(family, tmp_path, **{field: 0}))
+
+
 @pytest.mark.parametrize("family", ["glm4_moe", "minimax_m2", "lfm2_moe"])
 @pytest.mark.slow
 def test_a_routers_bias_matters_and_is_never_rounded(tmp_path, tokens, family):

@@ -90,6 +90,14 @@ def test_weights_that_are_quantised_at_load_are_offloaded(
     assert not drive(model).logits(tokens).equal(drive(resident).logits(tokens))
 
 
+@pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")
+@pytest.mark.slow
+def test_a_shared_expert_of_no_width_is_not_offloaded(tmp_path, link, drive, tokens):
+    tiny.save("glm4_moe", tmp_path, n_shared_experts=0, **DEEP)
+    assert_unchanged(tmp_path, drive, tokens, "prefetch")
+    assert link.copied
+
+
 def test_a_model_that_does_not_wait_for_its_copies_is_wrong(saved, link, drive, tokens):
     link.compute.ignores_waits = True
     model = model_of(saved("llama")[0], weight_offload_size=1)

@@ -13,7 +13,7 @@ from warmturn.models.invariance import make_batch_invariant
 from warmturn.ops.backend import AT_LEAST_INT8, UNQUANTIZED, Backend
 from warmturn.ops.batch import Batch
 from warmturn.ops.libc import release_freed_memory
-from warmturn.ops.reference.linear import EmbeddingTable, Grouped, Projection
+from warmturn.ops.reference.linear import EmbeddingTable, Grouped, Projection, direct
 
 # Arguments that transformers passes down to attention, and that do not affect its result.
 _IGNORED_ARGUMENTS = frozenset({"position_ids", "use_cache", "cache"})
@@ -129,6 +129,11 @@ def is_experts(module: nn.Module) -> bool:
     return type(module).__name__.endswith("Experts")
 
 
+def is_empty_linear(module: nn.Module) -> bool:
+    """Return whether it has no weights for a back end, as in a shared expert of width 0."""
+    return isinstance(module, nn.Linear) and 0 in module.weight.shape
+
+
 def _is_matrix(module: nn.Module) -> bool:
     if isinstance(module, Experts):
         return False  # it has been replaced already
@@ -159,7 +164,10 @@ def replace_stateless(hf_model: Any, backend: Backend, dtype: torch.dtype) -> No
     for name in names:
         module = hf_model.get_submodule(name)
         replacement: nn.Module
-        if isinstance(module, nn.Linear):
+        if is_empty_linear(module):
+            empty = torch.empty(module.weight.shape, dtype=dtype, device=backend.device)
+            replacement = Linear(direct(empty, module.bias))
+        elif isinstance(module, nn.Linear):
             least_bits = UNQUANTIZED if NEVER_QUANTISED.search(name) else 0
             project = backend.projection(module.weight, module.bias, least_bits=least_bits)
             replacement = Linear(project)

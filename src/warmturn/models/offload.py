@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from warmturn.errors import ConfigError
-from warmturn.models.layers import NEVER_QUANTISED, Experts, Linear, is_experts
+from warmturn.models.layers import NEVER_QUANTISED, Experts, Linear, is_empty_linear, is_experts
 from warmturn.ops.backend import Backend
 from warmturn.ops.native import library
 from warmturn.ops.native.backend import NativeBackend
@@ -131,7 +131,7 @@ def _movable(hf_model: nn.Module, backend: Backend) -> list[_Movable]:
     module: Any
     for name, module in hf_model.named_modules():
         layer = _LAYER.search(name)
-        if not layer or NEVER_QUANTISED.search(name):
+        if not layer or NEVER_QUANTISED.search(name) or is_empty_linear(module):
             continue
         weights: list[Weight]
         if isinstance(module, nn.Linear):
