@@ -86,7 +86,10 @@ class CudaLink:
                 f"{self._device} cannot read host memory in place (CUDA error {status}): "
                 "set weight_offload to prefetch"
             )
-        return torch.as_tensor(_DeviceBytes(address.value, len(pinned), self), device=self._device)
+        view = torch.as_tensor(_DeviceBytes(address.value, len(pinned), self), device=self._device)
+        # The weights are written later, so a copy would hold only zeros.
+        assert view.data_ptr() == address.value, "torch copied the mapped memory"
+        return view
 
     def buffer(self, size: int) -> Tensor:
         buffer = torch.empty(size, dtype=torch.uint8, device=self._device)
