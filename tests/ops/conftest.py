@@ -9,8 +9,14 @@ from warmturn.ops.native import library
 from warmturn.ops.native.backend import NativeBackend
 
 TARGETS = {"this CPU": "-march=native"} if shutil.which("cc") else {}
-if TARGETS and platform.machine() == "x86_64" and torch.cpu.get_capabilities().get("avx2"):
+_cpu_has = torch.cpu.get_capabilities().get
+if TARGETS and platform.machine() == "x86_64" and _cpu_has("avx2"):
     TARGETS |= {"AVX2": "-march=haswell", "plain C": "-march=x86-64"}
+    # These are only for a CPU on which "this CPU" takes a newer path.
+    if _cpu_has("avx512_bf16"):
+        TARGETS["AVX-512 without BF16"] = "-march=cascadelake"
+    if _cpu_has("avx512_vnni") and _cpu_has("avx_vnni"):
+        TARGETS["AVX-VNNI"] = "-march=haswell -mavxvnni"
 # Each further target takes another build of the kernels.
 _TARGET_PARAMS = [
     pytest.param(target, marks=() if target == "this CPU" else pytest.mark.slow)
@@ -19,7 +25,7 @@ _TARGET_PARAMS = [
 
 
 def _compiled(target):
-    return library.load((TARGETS[target],))
+    return library.load(tuple(TARGETS[target].split()))
 
 
 @pytest.fixture(params=_TARGET_PARAMS)
