@@ -194,8 +194,7 @@ def _check_routing(routing: Routing) -> None:
     eligible = experts // groups * top_groups
     if not 0 < routing.top_k <= eligible:
         raise ModelError(
-            f"the config's num_experts_per_tok is {routing.top_k}, "
-            f"and must be from 1 to {eligible}"
+            f"the config's num_experts_per_tok is {routing.top_k}, and must be from 1 to {eligible}"
         )
 
 
