@@ -13,6 +13,7 @@ import tiny
 import torch
 from gguf import GGMLQuantizationType
 from gguf_files import small_llama
+from prequantized import from_fixture
 from safetensors.torch import load_file, save_file
 
 from warmturn.core.layout import Layout
@@ -189,6 +190,12 @@ def test_a_gguf_file(tmp_path, drive, dtype):
     kinds = [GGMLQuantizationType[name] for name in _GGUF_TYPES]
     path = small_llama(width=256).quantise(kinds).write(tmp_path / "model.gguf")
     assert_invariant(load_model(path, "cpu", dtype), drive)
+
+
+@pytest.mark.parametrize("name", ["autoawq", "auto-gptq-4-desc-act", "modelopt-nvfp4-experts"])
+@pytest.mark.slow
+def test_a_prequantised_checkpoint(tmp_path, drive, name):
+    assert_invariant(load_model(from_fixture(name, tmp_path).folder, "cpu", "bfloat16"), drive)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "lfm2_moe"])
