@@ -63,7 +63,6 @@ test-page: $(VENV)/installed-dev
 
 # What `python -m benchmarks.NAME` needs beyond the package. See docs/benchmarks.md.
 bench-setup: $(VENV)/installed-dev
-	$(PIP) gguf
 
 # The WEKA traces through each engine's own scheduler and cache, with and without the plug-in.
 # The reader of traces imports zstd, which the plug-ins themselves do not need.

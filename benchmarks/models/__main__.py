@@ -9,8 +9,8 @@ qwen35-tiny64   qwen35-tiny with the linear heads of 64 that vLLM's CPU kernel n
 qwen35-moe      the first layers of Qwen3.5-35B-A3B's shapes; four take 6.5 GiB
 qwen3-next-80b  only a config, which is all that `warmturn simulate` reads
 
-The first four also get model.gguf, the same weights in F16 for llama.cpp. That needs the `gguf`
-package. For qwen35-moe, `python -m benchmarks.llama convert` writes the GGUF files.
+The first four also get model.gguf, the same weights in F16 for llama.cpp. For qwen35-moe,
+`python -m benchmarks.llama convert` writes the GGUF files.
 """
 
 from pathlib import Path
@@ -21,13 +21,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.common import paths
 from benchmarks.common.cli import argument_parser
 from benchmarks.models import qwen
+from benchmarks.models.gguf_file import write_gguf
 
 NAMES = ("smollm2", *qwen.DENSE_SHAPES, "qwen35-moe", "qwen3-next-80b")
 
 
 def write_in_both_formats(model: Any, tokenizer: Any, folder: Path) -> None:
-    from benchmarks.models.gguf_file import write_gguf  # the other models do without `gguf`
-
     tokenizer.model_max_length = model.config.max_position_embeddings
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

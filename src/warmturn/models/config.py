@@ -8,7 +8,7 @@ from typing import Any, cast, get_args
 
 import torch
 import transformers
-from transformers.utils import ContextManagers
+from transformers.utils.generic import ContextManagers
 
 from warmturn.core.spec import DType
 from warmturn.errors import ConfigError, ModelError
@@ -65,7 +65,7 @@ def parse_config(raw: dict[str, Any], path: Path) -> Config:
     """Return the config that a config.json would describe. `path` is only for messages."""
     model_type = text_model_type(raw)
     family = family_of(model_type)
-    config_type = raw["model_type"] if "text_config" in raw else model_type
+    config_type: Any = raw["model_type"] if "text_config" in raw else model_type
     try:
         config_class: Any = transformers.CONFIG_MAPPING[config_type]
         # transformers writes an infinity to JSON in a notation of its own.

@@ -132,8 +132,8 @@ def _remedies(footprint: Footprint, settings: Settings, device: torch.device) ->
     remedies = []
     for quantization in QUANTIZATIONS:
         if not _shortage(footprint, replace(settings, quantization=quantization), device):
-            size = format_size(footprint.total[quantization])
-            remedies.append(f"--quantization {quantization} ({size})")
+            size = footprint.total[quantization]
+            remedies.append(f"--quantization {quantization} ({format_size(size)})")
     if device.type == "cuda":
         remedies += _offload_remedies(footprint, settings, device)
     fitting = []

@@ -119,7 +119,7 @@ def _split(value: Value, sizes: list[int]) -> Sequence[Value | None]:
         return [None] * len(sizes)
     if isinstance(value, Weight) and len(value.shape) == 2:
         return [value.take(rows) for rows in torch.arange(sum(sizes)).split(sizes)]
-    return as_tensor(value).split(sizes)
+    return list(as_tensor(value).split(sizes))
 
 
 def as_tensor(value: Value, dtype: torch.dtype = torch.float32) -> Tensor:

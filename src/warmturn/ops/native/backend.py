@@ -35,7 +35,8 @@ class NativeBackend(CpuBackend):
         # them apart in the fingerprint.
         self.name = f"{self.name}-compiled-{library.wt_linear_panel()}"
         self.memory: PackedMemory = Arena()
-        self.embedding_memory = self.memory  # for tables that are not also an output head
+        # For tables that are not also an output head.
+        self.embedding_memory: PackedMemory = self.memory
         self._dtype = dtype
         calls.declare_signatures(library)
 

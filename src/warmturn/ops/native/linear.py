@@ -56,8 +56,8 @@ class PackedMatrix:
     """A projection that owns a weight matrix, or a stack of experts' matrices, in packed form.
 
     A stack's `bias` is [experts, outputs]. `address` points to the C `Matrix`, for kernels that
-    call `multiply` themselves. Integer weights multiply activations that are rounded to int8, unless
-    it `keeps_inputs`, which is several times slower.
+    call `multiply` themselves. Integer weights multiply activations that are rounded to int8,
+    unless it `keeps_inputs`, which is several times slower.
     """
 
     def __init__(

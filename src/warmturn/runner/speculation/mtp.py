@@ -84,8 +84,8 @@ class PredictionHead:
         self._epsilon = text.rms_norm_eps
         self._target: Any = target.network
         cast(Any, target.network).base_model.register_forward_hook(_keep_hidden, with_kwargs=True)
-        if hasattr(self._target, "fused_decoder"):
-            self._target.fused_decoder.keeps_hidden = True
+        if fused_decoder := getattr(target.network, "fused_decoder", None):
+            fused_decoder.keeps_hidden = True
         # As a convolution, these taps give each token the hidden state of the one before.
         self._delay = torch.tensor([[1.0], [0.0]], device=target.device).repeat(1, width)
 
