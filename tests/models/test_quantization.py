@@ -1,6 +1,10 @@
+import re
+
 import pytest
 import tiny
 import torch
+from gguf import GGMLQuantizationType as Type
+from gguf_files import small_llama
 from parameters import slow
 
 from warmturn.errors import ConfigError
@@ -63,6 +67,17 @@ def test_quantisation_changes_the_fingerprint_and_the_size(tmp_path):
     assert len({model.fingerprint for model in models}) == 3
     assert models[0].weight_bytes / 2 > models[1].weight_bytes > models[2].weight_bytes
     assert isinstance(models[1].network.lm_head.project, QuantizedMatrix)
+
+
+def test_a_warning_says_that_a_quantised_file_gets_no_smaller(tmp_path, caplog):
+    floats = small_llama().write(tmp_path / "floats.gguf")
+    narrow = small_llama().quantise([Type.Q8_0]).write(tmp_path / "narrow.gguf")
+    load_model(floats, kernels="torch", quantization="int4")
+    plain = load_model(narrow, kernels="torch")
+    assert not caplog.text
+    rounded = load_model(narrow, kernels="torch", quantization="int4")
+    assert rounded.weight_bytes == plain.weight_bytes
+    assert re.search(r"narrow.gguf is already .* take (.+) with int4, and \1 ", caplog.text)
 
 
 def test_a_tied_embedding_is_held_once(tmp_path):

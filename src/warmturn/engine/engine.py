@@ -240,7 +240,7 @@ def _summary(model: Model | Paired, scheduler: Scheduler) -> str:
     """Describe the model and the cache in one line, for the log."""
     dtype = str(model.dtype).removeprefix("torch.")
     if model.backend.bits:
-        dtype += f" with int{model.backend.bits} weights"
+        dtype += f" with float weights rounded to int{model.backend.bits}"
     parts = [f"{dtype} on {model.device}", f"context {scheduler.config.capacity.context}"]
     parts += [f"{name} cache {format_size(size)}" for name, size in capacities(scheduler).items()]
     if scheduler.cache.config.remote:

@@ -24,6 +24,7 @@ from warmturn.ops.libc import release_workers
 from warmturn.ops.native.backend import NativeBackend
 from warmturn.ops.rounding import BITS
 from warmturn.ops.select import choose_backend
+from warmturn.settings import format_size
 from warmturn.store.digests import stamp
 
 log = logging.getLogger(__name__)
@@ -90,6 +91,15 @@ class UnreadModel:
             weights = self._checkpoint.weights(lambda name: is_text_weight(name, config))
             attach_weights(self._hf_model, weights, config, self._device, path)
         self.footprint = footprint_of(str(path), self._hf_model)
+        if quantization and self.footprint.is_quantised:
+            log.warning(
+                "%s is already quantised, and --quantization rounds only the matrices that it left "
+                "in floats: its weights take %s with %s, and %s without",
+                path,
+                format_size(self.footprint.total[quantization]),
+                quantization,
+                format_size(self.footprint.total[None]),
+            )
 
     @property
     def packs(self) -> bool:
