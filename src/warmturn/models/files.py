@@ -111,9 +111,10 @@ def _find_local(path: Path) -> Path:
 
 def _open_repo(name: str, revision: str | None) -> tuple[Repo, str | None]:
     """Return the repository and the tag of `REPO` or `REPO:TAG`."""
-    if name.lower().endswith(".gguf") and (name.count("/") != 1 or Path(name).parent.is_dir()):
-        raise ModelError(f"there is no file {name}")
     repo_name, colon, tag = name.partition(":")
+    could_be_id = repo_name.count("/") == 1 and not Path(repo_name).parent.is_dir()
+    if name.lower().endswith(".gguf") and not could_be_id:
+        raise ModelError(f"there is no file {name}")
     return Repo(repo_name, revision), tag if colon else None
 
 

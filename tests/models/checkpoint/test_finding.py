@@ -141,6 +141,7 @@ def test_a_revision_chooses_the_files(hub, repo, tmp_path):
 def test_a_tag_chooses_one_gguf(hub, gguf_repo):
     assert find_model("owner/name").name == "m-Q4_K_M.gguf"
     assert find_model("owner/name:q8_0").name == "m-Q8_0.gguf"
+    assert find_model("owner/name:Q8_0/m-Q8_0.gguf").name == "m-Q8_0.gguf"
     assert hub.fetched == ["m-Q4_K_M.gguf", "Q8_0/m-Q8_0.gguf"]
     hub.reachable = False
     assert len(read_spec("owner/name:Q8_0").parts) == 2 * 3

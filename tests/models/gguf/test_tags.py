@@ -38,6 +38,7 @@ FILES = [
         ("Q3_K_S", ["Owl-3B-Q3_K_S-imatrix.gguf"]),
         ("MXFP4_MOE", ["Owl-3B-MXFP4_MOE.gguf"]),
         ("Q8_0", PARTS),
+        (PARTS[0], PARTS),
         ("Owl-3B-BF16.gguf", ["Owl-3B-BF16.gguf"]),
     ],
 )

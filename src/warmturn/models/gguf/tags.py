@@ -18,12 +18,12 @@ def choose_gguf(file_names: Iterable[str], tag: str) -> list[str]:
     """Return the names of all the parts of the one model that has this tag.
 
     `file_names` are paths within a repository. The tag may also be any other whole words of a
-    model's path, or the whole path, which tells apart models of one type.
+    model's path, or the whole path of one of its files, which tells apart models of one type.
     """
     models = models_among(file_names)
     if not models:
         raise ModelError("the repository has no GGUF model")
-    wanted = tag.lower().removesuffix(".gguf")
+    wanted = _stem(tag.lower())
     tags = {stem: tag_of(stem) for stem in models}
     words = re.compile(rf"(^|[-./]){re.escape(wanted)}($|[-./])")
     matches = (
@@ -47,11 +47,16 @@ def models_among(file_names: Iterable[str]) -> dict[str, list[str]]:
     models = defaultdict(list)
     for name in sorted(file_names):
         if name.lower().endswith(".gguf"):
-            part = SPLIT_NAME.fullmatch(name)
-            stem = part["stem"] if part else name[: -len(".gguf")]
+            stem = _stem(name)
             if _is_model(PurePosixPath(stem).name.lower()):
                 models[stem].append(name)
     return models
+
+
+def _stem(name: str) -> str:
+    if part := SPLIT_NAME.fullmatch(name):
+        return part["stem"]
+    return name[: -len(".gguf")] if name.lower().endswith(".gguf") else name
 
 
 def _is_model(name: str) -> bool:
