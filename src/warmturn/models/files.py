@@ -76,16 +76,35 @@ def find_config(name: str, revision: str | None = None) -> Config:
 
 
 def _local_path(name: str, revision: str | None) -> Path | None:
-    """Return `name` as a path, or None if nothing is there."""
+    """Return the path that `PATH` or `FOLDER:TAG` stands for, or None if nothing is there."""
     try:
-        path = Path(name).expanduser()
-        if not (name and path.exists()):
-            return None
+        given = Path(name).expanduser()
+        path = given if name and given.exists() else _tagged_file(name)
     except (OSError, RuntimeError) as error:
         raise ModelError(f"cannot read {name}: {error}") from error
-    if revision is not None:
+    if path and revision is not None:
         raise ConfigError(f"a revision is for a model on the hub, and {name} is on this machine")
     return path
+
+
+def _tagged_file(name: str) -> Path | None:
+    """Return the first file of `FOLDER:TAG`, or None if no such folder has GGUF models."""
+    folder_name, _, tag = name.rpartition(":")
+    folder = Path(folder_name).expanduser()
+    if not (folder_name and folder.is_dir()):
+        return None
+    files = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
+    if not models_among(files):
+        return None
+    return folder / _choose_gguf(f"the folder {folder}", files, tag)[0]
+
+
+def _choose_gguf(place: str, files: list[str], tag: str) -> list[str]:
+    """`place` names the folder or the repository in an error."""
+    try:
+        return gguf.choose_gguf(files, tag)
+    except ModelError as error:
+        raise ModelError(f"{place}: {error}") from error
 
 
 def _find_local(path: Path) -> Path:
@@ -146,10 +165,7 @@ def _download_safetensors(repo: Repo, dtype: str, admit: Admit | None) -> Path:
 
 
 def _download_gguf(repo: Repo, tag: str | None, admit: Admit | None) -> Path:
-    try:
-        files = gguf.choose_gguf(list(repo.sizes), _DEFAULT_TAG if tag is None else tag)
-    except ModelError as error:
-        raise ModelError(f"{repo.name}: {error}") from error
+    files = _choose_gguf(repo.name, list(repo.sizes), _DEFAULT_TAG if tag is None else tag)
     if size := repo.bytes_to_fetch(files):
         floats = preview_gguf(files, repo.streaming)
         if admit:

@@ -168,6 +168,20 @@ def test_a_folder_stands_for_its_only_gguf_model(tmp_path, repo):
     assert find_model(str(repo)) == repo
 
 
+def test_a_tag_chooses_in_a_folder_before_the_hub(hub, gguf_repo, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "owner/name").mkdir(parents=True)
+    assert find_model("owner/name:Q2_K").name == "m-Q2_K.gguf"
+    model = write_gguf(tmp_path / "owner/name/Q8_0/local-Q8_0.gguf")
+    assert find_model("owner/name:q8_0").absolute() == model
+    assert find_model(f"{tmp_path}/owner/name:Q8_0") == model
+    with pytest.raises(ModelError, match=r"the folder owner/name: .* the tags are: Q8_0$"):
+        find_model("owner/name:Q4_K_M")
+    with pytest.raises(ConfigError, match="is on this machine"):
+        find_model("owner/name:Q8_0", "v2")
+    assert hub.fetched == ["m-Q2_K.gguf"]
+
+
 def test_a_config_stands_for_its_folder(repo):
     assert find_model(str(repo / "config.json")) == repo
 

@@ -1,4 +1,4 @@
-"""Chooses among a repository's GGUF files by a tag, as in `REPO:Q4_K_M`."""
+"""Chooses among the GGUF files of a repository or a folder by a tag, as in `REPO:Q4_K_M`."""
 
 import re
 from collections import defaultdict
@@ -22,7 +22,7 @@ def choose_gguf(file_names: Iterable[str], tag: str) -> list[str]:
     """
     models = models_among(file_names)
     if not models:
-        raise ModelError("the repository has no GGUF model")
+        raise ModelError("there is no GGUF model")
     wanted = _stem(tag.lower())
     tags = {stem: tag_of(stem) for stem in models}
     words = re.compile(rf"(^|[-./]){re.escape(wanted)}($|[-./])")
@@ -84,5 +84,5 @@ def _whole_model(stem: str, names: list[str]) -> list[str]:
     parts = part_names(stem, int(first["count"]))
     for part in parts:
         if part not in names:
-            raise ModelError(f"the repository lacks {part}, which is a part of that model")
+            raise ModelError(f"that model lacks {part}, which is one of its parts")
     return parts
