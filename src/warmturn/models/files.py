@@ -144,7 +144,7 @@ def _wants_gguf(repo: Repo, tag: str | None) -> bool:
 
 def _download_safetensors(repo: Repo, dtype: str, admit: Admit | None) -> Path:
     if CONFIG not in repo.sizes:
-        raise ModelError(f"{repo.name} has no {CONFIG}, and no GGUF file")
+        raise ModelError(f"{repo.listed} has no {CONFIG}, and no GGUF file")
     # The small files come first, since they say which weights to fetch, if any.
     read_config(repo.download_file(CONFIG))
     folder = repo.download(_SMALL_FILES)
@@ -165,7 +165,7 @@ def _download_safetensors(repo: Repo, dtype: str, admit: Admit | None) -> Path:
 
 
 def _download_gguf(repo: Repo, tag: str | None, admit: Admit | None) -> Path:
-    files = _choose_gguf(repo.name, list(repo.sizes), _DEFAULT_TAG if tag is None else tag)
+    files = _choose_gguf(repo.listed, list(repo.sizes), _DEFAULT_TAG if tag is None else tag)
     if size := repo.bytes_to_fetch(files):
         floats = preview_gguf(files, repo.streaming)
         if admit:

@@ -145,6 +145,8 @@ def test_a_tag_chooses_one_gguf(hub, gguf_repo):
     assert hub.fetched == ["m-Q4_K_M.gguf", "Q8_0/m-Q8_0.gguf"]
     hub.reachable = False
     assert len(read_spec("owner/name:Q8_0").parts) == 2 * 3
+    with pytest.raises(ModelError, match=r"downloaded part .* hub is not available.*'Q2_K'"):
+        find_model("owner/name:Q2_K")
 
 
 def test_a_repository_without_the_default_tag_lists_its_tags(hub, gguf_repo):

@@ -32,6 +32,13 @@ class Repo:
         with self._explaining_errors():
             self._list()
 
+    @property
+    def listed(self) -> str:
+        """What `sizes` covers, for a message that says what is not there."""
+        if self._offline:
+            return f"the downloaded part of {self.name} (the hub is not available)"
+        return self.name
+
     def download(self, patterns: Collection[str]) -> Path:
         """Fetch the files that match, and return the folder that has them."""
         with self._explaining_errors():
