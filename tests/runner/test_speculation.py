@@ -188,7 +188,8 @@ def test_lookup_finds_the_longest_match_and_then_the_latest():
         assert guess == ((listed[best[1] :] * 3)[:3] if length else [])
 
 
-def test_a_checkpoint_without_a_head_and_a_foreign_tokenizer_are_refused(tmp_path):
+def test_a_missing_head_and_a_foreign_tokenizer_are_refused_before_the_load(tmp_path, monkeypatch):
+    monkeypatch.delattr("warmturn.models.loading.UnreadModel.read")
     for name, vocab in (("target", '{"a": 0}'), ("draft", '{"b": 0}')):
         tiny.save("llama", tmp_path / name)
         (tmp_path / name / "tokenizer.json").write_text(f'{{"model": {{"vocab": {vocab}}}}}')

@@ -10,7 +10,7 @@ from warmturn.models.loading import UnreadModel, resolve_device
 from warmturn.models.offload import require_offloading_device
 from warmturn.models.vocabulary import same_vocabulary
 from warmturn.runner.fit import packed_options, require_fit
-from warmturn.runner.speculation.mtp import PredictionHead
+from warmturn.runner.speculation.mtp import PredictionHead, require_head
 from warmturn.runner.speculation.paired import DraftModel, Paired
 from warmturn.settings import Settings
 from warmturn.store.disk import cache_folder
@@ -34,6 +34,8 @@ def load(path: Path, settings: Settings) -> Model | Paired:
         draft = find(str(settings.draft_model), for_draft)
         if not same_vocabulary(draft, path):
             raise ModelError(f"the draft model {settings.draft_model} has another tokenizer")
+    if settings.speculate == "mtp":
+        require_head(path)
     unread = _open(path, settings)
     model = _read(unread, settings)
     if draft:

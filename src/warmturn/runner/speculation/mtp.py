@@ -22,7 +22,7 @@ from warmturn.models import layers
 from warmturn.models.checkpoint.conversion import as_tensor
 from warmturn.models.checkpoint.faults import refuse
 from warmturn.models.config import meta_model
-from warmturn.models.formats import open_checkpoint
+from warmturn.models.formats import Checkpoint, open_checkpoint
 from warmturn.models.model import Model
 from warmturn.models.shape import spec_of
 from warmturn.models.weights import attach_weights
@@ -34,6 +34,22 @@ _INPUTS = ("mtp.fc.weight", "mtp.pre_fc_norm_embedding.weight", "mtp.pre_fc_norm
 _HIDDEN = (0, "hidden")
 
 
+def require_head(path: Path) -> None:
+    """Raise if the model has no head. This reads no matrix."""
+    _head_weights(open_checkpoint(path))
+
+
+def _head_weights(checkpoint: Checkpoint) -> dict[str, Weight | Tensor]:
+    stored = checkpoint.weights(_HEAD.match)
+    weights = {name.removeprefix("model."): value for name, value in stored.items()}
+    is_qwen3_5 = checkpoint.config.text.model_type.startswith("qwen3_5")
+    if not is_qwen3_5 or not set(_INPUTS) <= set(weights):
+        raise ModelError(
+            f"{checkpoint.path} has no Qwen3.5 multi-token-prediction head (mtp.* weights)"
+        )
+    return weights
+
+
 class PredictionHead:
     """Implements `DraftNetwork`. It owns the head's weights, and shares the target's embedding."""
 
@@ -43,10 +59,7 @@ class PredictionHead:
     def __init__(self, path: Path, target: Model) -> None:
         checkpoint = open_checkpoint(path)
         config = checkpoint.config
-        stored = checkpoint.weights(_HEAD.match)
-        weights = {name.removeprefix("model."): value for name, value in stored.items()}
-        if not config.text.model_type.startswith("qwen3_5") or not set(_INPUTS) <= set(weights):
-            raise ModelError(f"{path} has no Qwen3.5 multi-token-prediction head (mtp.* weights)")
+        weights = _head_weights(checkpoint)
         bytes_before = target.backend.weight_bytes
         width = config.text.hidden_size
         shapes = dict(zip(_INPUTS, [(width, 2 * width), (width,), (width,)], strict=True))
