@@ -197,6 +197,18 @@ def test_a_truncated_or_foreign_file_is_named(repo, name, keep):
         load(find_model(str(path if name.endswith("gguf") else repo)), Settings(disk_cache=0))
 
 
+@pytest.mark.parametrize("name", ["model.safetensors", "model.gguf"])
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [("", "is empty"), ("version https://git-lfs.github.com/spec/v1\n", "is only a Git LFS")],
+)
+def test_a_file_whose_weights_never_arrived_says_so(repo, name, content, cause):
+    (repo / name).write_text(content)
+    model = repo / name if name.endswith("gguf") else repo
+    with pytest.raises(ModelError, match=f"{name} {cause}"):
+        load(find_model(str(model)), Settings(disk_cache=0))
+
+
 def test_a_float_model_that_cannot_fit_is_not_downloaded(hub, repo, memory):
     # Each of its 2 layers has 3 * 64 * 2**26 weights in its MLP: 48 GiB in all, as bfloat16.
     edit_config(repo, intermediate_size=1 << 26, dtype="bfloat16")

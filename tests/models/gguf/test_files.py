@@ -94,8 +94,7 @@ def test_a_damaged_header_raises_only_an_error_that_names_the_file(tmp_path):
 @pytest.mark.parametrize(
     ("start", "message"),
     [
-        (b"", "is not a GGUF file"),
-        (b"version https://git-lfs", "is not a GGUF file"),
+        (b"<!DOCTYPE html>", "is not a GGUF file"),
         (b"GGUF\0\0\0\3", "is big-endian"),
         (b"GGUF\1\0\0\0", "is GGUF version 1"),
         (b"GGUF\4\0\0\0", "is GGUF version 4"),

@@ -1,4 +1,4 @@
-"""Words the errors that name a checkpoint's faulty tensors."""
+"""Words the errors that name a checkpoint's faulty files and tensors."""
 
 import re
 from collections.abc import Collection
@@ -7,6 +7,17 @@ from pathlib import Path
 from warmturn.errors import ModelError
 
 _NAMES_SHOWN = 8
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def refuse_placeholder(file: Path) -> None:
+    """Raise if a file of weights is what a failed download or a clone without Git LFS leaves."""
+    with file.open("rb") as stream:
+        start = stream.read(len(_LFS_POINTER))
+    if not start:
+        raise ModelError(f"{file} is empty: download it again")
+    if start == _LFS_POINTER:
+        raise ModelError(f"{file} is only a Git LFS pointer: run `git lfs pull` in its folder")
 
 
 def refuse(path: Path, fault: str, names: Collection[str]) -> None:

@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from warmturn.errors import ModelError
-from warmturn.models.checkpoint.faults import listed, refuse
+from warmturn.models.checkpoint.faults import listed, refuse, refuse_placeholder
 from warmturn.models.checkpoint.tensors import FileTensor
 from warmturn.models.config import read_json
 
@@ -102,6 +102,7 @@ def refuse_quantised(folder: Path, tensors: Mapping[str, FileTensor]) -> None:
 
 def _read_header(file: Path) -> tuple[int, dict[str, Any]]:
     """Return where a file's data starts, and each tensor's entry in its header."""
+    refuse_placeholder(file)
     # The library checks the header against the file's length, but does not give out its offsets.
     try:
         with safe_open(file, framework="pt", backend="pread"):

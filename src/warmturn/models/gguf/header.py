@@ -22,6 +22,7 @@ from gguf import (
 )
 
 from warmturn.errors import ModelError
+from warmturn.models.checkpoint.faults import refuse_placeholder
 
 _MAGIC = b"GGUF"
 _VERSIONS = (2, 3)  # they differ only in that the third allows big-endian files
@@ -84,6 +85,7 @@ class Metadata(Mapping[str, Any]):
 
 def read_header(path: Path) -> tuple[Metadata, list[GgufTensor]]:
     """Return a file's metadata and tensors, having checked that the file holds all their bytes."""
+    refuse_placeholder(path)
     with path.open("rb") as stream:
         _check_signature(path, stream.read(8))
         with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
