@@ -115,3 +115,15 @@ def test_a_mid_conversation_system_message_only_adds_a_turn(chat_for, template, 
         assert shared(head, plain) + shared(tail[::-1], plain[::-1]) >= len(plain)
         assert messages[place - 1].get("content", "") in head
         assert all(message.get("content", "") in tail for message in messages[place + 1 :])
+
+
+def test_a_template_saved_on_windows_gives_the_same_prompt(tmp_path):
+    def prompt():
+        template = Template(tmp_path, Tokenizer(tmp_path))
+        return str(template.render(Conversation((Message("user", ("Hi",)),))))
+
+    save_tokenizer(tmp_path, "qwen3")
+    expected = prompt()
+    file = tmp_path / "chat_template.jinja"
+    file.write_text(trl_template("qwen3"), "utf-8-sig", newline="\r\n")
+    assert prompt() == expected

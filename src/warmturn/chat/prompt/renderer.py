@@ -38,8 +38,11 @@ class Renderer:
         Without `markers_as_text` nothing is stamped, so a client's text can spell markers.
         """
         by_name = source if isinstance(source, dict) else {"default": source}
+        # An editor may have saved a byte order mark, which would start every prompt.
         self._sources: dict[str, str] = {
-            name: by_name[name] for name in ("default", "tool_use") if by_name.get(name)
+            name: by_name[name].removeprefix("\N{BYTE ORDER MARK}")
+            for name in ("default", "tool_use")
+            if by_name.get(name)
         }
         self._hf_tokenizer = hf_tokenizer
         if markers_as_text:
