@@ -34,13 +34,14 @@ class _StrictOptions(Options):
 class LLM:
     """A model served in this process, with the same cache as `warmturn serve`.
 
-    `model` is a Hugging Face id or a folder. `settings` are that command's engine flags, such as
-    `dtype="float32"` or `disk_cache="4GiB"`. Calls from several threads are batched together.
+    `model` is a Hugging Face id, a folder or a GGUF file. `settings` are that command's engine
+    flags, such as `dtype="float32"` or `disk_cache="4GiB"`. Calls from several threads are batched
+    together.
     """
 
     def __init__(self, model: str | PathLike[str], **settings: Any) -> None:
         if not isinstance(model, str | PathLike):
-            raise ModelError(f"model must be a Hugging Face id or a folder, not {model!r}")
+            raise ModelError(f"model must be a Hugging Face id or a path, not {model!r}")
         self._service = Service(fspath(model), read_settings(settings))
         # The service also closes when this object is collected, or when the interpreter exits.
         self._close = weakref.finalize(self, self._service.close)
