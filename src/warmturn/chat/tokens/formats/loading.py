@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 from warmturn.chat.tokens.formats.gguf import gguf_tokenizer
 from warmturn.chat.tokens.formats.kimi import has_kimi_tokenizer, kimi_tokenizer
 from warmturn.errors import ModelError
+from warmturn.models.config import read_json
 from warmturn.models.gguf.file import open_gguf
 
 
@@ -18,7 +19,10 @@ def load_tokenizer(path: Path) -> Any:
             return gguf_tokenizer(open_gguf(path))
         if has_kimi_tokenizer(path):
             return kimi_tokenizer(path)
-        hf_tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+        # The tokenizer.json of Mistral Small 3.1, among others, splits words by another pattern
+        # than the model was trained with. transformers mends that only if it is asked to.
+        options = {"fix_mistral_regex": True} if _has_mistral_vocabulary(path) else {}
+        hf_tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False, **options)
         size = hf_tokenizer.backend_tokenizer.get_vocab_size()
     except ModelError:
         raise
@@ -28,3 +32,9 @@ def load_tokenizer(path: Path) -> Any:
     if size <= len(hf_tokenizer.added_tokens_decoder) + 1:
         raise ModelError(f"{path} has no tokenizer: tokenizer.json is missing")
     return hf_tokenizer
+
+
+def _has_mistral_vocabulary(folder: Path) -> bool:
+    config = folder / "tokenizer_config.json"
+    added = read_json(config).get("added_tokens_decoder") if config.is_file() else None
+    return bool(added and added.get("3", {}).get("content") == "[INST]")
