@@ -113,6 +113,12 @@ def test_only_what_is_needed_is_fetched_and_it_then_loads_offline(hub):
         find_model("owner/name", "never-fetched")
 
 
+@pytest.mark.parametrize("name", ["chat_template.json", "processor_config.json"])
+def test_a_chat_template_that_is_kept_with_the_processor_is_fetched(hub, repo, name):
+    (repo / name).write_text('{"chat_template": "{{ messages }}"}')
+    assert (find_model("owner/name") / name).is_file()
+
+
 def test_an_unsupported_family_stops_at_the_config(hub, repo):
     edit_config(repo, model_type="zaya")
     with pytest.raises(ModelError, match="zaya"):
