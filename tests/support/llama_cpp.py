@@ -18,15 +18,20 @@ def write_no_tokenizer(self):
     self.gguf_writer.add_tokenizer_model("none")
     self.gguf_writer.add_vocab_size(self.hparams["vocab_size"])
 
+jobs, with_tokenizer = json.load(sys.stdin)
+
 def new_subclass(*args, **kwargs):
     # The converter keeps its options in the class.
     found = conversion.get_model_class(*args, **kwargs)
-    attributes = {"model_arch": found.model_arch, "set_vocab": write_no_tokenizer}
+    attributes = {"model_arch": found.model_arch}
+    if not with_tokenizer:
+        attributes["set_vocab"] = write_no_tokenizer
     return type(found.__name__, (found,), attributes)
 
-conversion.llama.LlamaModel.set_vocab = write_no_tokenizer  # Mistral 3 makes one of these itself
+if not with_tokenizer:
+    conversion.llama.LlamaModel.set_vocab = write_no_tokenizer  # Mistral 3 makes one of these
 convert_hf_to_gguf.get_model_class = new_subclass
-for sys.argv[1:] in json.load(sys.stdin):
+for sys.argv[1:] in jobs:
     convert_hf_to_gguf.main()
 """
 
@@ -42,12 +47,12 @@ def vocabulary(name):
     return source() / "models" / f"ggml-vocab-{name}.gguf"
 
 
-def convert(jobs):
-    """Run convert_hf_to_gguf.py once for each list of arguments, and write no tokenizers."""
+def convert(jobs, with_tokenizer=False):
+    """Run convert_hf_to_gguf.py once for each list of arguments."""
     paths = os.pathsep.join([str(source()), str(source() / "gguf-py")])
     done = subprocess.run(
         [sys.executable, "-c", _RUN_CONVERTER],
-        input=json.dumps(jobs, default=str),
+        input=json.dumps([jobs, with_tokenizer], default=str),
         env=os.environ | {"PYTHONPATH": paths, "HF_HUB_OFFLINE": "1"},
         capture_output=True,
         text=True,
