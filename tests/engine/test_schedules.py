@@ -55,7 +55,10 @@ def test_batching_forks_eviction_preemption_and_restart(family, tmp_path):
     rng = random.Random(family)
     rig = tight_rig(family, tmp_path, rng)
     turns = play(rig, rng, 14)
-    # Short prompts are all admitted, and their long replies cannot all fit.
+    # With the device empty, short prompts are all admitted at once, however slow the disk is.
+    # Their long replies cannot all fit.
+    rig.push_down(1)
+    rig.settle()
     growing = [rig.send(words(6, seed), new=110) for seed in range(3)]
     rig.wait(*growing)
     # With only window KV, a reply's memory stops growing, and so they do fit.
