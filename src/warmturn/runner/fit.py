@@ -23,6 +23,8 @@ _LEAST_PACKED_BYTES = 128 << 20
 # Packed weights are copied into huge pages if they take at most this part of the free memory.
 _COPIED_FRACTION = 0.5
 _ALTERNATIVES_SHOWN = 4
+# A footprint errs on the low side, and may be only this part of what the packed weights take.
+_FOOTPRINT_FRACTION = 0.9
 # The part of a GPU's free memory that a suggested offload leaves to weights. The cache needs some.
 _WEIGHTS_FRACTION = 0.7
 
@@ -58,6 +60,7 @@ def packed_options(footprint: Footprint, settings: Settings) -> PackedOptions | 
                 format_size(size),
                 format_size(quota),
             )
+            packed.shrink(packed.models(cache_folder(settings.cache_dir)), quota)
         return None
     if size > (free := free_host_memory()):
         log.warning(
@@ -134,6 +137,9 @@ def _remedies(footprint: Footprint, settings: Settings, device: torch.device) ->
         if not _shortage(footprint, replace(settings, quantization=quantization), device):
             size = footprint.total[quantization]
             remedies.append(f"--quantization {quantization} ({format_size(size)})")
+    gibibytes = ceil(footprint.total[settings.quantization] / _FOOTPRINT_FRACTION / 2**30)
+    if not _shortage(footprint, replace(settings, packed_cache=gibibytes << 30), device):
+        remedies.append(f"--packed-cache {gibibytes}GiB")
     if device.type == "cuda":
         remedies += _offload_remedies(footprint, settings, device)
     fitting = []

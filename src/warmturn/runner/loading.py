@@ -61,6 +61,8 @@ def _open(path: Path, settings: Settings) -> UnreadModel:
 
 
 def _read(model: UnreadModel, settings: Settings) -> Model:
+    if not model.packs:
+        settings = replace(settings, kernels="torch")  # "auto" may have found no compiler
     require_fit(model.footprint, settings)
     packed = packed_options(model.footprint, settings) if model.packs else None
     uses_disk = settings.disk_cache != 0 or packed is not None

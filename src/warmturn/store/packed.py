@@ -145,11 +145,16 @@ class PackedFolder:
 
     def _make_room(self, size: int) -> bool:
         """Evict the least recently used models until `size` more bytes fit, if they can."""
-        others = sorted(self._others(), key=last_used)
-        excess = size + sum(map(_size_of, [self._folder, *others])) - self._quota
-        while excess > 0 and others:
-            excess -= _evict(others.pop(0))
-        return excess <= 0
+        return shrink(self._others(), self._quota - _size_of(self._folder) - size)
+
+
+def shrink(folders: list[Path], size: int) -> bool:
+    """Evict the least recently used of these models until they take at most `size`, if they can."""
+    oldest_first = sorted(folders, key=last_used)
+    excess = sum(map(_size_of, folders)) - size
+    while excess > 0 and oldest_first:
+        excess -= _evict(oldest_first.pop(0))
+    return excess <= 0
 
 
 def last_used(folder: Path) -> float:

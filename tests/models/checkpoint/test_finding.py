@@ -19,7 +19,9 @@ import warmturn
 from warmturn.errors import ConfigError, ModelError
 from warmturn.models import find_model, read_spec
 from warmturn.models.checkpoint.tensors import FileTensor
+from warmturn.models.footprint import Footprint
 from warmturn.runner import free_memory
+from warmturn.runner.fit import require_fit
 from warmturn.runner.loading import find, load
 from warmturn.scheduler.default_budget import shared_memory_budget
 from warmturn.settings import Settings, format_size
@@ -236,7 +238,8 @@ def test_a_gguf_that_cannot_fit_is_refused_with_the_tags_that_would(
     hub.sizes = {f"{name}.gguf": size * GIB for name, size in sizes.items()}
     for name in sizes:
         small_llama().quantise([Type.Q8_0]).write(gguf_repo / f"{name}.gguf")
-    with pytest.raises(ModelError, match=r"name:Q4_K_M does not.* Try owner/name:Q2_K \(9 GiB\)$"):
+    remedies = r"Try --packed-cache 20GiB, or owner/name:Q2_K \(9 GiB\)$"
+    with pytest.raises(ModelError, match=f"name:Q4_K_M does not.* {remedies}"):
         find("owner/name", Settings(device="cpu", packed_cache=0))
     # Mapped weights may take all of the machine's memory, and not only what is free.
     mapped = {"device": "cpu", "cache_dir": tmp_path}
@@ -295,6 +298,16 @@ def test_a_cgroups_limit_refuses_a_local_model_before_any_matrix_is_read(
     monkeypatch.setattr(FileTensor, "read_rows", None)
     with pytest.raises(ModelError, match=f"{llama} does not fit.*int8.*int4"):
         load(llama, settings)
+
+
+def test_a_packed_cache_is_suggested_if_mapped_weights_would_fit(memory):
+    sizes = dict.fromkeys([None, "int8", "int4"], 18 * GIB)
+    footprint = Footprint("model", sizes, None, is_quantised=True)
+    with pytest.raises(ModelError, match=r"Try --packed-cache 20GiB$"):
+        require_fit(footprint, Settings(device="cpu", packed_cache=GIB))
+    require_fit(footprint, Settings(device="cpu", packed_cache=20 * GIB))
+    with pytest.raises(ModelError, match="Try a smaller model"):
+        require_fit(footprint, Settings(device="cpu", kernels="torch"))
 
 
 def test_mapped_weights_are_not_free_memory_for_state():

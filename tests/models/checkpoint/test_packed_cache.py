@@ -151,6 +151,15 @@ def test_nothing_is_kept_if_it_is_off_or_would_gain_nothing(start, tmp_path, set
 
 
 @only_mapped
+def test_a_lower_quota_holds_even_for_a_model_that_exceeds_it(start, tmp_path):
+    start()
+    gc.collect()
+    assert stored(tmp_path)
+    start(packed_cache=1000)
+    assert not stored(tmp_path)
+
+
+@only_mapped
 def test_a_checkpoint_that_changes_while_it_is_packed_leaves_nothing_wrong(
     start, is_right, folder, tmp_path, monkeypatch
 ):
