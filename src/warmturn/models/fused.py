@@ -4,14 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from warmturn.errors import ModelError
 from warmturn.models.families import sliding_window
 from warmturn.models.mixers import DeltaNet
 from warmturn.ops.backend import UNQUANTIZED, Backend
 from warmturn.ops.batch import Batch
-from warmturn.ops.blocks import AttentionMixer, Block, DeltaMixer, ExpertsMixer, Routing
+from warmturn.ops.blocks import AttentionMixer, Block, Decoder, DeltaMixer, ExpertsMixer, Routing
 from warmturn.ops.reference.linear import Projection
 from warmturn.ops.weights import Weight
 
@@ -25,37 +24,28 @@ class FusedDecoder(nn.Module):
     def __init__(self, hf_model: Any, backend: Backend, norm_offset: float) -> None:
         super().__init__()
         base = hf_model.base_model
-        self._epsilon = hf_model.config.rms_norm_eps
-        builder = _BlockBuilder(backend, norm_offset, self._epsilon)
-        self._norm = builder.norm_weight(base.norm)
-        self._rotary = base.rotary_emb
+        builder = _BlockBuilder(backend, norm_offset, hf_model.config.rms_norm_eps)
         # Whether to leave every token's output in `batch.hidden`, for a drafter.
         self.keeps_hidden = False
         blocks = []
         while base.layers:
             layer = base.layers.pop(0)
             blocks += [builder.mixer_block(layer), builder.mlp_block(layer)]
-        # No state depends on the last MLP, so it runs only for the tokens whose output is wanted.
-        self._trunk = backend.fuse(blocks[:-1])
-        self._last_mlp = backend.fuse(blocks[-1:])
+        decoder = Decoder(
+            blocks,
+            builder.norm_weight(base.norm),
+            frequencies=base.rotary_emb.inv_freq.float().contiguous(),
+            rotary_scale=base.rotary_emb.attention_scaling,
+        )
+        self._run = backend.fuse(decoder)
 
     def forward(self, batch: Batch, embedded: Tensor) -> Tensor:
         """Return the hidden states of the tokens that need logits."""
-        hidden = embedded.float()
-        angles = torch.outer(batch.positions.float(), self._rotary.inv_freq)
-        cos_sin = torch.cat([angles.cos(), angles.sin()], 1).mul_(self._rotary.attention_scaling)
-        self._trunk(batch, hidden, cos_sin)
         if self.keeps_hidden:
-            batch.hidden = self._finish(batch, hidden, cos_sin)
+            batch.hidden = self._run(batch, embedded, None)
             return batch.hidden[batch.logit_rows]
-        if any(span.logits < len(span.tokens) for span in batch.spans):
-            hidden = hidden[batch.logit_rows]
-        return self._finish(batch, hidden, cos_sin)
-
-    def _finish(self, batch: Batch, hidden: Tensor, cos_sin: Tensor) -> Tensor:
-        if len(hidden):
-            self._last_mlp(batch, hidden, cos_sin)
-        return F.rms_norm(hidden, self._norm.shape, self._norm, self._epsilon)
+        wants_all = all(span.logits == len(span.tokens) for span in batch.spans)
+        return self._run(batch, embedded, None if wants_all else batch.logit_rows)
 
 
 class _BlockBuilder:

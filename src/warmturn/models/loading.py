@@ -177,8 +177,7 @@ class UnreadModel:
         except OSError as error:
             log.warning("loading without the packed cache, since it is unusable: %s", error)
             return None
-        self._experts_backend.memory = cache.memory()
-        self._experts_backend.embedding_memory = cache.memory(for_lookups=True)
+        self._experts_backend.memory = cache
         return cache
 
     @contextmanager

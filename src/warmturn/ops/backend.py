@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from warmturn.ops.batch import Batch
-from warmturn.ops.blocks import Block, Fused
+from warmturn.ops.blocks import Decoder, Fused
 from warmturn.ops.quantized import Format
 from warmturn.ops.reference import attention, linear, recurrent
 from warmturn.ops.reference.linear import EmbeddingTable, Grouped, Projection
@@ -93,8 +93,8 @@ class Backend:
         """
         return function
 
-    def fuse(self, blocks: Sequence[Block]) -> Fused:
-        """Return one call that runs consecutive blocks. This back end made their projections."""
+    def fuse(self, decoder: Decoder) -> Fused:
+        """Return one call that runs a whole decoder. This back end made its projections."""
         raise NotImplementedError
 
     def as_held(self, weight: Weight | Tensor, least_bits: int = 0) -> Weight:

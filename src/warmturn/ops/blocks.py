@@ -4,7 +4,7 @@ A block computes `x += out_proj(mix(in_proj(rms_norm(x))))`, where `mix` is atte
 net, an MLP's activation or that of some experts. All tensors here are float32 and contiguous.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -13,10 +13,9 @@ from warmturn.ops.batch import Batch
 from warmturn.ops.memory import PartKey
 from warmturn.ops.reference.linear import Projection
 
-# Takes (batch, hidden, cos_sin), and updates the float32 hidden states in place. A row of cos_sin
-# holds a token's rotary cosines and then its sines. If the blocks keep no state, `hidden` may have
-# only some of the batch's tokens.
-Fused = Callable[[Batch, Tensor, Tensor], None]
+# Takes (batch, embedded, wanted), and returns a `Decoder`'s output for the rising rows `wanted`, or
+# for all rows if that is None. It overwrites `embedded`.
+Fused = Callable[[Batch, Tensor, Tensor | None], Tensor]
 
 
 @dataclass(frozen=True)
@@ -100,3 +99,14 @@ class Block:
             return []
         names = ("k", "v") if isinstance(self.mixer, AttentionMixer) else ("conv", "scan")
         return [(self.mixer.layer, name) for name in names]
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """All of a model's blocks, and the RMS norm after them. The last block must keep no state."""
+
+    blocks: Sequence[Block]
+    norm: Tensor
+    # A token's rotary angles are its position times these. The cosines and sines are then scaled.
+    frequencies: Tensor
+    rotary_scale: float

@@ -20,8 +20,6 @@ log = logging.getLogger(__name__)
 
 # A smaller model is packed in about the time that it takes to check its files.
 _LEAST_PACKED_BYTES = 128 << 20
-# Packed weights are copied into huge pages if they take at most this part of the free memory.
-_COPIED_FRACTION = 0.5
 _ALTERNATIVES_SHOWN = 4
 # A footprint errs on the low side, and may be only this part of what the packed weights take.
 _FOOTPRINT_FRACTION = 0.9
@@ -68,15 +66,7 @@ def packed_options(footprint: Footprint, settings: Settings) -> PackedOptions | 
             format_size(size),
             format_size(free),
         )
-    return PackedOptions(cache_folder(settings.cache_dir), quota, _copies(size))
-
-
-def _copies(size: int) -> bool:
-    """Return whether to copy packed weights into huge pages, in place of mapping their files.
-
-    Huge pages make decoding faster. But the system can drop mapped pages when memory is short.
-    """
-    return size <= free_host_memory() * _COPIED_FRACTION
+    return PackedOptions(cache_folder(settings.cache_dir), quota)
 
 
 def _packed_quota(footprint: Footprint, settings: Settings) -> int:

@@ -100,9 +100,12 @@ class ModelRunner:
         spans = [entry.span for entry in batch]
         tape = self._rollback.prepare(batch)
         logits = self._model.forward(spans, self._memory, tape)
-        for entry, rows in zip(batch, logits.split([span.logits for span in spans]), strict=True):
-            if not len(rows):
+        first = 0
+        for entry in batch:
+            if not entry.span.logits:
                 continue
+            rows = logits[first : first + entry.span.logits]
+            first += entry.span.logits
             if entry.use is LogitsUse.SAMPLE:
                 self._sample(entry, rows, output)
             elif entry.use is LogitsUse.HOLD:
@@ -118,8 +121,8 @@ class ModelRunner:
 
     def _sample(self, entry: BatchEntry, rows: Tensor, output: StepOutput) -> None:
         """Choose a token from each row, up to the first one that differs from its draft."""
-        for row, draft in zip(rows, [*entry.span.drafts, None], strict=True):
-            token = self._choose(entry.sequence_id, row, None, output)
+        for row, draft in enumerate([*entry.span.drafts, None]):
+            token = self._choose(entry.sequence_id, rows[row], None, output)
             if token is None or token.id != draft:
                 return
 

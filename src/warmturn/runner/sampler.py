@@ -75,7 +75,7 @@ class Sampler:
                 self._offsets = torch.zeros(len(logits), device=self._device)
                 biases = self._offsets.new_tensor(list(sampling.logit_bias.values()))
                 self._offsets[list(sampling.logit_bias)] = biases
-            logits = logits + self._offsets
+            logits = _add(logits, self._offsets)
         return logits
 
     def _constrain(self, scores: Tensor, mask: bytes) -> Tensor:
@@ -88,9 +88,11 @@ class Sampler:
     def _update_penalties(self, token: int) -> None:
         if self._seen is not None:
             self._seen[token] = True
-        if self._offsets is not None:
-            presence = 0.0 if token in self._chosen else self._sampling.presence_penalty
-            self._offsets[token] -= self._sampling.frequency_penalty + presence
+        presence = 0.0 if token in self._chosen else self._sampling.presence_penalty
+        if penalty := self._sampling.frequency_penalty + presence:
+            assert self._offsets is not None
+            self._offsets[token] -= penalty
+        if presence:
             self._chosen.add(token)
 
     def _draw(self, scores: Tensor) -> int:
@@ -119,6 +121,13 @@ class Sampler:
         if ids is not None:
             return int(ids[index])
         return index if ranked is by_token else _token_at(index, ranked, by_token)
+
+
+def _add(logits: Tensor, offsets: Tensor) -> Tensor:
+    if logits.is_cpu:
+        # torch would share so many values among its threads, which takes longer than the sum.
+        return torch.from_numpy(logits.numpy() + offsets.numpy())
+    return logits + offsets
 
 
 def _best(scores: Tensor) -> tuple[float, int]:

@@ -67,16 +67,15 @@ def verified(folder: Path) -> Iterator[CacheFile]:
             yield CacheFile(file.path, file.size, file.written, damage=damage)
 
 
-def is_intact(path: Path, size: int, into: memoryview | None = None) -> bool:
-    """Return whether a file holds `size` undamaged bytes. They are read `into` a buffer, if any."""
+def is_intact(path: Path, size: int) -> bool:
+    """Return whether a file holds `size` undamaged bytes."""
     checksum = xxh3_128(path.name.encode())
     scratch = memoryview(bytearray(_READ_BYTES))
     try:
         with path.open("rb") as stream:
             for start in range(0, size, _READ_BYTES):
-                count = min(_READ_BYTES, size - start)
-                piece = scratch[:count] if into is None else into[start : start + count]
-                if stream.readinto(piece) < count:
+                piece = scratch[: min(_READ_BYTES, size - start)]
+                if stream.readinto(piece) < len(piece):
                     return False
                 checksum.update(piece)
             return stream.read(_CHECKSUM_BYTES + 1) == checksum.digest()

@@ -29,18 +29,16 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(params=["copied", "mapped"])
-def start(request, folder, tmp_path, monkeypatch):
+@pytest.fixture
+def start(folder, tmp_path, monkeypatch):
     """Loads a model as a server does, but as if it were large."""
     monkeypatch.setattr("warmturn.runner.fit._LEAST_PACKED_BYTES", 0)
     monkeypatch.setattr("warmturn.models.checkpoint.packed._LEAST_BYTES", 0)
-    monkeypatch.setattr("warmturn.runner.fit._copies", lambda size: request.param == "copied")
 
     def start(path=folder, **settings):
         defaults = {"quantization": "int4", "kernels": "native", "cache_dir": tmp_path / "cache"}
         return load(path, Settings(device="cpu", **defaults | settings))
 
-    start.maps = request.param == "mapped"
     return start
 
 
@@ -49,9 +47,6 @@ def is_right(folder, drive, tokens):
     plain = load(folder, Settings(device="cpu", quantization="int4", disk_cache=0))
     expected = drive(plain).logits(tokens)
     return lambda model: drive(model).logits(tokens).equal(expected)
-
-
-only_mapped = pytest.mark.parametrize("start", ["mapped"], indirect=True)
 
 
 def stored(tmp_path):
@@ -80,8 +75,7 @@ def test_a_second_start_reads_no_matrix_and_gives_the_same_bits(
     second = start()
     assert second.packed_cache.reused_bytes == stored_bytes(tmp_path) and is_right(second)
     assert [name.rpartition("moe.")[2] for name in read] == ["gate.weight"]  # a small tensor
-    embedding_bytes = 128 * 64 * 4
-    assert second.mapped_bytes == (stored_bytes(tmp_path) if start.maps else embedding_bytes)
+    assert second.mapped_bytes == stored_bytes(tmp_path)
 
 
 def test_damaged_files_are_packed_again(start, is_right, tmp_path):
@@ -117,14 +111,12 @@ def test_a_full_disk_leaves_no_unfinished_file(start, is_right, tmp_path, monkey
     assert caplog.text.count("No space left") == 1
 
 
-@only_mapped
 def test_an_unusable_folder_is_only_a_warning(start, is_right, tmp_path, caplog):
     (tmp_path / "cache").write_text("a file")
     assert is_right(start())
     assert "without the packed cache" in caplog.text
 
 
-@only_mapped
 def test_the_command_lists_and_clears_it_beside_a_running_model(start, is_right, tmp_path):
     model = start()
     (row,) = json.loads(cache_command(tmp_path, "list", "--json").stdout)["packed"]
@@ -135,7 +127,6 @@ def test_the_command_lists_and_clears_it_beside_a_running_model(start, is_right,
     assert not stored(tmp_path) and is_right(model)
 
 
-@only_mapped
 @pytest.mark.parametrize(
     "settings",
     [
@@ -150,7 +141,6 @@ def test_nothing_is_kept_if_it_is_off_or_would_gain_nothing(start, tmp_path, set
     assert start(**settings).packed_cache is None and not stored(tmp_path)
 
 
-@only_mapped
 def test_a_lower_quota_holds_even_for_a_model_that_exceeds_it(start, tmp_path):
     start()
     gc.collect()
@@ -159,7 +149,6 @@ def test_a_lower_quota_holds_even_for_a_model_that_exceeds_it(start, tmp_path):
     assert not stored(tmp_path)
 
 
-@only_mapped
 def test_a_checkpoint_that_changes_while_it_is_packed_leaves_nothing_wrong(
     start, is_right, folder, tmp_path, monkeypatch
 ):

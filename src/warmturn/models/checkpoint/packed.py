@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from warmturn.ops.native.arena import Arena, Pack, PackedMemory
+from warmturn.ops.native.arena import Arena, Pack
 from warmturn.store.packed import PackedFolder, is_intact
 
 log = logging.getLogger(__name__)
@@ -25,26 +25,13 @@ _LEAST_BYTES = 1 << 18
 class PackedOptions:
     cache_dir: Path
     quota: int
-    # Whether to copy the weights into huge pages, in place of mapping their files.
-    copy: bool
-
-
-@dataclass(frozen=True)
-class _Memory:
-    """Implements `PackedMemory`, and sends each matrix that is worth keeping `through_file`."""
-
-    folder: PackedFolder
-    arena: Arena
-    through_file: Callable[[Path, int, Pack], Tensor]
-
-    def obtain(self, key: str | None, size: int, pack: Pack) -> Tensor:
-        if key is None or size < _LEAST_BYTES:
-            return self.arena.obtain(key, size, pack)
-        return self.through_file(self.folder.path(f"{size} {key}"), size, pack)
 
 
 class PackedCache:
-    """One model's packed weights. If anything goes wrong with the disk, it packs into memory."""
+    """One model's packed weights, mapped from their files. It implements `PackedMemory`.
+
+    If anything goes wrong with the disk, it packs into memory.
+    """
 
     def __init__(
         self, options: PackedOptions, fingerprint: str, require_unchanged: Callable[[], None]
@@ -61,21 +48,10 @@ class PackedCache:
         self.mapped_bytes = 0
         self.reused_bytes = 0  # that an earlier start had packed
 
-    def memory(self, *, for_lookups: bool = False) -> PackedMemory:
-        """Return the memory for a back end. An embedding is always mapped: few rows are read."""
-        copies = self._options.copy and not for_lookups
-        return _Memory(self._folder, self._arena, self._copied if copies else self._mapped)
-
-    def _copied(self, path: Path, size: int, pack: Pack) -> Tensor:
-        packed = self._arena.take(size)
-        if is_intact(path, size, into=packed.numpy().data):
-            self.reused_bytes += size
-        else:
-            pack(packed.zero_())
-            self._save(path, packed)
-        return packed
-
-    def _mapped(self, path: Path, size: int, pack: Pack) -> Tensor:
+    def obtain(self, key: str | None, size: int, pack: Pack) -> Tensor:
+        if key is None or size < _LEAST_BYTES:
+            return self._arena.obtain(key, size, pack)
+        path = self._folder.path(f"{size} {key}")
         if is_intact(path, size) and (mapped := self._map(path, size)) is not None:
             self.reused_bytes += size
             return mapped

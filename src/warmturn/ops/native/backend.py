@@ -1,7 +1,7 @@
 """The back end that runs on the C kernels."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from warmturn.ops.backend import UNQUANTIZED, CpuBackend
 from warmturn.ops.batch import Batch
-from warmturn.ops.blocks import Block, Fused
+from warmturn.ops.blocks import Decoder, Fused
 from warmturn.ops.memory import PartKey
 from warmturn.ops.native import calls
 from warmturn.ops.native.arena import Arena, PackedMemory
@@ -35,8 +35,6 @@ class NativeBackend(CpuBackend):
         # them apart in the fingerprint.
         self.name = f"{self.name}-compiled-{library.wt_linear_panel()}"
         self.memory: PackedMemory = Arena()
-        # For tables that are not also an output head.
-        self.embedding_memory: PackedMemory = self.memory
         self._dtype = dtype
         calls.declare_signatures(library)
 
@@ -58,13 +56,13 @@ class NativeBackend(CpuBackend):
 
     def embedding(self, weight: Weight | Tensor) -> PackedMatrix:
         accepted = self._accept(weight, UNQUANTIZED)
-        return PackedMatrix(self.library, self.embedding_memory, accepted, None)
+        return PackedMatrix(self.library, self.memory, accepted, None)
 
     def batch_invariant(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return BatchInvariantMode(self.library).wrap(function)
 
-    def fuse(self, blocks: Sequence[Block]) -> Fused:
-        return FusedBlocks(self.library, blocks, self._dtype)
+    def fuse(self, decoder: Decoder) -> Fused:
+        return FusedBlocks(self.library, decoder, self._dtype)
 
     def attention(
         self,

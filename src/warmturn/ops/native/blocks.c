@@ -8,6 +8,8 @@
 
 /* A thread takes about this many elements at a time. */
 #define JOB_ELEMENTS 16384
+/* The cosine and the sine of one angle take about as long as this many elements. */
+#define ANGLE_ELEMENTS 32
 
 enum { MLP, ATTENTION, DELTA, EXPERTS };
 
@@ -32,6 +34,15 @@ typedef struct {
     const Matrix *shared_in, *shared_out;
 } Block;
 
+/* `_Decoder` in blocks.py has the same fields in the same order. */
+typedef struct {
+    const Block *blocks;
+    int64_t count;
+    const float *norm, *frequencies;
+    int64_t frequency_count;
+    double rotary_scale;
+} Decoder;
+
 /* A block, and the activations of the step that it runs. Every block reuses the same buffers. */
 typedef struct {
     const Block *block;
@@ -41,6 +52,7 @@ typedef struct {
     Rows hidden, turns; /* `turns` has each token's rotary cosines, then its sines */
     Rows normed, projected, mixed, convolved, gates;
     Choices by_token, by_expert;
+    const Decoder *decoder;
 } Work;
 
 typedef void (*RowFunction)(const Work *work, int64_t row);
@@ -261,6 +273,7 @@ static int64_t place_buffers(Work *w, const Block *blocks, int64_t count, uintpt
         top_k = greatest(top_k, b->routing.top_k);
     }
     const int64_t column_bytes = w->rows * sizeof(float), pairs = w->rows * top_k;
+    w->turns.data = take(workspace, &used, column_bytes * w->turns.stride);
     w->normed.stride = blocks->in->inputs;
     w->normed.data = take(workspace, &used, column_bytes * w->normed.stride);
     w->projected.data = take(workspace, &used, column_bytes * projected);
@@ -276,33 +289,69 @@ static int64_t place_buffers(Work *w, const Block *blocks, int64_t count, uintpt
     return used;
 }
 
-/* Returns the bytes of the workspace that `wt_blocks` needs for this many rows. */
-int64_t wt_blocks_workspace(const Block *blocks, int64_t count, int64_t rows) {
-    return place_buffers(&(Work){.rows = rows}, blocks, count, 0);
+static void turn_row(const Work *w, int64_t row) {
+    const Decoder *d = w->decoder;
+    const Span *span = w->step->spans;
+    while (row >= span->row + span->tokens) span++;
+    const float position = span->start + row - span->row, scale = d->rotary_scale;
+    float *cosines = row_of(w->turns, row), *sines = cosines + d->frequency_count;
+    for (int64_t i = 0; i < d->frequency_count; i++) {
+        const float angle = position * d->frequencies[i];
+        cosines[i] = cosf(angle) * scale;
+        sines[i] = sinf(angle) * scale;
+    }
 }
 
-/* Runs the blocks in order, adding each one's output to the `rows` of `hidden`, which is contiguous.
+static void last_norm_row(const Work *w, int64_t row) {
+    float *hidden = row_of(w->hidden, row);
+    rms_norm(hidden, hidden, w->decoder->norm, w->hidden.stride, w->block->epsilon);
+}
+
+/* Moves the `wanted` rows of the hidden states to the front, and drops the others. */
+static void keep_rows(Work *w, const int64_t *wanted, int64_t count) {
+    const int64_t bytes = w->hidden.stride * sizeof(float);
+    for (int64_t i = 0; wanted && i < count; i++)
+        memmove(row_of(w->hidden, i), row_of(w->hidden, wanted[i]), bytes);
+    w->rows = count;
+}
+
+/* Returns the bytes of the workspace that `wt_decoder` needs for this many rows. */
+int64_t wt_decoder_workspace(const Decoder *d, int64_t rows) {
+    Work w = {.rows = rows, .turns.stride = 2 * d->frequency_count};
+    return place_buffers(&w, d->blocks, d->count, 0);
+}
+
+/* Turns the embeddings in `hidden`, which is contiguous, into the decoder's output. Only the
+ * `outputs` rising rows in `wanted` are finished, and they end up first. NULL stands for all rows.
+ *
  * `pools` has two entries for each block. If `kept` is not NULL, each delta block appends to it the
  * rows that `wt_recur` takes. Returns 0 or NO_MEMORY. */
-int wt_blocks(const Block *blocks, int64_t count, const Pool *pools, const Step *step, int64_t rows,
-              Rows hidden, Rows turns, float *kept, char *workspace) {
-    Work w = {.step = step, .rows = rows, .hidden = hidden, .turns = turns};
-    place_buffers(&w, blocks, count, (uintptr_t)workspace);
+int wt_decoder(const Decoder *d, const Pool *pools, const Step *step, float *hidden,
+               const int64_t *wanted, int64_t outputs, float *kept, char *workspace) {
+    Work w = {.decoder = d, .step = step, .rows = step->rows};
+    w.hidden = (Rows){hidden, d->blocks->in->inputs};
+    w.turns.stride = 2 * d->frequency_count;
+    place_buffers(&w, d->blocks, d->count, (uintptr_t)workspace);
+    each_row(&w, w.rows, 1 + ANGLE_ELEMENTS * d->frequency_count, turn_row);
     int error = 0;
-    for (int64_t i = 0; i < count && !error; i++) {
-        const Block *b = w.block = blocks + i;
+    for (int64_t i = 0; i < d->count && !error; i++) {
+        /* No state depends on the last block, so it can leave out the other rows. */
+        if (i == d->count - 1) keep_rows(&w, wanted, outputs);
+        if (!w.rows) return 0;
+        const Block *b = w.block = d->blocks + i;
         w.pools = pools + 2 * i;
-        each_row(&w, rows, w.normed.stride, norm_row);
+        each_row(&w, w.rows, w.normed.stride, norm_row);
         if (b->kind == MLP) error = run_mlp(&w, b->in, b->out, NULL);
         else if (b->kind == EXPERTS) error = run_experts(&w);
         else if (b->kind == ATTENTION) error = run_attention(&w);
         else error = run_delta(&w, &kept);
     }
+    if (!error) each_row(&w, w.rows, w.hidden.stride, last_norm_row);
     return error;
 }
 
-/* Redoes a delta block's update of its state, from rows that `wt_blocks` kept. It overwrites those
- * rows. Speculation uses this to advance the state by the accepted draft tokens only. */
+/* Redoes a delta block's update of its state, from rows that `wt_decoder` kept. It overwrites
+ * those rows. Speculation uses this to advance the state by the accepted draft tokens only. */
 void wt_recur(const Block *b, const Pool *pools, const Step *step, Rows kept, char *workspace) {
     Work w = {b, step, pools, step->rows};
     place_buffers(&w, b, 1, (uintptr_t)workspace);

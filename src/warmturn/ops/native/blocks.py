@@ -1,7 +1,6 @@
 """Converts `Block`s to the structures of blocks.c, and runs them."""
 
 import ctypes
-from collections.abc import Sequence
 from ctypes import c_double, c_int64, c_void_p
 from functools import partial
 from typing import cast
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from warmturn.ops.batch import Batch
-from warmturn.ops.blocks import AttentionMixer, Block, DeltaMixer, ExpertsMixer
+from warmturn.ops.blocks import AttentionMixer, Block, Decoder, DeltaMixer, ExpertsMixer
 from warmturn.ops.memory import Memory
 from warmturn.ops.native import calls
 from warmturn.ops.native.arena import Arena
@@ -67,17 +66,43 @@ class _Block(ctypes.Structure):
     )
 
 
-class FusedBlocks:
-    """Runs consecutive blocks in one C call.
+class _Decoder(ctypes.Structure):
+    """`Decoder` in blocks.c. The fields must be in the same order."""
 
-    It owns their C structures and the buffer for their activations, and keeps alive the `Block`s
-    whose tensors the structures point to.
+    _fields_ = (
+        ("blocks", c_void_p),
+        ("count", c_int64),
+        ("norm", c_void_p),
+        ("frequencies", c_void_p),
+        ("frequency_count", c_int64),
+        ("rotary_scale", c_double),
+    )
+
+
+class FusedBlocks:
+    """Runs a whole decoder in one C call.
+
+    After a pass over the weights, nothing of Python or torch is left in the CPU's caches, and even
+    a small tensor operation takes tens of microseconds. So the call includes the rotary angles and
+    the last norm.
+
+    It owns the C structures and the buffer for the activations, and keeps alive the `Decoder` whose
+    tensors the structures point to.
     """
 
-    def __init__(self, library: ctypes.CDLL, blocks: Sequence[Block], dtype: torch.dtype) -> None:
+    def __init__(self, library: ctypes.CDLL, decoder: Decoder, dtype: torch.dtype) -> None:
         self._library = library
-        self._blocks = blocks
+        self._decoder = decoder
+        blocks = decoder.blocks
         self._structs = (_Block * len(blocks))(*(_to_struct(block, dtype) for block in blocks))
+        self._struct = _Decoder(
+            blocks=ctypes.addressof(self._structs),
+            count=len(blocks),
+            norm=address(decoder.norm),
+            frequencies=address(decoder.frequencies),
+            frequency_count=len(decoder.frequencies),
+            rotary_scale=decoder.rotary_scale,
+        )
         self._pools: WeakKeyDictionary[Memory, ctypes.Array[calls.Pool]] = WeakKeyDictionary()
         self._workspace = torch.empty(0, dtype=torch.uint8)
         # For each delta block, by index: the floats to save for each token, so that the block's
@@ -88,26 +113,29 @@ class FusedBlocks:
             if struct.kind == _DELTA
         }
 
-    def __call__(self, batch: Batch, hidden: Tensor, cos_sin: Tensor) -> None:
+    def __call__(self, batch: Batch, embedded: Tensor, wanted: Tensor | None) -> Tensor:
+        hidden = embedded.float().contiguous()
+        step = kernel_step(batch)
         saved = None
         if batch.tape is not None and self._saved_widths:
             # The C call below fills this buffer, one delta block after another.
-            sizes = [len(hidden) * width for width in self._saved_widths.values()]
+            sizes = [step.rows * width for width in self._saved_widths.values()]
             saved = hidden.new_empty(sum(sizes))
             for index, inputs in zip(self._saved_widths, saved.split(sizes), strict=True):
-                batch.tape.append(partial(self._redo, index, inputs.view(len(hidden), -1)))
-        status = self._library.wt_blocks(
-            self._structs,
-            len(self._blocks),
+                batch.tape.append(partial(self._redo, index, inputs.view(step.rows, -1)))
+        outputs = step.rows if wanted is None else len(wanted)
+        status = self._library.wt_decoder(
+            ctypes.byref(self._struct),
             self._pools_in(batch.memory),
-            kernel_step(batch),
-            len(hidden),
-            as_rows(hidden),
-            as_rows(cos_sin),
+            step,
+            address(hidden),
+            address(wanted),
+            outputs,
             address(saved),
-            self._workspace_for(len(hidden)),
+            self._workspace_for(step.rows),
         )
         calls.check(status)
+        return hidden if wanted is None else hidden[:outputs]
 
     def _redo(self, index: int, inputs: Tensor, batch: Batch, rows: Tensor) -> None:
         """Update the state of delta block `index` for `batch`, from some rows of saved inputs."""
@@ -118,17 +146,17 @@ class FusedBlocks:
 
     def _workspace_for(self, rows: int) -> int:
         """Return the buffer's address. It is kept, since fresh pages cost a fault each."""
-        size = self._library.wt_blocks_workspace(self._structs, len(self._blocks), rows)
-        if size > len(self._workspace):
+        size = self._library.wt_decoder_workspace(ctypes.byref(self._struct), rows)
+        if size > self._workspace.nbytes:
             self._workspace = Arena().take(size)
         return self._workspace.data_ptr()
 
     def _pools_in(self, memory: Memory) -> "ctypes.Array[calls.Pool]":
         """Return the array of every block's pools, which is built once for each `Memory`."""
         if memory not in self._pools:
-            pools = (calls.Pool * (_POOLS_PER_BLOCK * len(self._blocks)))()
+            pools = (calls.Pool * (_POOLS_PER_BLOCK * len(self._structs)))()
             self._pools[memory] = pools
-            for index, block in enumerate(self._blocks):
+            for index, block in enumerate(self._decoder.blocks):
                 for offset, part in enumerate(block.parts):
                     pool = as_pool(memory.tensors[part], memory.columns.get(part, 0))
                     pools[_POOLS_PER_BLOCK * index + offset] = pool

@@ -69,19 +69,18 @@ def declare_signatures(library: ctypes.CDLL) -> None:
     library.wt_attention.argtypes = (POINTER(Attention), step, pools, Rows, Rows, Rows, Rows)
     library.wt_conv.argtypes = (POINTER(Conv), step, pools, Rows, Rows)
     library.wt_scan.argtypes = (POINTER(Scan), step, pools, Rows, Rows, Rows, Rows, Rows, Rows)
-    library.wt_blocks.argtypes = (
+    library.wt_decoder.argtypes = (
         c_void_p,
-        c_int64,
         pools,
         step,
+        c_void_p,
+        c_void_p,
         c_int64,
-        Rows,
-        Rows,
         c_void_p,
         c_void_p,
     )
-    library.wt_blocks_workspace.argtypes = (c_void_p, c_int64, c_int64)
-    library.wt_blocks_workspace.restype = c_int64
+    library.wt_decoder_workspace.argtypes = (c_void_p, c_int64)
+    library.wt_decoder_workspace.restype = c_int64
     library.wt_recur.argtypes = (c_void_p, pools, step, Rows, c_void_p)
 
 
