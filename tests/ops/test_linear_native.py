@@ -66,7 +66,7 @@ def test_the_largest_products_do_not_overflow(pack, form):
     extremes = [0, 2**form.bits - 1] if not form.float8 else [0x7E, 0xFE]
     matrix = replace(matrix, codes=torch.tensor(extremes).byte()[:, None].repeat(1, 256))
     project = pack(Source(None, (2, 256), form, lambda _, rows: matrix[rows]))
-    for x in (torch.ones(1, 256), -torch.ones(5, 256)):
+    for x in (torch.ones(1, 256), -torch.ones(5, 256), -torch.ones(20, 256)):
         torch.testing.assert_close(project(x), x @ matrix.floats().T, atol=1e-4, rtol=1e-4)
 
 

@@ -9,6 +9,8 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
+/* A function of which there is one copy, which saves the compiler's time. */
+#define OUTLINE static __attribute__((noinline, unused))
 
 /* DTYPES in library.py has the same numbers. */
 enum { DTYPE_F32, DTYPE_BF16, DTYPE_F16 };

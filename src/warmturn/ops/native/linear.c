@@ -130,7 +130,8 @@ static void multiply_job(const void *context, int64_t job, int thread) {
 static int multiply_part(const Product *p, const Part *part) {
     const int64_t inputs = p->matrix->inputs, most = tile_rows(input_encoding(part));
     Plan plan = {p, part, divide_up(inputs, BLOCK), divide_up(part->outputs, PANEL)};
-    const int64_t row_bytes = plan.blocks * input_block_bytes(input_encoding(part));
+    int64_t row_bytes = plan.blocks * input_block_bytes(input_encoding(part));
+    if (widens_weights(part, p->rows)) row_bytes += plan.blocks * sizeof(WidenedInputs);
     const int64_t index_bytes = round_up((p->rows + 1) * (sizeof(Tile) + sizeof(int64_t)), CACHE_LINE);
     char *memory = aligned_alloc(CACHE_LINE, index_bytes + round_up(p->rows * row_bytes, CACHE_LINE));
     if (!memory) return NO_MEMORY;

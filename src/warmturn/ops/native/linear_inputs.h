@@ -1,7 +1,7 @@
 /* Converts activations to the type and the order that the inner loops read. */
 #pragma once
 
-#include "linear_codes.h"
+#include "linear_widened.h"
 
 /* The sums of a block's int8 values: for each half of the block, those of the first two and of the
  * last two values of every four. */
@@ -111,4 +111,8 @@ static void prepare(const Product *p, const Part *part, const Tile *tile) {
             }
         }
     }
+    if (!widens_weights(part, p->rows)) return;
+    const int64_t blocks = divide_up(inputs, BLOCK);
+    for (int64_t i = 0; i < blocks * tile->rows; i++)
+        widen_inputs((Quantised *)tile->inputs + i, widened_inputs(tile, blocks) + i);
 }

@@ -3,7 +3,7 @@
  * One or two rows, as in decode, unpack the codes and scales in registers. With more, each chunk is
  * unpacked once into a buffer that all the tiles read. Both go through `add_block`, so both do the
  * same arithmetic in the same order. */
-#include "linear_codes.h"
+#include "linear_widened.h"
 
 #define FEW_ROWS 2
 #define CHUNK_BLOCKS (CHUNK / BLOCK)
@@ -109,6 +109,7 @@ typedef struct {
     const char *next;  /* the next chunk's weights */
     _Alignas(CACHE_LINE) Words bytes[CHUNK_VECTORS];
     GroupScales groups[MOST_GROUPS];
+    WidenedWeights widened[DOT_HAS_WIDE_FORM ? CHUNK_BLOCKS : 1];
 } Unpacked;
 
 INLINE void unpack_codes(Unpacked *u, Words levels, const int encoding) {
@@ -131,34 +132,51 @@ static void unpack_chunk(const Panel *p, int64_t block, Unpacked *u) {
     u->codes = (const char *)u->bytes;
 }
 
+INLINE int64_t rows_of(const Panel *p) {
+    const Tile *last = p->tiles + p->tile_count - 1;
+    return last->first + last->rows - p->tiles->first;
+}
+
 /* One tile's activations and sums for a chunk. */
 typedef struct {
     const Quantised *inputs;
+    const WidenedInputs *widened;
     float (*sums)[PANEL];
     /* The next weights to prefetch, and how many bytes of them to take with each block. */
     const char *ahead;
     int64_t pace;
 } TileChunk;
 
-INLINE void multiply_tile(Format f, const Unpacked *u, TileChunk t, const int wide, const int rows) {
+/* How dot products are computed: by `dot_bytes`, without or with `wide`, or by `dot_widened`. */
+enum { NARROW, WIDE, WIDENED };
+
+/* `constants` stands for the `real` format wherever that chooses among instructions. */
+INLINE void multiply_tile(Format constants, Format real, const Unpacked *u, TileChunk t,
+                          const int method, const int rows) {
     const char *codes = u->codes;
     Floats sums[INTEGER_ROWS][2];
-    f.encoding = INT8;
     EACH_ROW EACH_HALF sums[r][half] = ((Floats *)t.sums[r])[half];
     for (int64_t block = 0; block < u->blocks; block++, codes += block_bytes(8), t.inputs += rows) {
         const char *end = t.ahead + t.pace;
         do __builtin_prefetch(t.ahead, 0, 2);
         while ((t.ahead += CACHE_LINE) < end);
-        const GroupScales *groups = u->groups + group_of(f, block * BLOCK);
-        add_block(f, sums, codes, (Words){0}, groups, t.inputs, wide, rows);
+        const GroupScales *groups = u->groups + group_of(real, block * BLOCK);
+        if (method == WIDENED) {
+            Ints dots[INTEGER_ROWS][2];
+            dot_widened(dots, u->widened + block, t.widened, rows);
+            add_dots(constants, sums, dots, groups, t.inputs, 0, 1, rows);
+            t.widened += rows;
+        } else {
+            add_block(constants, sums, codes, (Words){0}, groups, t.inputs, method == WIDE, rows);
+        }
     }
     EACH_ROW EACH_HALF((Floats *)t.sums[r])[half] = sums[r][half];
 }
 
-static void multiply_many(const Panel *p) {
+INLINE void multiply_tiles(const Panel *p, Format constants, const int method) {
     const Format f = format_of(p->part);
     const Tile *first = p->tiles, *end = first + p->tile_count;
-    memset(p->sums, 0, (end[-1].first + end[-1].rows - first->first) * sizeof *p->sums);
+    memset(p->sums, 0, rows_of(p) * sizeof *p->sums);
     /* The tiles share the prefetching, so that reading memory overlaps with all their arithmetic. */
     const int64_t lines = divide_up(p->part->panel_bytes, p->blocks * p->tile_count * CACHE_LINE);
     TileChunk t = {.pace = lines * CACHE_LINE};
@@ -167,16 +185,46 @@ static void multiply_many(const Panel *p) {
     for (int64_t block = 0; block < p->blocks; block += CHUNK_BLOCKS) {
         t.ahead = u.next + 4 * PREFETCH_BYTES;
         unpack_chunk(p, block, &u);
+        for (int64_t i = 0; method == WIDENED && i < u.blocks; i++)
+            widen_weights(u.codes + i * block_bytes(8), u.widened + i);
         for (const Tile *tile = first; tile < end; tile++, t.ahead += u.blocks * t.pace) {
             t.inputs = (const Quantised *)tile->inputs + block * tile->rows;
+            if (method == WIDENED) t.widened = widened_inputs(tile, p->blocks) + block * tile->rows;
             t.sums = p->sums + (tile->first - first->first);
-            if (DOT_HAS_WIDE_FORM && is_wide(f.encoding)) {
-                FOR_ROWS(tile->rows, INTEGER_ROWS, multiply_tile, f, &u, t, 1)
-            } else {
-                FOR_ROWS(tile->rows, INTEGER_ROWS, multiply_tile, f, &u, t, 0)
-            }
+            FOR_ROWS(tile->rows, INTEGER_ROWS, multiply_tile, constants, f, &u, t, method)
         }
     }
+}
+
+/* The common formats have loops without branches, each in a function of its own. With branches, or
+ * with all the loops in one function, the compiler moves the sums out of the registers. */
+OUTLINE void multiply_plain(const Panel *p) {
+    multiply_tiles(p, (Format){INT8, F32, NO_OFFSETS, BLOCK}, NARROW);
+}
+OUTLINE void multiply_with_offsets(const Panel *p) {
+    multiply_tiles(p, (Format){INT8, F32, MINIMUMS, BLOCK}, NARROW);
+}
+OUTLINE void multiply_short_groups(const Panel *p) {
+    multiply_tiles(p, (Format){INT8, F32, NO_OFFSETS, BLOCK / 2}, NARROW);
+}
+OUTLINE void multiply_short_groups_with_offsets(const Panel *p) {
+    multiply_tiles(p, (Format){INT8, F32, MINIMUMS, BLOCK / 2}, NARROW);
+}
+OUTLINE void multiply_widened(const Panel *p) {
+    multiply_tiles(p, (Format){INT8, F32, NO_OFFSETS, BLOCK}, WIDENED);
+}
+OUTLINE void multiply_wide(const Panel *p) {
+    multiply_tiles(p, (Format){INT8, F32, p->part->offsets, p->part->group}, WIDE);
+}
+
+static void multiply_many(const Panel *p) {
+    const Format f = format_of(p->part);
+    if (widens_weights(p->part, rows_of(p))) multiply_widened(p);
+    else if (DOT_HAS_WIDE_FORM && is_wide(f.encoding)) multiply_wide(p);
+    else if (f.group >= BLOCK && f.offsets) multiply_with_offsets(p);
+    else if (f.group >= BLOCK) multiply_plain(p);
+    else if (f.offsets) multiply_short_groups_with_offsets(p);
+    else multiply_short_groups(p);
 }
 
 /* Returns the weights of one of a chunk's inputs, for one half of the panel. */
@@ -200,7 +248,7 @@ INLINE void add_float_block(Floats sums[2], Floats weights[][2], const float *x)
 
 static void multiply_unrounded(const Panel *p) {
     const Tile *first = p->tiles, *end = first + p->tile_count;
-    memset(p->sums, 0, (end[-1].first + end[-1].rows - first->first) * sizeof *p->sums);
+    memset(p->sums, 0, rows_of(p) * sizeof *p->sums);
     Floats weights[BLOCK][2];
     Unpacked u;
     u.next = p->weights;

@@ -25,7 +25,7 @@
 /* The most rows whose sums fit in registers. Each integer sum needs a float sum beside it, so fewer
  * of those fit. */
 #define FLOAT_ROWS (LANES == 16 ? 12 : 6)
-#define INTEGER_ROWS (LANES == 16 ? 6 : 4)
+#define INTEGER_ROWS (LANES == 16 ? 6 : LANES == 8 ? 5 : 4)
 
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));

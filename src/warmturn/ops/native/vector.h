@@ -8,9 +8,6 @@
 /* The floats in two vectors. */
 #define PAIR (2 * LANES)
 
-/* A function of which there is one copy, which saves the compiler's time. */
-#define OUTLINE static __attribute__((noinline, unused))
-
 /* Put before a short loop over vectors, so that they can stay in registers. */
 #define UNROLLED _Pragma("GCC unroll 16")
 
