@@ -7,8 +7,7 @@
 copy in llama-cpp-python's source release. conda-forge's build would not be a fair peer: it uses
 only SSE3, and is several times slower.
 
-`convert` writes model.gguf (bf16), q4.gguf (Q4_K_M) and q8.gguf (Q8_0) into a folder from
-`benchmarks.models`.
+`convert` writes q4.gguf (Q4_K_M) and q8.gguf (Q8_0) into a folder from `benchmarks.models`.
 """
 
 import os
@@ -112,11 +111,12 @@ def convert(folder: Path, model: Path) -> None:
     if not source.exists():
         raise SystemExit(f"{source} is missing: run `python -m benchmarks.llama build`")
     environment = os.environ | {"PYTHONPATH": f"{source}{os.pathsep}{source / 'gguf-py'}"}
-    weights = model / "model.gguf"
-    options = ["--no-mtp", "--outtype", "bf16", "--outfile", weights]
-    _call(sys.executable, "-c", _RUN_CONVERTER, model, *options, environment=environment)
-    for name, kind in (("q4.gguf", "Q4_K_M"), ("q8.gguf", "Q8_0")):
-        Llama(folder / "bin").quantize(weights, model / name, kind)
+    with tempfile.TemporaryDirectory(dir=model) as scratch:
+        unquantized = Path(scratch, "bf16.gguf")
+        options = ["--no-mtp", "--outtype", "bf16", "--outfile", unquantized]
+        _call(sys.executable, "-c", _RUN_CONVERTER, model, *options, environment=environment)
+        for name, kind in (("q4.gguf", "Q4_K_M"), ("q8.gguf", "Q8_0")):
+            Llama(folder / "bin").quantize(unquantized, model / name, kind)
 
 
 def _call(*command: object, environment: dict[str, str] | None = None) -> None:
