@@ -1,4 +1,4 @@
-"""`parallel_for` with each kind of compiler, and the flags that a compiler is given."""
+"""The parallel loops with each kind of compiler, and the flags that a compiler is given."""
 
 import ctypes
 import multiprocessing
@@ -38,7 +38,8 @@ int faults(int rounds) {
     int found = 0;
     for (int round = 0; round < rounds; round++) {
         Tally tally = {thread_count()};
-        parallel_for(round % 64, round % 7, count, &tally);
+        if (round % 3) parallel_for(round % 64, round % 7, count, &tally);
+        else parallel_in_shares(round % 64, round % 7, count, &tally);
         for (int index = 0; index < 64; index++) found += tally.runs[index] != (index < round % 64);
         found += tally.faults;
     }
@@ -61,6 +62,21 @@ int threads_at_once(void) {
     for (int thread = 0; thread < 64; thread++) found += tally.runs[thread];
     return found;
 }
+
+/* The first job is held up until all the others have run, or fails after a long wait. */
+static void hold_up_the_first(const void *context, int64_t index, int thread) {
+    Tally *tally = (Tally *)context;
+    const time_t deadline = time(NULL) + 20;
+    while (index == 0 && tally->busy[0] < 63 && time(NULL) < deadline) sched_yield();
+    if (index == 0) tally->runs[0] = tally->busy[0];
+    tally->busy[0]++;
+}
+
+int jobs_done_while_one_waits(void) {
+    Tally tally = {thread_count()};
+    parallel_in_shares(64, 1, hold_up_the_first, &tally);
+    return tally.runs[0];
+}
 """
 
 
@@ -74,7 +90,7 @@ def jobs(request, tmp_path_factory):
         command = compilers.without_openmp(folder)
     if not shutil.which(command):
         pytest.skip(f"needs {command}")
-    for name in ("common.h", "threads.h", "threads.c", "pool.c"):
+    for name in ("common.h", "threads.h", "threads.c", "pool.c", "shares.c"):
         shutil.copy(library._SOURCES / name, folder)
     # Reading the headers of the vector instructions would take most of the time.
     target = ("-march=x86-64",) if platform.machine() == "x86_64" else None
@@ -106,6 +122,12 @@ def test_it_runs_as_many_threads_as_torch_does(jobs):
         assert jobs.threads_at_once() == threads
         assert jobs.faults(70) == 0
         time.sleep(0.005)  # so that the workers fall asleep
+
+
+def test_the_other_threads_take_over_the_share_of_one_that_is_held_up(jobs):
+    for threads in (2, 3):
+        torch.set_num_threads(threads)
+        assert jobs.jobs_done_while_one_waits() == 63
 
 
 def test_threads_may_call_it_at_once(jobs):

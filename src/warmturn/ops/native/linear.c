@@ -12,6 +12,11 @@
 /* More jobs even out threads of unequal speed, but each job starts with nothing prefetched. */
 #define JOBS_PER_THREAD 4
 #define LEAST_JOB_PRODUCTS (1 << 20)
+/* Fewer rows than this are bound by memory, so a thread that waits wastes its core's bandwidth. Their
+ * jobs are smaller, and run in consecutive shares. */
+#define STREAMING_ROWS 16
+#define STREAMING_JOBS_PER_THREAD 32
+#define LEAST_STREAMING_PRODUCTS (1 << 16)
 
 /* The product with one part of a matrix. The panels are divided into `stripes`, and a job multiplies
  * one stripe by `bands_per_job` bands. */
@@ -127,6 +132,20 @@ static void multiply_job(const void *context, int64_t job, int thread) {
     }
 }
 
+/* Returns into how many stripes to divide the panels, if each stripe makes `band_sets` jobs. */
+static int64_t count_stripes(int64_t panels, int64_t band_sets, int64_t products, int streams) {
+    const int64_t threads = thread_count();
+    const int64_t most_rounds = streams ? STREAMING_JOBS_PER_THREAD : JOBS_PER_THREAD;
+    const int64_t least_products = streams ? LEAST_STREAMING_PRODUCTS : LEAST_JOB_PRODUCTS;
+    const int64_t rounds = least(most_rounds, 1 + products / (threads * least_products));
+    int64_t stripes = least(panels, divide_up(threads * rounds, band_sets));
+    /* With few jobs, their number has to be a multiple of the threads', or some would wait. */
+    while (stripes < panels && stripes * band_sets % threads &&
+           stripes * band_sets < 4 * JOBS_PER_THREAD * threads)
+        stripes++;
+    return stripes;
+}
+
 static int multiply_part(const Product *p, const Part *part) {
     const int64_t inputs = p->matrix->inputs, most = tile_rows(input_encoding(part));
     Plan plan = {p, part, divide_up(inputs, BLOCK), divide_up(part->outputs, PANEL)};
@@ -148,14 +167,11 @@ static int multiply_part(const Product *p, const Part *part) {
     /* Rows that add to one row of `out` must do so in order, so each job then takes all the bands. */
     plan.bands_per_job = p->out_rows ? plan.band_count : 1;
     const int64_t band_sets = plan.band_count / plan.bands_per_job;
-    const int64_t products = p->rows * inputs * part->outputs, threads = thread_count();
-    const int64_t rounds = least(JOBS_PER_THREAD, 1 + products / (threads * LEAST_JOB_PRODUCTS));
-    plan.stripes = least(plan.panels, divide_up(threads * rounds, band_sets));
-    /* With few jobs, their number has to be a multiple of the threads', or some would wait. */
-    while (plan.stripes < plan.panels && plan.stripes * band_sets % threads &&
-           plan.stripes * band_sets < 4 * JOBS_PER_THREAD * threads)
-        plan.stripes++;
-    parallel_for(plan.stripes * band_sets, products > SHARED_PRODUCTS, multiply_job, &plan);
+    const int64_t products = p->rows * inputs * part->outputs;
+    const int streams = p->rows < STREAMING_ROWS, shared = products > SHARED_PRODUCTS;
+    plan.stripes = count_stripes(plan.panels, band_sets, products, streams);
+    if (streams) parallel_in_shares(plan.stripes * band_sets, shared, multiply_job, &plan);
+    else parallel_for(plan.stripes * band_sets, shared, multiply_job, &plan);
     free(memory);
     return 0;
 }

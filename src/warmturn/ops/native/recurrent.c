@@ -258,5 +258,5 @@ void wt_scan(const Scan *s, const Step *step, const Pool *states, Rows q, Rows k
              Rows decay, Rows beta, Rows out) {
     const ScanCall call = {s, step, states, q, k, v, decay, beta, out};
     const int shared = step->rows * s->heads * s->key_dim * s->value_dim > SHARED_WORK;
-    parallel_for(step->count * s->heads, shared, scan_head, &call);
+    parallel_in_shares(step->count * s->heads, shared, scan_head, &call);
 }

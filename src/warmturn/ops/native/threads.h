@@ -14,3 +14,7 @@ int thread_count(void);
  * the lowest index that is left, so a job should take at least a microsecond. If `shared` is 0,
  * because the work is too small to be worth it, this thread does it all. A job may not call this. */
 void parallel_for(int64_t count, int shared, Job job, const void *context);
+
+/* Like `parallel_for`, but each thread mostly runs consecutive indices. This suits jobs that stream
+ * through memory: each reads on where the last stopped, so they can be small and end together. */
+void parallel_in_shares(int64_t count, int shared, Job job, const void *context);
