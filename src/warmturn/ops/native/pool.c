@@ -18,8 +18,6 @@
 #define SPINS_BETWEEN_CHECKS 64
 /* The usual size on Linux. On macOS a thread would get only 512 KiB. */
 #define STACK_BYTES (8 << 20)
-/* Fields that different threads write are this far apart. Apple's cache lines are this long. */
-#define APART _Alignas(128)
 
 static struct {
     /* A caller holds `turn` for its whole round, and writes the next five fields before opening it. */

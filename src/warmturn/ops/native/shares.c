@@ -4,10 +4,9 @@
 
 #include "threads.h"
 
-/* Each share has its own cache line, so that its owner is not slowed. Apple's lines are this long. */
 typedef struct {
-    _Alignas(128) _Atomic int64_t unclaimed; /* claiming comes first, so the two ends never cross */
-    _Atomic int64_t end;                     /* of the indices that no other thread has taken */
+    APART _Atomic int64_t unclaimed; /* claiming comes first, so the two ends never cross */
+    _Atomic int64_t end;             /* of the indices that no other thread has taken */
     int64_t first;
 } Share;
 

@@ -3,6 +3,9 @@
 
 #include "common.h"
 
+/* Fields that different threads write are this far apart. Apple's cache lines are this long. */
+#define APART _Alignas(128)
+
 /* Does one piece of work. `thread` is below `thread_count()`, and no two running jobs share one, so
  * it can select scratch memory. */
 typedef void (*Job)(const void *context, int64_t index, int thread);
