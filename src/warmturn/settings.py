@@ -111,6 +111,10 @@ class Settings:
     markers_as_text: bool = True
     # While idle, prefill the history as the template will rewrite it at the next user message.
     idle_prefill: bool = True
+    # A file with a Jinja chat template to use in place of the model's own.
+    chat_template: Path | None = None
+    # Show tools in the order of their names, and give a template a date that does not change.
+    stable_prompts: bool = False
 
     def __post_init__(self) -> None:
         minimums = {

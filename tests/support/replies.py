@@ -72,7 +72,9 @@ class Model:
     def read(self, text, rng=None, stops=(), cut=False, **fields):
         conversation = self.template.adapt(replace(ASK, **fields))
         prompt = self.tokenizer.encode(self.template.render(conversation))
-        ((_, self.reader),) = self.replies.chat(conversation, prompt, stops, [Sampling()])
+        ((_, self.reader),) = self.replies.chat(
+            conversation, prompt, stops, [Sampling(stop_tokens=frozenset([END]))]
+        )
         ids = self.split(text, rng) if rng else self.tokenizer.encode(text).tokens.tolist()
         self.chunks = []
         for token in ids if cut else [*ids, END]:

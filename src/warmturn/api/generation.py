@@ -30,6 +30,9 @@ class OutputProcessor(Protocol):
     done: bool  # whether the reply ends with the last token pushed
     calls_tools: bool  # whether the reply so far has a tool call
     reasoning_tokens: int
+    # Whether the reply, once a client has sent it back, may first differ inside the last token
+    # pushed. That is so where a tool call, or the white space before one, may be beginning.
+    at_call_boundary: bool
 
     def push(self, token: Token) -> Chunk | None:
         """Take the next token, and return a chunk if there is anything new to send."""
@@ -52,6 +55,7 @@ class GenerationSpec:
     locate: Locate
     # Called with all of a reply's chunks when it ends, unless it failed or was cancelled.
     completed: Callable[[Request, Sequence[Chunk]], object] = lambda request, chunks: None
+    adaptations: tuple[str, ...] = ()  # as in `Usage`
 
 
 class Generation:
@@ -117,6 +121,7 @@ class Generation:
             completion_tokens=sum(len(listener.token_times) for listener in listeners),
             cache=total,
             reasoning_tokens=sum(listener.processor.reasoning_tokens for listener in listeners),
+            adaptations=self.call.adaptations,
         )
 
 
@@ -206,6 +211,7 @@ class _ReplyListener:
             first_token_seconds=times[0] - call.started if times else None,
             token_gaps=tuple(after - before for before, after in pairwise(times)),
             repeat=self.request.prompt.repeat,
+            adaptations=call.adaptations,
         )
         for observer in call.observers:
             try:

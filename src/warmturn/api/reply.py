@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from warmturn.api.caller import Caller
+from warmturn.api.guides import Guides
 from warmturn.api.results import Chunk, FinishReason, Logprob, ToolCall
 from warmturn.chat.conversation import Conversation
 from warmturn.chat.grammar.masks import Compiler
@@ -51,6 +52,7 @@ class TextOutputProcessor:
         self.done = False  # whether the reply ends with the last token pushed
         self.calls_tools = False
         self.reasoning_tokens = 0
+        self.at_call_boundary = False
 
     def push(self, token: Token) -> Chunk | None:
         """Take the next token, and return a chunk if there is anything new to send."""
@@ -61,7 +63,9 @@ class TextOutputProcessor:
             self.done = True
             return None
         was_thinking = self._parser.thinking
-        chunk = self._parse(self._detokenizer.push(token.id))
+        text = self._detokenizer.push(token.id)
+        chunk = self._parse(text)
+        self.at_call_boundary = not self.calls_tools and ("\n" in text or text == "<tool_call>")
         if was_thinking or self._parser.thinking:
             self.reasoning_tokens += 1
         self.done = bool(self._stops.found) or self._parser.done
@@ -142,14 +146,22 @@ class OutputProcessorFactory:
         }
         self._compiler = Compiler(tokenizer, vocab_size, end_tokens, self._marker_tokens)
 
-    def raw(self, index: int, stops: Sequence[str], context: Sequence[int]) -> TextOutputProcessor:
+    def raw_constraint(
+        self, guides: Guides, caller: Caller, pacer: Pacer
+    ) -> Callable[[], Constraint] | None:
+        """Return what makes a raw completion follow its guides, or None if it has none."""
+        return None
+
+    def raw(
+        self, index: int, stops: Sequence[str], context: Sequence[int], sampling: Sampling
+    ) -> TextOutputProcessor:
         """Return a processor for a raw completion, in which all output is plain text.
 
         `context` is the last few tokens of the prompt, whose text the reply continues.
         """
         detokenizer = Detokenizer(self._tokenizer, context)
         return TextOutputProcessor(
-            index, self._tokenizer, self._end_tokens, stops, detokenizer, Parser()
+            index, self._tokenizer, sampling.stop_tokens, stops, detokenizer, Parser()
         )
 
     def chat(
@@ -173,7 +185,7 @@ class OutputProcessorFactory:
             constraint = self._compile_grammar(conversation, expected, prompt.text, caller, pacer)
         prepared = []
         for index, sampling in enumerate(samplings):
-            processor = self._chat_processor(index, stops, expected, prompt)
+            processor = self._chat_processor(index, stops, expected, prompt, sampling)
             prepared.append((replace(sampling, constraint=constraint), processor))
         return prepared
 
@@ -213,7 +225,12 @@ class OutputProcessorFactory:
         return self._compiler.compile(grammar, param, caller.tenant, caller.raise_if_hung_up)
 
     def _chat_processor(
-        self, index: int, stops: Sequence[str], expected: ReplyRules, prompt: Encoded
+        self,
+        index: int,
+        stops: Sequence[str],
+        expected: ReplyRules,
+        prompt: Encoded,
+        sampling: Sampling,
     ) -> TextOutputProcessor:
         parser: Parser
         if self._format.notation is HARMONY:
@@ -224,7 +241,7 @@ class OutputProcessorFactory:
             parser = MarkerParser(self._format, expected, prompt.text)
         detokenizer = Detokenizer(self._tokenizer, markers=self._marker_tokens)
         return TextOutputProcessor(
-            index, self._tokenizer, self._end_tokens, stops, detokenizer, parser
+            index, self._tokenizer, sampling.stop_tokens, stops, detokenizer, parser
         )
 
 

@@ -26,6 +26,7 @@ class Report:
     # True for the second and later replies to one prompt. The first reply's report accounts for
     # the prompt, so `cache` here has only the work that this reply added.
     repeat: bool = False
+    adaptations: tuple[str, ...] = ()  # as in `Usage`
 
 
 # Receives each report. It is called on the engine's thread, so it must not block.

@@ -16,6 +16,7 @@ class Change:
     message: int | None = None  # the message's index, if `part` is "message"
     role: str | None = None
     offset: int | None = None  # in characters of the message's content
+    advice: str | None = None  # names the cause and the setting that avoids it, if there is one
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,20 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class PartialCall:
+    """The next piece of a long tool call that the model is still writing.
+
+    The pieces with one id add up to the beginning of a call's `arguments`, and never to a whole
+    JSON object. The whole call follows in `Chunk.tool_calls`, with the same id. If anything else
+    comes first, or the reply ends, the model has not finished the call, and it must not be run.
+    """
+
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
 class Usage:
     """A request's token counts.
 
@@ -50,6 +65,7 @@ class Usage:
     completion_tokens: int
     cache: Explanation = field(default_factory=Explanation)
     reasoning_tokens: int = 0
+    adaptations: tuple[str, ...] = ()  # each way in which the history was changed to be served
 
 
 @dataclass(frozen=True)
@@ -76,10 +92,12 @@ class Chunk:
     finish_reason: FinishReason | None = None
     usage: Usage | None = None
     # The model wrote a chunk's reasoning before its text, and its tool calls after the text.
-    # A tool call is never split between chunks.
+    # A call in `tool_calls` is always whole.
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     stop_string: str | None = None  # the stop string that ended the reply, if one did
+    context_full: bool = False  # the reason is "length" because the context had no more room
+    partial_call: PartialCall | None = None  # it was written after the `tool_calls`
 
 
 @dataclass(frozen=True)
@@ -92,6 +110,7 @@ class Choice:
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     stop_string: str | None = None
+    context_full: bool = False
 
 
 @dataclass(frozen=True)
@@ -122,7 +141,13 @@ def collect(chunks: Iterable[Chunk]) -> Result:
             reasoning = "".join(piece.reasoning for piece in pieces)
             calls = tuple(call for piece in pieces for call in piece.tool_calls)
             choices[chunk.index] = Choice(
-                text, chunk.finish_reason, logprobs, reasoning, calls, chunk.stop_string
+                text,
+                chunk.finish_reason,
+                logprobs,
+                reasoning,
+                calls,
+                chunk.stop_string,
+                chunk.context_full,
             )
     assert usage is not None, "the stream was cut short"
     return Result(tuple(choices[index] for index in sorted(choices)), usage)

@@ -13,6 +13,7 @@ import numpy as np
 from warmturn.api.caller import Caller
 from warmturn.api.changes import locate_in_conversation, locate_in_raw_prompt
 from warmturn.api.generation import Deliver, Generation, GenerationSpec, OutputProcessor
+from warmturn.api.guides import Guides
 from warmturn.api.next_turn import NextTurnPredictor
 from warmturn.api.options import MAX_REPLIES, Options
 from warmturn.api.prompts import render
@@ -32,6 +33,7 @@ from warmturn.runner.loading import find
 from warmturn.settings import Settings
 
 _DEFAULT_CALLER = Caller()
+_NO_GUIDES = Guides()
 # How many of a raw prompt's last tokens the detokeniser sees, so that it continues the text well.
 _DETOKENIZER_CONTEXT = 4
 
@@ -54,6 +56,8 @@ class Service:
             settings.system_in_place,
             settings.drop_attribution,
             settings.markers_as_text,
+            settings.chat_template,
+            settings.stable_prompts,
         )
         self._default_sampling = default_sampling(path, self.tokenizer)
         self.engine = Engine.open(path, settings)
@@ -126,6 +130,7 @@ class Service:
         replies = [(prompt, sampling, processor) for sampling, processor in prepared]
         locate = partial(locate_in_conversation, conversation, rendered)
         call = GenerationSpec(replies, options.n, caller, deliver, self.observers, started, locate)
+        call = replace(call, adaptations=rendered.conversation.adaptations)
         if self.settings.idle_prefill and caller.cacheable and options.n == 1:
             call = replace(call, completed=partial(self._next_turn.on_reply_completed, rendered))
         return Generation(self.engine, call)
@@ -136,10 +141,11 @@ class Service:
         options: Options,
         deliver: Deliver,
         caller: Caller = _DEFAULT_CALLER,
+        guides: Guides = _NO_GUIDES,
     ) -> Generation:
         """Start `options.n` continuations of each prompt, which is a text or a list of token ids.
 
-        `deliver` receives their chunks.
+        `deliver` receives their chunks. With `guides`, this waits until their grammar is compiled.
         """
         started = time.monotonic()
         if len(prompts) * options.n > MAX_REPLIES:
@@ -150,13 +156,15 @@ class Service:
             )
         replies: list[tuple[Prompt, Sampling, OutputProcessor]] = []
         pacer = self._pacer(caller)
+        constraint = self._replies.raw_constraint(guides, caller, pacer)
         for raw_prompt in prompts:
             pacer.pause()
             prompt = _engine_prompt(self._raw_tokens(raw_prompt, pacer), (), options, caller)
             for number in range(options.n):
                 context = prompt.tokens[-_DETOKENIZER_CONTEXT:].tolist()
-                processor = self._replies.raw(len(replies), options.stop, context)
                 sampling = options.sampling(self._default_sampling, number)
+                sampling = replace(sampling, constraint=constraint)
+                processor = self._replies.raw(len(replies), options.stop, context, sampling)
                 replies.append((prompt, sampling, processor))
         locate = locate_in_raw_prompt
         call = GenerationSpec(replies, options.n, caller, deliver, self.observers, started, locate)

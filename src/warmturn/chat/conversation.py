@@ -24,6 +24,10 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     name: str | None = None
+    is_error: bool = False  # a tool's result says that the call failed
+    # The definitions of the tools that this message makes available, such as the result of a tool
+    # search. They are shown here and not at the top of the prompt, so the history still hits.
+    loaded_tools: tuple[Mapping[str, Any], ...] = ()
     # The client expects a later prompt to share everything up to the end of this message.
     marked: bool = False
     # The character positions of the markers that the model sampled as single tokens.
@@ -41,6 +45,15 @@ class Size:
 
 
 @dataclass(frozen=True)
+class Guide:
+    """A form that a reply's text must have, other than a JSON schema."""
+
+    kind: Literal["choice", "regex", "grammar"]
+    value: str | tuple[str, ...]  # the choices, or the pattern, or a grammar in GBNF or Lark
+    param: str  # the request's field that it came from
+
+
+@dataclass(frozen=True)
 class Conversation:
     messages: tuple[Message, ...]
     # Each is {"type": "function", "function": {"name", "description", "parameters"}}.
@@ -48,9 +61,25 @@ class Conversation:
     # Further variables for the template, such as `enable_thinking`.
     variables: Mapping[str, Any] = field(default_factory=dict)
     tools_marked: bool = False  # as `Message.marked`, for the end of the tools
-    # The next four fields constrain the reply.
+    # The reply goes on from the end of the last message, which is the assistant's.
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True  # the prompt ends with the header of an assistant's turn
+    # A short sentence for each way in which the history is not as the client sent it. None of them
+    # quotes the client's text. A dialect may give some, and `Template.adapt` adds its own.
+    adaptations: tuple[str, ...] = ()
+    # The fields from here to `size` constrain the reply.
     tool_choice: Literal["auto", "none", "required"] = "auto"
     required_tool: str | None = None  # the name of the one function that the reply must call
+    allowed_tools: frozenset[str] | None = None  # the names that it may call, if not all of them
+    strict_tools: frozenset[str] = frozenset()  # a call to one of these must fit its schema
     parallel_tool_calls: bool = True
     response_schema: Mapping[str, Any] | None = None  # a JSON schema
+    guide: Guide | None = None
+    reasoning_budget: int | None = None  # the most tokens of reasoning
     size: Size = Size()  # `Template.adapt` sets this
+
+    @property
+    def all_tools(self) -> tuple[Mapping[str, Any], ...]:
+        """The tools at the top of the prompt, and then those that its messages load."""
+        loaded = [tool for message in self.messages for tool in message.loaded_tools]
+        return (*self.tools, *loaded)

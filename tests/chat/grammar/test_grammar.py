@@ -59,7 +59,9 @@ def model_for(tmp_path_factory):
 def start(model, **fields):
     """Return a request's sampling and its reader. The prompt is the same whatever the tools are."""
     prompt = model.tokenizer.encode(model.render(ASK))
-    return model.replies.chat(replace(ASK, **fields), prompt, (), [Sampling()])[0]
+    return model.replies.chat(
+        replace(ASK, **fields), prompt, (), [Sampling(stop_tokens=frozenset([END]))]
+    )[0]
 
 
 def sampled(model, seeds, **fields):

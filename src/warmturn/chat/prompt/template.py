@@ -43,8 +43,10 @@ class Template:
         system_in_place: bool = True,
         drop_attribution: bool = True,
         markers_as_text: bool = True,
+        chat_template: Path | None = None,
+        stable_prompts: bool = False,
     ) -> None:
-        """`path` is the model's. The three options are the `Settings` of the same names."""
+        """`path` is the model's. The options are the `Settings` of the same names."""
         hf_tokenizer = tokenizer.hf_tokenizer
         self._drop_attribution = drop_attribution
         self._tokenizer = tokenizer

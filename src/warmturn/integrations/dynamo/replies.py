@@ -23,8 +23,10 @@ class TokenIdOutputProcessor:
         self._token_bytes = tokenizer.token_bytes
         self._call_tokens = call_tokens
         self.calls_tools = False
+        self.at_call_boundary = False
 
     def push(self, token: Token) -> Chunk:
+        self.at_call_boundary = token.id in self._call_tokens and not self.calls_tools
         if token.id in self._call_tokens:
             self.calls_tools = True
         top = tuple(
