@@ -5,6 +5,6 @@
 - `translator` starts the generation, and formats the reply as output items.
 """
 
-from warmturn.server.dialects.responses.translator import Responses
+from warmturn.server.dialects.responses.translator import FailedStream, Responses
 
-__all__ = ["Responses"]
+__all__ = ["FailedStream", "Responses"]

@@ -11,6 +11,7 @@ from warmturn.api.generation import Deliver, Generation
 from warmturn.api.options import pick_options, validate
 from warmturn.api.reply import needs_grammar
 from warmturn.api.results import Chunk, Result, ToolCall, Usage
+from warmturn.errors import ContextOverflowError, WarmturnError
 from warmturn.server.dialects.base import (
     ErrorInfo,
     Json,
@@ -39,6 +40,14 @@ _NAMES_BY_ITEM_TYPE = {
     "function_call": _ItemNames("fc_", "function_call_arguments"),
     "custom_tool_call": _ItemNames("ctc_", "custom_tool_call_input"),
 }
+
+
+class FailedStream(WarmturnError):
+    """A refusal that the client must receive as a stream with status 200, not as an HTTP error."""
+
+    def __init__(self, message: str, events: str) -> None:
+        super().__init__(message)
+        self.events = events  # the text of the whole stream
 
 
 class Responses(Translator):
@@ -80,7 +89,15 @@ class Responses(Translator):
         self._open_text: list[str] = []  # the pieces of the open item's text
 
     def start(self, deliver: Deliver, caller: Caller) -> Generation:
-        return self._service.chat(self._conversation, self._options, deliver, caller)
+        try:
+            return self._service.chat(self._conversation, self._options, deliver, caller)
+        except ContextOverflowError as error:
+            if not self.streamed:
+                raise
+            # Codex compacts its history only if it learns of the overflow from an event.
+            events = list(self.opening_events())
+            events.append(self.error_event(ErrorInfo.from_exception(error, healthy=True)))
+            raise FailedStream(str(error), "".join(events)) from None
 
     def response_body(self, result: Result) -> Json:
         # Making the events fills in the response, so make them for the whole reply and drop them.
@@ -116,7 +133,7 @@ class Responses(Translator):
         return self._event("in_progress", response=self._response)
 
     def error_event(self, error: ErrorInfo) -> str:
-        details = {"code": "server_error", "message": error.message}
+        details = {"code": _error_code(error), "message": error.message}
         failed = self._response | {"status": "failed", "error": details}
         return self._event("failed", response=failed)
 
@@ -179,6 +196,15 @@ class Responses(Translator):
         number = next(self._sequence_numbers)
         data = {"type": f"response.{kind}", "sequence_number": number, **fields}
         return sse_event(data, named=True)
+
+
+def _error_code(error: ErrorInfo) -> str:
+    """Return the code of a failed response. By it, Codex chooses to compact, give up or retry."""
+    if error.code == "context_length_exceeded":
+        return error.code
+    if error.code == "overloaded":
+        return "rate_limit_exceeded"
+    return "invalid_prompt" if error.status == 400 else "server_error"
 
 
 def _new_item(fields: Json) -> Json:
