@@ -6,6 +6,8 @@ A request passes through the modules in this order:
   own entry points, in `warmturn.server`.
 - `messages` validates chat messages and tools, and makes a `Conversation` of them. `options`
   validates the sampling options, and `caller` says who sent the request.
+- `content` reads each part of a message as text, with `attachments` for the files in it.
+  `surrogates` parses JSON whose text is not whole Unicode.
 - `service` owns the loaded model, and drives the next four steps.
 - `prompts` renders the conversation with the chat template and tokenises it.
 - `transcripts` records where each message lies in the prompt, so that the cache can explain a miss.

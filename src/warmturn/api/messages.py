@@ -10,21 +10,22 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, field_validator
-from pydantic_core import from_json
 
+from warmturn.api.content import MAX_PARTS as MAX_PARTS
+from warmturn.api.content import Content, adaptations_of
 from warmturn.api.options import Fields
+from warmturn.api.surrogates import mend, parse_json
 from warmturn.chat.conversation import Conversation, Message, Role, ToolCall
 from warmturn.errors import RequestError
 
 MAX_MESSAGES = 16384
 MAX_TOOLS = 2048
-MAX_PARTS = 4096  # content parts, or tool calls, in one message
 
 # A content part whose type has one of these words in it is not text.
 _MEDIA_WORDS = ("image", "audio", "video", "file", "document")
 _MAX_TYPE_LENGTH = 64  # characters of a part's type that are checked, and quoted in an error
 
-ToolName = Annotated[str, Field(min_length=1, max_length=256)]
+ToolName = Annotated[str, Field(min_length=1, max_length=256), BeforeValidator(mend)]
 ToolMode = Literal["auto", "none", "required"]
 
 
@@ -77,8 +78,8 @@ def read_arguments(arguments: Any) -> Any:
     if not isinstance(arguments, str):
         return arguments
     try:
-        parsed = from_json(arguments.strip() or "{}")
-    except (TypeError, ValueError):
+        parsed = parse_json(arguments.strip() or "{}").as_sent
+    except ValueError:
         return arguments
     return parsed if isinstance(parsed, dict) else arguments
 
@@ -105,9 +106,9 @@ def check_conversation(conversation: Conversation) -> None:
     """Raise RequestError if the conversation breaks a rule that all the APIs share."""
     if len(conversation.messages) > MAX_MESSAGES:
         raise RequestError(f"a history may have at most {MAX_MESSAGES} messages", "messages")
-    if len(conversation.tools) > MAX_TOOLS:
+    if len(conversation.all_tools) > MAX_TOOLS:
         raise RequestError(f"a request may have at most {MAX_TOOLS} tools", "tools")
-    names = [tool["function"]["name"] for tool in conversation.tools]
+    names = [tool["function"]["name"] for tool in conversation.all_tools]
     if conversation.tool_choice == "required" and not names:
         raise RequestError("tool_choice asks for a call, but there are no tools", "tool_choice")
     required = conversation.required_tool
@@ -159,27 +160,9 @@ class _Call(Fields):
         return ToolCall(self.function.name, read_arguments(self.function.arguments), self.id)
 
 
-class _Text(Fields):
-    type: Literal["text"]
-    text: str
-    cache_control: dict[str, Any] | None = None
-
-
-class _Refusal(Fields):
-    type: Literal["refusal"]
-    text: str = Field(alias="refusal")
-    cache_control: dict[str, Any] | None = None
-
-
-_Parts = Annotated[
-    list[Annotated[_Text | _Refusal, Field(discriminator="type")]],
-    Field(max_length=MAX_PARTS, fail_fast=True),
-]
-
-
 class _Message(Fields):
     role: Role
-    content: Annotated[_Parts, text_parts("text", _Parts)] = Field([])
+    content: Content = Field([])
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[_Call] = Field([], max_length=MAX_PARTS, fail_fast=True)
@@ -194,7 +177,7 @@ class _Message(Fields):
             tool_calls=tuple(call.to_tool_call() for call in self.tool_calls),
             tool_call_id=self.tool_call_id,
             name=self.name,
-            marked=any(part.cache_control for part in self.content),
+            marked=any(part.marked for part in self.content),
         )
 
 
@@ -253,6 +236,7 @@ class History(Fields):
             tools=tools,
             variables=template_variables(self.chat_template_kwargs, self.reasoning_effort),
             tools_marked=any(tool.cache_control for tool in self.tools),
+            adaptations=adaptations_of(part for entry in self.messages for part in entry.content),
             tool_choice=tool_mode,
             required_tool=required_tool,
             parallel_tool_calls=self.parallel_tool_calls,

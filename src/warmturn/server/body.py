@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fastapi import Request
-from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from warmturn.api.messages import MAX_MESSAGES
+from warmturn.api.surrogates import parse_json
 from warmturn.errors import RequestError
 from warmturn.server.dialects.responses.request import MAX_ITEMS
 from warmturn.server.quota import Take
@@ -23,6 +23,9 @@ MAX_VALUES = 500_000
 MAX_TOKEN_IDS = 4_000_000
 MAX_ALL_PARTS = 65_536  # content parts and tool calls in a whole conversation
 
+# These fields keep their lone surrogates, so that the chat template's intake reports them as it
+# replaces them. In all the others they are replaced at once, since much code cannot encode them.
+_HISTORY_FIELDS = ("messages", "system", "input", "instructions", "tools", "chat_template_kwargs")
 # The fields of a message or an input item that may hold a list of parts, in any dialect.
 _PART_FIELDS = ("content", "tool_calls", "output", "summary")
 # This much of each body is outside the quota, so that large bodies cannot lock small ones out.
@@ -83,19 +86,25 @@ def parse_body(body: bytearray, takes_token_ids: bool) -> tuple[Any, int]:
     _check_count(counts.values, max_values, "JSON values")
     if takes_token_ids:
         _check_count(counts.containers + counts.strings, MAX_VALUES, "strings, arrays and objects")
-    try:
-        # This parser also refuses lone surrogates and very deep nesting.
-        data = from_json(body, allow_inf_nan=False)
-    except ValueError as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from None
+    data = _parse(body)
     if takes_token_ids:
         return data, counts.values
     _check_conversation_length(data)
     values = counts.values
     for arguments in _tool_call_arguments(data):
-        values += count_values(arguments.encode()).values
+        values += count_values(arguments.encode(errors="replace")).values
         _check_count(values, max_values, "JSON values, with those in its tool calls' arguments")
     return data, values
+
+
+def _parse(body: bytearray) -> Any:
+    try:
+        as_sent, data = parse_json(body, allow_inf_nan=False)
+    except ValueError as error:
+        raise RequestError(f"the body is not valid JSON: {error}") from None
+    if isinstance(data, dict):
+        data.update({name: as_sent[name] for name in _HISTORY_FIELDS if name in data})
+    return data
 
 
 def _check_count(count: int, limit: int, what: str) -> None:

@@ -112,15 +112,12 @@ def test_overflow_is_an_http_error(api, live, stream):
         assert error["code"] == "context_length_exceeded"
 
 
-def test_images_and_input_past_a_limit_are_refused_while_a_stream_goes_on(api, live, script):
+def test_input_past_a_limit_is_refused_while_a_stream_goes_on(api, live, script):
     script.reply = "file " * 40
     other = live.client.chat.completions.create(model="", messages=HI, stream=True)
-    kind = {Chat: "image_url", Messages: "image", Responses: "input_image"}[type(api)]
-    image, body = [{"type": kind}], api.body(HI)
+    body = api.body(HI)
     deep = json.loads("[" * 300 + "]" * 300)
     for bad, cause in [
-        (api.body([{"role": "user", "content": image}]), "not images"),
-        (api.body([*HI, {"role": "tool", "tool_call_id": "a", "content": image}]), "not images"),
         (api.body(HI, TOOLS * (MAX_TOOLS + 1)), str(MAX_TOOLS)),
         (api.body(HI * 16385), "16384"),
         (body | {"cache_salt": "x" * 257}, "cache_salt"),

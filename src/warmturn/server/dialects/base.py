@@ -16,6 +16,7 @@ from warmturn.api.caller import Caller
 from warmturn.api.generation import Deliver, Generation
 from warmturn.api.results import Choice, Chunk, Result, Usage
 from warmturn.api.service import Service
+from warmturn.api.surrogates import mend
 from warmturn.errors import ContextOverflowError, OverloadedError, RequestError, WarmturnError
 
 Json = dict[str, Any]
@@ -62,7 +63,7 @@ class ErrorInfo:
     @staticmethod
     def from_exception(error: Exception, healthy: bool) -> "ErrorInfo":
         """Describe an exception. An overload is a 429 if the server is `healthy`, or else a 503."""
-        message = str(error)[:_MAX_ERROR_LENGTH]
+        message = mend(str(error)[:_MAX_ERROR_LENGTH])
         if isinstance(error, ContextOverflowError):
             return ErrorInfo(400, message, code="context_length_exceeded")
         if isinstance(error, RequestError):
@@ -153,8 +154,14 @@ def choice_as_chunk(index: int, choice: Choice) -> Chunk:
 
 
 def cache_explanation(usage: Usage) -> Json:
-    """Return the field that warmturn adds to every dialect's usage."""
-    return {"cache_explanation": asdict(usage.cache)}
+    """Return the fields that warmturn adds to every dialect's usage."""
+    explanation = asdict(usage.cache)
+    if usage.cache.changed and usage.cache.changed.advice is None:
+        del explanation["changed"]["advice"]
+    fields: Json = {"cache_explanation": explanation}
+    if usage.adaptations:
+        fields["adaptations"] = list(usage.adaptations)
+    return fields
 
 
 def pack_reasoning(reasoning: str) -> str:

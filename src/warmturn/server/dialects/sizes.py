@@ -1,6 +1,6 @@
 """Limits on the free-form JSON that a request hands to the chat template."""
 
-from pydantic_core import to_json
+import json
 
 from warmturn.chat.conversation import Conversation
 from warmturn.errors import RequestError
@@ -14,11 +14,12 @@ MAX_DEPTH = 80
 def check_sizes(conversation: Conversation) -> None:
     """Raise RequestError if the template variables or the tools are too large or too deep."""
     _check(dict(conversation.variables), MAX_VARIABLES, "chat_template_kwargs")
-    _check(list(conversation.tools), MAX_DEFINITIONS, "tools")
+    _check(list(conversation.all_tools), MAX_DEFINITIONS, "tools")
 
 
 def _check(value: object, max_bytes: int, param: str) -> None:
-    if len(to_json(value)) > max_bytes:
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    if len(text.encode(errors="surrogatepass")) > max_bytes:
         raise RequestError(f"{param}: larger than the limit of {max_bytes >> 10} KiB", param)
     level = [value]  # all the values at one depth
     for _ in range(MAX_DEPTH):
