@@ -96,7 +96,8 @@ def test_nan_logits_are_an_error():
         ("temperature", -1),
         ("temperature", float("nan")),
         ("top_p", 1.1),
-        ("max_tokens", 0),
+        ("max_tokens", -2),
+        ("min_tokens", -1),
         ("repetition_penalty", 0),
         ("logit_bias", {10: 1}),
         ("logit_bias", {1: 101}),
@@ -116,3 +117,18 @@ def test_a_mask_outranks_biases(fields):
         assert chooser.choose(torch.zeros(12), only_that_token).id == token
     with pytest.raises(WarmturnError, match="no next token"):
         chooser.choose(torch.zeros(12), bytes(2))
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"min_tokens": 9, "stop_tokens": frozenset({0, 99})},
+        {"ignored_end_tokens": frozenset({0})},
+    ],
+)
+def test_an_end_is_put_off_unless_the_grammar_allows_nothing_else(fields, temperature):
+    chooser = sampler(temperature=temperature, **fields)
+    logits = torch.tensor([50.0, 0, 0, 40])
+    assert chooser.choose(logits, bytes([0b0101])).id == 2
+    assert chooser.choose(logits, bytes([0b0001])).id == 0

@@ -17,7 +17,7 @@ BAD = [
     (CHAT, "n", 0),
     (CHAT, "top_logprobs", 21),
     (CHAT, "top_logprobs", 1),
-    (CHAT, "max_tokens", 0),
+    (CHAT, "max_tokens", -2),
     (CHAT, "temperature", "warm"),
     (CHAT, "temperature", -1),
     (CHAT, "stop", ["x"] * 65),

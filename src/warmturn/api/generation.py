@@ -177,6 +177,9 @@ class _ReplyListener:
             generation.send(OverloadedError("the engine shut down before the reply ended"))
             return
         last_chunk = self.processor.close(cut_short=outcome.reason == "length")
+        if last_chunk.finish_reason == "length":
+            reached_max_tokens = len(self.token_times) == self.request.sampling.max_tokens
+            last_chunk = replace(last_chunk, context_full=not reached_max_tokens)
         self._report(str(last_chunk.finish_reason), history_id, self.explanation)
         chunks = [*self._chunks, last_chunk]
         if transcript := self.request.prompt.transcript:

@@ -13,6 +13,7 @@ MAX_REPLIES = 128  # in one request: the number of prompts times n
 MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
+MAX_STOP_TOKENS = 1024
 MAX_LOGIT_BIASES = 1024
 MAX_SALT_LENGTH = 256
 MAX_FIELDS = 1024  # in one object that the API defines, counting fields that it does not know
@@ -26,6 +27,9 @@ _MAX_QUOTED_REASON = 400
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 Stops = Annotated[list[_Stop], Field(max_length=MAX_STOPS, fail_fast=True)]
+_StopTokens = Annotated[
+    list[Annotated[int, Field(ge=0)]], Field(max_length=MAX_STOP_TOKENS, fail_fast=True)
+]
 Salt = Annotated[str, Field(max_length=MAX_SALT_LENGTH)]
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -49,7 +53,8 @@ class Options(Fields):
     """How to sample and when to stop. A field that is not given takes the model's default."""
 
     # The engine checks the ranges of the sampling fields.
-    max_tokens: int | None = None
+    max_tokens: int | None = None  # -1 means until the context is full
+    min_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -60,8 +65,13 @@ class Options(Fields):
     logit_bias: dict[int, float] | None = None
     seed: int | None = None
     logprobs: TopLogprobs | None = None
+    prompt_logprobs: TopLogprobs | None = None
     n: int = Field(1, ge=1, le=MAX_REPLIES)
     stop: Stops = Field([])
+    stop_token_ids: _StopTokens = Field([])
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
     cache_salt: Salt = ""
 
     @field_validator("stop", mode="before")
@@ -91,7 +101,14 @@ class Options(Fields):
         overrides: dict[str, Any] = {
             name: value for name, value in given.items() if value is not None
         }
-        return replace(defaults, **overrides)
+        if self.max_tokens == -1:
+            overrides["max_tokens"] = None
+        stop_tokens = frozenset(self.stop_token_ids)
+        if self.ignore_eos:
+            overrides["ignored_end_tokens"] = defaults.stop_tokens - stop_tokens
+        else:
+            stop_tokens |= defaults.stop_tokens
+        return replace(defaults, stop_tokens=stop_tokens, **overrides)
 
 
 def pick_options(body: BaseModel) -> Options:

@@ -83,6 +83,21 @@ class Logprob:
 
 
 @dataclass(frozen=True)
+class PromptLogprob:
+    """One token of a prompt, with its log probability after the tokens before it."""
+
+    id: int
+    utf8: bytes  # may be part of a character
+    logprob: float | None = None  # None for the first token, which nothing predicts
+    rank: int | None = None  # 1 if no token was likelier
+    top: tuple[Logprob, ...] = ()  # the likeliest tokens at this position
+
+    @property
+    def text(self) -> str:
+        return self.utf8.decode(errors="replace")
+
+
+@dataclass(frozen=True)
 class Chunk:
     """A piece of reply number `index`. The last chunk of a whole stream carries the usage."""
 
@@ -98,6 +113,8 @@ class Chunk:
     stop_string: str | None = None  # the stop string that ended the reply, if one did
     context_full: bool = False  # the reason is "length" because the context had no more room
     partial_call: PartialCall | None = None  # it was written after the `tool_calls`
+    # If they were asked for, each reply's first chunk has these, for the whole of its prompt.
+    prompt_logprobs: tuple[PromptLogprob, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -111,6 +128,7 @@ class Choice:
     tool_calls: tuple[ToolCall, ...] = ()
     stop_string: str | None = None
     context_full: bool = False
+    prompt_logprobs: tuple[PromptLogprob, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -148,6 +166,7 @@ def collect(chunks: Iterable[Chunk]) -> Result:
                 calls,
                 chunk.stop_string,
                 chunk.context_full,
+                pieces[0].prompt_logprobs,
             )
     assert usage is not None, "the stream was cut short"
     return Result(tuple(choices[index] for index in sorted(choices)), usage)

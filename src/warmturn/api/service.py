@@ -131,7 +131,8 @@ class Service:
         locate = partial(locate_in_conversation, conversation, rendered)
         call = GenerationSpec(replies, options.n, caller, deliver, self.observers, started, locate)
         call = replace(call, adaptations=rendered.conversation.adaptations)
-        if self.settings.idle_prefill and caller.cacheable and options.n == 1:
+        has_one_reply = options.n == 1 and options.max_tokens != 0
+        if self.settings.idle_prefill and caller.cacheable and has_one_reply:
             call = replace(call, completed=partial(self._next_turn.on_reply_completed, rendered))
         return Generation(self.engine, call)
 

@@ -82,7 +82,10 @@ class Constraint(Protocol):
 class Sampling:
     """How to choose tokens. The defaults sample the model's own distribution."""
 
-    max_tokens: int | None = None  # None, or too many, means until the context is full
+    # None, or too many, means until the context is full. With 0, the prompt is only computed.
+    max_tokens: int | None = None
+    # No stop token is chosen before the reply has this many tokens, unless nothing else is allowed.
+    min_tokens: int = 0
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
@@ -93,8 +96,15 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
     logprobs: int | None = None  # how many alternatives to report; None reports nothing
+    prompt_logprobs: int | None = None  # the same, for the prompt's own tokens
     stop_tokens: frozenset[int] = frozenset()  # the caller includes the model's end tokens
+    # The model's end tokens, if the reply is to go on past them. A grammar has nothing after its
+    # end, so with a grammar they are chosen only if nothing else is allowed, and do end the reply.
+    ignored_end_tokens: frozenset[int] = frozenset()
     constraint: Callable[[], Constraint] | None = None  # makes a fresh one for each reply
+    # The engine ignores these two. They are for whoever turns the tokens into text.
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
 
 
 class Token(NamedTuple):

@@ -7,7 +7,8 @@ from warmturn.errors import ContextOverflowError, RequestError
 
 # By field of `Sampling`: the allowed values in words, and a test for them.
 _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
-    "max_tokens": ("at least 1", lambda x: x >= 1),
+    "max_tokens": ("at least 0, or -1 for no limit", lambda x: x >= 0),
+    "min_tokens": ("at least 0", lambda x: x >= 0),
     "temperature": ("from 0 to 100", lambda x: 0 <= x <= 100),
     "top_p": ("from 0 to 1", lambda x: 0 <= x <= 1),
     "top_k": ("at least 0", lambda x: x >= 0),
@@ -36,6 +37,12 @@ def check_sampling(sampling: Sampling, vocab_size: int) -> None:
         value = getattr(sampling, name)
         if value is not None and not allowed(value):
             raise RequestError(f"{name} must be {wanted}, not {value}", name)
+    if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
+        raise RequestError(
+            f"min_tokens is {sampling.min_tokens}, but max_tokens is only {sampling.max_tokens}: "
+            "raise max_tokens, or lower min_tokens",
+            "min_tokens",
+        )
     for token, bias in sampling.logit_bias.items():
         if not 0 <= token < vocab_size:
             raise RequestError(

@@ -82,7 +82,7 @@ class Replies:
         if reply.started:
             return True
         sampling = reply.request.sampling
-        if sampling.constraint is not None:
+        if sampling.constraint is not None and not sequence.is_full:
             try:
                 reply.constraint = sampling.constraint()
             except Exception as error:
@@ -113,6 +113,8 @@ class Replies:
         constrained = {}
         for sequence, span, _ in batch:
             if not span.logits:
+                if span.end == sequence.max_length and not sequence.is_idle_work:
+                    self._endings[sequence] = "length"  # it asked for no tokens
                 continue
             reply = self._replies[sequence]
             if reply.constraint is None:
@@ -207,4 +209,6 @@ class Replies:
         self._ledger.generated += 1
         if request.listener.token(token) or token.id in request.sampling.stop_tokens:
             return "stop"
-        return "length" if sequence.length >= sequence.max_length else None
+        if reply.constraint is not None and token.id in request.sampling.ignored_end_tokens:
+            return "stop"
+        return "length" if sequence.is_full else None

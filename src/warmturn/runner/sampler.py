@@ -34,6 +34,7 @@ class Sampler:
         self._offsets: Tensor | None = None  # biases, less presence and frequency penalties
         self._seen: Tensor | None = None  # the tokens of the prompt and the reply
         self._chosen: set[int] = set()
+        self._reply_length = 0
 
     @cached_property
     def _random(self) -> np.random.Generator:
@@ -49,12 +50,14 @@ class Sampler:
         scores = self._penalise(logits)
         if mask is not None:
             scores = self._constrain(scores, mask)
+        scores = self._put_off_ending(scores, has_grammar=mask is not None)
         greedy = sampling.temperature < _COLDEST or sampling.top_k == 1 or sampling.top_p == 0
         best, index = _best(scores)
         if not math.isfinite(best):
             raise WarmturnError(NOT_FINITE)
         token = index if greedy else self._draw(scores - best)
         self._update_penalties(token)
+        self._reply_length += 1
         if sampling.logprobs is None:
             return Token(token)
         logprobs = logits.log_softmax(-1)
@@ -84,6 +87,19 @@ class Sampler:
         if banned.all():
             raise WarmturnError("the reply's grammar allows no next token")
         return scores.masked_fill(torch.from_numpy(banned).to(self._device), -math.inf)
+
+    def _put_off_ending(self, scores: Tensor, has_grammar: bool) -> Tensor:
+        """Ban the tokens that would end the reply too soon, unless that would leave no token."""
+        sampling = self._sampling
+        ending = sampling.ignored_end_tokens if has_grammar else frozenset()
+        if self._reply_length < sampling.min_tokens:
+            ending |= sampling.stop_tokens
+        banned = [token for token in ending if token < len(scores)]
+        if not banned:
+            return scores
+        others = scores.index_fill(0, torch.tensor(banned, device=self._device), -math.inf)
+        best, _ = _best(others)
+        return scores if best == -math.inf else others
 
     def _update_penalties(self, token: int) -> None:
         if self._seen is not None:

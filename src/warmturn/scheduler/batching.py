@@ -128,7 +128,7 @@ class Batcher:
             for position in inside
         )
         full, window = allocation.tables.page_ids()
-        needs_logits = end == sequence.length and not sequence.is_idle_work
+        needs_logits = end == sequence.length and not (sequence.is_idle_work or sequence.is_full)
         span = Span(
             start=start,
             tokens=sequence.tokens.ids[start:end],

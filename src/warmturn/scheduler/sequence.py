@@ -44,6 +44,11 @@ class Sequence:
         return self.tokens.length - self.allocation.position
 
     @property
+    def is_full(self) -> bool:
+        """Whether it may get no more tokens."""
+        return self.tokens.length >= self.max_length
+
+    @property
     def is_ready(self) -> bool:
         """Whether its state is on the device, so that the model can run it."""
         return self.allocation.phase is Phase.READY

@@ -18,6 +18,7 @@ from warmturn.server.body import parse_body, read_body
 from warmturn.server.chunk_queue import ChunkQueue, count_logprobs
 from warmturn.server.dialects import anthropic
 from warmturn.server.dialects.base import ErrorInfo, ServedModel, Translator, to_json
+from warmturn.server.dialects.responses import FailedStream
 from warmturn.server.hints import read_caller
 from warmturn.server.preparation import CpuMeter, Job, PreparationThreads
 from warmturn.server.quota import Quota
@@ -29,6 +30,8 @@ MAX_LOGPROBS = 2**20  # in a response that is not streamed, which is held in mem
 KEEP_ALIVE = 10.0  # the longest silence in a stream, in seconds
 
 _PARSED_VALUE_BYTES = 64  # about the memory that a parsed JSON value takes, besides its text
+_STREAM_TYPE = "text/event-stream"
+_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 class _Body(NamedTuple):
@@ -56,15 +59,17 @@ class RequestHandler:
     async def respond(self, request: Request, tenant: str, dialect: type[Translator]) -> Response:
         """Start the generation that a request asks for, and return a stream or the whole result."""
         queue = ChunkQueue()
-        async with self._admit(request, tenant, queue, dialect.takes_token_ids) as body:
-            translator, generation = await self._start(request, tenant, dialect, body, queue)
+        try:
+            async with self._admit(request, tenant, queue, dialect.takes_token_ids) as body:
+                translator, generation = await self._start(request, tenant, dialect, body, queue)
+        except FailedStream as failure:
+            return Response(failure.events, 200, _STREAM_HEADERS, _STREAM_TYPE)
         queue.attach(generation)
         if not queue.closed:
             self._generating.add(queue)
         if translator.streamed:
-            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             events = _stream_events(translator, queue)
-            return StreamingResponse(events, 200, headers, "text/event-stream")
+            return StreamingResponse(events, 200, _STREAM_HEADERS, _STREAM_TYPE)
         chunks = await _gather_chunks(queue)
         text = await asyncio.to_thread(lambda: to_json(translator.response_body(collect(chunks))))
         return Response(text, media_type="application/json")

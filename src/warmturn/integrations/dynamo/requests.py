@@ -49,7 +49,6 @@ class RequestParser:
         unsupported = {
             "images and audio": body.get("multi_modal_data"),
             "prompt_embeds": body.get("prompt_embeds"),
-            "min_tokens": stops.get("min_tokens"),
             "prompt_logprobs": output.get("prompt_logprobs") is not None,
         }
         for feature, requested in unsupported.items():
@@ -58,13 +57,16 @@ class RequestParser:
         fields = {
             **sampling,
             "max_tokens": stops.get("max_tokens"),
+            "min_tokens": stops.get("min_tokens"),
+            "stop_token_ids": stops.get("stop_token_ids"),
+            "ignore_eos": stops.get("ignore_eos"),
             "logprobs": output.get("logprobs"),
             "cache_salt": _cache_salt(body),
         }
         options = validate(Options, fields)
-        stop_tokens = self._stop_tokens(stops)
+        end_tokens = self._defaults.stop_tokens.union(stops.get("stop_token_ids_hidden") or ())
         constraint = self._constraint(sampling.get("guided_decoding") or {}, caller)
-        defaults = replace(self._defaults, stop_tokens=stop_tokens, constraint=constraint)
+        defaults = replace(self._defaults, stop_tokens=end_tokens, constraint=constraint)
         prompt = self._prompt(body, options)
         return prompt, [options.sampling(defaults, index) for index in range(options.n)]
 
@@ -83,13 +85,6 @@ class RequestParser:
         parent_session = (body.get("agent_context") or {}).get("parent_session_id")
         hints = Hints(session_id_from_request(body) or "", subagent=bool(parent_session))
         return Prompt(tokens, self.boundaries.marks(tokens), salt, hints)
-
-    def _stop_tokens(self, stops: Body) -> frozenset[int]:
-        tokens = set(stops.get("stop_token_ids") or ())
-        if not stops.get("ignore_eos"):
-            tokens.update(self._defaults.stop_tokens)
-            tokens.update(stops.get("stop_token_ids_hidden") or ())
-        return frozenset(tokens)
 
     def _constraint(self, guide: Body, caller: Caller) -> Callable[[], Constraint] | None:
         """Compile a request's `guided_decoding`. Return None if it asks for no grammar."""
