@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 SYSTEM_ROLES: tuple[Role, ...] = ("system", "developer")
@@ -14,6 +14,14 @@ class ToolCall:
     # This is a string only if the client's arguments were not a JSON object.
     arguments: Mapping[str, Any] | str
     id: str | None = None
+
+
+class Span(NamedTuple):
+    """Where the content of one of the client's messages lies in an adapted message's content."""
+
+    source: int  # the index of the client's message
+    start: int
+    end: int
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,7 @@ class Message:
     # `Template.adapt` sets these: see `prompt/sampled_markers.py`.
     sampled_in_content: tuple[int, ...] = ()
     sampled_in_reasoning: tuple[int, ...] = ()
+    spans: tuple[Span, ...] = ()  # `Template.adapt` sets these too
 
 
 @dataclass(frozen=True)
@@ -76,7 +85,10 @@ class Conversation:
     response_schema: Mapping[str, Any] | None = None  # a JSON schema
     guide: Guide | None = None
     reasoning_budget: int | None = None  # the most tokens of reasoning
-    size: Size = Size()  # `Template.adapt` sets this
+    # `Template.adapt` sets the rest.
+    size: Size = Size()
+    # The client's messages, each with one part. `messages` may have joined or split them.
+    sent: tuple[Message, ...] = ()
 
     @property
     def all_tools(self) -> tuple[Mapping[str, Any], ...]:

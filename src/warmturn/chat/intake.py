@@ -38,6 +38,11 @@ def check_unicode(text: str) -> None:
         raise RequestError("the prompt is not valid Unicode: it has a lone surrogate") from None
 
 
+def whole_unicode(text: str) -> str:
+    """Return `text` with U+FFFD in place of each lone surrogate."""
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
 class _Intake:
     """Walks through one conversation. It owns the counts of what it has seen."""
 

@@ -1,10 +1,12 @@
 """Renders a conversation into a prompt with the model's chat template, and finds its marks.
 
 template.py           the entry: adapts a conversation to what the template accepts, and renders it
+adapting/             changes a history as little as its template needs
 system_messages.py    keeps a mid-conversation system message where the client put it
 sampled_markers.py    decides which markers in an earlier reply the model sampled as tokens
 guard.py              stops a rendering that is abandoned, cannot fit, or does not end
 renderer.py           gives the template its variables, and stamps the markers that it writes
+fields.py             writes a message in the form that the template reads
 compiled.py           runs the template's Jinja in counted steps that can be interrupted
 loops.py              rewrites the Jinja loops that take quadratic time
 outline.py            finds where each message lies in the rendered text

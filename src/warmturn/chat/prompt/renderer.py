@@ -1,7 +1,8 @@
 """Gives a chat template the variables that transformers would, and stamps the markers it writes."""
 
+import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -9,12 +10,11 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from warmturn.chat import probes
-from warmturn.chat.conversation import Message, ToolCall
+from warmturn.chat.conversation import Message
 from warmturn.chat.pacing import UNPACED, Pacer
-from warmturn.chat.prompt.compiled import CompiledTemplate, Watch, strings_in
+from warmturn.chat.prompt.compiled import CompiledTemplate, Watch, strftime_now, strings_in
+from warmturn.chat.prompt.fields import Fields, Form, find_form, message_fields
 from warmturn.chat.tokens.markers import NO_MARKERS, Markers, find_markers
-
-Fields = Mapping[str, Any]  # a message, a tool or a call, as a template sees it
 
 # The place in a format string where a value goes.
 _PLACEHOLDER = re.compile(r"%s|%\(\w+\)s|\{\w*\}")
@@ -45,22 +45,32 @@ class Renderer:
             if by_name.get(name)
         }
         self._hf_tokenizer = hf_tokenizer
+        self._strings = self._template_strings()
+        literal_text = "\0".join(self._strings)
+        markers = find_markers(hf_tokenizer, literal_text) if markers_as_text else NO_MARKERS
+        self._compile(markers, marker_prefixes=set())
+        self._form = find_form(self._try_form)
         if markers_as_text:
-            self._compile_with_stamps()
-        else:
-            self._compile(NO_MARKERS, marker_prefixes=set())
+            self._stamp_assembled_markers(literal_text)
+        # The unstamped text of a probe with a tool. It is empty if the template shows no tools.
+        with_tools = self.markers.unstamp(self.probe([probes.USER], [probes.TOOL]))
+        self.prompt_with_tools = with_tools if "probe" in with_tools else ""
 
     def fields(self, messages: Sequence[Message], pacer: Pacer = UNPACED) -> list[Fields]:
         """Return the messages in the form that `render` takes."""
         fields = []
         for message in messages:
             pacer.pause()
-            fields.append(self._message_fields(message))
+            fields.append(message_fields(message, self._form, self.markers))
         return fields
 
     def reads(self, variable: str) -> bool:
         """Return whether any of the templates may read the variable."""
         return any(variable in template.names for template in self._compiled.values())
+
+    def has_string(self, string: str) -> bool:
+        """Return whether any of the templates has this string as a constant."""
+        return string in self._strings
 
     def render(
         self,
@@ -74,36 +84,49 @@ class Renderer:
         name = "tool_use" if tools and "tool_use" in self._sources else "default"
         if name not in self._compiled:
             raise ValueError(self._syntax_errors.get(name, "there is no default template"))
+        defaults = self._special_tokens
+        if self._form.llama_cpp_variables:
+            functions = json.dumps(tools, indent=2, ensure_ascii=False) if tools else ""
+            now = variables.get("strftime_now", strftime_now)
+            defaults = {**defaults, "functions": functions, "datetime": now("%b %d %Y")}
         all_variables = {
-            **self._special_tokens,
+            **defaults,
             **variables,
             "messages": messages,
-            "tools": tools or None,
+            "tools": tools if tools or self._form.tools_always_a_list else None,
             "documents": None,
             "add_generation_prompt": add_generation_prompt,
         }
         return self._compiled[name].run(all_variables, watch)
 
     def try_render(
-        self, messages: list[Fields], tools: list[Fields], add_generation_prompt: bool = True
+        self,
+        messages: list[Fields],
+        tools: list[Fields],
+        add_generation_prompt: bool = True,
+        variables: Fields | None = None,
     ) -> str:
         """Return the text of a probe, which is empty if the template refuses it."""
         try:
-            return self.render(messages, tools, {}, add_generation_prompt=add_generation_prompt)
+            return self.render(
+                messages, tools, variables or {}, add_generation_prompt=add_generation_prompt
+            )
         except Exception:  # a template is a program, and can fail in any way
             return ""
 
-    def _compile_with_stamps(self) -> None:
-        strings = self._template_strings()
-        literal_text = "\0".join(strings)
-        self._compile(find_markers(self._hf_tokenizer, literal_text), marker_prefixes=set())
+    def probe(
+        self, messages: Sequence[Message], tools: list[Fields], variables: Fields | None = None
+    ) -> str:
+        """As `try_render`, for messages that are not yet fields."""
+        return self.try_render(self.fields(messages), tools, variables=variables)
+
+    def _stamp_assembled_markers(self, literal_text: str) -> None:
         # Some templates assemble a marker from pieces, as in '<|' + role + '|>'. Such a marker
         # comes out of a probe without a stamp. Its first piece then has to be stamped.
-        outputs = [self.try_render(self.fields(messages), tools) for messages, tools in _PROBES]
-        probed_text = "\0".join(outputs)
+        probed_text = "\0".join(self.probe(messages, tools) for messages, tools in _PROBES)
         markers = find_markers(self._hf_tokenizer, literal_text + probed_text)
         if assembled := markers.unstamped_in(probed_text):
-            prefixes = [_first_piece(marker, strings) for marker in assembled]
+            prefixes = [_first_piece(marker, self._strings) for marker in assembled]
             self._compile(markers, {prefix for prefix in prefixes if prefix is not None})
 
     def _template_strings(self) -> list[str]:
@@ -139,27 +162,10 @@ class Renderer:
             except TemplateSyntaxError as error:
                 self._syntax_errors[name] = str(error)
 
-    def _message_fields(self, message: Message) -> Fields:
-        content = self.markers.stamp_at("".join(message.parts), message.sampled_in_content)
-        reasoning = message.reasoning
-        if reasoning:
-            reasoning = self.markers.stamp_at(reasoning, message.sampled_in_reasoning)
-        # A template may print a whole message, so the keys are in transformers' order.
-        fields = {
-            "thinking": reasoning,
-            "role": message.role,
-            "content": content,
-            "reasoning_content": reasoning,
-            "tool_calls": [_call_fields(call) for call in message.tool_calls] or None,
-            "tool_call_id": message.tool_call_id,
-            "name": message.name,
-        }
-        return {key: value for key, value in fields.items() if value is not None}
-
-
-def _call_fields(call: ToolCall) -> Fields:
-    fields = {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-    return fields if call.id is None else {"id": call.id, **fields}
+    def _try_form(self, form: Form, messages: Sequence[Message], tools: list[Fields]) -> str:
+        """Return a probe's text without stamps. It sets `_form`, so only `__init__` may use it."""
+        self._form = form
+        return self.markers.unstamp(self.probe(messages, tools))
 
 
 def _before_placeholder(string: str) -> str:

@@ -15,20 +15,33 @@ arguments.
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from warmturn.chat.conversation import Message
 from warmturn.chat.pacing import Pacer
 from warmturn.chat.tokens.markers import Markers, any_of
-from warmturn.chat.tools import calls
 
-# Harmony is left out, because its calls and its reasoning are whole turns.
-_NOTATIONS = (calls.JSON, calls.XML, calls.PYTHONIC, calls.GEMMA, calls.BARE_JSON)
-_REASONING_CLOSINGS = {"</think>", "<channel|>"}
-_OPENINGS = {"<think>", "<|channel>", *(notation.opening for notation in _NOTATIONS)}
-_CLOSINGS = {*_REASONING_CLOSINGS, *(notation.closing for notation in _NOTATIONS)}
-_REPLY_MARKERS = {*_OPENINGS, *_CLOSINGS, *calls.GEMMA.quotes}
+
+@dataclass(frozen=True)
+class ReplyMarkers:
+    """The tags with a meaning inside a reply. No marker of a turn or of a result belongs here."""
+
+    openings: frozenset[str]  # of reasoning, or of calls
+    closings: frozenset[str]  # of calls
+    reasoning_closings: frozenset[str]
+    others: frozenset[str]  # those inside a call, such as a quote
+
+
+COMMON_REPLY_MARKERS = ReplyMarkers(
+    openings=frozenset(
+        {"<think>", "<|channel>", "<tool_call>", "<|tool_call_start|>", "<|tool_call>"}
+        | {"<|python_tag|>"}
+    ),
+    closings=frozenset({"</tool_call>", "<|tool_call_end|>", "<tool_call|>"}),
+    reasoning_closings=frozenset({"</think>", "<channel|>"}),
+    others=frozenset({'<|"|>'}),
+)
 
 # A marker was copied if this many characters on one side of it are the same as in an earlier text.
 # Fewer will do if the earlier text begins or ends that close to the marker.
@@ -39,12 +52,14 @@ _MAX_EXAMINED = 1 << 15
 
 
 class SampledMarkerFinder:
-    def __init__(self, markers: Markers) -> None:
-        self._pattern = any_of(_REPLY_MARKERS.intersection(markers.spellings.values()))
+    def __init__(self, markers: Markers, tags: ReplyMarkers = COMMON_REPLY_MARKERS) -> None:
+        self._tags = tags
+        all_tags = tags.openings | tags.closings | tags.reasoning_closings | tags.others
+        self.pattern = any_of(all_tags.intersection(markers.spellings.values()))
 
     def annotate(self, messages: Sequence[Message], pacer: Pacer) -> list[Message]:
         """Return the messages with their `sampled_in_` fields set. Each must have only one part."""
-        seen = _SeenMarkers(self._pattern, pacer)
+        seen = _SeenMarkers(self.pattern, self._tags, pacer)
         annotated = []
         for message in messages:
             pacer.pause()
@@ -64,7 +79,8 @@ class SampledMarkerFinder:
 class _SeenMarkers:
     """Owns the markers that the model has seen as plain text so far, and the text beside each."""
 
-    def __init__(self, pattern: re.Pattern[str], pacer: Pacer) -> None:
+    def __init__(self, pattern: re.Pattern[str], tags: ReplyMarkers, pacer: Pacer) -> None:
+        self._tags = tags
         self._pacer = pacer
         self._pattern = pattern
         self._left_to_examine = _MAX_EXAMINED
@@ -84,7 +100,7 @@ class _SeenMarkers:
         for match in self._find(text):
             marker = match[0]
             start = match.start()
-            if is_reasoning and marker in _REASONING_CLOSINGS:
+            if is_reasoning and marker in self._tags.reasoning_closings:
                 continue  # as a token, it would have ended the reasoning
             if marker in self._markers:
                 # The model may be quoting this one, so it counts only where a real one belongs.
@@ -92,9 +108,9 @@ class _SeenMarkers:
                 if self._is_copy(match) or not (begins_line or is_open):
                     continue
             positions.append(start)
-            if marker in _OPENINGS:
+            if marker in self._tags.openings:
                 is_open = True
-            elif marker in _CLOSINGS:
+            elif marker in self._tags.closings or marker in self._tags.reasoning_closings:
                 is_open = False
         return tuple(positions)
 

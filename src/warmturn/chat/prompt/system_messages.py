@@ -45,6 +45,7 @@ class SystemMessagePlacer:
         self._misplaced_roles = {
             role for role in SYSTEM_ROLES if not _keeps_in_place(render_probe, role)
         }
+        self.kept_roles = set(SYSTEM_ROLES) - self._misplaced_roles
         self._frame = _system_frame(render_probe)
 
     def render(

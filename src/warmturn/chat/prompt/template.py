@@ -1,32 +1,24 @@
 """Renders a conversation with the model's own chat template."""
 
 import inspect
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from warmturn.chat import probes
-from warmturn.chat.conversation import SYSTEM_ROLES, Conversation, Message
+from warmturn.chat.conversation import Conversation, Message
 from warmturn.chat.intake import check_and_measure
 from warmturn.chat.pacing import UNPACED, Pacer
+from warmturn.chat.prompt.adapting.adapter import MessageAdapter
 from warmturn.chat.prompt.guard import Guard, StoppedError
 from warmturn.chat.prompt.renderer import Renderer
-from warmturn.chat.prompt.sampled_markers import SampledMarkerFinder
+from warmturn.chat.prompt.sampled_markers import ReplyMarkers, SampledMarkerFinder
 from warmturn.chat.prompt.sampling_defaults import read_json
 from warmturn.chat.prompt.system_messages import SystemMessagePlacer
 from warmturn.chat.tokens.markers import PromptText
 from warmturn.chat.tokens.tokenizer import Tokenizer
 from warmturn.errors import RequestError
-
-# Claude Code begins its system prompt with this line, whose values vary between requests.
-_ATTRIBUTION = re.compile(
-    r"\s*x-anthropic-billing-header:(?:[ \t]*+[\w.-]++=[^;\s]*+;?)*+[ \t]*(?:\r?\n)*"
-)
-# The developer role's name, as a string constant in a template's source.
-_DEVELOPER_ROLE = re.compile(r"""["']developer\\?["']""")
 
 
 class Template:
@@ -48,22 +40,28 @@ class Template:
     ) -> None:
         """`path` is the model's. The options are the `Settings` of the same names."""
         hf_tokenizer = tokenizer.hf_tokenizer
-        self._drop_attribution = drop_attribution
         self._tokenizer = tokenizer
         self._source = hf_tokenizer.chat_template or _processor_template(path)
         self._renderer = Renderer(self._source, hf_tokenizer, markers_as_text)
         self._markers = self._renderer.markers
-        self._sampled_markers = SampledMarkerFinder(self._markers)
         # transformers takes these names as its own arguments, so they cannot be variables.
         self._reserved_names = {"self", "messages", "conversations"}.union(
             inspect.signature(hf_tokenizer.apply_chat_template).parameters
         )
         # Templates differ in what they accept, so find out about this one.
-        self._knows_developer_role = bool(_DEVELOPER_ROLE.search(str(self._source)))
-        self._shows_all_system_prompts = _shows_all_system_prompts(self._renderer)
-        self._part_separator = _part_separator(self._renderer)
         self._accepts_bare_tools = _accepts_bare_tools(self._renderer)
         self._system_placer = SystemMessagePlacer(self._render_probe) if system_in_place else None
+        kept_roles = self._system_placer.kept_roles if self._system_placer else ()
+        self._messages = MessageAdapter(self._renderer, kept_roles, drop_attribution)
+
+    @property
+    def has_call_notation(self) -> bool:
+        """Whether a call is rendered as the model writes one. If not, it is only described."""
+        return self._messages.has_call_notation
+
+    def use_reply_markers(self, tags: ReplyMarkers) -> None:
+        """Set which tags the model samples in a reply. Call this before the first request."""
+        self._messages.sampled_markers = SampledMarkerFinder(self._markers, tags)
 
     def adapt(self, conversation: Conversation, pacer: Pacer = UNPACED) -> Conversation:
         """Return the conversation in a form that this template accepts, or raise RequestError.
@@ -74,20 +72,13 @@ class Template:
             raise RequestError("this model has no chat template: use a raw completion", "messages")
         variables = self._used_variables(conversation.variables)
         conversation = check_and_measure(replace(conversation, variables=variables), pacer)
-        originals = conversation.messages
-        if self._drop_attribution:
-            originals = _without_attribution(originals)
-        messages = []
-        for message in originals:
-            pacer.pause()
-            messages.append(self._adapt_message(message))
-        if not self._shows_all_system_prompts:
-            messages = _merge_system_prompts(messages)
-        messages = self._sampled_markers.annotate(messages, pacer)
+        noted: set[str] = set()
+        conversation = self._messages.adapt(conversation, noted, pacer)
         tools = conversation.tools
         if not self._accepts_bare_tools:
             tools = tuple(_with_all_fields(tool) for tool in tools)
-        return replace(conversation, messages=tuple(messages), tools=tools)
+        adaptations = tuple(dict.fromkeys([*conversation.adaptations, *sorted(noted)]))
+        return replace(conversation, tools=tools, adaptations=adaptations)
 
     def render(
         self, conversation: Conversation, pacer: Pacer = UNPACED, limit: int | None = None
@@ -127,63 +118,14 @@ class Template:
             )
         return {name: value for name, value in variables.items() if self._renderer.reads(name)}
 
-    def _adapt_message(self, message: Message) -> Message:
-        """Return the message with its parts joined, and with a role that the template knows."""
-        role = message.role
-        if role == "developer" and not self._knows_developer_role:
-            role = "system"
-        if len(message.parts) == 1 and role == message.role:
-            return message
-        return replace(message, role=role, parts=(self._part_separator.join(message.parts),))
-
     def _render_probe(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
         return self._renderer.try_render(self._renderer.fields(messages), [], add_generation_prompt)
-
-
-def _shows_all_system_prompts(renderer: Renderer) -> bool:
-    """Return whether the template shows both of two system messages that begin a conversation."""
-    prompts = [probes.with_text(probes.SYSTEM, text) for text in ("PartOne", "PartTwo")]
-    text = renderer.try_render(renderer.fields([*prompts, probes.USER]), [])
-    return bool(re.search("PartOne.*PartTwo", text, re.DOTALL))
-
-
-def _part_separator(renderer: Renderer) -> str:
-    """Return the white space that the template puts between a message's parts, or a line break."""
-    blocks = [{"type": "text", "text": text} for text in ("PartOne", "PartTwo")]
-    text = renderer.try_render([{"role": "user", "content": blocks}], [])
-    joined = re.search(r"PartOne(\s*)PartTwo", text)
-    return joined[1] if joined else "\n"
 
 
 def _accepts_bare_tools(renderer: Renderer) -> bool:
     """Return whether the template accepts a tool with no description and no parameters."""
     bare_tool = {"type": "function", "function": {"name": "f"}}
     return bool(renderer.try_render(renderer.fields([probes.USER]), [bare_tool]))
-
-
-def _without_attribution(messages: tuple[Message, ...]) -> tuple[Message, ...]:
-    """Return the messages without Claude Code's first line, which would make every request miss."""
-    if not messages or messages[0].role not in SYSTEM_ROLES or not messages[0].parts:
-        return messages
-    first_part, *parts = messages[0].parts
-    line = _ATTRIBUTION.match(first_part)
-    if not line:
-        return messages
-    if after_line := first_part[line.end() :]:
-        parts.insert(0, after_line)
-    if not parts and len(messages) > 1:
-        return messages[1:]
-    return (replace(messages[0], parts=tuple(parts)), *messages[1:])
-
-
-def _merge_system_prompts(messages: list[Message]) -> list[Message]:
-    """Return the messages with all the system messages at their start joined into one."""
-    leading = list(takewhile(lambda message: message.role in SYSTEM_ROLES, messages))
-    if len(leading) <= 1:
-        return messages
-    text = "\n\n".join(message.parts[0] for message in leading)
-    marked = any(message.marked for message in leading)
-    return [replace(leading[0], parts=(text,), marked=marked), *messages[len(leading) :]]
 
 
 def _processor_template(path: Path) -> Any:

@@ -1,0 +1,136 @@
+"""Puts the messages of a history into an order of roles that the template accepts.
+
+Each message is tried after a short shape (see `abilities.py`) that stands for the history before
+it. If the template refuses it there or leaves it out, it is joined to the message before, or a
+short message of the other role goes between the two.
+"""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+from warmturn.chat.conversation import SYSTEM_ROLES, Message, Role
+from warmturn.chat.prompt.adapting import notes
+from warmturn.chat.prompt.adapting.abilities import Abilities
+from warmturn.chat.prompt.adapting.edits import join, prepend
+from warmturn.chat.prompt.adapting.tool_rounds import Turn
+
+_FILLERS = (
+    (Turn("U", Message("user", ("Continue.",))), notes.USER_ADDED),
+    (Turn("A", Message("assistant", ("(no reply)",))), notes.ASSISTANT_ADDED),
+)
+_EMPTY = "(no text)"
+_RESULT_HEADER = "Tool result:\n"
+# What usually follows each kind of message, up to the user's next one.
+_SEQUELS = {"U": "", "A": "U", "C": "TAU", "T": "AU", "O": "AU"}
+
+
+class TurnOrder:
+    """Owns one history as far as it has been put in order, and the shape that stands for it."""
+
+    def __init__(self, abilities: Abilities, kept_roles: Collection[Role], noted: set[str]) -> None:
+        """`kept_roles` are the system roles that the template itself shows in mid-conversation."""
+        self._abilities = abilities
+        self._kept_roles = kept_roles
+        self._noted = noted
+        self._groups: list[list[Message]] = []  # each will be joined into one message
+        self._shape = ""
+        self._waiting: list[Turn] = []  # system messages, until it is known what follows them
+
+    def arrange(self, turns: Iterable[Turn], ends_open: bool) -> list[Message]:
+        """Return the messages in order. With `ends_open`, nothing is added after the last."""
+        for turn in turns:
+            if turn.message.role not in SYSTEM_ROLES:
+                self._add(turn)
+            elif self._shape in ("", "S"):
+                self._groups.append([turn.message])
+                self._shape = "S"
+            else:
+                self._waiting.append(turn)
+        self._place_waiting("")
+        if not ends_open and not self._abilities.shows(self._shape):
+            self._add_filler("")
+        return [self._filled(join(group)) for group in self._groups]
+
+    def _add(self, turn: Turn) -> None:
+        letter, message = turn
+        following = letter + _SEQUELS[letter]
+        if letter == "C" and not self._abilities.shows("UCTAU"):
+            following = "C"
+        if self._place_waiting(following) or self._abilities.shows(self._shape + following):
+            self._push(turn)
+        elif letter in "TO":
+            self._noted.add(notes.RESULT_AS_USER)
+            message = replace(message, role="user", tool_call_id=None, name=None)
+            self._add(Turn("U", prepend(_RESULT_HEADER, message)))
+        elif self._can_join(turn):
+            self._noted.add(notes.MESSAGES_JOINED)
+            self._groups[-1].append(message)
+            self._shape = _extend(self._shape[:-1], letter)
+        else:
+            self._add_filler(following)
+            self._push(turn)
+
+    def _can_join(self, turn: Turn) -> bool:
+        if turn.letter == "C":
+            shows_text = self._abilities.shows("UXT") and self._abilities.shows("UYT")
+            return shows_text and self._shape.endswith("A")
+        return self._shape.endswith(turn.letter)
+
+    def _add_filler(self, following: str) -> None:
+        """Add the short message after which the template takes `following`, if there is one."""
+        for filler, note in _FILLERS:
+            if self._abilities.shows(self._shape + filler.letter + following):
+                self._noted.add(note)
+                self._push(filler)
+                return
+
+    def _place_waiting(self, following: str) -> bool:
+        """Add the waiting system messages. Return whether they fitted before `following` as such.
+
+        Where they do not, they become the user's, and so keep their place between two messages.
+        """
+        waiting = self._waiting
+        if not waiting:
+            return False
+        self._waiting = []
+        # The template does not see the others: see `system_messages.py`.
+        kept = sorted({turn.letter for turn in waiting if turn.message.role in self._kept_roles})
+        if self._abilities.shows(self._shape + "".join(kept) + following):
+            self._groups += [[turn.message] for turn in waiting]
+            return True
+        self._noted.add(notes.SYSTEM_AS_USER)
+        for turn in waiting:
+            self._add(Turn("U", replace(turn.message, role="user")))
+        return False
+
+    def _push(self, turn: Turn) -> None:
+        self._groups.append([turn.message])
+        self._shape = _extend(self._shape, turn.letter)
+
+    def _filled(self, message: Message) -> Message:
+        """Return the message, with a placeholder if it is blank and the template refuses that."""
+        content = message.parts[0]
+        if message.tool_calls or (content and not content.isspace()):
+            return message
+        if self._abilities.accepts_blank(message.role, " " if content else ""):
+            return message
+        self._noted.add(notes.EMPTY_FILLED)
+        return prepend(_EMPTY, message)
+
+
+def _extend(shape: str, letter: str) -> str:
+    """Return the shape that stands for a history once it has one more message.
+
+    It keeps only what templates look at: whether there is a system prompt, a user's message and an
+    answer since that, and how the history ends. So there are few shapes, and each is probed once.
+    """
+    system = "S" if "S" in shape else ""
+    user = "U" if "U" in shape else ""
+    answer = "A" if "A" in shape else ""
+    if letter == "U":
+        return system + "U"
+    if letter == "A":
+        return system + user + "A"
+    if letter == "C":
+        return system + user + answer + "C"
+    return shape if letter in shape else shape + letter

@@ -1,0 +1,141 @@
+"""Writes a message as the dictionary that a template reads, in the form that this template wants.
+
+The usual form is transformers' own. Another is chosen only where probes show that the template
+fails on the usual one, or leaves something out.
+"""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from warmturn.chat import probes
+from warmturn.chat.conversation import Message, ToolCall
+from warmturn.chat.tokens.markers import Markers
+
+Fields = Mapping[str, Any]  # a message, a tool or a call, as a template sees it
+
+_OTHER_REASONING_KEYS = ("reasoning", "tool_plan", "thought", "think")
+# In the Harmony format, reasoning and the text before a call are messages on two channels.
+_HARMONY_REASONING = "<|channel|>analysis<|message|>"
+_HARMONY_PREAMBLE = "<|end|><|start|>assistant<|channel|>commentary<|message|>"
+
+
+@dataclass(frozen=True)
+class Form:
+    """The ways in which a template's input differs from what transformers would give it."""
+
+    tools_always_a_list: bool = False  # and not None when there are none
+    llama_cpp_variables: bool = False  # `functions` and `datetime`
+    content_as_blocks: bool = False
+    null_content_with_calls: bool = False  # and not an empty string
+    arguments_as_json: bool = False  # and not an object
+    reasoning_key: str | None = None  # a further key that holds the reasoning
+    reasoning_as_block: bool = False  # of the content
+    reasoning_always_present: bool = False
+    # The template takes reasoning or text before a call, but not both. So the text goes at the end
+    # of the reasoning, after this.
+    preamble_header: str | None = None
+
+
+# Renders messages and tools in a form. The text is empty if the template refuses them.
+TryForm = Callable[[Form, Sequence[Message], list[Fields]], str]
+
+
+def message_fields(message: Message, form: Form, markers: Markers) -> Fields:
+    """Return what the template sees of a message, with the markers that it may have stamped."""
+    text = markers.stamp_at("".join(message.parts), message.sampled_in_content)
+    reasoning = message.reasoning
+    if reasoning:
+        reasoning = markers.stamp_at(reasoning, message.sampled_in_reasoning)
+        if text and message.tool_calls and form.preamble_header:
+            reasoning += markers.stamp(form.preamble_header) + text
+            text = ""
+    elif form.reasoning_always_present and message.role == "assistant":
+        reasoning = ""
+    # A template may print a whole message, so the keys are in transformers' order.
+    fields: dict[str, Any] = {
+        "thinking": reasoning,
+        "role": message.role,
+        "content": text,
+        "reasoning_content": reasoning,
+        "tool_calls": [_call_fields(call, form) for call in message.tool_calls] or None,
+        "tool_call_id": message.tool_call_id,
+        "name": message.name,
+    }
+    if form.reasoning_key:
+        fields[form.reasoning_key] = reasoning
+    fields = {key: value for key, value in fields.items() if value is not None}
+    if reasoning and form.reasoning_as_block and message.role == "assistant":
+        thinking = {"type": "thinking", "thinking": reasoning}
+        fields["content"] = [thinking, {"type": "text", "text": text}]
+    elif form.content_as_blocks:
+        fields["content"] = [{"type": "text", "text": text}]
+    elif form.null_content_with_calls and message.tool_calls and not text:
+        fields["content"] = None
+    return fields
+
+
+def _call_fields(call: ToolCall, form: Form) -> Fields:
+    arguments = call.arguments
+    if form.arguments_as_json and not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    fields = {"type": "function", "function": {"name": call.name, "arguments": arguments}}
+    return fields if call.id is None else {"id": call.id, **fields}
+
+
+def find_form(render: TryForm) -> Form:
+    """Return the form nearest to transformers' in which the template shows the most."""
+    form = _form_for_text(render)
+    form = _form_for_calls(render, form)
+    return _form_for_reasoning(render, form)
+
+
+def _form_for_text(render: TryForm) -> Form:
+    candidates = (
+        Form(),
+        Form(tools_always_a_list=True),
+        Form(llama_cpp_variables=True),
+        Form(content_as_blocks=True),
+        Form(reasoning_always_present=True),
+    )
+    for form in candidates:
+        text = render(form, [probes.USER, probes.ANSWER, probes.USER], [])
+        if probes.USER.parts[0] in text and probes.ANSWER.parts[0] in text:
+            return form
+    return Form()
+
+
+def _form_for_calls(render: TryForm, form: Form) -> Form:
+    call = ToolCall("probe", {"key": "ProbeValue"}, probes.FULL_RESULT.tool_call_id)
+    messages = [probes.USER, Message("assistant", ("",), tool_calls=(call,)), probes.FULL_RESULT]
+    printed_by_python = str(call.arguments)
+    for null_content in (False, True):
+        for as_json in (False, True):
+            candidate = replace(
+                form, null_content_with_calls=null_content, arguments_as_json=as_json
+            )
+            text = render(candidate, messages, [probes.TOOL])
+            if "ProbeValue" in text and printed_by_python not in text:
+                return candidate
+    return form
+
+
+def _form_for_reasoning(render: TryForm, form: Form) -> Form:
+    tool_round = [probes.USER, probes.FULL_CALL, probes.FULL_RESULT]
+    answered = [probes.USER, replace(probes.ANSWER, reasoning=probes.THOUGHT)]
+    if _HARMONY_REASONING + probes.THOUGHT in render(form, tool_round, [probes.TOOL]):
+        with_text = [probes.USER, probes.with_text(probes.FULL_CALL, "Text"), probes.FULL_RESULT]
+        if not render(form, with_text, [probes.TOOL]):
+            return replace(form, preamble_header=_HARMONY_PREAMBLE)
+    candidates = (
+        form,
+        *(replace(form, reasoning_key=key) for key in _OTHER_REASONING_KEYS),
+        replace(form, reasoning_as_block=True),
+    )
+    for candidate in candidates:
+        text = render(candidate, tool_round, [probes.TOOL]) + render(candidate, answered, [])
+        printed_as_data = any(f"{quote}{probes.THOUGHT}{quote}" in text for quote in "'\"")
+        if probes.THOUGHT in text and not printed_as_data:
+            return candidate
+    return form
