@@ -1,8 +1,12 @@
 """OpenAI's Responses API. No responses are stored, so each request brings its whole history.
 
+- `translator` starts the generation, and formats the response. `output` writes the reply's items.
 - `request` validates the body, and makes a `Conversation` of it.
-- `tools` presents custom and namespaced tools to the model as plain functions.
-- `translator` starts the generation, and formats the reply as output items.
+- `items` validates the history's items, and `history` puts them together into messages. `hosted`
+  reads the items of tools that only another server runs.
+- `declarations` validates tools, and defines a plain function for each. `custom_tools` and
+  `client_tools` have the functions for the tools that bring no schema of their own.
+- `tools` keeps track of which tools may be called, and converts the model's calls to items.
 """
 
 from warmturn.server.dialects.responses.translator import FailedStream, Responses

@@ -1,138 +1,45 @@
 """Validates a Responses request, and makes a `Conversation` of it."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from warmturn.api.messages import (
-    MAX_MESSAGES,
-    MAX_PARTS,
-    MAX_TOOLS,
-    Format,
-    ToolMode,
-    ToolName,
-    check_conversation,
-    read_arguments,
-    template_variables,
-    text_parts,
-)
-from warmturn.api.options import Fields, Salt
-from warmturn.chat.conversation import Conversation, Message, ToolCall
+from warmturn.api.guides import Guides
+from warmturn.api.messages import Format, ToolMode, check_conversation, template_variables
+from warmturn.api.options import Fields, Options, validate
+from warmturn.chat.conversation import Conversation, Guide, Message
 from warmturn.errors import RequestError
-from warmturn.server.dialects.base import unpack_reasoning, unsupported
-from warmturn.server.dialects.responses.tools import (
-    CUSTOM_INPUT,
-    Declaration,
-    ToolAdapter,
-    flat_name,
-)
+from warmturn.server.dialects.base import unsupported
+from warmturn.server.dialects.responses.declarations import Declarations, ToolChoice
+from warmturn.server.dialects.responses.history import HistoryReader
+from warmturn.server.dialects.responses.items import MAX_ITEMS as MAX_ITEMS
+from warmturn.server.dialects.responses.items import HostedItem, Input
+from warmturn.server.dialects.responses.tools import ToolAdapter
 from warmturn.server.dialects.sizes import check_sizes
 
-MAX_ITEMS = 2 * MAX_MESSAGES  # more, because one assistant message takes several items
-
-
-class _Words(Fields):
-    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
-    text: str
-
-
-class _Declined(Fields):
-    type: Literal["refusal"]
-    text: str = Field(alias="refusal")
-
-
-_Parts = Annotated[
-    list[Annotated[_Words | _Declined, Field(discriminator="type")]],
-    Field(max_length=MAX_PARTS, fail_fast=True),
-]
-_Content = Annotated[_Parts, text_parts("input_text", _Parts)]
-
-
-class _MessageItem(Fields):
-    type: Literal["message"] = "message"
-    role: Literal["system", "developer", "user", "assistant"]
-    content: _Content
-
-    def to_message(self) -> Message:
-        return Message(self.role, tuple(part.text for part in self.content))
-
-
-class _ReasoningItem(Fields):
-    type: Literal["reasoning"]
-    content: _Parts = Field([])
-    summary: _Parts = Field([])
-    encrypted_content: str = ""
-
-    def to_message(self) -> Message:
-        """Return a message with the fullest form of the reasoning that the client sent back."""
-        reasoning = "".join(part.text for part in self.content)
-        if not reasoning:
-            reasoning = unpack_reasoning(self.encrypted_content)
-        if not reasoning:
-            reasoning = "\n\n".join(part.text for part in self.summary)
-        return Message("assistant", reasoning=reasoning or None)
-
-
-class _CallItem(Fields):
-    type: Literal["function_call", "custom_tool_call"]
-    call_id: str
-    name: str
-    namespace: str | None = None
-    arguments: str = ""
-    input: str = ""
-
-    def to_message(self) -> Message:
-        is_custom = self.type == "custom_tool_call"
-        arguments = {CUSTOM_INPUT: self.input} if is_custom else read_arguments(self.arguments)
-        call = ToolCall(flat_name(self.namespace, self.name), arguments, self.call_id)
-        return Message("assistant", tool_calls=(call,))
-
-
-class _OutputItem(Fields):
-    type: Literal["function_call_output", "custom_tool_call_output"]
-    call_id: str | None = None
-    output: _Content
-
-    def to_message(self) -> Message:
-        return Message("tool", tuple(part.text for part in self.output), tool_call_id=self.call_id)
-
-
-def _default_item_type(item: Any) -> Any:
-    """Treat an item with no type as a message, and refuse a reference to a stored item."""
-    if not isinstance(item, Mapping):
-        return item
-    item_type = item.get("type")
-    if item_type == "item_reference":
-        raise ValueError("no items are stored, so send the item itself, not a reference")
-    return {**item, "type": "message"} if item_type is None else item
-
-
-def _text_as_message(items: Any) -> Any:
-    """Treat an input that is a string as one user message."""
-    return [{"role": "user", "content": items}] if isinstance(items, str) else items
-
-
-_Item = _MessageItem | _ReasoningItem | _CallItem | _OutputItem
-_Items = Annotated[
-    list[Annotated[_Item, Field(discriminator="type"), BeforeValidator(_default_item_type)]],
-    Field(min_length=1, max_length=MAX_ITEMS, fail_fast=True),
-]
-
-
-class _Chosen(Fields):
-    type: Literal["function", "custom"]
-    name: ToolName
-    namespace: str | None = None
+_INCLUDE_LOGPROBS = "message.output_text.logprobs"
+# The variables with which Qwen's and GLM's templates keep the reasoning of earlier turns.
+_KEEP_REASONING = {"preserve_thinking": True, "clear_thinking": False}
 
 
 class _Reasoning(Fields):
     effort: str | None = None
+    context: str = "auto"  # whose reasoning the model is shown: "current_turn" or "all_turns"
+    mode: str = "standard"
 
 
 class _TextOptions(Fields):
     format: Format = Format()
+    verbosity: str | None = None
+
+
+class _CacheOptions(Fields):
+    prewarm: bool = False
+
+
+class _Compaction(Fields):
+    compact_threshold: int | None = None
 
 
 class State(Fields):
@@ -143,7 +50,11 @@ class State(Fields):
     prompt: Any = None
     background: bool = False
     truncation: Literal["disabled", "auto"] = "disabled"
+    moderation: Any = None
+    n: int = 1
     top_logprobs: int = 0
+    logprobs: Any = None
+    prompt_logprobs: Any = None
 
     def check(self) -> None:
         """Raise RequestError if the request asks for something that is not served."""
@@ -155,77 +66,111 @@ class State(Fields):
                     name,
                 )
         if self.truncation == "auto":
-            raise unsupported("truncation", "automatic truncation")
-        if self.top_logprobs:
-            raise unsupported("top_logprobs", "top_logprobs in this API")
+            raise RequestError(
+                "automatic truncation is not supported: leave truncation out, and shorten the "
+                "history when a request fails with context_length_exceeded",
+                "truncation",
+            )
+        if self.moderation:
+            raise unsupported("moderation", "moderation")
+        if self.n != 1:
+            raise _only_in_chat_completions("n", "more than one reply")
+        for name in ("top_logprobs", "logprobs"):
+            if getattr(self, name):
+                raise _only_in_chat_completions(name, name)
+        if self.prompt_logprobs is not None:
+            raise _only_in_chat_completions("prompt_logprobs", "prompt_logprobs")
 
 
-class Body(Fields):
-    """The fields of a Responses request that are served."""
+class Body(Guides):
+    """The fields of a Responses request that are served, apart from those of `Options`."""
 
-    input: Annotated[_Items, BeforeValidator(_text_as_message, json_schema_input_type=str | _Items)]
+    input: Input
     instructions: str = ""
-    tools: list[Declaration] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: ToolMode | _Chosen = "auto"
+    tools: Declarations = Field([])
+    tool_choice: ToolMode | ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    max_tool_calls: int | None = Field(None, ge=0)
     text: _TextOptions = _TextOptions()
     reasoning: _Reasoning = _Reasoning()
     include: list[str] = Field([], max_length=64, fail_fast=True)
+    context_management: list[_Compaction] = Field([], max_length=64, fail_fast=True)
+    prompt_cache_options: _CacheOptions = _CacheOptions()
     chat_template_kwargs: dict[str, Any] = Field({})
+    continue_final_message: bool = False
     stream: bool = False
-    max_tokens: int | None = Field(None, ge=1, alias="max_output_tokens")
-    temperature: float | None = None
-    top_p: float | None = None
-    cache_salt: Salt = ""
+    max_output_tokens: int | None = Field(None, ge=-1)
+
+    @property
+    def compact_threshold(self) -> int | None:
+        """The length of prompt past which the request asks the server to compact its history."""
+        thresholds = [entry.compact_threshold for entry in self.context_management]
+        return min(filter(None, thresholds), default=None)
+
+    def check(self) -> None:
+        """Raise RequestError if one of these fields has a value that is not served."""
+        if _INCLUDE_LOGPROBS in self.include:
+            raise _only_in_chat_completions("include", _INCLUDE_LOGPROBS)
+        if self.reasoning.mode != "standard":
+            raise unsupported("reasoning.mode", 'a reasoning mode other than "standard"')
+        last = self.input[-1]
+        if isinstance(last, HostedItem) and last.type == "compaction_trigger":
+            raise RequestError(
+                "compaction_trigger is not supported: ask the model for a summary instead", "input"
+            )
+
+    def options(self, data: dict[str, Any]) -> Options:
+        """Return the sampling options in `data`, the whole body."""
+        translated: dict[str, Any] = {"logprobs": None}
+        if self.prompt_cache_options.prewarm:
+            translated["max_tokens"] = 0
+        elif self.max_output_tokens is not None:
+            translated["max_tokens"] = self.max_output_tokens
+        return validate(Options, data | translated)
 
     def conversation(self, tools: ToolAdapter) -> Conversation:
         """Return the conversation that these fields describe, or raise RequestError."""
-        messages = []
-        if self.instructions:
-            messages.append(Message("system", (self.instructions,)))
-        for item in self.input:
-            message = item.to_message()
-            if messages and _continues_reply(messages[-1], message):
-                messages[-1] = _join(messages[-1], message)
-            else:
-                messages.append(message)
-        if isinstance(self.tool_choice, str):
-            tool_mode = self.tool_choice
-            required_tool = None
-        else:
-            tool_mode = "required"
-            required_tool = flat_name(self.tool_choice.namespace, self.tool_choice.name)
+        history = HistoryReader(self.instructions, self.input, tools)
+        messages = history.messages
+        if not messages:
+            raise RequestError("input has no messages: add one", "input")
+        if self.reasoning.context == "current_turn":
+            messages = _without_earlier_reasoning(messages)
+        schema = (history.format or self.text.format).response_schema("text.format")
+        form = self.form()
+        if form is not None and schema is not None:
+            raise RequestError("text.format and a guide both constrain the reply: give one", "text")
         conversation = Conversation(
             messages=tuple(messages),
             tools=tuple(tools.functions),
-            variables=template_variables(self.chat_template_kwargs, self.reasoning.effort),
-            tool_choice=tool_mode,
-            required_tool=required_tool,
+            variables=self._variables(history.effort or self.reasoning.effort),
+            adaptations=tuple(history.adaptations),
+            continue_final_message=self.continue_final_message,
+            add_generation_prompt=not self.continue_final_message,
             parallel_tool_calls=self.parallel_tool_calls,
-            response_schema=self.text.format.response_schema("text.format"),
+            response_schema=form if isinstance(form, dict) else schema,
+            guide=form if isinstance(form, Guide) else None,
         )
+        conversation = tools.constrain(conversation, self.tool_choice)
         check_conversation(conversation)
         check_sizes(conversation)
         return conversation
 
-
-def _continues_reply(previous: Message, message: Message) -> bool:
-    """Return whether `message` is a further piece of the assistant's reply in `previous`.
-
-    This API splits one reply into several items: its reasoning, its text and each tool call.
-    """
-    if previous.role != "assistant" or message.role != "assistant":
-        return False
-    if message.reasoning:
-        return False  # reasoning always begins a reply
-    if previous.tool_calls:
-        return True
-    return not (previous.parts and message.parts)  # two texts in a row are two replies
+    def _variables(self, effort: str | None) -> dict[str, Any]:
+        variables: dict[str, Any] = {}
+        if self.text.verbosity:
+            variables["verbosity"] = self.text.verbosity
+        if self.reasoning.context == "all_turns":
+            variables |= _KEEP_REASONING
+        return variables | template_variables(self.chat_template_kwargs, effort)
 
 
-def _join(previous: Message, message: Message) -> Message:
-    parts = previous.parts + message.parts
-    calls = previous.tool_calls + message.tool_calls
-    if max(len(calls), len(parts)) > MAX_PARTS:
-        raise RequestError(f"input: more than {MAX_PARTS} calls or parts in one reply", "input")
-    return replace(previous, parts=parts, tool_calls=calls)
+def _without_earlier_reasoning(messages: list[Message]) -> list[Message]:
+    """Return the messages with no reasoning before the user's last one."""
+    turns = [index for index, message in enumerate(messages) if message.role == "user"]
+    start = max(turns, default=0)
+    return [replace(message, reasoning=None) for message in messages[:start]] + messages[start:]
+
+
+def _only_in_chat_completions(param: str, what: str) -> RequestError:
+    return RequestError(f"{what} is not supported in this API: use /v1/chat/completions", param)

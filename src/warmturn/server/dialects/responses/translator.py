@@ -1,17 +1,16 @@
-"""Starts a Responses request, and formats its reply as output items."""
+"""Starts a Responses request, and formats the response object and the events about it."""
 
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 from warmturn.api.caller import Caller
 from warmturn.api.generation import Deliver, Generation
-from warmturn.api.options import pick_options, validate
+from warmturn.api.options import Options, validate
 from warmturn.api.reply import needs_grammar
-from warmturn.api.results import Chunk, Result, ToolCall, Usage
-from warmturn.errors import ContextOverflowError, WarmturnError
+from warmturn.api.results import Chunk, Result, Usage
+from warmturn.errors import ContextOverflowError, RequestError, WarmturnError
 from warmturn.server.dialects.base import (
     ErrorInfo,
     Json,
@@ -20,26 +19,10 @@ from warmturn.server.dialects.base import (
     cache_explanation,
     choice_as_chunk,
     new_id,
-    pack_reasoning,
-    sse_event,
 )
+from warmturn.server.dialects.responses.output import OutputWriter
 from warmturn.server.dialects.responses.request import Body, State
-from warmturn.server.dialects.responses.tools import CUSTOM_INPUT, ToolAdapter
-
-
-class _ItemNames(NamedTuple):
-    id_prefix: str
-    # The item's text goes out as `response.<event_stem>.delta` and `response.<event_stem>.done`.
-    # For reasoning and messages, this is also the type of the content part.
-    event_stem: str
-
-
-_NAMES_BY_ITEM_TYPE = {
-    "reasoning": _ItemNames("rs_", "reasoning_text"),
-    "message": _ItemNames("msg_", "output_text"),
-    "function_call": _ItemNames("fc_", "function_call_arguments"),
-    "custom_tool_call": _ItemNames("ctc_", "custom_tool_call_input"),
-}
+from warmturn.server.dialects.responses.tools import ToolAdapter
 
 
 class FailedStream(WarmturnError):
@@ -51,31 +34,31 @@ class FailedStream(WarmturnError):
 
 
 class Responses(Translator):
-    """Owns the response object, which grows as chunks arrive, and the item that is being written.
+    """Owns the conversation, and the response object, which grows as chunks arrive."""
 
-    Reasoning, text and each tool call are separate output items, and one is open at a time.
-    """
-
-    body_models = (State, Body)
+    body_models = (Options, State, Body)
 
     def __init__(self, model: ServedModel, data: Any) -> None:
         validate(State, data).check()
         body = validate(Body, data)
+        body.check()
+        tools = ToolAdapter(model, body.tools)
         self.streamed = body.stream
         self._service = model.service
-        self._options = pick_options(body)
-        self._tools = ToolAdapter(model, body.tools)
-        self._conversation = body.conversation(self._tools)
+        self._options = body.options(data)
+        self._conversation = body.conversation(tools)
         self.needs_grammar = needs_grammar(self._conversation)
-        self._include_packed_reasoning = "reasoning.encrypted_content" in body.include
-        self._finished_items: list[Json] = []
+        self._compact_threshold = body.compact_threshold
+        self._prewarms = body.prompt_cache_options.prewarm
+        packs_reasoning = "reasoning.encrypted_content" in body.include
+        self._output = OutputWriter(tools, packs_reasoning, body.max_tool_calls)
         self._response: Json = {
             "id": new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
             "model": model.name,
             "status": "in_progress",
-            "output": self._finished_items,
+            "output": self._output.items,
             "error": None,
             "incomplete_details": None,
             "usage": None,
@@ -84,12 +67,10 @@ class Responses(Translator):
             "tools": [],
             **body.model_dump(include={"tool_choice", "parallel_tool_calls"}, exclude_none=True),
         }
-        self._sequence_numbers = count()
-        self._open_item: Json | None = None
-        self._open_text: list[str] = []  # the pieces of the open item's text
 
     def start(self, deliver: Deliver, caller: Caller) -> Generation:
         try:
+            self._refuse_to_compact(caller)
             return self._service.chat(self._conversation, self._options, deliver, caller)
         except ContextOverflowError as error:
             if not self.streamed:
@@ -107,95 +88,42 @@ class Responses(Translator):
         return self._response
 
     def opening_events(self) -> Iterator[str]:
-        yield self._event("created", response=self._response)
-        yield self._event("in_progress", response=self._response)
+        yield self._output.event("created", response=self._response)
+        yield self._output.event("in_progress", response=self._response)
 
     def chunk_events(self, chunk: Chunk) -> Iterator[str]:
-        if chunk.reasoning:
-            yield from self._write_text(chunk.reasoning, {"type": "reasoning", "summary": []})
-        if chunk.text:
-            yield from self._write_text(chunk.text, {"type": "message", "role": "assistant"})
-        for call in chunk.tool_calls:
-            yield from self._write_call(call)
+        yield from self._output.write(chunk)
         if chunk.usage:
-            if chunk.finish_reason == "length":
+            if chunk.finish_reason == "length" and not self._prewarms:
                 status = "incomplete"
                 details = {"reason": "max_output_tokens"}
             else:
                 status = "completed"
                 details = None
-            yield from self._end_text_item(status)
+            yield from self._output.end_open_item(status)
             usage = _usage(chunk.usage)
             self._response.update(status=status, incomplete_details=details, usage=usage)
-            yield self._event(status, response=self._response)
+            yield self._output.event(status, response=self._response)
 
     def keep_alive_event(self) -> str:
-        return self._event("in_progress", response=self._response)
+        return self._output.event("in_progress", response=self._response)
 
     def error_event(self, error: ErrorInfo) -> str:
         details = {"code": _error_code(error), "message": error.message}
         failed = self._response | {"status": "failed", "error": details}
-        return self._event("failed", response=failed)
+        return self._output.event("failed", response=failed)
 
-    def _write_text(self, text: str, fields: Json) -> Iterator[str]:
-        """Add text to the open item. If that is of another type, first begin one with `fields`."""
-        item = self._open_item
-        if item is None or item["type"] != fields["type"]:
-            item = _new_item(fields | {"content": []})
-            yield from self._begin_item(item)
-            yield self._text_event(item, "content_part.added", part=_content_part(item, ""))
-        self._open_text.append(text)
-        yield self._text_event(item, f"{_event_stem(item)}.delta", delta=text, logprobs=[])
-
-    def _end_text_item(self, status: str = "completed") -> Iterator[str]:
-        """End the open item, if there is one. Only reasoning and messages are ever left open."""
-        item = self._open_item
-        if item is None:
+    def _refuse_to_compact(self, caller: Caller) -> None:
+        """Raise RequestError if `context_management` asks for this history to be compacted."""
+        if self._compact_threshold is None:
             return
-        text = "".join(self._open_text)
-        part = _content_part(item, text)
-        yield self._text_event(item, f"{_event_stem(item)}.done", text=text, logprobs=[])
-        yield self._text_event(item, "content_part.done", part=part)
-        if self._include_packed_reasoning and item["type"] == "reasoning":
-            item["encrypted_content"] = pack_reasoning(text)
-        yield self._end_item(item | {"content": [part], "status": status})
-
-    def _write_call(self, call: ToolCall) -> Iterator[str]:
-        """Write a tool call as a whole item, with all its arguments in one delta."""
-        fields = self._tools.output_item(call)
-        key = CUSTOM_INPUT if CUSTOM_INPUT in fields else "arguments"
-        arguments = fields[key]
-        item = _new_item(fields | {key: ""})
-        stem = _event_stem(item)
-        yield from self._begin_item(item)
-        yield self._item_event(item, f"{stem}.delta", delta=arguments)
-        yield self._item_event(item, f"{stem}.done", name=item["name"], **{key: arguments})
-        yield self._end_item(item | {key: arguments, "status": "completed"})
-
-    def _begin_item(self, item: Json) -> Iterator[str]:
-        yield from self._end_text_item()
-        self._open_item = item
-        yield self._event("output_item.added", output_index=len(self._finished_items), item=item)
-
-    def _end_item(self, finished: Json) -> str:
-        """Add the open item to the response in its `finished` form, and return the event for it."""
-        index = len(self._finished_items)
-        self._finished_items.append(finished)
-        self._open_item = None
-        self._open_text = []
-        return self._event("output_item.done", output_index=index, item=finished)
-
-    def _text_event(self, item: Json, kind: str, **fields: Any) -> str:
-        return self._item_event(item, kind, content_index=0, **fields)
-
-    def _item_event(self, item: Json, kind: str, **fields: Any) -> str:
-        index = len(self._finished_items)
-        return self._event(kind, item_id=item["id"], output_index=index, **fields)
-
-    def _event(self, kind: str, **fields: Any) -> str:
-        number = next(self._sequence_numbers)
-        data = {"type": f"response.{kind}", "sequence_number": number, **fields}
-        return sse_event(data, named=True)
+        tokens = self._service.count_tokens(self._conversation, caller)
+        if tokens > self._compact_threshold:
+            raise RequestError(
+                f"the prompt has {tokens} tokens, which is past compact_threshold, and this server "
+                "does not compact: shorten the history, or leave context_management out",
+                "context_management",
+            )
 
 
 def _error_code(error: ErrorInfo) -> str:
@@ -205,22 +133,6 @@ def _error_code(error: ErrorInfo) -> str:
     if error.code == "overloaded":
         return "rate_limit_exceeded"
     return "invalid_prompt" if error.status == 400 else "server_error"
-
-
-def _new_item(fields: Json) -> Json:
-    prefix = _NAMES_BY_ITEM_TYPE[fields["type"]].id_prefix
-    return {"id": new_id(prefix), **fields, "status": "in_progress"}
-
-
-def _event_stem(item: Json) -> str:
-    return _NAMES_BY_ITEM_TYPE[item["type"]].event_stem
-
-
-def _content_part(item: Json, text: str) -> Json:
-    part: Json = {"type": _event_stem(item), "text": text}
-    if item["type"] == "message":
-        part["annotations"] = []
-    return part
 
 
 def _usage(usage: Usage) -> Json:
