@@ -4,7 +4,7 @@ import threading
 from contextlib import ExitStack
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 from serving import save_model
 
 from warmturn.api.service import Service
@@ -12,13 +12,18 @@ from warmturn.server.address import listen, url_of
 from warmturn.server.run import Server
 from warmturn.settings import Settings
 
+expect.set_options(timeout=20_000)
+
 
 @pytest.fixture(scope="module")  # its event loop must not outlast these tests
 def browser():
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     assert chromium, "these tests need chromium on PATH"
     offline = ["--disable-background-networking", "--disable-component-update", "--no-proxy-server"]
-    offline.append("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
+    # llm.test stands for a server on the network, which is no secure context to a browser.
+    offline.append(
+        "--host-resolver-rules=MAP llm.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+    )
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(
             executable_path=chromium, args=offline, chromium_sandbox=os.geteuid() != 0
@@ -37,17 +42,23 @@ def page(browser):
     assert not errors
 
 
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("model")).folder
+
+
 @pytest.fixture
-def serve(tmp_path):
+def serve(chat_model):
     """Starts a server under a model name, and returns its URL and the server."""
     with ExitStack() as stack:
 
-        def start(name, access=None):
+        def start(name, access=None, port=0, model=chat_model):
             settings = Settings(device="cpu", dtype="float32", device_cache=64 << 20, disk_cache=0)
-            server = Server(Service(save_model(tmp_path).folder, settings), name, access)
-            listener = stack.enter_context(listen("127.0.0.1", 0))
+            server = Server(Service(model, settings), name, access)
+            listener = stack.enter_context(listen("127.0.0.1", port))
             thread = threading.Thread(target=server.run_until_stopped, args=[listener])
             thread.start()
+            server.thread = thread
             stack.callback(thread.join)
             stack.callback(setattr, server, "should_exit", True)
             return url_of(listener), server

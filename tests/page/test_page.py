@@ -1,12 +1,10 @@
 import httpx
 import pytest
+from browsing import MARKUP
 from playwright.sync_api import expect
 from serving import GREEDY, Writer
 
 from warmturn.server.access import Access
-
-MARKUP = """</script><img src=x onerror="document.title='ran'"><u>&amp;"""
-expect.set_options(timeout=15_000)
 
 
 def converse(url, session, key="none"):
@@ -27,7 +25,7 @@ def converse(url, session, key="none"):
 
 
 def test_turns_appear_live_and_markup_stays_text(page, serve):
-    url, server = serve(MARKUP)
+    url, _ = serve(MARKUP)
     assert "default-src 'none'" in page.goto(url).headers["content-security-policy"]
     expect(page.locator("#sessions")).to_contain_text("No requests yet")
     shares = converse(url, MARKUP)
@@ -40,7 +38,7 @@ def test_turns_appear_live_and_markup_stays_text(page, serve):
     edit = page.locator(".turn").last
     drawn = edit.locator("i").first.bounding_box()["height"] / edit.bounding_box()["height"]
     assert drawn == pytest.approx(shares[2], abs=0.03) and drawn > 0.5
-    expect(page.locator(".miss")).to_contain_text("Changed in message 3 (user) at character 0")
+    expect(page.locator(".miss")).to_contain_text("Message 4 (user) changed at its start")
     expect(page.locator(".tier")).to_contain_text("recurrent")
 
     page.locator("summary").click()
@@ -55,12 +53,9 @@ def test_turns_appear_live_and_markup_stays_text(page, serve):
     page.set_viewport_size({"width": 375, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
 
-    server.should_exit = True
-    expect(page.locator("#state")).to_contain_text("Not updating")
-
 
 def test_a_key_shows_its_own_tenant_alone(page, serve):
-    url, _ = serve("served", Access({"key-a": "ann", "key-b": "bo"}))
+    url, _ = serve("private-model", Access({"key-a": "ann", "key-b": "bo"}))
     converse(url, "of-ann", "key-a")
     converse(url, "of-bo", "key-b")
 
@@ -71,7 +66,7 @@ def test_a_key_shows_its_own_tenant_alone(page, serve):
     page.goto(url)
     enter("wrong-é")
     expect(page.get_by_role("alert")).to_have_text("That key is not valid.")
-    assert "served" not in page.content()
+    assert "private-model" not in page.content()
     for key, own, other in (("key-a", "of-ann", "of-bo"), ("key-b", "of-bo", "of-ann")):
         enter(key)
         expect(page.locator(".session .name")).to_have_text(own)

@@ -57,8 +57,20 @@ def read_caller(tenant: str, headers: Mapping[str, str], data: Any) -> Caller:
 def _session_header(headers: Mapping[str, str]) -> str | None:
     for name in _SESSION_HEADERS:
         if session := headers.get(name):
-            return session
+            return _as_sent(session)
     return None
+
+
+def _as_sent(header: str) -> str:
+    """Return the text that a client put in a header, which the server has read as Latin-1.
+
+    curl and Codex send UTF-8. Node's fetch and Python's http.client do send Latin-1, which is
+    almost never valid UTF-8.
+    """
+    try:
+        return header.encode("latin-1").decode("utf-8")
+    except UnicodeError:
+        return header
 
 
 def _shorten(session: str) -> str:

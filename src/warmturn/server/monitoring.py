@@ -1,11 +1,14 @@
 """The routes that show what the server is doing: /metrics, and the dashboard with its data."""
 
+import uuid
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client.exposition import choose_encoder
 
 from warmturn.api.service import Service
+from warmturn.chat.conversation import Conversation, Message
+from warmturn.errors import RequestError
 from warmturn.server.access import Access
 from warmturn.server.watch.dashboard import Dashboard, page_json
 from warmturn.server.watch.metrics import Metrics
@@ -23,7 +26,15 @@ def start_monitoring(service: Service, access: Access, model_name: str) -> APIRo
     service.observers += [log_request, metrics.observe, dashboard.observe]
     poller = StatusPoller(service.engine.status)
     html, security_policy = load_page()
-    about_server: dict[str, Any] = {"model": model_name, "summary": service.engine.summary}
+    about_server: dict[str, Any] = {
+        "model": model_name,
+        "summary": service.engine.summary,
+        "context": service.engine.context_length,
+        "chats": _can_chat(service),
+        "keyed": access.keyed,
+        # Sessions are numbered anew after a restart, which an open page notices by this.
+        "instance": uuid.uuid4().hex,
+    }
     routes = APIRouter(include_in_schema=False)
 
     @routes.get("/metrics")
@@ -46,7 +57,18 @@ def start_monitoring(service: Service, access: Access, model_name: str) -> APIRo
     async def page_data(request: Request) -> Response:
         tenant = access.tenant(request.headers)
         status = await poller.latest(tenant)
-        body = page_json(about_server | {"tenant": tenant} | dashboard.view(tenant), status)
+        engine = {"failed": bool(service.failure), "silent_seconds": poller.silent_seconds(tenant)}
+        view = about_server | {"tenant": tenant, "engine": engine} | dashboard.view(tenant)
+        body = page_json(view, status)
         return Response(body, media_type="application/json", headers=_PRIVATE_HEADERS)
 
     return routes
+
+
+def _can_chat(service: Service) -> bool:
+    """Return whether the model takes messages. A base model may take only raw prompts."""
+    try:
+        service.count_tokens(Conversation((Message("user", ("Hello",)),)))
+    except RequestError:
+        return False
+    return True

@@ -2,6 +2,7 @@
 
 import heapq
 import json
+import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from typing import Any
 from warmturn.api.report import Report
 from warmturn.core.spec import StateClass
 from warmturn.engine.status import Status
-from warmturn.server.watch.request_log import describe_change
+from warmturn.server.watch.request_log import advice_of, describe_change, list_adaptations
 
 # Only the latest are kept.
 MAX_SESSIONS = 40  # of each tenant
@@ -19,7 +20,7 @@ MAX_TURNS = 60  # of each session
 MAX_MISSES = 500  # of each tenant
 
 _MISSES_SHOWN = 5  # the costliest of those that are kept
-_MAX_NAME_LENGTH = 200
+_MAX_NAME_LENGTH = 200  # of a session's id or a message's role
 # Tokens with these causes would be computed even with a perfect cache, so they are not a miss.
 _UNAVOIDABLE_CAUSES = ("new", "last_token")
 
@@ -59,6 +60,20 @@ class _TenantActivity:
     # By name and history id, with the least recently active first.
     sessions: OrderedDict[tuple[str, int | None], _Session] = field(default_factory=OrderedDict)
     misses: deque[Json] = field(default_factory=lambda: deque(maxlen=MAX_MISSES))
+    # The least time to a first token so far, in seconds for each computed token.
+    best_pace: float = math.inf
+
+    def time_prefill(self, report: Report) -> float | None:
+        """Take in a turn's pace, and return the seconds that it would have taken at the best pace.
+
+        A report does not say how long the request waited. A turn that took far longer than this
+        to its first token has probably waited.
+        """
+        computed = sum(report.cache.computed.values())
+        if report.first_token_seconds is None or not computed:
+            return None
+        self.best_pace = min(self.best_pace, report.first_token_seconds / computed)
+        return computed * self.best_pace
 
     def session_of(self, report: Report) -> _Session:
         """Find or open the session that a report belongs to, and make it the most recent."""
@@ -97,7 +112,7 @@ class Dashboard:
                 return
             session = activity.session_of(report)
             session.turn_count += 1
-            turn = _turn(report, session.turn_count)
+            turn = _turn(report, session.turn_count, activity.time_prefill(report))
             session.turns.append(turn)
             avoidable = {
                 cause: tokens
@@ -108,6 +123,7 @@ class Dashboard:
                 miss = {
                     "id": session.id,
                     "name": session.name,
+                    "subagent": session.subagent,
                     "turn": turn,
                     "causes": avoidable,
                     "lost": sum(avoidable.values()),
@@ -142,7 +158,7 @@ def page_json(view: Json, status: Status | None) -> str:
     return json.dumps(view | {"tiers": tiers}, separators=(",", ":"))
 
 
-def _turn(report: Report, number: int) -> Json:
+def _turn(report: Report, number: int, best_prefill: float | None) -> Json:
     cache = report.cache
     return {
         "number": number,
@@ -154,8 +170,32 @@ def _turn(report: Report, number: int) -> Json:
         "restored": _without_zeros(cache.restored),
         "computed": _without_zeros(cache.computed),
         "changed": describe_change(cache.changed) if cache.changed else None,
+        "change": _change(report),
+        "adaptations": list_adaptations(report),
         "first_token": report.first_token_seconds,
+        "best_prefill": _rounded(best_prefill),
+        "longest_gap": _rounded(max(report.token_gaps, default=None)),
+        "seconds": _rounded(report.seconds),
     }
+
+
+def _change(report: Report) -> Json | None:
+    """Return the facts from which the page words a change. `message` counts from 0."""
+    change = report.cache.changed
+    if change is None:
+        return None
+    return {
+        "part": change.part,
+        "message": change.message,
+        "role": change.role and change.role[:_MAX_NAME_LENGTH],
+        "offset": change.offset,
+        "advice": advice_of(report),
+    }
+
+
+def _rounded(seconds: float | None) -> float | None:
+    """Round a time to the millisecond. The page fetches thousands of them at a time."""
+    return None if seconds is None else round(seconds, 3)
 
 
 def _without_zeros(counts: Mapping[str, int]) -> dict[str, int]:

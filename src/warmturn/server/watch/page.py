@@ -4,13 +4,25 @@ import base64
 import hashlib
 from importlib.resources import files
 
+# They are joined into one script, so each may use the names that those before it define.
+_SCRIPTS = (
+    "format.js",
+    "dom.js",
+    "reasons.js",
+    "setup.js",
+    "overview.js",
+    "turns.js",
+    "sessions.js",
+    "main.js",
+)
+
 
 def load_page() -> tuple[str, str]:
     """Return the HTML, and a Content-Security-Policy that allows only its own style and script."""
-    folder = files("warmturn.server.watch")
+    folder = files("warmturn.server.watch").joinpath("static")
     html = folder.joinpath("page.html").read_text("utf-8")
     style = folder.joinpath("page.css").read_text("utf-8")
-    script = folder.joinpath("page.js").read_text("utf-8")
+    script = "\n".join(folder.joinpath(name).read_text("utf-8") for name in _SCRIPTS)
     html = html.replace("<style></style>", f"<style>{style}</style>")
     html = html.replace("<script></script>", f"<script>{script}</script>")
     policy = (

@@ -10,6 +10,8 @@ from warmturn.api.results import Change
 log = logging.getLogger("warmturn.requests")
 
 _MAX_QUOTED_LENGTH = 80  # characters of a name that a client chose
+_MAX_NOTE_LENGTH = 400  # characters of an adaptation or of advice
+_MAX_ADAPTATIONS = 12  # of one reply
 _ELLIPSIS = "..."
 
 
@@ -21,7 +23,29 @@ def log_request(report: Report) -> None:
 
 def describe(report: Report) -> str:
     """Return a reply's line: who asked, where the prompt's tokens came from, and how it ended."""
-    return f"{_describe_caller(report)} | {_describe_prompt(report)} | {_describe_reply(report)}"
+    parts = [_describe_caller(report), _describe_prompt(report), _describe_reply(report)]
+    # These two may repeat a name that the client chose, so they are quoted.
+    if report.adaptations and not report.repeat:
+        parts.append("adapted " + ", ".join(map(json.dumps, list_adaptations(report))))
+    if advice := advice_of(report):
+        parts.append(f"advice {json.dumps(advice)}")
+    return " | ".join(parts)
+
+
+def list_adaptations(report: Report) -> list[str]:
+    """Return the ways in which a history was adapted, bounded in number and in length."""
+    notes = [_cut(note, _MAX_NOTE_LENGTH) for note in report.adaptations[:_MAX_ADAPTATIONS]]
+    if left_out := len(report.adaptations) - len(notes):
+        notes.append(f"and {left_out} more")
+    return notes
+
+
+def advice_of(report: Report) -> str | None:
+    """Return what would have avoided the prompt's change, if that is known."""
+    change = report.cache.changed
+    if change is None or not change.advice:
+        return None
+    return _cut(change.advice, _MAX_NOTE_LENGTH)
 
 
 def describe_change(change: Change) -> str:
@@ -85,6 +109,10 @@ def _total_and_breakdown(tokens: Mapping[str, int]) -> str:
 
 def _quote(text: str) -> str:
     """Quote a client's text in printable ASCII, so it cannot forge a line or control a terminal."""
-    if len(text) > _MAX_QUOTED_LENGTH:
-        text = text[: _MAX_QUOTED_LENGTH - len(_ELLIPSIS)] + _ELLIPSIS
-    return json.dumps(text)
+    return json.dumps(_cut(text, _MAX_QUOTED_LENGTH))
+
+
+def _cut(text: str, length: int) -> str:
+    if len(text) <= length:
+        return text
+    return text[: length - len(_ELLIPSIS)] + _ELLIPSIS

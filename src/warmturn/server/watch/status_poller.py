@@ -1,6 +1,7 @@
 """Fetches the engine's status, without waiting out a long step or piling up requests for it."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 
@@ -19,6 +20,7 @@ class StatusPoller:
         self._request_status = request_status
         self._timeout = timeout  # in seconds
         self._pending: dict[str | None, Future[Status]] = {}
+        self._asked_at: dict[str | None, float] = {}  # on the monotonic clock
         self._last_known: dict[str | None, Status] = {}
 
     async def latest(self, tenant: str | None) -> Status | None:
@@ -26,11 +28,18 @@ class StatusPoller:
         self._collect_answer(tenant)
         if tenant not in self._pending:
             self._pending[tenant] = self._request_status(tenant)
+            self._asked_at[tenant] = time.monotonic()
         answer = asyncio.wrap_future(self._pending[tenant])
         answer.add_done_callback(_ignore_exception)
         await asyncio.wait([answer], timeout=self._timeout)
         self._collect_answer(tenant)
         return self._last_known.get(tenant)
+
+    def silent_seconds(self, tenant: str | None) -> float:
+        """Return how long the engine has left a request unanswered, or 0 if none is pending."""
+        if tenant not in self._pending:
+            return 0.0
+        return time.monotonic() - self._asked_at[tenant]
 
     def _collect_answer(self, tenant: str | None) -> None:
         """If the pending request has ended, forget it, and keep its status if it has one."""

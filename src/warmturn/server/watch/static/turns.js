@@ -1,0 +1,65 @@
+// Draws one session's turns, as a chart and as a table.
+
+// Each column's heading, and its text for a turn.
+const TURN_COLUMNS = {
+  Turn: (turn) => formatCount(turn.number),
+  Time: (turn) => formatClock(turn.started),
+  Prompt: (turn) => formatCount(turn.prompt),
+  Matched: (turn) => formatCount(turn.matched),
+  Restored: (turn) => formatAmounts(turn.restored),
+  Computed: (turn) => formatAmounts(turn.computed),
+  "First token": (turn) => formatSeconds(turn.first_token),
+  Reply: (turn) => `${formatCount(turn.reply)} (${label(turn.outcome)})`,
+};
+
+// Returns one bar of a session's chart, which is as tall as the turn's prompt is long.
+function turnBar(turn, longestPrompt) {
+  const amounts = [...Object.entries(turn.restored), ...Object.entries(turn.computed)];
+  const segments = amounts.map(([name, tokens]) => swatch(name, { flexGrow: tokens }));
+  const node = element("div.turn", ...segments);
+  node.style.height = `${(100 * turn.prompt) / longestPrompt}%`;
+  const tooltip = [
+    `Turn ${turn.number}: ${plural(turn.prompt, "token")}`,
+    `Restored: ${formatAmounts(turn.restored)}`,
+    ...causeReasons(turn).map((reason) => reason.what),
+  ];
+  return withAttributes(node, { "data-key": turn.number, title: tooltip.join("\n") });
+}
+
+// Screen readers skip the chart, since the table says all that it shows.
+function turnChart(turns) {
+  const longestPrompt = Math.max(...turns.map((turn) => turn.prompt));
+  const chart = element("div.turns", ...turns.map((turn) => turnBar(turn, longestPrompt)));
+  return withAttributes(chart, { "aria-hidden": true });
+}
+
+function turnRow(turn, isPicked) {
+  // On a phone there is no row of headings, and each cell shows its `data-label`.
+  const cells = Object.entries(TURN_COLUMNS).map(([heading, text]) =>
+    withAttributes(element("td", text(turn)), { "data-label": heading }),
+  );
+  const why = element("td.why", ...turnReasons(turn).map(reasonParagraph));
+  const attributes = { "data-key": turn.number, tabindex: -1, "aria-current": isPicked };
+  return withAttributes(element("tr", ...cells, why), attributes);
+}
+
+// Returns a row that stands for the turns from `first` to `last`.
+function gapRow(first, last) {
+  const turns = first === last ? `Turn ${first} is` : `Turns ${first} to ${last} are`;
+  const cell = element("td.why.soft", `${turns} no longer kept.`);
+  return withAttributes(element("tr", cell), { "data-key": `from ${first}` });
+}
+
+// Returns the table of `turns`, which are in order but may have gaps.
+function turnTable(title, turns, pickedNumber) {
+  const headings = Object.keys(TURN_COLUMNS).map((heading) => element("th", heading));
+  const head = element("thead", element("tr", ...headings, element("th.unseen", "Why")));
+  const body = element("tbody");
+  let expected = 1;
+  for (const turn of turns) {
+    if (turn.number > expected) body.append(gapRow(expected, turn.number - 1));
+    body.append(turnRow(turn, turn.number === pickedNumber));
+    expected = turn.number + 1;
+  }
+  return withAttributes(element("table", head, body), { "aria-label": `Turns of ${title}` });
+}
