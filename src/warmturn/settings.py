@@ -1,11 +1,20 @@
 """The engine's settings, as the command line and the Python API give them."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from warmturn.errors import ConfigError
 
+DTYPES = ("auto", "bfloat16", "float16", "float32")
+# vLLM's and llama.cpp's names for those types.
+_DTYPE_ALIASES = {
+    "bf16": "bfloat16",
+    **dict.fromkeys(("half", "f16", "fp16"), "float16"),
+    **dict.fromkeys(("float", "f32", "fp32"), "float32"),
+}
 POLICIES = ("default", "lru")
 QUANTIZATIONS = ("int8", "int4")
 WEIGHT_OFFLOADS = ("auto", "uva", "prefetch")
@@ -14,7 +23,22 @@ KERNELS = ("auto", "torch", "native", "triton")
 SIZE_SETTINGS = ("device_cache", "host_cache", "disk_cache", "packed_cache", "weight_offload_size")
 _MAX_BYTES = 2**60
 _MAX_RUNNING = 2**20  # the engine lists a slot for each running request when it starts
+_MAX_THREADS = 1024
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+@contextmanager
+def naming(setting: str) -> Iterator[None]:
+    """Begin the message of a ConfigError from the block with the setting that is at fault."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{setting}: {error}") from None
+
+
+def parse_dtype(name: str) -> str:
+    """Return warmturn's name for a type such as `half`. An unknown name comes back as it is."""
+    return _DTYPE_ALIASES.get(name.lower(), name)
 
 
 def parse_size(size: int | str) -> int:
@@ -49,7 +73,9 @@ def _check_path(name: str, path: Path | None) -> None:
     try:
         Path(path).expanduser()
     except RuntimeError:
-        raise ConfigError(f"{name} is {path}, but there is no such home folder") from None
+        raise ConfigError(
+            f"{name} is {path}, but there is no such home folder: write it out"
+        ) from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +91,8 @@ class Settings:
     dtype: str = "auto"
     quantization: str | None = None
     kernels: str = "auto"
+    # The CPU threads of torch and of the native kernels. They are set for the whole process.
+    threads: int | None = None
     # The bytes of a GPU's memory to save by keeping weights in host memory, and how the GPU gets
     # them: one of `WEIGHT_OFFLOADS`. A size alone means "auto".
     weight_offload: str | None = None
@@ -123,6 +151,7 @@ class Settings:
             "disk_cache": 0,
             "packed_cache": 0,
             "weight_offload_size": 0,
+            "threads": 1,
             "max_context": 2,
             "step_tokens": 1,
             "decode_interval": 0,
@@ -134,13 +163,15 @@ class Settings:
             value = getattr(self, name)
             if value is not None and value < bound:
                 raise ConfigError(f"{name} must be at least {bound}, not {value}")
-        maximums = dict.fromkeys(SIZE_SETTINGS, _MAX_BYTES) | {"max_running": _MAX_RUNNING}
+        maximums = dict.fromkeys(SIZE_SETTINGS, _MAX_BYTES)
+        maximums |= {"max_running": _MAX_RUNNING, "threads": _MAX_THREADS}
         for name, bound in maximums.items():
             value = getattr(self, name)
             if value is not None and value > bound:
                 raise ConfigError(f"{name} must be at most {bound}, not {value}")
         _check_path("cache_dir", self.cache_dir)
         _check_path("record_trace", self.record_trace)
+        _check_path("chat_template", self.chat_template)
         # Written with `not`, so that NaN is refused too.
         if not self.queue_timeout > 0:
             raise ConfigError(f"queue_timeout must be above 0, not {self.queue_timeout}")
@@ -148,13 +179,18 @@ class Settings:
             raise ConfigError(f"step_timeout must be above 0, not {self.step_timeout}")
         if self.revision == "":
             raise ConfigError("revision is empty: give a branch, a tag or a commit")
+        if self.dtype not in DTYPES:
+            raise ConfigError(f"dtype must be one of {', '.join(DTYPES)}, not {self.dtype!r}")
         if self.speculate not in (None, "ngram", "mtp"):
             raise ConfigError(f"speculate must be ngram or mtp, not {self.speculate!r}")
         if self.speculate and self.draft_model:
             raise ConfigError("give speculate or draft_model, not both")
         if self.quantization not in (None, *QUANTIZATIONS):
             choices = " or ".join(QUANTIZATIONS)
-            raise ConfigError(f"quantization must be {choices}, not {self.quantization!r}")
+            raise ConfigError(
+                f"quantization must be {choices}, not {self.quantization!r}. A checkpoint that is "
+                "already quantised needs none"
+            )
         if self.kernels not in KERNELS:
             raise ConfigError(f"kernels must be one of {', '.join(KERNELS)}, not {self.kernels!r}")
         if self.weight_offload not in (None, *WEIGHT_OFFLOADS):

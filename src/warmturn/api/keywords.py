@@ -2,26 +2,42 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
+from difflib import get_close_matches
 from math import isfinite
 from typing import Any
 
 import torch
 from pydantic import TypeAdapter, ValidationError
 
+from warmturn.api.preflight import prepare_machine
 from warmturn.errors import ConfigError
-from warmturn.settings import SIZE_SETTINGS, Settings, parse_size
+from warmturn.settings import SIZE_SETTINGS, Settings, naming, parse_dtype, parse_size
 
 _VLLM_HOST_CACHE = "kv_offloading_size"  # vLLM's name for `host_cache`, given in GiB
+# Other keywords of vLLM's `LLM`, with the settings that an error suggests in their place.
+_VLLM_KEYWORDS = {
+    "max_model_len": "max_context",
+    "max_num_seqs": "max_running",
+    "max_num_batched_tokens": "step_tokens",
+    "gpu_memory_utilization": "device_cache",
+}
 
 
 def read_settings(keywords: Mapping[str, Any]) -> Settings:
     """Return the settings that the keyword arguments describe, or raise ConfigError.
 
     A value is a string as on the command line, or a Python value. None means the default.
+    The settings are also checked against this machine, whose threads they set.
     """
+    settings = _validate(keywords)
+    prepare_machine(settings)
+    return settings
+
+
+def _validate(keywords: Mapping[str, Any]) -> Settings:
     known = {field.name: field for field in fields(Settings)}
     if unknown := keywords.keys() - known.keys() - {_VLLM_HOST_CACHE}:
-        raise ConfigError(f"{min(unknown)} is not a setting: choose from {', '.join(known)}")
+        raise ConfigError(f"{min(unknown)} is not a setting: {_suggest(min(unknown), list(known))}")
     given = {name: value for name, value in keywords.items() if value is not None}
     if _VLLM_HOST_CACHE in given:
         if "host_cache" in given:
@@ -32,12 +48,14 @@ def read_settings(keywords: Mapping[str, Any]) -> Settings:
         # pydantic would read True as 1, and an empty path as the working folder.
         if value is True and known[name].type is not bool:
             raise ConfigError(f"{name} needs a value, not True")
-        if name in ("cache_dir", "record_trace") and value == "":
+        if name in ("cache_dir", "record_trace", "chat_template") and value == "":
             raise ConfigError(f"{name} is an empty path")
         if name in SIZE_SETTINGS:
             given[name] = _size_in_bytes(name, value)
         elif isinstance(value, torch.device | torch.dtype):
             given[name] = str(value).removeprefix("torch.")
+        elif name == "dtype" and isinstance(value, str):
+            given[name] = parse_dtype(value)
     try:
         return TypeAdapter(Settings).validate_python(given)
     except ValidationError as error:
@@ -48,13 +66,19 @@ def read_settings(keywords: Mapping[str, Any]) -> Settings:
         raise ConfigError(message) from None
 
 
+def _suggest(unknown: str, known: list[str]) -> str:
+    if unknown in _VLLM_KEYWORDS:
+        return f"use {_VLLM_KEYWORDS[unknown]}"
+    if nearest := get_close_matches(unknown, known, n=1):
+        return f"did you mean {nearest[0]}?"
+    return f"choose from {', '.join(known)}"
+
+
 def _size_in_bytes(name: str, size: Any) -> Any:
     """Convert a string such as "4GiB", or a float, to bytes. Leave other values for pydantic."""
     if isinstance(size, float) and isfinite(size):
         return int(size)
     if not isinstance(size, str):
         return size
-    try:
+    with naming(name):
         return parse_size(size)
-    except ConfigError as error:
-        raise ConfigError(f"{name}: {error}") from None

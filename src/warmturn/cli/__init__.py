@@ -1,4 +1,13 @@
-"""The `warmturn` command. Each subcommand is a module that imports heavy code only when it runs."""
+"""The `warmturn` command. Each subcommand is a module that imports heavy code only when it runs.
+
+serve, fleet, cache, simulate, bench   the subcommands; `simulation` does the work of `simulate`
+options, engine_flags   the flags that several of them share
+command                 takes each flag from the command line, a variable or a file
+flags, spellings        accept vLLM's and llama.cpp's spellings, and explain an unknown flag
+config_file             reads that file
+listing                 what `cache list` shows
+output, logs            tables, progress bars and the server's log
+"""
 
 import gc
 import sys
@@ -9,17 +18,21 @@ import typer
 
 from warmturn.cli import cache
 from warmturn.cli.bench import bench
+from warmturn.cli.command import Command
+from warmturn.cli.flags import HELP_FLAGS
 from warmturn.cli.fleet import fleet, worker
 from warmturn.cli.serve import serve
 from warmturn.cli.simulate import simulate
 from warmturn.errors import WarmturnError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(serve)
-app.command()(worker)
-app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(fleet)
-app.command()(simulate)
-app.command()(bench)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": HELP_FLAGS},
+)
+for function in (serve, worker, fleet, simulate, bench):
+    app.command(cls=Command)(function)
 app.add_typer(cache.app, name="cache")
 
 

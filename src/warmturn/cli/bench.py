@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from warmturn.cli import options
+from warmturn.cli.command import Config
 from warmturn.cli.options import SECONDS_PER_DAY, option
 from warmturn.cli.output import plain_console, progress, table
 from warmturn.errors import ConfigError
@@ -31,6 +32,7 @@ def _limit(text: str, maximum: int | None = None) -> Any:
 def bench(
     url: Annotated[str, typer.Argument(metavar="URL", help="Such as http://127.0.0.1:8000/v1.")],
     traces: options.Traces = None,
+    config: Config = None,
     model: Annotated[
         str | None, option("Server", "The model to ask for.", show_default="the first listed")
     ] = None,
@@ -75,7 +77,8 @@ def bench(
     if not (0 <= time_scale < inf and 0 < timeout < inf):
         raise ConfigError("--time-scale must be 0 or more, and --timeout above 0")
     target = Target(url, api_key, model, timeout, _parse_extra_body(extra_body))
-    trace = load_trace(traces or [], generate, seed, options.parse_duration(spread), subagents)
+    spread_seconds = options.seconds_of("spread", spread)
+    trace = load_trace(traces or [], generate, seed, spread_seconds, subagents)
     limits = Limits(block_tokens, max_prompt, max_reply, max_requests)
     if salt is None:
         salt = secrets.token_hex(4)
@@ -110,7 +113,7 @@ def _parse_extra_body(text: str) -> dict[str, Any]:
     try:
         fields = json.loads(text)
     except ValueError as error:
-        raise ConfigError(f"--extra-body is not JSON: {error}") from error
+        raise ConfigError(f"--extra-body is not JSON: {error}. Put it in single quotes") from error
     if not isinstance(fields, dict):
-        raise ConfigError("--extra-body must be a JSON object")
+        raise ConfigError('--extra-body must be a JSON object, such as {"ignore_eos": true}')
     return fields

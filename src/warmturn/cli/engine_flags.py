@@ -1,14 +1,19 @@
-"""The engine's flags, which `serve` and `worker` share."""
+"""The engine's flags, which `serve`, `worker` and `fleet` share."""
 
 import inspect
+import os
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
 from warmturn.cli import options
-from warmturn.cli.options import option
-from warmturn.settings import Settings, parse_size
+from warmturn.cli.options import option, size_of, tokens_of
+from warmturn.settings import Settings
+
+# llama.cpp's and vLLM's ways to ask for the default context, and llama.cpp's for every CPU.
+_DEFAULT_CONTEXT = ("0", "-1", "auto")
+_ALL_CPUS = (0, -1)
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
@@ -32,6 +37,28 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
+def flags_for(settings: Settings) -> list[str]:
+    """Return the flags that give another process these settings, but for the remote cache's URL.
+
+    That may hold a password, and so must not be seen in the process list.
+    """
+    flags = []
+    for name in inspect.signature(_build_settings).parameters:
+        value = getattr(settings, name, None)
+        if name == "remote_cache" or value == getattr(Settings, name, None):
+            continue
+        flag = "--" + name.replace("_", "-")
+        flags.append(flag if value is True else f"{flag}={value}")
+    return flags
+
+
+def _cpu_count() -> int:
+    """Return how many logical CPUs this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
 def _build_settings(
     revision: options.Revision = None,
     device: Annotated[str, option("Model", "auto, or a torch device.")] = Settings.device,
@@ -40,6 +67,9 @@ def _build_settings(
         str | None, option("Model", "Narrow the weights at load: int8 or int4.")
     ] = Settings.quantization,
     kernels: Annotated[str, option("Model", "auto, torch, native or triton.")] = Settings.kernels,
+    threads: Annotated[
+        int | None, option("Model", "CPU threads. -1 is one for each CPU.", "--threads", "-t")
+    ] = None,
     weight_offload: Annotated[
         str | None, option("Model", "How a GPU gets offloaded weights: auto, uva or prefetch.")
     ] = None,
@@ -52,7 +82,7 @@ def _build_settings(
         option("Model", "Keep the experts in host RAM, and run them on the CPU.", "--cpu-experts"),
     ] = Settings.cpu_experts,
     max_context: Annotated[
-        int | None, option("Model", "The most tokens in a prompt and its reply.")
+        str | None, option("Model", "The most tokens in a prompt and its reply.", metavar="TOKENS")
     ] = None,
     device_cache: options.DeviceCache = None,
     host_cache: options.HostCache = None,
@@ -90,24 +120,28 @@ def _build_settings(
         float, option("Scheduling", "Seconds after which a step counts as hung.")
     ] = Settings.step_timeout,
 ) -> Settings:
+    if max_context and max_context.lower() in _DEFAULT_CONTEXT:
+        max_context = None
+    host_cache = options.host_budget(host_cache, kv_offloading_size)
     return Settings(
         revision=revision,
         device=device,
         dtype=dtype,
         quantization=quantization,
         kernels=kernels,
+        threads=_cpu_count() if threads in _ALL_CPUS else threads,
         weight_offload=weight_offload,
-        weight_offload_size=parse_size(weight_offload_size or 0),
+        weight_offload_size=size_of("weight_offload_size", weight_offload_size or None) or 0,
         cpu_experts=cpu_experts,
-        device_cache=None if device_cache is None else parse_size(device_cache),
-        host_cache=parse_size(options.host_budget(host_cache, kv_offloading_size) or 0),
-        disk_cache=None if disk_cache is None else parse_size(disk_cache),
+        device_cache=size_of("device_cache", device_cache),
+        host_cache=size_of("host_cache", host_cache or None) or 0,
+        disk_cache=size_of("disk_cache", disk_cache),
         cache_dir=cache_dir,
-        packed_cache=None if packed_cache is None else parse_size(packed_cache),
+        packed_cache=size_of("packed_cache", packed_cache),
         remote_cache=remote_cache,
         kv_events=kv_events,
-        max_context=max_context,
-        step_tokens=step_tokens,
+        max_context=tokens_of("max_context", max_context),
+        step_tokens=tokens_of("step_tokens", step_tokens),
         decode_interval=decode_interval,
         speculate=speculate,
         draft_model=draft_model,

@@ -10,18 +10,20 @@ _MAX_QUEUED_LINES = 10_000  # while this many wait to be written, new ones are d
 
 
 @contextmanager
-def logging_in_background() -> Iterator[None]:
-    """Send log records to stderr through a queue and a writer thread, until the block ends."""
+def logging_in_background(
+    logger: str = "", line_format: str = "%(asctime)s %(levelname)s %(message)s"
+) -> Iterator[None]:
+    """Send a logger's records to stderr through a queue and a thread, until the block ends."""
     lines: Queue[logging.LogRecord] = Queue()
     writer = QueueListener(lines, logging.StreamHandler())
     handler = QueueHandler(lines)
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%X"))
+    handler.setFormatter(logging.Formatter(line_format, "%X"))
     handler.addFilter(lambda record: lines.qsize() < _MAX_QUEUED_LINES)
-    logging.getLogger().addHandler(handler)
+    logging.getLogger(logger).addHandler(handler)
     logging.getLogger("warmturn").setLevel(logging.INFO)
     writer.start()
     try:
         yield
     finally:
-        logging.getLogger().removeHandler(handler)
+        logging.getLogger(logger).removeHandler(handler)
         writer.stop()

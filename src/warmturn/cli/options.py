@@ -8,11 +8,13 @@ from typing import Annotated, Any
 import typer
 
 from warmturn.errors import ConfigError
+from warmturn.settings import naming, parse_dtype, parse_size
 
 SECONDS_PER_DAY = 86400
 _GIB = 2**30
 # A number with no unit is in seconds.
 _UNIT_SECONDS = {"d": SECONDS_PER_DAY, "h": 3600, "min": 60, "m": 60, "s": 1, "": 1}
+_UNIT_TOKENS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
 
 def option(panel: str, text: str, *names: str, **more: Any) -> Any:
@@ -53,8 +55,13 @@ CacheDir = Annotated[
 KvOffloadingSize = Annotated[
     float | None, option("Cache", "vLLM's spelling of --host-cache, in GiB.", metavar="GIB")
 ]
-Dtype = Annotated[str, option("Model", "auto, bfloat16, float16, or float32 (the reference).")]
-StepTokens = Annotated[int | None, option("Scheduling", "The most tokens computed in one step.")]
+Dtype = Annotated[
+    str,
+    option("Model", "auto, bfloat16, float16, or float32 (the reference).", callback=parse_dtype),
+]
+StepTokens = Annotated[
+    str | None, option("Scheduling", "The most tokens computed in one step.", metavar="TOKENS")
+]
 MaxQueue = Annotated[int, option("Scheduling", "The most replies that may wait.")]
 QueueTimeout = Annotated[
     float, option("Scheduling", "Seconds that a request may wait to start.", metavar="SECONDS")
@@ -92,6 +99,28 @@ def host_budget(host_cache: str | None, kv_offloading_size: float | None) -> str
     if not isfinite(size) or size < 0:
         raise ConfigError(f"--kv-offloading-size must be 0 or more GiB, not {kv_offloading_size}")
     return str(int(size))
+
+
+def size_of(name: str, text: str | None) -> int | None:
+    """Return the bytes in the value of the flag with this name, or None if it was not given."""
+    with naming(name):
+        return None if text is None else parse_size(text)
+
+
+def tokens_of(name: str, text: str | None) -> int | None:
+    """Return the tokens in a flag's value. As in vLLM, `32k` is 32,000, and `32K` is 32,768."""
+    if text is None:
+        return None
+    found = re.fullmatch(r"(-?\d{1,15})|(\d{1,9}(?:\.\d+)?)([kKmM])", text.strip())
+    if not found:
+        raise ConfigError(f"{name}: {text!r} is not a number of tokens: write 32768, or 32K")
+    plain, number, unit = found.groups()
+    return int(plain) if plain else round(float(number) * _UNIT_TOKENS[unit])
+
+
+def seconds_of(name: str, text: str) -> float:
+    with naming(name):
+        return parse_duration(text)
 
 
 def parse_duration(text: str) -> float:

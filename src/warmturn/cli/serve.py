@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from warmturn.cli import options
+from warmturn.cli.command import Config
 from warmturn.cli.engine_flags import with_settings
 from warmturn.cli.logs import logging_in_background
 from warmturn.cli.options import option
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 def serve(
     model: options.Model,
     settings: Settings,
+    config: Config = None,
     host: Annotated[str, option("Server", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, option("Server", "0 takes a free port.", min=0, max=65535)] = 8000,
     served_model_name: options.ServedName = None,
@@ -61,6 +63,13 @@ def serve(
             metavar="NAME",
         ),
     ] = None,
+    chat_template: Annotated[
+        Path | None,
+        option("Prompts", "A Jinja template to use in place of the model's.", metavar="FILE"),
+    ] = None,
+    stable_prompts: Annotated[
+        bool, option("Prompts", "Sort the tools, and give the template a fixed date.")
+    ] = Settings.stable_prompts,
     drop_attribution: Annotated[
         bool, option("Prompts", "Leave out Claude Code's attribution line, which varies.")
     ] = Settings.drop_attribution,
@@ -77,6 +86,8 @@ def serve(
     """Serve a model through the OpenAI and Anthropic APIs."""
     settings = replace(
         settings,
+        chat_template=chat_template,
+        stable_prompts=stable_prompts,
         drop_attribution=drop_attribution,
         system_in_place=system_in_place,
         markers_as_text=markers_as_text,
@@ -96,6 +107,7 @@ def serve(
             )
         # Importing torch and transformers makes a great many objects, and next to no garbage.
         gc.disable()
+        from warmturn.api.preflight import check_model, prepare_machine
         from warmturn.api.service import Service
         from warmturn.server.connections import raise_file_limit
         from warmturn.server.run import Server
@@ -103,6 +115,8 @@ def serve(
         gc.freeze()
         gc.enable()
 
+        prepare_machine(settings)
+        check_model(model, settings)
         raise_file_limit()
         name = served_model_name or model
         service = Service(model, settings)
@@ -112,4 +126,7 @@ def serve(
         server = Server(service, name, access, drain_seconds, sites)
         server.run_until_stopped(listener, lambda: typer.echo(ready, err=True))
     if service.failure:
-        raise WarmturnError(f"the engine has failed, so the server has stopped: {service.failure}")
+        raise WarmturnError(
+            f"the engine has failed, so the server has stopped: {service.failure}. "
+            "See the log above, and start it again"
+        )

@@ -5,14 +5,16 @@ from pathlib import Path
 from typing import Annotated
 
 from warmturn.cli import options
+from warmturn.cli.command import Config
 from warmturn.cli.options import option
 from warmturn.core.routing import ROUTINGS
 from warmturn.errors import ConfigError
-from warmturn.settings import POLICIES, Settings, parse_size
+from warmturn.settings import POLICIES, Settings, naming, parse_size
 
 
 def simulate(
     traces: options.Traces = None,
+    config: Config = None,
     model: Annotated[
         str | None, option("Model", "A Hugging Face id, a folder, a GGUF or a config.json.")
     ] = None,
@@ -79,20 +81,21 @@ def simulate(
         raise ConfigError("--routing needs --workers of 2 or more")
     if model is None and not write_trace:
         raise ConfigError("--model is missing: give a Hugging Face id, a folder or a config.json")
-    rates = (tflops * 1e12, parse_size(memory_rate), parse_size(host_rate), parse_size(disk_rate))
+    sizes = {"memory_rate": memory_rate, "host_rate": host_rate, "disk_rate": disk_rate}
+    rates = [tflops * 1e12, *(options.size_of(name, text) or 0 for name, text in sizes.items())]
     if not all(0 < rate < inf for rate in rates):
         raise ConfigError("--tflops and the machine's rates must be above 0")
     scheduling = {
-        "step_tokens": step_tokens,
+        "step_tokens": options.tokens_of("step_tokens", step_tokens),
         "decode_interval": decode_interval,
         "max_running": max_running,
         "max_queue": max_queue,
         "queue_timeout": queue_timeout,
     }
     sweep = Sweep(
-        device=_parse_sizes(device_cache),
-        host=_parse_sizes(options.host_budget(host_cache, kv_offloading_size)),
-        disk=_parse_sizes(disk_cache),
+        device=_parse_sizes("device_cache", device_cache),
+        host=_parse_sizes("host_cache", options.host_budget(host_cache, kv_offloading_size)),
+        disk=_parse_sizes("disk_cache", disk_cache),
         policies=[] if policy is None else _parse_names(policy, "policy", (*POLICIES, "oracle")),
         scheduling={name: value for name, value in scheduling.items() if value is not None},
         serial=serial,
@@ -101,11 +104,11 @@ def simulate(
         workers=workers,
         routings=_parse_routings(routing, workers),
     )
-    spread_seconds = options.parse_duration(spread)
+    spread_seconds = options.seconds_of("spread", spread)
     if report and (report.is_dir() or not report.parent.is_dir()):
-        raise ConfigError(f"cannot write {report}: it is a folder, or its folder is missing")
+        raise ConfigError(f"cannot write {report}: name a file, in a folder that exists")
     if report and report.resolve() in [path.resolve() for path in traces or ()]:
-        raise ConfigError(f"the report would overwrite the trace {report}")
+        raise ConfigError(f"the report would overwrite the trace {report}: name another file")
     if write_trace:
         save_generated(write_trace, generate, seed)
     if model is not None:
@@ -113,9 +116,10 @@ def simulate(
         run(trace, model, revision, dtype, sweep, as_json, report)
 
 
-def _parse_sizes(text: str | None) -> list[int]:
+def _parse_sizes(name: str, text: str | None) -> list[int]:
     """Return the distinct sizes in a comma-separated list, from the smallest."""
-    return [] if text is None else sorted({parse_size(size) for size in text.split(",")})
+    with naming(name):
+        return [] if text is None else sorted({parse_size(size) for size in text.split(",")})
 
 
 def _parse_routings(text: str | None, workers: int) -> list[str]:

@@ -92,7 +92,7 @@ def save_generated(path: Path, sessions: int, seed: int) -> None:
         with path.open("xb") as file:
             file.writelines(generate(sessions, seed))
     except OSError as error:
-        raise ConfigError(f"cannot write {path}: {error.strerror}") from error
+        raise ConfigError(f"cannot write {path}: {error.strerror}. Name a new file") from error
 
 
 def load_trace(
@@ -151,7 +151,8 @@ def run(
         try:
             report.write_text(render(trace, model, results, target), "utf-8", "replace")
         except OSError as error:
-            raise ConfigError(f"cannot write {report}: {error.strerror}") from error
+            message = f"cannot write {report}: {error.strerror}. Give another --report"
+            raise ConfigError(message) from error
 
 
 def _to_json(results: list[Result], target: float | None) -> dict[str, Any]:

@@ -6,6 +6,7 @@ replies         hands each sampled token to its request's listener
 runner_client   the loop's side of `ModelRunner.execute`
 drafting/       decides which tokens to draft for speculative decoding
 failures        finds out whether one request or the model made a forward pass fail
+progress        logs how far a long prefill has come
 build           turns settings into a cache, a scheduler and a runner
 """
 

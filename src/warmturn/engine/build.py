@@ -8,23 +8,26 @@ from typing import Any, NamedTuple
 
 from warmturn.cache import CacheConfig, CacheManager, TierConfig, make_policy
 from warmturn.core.commands import Answer, Fault
-from warmturn.core.layout import Layout
+from warmturn.core.layout import Layout, ceil_div
 from warmturn.engine.drafting.drafters import Drafter, NetworkDrafter, NgramDrafter
 from warmturn.engine.drafting.speculator import Speculator
 from warmturn.engine.loop import StepLoop
 from warmturn.engine.runner_client import RunnerClient
 from warmturn.errors import ConfigError
 from warmturn.models import Model
+from warmturn.models.config import Config
+from warmturn.models.shape import spec_from
 from warmturn.runner.free_memory import free_host_memory, free_mps_memory, gpu_memory
 from warmturn.runner.model_runner import ModelRunner
 from warmturn.runner.speculation.paired import Paired
 from warmturn.scheduler import Scheduler, SchedulerConfig, divide
-from warmturn.scheduler.budget import budget_for
+from warmturn.scheduler.budget import Capacity, budget_for
 from warmturn.scheduler.default_budget import gpu_budget, shared_memory_budget
 from warmturn.settings import Settings, format_size
 from warmturn.store.device_pool import DevicePool
 from warmturn.store.disk import open_disk
 from warmturn.store.host import HostTier
+from warmturn.store.names import ModelName
 from warmturn.store.remote.tier import RemoteTier
 from warmturn.store.tier import DurableTier, Tier
 from warmturn.telemetry.kv_events import Publisher
@@ -35,6 +38,7 @@ log = logging.getLogger(__name__)
 # The default for the most tokens in one step.
 _CPU_STEP_TOKENS = 512
 _GPU_STEP_TOKENS = 4096
+_PAGE_TOKENS = 32
 
 
 class _Budgets(NamedTuple):
@@ -48,7 +52,7 @@ def build_loop(
     settings: Settings,
     report: Callable[[Answer], None],
     wake: Callable[[], object] = lambda: None,
-    page_tokens: int = 32,
+    page_tokens: int = _PAGE_TOKENS,
     separate_host: bool = False,
     **tuning: Any,
 ) -> StepLoop:
@@ -65,7 +69,9 @@ def build_loop(
         host = HostTier(budgets.host_bytes, model.device) if budgets.host_bytes else None
     except RuntimeError as error:
         size = format_size(budgets.device_bytes + budgets.host_bytes)
-        raise ConfigError(f"no room for {size} of cache: {error}") from error
+        raise ConfigError(
+            f"no room for {size} of cache: lower device_cache or host_cache ({error})"
+        ) from error
     lower = _open_tiers(model, settings, host, budgets.host_bytes)
     tiers = [tier for _, tier in lower]
     if settings.remote_cache:
@@ -103,6 +109,25 @@ def build_loop(
     return StepLoop(scheduler, runner, model.vocab_size, wake, speculator, events, recorder)
 
 
+def check_budgets(config: Config, device_type: str, settings: Settings) -> None:
+    """Raise the errors of `build_loop` that the model's config alone decides."""
+    context = _context(config.context_length, settings)
+    if settings.device_cache is not None:
+        layout = Layout(spec_from(config, settings.dtype), _PAGE_TOKENS)
+        on_cpu = device_type == "cpu"
+        device_bytes = settings.device_cache + (settings.host_cache if on_cpu else 0)
+        _capacity(layout, device_bytes, _step_tokens(on_cpu, settings), context, settings)
+
+
+def _name_of(model: Model | Paired, settings: Settings) -> ModelName | None:
+    if not isinstance(model, Paired):
+        return model.name
+    if target := model.target.name:
+        drafter = settings.draft_model or settings.speculate
+        return ModelName(target.name, f"{target.variant}, drafts by {drafter}")
+    return None
+
+
 def _open_tiers(
     model: Model | Paired, settings: Settings, host: HostTier | None, host_bytes: int
 ) -> list[tuple[TierConfig, Tier]]:
@@ -110,7 +135,8 @@ def _open_tiers(
     tiers: list[tuple[TierConfig, Tier]] = []
     if host is not None:
         tiers.append((TierConfig("host", host_bytes, rate=1e10), host))
-    disk, quota = open_disk(settings.cache_dir, settings.disk_cache, model.fingerprint)
+    name = _name_of(model, settings)
+    disk, quota = open_disk(settings.cache_dir, settings.disk_cache, model.fingerprint, name)
     if disk is not None:
         tiers.append((TierConfig("disk", quota, durable=True), disk))
     return tiers
@@ -138,10 +164,8 @@ def _choose_budgets(
     model: Model | Paired, layout: Layout, settings: Settings, separate_host: bool
 ) -> _Budgets:
     on_cpu = model.device.type == "cpu"
-    step_tokens = settings.step_tokens or (_CPU_STEP_TOKENS if on_cpu else _GPU_STEP_TOKENS)
-    context = settings.max_context or model.context_length
-    if context > model.context_length:
-        raise ConfigError(f"max_context is {context}, but the model's is {model.context_length}")
+    step_tokens = _step_tokens(on_cpu, settings)
+    context = _context(model.context_length, settings)
     host_bytes = settings.host_cache
     device_bytes = settings.device_cache
     if device_bytes is None:
@@ -151,16 +175,51 @@ def _choose_budgets(
         # Both budgets are the same RAM, and one pool needs no copies between them.
         device_bytes += host_bytes
         host_bytes = 0
-    capacity = divide(layout, device_bytes, settings.max_running, step_tokens, context)
+    capacity = _capacity(layout, device_bytes, step_tokens, context, settings)
     if capacity.context < context:
-        message = f"a device cache of {format_size(device_bytes)} holds {capacity.context} tokens"
-        if settings.max_context:
-            raise ConfigError(f"{message}, fewer than max_context")
-        log.warning("%s, which limits the model's context of %d", message, context)
+        log.warning(
+            "a device cache of %s holds %d tokens, which limits the model's context of %d. "
+            "For more, raise --device-cache",
+            format_size(device_bytes),
+            capacity.context,
+            context,
+        )
     config = SchedulerConfig(
         capacity, step_tokens, settings.decode_interval, settings.queue_timeout
     )
     return _Budgets(config, device_bytes, host_bytes)
+
+
+def _step_tokens(on_cpu: bool, settings: Settings) -> int:
+    return settings.step_tokens or (_CPU_STEP_TOKENS if on_cpu else _GPU_STEP_TOKENS)
+
+
+def _context(model_context: int, settings: Settings) -> int:
+    context = settings.max_context or model_context
+    if context > model_context:
+        raise ConfigError(
+            f"max_context is {context}, but the model's is {model_context}: lower it, or leave "
+            "it out"
+        )
+    return context
+
+
+def _capacity(
+    layout: Layout, device_bytes: int, step_tokens: int, context: int, settings: Settings
+) -> Capacity:
+    """Divide the device's budget. Raise if it cannot hold a request, or the context asked for."""
+    needed = budget_for(layout, settings.max_running, step_tokens, context)
+    enough = f"{ceil_div(needed, 2**20)}MiB"
+    try:
+        capacity = divide(layout, device_bytes, settings.max_running, step_tokens, context)
+    except ConfigError as error:
+        raise ConfigError(f"{error}. Raise device_cache: {enough} holds the context") from None
+    if settings.max_context and capacity.context < context:
+        raise ConfigError(
+            f"a device cache of {format_size(device_bytes)} holds {capacity.context} tokens, "
+            f"fewer than max_context: lower that, or raise device_cache to {enough}"
+        )
+    return capacity
 
 
 def _default_device_cache(model: Model | Paired, host_bytes: int, whole_context: int) -> int:

@@ -11,6 +11,7 @@ from warmturn.core.request import FinishReason, Outcome, Prompt, Request, Reuse
 from warmturn.core.step import BatchEntry, LogitsUse, StepOutput
 from warmturn.engine.drafting.speculator import Speculator
 from warmturn.engine.failures import HealthProbe, Suspects
+from warmturn.engine.progress import PrefillProgress
 from warmturn.engine.replies import Ending, Replies
 from warmturn.engine.runner_client import RunnerClient
 from warmturn.errors import CommandError, OverloadedError, RequestError, WarmturnError, describe
@@ -58,6 +59,7 @@ class StepLoop:
         self._idle = IdlePrefill(scheduler)
         self._suspects = Suspects(scheduler)
         self._probe = HealthProbe(scheduler, vocab_size)
+        self._progress = PrefillProgress()
 
     @property
     def busy(self) -> bool:
@@ -69,6 +71,7 @@ class StepLoop:
         Raise BrokenModelError once the model can finish no reply.
         """
         batches = self._schedule()
+        self._progress.observe(self.scheduler.running, time.monotonic())
         if not batches:
             self._runner.execute()  # the cache may have commands even so
             return False

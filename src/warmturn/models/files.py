@@ -64,6 +64,17 @@ def find_model(
 
 def find_config(name: str, revision: str | None = None) -> Config:
     """Return a model's config. `name` is as for `find_model`, or is the path of a config.json."""
+    config = _find_config(name, revision, may_download_weights=True)
+    assert config is not None
+    return config
+
+
+def peek_config(name: str, revision: str | None = None) -> Config | None:
+    """Return what `find_config` would, or None if a GGUF model would have to be downloaded."""
+    return _find_config(name, revision, may_download_weights=False)
+
+
+def _find_config(name: str, revision: str | None, may_download_weights: bool) -> Config | None:
     if path := _local_path(name, revision):
         if path.suffix == ".json" and path.is_file():
             return read_config(path)
@@ -72,6 +83,8 @@ def find_config(name: str, revision: str | None = None) -> Config:
         repo, tag = _open_repo(name, revision)
         if not _wants_gguf(repo, tag):
             return read_config(repo.download_file(CONFIG))
+        if not may_download_weights and repo.bytes_to_fetch(_gguf_files(repo, tag)):
+            return None
         path = _download_gguf(repo, tag, None)
     return read_config(path / CONFIG) if path.is_dir() else open_checkpoint(path).config
 
@@ -165,8 +178,12 @@ def _download_safetensors(repo: Repo, dtype: str, admit: Admit | None) -> Path:
     return repo.download([*_SMALL_FILES, *files])
 
 
+def _gguf_files(repo: Repo, tag: str | None) -> list[str]:
+    return _choose_gguf(repo.listed, list(repo.sizes), _DEFAULT_TAG if tag is None else tag)
+
+
 def _download_gguf(repo: Repo, tag: str | None, admit: Admit | None) -> Path:
-    files = _choose_gguf(repo.listed, list(repo.sizes), _DEFAULT_TAG if tag is None else tag)
+    files = _gguf_files(repo, tag)
     if size := repo.bytes_to_fetch(files):
         floats = preview_gguf(files, repo.streaming)
         if admit:

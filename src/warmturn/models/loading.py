@@ -9,6 +9,8 @@ import torch
 
 from warmturn.errors import ConfigError, ModelError
 from warmturn.models import layers, offload
+from warmturn.models.checkpoint.faults import CHECK_FILE
+from warmturn.models.checkpoint.hub import name_of
 from warmturn.models.checkpoint.packed import PackedCache, PackedOptions
 from warmturn.models.checkpoint.progress import progress
 from warmturn.models.config import meta_model
@@ -25,6 +27,7 @@ from warmturn.ops.native.backend import NativeBackend
 from warmturn.ops.rounding import BITS
 from warmturn.ops.select import choose_backend
 from warmturn.settings import format_size
+from warmturn.store import names
 from warmturn.store.digests import stamp
 
 log = logging.getLogger(__name__)
@@ -82,8 +85,7 @@ class UnreadModel:
             offload.require_offloading_device(self._device)
         self._experts_backend = self._backend
         if cpu_experts:
-            if not any(map(layers.is_experts, self._hf_model.modules())):
-                raise ConfigError(f"cpu_experts is set, but {path} has no experts")
+            require_experts(self._hf_model, str(path))
             self._experts_backend = offload.cpu_backend_for(self._backend, self._dtype)
         self._cost = cost_of(self._hf_model, config)
         with self._explaining_read_errors():
@@ -122,10 +124,13 @@ class UnreadModel:
             small_bytes -= _router_bytes(self._hf_model)
         layers.replace_mixers(self._hf_model, config.family, backend)
         spec = spec_of(self._hf_model, config, self._dtype_name)
+        name = names.ModelName(name_of(self._checkpoint.path), f"{self._dtype_name}, {arithmetic}")
         with self._explaining_read_errors():
             identity = fingerprint(self._checkpoint, self._dtype_name, arithmetic, digests)
             self.require_unchanged()
             cache = self._open_packed_cache(packed, identity) if packed else None
+            if packed and cache:
+                names.save(packed.cache_dir, identity, name)
             total = self.footprint.total[self._quantization]
             with progress("Loading weights", total, lambda: backend.weight_bytes + small_bytes):
                 self._move_to_backend()
@@ -143,13 +148,14 @@ class UnreadModel:
             backend=backend,
             network=self._hf_model,
             packed_cache=cache,
+            name=name,
         )
 
     def require_unchanged(self) -> None:
         """The files are read twice, to hash and to load. Their stamps show a change in between."""
         if any(stamp(file) != before for file, before in self._stamps.items()):
             path = self._checkpoint.path
-            raise ModelError(f"the weights in {path} changed while they were loading")
+            raise ModelError(f"the weights in {path} changed while they were loading: start again")
 
     @property
     def _fuses(self) -> bool:
@@ -186,7 +192,12 @@ class UnreadModel:
             yield
         except OSError as error:
             path = self._checkpoint.path
-            raise ModelError(f"cannot read the weights in {path}: {error}") from error
+            raise ModelError(f"cannot read the weights in {path}: {error}. {CHECK_FILE}") from error
+
+
+def require_experts(hf_model: torch.nn.Module, name: str) -> None:
+    if not any(map(layers.is_experts, hf_model.modules())):
+        raise ConfigError(f"cpu_experts is set, but {name} has no experts: leave it out")
 
 
 def _router_bytes(hf_model: torch.nn.Module) -> int:
@@ -210,5 +221,8 @@ def resolve_device(name: str) -> torch.device:
         return torch.device("cpu")
     present = accelerator is not None and accelerator.type == device.type
     if not present or (device.index or 0) >= torch.accelerator.device_count():
-        raise ConfigError(f"the device {name!r} is not available on this machine")
+        raise ConfigError(
+            f"the device {name!r} is not available on this machine: use auto, which is "
+            f"{default} here. A GPU needs its driver, and a build of torch that supports it"
+        )
     return torch.device(device.type, device.index or 0)

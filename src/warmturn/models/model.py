@@ -14,6 +14,7 @@ from warmturn.models.shape import Cost
 from warmturn.ops.backend import Backend
 from warmturn.ops.batch import Batch, Redo
 from warmturn.ops.memory import Memory
+from warmturn.store.names import ModelName
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +34,7 @@ class Model:
     # transformers' model, with its layers replaced by ones that call `backend`.
     network: nn.Module = field(repr=False)
     packed_cache: PackedCache | None = field(default=None, repr=False)
+    name: ModelName | None = None  # for people, who cannot tell a model by its fingerprint
 
     @property
     def mapped_bytes(self) -> int:
@@ -49,6 +51,9 @@ class Model:
         """
         if not spans:
             return torch.empty(0, self.vocab_size, dtype=torch.float32, device=self.device)
+        # OpenMP counts threads for each calling thread. torch hands its own count on to a thread
+        # only when that thread first asks for it, which the native kernels do not do.
+        torch.get_num_threads()
         return self.backend.step(Batch(spans, memory, self.device, tape), self.run)
 
     def run(self, batch: Batch) -> Tensor:

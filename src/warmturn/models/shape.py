@@ -35,7 +35,10 @@ class Cost(NamedTuple):
 
 def read_spec(name_or_folder: str, dtype: str = "auto", revision: str | None = None) -> StateSpec:
     """Return the state that a model needs, from its config alone."""
-    config = find_config(name_or_folder, revision)
+    return spec_from(find_config(name_or_folder, revision), dtype)
+
+
+def spec_from(config: Config, dtype: str) -> StateSpec:
     hf_model = meta_model(config)
     replace_mixers(hf_model, config.family, Backend())
     return spec_of(hf_model, config, config.dtype(dtype))

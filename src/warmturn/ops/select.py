@@ -20,34 +20,41 @@ def choose_backend(
 
     `arithmetic` is a choice among torch's CPU kernels, so with "auto" it rules out the C kernels.
     """
+    require_kernels(device, kernels)
     backend = _new_backend(device, dtype, arithmetic, kernels)
     backend.device = device
     return backend
+
+
+def require_kernels(device: torch.device, kernels: str) -> None:
+    """Raise ConfigError if the kernels with this name cannot run on the device."""
+    instead = "or set kernels to auto"
+    if kernels == "triton" and device.type != "cuda":
+        raise ConfigError(
+            f"the triton kernels need a CUDA device, and the device is {device}: choose one, "
+            + instead
+        )
+    if kernels == "triton" and find_spec("triton") is None:
+        raise ConfigError("the triton kernels need the cuda extra: pip install triton")
+    if kernels == "native" and device.type != "cpu":
+        raise ConfigError(
+            f"the native kernels run on a CPU, not on {device}: set device to cpu, {instead}"
+        )
+    if kernels == "native" and not library.load():
+        raise ConfigError(f"the native kernels need a C compiler: install gcc or clang, {instead}")
 
 
 def _new_backend(
     device: torch.device, dtype: torch.dtype, arithmetic: Arithmetic | None, kernels: str
 ) -> Backend:
     if kernels == "triton":
-        return _triton_backend(device)
+        # Imported here because triton is an optional dependency.
+        from warmturn.ops.cuda.backend import TritonBackend
+
+        return TritonBackend()
     if device.type != "cpu":
-        if kernels == "native":
-            raise ConfigError(f"the native kernels run on a CPU, not on {device}")
         return Backend()
-    if kernels == "native" or (kernels == "auto" and not arithmetic):
-        if compiled := library.load():
-            return NativeBackend(dtype, compiled)
-        if kernels == "native":
-            raise ConfigError("the native kernels need a C compiler, such as gcc or clang")
+    wants_native = kernels == "native" or (kernels == "auto" and not arithmetic)
+    if wants_native and (compiled := library.load()):
+        return NativeBackend(dtype, compiled)
     return CpuBackend(dtype, arithmetic)
-
-
-def _triton_backend(device: torch.device) -> Backend:
-    if device.type != "cuda":
-        raise ConfigError(f"the triton kernels need a CUDA device, and the device is {device}")
-    if find_spec("triton") is None:
-        raise ConfigError("the triton kernels need the cuda extra: pip install triton")
-    # Imported here because triton is an optional dependency.
-    from warmturn.ops.cuda.backend import TritonBackend
-
-    return TritonBackend()

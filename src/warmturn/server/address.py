@@ -1,5 +1,7 @@
 """Opens the listening socket."""
 
+import errno
+import os
 import socket
 from ipaddress import ip_address
 
@@ -12,10 +14,20 @@ def listen(host: str, port: int) -> socket.socket:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family)
     except (OSError, UnicodeError) as error:
-        raise ConfigError(f"cannot listen on {host} port {port}: {error}") from error
+        raise ConfigError(f"cannot listen on {host} port {port}: {_explain(error)}") from error
     # Accepted connections inherit TCP_NODELAY. asyncio sets it only on sockets that it opens.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+def _explain(error: OSError | UnicodeError) -> str:
+    number = error.errno if isinstance(error, OSError) else None
+    if number == errno.EADDRINUSE:
+        return "it is already in use. Stop the program that has it, or give another --port"
+    if number == errno.EACCES:
+        return "permission denied. Give a --port of 1024 or above"
+    reason = os.strerror(number) if number and number > 0 else error
+    return f"{reason}. Give --host an address of this machine, such as 127.0.0.1, with no port"
 
 
 def is_loopback(listener: socket.socket) -> bool:

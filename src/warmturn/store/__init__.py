@@ -7,5 +7,6 @@ host, disk      the two local lower tiers
 remote/         the remote tier, in Redis, Valkey or Mooncake
 format          the bytes of a stored object
 inventory       reads a cache folder from outside, for `warmturn cache`
+names           the models' names, which that command shows
 keyed/          the disk and remote tiers as the vLLM and SGLang plug-ins use them
 """

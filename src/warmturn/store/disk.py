@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 import shutil
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from warmturn.core.commands import Record
 from warmturn.errors import ConfigError
-from warmturn.store import format, inventory
+from warmturn.store import format, inventory, names
 
 _SUFFIX = ".state"
 _PARTIAL_SUFFIX = ".partial"
@@ -32,8 +33,29 @@ def cache_folder(given: Path | None) -> Path:
     return (given or user_cache_path("warmturn")).expanduser()
 
 
+def require_usable(given: Path) -> None:
+    """Raise ConfigError unless the folder can be made and written to. Nothing is made yet.
+
+    One that is read-only passes if it holds state, since that can still be read.
+    """
+    folder = cache_folder(given)
+    try:
+        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        if not (os.access(folder / f"v{format.VERSION}", os.R_OK) and inventory.models(folder)):
+            raise _unusable(folder, error) from error
+
+
+def _unusable(folder: Path, error: OSError) -> ConfigError:
+    return ConfigError(
+        f"cannot use the cache folder {folder}: {error.strerror}. Name a folder that you can "
+        "write to, or set disk_cache to 0"
+    )
+
+
 def open_disk(
-    given: Path | None, quota: int | None, fingerprint: str
+    given: Path | None, quota: int | None, fingerprint: str, name: names.ModelName | None = None
 ) -> "tuple[DiskTier | None, int]":
     """Open the disk tier, and return it with its quota in bytes.
 
@@ -49,10 +71,10 @@ def open_disk(
         used = sum(map(inventory.total_size, inventory.models(folder)))
         if quota is None:
             quota = min(_MAX_DEFAULT_QUOTA, (free + used) // _DEFAULT_QUOTA_DIVISOR)
-        return DiskTier(folder, fingerprint, quota), quota
+        return DiskTier(folder, fingerprint, quota, name), quota
     except OSError as error:
         if given:
-            raise ConfigError(f"cannot use the cache folder {folder}: {error.strerror}") from error
+            raise _unusable(folder, error) from error
         log.warning("serving without a disk cache, since %s is unusable: %s", folder, error)
         return None, 0
 
@@ -67,11 +89,15 @@ class DiskTier:
     evict. Other models' files are removed here, oldest history first, when a write needs the room.
     """
 
-    def __init__(self, cache_dir: Path, fingerprint: str, quota: int) -> None:
+    def __init__(
+        self, cache_dir: Path, fingerprint: str, quota: int, name: names.ModelName | None = None
+    ) -> None:
         self._cache_dir = cache_dir
         self._folder = cache_dir / f"v{format.VERSION}" / fingerprint[:32]
         self._quota = quota
+        self._name = name
         self._make_folders()
+        self._save_name()
         self._file_sizes: dict[bytes, int] = {}  # of this model's objects, by key
         self._total_bytes = 0  # the sum of those sizes
         self._foreign_files = self._list_foreign_files()
@@ -138,6 +164,8 @@ class DiskTier:
         size = len(header) + record.nbytes
         self._evict_foreign_files(size)
         self._make_folders()  # the user may have cleared the cache by hand
+        if not names.path_of(self._cache_dir, self._folder.name).exists():
+            self._save_name()
         path = self._path(record.key)
         # The random part is needed because servers in two containers may have the same process id,
         # and write the same object.
@@ -185,6 +213,10 @@ class DiskTier:
 
     def _path(self, key: bytes) -> Path:
         return self._folder / f"{key.hex()}{_SUFFIX}"
+
+    def _save_name(self) -> None:
+        if self._name:
+            names.save(self._cache_dir, self._folder.name, self._name)
 
     def _make_folders(self) -> None:
         # One level at a time, since `mkdir` does not apply the mode to the parents that it creates.

@@ -21,7 +21,7 @@ from warmturn.core.ancestry import find_parents
 from warmturn.core.commands import Record
 from warmturn.core.spec import StateClass
 from warmturn.errors import ConfigError, is_transient
-from warmturn.store import format
+from warmturn.store import format, names
 from warmturn.store.format import DamagedError
 
 _MODEL_NAME = re.compile(r"[0-9a-f]{32}")
@@ -29,8 +29,10 @@ _OBJECT_NAME = re.compile(r"[0-9a-f]{64}\.state")
 # A file that is still being written. The second part of its name is the writer's process id.
 _PARTIAL_NAME = re.compile(r"[0-9a-f]{64}\.(\d{1,9})(\.[0-9a-f]{8})?\.partial")
 _DIGEST_NAME = re.compile(r"\d+(-\d+){4}")
+_NAME_FILE = re.compile(r"[0-9a-f]{32}\.(json|[0-9a-f]{8}\.partial)")
 _READ_BYTES = 2**22
 _ABANDONED_AFTER_SECONDS = 3600
+_AS_OWNER = "Check the folder, and run as the user who owns it"
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +62,7 @@ def objects(model: Path, thorough: bool = False) -> Iterator[CacheFile]:
         except OSError as error:
             # A temporary failure must not count as damage, or a good file would be removed.
             if is_transient(error):
-                raise ConfigError(f"cannot read {path}: {error.strerror}") from error
+                raise ConfigError(f"cannot read {path}: {error.strerror}. Try again") from error
             yield CacheFile(path, info.st_size, info.st_mtime, damage=str(error.strerror))
 
 
@@ -89,6 +91,12 @@ def digests(cache_dir: Path) -> list[CacheFile]:
     return [CacheFile(path, info.st_size, info.st_mtime) for path, info in files]
 
 
+def saved_names(cache_dir: Path) -> list[CacheFile]:
+    """Return the files in which `store.names` has saved the models' names."""
+    files = _matching_files(cache_dir / names.ROOT, _NAME_FILE)
+    return [CacheFile(path, info.st_size, info.st_mtime) for path, info in files]
+
+
 def remove(files: Iterable[CacheFile]) -> None:
     """Delete these files, and any folder that this leaves empty."""
     folders = set()
@@ -96,7 +104,9 @@ def remove(files: Iterable[CacheFile]) -> None:
         try:
             file.path.unlink(missing_ok=True)
         except OSError as error:
-            raise ConfigError(f"cannot remove {file.path}: {error.strerror}") from error
+            raise ConfigError(
+                f"cannot remove {file.path}: {error.strerror}. {_AS_OWNER}"
+            ) from error
         folders.add(file.path.parent)
     for folder in folders:
         # This fails unless the folder is empty. A server that needs the folder creates it again.
@@ -232,4 +242,4 @@ def _matching_paths(folder: Path, name: re.Pattern[str]) -> list[Path]:
     except FileNotFoundError:
         return []
     except OSError as error:
-        raise ConfigError(f"cannot read {folder}: {error.strerror}") from error
+        raise ConfigError(f"cannot read {folder}: {error.strerror}. {_AS_OWNER}") from error

@@ -20,7 +20,7 @@ from xxhash import xxh3_128
 
 from warmturn.store.inventory import CacheFile
 
-_ROOT = "packed-v1"
+ROOT = "packed-v1"
 # The start of a model's fingerprint, and of a digest of the code that packed it.
 _FOLDER_NAME = re.compile(r"[0-9a-f]{32}-[0-9a-f]{8}")
 _FILE_NAME = re.compile(r"[0-9a-f]{32}\.(packed|[0-9a-f]{8}\.partial)")
@@ -39,7 +39,7 @@ def default_quota(cache_dir: Path) -> int:
 
 def models(cache_dir: Path) -> list[Path]:
     """Return the folder of each model. Its modification time is when the model was last loaded."""
-    return sorted(path for path in (cache_dir / _ROOT).glob("*") if _is_model_folder(path))
+    return sorted(path for path in (cache_dir / ROOT).glob("*") if _is_model_folder(path))
 
 
 def model_id(folder: Path) -> str:
@@ -88,7 +88,7 @@ class PackedFolder:
 
     def __init__(self, cache_dir: Path, fingerprint: str, code_digest: str, quota: int) -> None:
         self._cache_dir = cache_dir
-        self._folder = cache_dir / _ROOT / f"{fingerprint[:32]}-{code_digest[:8]}"
+        self._folder = cache_dir / ROOT / f"{fingerprint[:32]}-{code_digest[:8]}"
         self._quota = quota
         self._lock()
         with suppress(OSError):  # a read-only folder can still be read

@@ -6,6 +6,9 @@ from pathlib import Path
 
 from warmturn.errors import ModelError
 
+# What to do next, as the last sentence of a message.
+CHECK_FILE = "Check the file and its permissions, or download it again"
+
 _NAMES_SHOWN = 8
 _LFS_POINTER = b"version https://git-lfs"
 

@@ -1,6 +1,8 @@
 """Lists and downloads the files of a model on the Hugging Face hub."""
 
 import logging
+import os
+import re
 import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +17,16 @@ from warmturn.errors import ModelError
 from warmturn.settings import format_size
 
 log = logging.getLogger(__name__)
+
+_SNAPSHOT = re.compile(r"/models--(?P<repo>[^/]+)/snapshots/[0-9a-f]+(?P<file>/.+)?$")
+
+
+def name_of(path: Path) -> str:
+    """Return the hub's name for a checkpoint that it has downloaded, or else the whole path."""
+    whole = path.absolute().as_posix()
+    if found := _SNAPSHOT.search(whole):
+        return found["repo"].replace("--", "/") + (found["file"] or "")
+    return os.path.normpath(whole).encode(errors="replace").decode()
 
 
 class Repo:

@@ -23,6 +23,7 @@ from warmturn.store.keyed.checkpoint import CheckpointHasher, LoadOptions, Sourc
 from warmturn.store.keyed.folder import SharedFolder
 from warmturn.store.keyed.migration import Migration, version_1_root
 from warmturn.store.keyed.outcomes import RecentOutcomes, ValueOutcome
+from warmturn.store.names import ModelName
 from warmturn.store.remote.client import connect
 from warmturn.store.remote.objects import Objects
 from warmturn.telemetry.exporter import Exporter
@@ -89,7 +90,8 @@ class KeyedStore:
         self._warned_at: float | None = None
         self._outcomes = RecentOutcomes()
 
-        self._disk = self._open_disk(_rank_folder(cache_dir, rank), options.get("disk_cache"))
+        name = ModelName(model, "stored by a plug-in")
+        self._disk = self._open_disk(_rank_folder(cache_dir, rank), options.get("disk_cache"), name)
         self._readable_folders = [self._disk] if self._disk else []
         if self._disk and writer is not None and writer != rank:
             self._readable_folders.append(SharedFolder(_rank_folder(cache_dir, writer)))
@@ -165,10 +167,11 @@ class KeyedStore:
         if self._remote:
             self._remote.client.close()
 
-    def _open_disk(self, path: Path, quota_option: Any) -> SharedFolder | None:
+    def _open_disk(self, path: Path, quota_option: Any, name: ModelName) -> SharedFolder | None:
         given_quota = None if quota_option is None else parse_size(quota_option)
-        # The server's disk tier is opened only to check the folder and to get the default quota.
-        tier, quota = open_disk(path, given_quota, self._root.hex())
+        # The server's disk tier is opened only to check the folder, to save the name and to get the
+        # default quota.
+        tier, quota = open_disk(path, given_quota, self._root.hex(), name)
         if tier is None:
             return None
         tier.close()

@@ -3,7 +3,8 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from importlib import import_module
+from typing import Any, Protocol, TypeVar
 from urllib.parse import urlsplit
 
 from warmturn.errors import ConfigError, UnavailableError
@@ -36,23 +37,33 @@ class Client(Protocol):
 
 def connect(url: str) -> "CircuitBreaker":
     """Return a client for the store at `url`. No error quotes the URL: it may hold a password."""
+    return CircuitBreaker(_module_for(url).open_client(url, TIMEOUT))
+
+
+def check_url(url: str) -> None:
+    """Raise what `connect` would, but log nothing, and add no memory to a Mooncake Store."""
+    _module_for(url).check_url(url, TIMEOUT)
+
+
+def _module_for(url: str) -> Any:
+    """Return the module with the URL's kind of client. It has `open_client` and `check_url`."""
     try:
         scheme = urlsplit(url).scheme
     except ValueError:
-        raise ConfigError("the remote cache's URL is malformed") from None
+        raise ConfigError(
+            "the remote cache's URL is malformed: write one such as redis://HOST:6379"
+        ) from None
     # Each client is imported only when it is used, since its library is an optional extra.
     try:
         if scheme in ("redis", "rediss", "valkey", "valkeys"):
-            from warmturn.store.remote.redis import RedisClient
-
-            return CircuitBreaker(RedisClient(url, TIMEOUT))
+            return import_module("warmturn.store.remote.redis")
         if scheme == "mooncake":
-            from warmturn.store.remote.mooncake import MooncakeClient
-
-            return CircuitBreaker(MooncakeClient(url, TIMEOUT))
+            return import_module("warmturn.store.remote.mooncake")
     except ImportError as error:
         extra = "mooncake" if scheme == "mooncake" else "redis"
-        raise ConfigError(f"{scheme}:// needs warmturn's {extra} extra: {error}") from None
+        raise ConfigError(
+            f"{scheme}:// needs warmturn's {extra} extra: pip install 'warmturn[{extra}]' ({error})"
+        ) from None
     raise ConfigError("the remote cache's URL must begin with redis://, rediss:// or mooncake://")
 
 

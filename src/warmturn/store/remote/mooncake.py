@@ -28,6 +28,31 @@ _SETUP_SECONDS = 20.0
 _STATUS_NO_ROOM = -200
 
 
+def open_client(url: str, timeout: float) -> "MooncakeClient":
+    return MooncakeClient(url, timeout)
+
+
+def check_url(url: str, timeout: float) -> None:
+    _parse(url)
+
+
+def _parse(url: str) -> tuple[tuple[str, int], dict[str, str], int]:
+    """Return the master's address, the options, and the bytes that this client lends the store."""
+    parts = urlsplit(url)
+    options = _OPTIONS | dict(parse_qsl(parts.query))
+    if "@" in url:
+        raise ConfigError("Mooncake Store takes no user name or password: leave them out")
+    if len(options) > len(_OPTIONS):
+        raise ConfigError(f"a mooncake:// URL's options are {', '.join(_OPTIONS)}")
+    try:
+        master = (parts.hostname or "127.0.0.1", parts.port or _DEFAULT_MASTER_PORT)
+    except ValueError:
+        raise ConfigError(
+            "the remote cache's URL has a bad port: write it as mooncake://HOST:PORT"
+        ) from None
+    return master, options, parse_size(options["segment"])
+
+
 class MooncakeClient:
     """Implements `client.Client`. It owns the connection and the threads that make its calls.
 
@@ -36,17 +61,7 @@ class MooncakeClient:
     """
 
     def __init__(self, url: str, timeout: float) -> None:
-        parts = urlsplit(url)
-        self._options = _OPTIONS | dict(parse_qsl(parts.query))
-        if "@" in url:
-            raise ConfigError("Mooncake Store takes no user name or password")
-        if len(self._options) > len(_OPTIONS):
-            raise ConfigError(f"a mooncake:// URL's options are {', '.join(_OPTIONS)}")
-        try:
-            self._master = (parts.hostname or "127.0.0.1", parts.port or _DEFAULT_MASTER_PORT)
-        except ValueError:
-            raise ConfigError("the remote cache's URL has a bad port") from None
-        self._segment_bytes = parse_size(self._options["segment"])
+        self._master, self._options, self._segment_bytes = _parse(url)
         self._timeout = timeout
         self._workers = IoThreads("warmturn-mooncake", _THREADS)
         self._connect_lock = Lock()

@@ -16,26 +16,48 @@ log = logging.getLogger(__name__)
 _EXPIRY_SECONDS = 24 * 3600
 
 
+def open_client(url: str, timeout: float) -> "RedisClient":
+    return RedisClient(url, timeout)
+
+
+def check_url(url: str, timeout: float) -> None:
+    connection, _ = _connect(url, timeout)
+    connection.close()
+
+
+def _connect(url: str, timeout: float) -> tuple[Any, str | None]:
+    """Return redis-py's client, and the reason why the server cannot be used yet, if it cannot."""
+    try:
+        connection = redis.Redis.from_url(
+            re.sub("(?i)^valkey", "redis", url),
+            socket_timeout=timeout,
+            socket_connect_timeout=timeout,
+        )
+        connection.ping()
+    except (ValueError, TypeError):
+        raise ConfigError(
+            "the remote cache's URL has a bad port or option: write it as "
+            "redis://USER:PASSWORD@HOST:PORT, and percent-encode any / ? or # in the password"
+        ) from None
+    except redis.AuthenticationError:
+        raise ConfigError(
+            "the remote cache refused the user name or password: correct them in its URL"
+        ) from None
+    except (redis.RedisError, OSError) as error:
+        # The error is not passed on, since it names the server's address. In a malformed URL,
+        # that may be part of the password.
+        is_certificate = "CERTIFICATE" in str(error)
+        return connection, "its certificate was refused" if is_certificate else "no answer"
+    return connection, None
+
+
 class RedisClient:
     """Implements `client.Client`. It owns a pool of connections to one server."""
 
     def __init__(self, url: str, timeout: float) -> None:
-        try:
-            self._redis: Any = redis.Redis.from_url(
-                re.sub("(?i)^valkey", "redis", url),
-                socket_timeout=timeout,
-                socket_connect_timeout=timeout,
-            )
-            self._redis.ping()
-        except (ValueError, TypeError):
-            raise ConfigError("the remote cache's URL has a bad port or option") from None
-        except redis.AuthenticationError:
-            raise ConfigError("the remote cache refused the user name or password") from None
-        except (redis.RedisError, OSError) as error:
-            # The error is not logged, since it names the server's address. In a malformed URL,
-            # that may be part of the password.
-            cause = "its certificate was refused" if "CERTIFICATE" in str(error) else "no answer"
-            log.warning("the remote cache cannot be used yet: %s", cause)
+        self._redis, outage = _connect(url, timeout)
+        if outage:
+            log.warning("the remote cache cannot be used yet: %s", outage)
 
     def present(self, keys: Sequence[str]) -> list[bool]:
         with _translating_errors(), self._redis.pipeline(transaction=False) as batch:

@@ -1,0 +1,126 @@
+"""Finds the mistakes in the settings that show before a model is downloaded or loaded."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+from jinja2 import TemplateSyntaxError
+
+from warmturn.chat.prompt.compiled import CompiledTemplate
+from warmturn.engine.build import check_budgets
+from warmturn.errors import ConfigError, ModelError
+from warmturn.models.config import meta_model
+from warmturn.models.files import peek_config
+from warmturn.models.loading import require_experts, resolve_device
+from warmturn.models.offload import require_offloading_device
+from warmturn.ops.select import require_kernels
+from warmturn.settings import Settings, format_size, naming
+from warmturn.store.disk import require_usable
+from warmturn.store.remote.client import check_url
+
+
+def prepare_machine(settings: Settings) -> None:
+    """Raise ConfigError if the settings cannot work on this machine. If they can, set its threads.
+
+    Nothing is left behind: no folder, file or socket.
+    """
+    with naming("device"):
+        device = resolve_device(settings.device)
+    require_kernels(device, settings.kernels)
+    if settings.weight_offload_size:
+        require_offloading_device(device)
+    _check_memory(settings, device)
+    if settings.chat_template:
+        with naming("chat_template"):
+            _check_template(settings.chat_template)
+    if settings.cache_dir and settings.disk_cache != 0:
+        with naming("cache_dir"):
+            require_usable(settings.cache_dir)
+    if settings.record_trace:
+        with naming("record_trace"):
+            _check_trace(settings.record_trace.expanduser())
+    if settings.kv_events:
+        with naming("kv_events"):
+            _check_endpoint(settings.kv_events)
+    if settings.remote_cache:
+        with naming("remote_cache"):
+            check_url(settings.remote_cache)
+    if settings.threads:
+        torch.set_num_threads(settings.threads)
+
+
+def check_model(name: str, settings: Settings) -> None:
+    """Raise if the settings do not suit the model's config, or if the draft model is missing.
+
+    This downloads no weights, so it cannot check a GGUF model that is still only on the hub.
+    """
+    if settings.draft_model:
+        try:
+            peek_config(str(settings.draft_model))
+        except ModelError as error:
+            raise ModelError(f"draft_model: {error}") from error
+    if not (settings.max_context or settings.device_cache or settings.cpu_experts):
+        return  # which saves a request to the hub
+    if config := peek_config(name, settings.revision):
+        if settings.cpu_experts:
+            require_experts(meta_model(config), name)
+        check_budgets(config, resolve_device(settings.device).type, settings)
+
+
+def _check_memory(settings: Settings, device: torch.device) -> None:
+    on_host = {"host_cache": settings.host_cache}
+    if device.type == "cpu":
+        on_host["device_cache"] = settings.device_cache or 0
+    elif device.type == "cuda" and settings.device_cache:
+        total = torch.cuda.get_device_properties(device).total_memory
+        if settings.device_cache > total:
+            raise ConfigError(
+                f"device_cache exceeds the {format_size(total)} of {device}: lower it"
+            )
+    size = sum(on_host.values())
+    try:
+        torch.empty(size, dtype=torch.uint8)  # memory that is never touched costs nothing
+    except RuntimeError:
+        largest = max(on_host, key=on_host.__getitem__)
+        raise ConfigError(
+            f"{largest}: there is no room for {format_size(size)} of cache in this machine's "
+            "memory. Lower it, and keep more on disk with disk_cache"
+        ) from None
+
+
+def _check_template(path: Path) -> None:
+    try:
+        CompiledTemplate(path.expanduser().read_text("utf-8-sig"), str)
+    except (OSError, UnicodeError, TemplateSyntaxError) as error:
+        raise ConfigError(f"cannot use {path}: {error}") from error
+
+
+def _check_trace(path: Path) -> None:
+    try:
+        if not path.exists():
+            tempfile.TemporaryFile(dir=path.parent).close()
+            return
+        with path.open("r+b") as file:
+            start = file.read(64)
+    except OSError as error:
+        raise ConfigError(
+            f"cannot record to {path}: {error.strerror or error}. Name a file in a folder that "
+            "exists, and that you can write to"
+        ) from error
+    if start and b'"warmturn_trace"' not in start:
+        raise ConfigError(f"{path} is not a recorded trace: name a new file")
+
+
+def _check_endpoint(endpoint: str) -> None:
+    try:
+        import zmq
+    except ImportError:
+        raise ConfigError("KV events need the events extra: pip install pyzmq") from None
+    try:
+        with zmq.Context() as context, context.socket(zmq.XPUB) as socket:
+            socket.bind(endpoint)
+    except zmq.ZMQError as error:
+        raise ConfigError(
+            f"cannot publish KV events at {endpoint}: {zmq.strerror(error.errno)}. Give a free "
+            "address of this machine, such as tcp://127.0.0.1:5557"
+        ) from None
