@@ -30,6 +30,7 @@ class SteppedEngine:
     """A step loop that is driven by hand. It is also the listener of its own requests."""
 
     calls_tools = False
+    at_call_boundary = False
 
     def __init__(self, model: Model, folder: Path) -> None:
         self._answers: SimpleQueue[Answer] = SimpleQueue()

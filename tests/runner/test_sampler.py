@@ -82,7 +82,7 @@ def test_logprobs_are_the_models_own():
     logits = torch.tensor([3.0, 2.0, 1.0])
     token = sampler(temperature=0.5, logit_bias={2: 100}, logprobs=2).choose(logits)
     wanted = torch.tensor([3.0, 2.0, 1.0]).log_softmax(-1).tolist()
-    assert token == (2, wanted[2], ((0, wanted[0]), (1, wanted[1])))
+    assert token[:3] == (2, wanted[2], ((0, wanted[0]), (1, wanted[1])))
 
 
 def test_nan_logits_are_an_error():

@@ -25,6 +25,9 @@ class Spy:
     def __init__(self, listener):
         self.listener, self.tokens, self.outcome = listener, 0, None
 
+    def __getattr__(self, name):
+        return getattr(self.listener, name)
+
     def token(self, token):
         self.tokens += 1
         return self.listener.token(token)

@@ -12,6 +12,7 @@ from serving import TOOLS
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "5"))
 PATHS = ["chat/completions", "completions", "responses", "messages", "messages/count_tokens"]
+PATHS = [*(f"/v1/{path}" for path in PATHS), "/tokenize", "/detokenize"]
 ODD = [None, True, -1, 2**70, 1e308, "", "\0", "system", "{", [], [[]], [None], {}, {"type": []}]
 
 
@@ -26,7 +27,7 @@ def status_of(live, path, body):
 @pytest.mark.slow
 def test_no_request_gets_a_500(live, script, path):
     schema = schemathesis.openapi.from_dict(live.http.get("/openapi.json").json())
-    operation = schema[f"/v1/{path}"]["POST"]
+    operation = schema[path]["POST"]
 
     @seed(0)
     @settings(

@@ -62,7 +62,7 @@ def test_bad_fields_are_named_while_another_stream_goes_on(live):
         for streamed in (False, True):
             response = live.http.post(route, json=BODY | {name: value, "stream": streamed})
             assert error_of(response, 400)["param"].startswith(name)
-    for fields in ({"prompt": ["x"] * 43, "n": 3}, {"echo": True, "logprobs": 0}, {"prompt": [[]]}):
+    for fields in ({"prompt": ["x"] * 43, "n": 3}, {"prompt": [[]]}):
         error_of(live.http.post(RAW, json=BODY | fields), 400)
     assert list(stream)[-1].choices[0].finish_reason == "length"
 

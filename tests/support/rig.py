@@ -40,6 +40,7 @@ class Turn:
     """A request and all that came of it."""
 
     calls_tools = False
+    at_call_boundary = False
 
     def __init__(self, tokens, new, marks, salt, seed, temperature=1.0, **prompt):
         marks = tuple(mark if isinstance(mark, Mark) else Mark(mark) for mark in marks)

@@ -6,6 +6,8 @@ A request passes through the modules in this order:
   own entry points, in `warmturn.server`.
 - `messages` validates chat messages and tools, and makes a `Conversation` of them. `options`
   validates the sampling options, and `caller` says who sent the request.
+- `foreign_fields` renames or refuses other servers' options. `raw_guides` has the fields that
+  constrain a raw completion.
 - `content` reads each part of a message as text, with `attachments` for the files in it.
   `surrogates` parses JSON whose text is not whole Unicode.
 - `service` owns the loaded model, and drives the next four steps.
@@ -13,7 +15,7 @@ A request passes through the modules in this order:
 - `transcripts` records where each message lies in the prompt, so that the cache can explain a miss.
 - `reply` compiles a grammar if the request needs one, and makes an output processor for each reply.
 - `generation` submits the replies to the engine. It passes each token that comes back to its output
-  processor, and delivers the chunks that come out.
+  processor, and delivers the chunks that come out. `prompt_logprobs` adds the prompt's to them.
 - `results` has the types that the caller receives: `Chunk`, `Result` and `Usage`.
 
 When a reply ends:

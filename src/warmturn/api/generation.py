@@ -10,8 +10,9 @@ from typing import Protocol
 
 from warmturn.api.caller import Caller
 from warmturn.api.changes import Locate
+from warmturn.api.prompt_logprobs import PromptLogprobs, TokenBytes, alternatives_of, check_count
 from warmturn.api.report import Observer, Report
-from warmturn.api.results import Chunk, Explanation, Usage
+from warmturn.api.results import Chunk, Explanation, Logprob, Usage
 from warmturn.api.transcripts import digest_reply
 from warmturn.core.request import Outcome, Prompt, Request, Reuse, Sampling, Token
 from warmturn.engine import Engine
@@ -53,6 +54,7 @@ class GenerationSpec:
     observers: Sequence[Observer]
     started: float  # on the monotonic clock
     locate: Locate
+    token_bytes: TokenBytes
     # Called with all of a reply's chunks when it ends, unless it failed or was cancelled.
     completed: Callable[[Request, Sequence[Chunk]], object] = lambda request, chunks: None
     adaptations: tuple[str, ...] = ()  # as in `Usage`
@@ -69,13 +71,22 @@ class Generation:
         self._engine = engine
         self.call = call
         self._listeners: list[_ReplyListener] = []
-        self.prompt_tokens = 0  # each prompt counts once, however many replies it has
+        prompts = [prompt for prompt, _, _ in call.replies[:: call.n]]
+        # Each prompt counts once, however many replies it has.
+        self.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
+        # One for each prompt, if the request asks for them.
+        self.prompt_logprobs: list[PromptLogprobs] = []
+        _, first_sampling, _ = call.replies[0]
+        if first_sampling.prompt_logprobs is not None:
+            check_count(self.prompt_tokens, call.n, first_sampling.prompt_logprobs)
+            self.prompt_logprobs = [
+                PromptLogprobs(prompt.tokens, call.token_bytes, self._deliver) for prompt in prompts
+            ]
         for index, (prompt, sampling, processor) in enumerate(call.replies):
-            is_repeat = index % call.n > 0
-            if not is_repeat:
-                self.prompt_tokens += len(prompt.tokens)
-            listener = _ReplyListener(self, replace(prompt, repeat=is_repeat), sampling, processor)
-            self._listeners.append(listener)
+            if index % call.n > 0:
+                prompt = replace(prompt, repeat=True)
+                sampling = replace(sampling, prompt_logprobs=None)
+            self._listeners.append(_ReplyListener(self, index, prompt, sampling, processor))
         self._failed = False
         engine.submit([listener.request for listener in self._listeners])
 
@@ -86,10 +97,11 @@ class Generation:
                 self._engine.cancel(listener.request)
 
     def send(self, event: Event) -> None:
-        """Deliver an event, unless an error has already ended the stream."""
-        if not self._failed:
-            self._failed = isinstance(event, WarmturnError)
-            self.call.deliver(event)
+        """Deliver an event. A chunk may first have to wait for its prompt's log probabilities."""
+        if self.prompt_logprobs and isinstance(event, Chunk):
+            self.prompt_logprobs[event.index // self.call.n].send(event)
+        else:
+            self._deliver(event)
 
     def send_last(self, chunk: Chunk) -> None:
         """Deliver one reply's last chunk. If every reply has now ended, add the usage to it."""
@@ -99,6 +111,12 @@ class Generation:
         if len(explanations) == len(self._listeners):
             chunk = replace(chunk, usage=self._usage(explanations))
         self.send(chunk)
+
+    def _deliver(self, event: Event) -> None:
+        """Deliver an event, unless an error has already ended the stream."""
+        if not self._failed:
+            self._failed = isinstance(event, WarmturnError)
+            self.call.deliver(event)
 
     def _usage(self, explanations: list[Explanation]) -> Usage:
         # A prompt's first reply prefills it for the others, so only first replies count here.
@@ -132,9 +150,15 @@ class _ReplyListener:
     """
 
     def __init__(
-        self, generation: Generation, prompt: Prompt, sampling: Sampling, processor: OutputProcessor
+        self,
+        generation: Generation,
+        index: int,
+        prompt: Prompt,
+        sampling: Sampling,
+        processor: OutputProcessor,
     ) -> None:
         self._generation = generation
+        self._index = index
         self.processor = processor
         self.request = Request(prompt, sampling, self)
         self.token_times: list[float] = []  # on the monotonic clock
@@ -145,10 +169,18 @@ class _ReplyListener:
     def calls_tools(self) -> bool:
         return self.processor.calls_tools
 
+    @property
+    def at_call_boundary(self) -> bool:
+        return self.processor.at_call_boundary
+
+    def scored(self, tokens: Sequence[Token]) -> None:
+        generation = self._generation
+        generation.prompt_logprobs[self._index // generation.call.n].add(tokens)
+
     def token(self, token: Token) -> bool:
         """Process the next token. Return True if the reply ends with it."""
         self.token_times.append(time.monotonic())
-        if chunk := self.processor.push(token):
+        if chunk := self.processor.push(token) or self._end_token_chunk(token):
             self._chunks.append(chunk)
             self._generation.send(chunk)
         return self.processor.done
@@ -161,6 +193,19 @@ class _ReplyListener:
             # End the stream, or else the client would wait for a last chunk that never comes.
             self._generation.send(WarmturnError(f"the reply could not be finished: {error!r}"))
             raise
+
+    def _end_token_chunk(self, token: Token) -> Chunk | None:
+        """Return the log probability of an end token, which only a scored prompt's replies have.
+
+        lm-eval asks for one token after the prompt, and drops the last entry of what comes back.
+        Without this one, it would drop the prompt's last token.
+        """
+        if token.logprob is None or not self._generation.prompt_logprobs:
+            return None
+        token_bytes = self._generation.call.token_bytes
+        top = alternatives_of(token, token_bytes)
+        entry = Logprob(token.id, token_bytes(token.id), token.logprob, top)
+        return Chunk(self._index, "", logprobs=(entry,))
 
     def _finish(self, outcome: Outcome | WarmturnError) -> None:
         generation = self._generation

@@ -14,6 +14,7 @@ from warmturn.api.generation import Deliver, Event, Generation
 from warmturn.api.keywords import read_settings
 from warmturn.api.messages import History
 from warmturn.api.options import Options, validate
+from warmturn.api.raw_guides import RawGuides
 from warmturn.api.results import Chunk, Result, collect
 from warmturn.api.service import Service, split_prompts
 from warmturn.errors import ModelError, WarmturnError
@@ -66,7 +67,8 @@ class LLM:
         """Reply to messages in OpenAI's form.
 
         `options` are `tools`, `tool_choice`, `parallel_tool_calls`, `response_format`,
-        `reasoning_effort`, `chat_template_kwargs` and those of `complete`.
+        `reasoning_effort`, `chat_template_kwargs`, `continue_final_message`,
+        `add_generation_prompt` and those of `complete`.
         """
         chat_fields = {name: options.pop(name, None) for name in History.model_fields}
         conversation = validate(History, chat_fields | {"messages": messages}).conversation()
@@ -86,13 +88,16 @@ class LLM:
     ) -> Result | Stream:
         """Continue a prompt, which is a text or a list of token ids, or each prompt in a list.
 
-        `options` are `max_tokens`, `temperature`, `top_p`, `top_k`, `min_p`, `presence_penalty`,
-        `frequency_penalty`, `repetition_penalty`, `logit_bias`, `seed`, `stop`, `n`, `cache_salt`,
-        `cache_store` and `logprobs` (how many alternatives to report).
+        `options` are the sampling fields of the Completions API, such as `max_tokens`, `stop` and
+        `temperature`; `logprobs` and `prompt_logprobs` (how many alternatives to report);
+        `response_format` or a guide, such as `guided_choice`; `cache_salt` and `cache_store`.
         """
+        guide_fields = {name: options.pop(name, None) for name in RawGuides.model_fields}
+        guides = validate(RawGuides, guide_fields)
         validated = validate(_StrictOptions, options)
         caller = Caller(cacheable=validated.cache_store)
-        start = partial(self._service.complete, split_prompts(prompt), validated, caller=caller)
+        prompts = split_prompts(prompt)
+        start = partial(self._service.complete, prompts, validated, caller=caller, guides=guides)
         return self._run(start, stream)
 
     def _run(self, start: Callable[[Deliver], Generation], stream: bool) -> Result | Stream:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from warmturn.api.foreign_fields import translate_foreign_fields
 from warmturn.core.request import Sampling
 from warmturn.errors import RequestError
 
@@ -72,7 +73,13 @@ class Options(Fields):
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    add_special_tokens: bool | None = None  # a raw prompt gets them unless this is false
     cache_salt: Salt = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_foreign_fields(cls, data: Any) -> Any:
+        return translate_foreign_fields(data) if isinstance(data, Mapping) else data
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -85,6 +92,11 @@ class Options(Fields):
     @classmethod
     def _minus_one_is_off(cls, top_k: int) -> int:
         return 0 if top_k == -1 else top_k
+
+    @field_validator("seed")
+    @classmethod
+    def _minus_one_is_random(cls, seed: int) -> int | None:
+        return None if seed == -1 else seed
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -122,6 +134,9 @@ def validate(model: type[_Model], data: Any) -> _Model:
         return model.model_validate(data)
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
+        refusal = first.get("ctx", {}).get("error")
+        if isinstance(refusal, RequestError) and refusal.param and not first["loc"]:
+            raise refusal from None  # a check of the whole request, which has named the field
         # The field's path and the reason may both quote the input, so they are cut short.
         param = ".".join(ascii(part).strip("'")[:_MAX_QUOTED_NAME] for part in first["loc"])
         reason = first["msg"].removeprefix("Value error, ")[:_MAX_QUOTED_REASON]

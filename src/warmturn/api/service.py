@@ -41,7 +41,7 @@ _DETOKENIZER_CONTEXT = 4
 class Service:
     """Owns one model's engine, tokenizer and chat template, and the observers of its replies.
 
-    Any thread may call it. `chat`, `complete` and `count_tokens` render and tokenise on the calling
+    Any thread may call it. The methods that take a prompt render and tokenise on the calling
     thread, which takes a while, so do not call them on an event loop.
     """
 
@@ -84,6 +84,11 @@ class Service:
         """Why the engine has stopped for good, or None while it works."""
         return self.engine.failure
 
+    @property
+    def chat_template(self) -> Any:
+        """The template's source: a text, several of them by name, or None."""
+        return self.tokenizer.hf_tokenizer.chat_template
+
     def drain(self, seconds: float) -> None:
         """Refuse new requests, and wait up to `seconds` for running ones. `close` ends the wait."""
         self.engine.drain(seconds)
@@ -99,7 +104,7 @@ class Service:
 
     def count_tokens(self, conversation: Conversation, caller: Caller = _DEFAULT_CALLER) -> int:
         """Return the length of a conversation's prompt. Past twice the context, it is estimated."""
-        pacer = SharingPacer(self._counting_account, caller.raise_if_hung_up, caller.hung_up.wait)
+        pacer = self._counting_pacer(caller)
         adapted = self._template.adapt(conversation, pacer)
         try:
             text = self._template.render(adapted, pacer, self._longest_prompt)
@@ -107,6 +112,29 @@ class Service:
         except ContextOverflowError as error:
             pacer.pause()  # charge the account for the work that the estimate took
             return error.tokens
+
+    def tokenize_conversation(
+        self, conversation: Conversation, limit: int, caller: Caller = _DEFAULT_CALLER
+    ) -> list[int]:
+        """Return the prompt that `chat` would use. Past `limit`, raise ContextOverflowError."""
+        pacer = self._counting_pacer(caller)
+        rendered = render(self._template, self.tokenizer, conversation, limit, pacer)
+        tokens: list[int] = rendered.encoded.tokens.tolist()
+        return tokens
+
+    def tokenize_text(
+        self, text: str, add_special_tokens: bool, limit: int, caller: Caller = _DEFAULT_CALLER
+    ) -> list[int]:
+        """Return the prompt that `complete` would use. Past `limit`, raise ContextOverflowError."""
+        pacer = self._counting_pacer(caller)
+        tokens: list[int] = self._encode_raw(text, add_special_tokens, limit, pacer).tolist()
+        return tokens
+
+    def check_token_ids(self, tokens: Sequence[Any], param: str) -> None:
+        """Raise RequestError, naming the field `param`, unless all are in the vocabulary."""
+        vocab_size = self.engine.vocab_size
+        if not all(type(token) is int and 0 <= token < vocab_size for token in tokens):
+            raise RequestError(f"token ids must be whole numbers from 0 to {vocab_size - 1}", param)
 
     def chat(
         self,
@@ -117,6 +145,12 @@ class Service:
     ) -> Generation:
         """Start `options.n` replies to a conversation. `deliver` receives their chunks."""
         started = time.monotonic()
+        if options.add_special_tokens:
+            raise RequestError(
+                "add_special_tokens is not supported for a conversation, whose chat template adds "
+                "them: leave it out",
+                "add_special_tokens",
+            )
         pacer = self._pacer(caller)
         rendered = render(self._template, self.tokenizer, conversation, self._longest_prompt, pacer)
         prompt = _engine_prompt(rendered.encoded.tokens, rendered.marks, options, caller)
@@ -129,7 +163,10 @@ class Service:
         )
         replies = [(prompt, sampling, processor) for sampling, processor in prepared]
         locate = partial(locate_in_conversation, conversation, rendered)
-        call = GenerationSpec(replies, options.n, caller, deliver, self.observers, started, locate)
+        token_bytes = self.tokenizer.token_bytes
+        call = GenerationSpec(
+            replies, options.n, caller, deliver, self.observers, started, locate, token_bytes
+        )
         call = replace(call, adaptations=rendered.conversation.adaptations)
         has_one_reply = options.n == 1 and options.max_tokens != 0
         if self.settings.idle_prefill and caller.cacheable and has_one_reply:
@@ -160,7 +197,8 @@ class Service:
         constraint = self._replies.raw_constraint(guides, caller, pacer)
         for raw_prompt in prompts:
             pacer.pause()
-            prompt = _engine_prompt(self._raw_tokens(raw_prompt, pacer), (), options, caller)
+            tokens = self._raw_tokens(raw_prompt, options.add_special_tokens is not False, pacer)
+            prompt = _engine_prompt(tokens, (), options, caller)
             for number in range(options.n):
                 context = prompt.tokens[-_DETOKENIZER_CONTEXT:].tolist()
                 sampling = options.sampling(self._default_sampling, number)
@@ -168,7 +206,10 @@ class Service:
                 processor = self._replies.raw(len(replies), options.stop, context, sampling)
                 replies.append((prompt, sampling, processor))
         locate = locate_in_raw_prompt
-        call = GenerationSpec(replies, options.n, caller, deliver, self.observers, started, locate)
+        token_bytes = self.tokenizer.token_bytes
+        call = GenerationSpec(
+            replies, options.n, caller, deliver, self.observers, started, locate, token_bytes
+        )
         return Generation(self.engine, call)
 
     @property
@@ -179,17 +220,21 @@ class Service:
     def _pacer(self, caller: Caller) -> Pacer:
         return SharingPacer(self._prompt_account, caller.raise_if_hung_up, caller.hung_up.wait)
 
-    def _raw_tokens(self, prompt: Any, pacer: Pacer) -> Tokens:
+    def _counting_pacer(self, caller: Caller) -> Pacer:
+        return SharingPacer(self._counting_account, caller.raise_if_hung_up, caller.hung_up.wait)
+
+    def _encode_raw(self, text: str, add_special_tokens: bool, limit: int, pacer: Pacer) -> Tokens:
+        if add_special_tokens:
+            return self.tokenizer.encode_raw(text, limit, pacer)
+        return self.tokenizer.encode(text, limit, pacer).tokens
+
+    def _raw_tokens(self, prompt: Any, add_special_tokens: bool, pacer: Pacer) -> Tokens:
         """Tokenise a text, or check a list of token ids."""
         if isinstance(prompt, str):
-            return self.tokenizer.encode_raw(prompt, self._longest_prompt, pacer)
+            return self._encode_raw(prompt, add_special_tokens, self._longest_prompt, pacer)
         if len(prompt) > self._longest_prompt:
             raise ContextOverflowError(len(prompt), self._longest_prompt)
-        vocab_size = self.engine.vocab_size
-        if not all(type(token) is int and 0 <= token < vocab_size for token in prompt):
-            raise RequestError(
-                f"token ids must be whole numbers from 0 to {vocab_size - 1}", "prompt"
-            )
+        self.check_token_ids(prompt, "prompt")
         return np.array(prompt, np.int32)
 
 

@@ -78,6 +78,9 @@ class Allocation:
         self.pin: Point | None = None  # its latest point, whose KV cannot be evicted
         self.captures: list[int] = []  # the positions where it will take snapshots, ascending
         self.furthest = 0  # the highest position at which it has been suspended
+        # If its prompt is scored: the first position whose logits that still needs.
+        self.unscored: int | None = 0 if prompt.scored and tokens.length > 1 else None
+        self.boundary_point: Point | None = None  # the one that it added at a call boundary
 
         # What explains its miss.
         self.link = link
@@ -97,15 +100,15 @@ class Allocation:
     @property
     def reusable(self) -> int:
         """The deepest position at which it could resume. Its last token is always computed."""
+        if self.unscored is not None:
+            return self.unscored
         if not self.prompt.cacheable:
             # The tree lacks this prompt's own tokens, but the remote tier may have them.
             return self.tokens.length - 1
         return min(self.inserted, self.tokens.length - 1)
 
     def query(self) -> Query:
-        return Query(
-            self.node, self.inserted, self.tokens.length, self.reusable, self.remote.records
-        )
+        return Query(self.node, self.inserted, self.reusable, self.remote.records)
 
     def extend_path(self, tree: Tree, position: int) -> None:
         """Add its tokens up to `position` to the tree."""
@@ -162,6 +165,12 @@ class Allocation:
         if self.stats:
             self.stats.computed(self.position, position)
         self.position = position
+        if self.unscored is not None:
+            is_scored = position >= len(self.prompt.tokens) - 1
+            self.unscored = None if is_scored else max(self.unscored, position)
+
+    def set_boundary_point(self, point: Point | None) -> None:
+        self.boundary_point = point
 
     def note_loss(self, loss: Loss) -> None:
         self.loss = loss

@@ -33,6 +33,8 @@ def _cause_ends(allocation: Allocation, hit: Hit) -> list[tuple[int, Cause]]:
     never_evicted = min(_never_evicted_length(hit), seen_before)
 
     ends = [(hit.kv_reused, Cause.REBUILT)]
+    if allocation.prompt.scored:
+        ends.append((seen_before, Cause.LOGPROBS))
     if allocation.loss:
         ends.append(allocation.loss)
     if earlier_loss := _deepest_earlier_loss(hit, seen_before):

@@ -71,22 +71,42 @@ class Growth:
     def save_point(self, allocation: Allocation, position: int, slot: int, now: float) -> None:
         """Make `position` a resume point, with the recurrent state in `slot`, if there is room."""
         point = self._publish_kv(allocation, position)
-        if point is None or DEVICE in point.resume_tiers:
+        if point is not None:
+            self._add_snapshot(allocation, point, slot, now)
+
+    def save_call_boundary(self, allocation: Allocation, capture: Capture, now: float) -> None:
+        """Move the reply's one resume point at a call boundary to the position of `capture`."""
+        point = self._publish_kv(allocation, capture.position)
+        if point is None:
             return
-        state_pages = self._layout.state_pages
-        if not self._evictor.free_now(state_pages, now):
-            return
-        recurrent = self._pool.allocate(state_pages, 1)
-        if state_pages:
-            self._commands.append(SaveState(slot, self._pool.resolve(recurrent)))
-        window = self._pool.retain(allocation.tables.window_at(position))
-        self._residency.add_device_snapshot(point, recurrent, window)
+        # The old point goes first, so that the new one takes its pages and evicts nothing.
+        self.drop_call_boundary(allocation)
+        self._sessions.set_call_boundary(allocation.visit, capture.position)
+        if not point.resume_tiers:
+            allocation.set_boundary_point(point)  # no other request has left a snapshot there
+        self._add_snapshot(allocation, point, capture.slot, now)
+
+    def drop_call_boundary(self, allocation: Allocation) -> None:
+        if allocation.boundary_point is not None:
+            self._residency.discard(allocation.boundary_point)
+            allocation.set_boundary_point(None)
+        self._sessions.set_call_boundary(allocation.visit, None)
 
     def insert(self, allocation: Allocation, position: int) -> None:
         """Have the tree hold the sequence's tokens up to `position`."""
         if position > allocation.inserted:
             allocation.extend_path(self._tree, position)
             self._sessions.extend(allocation.visit, allocation.node)
+
+    def _add_snapshot(self, allocation: Allocation, point: Point, slot: int, now: float) -> None:
+        state_pages = self._layout.state_pages
+        if DEVICE in point.resume_tiers or not self._evictor.free_now(state_pages, now):
+            return
+        recurrent = self._pool.allocate(state_pages, 1)
+        if state_pages:
+            self._commands.append(SaveState(slot, self._pool.resolve(recurrent)))
+        window = self._pool.retain(allocation.tables.window_at(point.position))
+        self._residency.add_device_snapshot(point, recurrent, window)
 
     def _publish_kv(self, allocation: Allocation, position: int) -> Point | None:
         """Share the sequence's full KV up to `position` with the tree, and pin a point there."""

@@ -20,7 +20,6 @@ class Query(NamedTuple):
 
     node: Node  # where its path in the tree ends
     inserted: int  # how many of its tokens that path holds
-    length: int
     reusable: int  # the deepest position at which it could resume
     remote_records: list[Record]  # what the remote tier has for it; the last ends at a point
 
@@ -93,7 +92,7 @@ def find_hit(query: Query, readable: TierSet, layout: Layout, costs: Costs) -> H
     if layout.replay_tokens is not None:
         # This model can also resume without a snapshot, from the end of any tier's full KV.
         for tier, kv_end in enumerate(cold.kv_end):
-            position = min(kv_end, query.length - 1)
+            position = min(kv_end, query.reusable)
             if tier in readable and position > layout.replay_tokens:
                 options.append(resuming(position, position - layout.replay_tokens))
     if not options:
@@ -141,7 +140,7 @@ def _deepest_snapshots(query: Query, cold: Hit) -> list[tuple[int, Point | None,
     remote_tier = len(cold.kv_end) - 1
     if query.remote_records and remote_tier in cold.readable:
         snapshots.append((cold.kv_end[remote_tier], None, remote_tier))
-    limit = min(query.inserted, query.length - 1)
+    limit = min(query.inserted, query.reusable)
     searching = cold.readable
     for node in reversed(cold.path):
         for point in reversed(node.points):

@@ -142,6 +142,15 @@ class CacheManager:
         """The model has computed a sequence up to `end`, and has taken these snapshots."""
         self._growth.advance(allocation, end, captures, now)
 
+    def save_call_boundary(self, allocation: Allocation, capture: Capture, now: float) -> None:
+        """Keep a snapshot where a tool call may begin, in place of the reply's last such snapshot.
+
+        If the model has gone past that position, call this before `advance` slides the window.
+        """
+        is_near_prompt = capture.position - len(allocation.prompt.tokens) < self.config.near
+        if self.config.layout.snapshot_kinds and not is_near_prompt:
+            self._growth.save_call_boundary(allocation, capture, now)
+
     def suspend(self, allocation: Allocation, now: float, keep: bool = True) -> None:
         """Take back a sequence's pages. With `keep`, its state is first saved as a resume point."""
         self._admission.suspend(allocation, now, keep)
@@ -149,6 +158,9 @@ class CacheManager:
     def release(self, allocation: Allocation, stop: str, now: float, keep: bool = True) -> None:
         """End a sequence for good. `stop` is why its reply ended, and `keep` as for `suspend`."""
         self._admission.suspend(allocation, now, keep)
+        # If the reply ended at its boundary, that point is now the end of the reply as well.
+        if stop != "tool_use" and allocation.visit.call_boundary != allocation.position:
+            self._growth.drop_call_boundary(allocation)
         node = self._tree.release(allocation.node, prune=True)
         if node.end > allocation.inserted:
             # A later prompt has extended the node, and those tokens are not this sequence's.

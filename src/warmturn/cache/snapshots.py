@@ -6,6 +6,9 @@ prompt needs a snapshot of them at the position where it resumes. A sequence tak
 - during its prefill, at the positions that `place` chooses;
 - where a waiting request's prompt diverges from its own, so that the two compute their shared
   prefix once (`CacheManager.request_snapshot`);
+- in its reply, where a tool call may begin, since a call often comes back with other white space or
+  argument order. Only the last of these is kept, and only if a call follows
+  (`CacheManager.save_call_boundary`);
 - where it stands when it ends or is preempted (`Admission.suspend`).
 
 `Admission._plan_snapshots` calls `place`, and makes two changes to the result. A hit that rebuilds

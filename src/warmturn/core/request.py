@@ -51,6 +51,8 @@ class Prompt:
     # It asks for one more reply to the previous prompt (n > 1), so it is not a turn of its own.
     repeat: bool = False
     transcript: Transcript | None = None  # None for a raw prompt, which has no messages
+    # Each of its tokens needs a log probability, which no cache holds. The engine sets this.
+    scored: bool = False
 
 
 class Constraint(Protocol):
@@ -84,8 +86,6 @@ class Sampling:
 
     # None, or too many, means until the context is full. With 0, the prompt is only computed.
     max_tokens: int | None = None
-    # No stop token is chosen before the reply has this many tokens, unless nothing else is allowed.
-    min_tokens: int = 0
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
@@ -98,6 +98,8 @@ class Sampling:
     logprobs: int | None = None  # how many alternatives to report; None reports nothing
     prompt_logprobs: int | None = None  # the same, for the prompt's own tokens
     stop_tokens: frozenset[int] = frozenset()  # the caller includes the model's end tokens
+    # No stop token is chosen before the reply has this many tokens, unless nothing else is allowed.
+    min_tokens: int = 0
     # The model's end tokens, if the reply is to go on past them. A grammar has nothing after its
     # end, so with a grammar they are chosen only if nothing else is allowed, and do end the reply.
     ignored_end_tokens: frozenset[int] = frozenset()
@@ -108,11 +110,12 @@ class Sampling:
 
 
 class Token(NamedTuple):
-    """A chosen token. Log probabilities are the model's, before penalties and temperature."""
+    """A reply's or a prompt's token. Log probabilities are from before penalties or temperature."""
 
     id: int
     logprob: float | None = None
     top: tuple[tuple[int, float], ...] = ()
+    rank: int | None = None  # of a prompt's token: 1 if no token was likelier
 
 
 class Cause(StrEnum):
@@ -126,6 +129,7 @@ class Cause(StrEnum):
     SLOW_TIER = "slow_tier"  # loading its state was, or would have been, too slow
     REBUILT = "rebuilt"  # it was replayed over cached full KV to rebuild the window KV
     LAST_TOKEN = "last_token"  # the prompt's last token is always computed, for its logits
+    LOGPROBS = "logprobs"  # it had been sent before, but the request wants its log probability
     PREEMPTED = "preempted"  # it was computed again after a preemption
     IDLE = "idle"  # it was computed ahead of a request, while the engine was idle
 
@@ -170,6 +174,13 @@ class Listener(Protocol):
     @property
     def calls_tools(self) -> bool:
         """Whether the reply so far calls a tool, in which case the next turn will come soon."""
+
+    @property
+    def at_call_boundary(self) -> bool:
+        """Whether the reply, once a client has sent it back, may first differ in its last token."""
+
+    def scored(self, tokens: Sequence[Token]) -> None:
+        """Take the prompt's next tokens, from its second on, if `prompt_logprobs` asks for them."""
 
     def token(self, token: Token) -> bool:
         """Take the next token, a stop token included. Return True to end the reply here."""

@@ -48,7 +48,7 @@ class Span:
 
     @property
     def drafts(self) -> list[int]:
-        """The tokens after the first one that needs logits."""
+        """The tokens after the first one that needs logits, unless the span is being scored."""
         drafts: list[int] = self.tokens[len(self.tokens) - self.logits + 1 :].tolist()
         return drafts
 
@@ -60,6 +60,8 @@ class LogitsUse(Enum):
     SAMPLE = auto()
     # Keep them. The reply follows a grammar, so each row is sampled when its mask is sent.
     HOLD = auto()
+    # Give the log probability of the prompt's token that follows each row.
+    SCORE = auto()
     # Fail the forward pass unless they are finite. The engine's health probe asks for this.
     CHECK = auto()
 
@@ -91,6 +93,13 @@ class DraftRoom(NamedTuple):
     backup_slot: int | None  # as in `BatchEntry`
 
 
+class KeptTokens(NamedTuple):
+    """How many tokens of a span with drafts stand, and any snapshot to take among them."""
+
+    tokens: int
+    captures: tuple[Capture, ...] = ()  # as in `Span`. The span's backup slot may be used.
+
+
 @dataclass(frozen=True, slots=True)
 class StepInput:
     """One call's work. Every part is optional, and the parts are done in this order.
@@ -109,15 +118,15 @@ class StepInput:
     batch: Sequence[BatchEntry] = ()
     # By sequence id: the tokens that its grammar allows next, for its next row of held logits.
     masks: Mapping[int, bytes] = field(default_factory=dict)
-    # By sequence id: how many tokens of its span in the last batch stand, if not all of them do.
-    rollbacks: Mapping[int, int] = field(default_factory=dict)
+    # By sequence id: what to keep of its span in the last batch, if that must be done again.
+    rollbacks: Mapping[int, KeptTokens] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
 class StepOutput:
     """What came of one call. The runner fills it."""
 
-    # By sequence id: the tokens that were chosen, and the error that stopped sampling, if any.
+    # By sequence id: the tokens that were chosen or scored, and the error that stopped that.
     tokens: dict[int, list[Token]] = field(default_factory=dict)
     sampling_errors: dict[int, str] = field(default_factory=dict)
     drafts: list[list[int]] = field(default_factory=list)  # one list for each draft request

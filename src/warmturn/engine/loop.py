@@ -3,12 +3,13 @@
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from warmturn.cache import Visit
 from warmturn.core.request import FinishReason, Outcome, Prompt, Request, Reuse
-from warmturn.core.step import BatchEntry, LogitsUse, StepOutput
+from warmturn.core.step import BatchEntry, Capture, LogitsUse, StepOutput
 from warmturn.engine.drafting.speculator import Speculator
 from warmturn.engine.failures import HealthProbe, Suspects
 from warmturn.engine.progress import PrefillProgress
@@ -81,8 +82,10 @@ class StepLoop:
 
     def add(self, request: Request) -> None:
         self._idle.stop(time.monotonic())
-        max_tokens = request.sampling.max_tokens
-        self._replies.add(request, self.scheduler.add(request.prompt, time.monotonic(), max_tokens))
+        sampling = request.sampling
+        prompt = replace(request.prompt, scored=sampling.prompt_logprobs is not None)
+        sequence = self.scheduler.add(prompt, time.monotonic(), sampling.max_tokens)
+        self._replies.add(request, sequence)
 
     def end(
         self, request: Request, reason: FinishReason | WarmturnError, keep: bool = True
@@ -148,6 +151,7 @@ class StepLoop:
             error = OverloadedError(f"the server is too busy: the request waited over {waited}")
             self.end(self._replies.request_of(sequence), error)
         self._replies.resume_masked()
+        self._save_call_boundaries(self._replies.take_call_boundaries(), {})
         self._end_sequences(self._take_endings())
         self._probe.start_if_due(time.monotonic())
         if not self.busy:
@@ -168,6 +172,8 @@ class StepLoop:
     def _run(self, batch: list[Scheduled]) -> _Pass:
         """Run one forward pass, and hand out its tokens."""
         speculator = self._speculator
+        boundaries: dict[Sequence, int] = {}
+        captures: dict[Sequence, Capture] = {}
         try:
             if batch[0].sequence is self._probe.sequence:
                 self._runner.execute(batch=[self._probe.entry(batch[0].span)])
@@ -176,18 +182,36 @@ class StepLoop:
                 batch = speculator.add_drafts(batch)
                 output = self._forward(batch)
                 accepted = self._replies.deliver(batch, output)
-                batch = speculator.drop_rejected(batch, accepted, output.drafter_seconds)
+                boundaries = self._replies.take_call_boundaries()
+                batch, captures = speculator.drop_rejected(
+                    batch, accepted, boundaries, output.drafter_seconds
+                )
             else:
                 output = self._forward(batch)
                 self._replies.deliver(batch, output)
+                boundaries = self._replies.take_call_boundaries()
                 self.cache.ledger.speculation.spent_seconds += output.drafter_seconds
                 ranges = [(item.span.start, item.span.end) for item in batch]
                 self.cache.observe_prefill(ranges, output.seconds)
         except CommandError:
             raise  # the cache and the device no longer agree, so the engine must stop
         except Exception as error:
+            self._replies.take_call_boundaries()  # the state at those is not reliable
             return _Pass(batch, error)
+        self._save_call_boundaries(boundaries, captures)
         return _Pass(batch)
+
+    def _save_call_boundaries(
+        self, boundaries: dict[Sequence, int], captures: dict[Sequence, Capture]
+    ) -> None:
+        """Have the cache keep the state before these tokens, which have just been sampled.
+
+        That recurrent state is in the sequence's own slot, unless it has one of the `captures`.
+        """
+        for sequence, position in boundaries.items():
+            assert sequence.slot is not None
+            capture = captures.get(sequence, Capture(position, sequence.slot))
+            self.cache.save_call_boundary(sequence.allocation, capture, time.monotonic())
 
     def _forward(self, batch: list[Scheduled]) -> StepOutput:
         entries = []

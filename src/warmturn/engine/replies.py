@@ -38,6 +38,7 @@ class Replies:
         self._replies: dict[Sequence, _Reply] = {}
         self._awaiting_mask: dict[_Reply, None] = {}
         self._endings: dict[Sequence, Ending] = {}
+        self._call_boundaries: dict[Sequence, int] = {}
         self._has_decoded = False
 
     def add(self, request: Request, sequence: Sequence) -> None:
@@ -65,6 +66,12 @@ class Replies:
         endings = self._endings
         self._endings = {}
         return endings
+
+    def take_call_boundaries(self) -> dict[Sequence, int]:
+        """Return the index of each reply's last call boundary, of those since the last call."""
+        boundaries = self._call_boundaries
+        self._call_boundaries = {}
+        return boundaries
 
     def take_has_decoded(self) -> bool:
         """Whether, since the last call, some reply has got a token other than its first."""
@@ -95,6 +102,8 @@ class Replies:
 
     def expect_logits(self, sequence: Sequence, span: Span) -> LogitsUse:
         """Return what the runner should do with the logits of a span that is about to run."""
+        if sequence.is_scoring:
+            return LogitsUse.SCORE
         constraint = self._replies[sequence].constraint
         if constraint is None:
             return LogitsUse.SAMPLE
@@ -117,7 +126,9 @@ class Replies:
                     self._endings[sequence] = "length"  # it asked for no tokens
                 continue
             reply = self._replies[sequence]
-            if reply.constraint is None:
+            if sequence.is_scoring:
+                self._deliver_scores(reply, output)
+            elif reply.constraint is None:
                 accepted[sequence] = self._deliver_tokens(reply, output) - 1
             else:
                 constrained[reply] = span.drafts
@@ -180,6 +191,16 @@ class Replies:
             if reply.sequence.id in masks:
                 self._deliver_tokens(reply, output)
 
+    def _deliver_scores(self, reply: _Reply, output: StepOutput) -> None:
+        sequence = reply.sequence
+        if sequence.id in output.sampling_errors:
+            self._endings[sequence] = RunnerError(output.sampling_errors[sequence.id])
+            return
+        try:
+            reply.request.listener.scored(output.tokens[sequence.id])
+        except Exception as error:
+            self._endings[sequence] = error
+
     def _deliver_tokens(self, reply: _Reply, output: StepOutput) -> int:
         """Deliver a reply's tokens until it ends. Return how many rows of logits that used."""
         sequence = reply.sequence
@@ -209,6 +230,8 @@ class Replies:
         self._ledger.generated += 1
         if request.listener.token(token) or token.id in request.sampling.stop_tokens:
             return "stop"
+        if request.listener.at_call_boundary:
+            self._call_boundaries[sequence] = sequence.length - 1
         if reply.constraint is not None and token.id in request.sampling.ignored_end_tokens:
             return "stop"
         return "length" if sequence.is_full else None

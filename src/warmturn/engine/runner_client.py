@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from warmturn.core.commands import Command
-from warmturn.core.step import BatchEntry, DraftRoom, NewSequence, StepInput, StepOutput
+from warmturn.core.step import BatchEntry, DraftRoom, KeptTokens, NewSequence, StepInput, StepOutput
 from warmturn.errors import RunnerError
 from warmturn.runner.model_runner import ModelRunner
 
@@ -34,7 +34,7 @@ class RunnerClient:
         draft_requests: Sequence[DraftRoom] = (),
         batch: Sequence[BatchEntry] = (),
         masks: Mapping[int, bytes] | None = None,
-        rollbacks: Mapping[int, int] | None = None,
+        rollbacks: Mapping[int, KeptTokens] | None = None,
     ) -> StepOutput:
         """Call the runner. Raise RunnerError if the model fails."""
         step = StepInput(

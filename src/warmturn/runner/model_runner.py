@@ -9,11 +9,12 @@ from torch import Tensor
 
 from warmturn.core.commands import Answer
 from warmturn.core.request import Token
-from warmturn.core.step import BatchEntry, DraftRoom, LogitsUse, StepInput, StepOutput
+from warmturn.core.step import BatchEntry, DraftRoom, LogitsUse, NewSequence, StepInput, StepOutput
 from warmturn.errors import CommandError, WarmturnError, describe
 from warmturn.models import Model
 from warmturn.ops.memory import Memory
 from warmturn.runner.sampler import NOT_FINITE, Sampler
+from warmturn.runner.scoring import score
 from warmturn.runner.speculation.paired import Paired
 from warmturn.runner.speculation.rollback import Rollback
 from warmturn.store.device_pool import DevicePool
@@ -46,6 +47,7 @@ class ModelRunner:
         self._memory = Memory(pool.layout.page_tokens, pool.tensors, pool.columns)
         self._executor = CommandExecutor(pool, tiers, report)
         self._rollback = Rollback(pool, self._memory)
+        self._sequences: dict[int, NewSequence] = {}  # by id
         self._samplers: dict[int, Sampler] = {}  # by sequence id
         # By sequence id: the rows of logits that wait for a grammar's masks.
         self._held_logits: dict[int, deque[Tensor]] = {}
@@ -63,9 +65,12 @@ class ModelRunner:
         except Exception as error:
             raise CommandError(describe(error)) from error
         self._executor.throttle_writes(step.throttle_writes)
-        for sequence_id, sampling, prompt in step.added:
+        for sequence in step.added:
+            sequence_id, sampling, prompt = sequence
+            self._sequences[sequence_id] = sequence
             self._samplers[sequence_id] = Sampler(sampling, prompt, self._pool.device)
         for sequence_id in step.removed:
+            self._sequences.pop(sequence_id, None)
             self._samplers.pop(sequence_id, None)
             self._held_logits.pop(sequence_id, None)
 
@@ -108,6 +113,8 @@ class ModelRunner:
             first += entry.span.logits
             if entry.use is LogitsUse.SAMPLE:
                 self._sample(entry, rows, output)
+            elif entry.use is LogitsUse.SCORE:
+                self._score(entry, rows, output)
             elif entry.use is LogitsUse.HOLD:
                 # A copy, or these rows would keep the whole batch's logits in memory.
                 self._held_logits[entry.sequence_id] = deque(rows.clone())
@@ -125,6 +132,17 @@ class ModelRunner:
             token = self._choose(entry.sequence_id, rows[row], None, output)
             if token is None or token.id != draft:
                 return
+
+    def _score(self, entry: BatchEntry, rows: Tensor, output: StepOutput) -> None:
+        """Score the prompt's token after each row. An error here fails that sequence alone."""
+        sequence_id, sampling, prompt = self._sequences[entry.sequence_id]
+        end = entry.span.end + 1
+        tokens = prompt[end - len(rows) : end]
+        try:
+            output.tokens[sequence_id] = score(rows, tokens, sampling.prompt_logprobs or 0)
+        except Exception as error:
+            log.exception("scoring failed")
+            output.sampling_errors[sequence_id] = describe(error)
 
     def _sample_held(self, masks: Mapping[int, bytes], output: StepOutput) -> None:
         for sequence_id, mask in masks.items():

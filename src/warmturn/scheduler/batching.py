@@ -18,6 +18,9 @@ from warmturn.scheduler.sequence import Sequence
 # but of at least this many tokens.
 _IDLE_STEP_SECONDS = 0.1
 _IDLE_STEP_TOKENS = 16
+# The prompts that are being scored share this many rows of logits in a step. A row is as long as
+# the vocabulary, so a whole step's rows could take gigabytes.
+_SCORED_ROWS = 128
 
 
 class Scheduled(NamedTuple):
@@ -38,12 +41,15 @@ class Batcher:
         self._is_recurrent = bool(cache.config.layout.state_pages)
         self._decode_only_steps = 0  # since the last step with a prefill
         self._spare_slots: list[int] = []
+        self._scored_rows = _SCORED_ROWS  # for each sequence that is scored in this step
         self.lacked_pages = False  # in the last plan, some sequence got no pages for its span
 
     def plan(self, running: list[Sequence], now: float) -> list[Scheduled]:
         self._spare_slots = self._config.capacity.spare_slots()
         self.lacked_pages = False
         ready = [sequence for sequence in running if sequence.uncomputed and sequence.is_ready]
+        scoring = sum(sequence.is_scoring for sequence in ready)
+        self._scored_rows = ceil_div(_SCORED_ROWS, max(1, scoring))
         decodes = [sequence for sequence in ready if sequence.uncomputed == 1]
         if decodes and self._decode_only_steps < self._config.decode_interval:
             self._decode_only_steps += 1
@@ -113,6 +119,9 @@ class Batcher:
         assert slot is not None and allocation.hit is not None
         start = allocation.position
         end = min(sequence.length, start + self._limit_span(sequence, most_tokens))
+        if allocation.unscored is not None:
+            # The last token gets a span of its own, since its logits are for the reply.
+            end = min(end, allocation.unscored + self._scored_rows, sequence.length - 1)
         inside = [position for position in allocation.captures if position < end]
         spare = len(self._spare_slots)
         if self._is_recurrent and len(inside) > spare:
@@ -128,11 +137,10 @@ class Batcher:
             for position in inside
         )
         full, window = allocation.tables.page_ids()
-        needs_logits = end == sequence.length and not (sequence.is_idle_work or sequence.is_full)
         span = Span(
             start=start,
             tokens=sequence.tokens.ids[start:end],
-            logits=1 if needs_logits else 0,
+            logits=_rows_of_logits(sequence, end),
             slot=slot,
             full=full,
             window=window,
@@ -153,3 +161,13 @@ class Batcher:
         if sequence.max_span is not None:
             tokens = min(tokens, sequence.max_span)
         return tokens
+
+
+def _rows_of_logits(sequence: Sequence, end: int) -> int:
+    """Return how many of the last tokens need logits, in a span of `sequence` up to `end`."""
+    unscored = sequence.allocation.unscored
+    if unscored is not None:
+        return max(0, end - unscored)  # after a preemption, it may recompute scored tokens
+    if sequence.is_idle_work or sequence.is_full:
+        return 0
+    return 1 if end == sequence.length else 0

@@ -248,12 +248,13 @@ class Scheduler:
         If there is one, have `sequence` wait for it, and return True.
         """
         near = self.cache.config.near
-        reusable = sequence.tokens.ids[: min(sequence.allocation.inserted, sequence.length - 1)]
+        allocation = sequence.allocation
+        reusable = sequence.tokens.ids[: min(allocation.inserted, allocation.reusable)]
         for leader in self.running:
             leading = leader.allocation
             if leading.hit is None or leader.is_decoding or not leader.prompt.cacheable:
                 continue
-            if leading.node.root != sequence.allocation.node.root:
+            if leading.node.root != allocation.node.root:
                 continue  # another tenant's or salt's state is never shared
             shared = common_length(leader.tokens.ids, reusable)
             # The leader can take a snapshot only at a position that it has not passed yet.

@@ -49,6 +49,11 @@ class Sequence:
         return self.tokens.length >= self.max_length
 
     @property
+    def is_scoring(self) -> bool:
+        """Whether its next logits are for the log probabilities of its prompt."""
+        return self.allocation.unscored is not None
+
+    @property
     def is_ready(self) -> bool:
         """Whether its state is on the device, so that the model can run it."""
         return self.allocation.phase is Phase.READY

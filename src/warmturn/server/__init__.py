@@ -14,6 +14,7 @@ then passes through the modules in this order:
 - `chunk_queue` carries the generated chunks from the engine's thread back to the event loop.
 - `watch/` records the finished reply, for the log, the metrics and the dashboard.
 
-Beside that path, `monitoring` has the routes of the metrics and the dashboard, and `openapi` writes
-/openapi.json. `throttle` keeps the server's own work from starving the engine of the GIL.
+Beside that path, `monitoring` has the routes of the metrics and the dashboard, `model_cards` writes
+/v1/models, and `openapi` writes /openapi.json. `throttle` keeps the server's own work from starving
+the engine of the GIL.
 """

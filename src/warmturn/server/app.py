@@ -1,6 +1,5 @@
 """Builds the FastAPI app and its routes."""
 
-import time
 from collections.abc import Awaitable, Callable
 from functools import cache
 from typing import Annotated
@@ -10,11 +9,12 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
+from warmturn.api.messages import History
 from warmturn.api.service import Service
 from warmturn.errors import WarmturnError
 from warmturn.server.access import Access
 from warmturn.server.connections import ConnectionLimits
-from warmturn.server.dialects import anthropic
+from warmturn.server.dialects import anthropic, tokenizing
 from warmturn.server.dialects.base import ErrorInfo, Json, ServedModel, Translator, to_json
 from warmturn.server.dialects.chat_completions import ChatCompletion
 from warmturn.server.dialects.completions import Completion
@@ -22,8 +22,9 @@ from warmturn.server.dialects.errors import error_response
 from warmturn.server.dialects.responses import Responses
 from warmturn.server.handler import RequestHandler
 from warmturn.server.hints import Hints
+from warmturn.server.model_cards import ModelCards
 from warmturn.server.monitoring import start_monitoring
-from warmturn.server.openapi import openapi_document
+from warmturn.server.openapi import openapi_document, require_one_of
 
 # Each entry gets a POST route, and a place in /openapi.json.
 _DIALECTS: dict[str, type[Translator]] = {
@@ -44,13 +45,7 @@ def create_app(service: Service, name: str, access: Access | None = None) -> Fas
     handler = RequestHandler(ServedModel(service, name), access.multi_tenant, max_requests)
     app = FastAPI(openapi_url=None)
     app.include_router(start_monitoring(service, access, name))
-    model_card = {
-        "id": name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "warmturn",
-        "max_model_len": service.engine.context_length,
-    }
+    cards = ModelCards(name, service.engine.context_length)
 
     async def authenticate(request: Request) -> str:
         return access.tenant(request.headers)
@@ -72,13 +67,25 @@ def create_app(service: Service, name: str, access: Access | None = None) -> Fas
     ) -> dict[str, int]:
         return {"input_tokens": await handler.count_tokens(request, tenant)}
 
+    @app.post("/tokenize")
+    async def tokenize(request: Request, tenant: Annotated[str, authenticated]) -> Response:
+        return await handler.convert(request, tenant, tokenizing.tokenize)
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request, tenant: Annotated[str, authenticated]) -> Response:
+        return await handler.convert(request, tenant, tokenizing.detokenize, takes_token_ids=True)
+
+    @app.get("/tokenizer_info", dependencies=[authenticated])
+    async def tokenizer_info() -> Json:
+        return tokenizing.tokenizer_info(service)
+
     @app.get("/v1/models", dependencies=[authenticated])
-    async def models() -> Json:
-        return {"object": "list", "data": [model_card]}
+    async def models(request: Request) -> Json:
+        return cards.listing(request.headers)
 
     @app.get("/v1/models/{model:path}", dependencies=[authenticated])
-    async def model(model: str) -> Json:
-        return model_card  # there is one model, and it answers to any name
+    async def model(model: str, request: Request) -> Json:
+        return cards.card(request.headers)  # there is one model, and it answers to any name
 
     @app.get("/health")
     async def health() -> Response:
@@ -96,11 +103,15 @@ def create_app(service: Service, name: str, access: Access | None = None) -> Fas
     @cache
     def openapi_text() -> str:
         body_models: dict[str, list[type[BaseModel]]] = {
-            anthropic.COUNT_TOKENS_PATH: [anthropic.Prompt]
+            anthropic.COUNT_TOKENS_PATH: [anthropic.Prompt],
+            "/tokenize": [History, tokenizing.TokenizeFields],
+            "/detokenize": [tokenizing.DetokenizeFields],
         }
         for path, dialect in _DIALECTS.items():
             body_models[path] = [*dialect.body_models, Hints]
-        return to_json(openapi_document(app, body_models))
+        document = openapi_document(app, body_models)
+        require_one_of(document, "/tokenize", ["prompt", "messages"])
+        return to_json(document)
 
     async def handle_error(request: Request, error: Exception) -> Response:
         return error_response(request, ErrorInfo.from_exception(error, service.healthy))

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
@@ -13,11 +13,12 @@ from warmturn.api.caller import Caller
 from warmturn.api.generation import Generation
 from warmturn.api.options import validate
 from warmturn.api.results import Chunk, collect
+from warmturn.api.service import Service
 from warmturn.errors import OverloadedError, RequestError, WarmturnError
 from warmturn.server.body import parse_body, read_body
 from warmturn.server.chunk_queue import ChunkQueue, count_logprobs
 from warmturn.server.dialects import anthropic
-from warmturn.server.dialects.base import ErrorInfo, ServedModel, Translator, to_json
+from warmturn.server.dialects.base import ErrorInfo, Json, ServedModel, Translator, to_json
 from warmturn.server.dialects.responses import FailedStream
 from warmturn.server.hints import read_caller
 from warmturn.server.preparation import CpuMeter, Job, PreparationThreads
@@ -32,6 +33,8 @@ KEEP_ALIVE = 10.0  # the longest silence in a stream, in seconds
 _PARSED_VALUE_BYTES = 64  # about the memory that a parsed JSON value takes, besides its text
 _STREAM_TYPE = "text/event-stream"
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+_Result = TypeVar("_Result")
 
 
 class _Body(NamedTuple):
@@ -76,18 +79,46 @@ class RequestHandler:
 
     async def count_tokens(self, request: Request, tenant: str) -> int:
         """Return the length of the prompt that an Anthropic Messages request would have."""
-        queue = ChunkQueue()  # no chunks will come, but it learns of a disconnect
-        async with self._admit(request, tenant, queue, takes_token_ids=False) as body:
 
-            def count(meter: CpuMeter) -> int:
+        def count(data: Any, caller: Caller) -> int:
+            conversation = validate(anthropic.Prompt, data).conversation(self._model)
+            return self._model.service.count_tokens(conversation, caller)
+
+        return await self._run_tokenizer(request, tenant, count, takes_token_ids=False)
+
+    async def convert(
+        self,
+        request: Request,
+        tenant: str,
+        conversion: Callable[[Service, Any, Caller], Json],
+        takes_token_ids: bool = False,
+    ) -> Response:
+        """Answer a request to turn text into tokens, or tokens into text."""
+
+        def answer(data: Any, caller: Caller) -> str:
+            return to_json(conversion(self._model.service, data, caller))
+
+        text = await self._run_tokenizer(request, tenant, answer, takes_token_ids)
+        return Response(text, media_type="application/json")
+
+    async def _run_tokenizer(
+        self,
+        request: Request,
+        tenant: str,
+        work: Callable[[Any, Caller], _Result],
+        takes_token_ids: bool,
+    ) -> _Result:
+        """Do a request that generates nothing. `work` gets its parsed body, on a worker thread."""
+        queue = ChunkQueue()  # no chunks will come, but it learns of a disconnect
+        async with self._admit(request, tenant, queue, takes_token_ids) as body:
+
+            def run(meter: CpuMeter) -> _Result:
                 # All of this is charged, unlike the tokenising in `_start`. Tokenising takes a core
                 # from the running requests, and a client that only counts never waits for a reply,
                 # so it could otherwise keep every core busy.
-                conversation = validate(anthropic.Prompt, body.parse()).conversation(self._model)
-                caller = Caller(tenant, hung_up=queue.hung_up)
-                return self._model.service.count_tokens(conversation, caller)
+                return work(body.parse(), Caller(tenant, hung_up=queue.hung_up))
 
-            return await self._threads.run(tenant, Job.COUNT, body.size, queue.hung_up, count)
+            return await self._threads.run(tenant, Job.COUNT, body.size, queue.hung_up, run)
 
     async def _start(
         self,
@@ -198,6 +229,10 @@ async def _gather_chunks(queue: ChunkQueue) -> list[Chunk]:
             return chunks
 
 
+def _chunk_text(translator: Translator, chunk: Chunk) -> str:
+    return "".join(translator.chunk_events(chunk))
+
+
 async def _stream_events(translator: Translator, queue: ChunkQueue) -> AsyncIterator[str]:
     """Yield a generation's server-sent events, with a keep-alive event in each long silence."""
     now = asyncio.get_running_loop().time
@@ -208,7 +243,11 @@ async def _stream_events(translator: Translator, queue: ChunkQueue) -> AsyncIter
         try:
             async with asyncio.timeout_at(keep_alive_at):
                 chunk = await queue.get()
-            text = "".join(translator.chunk_events(chunk))
+            if chunk.prompt_logprobs:
+                # There may be very many, so they are not formatted on the event loop.
+                text = await asyncio.to_thread(_chunk_text, translator, chunk)
+            else:
+                text = _chunk_text(translator, chunk)
             ended = chunk.usage is not None
         except TimeoutError:
             text = translator.keep_alive_event()

@@ -36,3 +36,10 @@ def openapi_document(app: FastAPI, body_models: Mapping[str, Sequence[type[BaseM
         operation["requestBody"] = {"required": True, "content": content}
         operation["responses"]["default"] = {"description": "An error, in the dialect's shape"}
     return document
+
+
+def require_one_of(document: Json, path: str, fields: Sequence[str]) -> None:
+    """Have the body of a POST need exactly one of `fields`, and nothing else."""
+    body = document["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]
+    body["required"] = []
+    body["oneOf"] = [{"required": [field]} for field in fields]

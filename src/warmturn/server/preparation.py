@@ -39,7 +39,7 @@ class Job(Enum):
 
     PROMPT = auto()  # parse a request, and start its generation unless it needs a grammar
     GRAMMAR = auto()  # start a generation that needs a grammar, which may take seconds to compile
-    COUNT = auto()  # parse a count_tokens request, and count its tokens
+    COUNT = auto()  # parse a request that only counts, tokenises or detokenises, and answer it
 
 
 class CpuMeter:

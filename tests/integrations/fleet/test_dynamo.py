@@ -81,7 +81,8 @@ def test_schemas_tool_choice_logprobs_and_bad_input(local):
         "chat/completions", n=2, temperature=1, nvext={"extra_fields": []}, **fields
     ).json()
     assert [choice["index"] for choice in reply.get("choices", ())] == [0, 1], reply
-    assert local.post("chat/completions", min_tokens=2, **fields).status_code == 400
+    reply = local.post("chat/completions", min_tokens=3, **fields).json()
+    assert reply["usage"]["completion_tokens"] == 3
     assert local.post("completions", prompt=[5, 10**6], max_tokens=1).status_code == 400
     assert local.post("completions", prompt=[5] * 9000, max_tokens=1).status_code == 400
 

@@ -164,6 +164,7 @@ class Visit:
     history_id: int | None = None  # the same for all turns of a history; None after a restart
     hit_position: int = 0
     reply_length: int = 0
+    call_boundary: int | None = None  # where its reply has a snapshot, just before a tool call
     stop: str | None = None  # why its reply ended; None while it waits or runs
 
     edits: bool = False  # its prompt is an earlier history with changes

@@ -33,6 +33,8 @@ _ACTIVE_RATE = 1000.0  # the uses per second that a waiting or running request c
 _TURNS = 10
 _TURN_SECONDS = 30.0
 _LIKELY = 0.5  # the probability from which a prefetch counts on something happening
+# The assumed probability that a tool call comes back with other white space or argument order.
+_CALL_REWRITTEN = 0.25
 
 # A point, the position of the next point on its path, the tokens it saves, and the bytes it holds.
 _Stake = tuple[Point, int | None, int, int]
@@ -142,8 +144,10 @@ class ValuePolicy(Policy):
         if following is not None:
             if position <= last:
                 by_rewind -= rewinds.within(last - following)
+            elif position == visit.call_boundary:
+                by_rewind *= _CALL_REWRITTEN
             else:
-                by_rewind = 0.0  # of the points inside the reply, only the last is ever used
+                by_rewind = 0.0  # of the other points inside the reply, only the last is ever used
         end = inf if following is None else following
         for anchor in visit.anchors:
             if position <= anchor < end:
@@ -161,6 +165,9 @@ class ValuePolicy(Policy):
         followers: list[int | None] = [point.position for point in points[1:]]
         followers.append(_next_resume_position(node, tier))
         last = points[-1]
+        # The point before a tool call is seldom used, and goes before the end of its reply does.
+        # So the end is valued as if that point were not there.
+        call_boundary = node.visit.call_boundary if node.visit else None
         last_frees_kv = not node.children_with_kv[tier] and not (tier == DEVICE and last.pins)
         for point, following in zip(points, followers, strict=True):
             position = point.position
@@ -178,7 +185,7 @@ class ValuePolicy(Policy):
                 saved = min(saved, replay)  # the KV stays, so the snapshot only saves the replay
             yield point, following, saved, size
             kv_kept = position
-            if resumes:
+            if resumes and position != call_boundary:
                 fallback = position
 
 

@@ -110,6 +110,10 @@ class Sessions:
         """A request has started to run from a hit that ends at `position`."""
         visit.hit_position = position
 
+    def set_call_boundary(self, visit: Visit, position: int | None) -> None:
+        """A running request has taken a snapshot where a tool call may begin, or has dropped it."""
+        visit.call_boundary = position
+
     def extend(self, visit: Visit, node: Node) -> None:
         """A running request has added tokens to the tree, and its path now ends at `node`."""
         visit.node = node

@@ -160,6 +160,12 @@ class Residency:
             point.recurrent_pages = None
             point.window_pages = None
 
+    def discard(self, point: Point) -> None:
+        """Drop a point that has proved useless, unless another prompt has made use of it."""
+        if not point.pins and not point.forks:
+            for tier in sorted(point.kv_tiers):
+                self._expend(point, tier)
+
     def thin(self, visit: Visit) -> None:
         """In each tier, drop the points on a visit's path that are too dense for their age."""
         points = [point for node in visit.node.path() for point in node.points]

@@ -57,6 +57,7 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         self._added_texts = {token_id: token.content for token_id, token in added.items()}
+        self.special_tokens = {token_id for token_id, token in added.items() if token.special}
         # A byte-level vocabulary has a letter for each byte, and "Ġ" is the one for the space.
         self._byte_level = self._backend.decoder and self._backend.decoder.decode(["aĠb"]) == "a b"
         self._byte_of_letter = {letter: byte for byte, letter in bytes_to_unicode().items()}
@@ -99,6 +100,10 @@ class Tokenizer:
             raise ContextOverflowError(len(tokens), limit)
         return tokens
 
+    def add_special_tokens(self, ids: Sequence[int]) -> list[int]:
+        """Return `ids` between the tokens that the model wants around a raw prompt."""
+        return [*self._raw_prefix, *ids, *self._raw_suffix]
+
     def refuse_if_huge(self, text: str, limit: int, overshoot: int) -> None:
         """Raise ContextOverflowError if samples show `text` to pass `limit` by over `overshoot`."""
         suspect_length = min(_SUSPECT_CHARACTERS_PER_TOKEN * limit, _ALWAYS_SAMPLED_CHARACTERS)
@@ -113,6 +118,14 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         """Return the text of `ids`, without special tokens."""
         return str(self._backend.decode(ids, skip_special_tokens=True))
+
+    def spell(self, ids: Sequence[int]) -> str:
+        """Return the text of `ids`, with special tokens. Unlike `decode`, it releases the GIL."""
+        return str(self._backend.decode_batch([ids], skip_special_tokens=False)[0])
+
+    def token_names(self, ids: Sequence[int]) -> list[str]:
+        """Return the tokens as the vocabulary writes them, such as "Ġfile"."""
+        return [self._backend.id_to_token(token) for token in ids]
 
     def token_bytes(self, token: int) -> bytes:
         """Return one token's bytes, which may be only part of a character."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from warmturn.core.step import DraftRoom
+from warmturn.core.step import Capture, DraftRoom, KeptTokens
 from warmturn.engine.drafting.drafters import Drafter
 from warmturn.engine.drafting.pacing import DraftPacer
 from warmturn.engine.runner_client import RunnerClient
@@ -79,19 +79,33 @@ class Speculator:
         return extended
 
     def drop_rejected(
-        self, batch: list[Scheduled], accepted: dict[Sequence, int], drafter_seconds: float
-    ) -> list[Scheduled]:
-        """Return the batch with only the `accepted` drafts, and roll the state back to match."""
+        self,
+        batch: list[Scheduled],
+        accepted: dict[Sequence, int],
+        snapshots: dict[Sequence, int],
+        drafter_seconds: float,
+    ) -> tuple[list[Scheduled], dict[Sequence, Capture]]:
+        """Return the batch with only the `accepted` drafts, and roll the state back to match.
+
+        `snapshots` has the positions whose recurrent state is wanted. For those that the drafts
+        have gone past, the rollback captures it, and those captures are returned too.
+        """
         assert self._plan is not None
         shortened = []
         rollbacks = {}
+        captures = {}
         for item in batch:
             sequence, span, _ = item
             kept = 1 + accepted[sequence]
             if kept < len(span.tokens):
                 item = item._replace(span=replace(span, tokens=span.tokens[:kept], logits=kept))
-                if self.backup_slot(sequence) is not None:
-                    rollbacks[sequence.id] = kept
+            backup_slot = self.backup_slot(sequence)
+            if backup_slot is not None:
+                if sequence in snapshots and snapshots[sequence] < span.start + kept:
+                    captures[sequence] = Capture(snapshots[sequence], backup_slot)
+                    rollbacks[sequence.id] = KeptTokens(kept, (captures[sequence],))
+                elif kept < len(span.tokens):
+                    rollbacks[sequence.id] = KeptTokens(kept)
             shortened.append(item)
             produced = sequence.tokens.ids[span.start + 1 :]
             self.drafter.learn(sequence, len(span.tokens) - 1, produced)
@@ -100,11 +114,11 @@ class Speculator:
         drafted = sum(len(item.span.tokens) - 1 for item in batch)
         seconds = time.monotonic() - self._plan.started
         self.pacer.observe(len(batch), drafted, sum(accepted.values()), seconds, drafter_seconds)
-        return shortened
+        return shortened, captures
 
     def forget(self, sequence: Sequence) -> None:
         self.drafter.forget(sequence)
 
 
 def _is_plain_decode(item: Scheduled) -> bool:
-    return len(item.span.tokens) == 1 and item.span.logits == 1 and not item.captures
+    return item.sequence.is_decoding and item.span.logits == 1 and not item.captures

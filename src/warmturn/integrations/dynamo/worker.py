@@ -274,7 +274,7 @@ class WarmturnWorker(LLMEngine):  # type: ignore[misc]
             prompt = replace(prompt, cacheable=False)
         elif self._membership.role == "prefill":
             prompt = replace(prompt, handover=Handover.SEND)
-            samplings = [replace(samplings[0], max_tokens=1, stop_tokens=frozenset())]
+            samplings = [replace(samplings[0], max_tokens=1, min_tokens=0, stop_tokens=frozenset())]
         elif request.get("prefill_result"):
             prompt = replace(prompt, handover=Handover.RECEIVE)
         tokenizer = self._parser.tokenizer
@@ -287,7 +287,14 @@ class WarmturnWorker(LLMEngine):  # type: ignore[misc]
         # Dynamo's health probes are neither logged nor counted.
         observers = [log_request, self._metrics.observe] if prompt.cacheable else []
         call = GenerationSpec(
-            replies, len(replies), caller, post, observers, started, locate_in_raw_prompt
+            replies,
+            len(replies),
+            caller,
+            post,
+            observers,
+            started,
+            locate_in_raw_prompt,
+            tokenizer.token_bytes,
         )
         if prompt.handover is Handover.SEND:
             call = replace(call, completed=lambda ended, chunks: post(ended))

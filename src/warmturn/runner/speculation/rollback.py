@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import torch
 
-from warmturn.core.step import BatchEntry, DraftRoom
+from warmturn.core.step import BatchEntry, DraftRoom, KeptTokens
 from warmturn.ops.batch import Batch, Redo
 from warmturn.ops.memory import Memory
 from warmturn.store.device_pool import DevicePool
@@ -41,7 +41,7 @@ class Rollback:
         self._tape = []
 
     @torch.inference_mode()
-    def roll_back(self, kept_tokens: Mapping[int, int]) -> None:
+    def roll_back(self, kept_tokens: Mapping[int, KeptTokens]) -> None:
         """Leave these sequences as if their spans in the last batch had had so many tokens."""
         spans = []
         rows: list[int] = []  # of the kept tokens, among all tokens of the last batch
@@ -49,9 +49,9 @@ class Rollback:
         for sequence_id, span, _, backup_slot in self._batch:
             if sequence_id in kept_tokens:
                 assert backup_slot is not None
-                kept = kept_tokens[sequence_id]
+                kept, captures = kept_tokens[sequence_id]
                 self._pool.copy_slot(backup_slot, span.slot)
-                spans.append(replace(span, tokens=span.tokens[:kept]))
+                spans.append(replace(span, tokens=span.tokens[:kept], captures=captures))
                 rows += range(first_row, first_row + kept)
             first_row += len(span.tokens)
         batch = Batch(spans, self._memory, self._pool.device)
