@@ -1,11 +1,15 @@
 """`LLM` takes settings as users type them, or says what is wrong."""
 
+import ctypes
+import sys
+
 import numpy as np
 import pytest
 import torch
 from serving import GREEDY, greedy, save_model
 
 import warmturn
+from warmturn.ops.backend import Backend
 
 MIB = 2**20
 BASE = {"device": "cpu", "kernels": "torch", "device_cache": 8 * MIB, "disk_cache": 0}
@@ -26,6 +30,7 @@ def model(tmp_path_factory):
         ({"kv_offloading_size": 0.0625}, "device cache 72 MiB"),
         ({"host_cache": None, "dtype": None, "disk_cache": False}, "device cache 8 MiB"),
         ({"device": torch.device("cpu"), "dtype": torch.float32}, "float32 on cpu"),
+        ({"dtype": "float"}, "float32 on cpu"),
         ({"max_context": "512", "queue_timeout": "30"}, "context 512"),
         ({"cache_dir": "~/state", "disk_cache": "1GiB"}, "disk cache 1 GiB"),
     ],
@@ -59,6 +64,8 @@ def test_settings_as_users_type_them(model, tmp_path, monkeypatch, settings, sum
         ("draft_model", 7),
         ("dtype", torch.int8),
         ("max_running", 2**40),
+        ("threads", 0),
+        ("chat_template", "missing.jinja"),
         ("max_context", "32k"),
         ("queue_timeout", float("nan")),
     ],
@@ -77,3 +84,31 @@ def test_the_host_budget_is_given_once(model):
 def test_a_model_is_a_name_or_a_path():
     with pytest.raises(warmturn.ModelError, match="not None"):
         warmturn.LLM(None)
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"), [("max_model_len", "max_context"), ("thread", "threads")]
+)
+def test_an_unknown_setting_gets_a_suggestion(model, name, meant):
+    with pytest.raises(warmturn.ConfigError, match=f"{name} is not a setting: .* {meant}"):
+        warmturn.LLM(model.folder, **{name: 2})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="asks OpenMP")
+def test_threads_are_those_of_torch_and_of_openmp_on_the_engine_s_thread(model, monkeypatch):
+    counts = set()
+    step = Backend.step
+
+    def counting_step(self, *arguments):
+        counts.add(ctypes.CDLL(None).omp_get_max_threads())  # as the native kernels do
+        counts.add(torch.get_num_threads())
+        return step(self, *arguments)
+
+    monkeypatch.setattr(Backend, "step", counting_step)
+    before = torch.get_num_threads()
+    try:
+        with warmturn.LLM(model.folder, **BASE | {"threads": before + 2}) as llm:
+            llm.complete([20, 21], max_tokens=2)
+    finally:
+        torch.set_num_threads(before)
+    assert counts == {before + 2}

@@ -3,6 +3,7 @@ import os
 import random
 import shutil
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +14,8 @@ import warmturn
 from warmturn.cli import app
 from warmturn.core.spec import StateClass
 from warmturn.errors import ConfigError
-from warmturn.store import inventory
+from warmturn.models.checkpoint.hub import name_of
+from warmturn.store import inventory, names
 from warmturn.store.keyed.store import Item, KeyedStore
 
 OLD, NEW = (random.Random(seed).choices(range(20, 600), k=300) for seed in (1, 2))
@@ -122,6 +124,7 @@ def test_clear_beside_a_server_takes_only_its_own_files(model, folder):
         assert {path for path in folder.rglob("*") if path.is_file()} == set(others)
         assert [hit(model, llm, NEW) for _ in range(2)] == [0, 299]
     assert "0 damaged" in run(folder, "verify") and size(folder) > 1000
+    assert str(model.folder) in run(folder, "list")
 
 
 def test_every_rank_of_a_plug_in_is_listed_and_cleared(tmp_path):
@@ -130,6 +133,49 @@ def test_every_rank_of_a_plug_in_is_listed_and_cleared(tmp_path):
         store.write([Item(b"name", StateClass.FULL, 1000)], [np.zeros(1000, np.uint8)])
     (row,) = json.loads(run(tmp_path, "list", "--json"))["models"]
     assert (row["files"], row["bytes"]) == (3, size(tmp_path))
+    assert row["name"] == "model"
     assert "Checked 3 files" in run(tmp_path, "verify", "--model", row["id"])
     run(tmp_path, "clear")
     assert not any(path.is_file() for path in tmp_path.rglob("*"))
+
+
+def test_list_names_the_model_and_a_name_selects_it(model, folder):
+    (row,) = json.loads(run(folder, "list", "--json"))["models"]
+    assert row["name"] == str(model.folder) and row["variant"].startswith("float32")
+    assert f"{row['id'][:8]}  {model.folder} (float32" in run(folder, "list")
+    run(folder, "clear", "--model", str(model.folder))
+    assert not [*folder.rglob("*.state"), *folder.rglob("*.json")]
+
+
+@pytest.mark.parametrize("content", [None, b"", b'{"name": 7}', b'{"name": "\xff"}'])
+def test_a_folder_without_names_lists_and_hits_and_is_then_named(model, folder, content):
+    (path,) = (folder / names.ROOT).iterdir()
+    if content is None:
+        shutil.rmtree(path.parent)
+    else:
+        path.write_bytes(content)
+    (row,) = json.loads(run(folder, "list", "--json"))["models"]
+    assert (row["name"], row["tokens"]) == (None, 600)
+    with open_llm(model, folder) as llm:
+        assert hit(model, llm, NEW) == 299
+    assert str(model.folder) in run(folder, "list")
+
+
+def test_a_name_of_version_1_opens():
+    folder = Path(__file__).parents[1] / "fixtures" / "names"
+    expected = names.ModelName("HuggingFaceTB/SmolLM2-135M-Instruct", "bfloat16, native")
+    assert names.load(folder, "0123456789abcdef" * 4) == expected
+
+
+@pytest.mark.parametrize("file", ["", "/Q4/model-Q4_K_M.gguf"])
+def test_a_download_has_its_name_on_the_hub(file):
+    assert name_of(Path(f"/hub/models--org--a-b/snapshots/{'0a' * 20}{file}")) == f"org/a-b{file}"
+
+
+def test_list_shows_what_else_is_in_the_folder(folder):
+    (folder / "tokenizers" / "id").mkdir(parents=True)
+    (folder / "tokenizers" / "id" / "tokenizer.json").write_bytes(bytes(2048))
+    (folder / "my\x1b[2Jnotes").touch()
+    said = run(folder, "list")
+    assert "tokenizers/  2 KiB" in said and r"my\x1b[2Jnotes" in said
+    assert json.loads(run(folder, "list", "--json"))["unknown"] == ["my\x1b[2Jnotes"]

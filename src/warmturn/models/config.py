@@ -11,7 +11,8 @@ import transformers
 from transformers.utils.generic import ContextManagers
 
 from warmturn.core.spec import DType
-from warmturn.errors import ConfigError, ModelError
+from warmturn.errors import ConfigError
+from warmturn.models.checkpoint.faults import damaged, unreadable, unsupported
 from warmturn.models.families import Family, family_of, text_model_type
 
 _DTYPES = get_args(DType)
@@ -50,9 +51,9 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise ModelError(f"cannot read {path}: {error}") from error
+        raise unreadable(f"cannot read {path}: {error}") from error
     if not isinstance(value, dict):
-        raise ModelError(f"{path} does not hold a JSON object")
+        raise damaged(f"{path} does not hold a JSON object")
     return value
 
 
@@ -71,7 +72,7 @@ def parse_config(raw: dict[str, Any], path: Path) -> Config:
         # transformers writes an infinity to JSON in a notation of its own.
         outer = config_class(**config_class._decode_special_floats(copy.deepcopy(raw)))
     except Exception as error:  # config classes raise errors of many types
-        raise ModelError(f"{path} is not a valid {raw['model_type']} config: {error}") from error
+        raise unreadable(f"{path} is not a valid {raw['model_type']} config: {error}") from error
     text = outer.get_text_config()
     text.tie_word_embeddings = bool(outer.tie_word_embeddings)
     _check_task(raw.get("architectures") or [])
@@ -93,7 +94,7 @@ def meta_model(config: Config, dtype: torch.dtype = torch.float32) -> Any:
         with ContextManagers(config.hf_class.get_init_context(dtype, False, False, False)):
             return config.hf_class(text)
     except Exception as error:  # sizes that do not fit together raise errors of many types
-        raise ModelError(f"the config does not describe a valid model: {error}") from error
+        raise unsupported(f"the config does not describe a valid model: {error}") from error
 
 
 def _pop_quantization(config: Any) -> str | None:
@@ -108,32 +109,32 @@ def _pop_quantization(config: Any) -> str | None:
 def _check_task(architectures: list[str]) -> None:
     for name in map(str, architectures):
         if name.endswith(("Classification", "QuestionAnswering")):
-            raise ModelError(f"{name} does not generate text")
+            raise unsupported(f"{name} does not generate text")
 
 
 def _check_assumed(text: Any, family: Family) -> None:
     for name, assumed in family.assumed.items():
         given = getattr(text, name, assumed)
         if given != assumed:
-            raise ModelError(f"{text.model_type} models with {name}: {given!r} are not supported")
+            raise unsupported(f"{text.model_type} models with {name}: {given!r} are not supported")
 
 
 def _check_attention(text: Any, family: Family) -> None:
     # "vision" is allowed: only an image's tokens then see later ones, and text stays causal.
     bidirectional = getattr(text, "use_bidirectional_attention", None) or "vision"
     if bidirectional != "vision" or not getattr(text, "is_causal", True):
-        raise ModelError("bidirectional attention is not supported: its history cannot be cached")
+        raise unsupported("bidirectional attention is not supported: its history cannot be cached")
     if getattr(text, "attn_logit_softcapping", None):
-        raise ModelError("attention with attn_logit_softcapping is not supported")
+        raise unsupported("attention with attn_logit_softcapping is not supported")
     if not getattr(text, "mla_use_nope", True):
-        raise ModelError("latent attention with rotation (mla_use_nope: false) is not supported")
+        raise unsupported("latent attention with rotation (mla_use_nope: false) is not supported")
     if getattr(text, "num_kv_shared_layers", 0) >= text.num_hidden_layers:
-        raise ModelError("num_kv_shared_layers leaves no layer with KV of its own to share")
+        raise unsupported("num_kv_shared_layers leaves no layer with KV of its own to share")
     for kind in getattr(text, "layer_types", None) or ():
         if kind != "full_attention" and kind not in family.layer_types:
-            raise ModelError(f"{kind!r} layers are not supported in {text.model_type} models")
+            raise unsupported(f"{kind!r} layers are not supported in {text.model_type} models")
         if kind == "sliding_attention" and (text.sliding_window or 0) < 1:
-            raise ModelError("the config has sliding_attention layers but no sliding_window")
+            raise unsupported("the config has sliding_attention layers but no sliding_window")
 
 
 def _context_length(text: Any) -> int:
@@ -145,7 +146,7 @@ def _context_length(text: Any) -> int:
     for rope in by_layer_type or [settings]:
         kind = rope.get("rope_type", "default")
         if kind not in _ROPE_TYPES:
-            raise ModelError(f"rotary embeddings of type {kind!r} are not supported")
+            raise unsupported(f"rotary embeddings of type {kind!r} are not supported")
         if kind == "longrope":
             length = min(length, rope["original_max_position_embeddings"])
     return length

@@ -112,7 +112,10 @@ def family_of(model_type: object) -> Family:
     if isinstance(model_type, str) and model_type in FAMILIES:
         return FAMILIES[model_type]
     names = ", ".join(name for name in FAMILIES if not name.endswith("_text"))
-    raise ModelError(f"the model family {model_type!r} is not supported; these are: {names}")
+    raise ModelError(
+        f"the model family {model_type!r} is not supported; these are: {names}. "
+        "Choose a model whose config.json has one of them as its model_type"
+    )
 
 
 def text_model_type(config: Mapping[str, Any]) -> object:

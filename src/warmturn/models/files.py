@@ -95,9 +95,11 @@ def _local_path(name: str, revision: str | None) -> Path | None:
         given = Path(name).expanduser()
         path = given if name and given.exists() else _tagged_file(name)
     except (OSError, RuntimeError) as error:
-        raise ModelError(f"cannot read {name}: {error}") from error
+        raise ModelError(f"cannot read {name}: {error}. Check the path") from error
     if path and revision is not None:
-        raise ConfigError(f"a revision is for a model on the hub, and {name} is on this machine")
+        raise ConfigError(
+            f"a revision is for a model on the hub, and {name} is on this machine: leave it out"
+        )
     return path
 
 
@@ -129,7 +131,7 @@ def _find_local(path: Path) -> Path:
         if path.suffix in (".json", ".safetensors"):
             raise ModelError(f"{path} is a file: give its folder, or a GGUF file")
         if not path.is_file():
-            raise ModelError(f"{path} is neither a folder nor a regular file")
+            raise ModelError(f"{path} is neither a folder nor a regular file: check the path")
         return path
     models = models_among(file.name for file in path.glob("*") if file.is_file())
     if models and not shards.has_safetensors(path):
@@ -138,16 +140,18 @@ def _find_local(path: Path) -> Path:
             raise ModelError(f"{path} has several models, so give one: {', '.join(first_files)}")
         return path / first_files[0]
     if not (path / CONFIG).is_file():
-        raise ModelError(f"{path} has no {CONFIG}, and no GGUF file")
+        raise ModelError(f"{path} has no {CONFIG}, and no GGUF file: give the folder that has one")
     return path
 
 
 def _open_repo(name: str, revision: str | None) -> tuple[Repo, str | None]:
     """Return the repository and the tag of `REPO` or `REPO:TAG`."""
+    if "://" in name:
+        raise ModelError("a model cannot be a URL: give its id on the hub, as in OWNER/REPO")
     repo_name, colon, tag = name.partition(":")
     could_be_id = repo_name.count("/") == 1 and not Path(repo_name).parent.is_dir()
     if name.lower().endswith(".gguf") and not could_be_id:
-        raise ModelError(f"there is no file {name}")
+        raise ModelError(f"there is no file {name}: check the path, or give OWNER/REPO:TAG")
     return Repo(repo_name, revision), tag if colon else None
 
 
@@ -158,7 +162,10 @@ def _wants_gguf(repo: Repo, tag: str | None) -> bool:
 
 def _download_safetensors(repo: Repo, dtype: str, admit: Admit | None) -> Path:
     if CONFIG not in repo.sizes:
-        raise ModelError(f"{repo.listed} has no {CONFIG}, and no GGUF file")
+        raise ModelError(
+            f"{repo.listed} has no {CONFIG}, and no GGUF file: choose a repository with "
+            "safetensors or GGUF weights"
+        )
     # The small files come first, since they say which weights to fetch, if any.
     read_config(repo.download_file(CONFIG))
     folder = repo.download(_SMALL_FILES)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from warmturn.errors import ModelError
+from warmturn.models.checkpoint.faults import unsupported
 from warmturn.models.families import sliding_window
 from warmturn.models.mixers import DeltaNet
 from warmturn.ops.backend import UNQUANTIZED, Backend
@@ -177,13 +177,13 @@ def _check_routing(routing: Routing) -> None:
     """Refuse sizes that do not fit together. The kernel would choose an expert twice, or crash."""
     experts, groups, top_groups = routing.experts, routing.groups, routing.top_groups
     if not groups or not top_groups or not 0 < top_groups <= groups or experts % groups:
-        raise ModelError(
+        raise unsupported(
             f"the config's n_group ({groups}) and topk_group ({top_groups}) "
             f"do not fit its {experts} experts"
         )
     eligible = experts // groups * top_groups
     if not 0 < routing.top_k <= eligible:
-        raise ModelError(
+        raise unsupported(
             f"the config's num_experts_per_tok is {routing.top_k}, and must be from 1 to {eligible}"
         )
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from warmturn.errors import ModelError
+from warmturn.models.checkpoint.faults import unsupported
 from warmturn.models.families import Family
 from warmturn.models.invariance import make_batch_invariant
 from warmturn.ops.backend import AT_LEAST_INT8, UNQUANTIZED, Backend
@@ -58,7 +58,7 @@ def _attend(
     """
     for name, given in (others | {"attention_mask": mask}).items():
         if name not in _IGNORED_ARGUMENTS and (isinstance(given, Tensor) or given):
-            raise ModelError(f"attention with the argument {name!r} is not supported")
+            raise unsupported(f"attention with the argument {name!r} is not supported")
     q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
     out = backend.attention(
         batch, kv_layer(module), q, k, v, scale=scaling, window=sliding_window or 0, sinks=s_aux

@@ -9,7 +9,7 @@ import torch
 
 from warmturn.errors import ConfigError, ModelError
 from warmturn.models import layers, offload
-from warmturn.models.checkpoint.faults import CHECK_FILE
+from warmturn.models.checkpoint.faults import unreadable
 from warmturn.models.checkpoint.hub import name_of
 from warmturn.models.checkpoint.packed import PackedCache, PackedOptions
 from warmturn.models.checkpoint.progress import progress
@@ -192,7 +192,7 @@ class UnreadModel:
             yield
         except OSError as error:
             path = self._checkpoint.path
-            raise ModelError(f"cannot read the weights in {path}: {error}. {CHECK_FILE}") from error
+            raise unreadable(f"cannot read the weights in {path}: {error}") from error
 
 
 def require_experts(hf_model: torch.nn.Module, name: str) -> None:

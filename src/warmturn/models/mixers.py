@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from warmturn.core.spec import DType, Part, StateClass
-from warmturn.errors import ModelError
+from warmturn.models.checkpoint.faults import unsupported
 from warmturn.ops.backend import Backend
 from warmturn.ops.batch import Batch
 from warmturn.ops.reference.recurrent import Gates
@@ -47,7 +47,7 @@ class RecurrentLayer(StatefulLayer):
         super().__init__(hf_layer, backend)
         activation = getattr(hf_layer, "activation", "silu")
         if activation not in ("silu", "swish"):
-            raise ModelError(f"recurrent layers with activation {activation!r} are not supported")
+            raise unsupported(f"recurrent layers with activation {activation!r} are not supported")
         conv = getattr(hf_layer, self.conv_name)
         self.taps: Tensor = conv.weight[:, 0].T.float().contiguous()
         self.conv_bias: Tensor | None = None if conv.bias is None else conv.bias.float()

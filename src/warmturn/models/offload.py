@@ -70,7 +70,9 @@ def open_link(device: torch.device) -> Link:
 
 def require_offloading_device(device: torch.device) -> None:
     if device.type != "cuda":
-        raise ConfigError(f"weight_offload needs a CUDA device, and the device is {device}")
+        raise ConfigError(
+            f"weight_offload_size needs a CUDA device, and the device is {device}: leave it out"
+        )
 
 
 def cpu_backend_for(backend: Backend, dtype: torch.dtype) -> NativeBackend:
@@ -79,7 +81,9 @@ def cpu_backend_for(backend: Backend, dtype: torch.dtype) -> NativeBackend:
         return backend
     compiled = library.load()
     if compiled is None:
-        raise ConfigError("cpu_experts runs on the native kernels, which need a C compiler")
+        raise ConfigError(
+            "cpu_experts runs on the native kernels, which need gcc or clang: install one"
+        )
     cpu_backend = NativeBackend(dtype, compiled)
     cpu_backend.bits = backend.bits
     return cpu_backend
@@ -182,5 +186,5 @@ def _room(group: _Group) -> int:
 def _too_much(size: int, most: int, mode: str) -> ConfigError:
     return ConfigError(
         f"weight_offload_size is {format_size(size)}, "
-        f"but {mode} can save at most {format_size(most)} ({most} bytes) of this model"
+        f"but {mode} can save at most {format_size(most)} ({most} bytes) of this model: lower it"
     )

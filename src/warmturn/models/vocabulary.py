@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gguf import Keys, TokenType
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from warmturn.errors import ModelError
+from warmturn.models.checkpoint.faults import damaged
 from warmturn.models.config import read_json
 from warmturn.models.gguf.file import GgufModel, open_gguf
 
@@ -20,7 +20,7 @@ def read_gguf_tokens(model: GgufModel) -> tuple[list[str], list[int]]:
     tokens = model.metadata.get(Keys.Tokenizer.LIST)
     types = model.metadata.get(Keys.Tokenizer.TOKEN_TYPE)
     if not isinstance(tokens, list) or not isinstance(types, list) or len(types) != len(tokens):
-        raise ModelError(f"{model.path} has no tokenizer: it lacks the tokens or their types")
+        raise damaged(f"{model.path} has no tokenizer: it lacks the tokens or their types")
     # Old files give their padding other types than UNUSED.
     while tokens and (types[-1] == TokenType.UNUSED or tokens[-1] == f"[PAD{len(tokens) - 1}]"):
         tokens.pop()
@@ -42,9 +42,9 @@ def read_tiktoken(path: Path) -> list[str]:
             spelling = base64.b64decode(encoded, validate=True)
             tokens.append(spelling.decode("latin-1").translate(letters))
     except (OSError, ValueError) as error:
-        raise ModelError(f"cannot read {path} as tiktoken's ranks: {error}") from error
+        raise damaged(f"cannot read {path} as tiktoken's ranks: {error}") from error
     if not set(tokens).issuperset(letters.values()):
-        raise ModelError(f"{path} is damaged: it lacks the token of a single byte")
+        raise damaged(f"{path} is damaged: it lacks the token of a single byte")
     return tokens
 
 

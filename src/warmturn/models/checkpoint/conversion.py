@@ -22,7 +22,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from warmturn.errors import ModelError
+from warmturn.models.checkpoint.faults import unsupported
 from warmturn.models.checkpoint.stacks import stack
 from warmturn.models.checkpoint.tensors import Weights
 from warmturn.ops.weights import Weight
@@ -86,7 +86,7 @@ def _apply(
             for key, value in zip(keys, _split(weights[name], sizes), strict=True):
                 yield Candidate(key, [name], value)
     else:
-        raise ModelError(f"transformers converts {names[0]} in a way that is not supported")
+        raise unsupported(f"transformers converts {names[0]} in a way that is not supported")
 
 
 def _stack_experts(

@@ -1,4 +1,4 @@
-"""Words the errors that name a checkpoint's faulty files and tensors."""
+"""Words the errors that name a checkpoint's faulty files and tensors, and say what to do."""
 
 import re
 from collections.abc import Collection
@@ -6,11 +6,20 @@ from pathlib import Path
 
 from warmturn.errors import ModelError
 
-# What to do next, as the last sentence of a message.
-CHECK_FILE = "Check the file and its permissions, or download it again"
-
 _NAMES_SHOWN = 8
 _LFS_POINTER = b"version https://git-lfs"
+
+
+def damaged(problem: str) -> ModelError:
+    return ModelError(f"{problem}. Download the model again, or use another checkpoint of it")
+
+
+def unreadable(problem: str) -> ModelError:
+    return ModelError(f"{problem}. Correct the file or its permissions, or download it again")
+
+
+def unsupported(problem: str) -> ModelError:
+    return ModelError(f"{problem}. Use another model or checkpoint: see docs/models.md")
 
 
 def refuse_placeholder(file: Path) -> None:
@@ -26,7 +35,7 @@ def refuse_placeholder(file: Path) -> None:
 def refuse(path: Path, fault: str, names: Collection[str]) -> None:
     """Raise if there are any `names`, saying that those weights have this fault."""
     if names:
-        raise ModelError(f"weights in {path} are {fault}: {listed(names)}")
+        raise damaged(f"weights in {path} are {fault}: {listed(names)}")
 
 
 def listed(names: Collection[str]) -> str:

@@ -143,11 +143,24 @@ class Repo:
     def _explain(self, error: Exception) -> str:
         name = self.name
         if isinstance(error, errors.HFValidationError):
-            return f"{name!r} is neither a folder nor a Hugging Face model id"
+            return (
+                f"{name!r} is neither a folder nor a Hugging Face model id: check the path, or "
+                "give an id such as HuggingFaceTB/SmolLM2-135M-Instruct"
+            )
         if isinstance(error, errors.GatedRepoError):
             return f"{name} is gated: accept its terms on the hub, and run `hf auth login`"
         if isinstance(error, errors.RepositoryNotFoundError):
-            return f"{name} is neither a folder nor a model that you can see on the hub"
+            return (
+                f"{name} is neither a folder nor a model that you can see on the hub: check its "
+                "spelling, which is OWNER/REPO. For a private model, run `hf auth login`"
+            )
         if isinstance(error, errors.RevisionNotFoundError):
-            return f"{name} has no branch, tag or commit {self._revision!r} on the hub"
-        return f"{name} is not a folder, and fetching it from the hub failed: {error}"
+            return (
+                f"{name} has no branch, tag or commit {self._revision!r} on the hub: correct the "
+                "revision, or leave it out"
+            )
+        return (
+            f"{name} is not a folder, and fetching it from the hub failed: "
+            f"{str(error).rstrip('.')}. Check the name and the network (HTTPS_PROXY, HF_ENDPOINT), "
+            "or give a folder or a GGUF file on this machine"
+        )

@@ -9,7 +9,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from warmturn.errors import ModelError
-from warmturn.models.checkpoint.faults import listed, refuse, refuse_placeholder
+from warmturn.models.checkpoint.faults import (
+    damaged,
+    listed,
+    refuse,
+    refuse_placeholder,
+    unsupported,
+)
 from warmturn.models.checkpoint.tensors import FileTensor
 from warmturn.models.config import read_json
 
@@ -45,13 +51,16 @@ def has_safetensors(folder: Path) -> bool:
 def weight_files(folder: Path) -> list[Path]:
     """Return a checkpoint's weight files. As in transformers, a single file wins over an index."""
     if not has_safetensors(folder):
-        raise ModelError(f"{folder} has no safetensors weights ({SINGLE} or {INDEX})")
+        raise ModelError(
+            f"{folder} has no safetensors weights ({SINGLE} or {INDEX}): download them, or "
+            "convert the weights that it has"
+        )
     if (folder / SINGLE).is_file():
         return [folder / SINGLE]
     files = [folder / name for name in shard_names(folder)]
     for file in files:
         if not file.is_file():
-            raise ModelError(f"{folder} lacks {file.name}, which {INDEX} lists")
+            raise damaged(f"{folder} lacks {file.name}, which {INDEX} lists")
     return files
 
 
@@ -59,11 +68,11 @@ def shard_names(folder: Path) -> list[str]:
     """Return the names of the files that the index lists."""
     weights = read_json(folder / INDEX).get("weight_map")
     if not isinstance(weights, dict) or not weights:
-        raise ModelError(f"{folder / INDEX} has no weight_map")
+        raise damaged(f"{folder / INDEX} has no weight_map")
     names = sorted(set(map(str, weights.values())))
     for name in names:
         if Path(name).name != name or not name.endswith(".safetensors"):
-            raise ModelError(f"{INDEX} lists {name!r}, which is not a safetensors file beside it")
+            raise damaged(f"{INDEX} lists {name!r}, which is not a safetensors file beside it")
     return names
 
 
@@ -76,7 +85,7 @@ def read_tensors(files: Sequence[Path], wanted: Callable[[str], object]) -> dict
         for name in filter(wanted, entries):
             entry = entries[name]
             if entry["dtype"] not in _DTYPES:
-                raise ModelError(f"{name} in {file} has the unsupported type {entry['dtype']}")
+                raise unsupported(f"{name} in {file} has the unsupported type {entry['dtype']}")
             offset = data_start + entry["data_offsets"][0]
             tensor = FileTensor(name, file, offset, tuple(entry["shape"]), _DTYPES[entry["dtype"]])
             if name in tensors and not tensors[name].read().float().equal(tensor.read().float()):
@@ -94,7 +103,7 @@ def refuse_quantised(folder: Path, tensors: Mapping[str, FileTensor]) -> None:
         modules = {tensor.name.rpartition(".")[0] for tensor in narrow}
         names = [name for name in tensors if name.rpartition(".")[0] in modules]
         types = ", ".join(sorted({_DTYPE_NAMES[tensor.dtype] for tensor in narrow}))
-        raise ModelError(
+        raise unsupported(
             f"weights in {folder} are quantised ({types}), and its config does not say how: "
             f"{listed(names)}"
         )
@@ -108,7 +117,7 @@ def _read_header(file: Path) -> tuple[int, dict[str, Any]]:
         with safe_open(file, framework="pt", backend="pread"):
             pass
     except SafetensorError as error:
-        raise ModelError(
+        raise damaged(
             f"cannot load {file}, which is truncated or is not a safetensors file: {error}"
         ) from error
     with file.open("rb") as stream:

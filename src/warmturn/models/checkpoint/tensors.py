@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from warmturn.errors import ModelError
+from warmturn.models.checkpoint.faults import damaged
 from warmturn.ops.weights import Source, Weight
 
 # A checkpoint's tensors, by the names that they have in safetensors files of that model. Matrices
@@ -65,5 +65,5 @@ class FileTensor:
         with self.path.open("rb") as stream:
             stream.seek(self.offset + start)
             if stream.readinto(data.numpy().data) < size:
-                raise ModelError(f"{self.path} is truncated: it ends within {self.name}")
+                raise damaged(f"{self.path} is truncated: it ends within {self.name}")
         return data

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from warmturn.errors import ModelError
+from warmturn.models.checkpoint.faults import damaged, unsupported
 from warmturn.models.gguf.file import GgufModel
 
 # These only repeat what the tensors show, or do not bear on text.
@@ -63,7 +64,7 @@ class Description:
         self._read.add(key)
         value = self.model.metadata.get(self._prefix + key, default)
         if value is None:
-            raise ModelError(f"{self.model.path} lacks the key {self._prefix}{key}")
+            raise damaged(f"{self.model.path} lacks the key {self._prefix}{key}")
         return value
 
     def integer(self, key: str, default: int | None = None) -> int:
@@ -104,7 +105,7 @@ class Description:
     def shape(self, name: str) -> tuple[int, ...]:
         """Return a tensor's shape in the first layer that has it."""
         if not self.has(name):
-            raise ModelError(f"{self.model.path} lacks the tensor {name} in every layer")
+            raise damaged(f"{self.model.path} lacks the tensor {name} in every layer")
         layer = self.layers_with(name).index(True)
         return self.model.tensors[f"blk.{layer}.{name}"].shape
 
@@ -123,7 +124,7 @@ class Description:
             raise self.unsupported(f"its weights are rotated ({_HADAMARD_KEYS}*)")
 
     def unsupported(self, reason: str) -> ModelError:
-        return ModelError(f"{self.model.path} is not supported: {reason}")
+        return unsupported(f"{self.model.path} is not supported: {reason}")
 
     def _own_keys(self) -> list[str]:
         own = [key for key in self.model.metadata if key.startswith(self._prefix)]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from warmturn.errors import ModelError
+from warmturn.models.checkpoint.faults import damaged, unreadable
 from warmturn.models.gguf.header import GgufTensor, Metadata, read_header
 from warmturn.store.digests import stamp
 
@@ -42,14 +43,14 @@ def open_gguf(path: Path) -> GgufModel:
     for index, file in enumerate(files):
         own_metadata, own_tensors = _header(file)
         if len(files) > 1 and _place(own_metadata) != (index, len(files)):
-            raise ModelError(f"{file} is not part {index + 1} of {len(files)}, as its name says")
+            raise damaged(f"{file} is not part {index + 1} of {len(files)}, as its name says")
         for tensor in own_tensors:
             if tensor.name in tensors:
-                raise ModelError(f"{file} is damaged: the model has {tensor.name} twice")
+                raise damaged(f"{file} is damaged: the model has {tensor.name} twice")
             tensors[tensor.name] = tensor
     expected = metadata.get("split.tensors.count") if len(files) > 1 else None
     if expected not in (None, len(tensors)):
-        raise ModelError(
+        raise damaged(
             f"{files[0]} and its other parts do not belong together: "
             f"they have {len(tensors)} tensors, and should have {expected}"
         )
@@ -71,7 +72,9 @@ def gguf_files(path: Path) -> list[Path]:
     files = [path.with_name(name) for name in part_names(found["stem"], count)]
     for file in files:
         if not file.is_file():
-            raise ModelError(f"{path} is one of {count} parts, and {file.name} is not beside it")
+            raise ModelError(
+                f"{path} is one of {count} parts, and {file.name} is not beside it: download that"
+            )
     return files
 
 
@@ -89,14 +92,16 @@ def require_model(path: Path, metadata: Metadata) -> None:
     if metadata.get("general.architecture") == "clip":  # older projectors have no type
         kind = "mmproj"
     if kind in _NOT_MODELS:
-        raise ModelError(f"{path} is not a model but {_NOT_MODELS[kind]}")
+        raise ModelError(
+            f"{path} is not a model but {_NOT_MODELS[kind]}: give the model's own file"
+        )
 
 
 def _header(path: Path) -> tuple[Metadata, list[GgufTensor]]:
     try:
         return _cached_header(path, str(stamp(path)))
     except OSError as error:
-        raise ModelError(f"cannot read {path}: {error}") from error
+        raise unreadable(f"cannot read {path}: {error}") from error
 
 
 @lru_cache(maxsize=64)

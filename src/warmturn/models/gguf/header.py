@@ -21,8 +21,7 @@ from gguf import (
     GGUFValueType,
 )
 
-from warmturn.errors import ModelError
-from warmturn.models.checkpoint.faults import refuse_placeholder
+from warmturn.models.checkpoint.faults import damaged, refuse_placeholder, unsupported
 
 _MAGIC = b"GGUF"
 _VERSIONS = (2, 3)  # they differ only in that the third allows big-endian files
@@ -71,7 +70,7 @@ class Metadata(Mapping[str, Any]):
         try:
             return _Cursor(self._encoded[key]).value()
         except UnicodeDecodeError as error:
-            raise ModelError(f"{self._path} is damaged: its {key} is not UTF-8") from error
+            raise damaged(f"{self._path} is damaged: its {key} is not UTF-8") from error
 
     def __contains__(self, key: object) -> bool:
         return key in self._encoded
@@ -92,13 +91,13 @@ def read_header(path: Path) -> tuple[Metadata, list[GgufTensor]]:
             try:
                 metadata, tensors = _parse(path, _Cursor(data, position=8))
             except EOFError as error:
-                raise ModelError(f"{path} is truncated: it ends within its header") from error
+                raise damaged(f"{path} is truncated: it ends within its header") from error
             except ValueError as error:
-                raise ModelError(f"{path} is damaged: {error}") from error
+                raise damaged(f"{path} is damaged: {error}") from error
             size = len(data)
     needed = max((tensor.offset + tensor.nbytes for tensor in tensors), default=0)
     if size < needed:
-        raise ModelError(f"{path} is truncated: it has {size:,} of {needed:,} bytes")
+        raise damaged(f"{path} is truncated: it has {size:,} of {needed:,} bytes")
     return metadata, tensors
 
 
@@ -112,22 +111,22 @@ def read_streamed_header(path: Path, stream: BinaryIO) -> tuple[Metadata, list[G
         except EOFError as error:
             more = stream.read(len(data)) if len(data) < _MAX_STREAMED_BYTES else b""
             if not more:
-                raise ModelError(f"{path} is damaged: its header does not end") from error
+                raise damaged(f"{path} is damaged: its header does not end") from error
             data += more
         except ValueError as error:
-            raise ModelError(f"{path} is damaged: {error}") from error
+            raise damaged(f"{path} is damaged: {error}") from error
 
 
 def _check_signature(path: Path, start: bytes) -> None:
     if not start.startswith(_MAGIC):
-        raise ModelError(f"{path} is not a GGUF file: it starts with {start!r}")
+        raise damaged(f"{path} is not a GGUF file: it starts with {start!r}")
     if len(start) < 8:
-        raise ModelError(f"{path} is truncated: it ends within its header")
+        raise damaged(f"{path} is truncated: it ends within its header")
     if int.from_bytes(start[4:], "big") in _VERSIONS:
-        raise ModelError(f"{path} is big-endian, which is not supported")
+        raise unsupported(f"{path} is big-endian, which is not supported")
     version = int.from_bytes(start[4:], "little")
     if version not in _VERSIONS:
-        raise ModelError(f"{path} is GGUF version {version}, and only 2 and 3 are supported")
+        raise unsupported(f"{path} is GGUF version {version}, and only 2 and 3 are supported")
 
 
 def _parse(path: Path, cursor: "_Cursor") -> tuple[Metadata, list[GgufTensor]]:
@@ -164,7 +163,7 @@ def _tensor_entry(
     shape = tuple(reversed([cursor.uint64() for _ in range(dimensions)])) or (1,)
     number = cursor.uint32()
     if number not in GGML_QUANT_SIZES:
-        raise ModelError(
+        raise unsupported(
             f"{path} stores {name} as type number {number}, which the gguf package does not know"
         )
     kind = GGMLQuantizationType(number)

@@ -12,7 +12,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from warmturn.errors import ModelError
+from warmturn.models.checkpoint.faults import unsupported
 from warmturn.models.checkpoint.tensors import FileTensor
 from warmturn.models.gguf.blocks import BLOCK_TYPES
 from warmturn.models.gguf.header import GgufTensor
@@ -40,7 +40,7 @@ def source_of(tensor: GgufTensor) -> Source:
         return torch.from_numpy(gguf.quants.dequantize(data.numpy(), tensor.type))
 
     if not block_type and not _can_dequantise(tensor.type):
-        raise ModelError(
+        raise unsupported(
             f"{tensor.path} stores {tensor.name} as {tensor.type.name}, which is not supported"
         )
     return Source(

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from warmturn.errors import ModelError
+from warmturn.models.checkpoint.faults import damaged
 from warmturn.models.gguf.file import SPLIT_NAME, part_names
 
 # The name of a type, or of a mixture of types. Unsloth's own mixtures start with "UD-".
@@ -22,7 +23,7 @@ def choose_gguf(file_names: Iterable[str], tag: str) -> list[str]:
     """
     models = models_among(file_names)
     if not models:
-        raise ModelError("there is no GGUF model")
+        raise ModelError("there is no GGUF model, so leave the tag out")
     wanted = _stem(tag.lower())
     tags = {stem: tag_of(stem) for stem in models}
     words = re.compile(rf"(^|[-./]){re.escape(wanted)}($|[-./])")
@@ -84,5 +85,5 @@ def _whole_model(stem: str, names: list[str]) -> list[str]:
     parts = part_names(stem, int(first["count"]))
     for part in parts:
         if part not in names:
-            raise ModelError(f"that model lacks {part}, which is one of its parts")
+            raise damaged(f"that model lacks {part}, which is one of its parts")
     return parts

@@ -9,6 +9,7 @@ from typing import Any
 from gguf import GGMLQuantizationType as Type
 
 from warmturn.errors import ModelError
+from warmturn.models.checkpoint.faults import damaged, unsupported
 from warmturn.models.checkpoint.tensors import Weights
 from warmturn.models.gguf.architectures import ARCHITECTURES
 from warmturn.models.gguf.architectures.common import Architecture
@@ -39,7 +40,7 @@ def read_gguf_config(path: Path) -> dict[str, Any]:
     model = open_gguf(path)
     name, architecture = architecture_of(model)
     if _EMBEDDING not in model.tensors:
-        raise ModelError(f"{model.path} is not a whole model: it lacks {_EMBEDDING}")
+        raise damaged(f"{model.path} is not a whole model: it lacks {_EMBEDDING}")
     file = Description(model, name)
     shared = {
         "dtype": _dtype(model, name),
@@ -55,7 +56,9 @@ def read_gguf_config(path: Path) -> dict[str, Any]:
     try:
         own = architecture.config(file)
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
-        raise ModelError(f"{model.path} does not describe a valid {name} model: {error}") from error
+        raise unsupported(
+            f"{model.path} does not describe a valid {name} model: {error}"
+        ) from error
     file.refuse_unread()
     return shared | own
 
@@ -77,7 +80,7 @@ def read_gguf_weights(path: Path, text_config: Any) -> Weights:
             architecture.restore(layer, text_config)
         except (ArithmeticError, LookupError, RuntimeError, ValueError) as error:
             place = "outside its layers" if index == _OUTSIDE else f"of layer {index}"
-            raise ModelError(
+            raise unsupported(
                 f"{model.path} has tensors {place} that do not fit its metadata: {error}"
             ) from error
         names = _names(architecture, index, is_prediction_head)
@@ -87,7 +90,7 @@ def read_gguf_weights(path: Path, text_config: Any) -> Weights:
             elif not is_prediction_head:
                 unknown.append(name if index == _OUTSIDE else f"blk.{index}.{name}")
     if unknown:
-        raise ModelError(
+        raise unsupported(
             f"{model.path} has tensors that a {text_config.model_type} model does not use: "
             f"{', '.join(unknown[:_NAMES_SHOWN])} ({len(unknown)} in all)"
         )

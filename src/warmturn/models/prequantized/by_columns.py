@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from warmturn.errors import ModelError
+from warmturn.models.checkpoint.faults import damaged
 from warmturn.models.checkpoint.tensors import FileTensor
 from warmturn.models.prequantized.module import FLOAT_SCALES, Module, count_blocks
 from warmturn.models.prequantized.scheme import Encoding, Layout
@@ -160,5 +160,5 @@ def _read_transposed(tensor: FileTensor, columns: range) -> Tensor:
         for row, into in enumerate(data.numpy()):
             offset = tensor.offset + (row * width + columns.start) * size
             if os.preadv(stream.fileno(), [into], offset) < len(into):
-                raise ModelError(f"{tensor.path} is truncated: it ends within {tensor.name}")
+                raise damaged(f"{tensor.path} is truncated: it ends within {tensor.name}")
     return data.view(tensor.dtype).T.contiguous()

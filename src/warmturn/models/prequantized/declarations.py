@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from warmturn.errors import ModelError
+from warmturn.models.checkpoint.faults import damaged, unreadable
 from warmturn.models.prequantized.methods import METHODS, Settings, UnsupportedError
 from warmturn.models.prequantized.scheme import ALL, Encoding, Scheme
 
@@ -57,7 +58,7 @@ def read_scheme(raw_config: dict[str, Any], folder: Path) -> Scheme | None:
             "Use another checkpoint of this model"
         ) from None
     except msgspec.ValidationError as error:
-        raise ModelError(f"the {method} settings in {path} are not valid: {error}") from error
+        raise damaged(f"the {method} settings in {path} are not valid: {error}") from error
     return Scheme(method, encodings)
 
 
@@ -89,7 +90,7 @@ def _read_own_file(path: Path) -> Settings:
     try:
         settings = _as_object(json.loads(path.read_bytes()), str(path))
     except (OSError, ValueError, RecursionError) as error:
-        raise ModelError(f"cannot read {path}: {error}") from error
+        raise unreadable(f"cannot read {path}: {error}") from error
     if path.name == _MODELOPT and "quantization" in settings:
         return _as_object(settings["quantization"] or {}, f"quantization in {path}")
     return settings
@@ -97,7 +98,7 @@ def _read_own_file(path: Path) -> Settings:
 
 def _as_object(value: object, where: str) -> Settings:
     if not isinstance(value, dict):
-        raise ModelError(f"{where} is not a JSON object")
+        raise damaged(f"{where} is not a JSON object")
     return value
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from warmturn.errors import ModelError
+from warmturn.models.checkpoint.faults import damaged
 from warmturn.models.checkpoint.tensors import FileTensor
 from warmturn.models.prequantized.scheme import ALL, Encoding, Layout, Scheme
 
@@ -91,7 +92,7 @@ class Module:
         tensors = self.parts.values()
         listed = ", ".join(f"{t.name} ({_type_name(t.dtype)} {list(t.shape)})" for t in tensors)
         files = ", ".join(sorted({str(tensor.path) for tensor in tensors}))
-        return ModelError(
+        return damaged(
             f"cannot read the quantised {self.name} in {files}: {fault}. Its tensors are {listed}"
         )
 

@@ -70,7 +70,10 @@ class CudaLink:
             status = int(runtime.cudaHostRegister(host.data_ptr(), size, _PORTABLE_AND_MAPPED))
         if status:
             total = format_size(size + sum(map(len, self._pinned)))
-            raise ConfigError(f"cannot pin {total} for weight_offload: CUDA error {status}")
+            raise ConfigError(
+                f"cannot pin {total} for weight_offload: CUDA error {status}. "
+                "Free some host RAM, or lower weight_offload_size"
+            )
         self._pinned.append(host)
         return host
 

@@ -8,6 +8,8 @@ from transformers import AutoTokenizer
 from warmturn.chat.tokens.formats.gguf import gguf_tokenizer
 from warmturn.chat.tokens.formats.kimi import has_kimi_tokenizer, kimi_tokenizer
 from warmturn.errors import ModelError
+from warmturn.models.checkpoint.faults import unreadable
+from warmturn.models.checkpoint.plain_json import without_byte_order_marks
 from warmturn.models.config import read_json
 from warmturn.models.gguf.file import open_gguf
 
@@ -22,15 +24,16 @@ def load_tokenizer(path: Path) -> Any:
         # The tokenizer.json of Mistral Small 3.1, among others, splits words by another pattern
         # than the model was trained with. transformers mends that only if it is asked to.
         options = {"fix_mistral_regex": True} if _has_mistral_vocabulary(path) else {}
-        hf_tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False, **options)
+        with without_byte_order_marks(path) as folder:
+            hf_tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
         size = hf_tokenizer.backend_tokenizer.get_vocab_size()
     except ModelError:
         raise
     except Exception as error:  # tokenizers raises bare Exceptions
-        raise ModelError(f"cannot load the tokenizer in {path}: {error}") from error
+        raise unreadable(f"cannot load the tokenizer in {path}: {error}") from error
     # Given no files, transformers builds a tokenizer that has only special tokens.
     if size <= len(hf_tokenizer.added_tokens_decoder) + 1:
-        raise ModelError(f"{path} has no tokenizer: tokenizer.json is missing")
+        raise unreadable(f"{path} has no tokenizer: tokenizer.json is missing")
     return hf_tokenizer
 
 
