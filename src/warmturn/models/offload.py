@@ -82,7 +82,7 @@ def cpu_backend_for(backend: Backend, dtype: torch.dtype) -> NativeBackend:
     compiled = library.load()
     if compiled is None:
         raise ConfigError(
-            "cpu_experts runs on the native kernels, which need gcc or clang: install one"
+            "cpu_experts runs on the native kernels, which need a C compiler: install gcc"
         )
     cpu_backend = NativeBackend(dtype, compiled)
     cpu_backend.bits = backend.bits
