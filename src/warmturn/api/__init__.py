@@ -8,6 +8,8 @@ A request passes through the modules in this order:
   validates the sampling options, and `caller` says who sent the request.
 - `foreign_fields` renames or refuses other servers' options. `raw_guides` has the fields that
   constrain a raw completion.
+- `chat_form` has the Chat Completions form of messages and tools, and `tools` the form of tools and
+  calls that chat templates take.
 - `content` reads each part of a message as text, with `attachments` for the files in it.
   `surrogates` parses JSON whose text is not whole Unicode.
 - `service` owns the loaded model, and drives the next four steps.

@@ -63,10 +63,15 @@ class Part(Fields):
             return {"type": "text", "text": part}
         if not isinstance(part, Mapping) or len(part) > MAX_FIELDS:
             return part  # `Fields` refuses it
-        reading = read_part(part)
+        reading = cls.read(part)
         # A message's parts are joined with nothing between them.
         ending = "\n" if reading.adaptations else ""
         return {**part, "text": reading.text + ending, "adaptations": reading.adaptations}
+
+    @staticmethod
+    def read(part: Mapping[str, Any]) -> Reading:
+        """Read the part as it was sent. A dialect overrides this for types that only it has."""
+        return read_part(part)
 
     @property
     def marked(self) -> bool:
@@ -109,6 +114,8 @@ def read_part(part: Mapping[str, Any], depth: int = 0) -> Reading:
         return Reading(_string(part, "text"))
     if part_type == "refusal":
         return Reading(_string(part, "refusal"))
+    if part_type == "thinking":  # Mistral's clients send a list of parts here
+        return read_content(part.get("thinking"), depth + 1)
     if part_type == "document":
         return _read_document(part, depth)
     if part_type == "search_result":

@@ -7,81 +7,24 @@ The names of the pydantic models, private ones included, are schema names in /op
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, field_validator
+from pydantic import BaseModel, Discriminator, Field, Tag, field_validator
 
-from warmturn.api.content import MAX_PARTS as MAX_PARTS
-from warmturn.api.content import Content, adaptations_of
+from warmturn.api.chat_form import AllowedToolsChoice, ChatMessage, ChatTool
+from warmturn.api.content import adaptations_of
+from warmturn.api.guides import Guides
 from warmturn.api.options import Fields
-from warmturn.api.surrogates import mend, parse_json
-from warmturn.chat.conversation import Conversation, Message, Role, ToolCall
+from warmturn.api.tools import MAX_TOOLS as MAX_TOOLS
+from warmturn.api.tools import ToolMode as ToolMode
+from warmturn.api.tools import ToolName as ToolName
+from warmturn.api.tools import define_tool as define_tool
+from warmturn.api.tools import read_arguments as read_arguments
+from warmturn.chat.conversation import Conversation, Guide
 from warmturn.errors import RequestError
 
 MAX_MESSAGES = 16384
-MAX_TOOLS = 2048
-
-# A content part whose type has one of these words in it is not text.
-_MEDIA_WORDS = ("image", "audio", "video", "file", "document")
-_MAX_TYPE_LENGTH = 64  # characters of a part's type that are checked, and quoted in an error
-
-ToolName = Annotated[str, Field(min_length=1, max_length=256), BeforeValidator(mend)]
-ToolMode = Literal["auto", "none", "required"]
-
-
-def text_parts(text_type: str, list_annotation: Any) -> BeforeValidator:
-    """Return a validator for content that is either a string or a list of parts.
-
-    The validator turns a string into one part whose type is `text_type`, and refuses media parts.
-    `list_annotation` is the type of the list, for the OpenAPI document.
-    """
-
-    def read(content: Any) -> Any:
-        if isinstance(content, str):
-            return [{"type": text_type, "text": content}]
-        if isinstance(content, list | tuple):
-            for part in content[:MAX_PARTS]:
-                _refuse_media(part)
-        return content
-
-    return BeforeValidator(read, json_schema_input_type=str | list_annotation)
-
-
-def _refuse_media(part: Any) -> None:
-    if not isinstance(part, Mapping):
-        return
-    part_type = str(part.get("type"))[:_MAX_TYPE_LENGTH]
-    if any(word in part_type for word in _MEDIA_WORDS):
-        raise ValueError(
-            f"only text is served, not images, audio or files (found a part of type {part_type!a})"
-        )
-
-
-def define_tool(name: str, description: str | None, parameters: Any) -> dict[str, Any]:
-    """Return a tool's definition in the form that chat templates take.
-
-    Templates print it as JSON, so the order of the keys is part of the prompt.
-    """
-    function: dict[str, Any] = {"name": name}
-    if description is not None:
-        function["description"] = description
-    if parameters is not None:
-        function["parameters"] = parameters
-    return {"type": "function", "function": function}
-
-
-def read_arguments(arguments: Any) -> Any:
-    """Parse the arguments of an earlier tool call, if they are a JSON object in a string.
-
-    The model may have written broken JSON. That stays a string, which the template may accept.
-    """
-    if not isinstance(arguments, str):
-        return arguments
-    try:
-        parsed = parse_json(arguments.strip() or "{}").as_sent
-    except ValueError:
-        return arguments
-    return parsed if isinstance(parsed, dict) else arguments
 
 
 def template_variables(
@@ -106,14 +49,40 @@ def check_conversation(conversation: Conversation) -> None:
     """Raise RequestError if the conversation breaks a rule that all the APIs share."""
     if len(conversation.messages) > MAX_MESSAGES:
         raise RequestError(f"a history may have at most {MAX_MESSAGES} messages", "messages")
-    if len(conversation.all_tools) > MAX_TOOLS:
+    tools = conversation.all_tools
+    if len(tools) > MAX_TOOLS:
         raise RequestError(f"a request may have at most {MAX_TOOLS} tools", "tools")
-    names = [tool["function"]["name"] for tool in conversation.all_tools]
-    if conversation.tool_choice == "required" and not names:
-        raise RequestError("tool_choice asks for a call, but there are no tools", "tool_choice")
+    names = {tool["function"]["name"] for tool in tools}
+    allowed = names if conversation.allowed_tools is None else conversation.allowed_tools
     required = conversation.required_tool
-    if required is not None and required not in names:
-        raise RequestError(f"tool_choice names {required!a}, which is not in tools", "tool_choice")
+    chosen = allowed if required is None else {required}
+    if unknown := chosen - names:
+        message = f"tool_choice names {min(unknown)!a}, which is not in tools"
+        raise RequestError(message, "tool_choice")
+    if required is not None and required not in allowed:
+        raise RequestError(f"tool_choice names {required!a}, which was removed", "tool_choice")
+    if conversation.tool_choice == "required" and not allowed:
+        message = "tool_choice asks for a call, but there are no tools to call"
+        raise RequestError(message, "tool_choice")
+
+
+def constrain_text(
+    conversation: Conversation, reply_format: "Format", param: str, guides: Guides
+) -> Conversation:
+    """Return the conversation with the form that its reply must have, or raise RequestError.
+
+    `reply_format` is the API's own way to give that form, in the field `param`.
+    """
+    schema = reply_format.response_schema(param)
+    form = guides.form()
+    if form is None:
+        return replace(conversation, response_schema=schema)
+    if schema is not None:
+        other = form.param if isinstance(form, Guide) else "a guide's JSON schema"
+        raise RequestError(f"{param} and {other} both constrain the reply: give one", param)
+    if isinstance(form, Guide):
+        return replace(conversation, guide=form)
+    return replace(conversation, response_schema=form)
 
 
 class Format(Fields):
@@ -127,7 +96,7 @@ class Format(Fields):
         if self.type == "text":
             return None
         if self.type == "json_object":
-            return {"type": "object"}
+            return self.definition or {"type": "object"}  # llama.cpp's clients may give a schema
         if self.definition is None:
             raise RequestError(f"{param}: json_schema needs a schema", param)
         return self.definition
@@ -137,77 +106,44 @@ class _Schema(Fields):
     definition: dict[str, Any] = Field(alias="schema")
 
 
-class _ResponseFormat(Fields):
-    type: Literal["text", "json_object", "json_schema"] = "text"
+class _ResponseFormat(Format):
     json_schema: _Schema | None = None
 
-    def response_schema(self) -> dict[str, Any] | None:
-        schema = self.json_schema.definition if self.json_schema else None
-        return Format(type=self.type, schema=schema).response_schema("response_format")
+    def flattened(self) -> Format:
+        """Return this format as the other APIs give it, with the schema at the top."""
+        schema = self.json_schema.definition if self.json_schema else self.definition
+        return Format(type=self.type, schema=schema)
 
 
-class _Invocation(Fields):
-    name: str
-    arguments: str | dict[str, Any] = ""
+def _kind_of_choice(choice: Any) -> str:
+    if not isinstance(choice, Mapping):
+        return "mode"
+    return "allowed" if choice.get("type") == "allowed_tools" else "named"
 
 
-class _Call(Fields):
-    id: str | None = None
-    type: Literal["function"] = "function"
-    function: _Invocation
-
-    def to_tool_call(self) -> ToolCall:
-        return ToolCall(self.function.name, read_arguments(self.function.arguments), self.id)
-
-
-class _Message(Fields):
-    role: Role
-    content: Content = Field([])
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-    tool_calls: list[_Call] = Field([], max_length=MAX_PARTS, fail_fast=True)
-    tool_call_id: str | None = None
-    name: str | None = None
-
-    def to_message(self) -> Message:
-        return Message(
-            role=self.role,
-            parts=tuple(part.text for part in self.content),
-            reasoning=self.reasoning_content or self.reasoning or None,
-            tool_calls=tuple(call.to_tool_call() for call in self.tool_calls),
-            tool_call_id=self.tool_call_id,
-            name=self.name,
-            marked=any(part.marked for part in self.content),
-        )
+_ToolChoice = Annotated[
+    Annotated[ToolMode, Tag("mode")]
+    | Annotated[ChatTool, Tag("named")]
+    | Annotated[AllowedToolsChoice, Tag("allowed")],
+    Discriminator(_kind_of_choice),
+]
 
 
-class _Function(Fields):
-    name: ToolName
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-
-
-class _Tool(Fields):
-    type: Literal["function"] = "function"
-    function: _Function
-    cache_control: dict[str, Any] | None = None
-
-
-class _Choice(Fields):
-    type: Literal["function"] = "function"
-    function: _Function
-
-
-class History(Fields):
+class History(Guides):
     """The fields of a Chat Completions request that make up the conversation."""
 
-    messages: list[_Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    tools: list[_Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: ToolMode | _Choice = "auto"
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    tools: list[ChatTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: _ToolChoice = "auto"
     parallel_tool_calls: bool = True
     response_format: _ResponseFormat = _ResponseFormat()
     reasoning_effort: str | None = None
+    verbosity: str | None = None
+    # These are vLLM's extensions.
     chat_template_kwargs: dict[str, Any] = Field({})
+    thinking_token_budget: int = Field(-1, ge=-1)  # -1 means no limit
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None  # true unless the final message is continued
 
     @field_validator("messages", mode="before")
     @classmethod
@@ -221,26 +157,46 @@ class History(Fields):
 
     def conversation(self) -> Conversation:
         """Return the conversation that these fields describe, or raise RequestError."""
-        tools = tuple(
-            define_tool(tool.function.name, tool.function.description, tool.function.parameters)
-            for tool in self.tools
-        )
-        if isinstance(self.tool_choice, str):
-            tool_mode = self.tool_choice
-            required_tool = None
-        else:
-            tool_mode = "required"
-            required_tool = self.tool_choice.function.name
+        self._check_continuation()
+        tools = [tool.details for tool in self.tools]
+        parts = (part for message in self.messages for part in message.parts())
+        opens_reply = self.add_generation_prompt is not False and not self.continue_final_message
+        variables = template_variables(self.chat_template_kwargs, self.reasoning_effort)
+        if self.verbosity:
+            variables.setdefault("verbosity", self.verbosity)
+        budget = self.thinking_token_budget
         conversation = Conversation(
             messages=tuple(message.to_message() for message in self.messages),
-            tools=tools,
-            variables=template_variables(self.chat_template_kwargs, self.reasoning_effort),
+            tools=tuple(tool.definition() for tool in tools),
+            variables=variables,
             tools_marked=any(tool.cache_control for tool in self.tools),
-            adaptations=adaptations_of(part for entry in self.messages for part in entry.content),
-            tool_choice=tool_mode,
-            required_tool=required_tool,
+            continue_final_message=self.continue_final_message,
+            add_generation_prompt=opens_reply,
+            adaptations=adaptations_of(parts),
+            strict_tools=frozenset(tool.name for tool in tools if tool.strict),
             parallel_tool_calls=self.parallel_tool_calls,
-            response_schema=self.response_format.response_schema(),
+            reasoning_budget=budget if budget >= 0 else None,
         )
+        conversation = self._choose_tools(conversation)
+        reply_format = self.response_format.flattened()
+        conversation = constrain_text(conversation, reply_format, "response_format", self)
         check_conversation(conversation)
         return conversation
+
+    def _check_continuation(self) -> None:
+        param = "continue_final_message"
+        if not self.continue_final_message:
+            return
+        if self.add_generation_prompt:
+            raise RequestError(f"{param} and add_generation_prompt cannot both be true", param)
+        if self.messages[-1].role != "assistant":
+            raise RequestError(f"{param} needs the last message to be the assistant's", param)
+
+    def _choose_tools(self, conversation: Conversation) -> Conversation:
+        choice = self.tool_choice
+        if isinstance(choice, str):
+            return replace(conversation, tool_choice=choice)
+        if isinstance(choice, ChatTool):
+            return replace(conversation, tool_choice="required", required_tool=choice.details.name)
+        names = frozenset(tool.details.name for tool in choice.allowed_tools.tools)
+        return replace(conversation, tool_choice=choice.allowed_tools.mode, allowed_tools=names)

@@ -99,9 +99,12 @@ def test_silence_is_filled_with_events(api, live, script, monkeypatch):
 
 
 @both_ways
-def test_overflow_is_an_http_error(api, live, stream):
+def test_overflow_is_the_error_that_clients_compact_on(api, live, stream):
     messages = [{"role": "user", "content": " file" * 4096}]
     reply = live.http.post(api.path, json=api.body(messages) | {"stream": stream})
+    if stream and isinstance(api, Responses):  # Codex compacts only on this event
+        assert "response.failed" in reply.text and "context_length_exceeded" in reply.text
+        return
     error = reply.json()["error"]
     assert (reply.status_code, error["type"]) == (400, "invalid_request_error")
     if isinstance(api, Messages):
@@ -144,8 +147,6 @@ def test_messages_endings_and_omitted_thinking(live, script, stream):
     first = api.ask(HI, TOOLS, stream, thinking={"type": "adaptive", "display": "omitted"})
     api.ask(HI, TOOLS, stream, [*first.echo, *api.results(first.calls, "state")])
     assert first.reasoning == "" and "<think>\nUnseen\n</think>" in script.seen[-1].text
-    with pytest.raises(anthropic.BadRequestError, match="prefill is not supported"):
-        api.ask([*HI, {"role": "assistant", "content": "{"}], stream=stream)
 
 
 @both_ways

@@ -11,6 +11,7 @@ build on `warmturn.api`, and import nothing else from the server.
 - `anthropic` is Anthropic's Messages API.
 - `prompt_logprobs` formats vLLM's field of that name. `tokenizing` has vLLM's /tokenize and the
   routes that go with it, which generate nothing and so have no translator.
+- `call_stream` works out which pieces of its tool calls a stream has yet to send.
 - `sizes` limits the free-form JSON in a conversation, once a dialect has read the request.
 - `errors` picks the format of an error response, if a request fails before its reply has begun.
 

@@ -143,9 +143,19 @@ def new_id(prefix: str) -> str:
     return prefix + uuid.uuid4().hex
 
 
-def unsupported(param: str, what: str) -> RequestError:
+def unsupported(param: str, what: str, advice: str = "leave it out") -> RequestError:
     """Return the error for a feature that the API has and this server lacks."""
-    return RequestError(f"{what} is not supported", param)
+    return RequestError(f"{what} is not supported: {advice}", param)
+
+
+def refuse_if_asked(*fields: tuple[str, Any, str]) -> None:
+    """Raise RequestError for the first field that asks for something which is not served.
+
+    Each is the field's name, a value that is true if it asks, and what to do in its place.
+    """
+    for param, asks, advice in fields:
+        if asks:
+            raise unsupported(param, param, advice)
 
 
 def choice_as_chunk(index: int, choice: Choice) -> Chunk:

@@ -1,27 +1,27 @@
 """Validates a Messages request, and makes a `Conversation` of it."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import Field
 
+from warmturn.api.guides import Guides
 from warmturn.api.messages import (
     MAX_MESSAGES,
-    MAX_PARTS,
-    MAX_TOOLS,
     Format,
-    ToolMode,
-    ToolName,
     check_conversation,
-    define_tool,
+    constrain_text,
     template_variables,
-    text_parts,
 )
-from warmturn.api.options import Fields, Salt, Stops
-from warmturn.chat.conversation import Conversation, Message, ToolCall
+from warmturn.api.options import Fields, Options, Stops, validate
+from warmturn.api.tools import MAX_TOOLS, ToolMode, ToolName
+from warmturn.chat.conversation import Conversation
 from warmturn.errors import RequestError
-from warmturn.server.dialects.base import ServedModel, unpack_reasoning
+from warmturn.server.dialects.anthropic.blocks import InnerContent, Markable, Turn
+from warmturn.server.dialects.anthropic.context_edits import ContextManagement
+from warmturn.server.dialects.anthropic.history import read_history
+from warmturn.server.dialects.anthropic.tools import Definition, ToolCatalog
+from warmturn.server.dialects.base import Json, ServedModel, refuse_if_asked
 from warmturn.server.dialects.sizes import check_sizes
 
 _TOOL_MODES: dict[str, ToolMode] = {
@@ -30,117 +30,8 @@ _TOOL_MODES: dict[str, ToolMode] = {
     "any": "required",
     "tool": "required",
 }
-_AT_MOST_MAX_PARTS = Field(max_length=MAX_PARTS, fail_fast=True)
-_BY_TYPE = Field(discriminator="type")
-
-
-class _Markable(Fields):
-    """Something that a client may mark with `cache_control`, as the end of a reusable prefix."""
-
-    cache_control: dict[str, Any] | None = None
-
-
-class _Text(_Markable):
-    type: Literal["text"]
-    text: str
-
-
-class _ToolReference(_Markable):
-    """A tool that the client's tool search has found. Its definition is in `tools`."""
-
-    type: Literal["tool_reference"]
-    tool_name: str
-
-    @property
-    def text(self) -> str:
-        return f"The tool {self.tool_name} is available.\n"
-
-
-class _NamedTool(Fields):
-    name: str
-
-
-class _ToolChange(_Markable):
-    type: Literal["tool_addition", "tool_removal"]
-    tool: _NamedTool
-
-    @property
-    def text(self) -> str:
-        when = "now" if self.type == "tool_addition" else "no longer"
-        return f"The tool {self.tool.name} is {when} available.\n"
-
-
-class _Thought(_Markable):
-    type: Literal["thinking", "redacted_thinking"]
-    thinking: str = ""
-    signature: str = ""
-
-
-class _ToolUse(_Markable):
-    type: Literal["tool_use"]
-    id: str
-    name: str
-    input: dict[str, Any] = Field({})
-
-
-_Texts = Annotated[list[Annotated[_Text | _ToolReference, _BY_TYPE]], _AT_MOST_MAX_PARTS]
-
-
-class _ToolResult(_Markable):
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: Annotated[_Texts, text_parts("text", _Texts)] = Field([])
-
-    def to_message(self) -> Message:
-        parts = tuple(block.text for block in self.content)
-        marked = _any_marked([self, *self.content])
-        return Message("tool", parts, tool_call_id=self.tool_use_id, marked=marked)
-
-
-_Block = _Text | _ToolChange | _Thought | _ToolUse | _ToolResult
-_Blocks = Annotated[list[Annotated[_Block, _BY_TYPE]], _AT_MOST_MAX_PARTS]
-
-
-class _Turn(Fields):
-    role: Literal["user", "assistant", "system"]
-    content: Annotated[_Blocks, text_parts("text", _Blocks)]
-
-    def to_messages(self) -> Iterator[Message]:
-        """Yield a message for each tool result, and then one for all the other blocks."""
-        results = [block for block in self.content if isinstance(block, _ToolResult)]
-        other_blocks = [block for block in self.content if not isinstance(block, _ToolResult)]
-        texts = []
-        thoughts = []
-        calls = []
-        for block in other_blocks:
-            if isinstance(block, _Thought):
-                thoughts.append(block.thinking or unpack_reasoning(block.signature))
-            elif isinstance(block, _ToolUse):
-                calls.append(ToolCall(block.name, block.input, block.id))
-            else:
-                texts.append(block.text)
-        if (results and self.role != "user") or (calls and self.role != "assistant"):
-            raise RequestError(
-                "tool_use belongs in an assistant message, and tool_result in a user message",
-                "messages",
-            )
-        for result in results:
-            yield result.to_message()
-        if other_blocks or not results:
-            yield Message(
-                role=self.role,
-                parts=tuple(texts),
-                reasoning="".join(thoughts) or None,
-                tool_calls=tuple(calls),
-                marked=_any_marked(other_blocks),
-            )
-
-
-class _Definition(_Markable):
-    type: str = "custom"
-    name: ToolName | None = None
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
+# Claude Code sends the second of these to turn thinking off, if a model refuses the first.
+_THINKING_OFF = ("disabled", "between_tools")
 
 
 class _ToolChoice(Fields):
@@ -151,76 +42,114 @@ class _ToolChoice(Fields):
 
 class _Thinking(Fields):
     type: str
+    budget_tokens: int | None = Field(None, ge=0)
     display: str | None = None
 
 
 class _Output(Fields):
     effort: str | None = None
     format: Format | None = None
+    task_budget: Any = None
 
 
-class Prompt(_Markable):
+class _Thread(Fields):
+    previous_message_id: str | None = None
+
+
+class _Resumption(Fields):
+    token: str | None = None
+
+
+class ReadPrompt(NamedTuple):
+    conversation: Conversation
+    applied_edits: list[Json]  # what `context_management` did
+    sent_whole: set[str]  # the tools whose calls must not be streamed
+
+
+class Prompt(Markable, Guides):
     """The fields of a Messages request that make up the conversation. `count_tokens` takes them."""
 
-    messages: list[_Turn] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    system: Annotated[_Texts, text_parts("text", _Texts)] = Field([])
-    tools: list[_Definition] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    system: InnerContent = Field([])
+    tools: list[Definition] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _Thinking | None = None
     output_config: _Output = _Output()
     output_format: Format = Format()  # the older name of output_config.format
+    context_management: ContextManagement = ContextManagement()
     chat_template_kwargs: dict[str, Any] = Field({})
+    # These are refused if they ask for anything.
+    mcp_servers: Any = None
+    thread: _Thread = _Thread()
+    resumption: _Resumption = _Resumption()
 
     def conversation(self, model: ServedModel) -> Conversation:
         """Return the conversation that these fields describe, or raise RequestError."""
-        messages = [message for turn in self.messages for message in turn.to_messages()]
-        system = tuple(block.text for block in self.system)
-        if any(system):
-            messages.insert(0, Message("system", system, marked=_any_marked(self.system)))
+        return self.read(model).conversation
+
+    def read(self, model: ServedModel) -> ReadPrompt:
+        """Like `conversation`, with what else a reply needs to know."""
+        self._check()
+        tools = ToolCatalog(model, self.tools)
+        conversation = read_history(self.system, self.messages, tools)
         if self.cache_control:  # on the request itself, it marks the last message
-            messages[-1] = replace(messages[-1], marked=True)
-        choice = self.tool_choice
-        if choice.type == "tool" and choice.name is None:
+            *earlier, last = conversation.messages
+            conversation = replace(conversation, messages=(*earlier, replace(last, marked=True)))
+        conversation = tools.add_tools(self._with_reply_settings(conversation))
+        check_conversation(conversation)
+        check_sizes(conversation)
+        conversation, applied_edits = self.context_management.apply(
+            conversation, lambda edited: model.service.count_tokens(edited)
+        )
+        return ReadPrompt(conversation, applied_edits, tools.sent_whole)
+
+    def _check(self) -> None:
+        if self.tool_choice.type == "tool" and self.tool_choice.name is None:
             raise RequestError("a tool_choice of type tool needs a name", "tool_choice")
-        thinking = None if self.thinking is None else self.thinking.type != "disabled"
+        resend = "send the whole history in messages"
+        refuse_if_asked(
+            ("mcp_servers", self.mcp_servers, "connect from the client, and send the tools"),
+            ("thread.previous_message_id", self.thread.previous_message_id, resend),
+            ("resumption.token", self.resumption.token, resend),
+            ("output_config.task_budget", self.output_config.task_budget, "use max_tokens"),
+        )
+
+    def _with_reply_settings(self, conversation: Conversation) -> Conversation:
         effort = self.output_config.effort
-        reply_format = self.output_config.format or self.output_format
-        conversation = Conversation(
-            messages=tuple(messages),
-            tools=tuple(self._functions(model)),
-            variables=template_variables(self.chat_template_kwargs, effort, thinking),
-            tools_marked=_any_marked(self.tools),
+        for turn in self.messages:  # a system message may change it
+            effort = turn.output_config.effort or effort
+        thinks = None if self.thinking is None else self.thinking.type not in _THINKING_OFF
+        choice = self.tool_choice
+        conversation = replace(
+            conversation,
+            variables=template_variables(self.chat_template_kwargs, effort, thinks),
             tool_choice=_TOOL_MODES[choice.type],
             required_tool=choice.name if choice.type == "tool" else None,
             parallel_tool_calls=not choice.disable_parallel_tool_use,
-            response_schema=reply_format.response_schema("output_config.format"),
+            reasoning_budget=self.thinking.budget_tokens if self.thinking and thinks else None,
         )
-        check_conversation(conversation)
-        check_sizes(conversation)
-        return conversation
-
-    def _functions(self, model: ServedModel) -> Iterator[dict[str, Any]]:
-        """Yield the tools' definitions for the chat template, leaving out hosted tools."""
-        for index, tool in enumerate(self.tools):
-            if tool.type != "custom" and tool.input_schema is None:
-                model.warn_of_skipped_tool(tool.type)
-            elif tool.name is None:
-                raise RequestError(f"tools.{index}: a tool needs a name", f"tools.{index}")
-            else:
-                yield define_tool(tool.name, tool.description, tool.input_schema)
+        reply_format = self.output_config.format or self.output_format
+        return constrain_text(conversation, reply_format, "output_config.format", self)
 
 
 class Body(Prompt):
-    """A whole Messages request: the conversation, and how to generate the reply."""
+    """A whole Messages request, apart from the sampling fields that `Options` has."""
 
     stream: bool = False
-    max_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    stop: Stops = Field([], alias="stop_sequences")
-    cache_salt: Salt = ""
+    stop_sequences: Stops = Field([])
+    # These are refused if they ask for anything.
+    compaction: Any = None
+    container: Any = None
 
-
-def _any_marked(blocks: Sequence[_Markable]) -> bool:
-    return any(block.cache_control for block in blocks)
+    def options(self, data: Json) -> Options:
+        """Return the options in `data`, the body that this was read from, or raise RequestError."""
+        options = validate(Options, data | {"stop": self.stop_sequences or data.get("stop")})
+        use_chat = "use /v1/chat/completions"
+        refuse_if_asked(
+            ("compaction", self.compaction, "ask for a summary in a user message"),
+            ("container", self.container, "this server runs no code, so leave it out"),
+            ("n", options.n > 1, use_chat),
+            ("logprobs", data.get("logprobs"), use_chat),
+            ("prompt_logprobs", options.prompt_logprobs is not None, use_chat),
+        )
+        return options

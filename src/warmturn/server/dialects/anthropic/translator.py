@@ -3,14 +3,14 @@
 import json
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from warmturn.api.caller import Caller
 from warmturn.api.generation import Deliver, Generation
-from warmturn.api.options import pick_options, validate
+from warmturn.api.options import Options, validate
 from warmturn.api.reply import needs_grammar
 from warmturn.api.results import Chunk, Result, ToolCall, Usage
-from warmturn.errors import RequestError
 from warmturn.server.dialects.anthropic.request import Body
 from warmturn.server.dialects.base import (
     ErrorInfo,
@@ -23,6 +23,7 @@ from warmturn.server.dialects.base import (
     pack_reasoning,
     sse_event,
 )
+from warmturn.server.dialects.call_stream import CallPiece, CallStream
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _ERROR_TYPES = {
@@ -39,20 +40,18 @@ _ERROR_TYPES = {
 class Messages(Translator):
     """Owns the state of the stream's content blocks, of which one is open at a time."""
 
-    body_models = (Body,)
+    body_models = (Options, Body)
 
     def __init__(self, model: ServedModel, data: Any) -> None:
         body = validate(Body, data)
-        if body.messages[-1].role == "assistant":
-            raise RequestError(
-                "assistant message prefill is not supported: the last message must not be the "
-                "assistant's. To fix the reply's form, use output_config.format",
-                "messages",
-            )
         self.streamed = body.stream
         self._service = model.service
-        self._options = pick_options(body)
-        self._conversation = body.conversation(model)
+        self._options = body.options(data)
+        prompt = body.read(model)
+        self._conversation = prompt.conversation
+        self._edit_report: Json = {}
+        if prompt.applied_edits:
+            self._edit_report["context_management"] = {"applied_edits": prompt.applied_edits}
         self.needs_grammar = needs_grammar(self._conversation)
         self._hide_thinking = body.thinking is not None and body.thinking.display == "omitted"
         self._envelope = {
@@ -65,6 +64,8 @@ class Messages(Translator):
         self._block_index = 0  # of the open block, or of the next one if none is open
         self._open_block_type: str | None = None
         self._open_reasoning: list[str] = []  # the pieces of an open thinking block
+        self._calls = CallStream(prompt.sent_whole)
+        self._call_abandoned = False
 
     def start(self, deliver: Deliver, caller: Caller) -> Generation:
         generation = self._service.chat(self._conversation, self._options, deliver, caller)
@@ -81,8 +82,8 @@ class Messages(Translator):
         if reply.text:
             content.append({"type": "text", "text": reply.text})
         content += [_tool_use_block(call, _parse_arguments(call)) for call in reply.tool_calls]
-        usage = _usage(result.usage)
-        return {**self._envelope, "content": content, **_stop_fields(reply), "usage": usage}
+        ending = {**_stop_fields(reply), "usage": _usage(result.usage), **self._edit_report}
+        return {**self._envelope, "content": content, **ending}
 
     def opening_events(self) -> Iterator[str]:
         # The cache hit is not known yet. The usage in message_delta replaces this one.
@@ -92,6 +93,29 @@ class Messages(Translator):
         yield _event("message_start", message=message)
 
     def chunk_events(self, chunk: Chunk) -> Iterator[str]:
+        # The SDKs close unfinished JSON themselves, and run a call once another block follows it.
+        # They know a call to be unfinished only if it is the last block of a reply that was cut
+        # short. So a reply with such a call is made to end in that way.
+        self._call_abandoned = self._call_abandoned or self._calls.abandons_call(chunk)
+        if not self._call_abandoned:
+            yield from self._content_events(chunk)
+        if chunk.usage:
+            yield from self._end_block()
+            last = replace(chunk, finish_reason="length") if self._call_abandoned else chunk
+            ending = {"delta": _stop_fields(last), "usage": _usage(chunk.usage)}
+            yield _event("message_delta", **ending, **self._edit_report)
+            yield _event("message_stop")
+
+    def keep_alive_event(self) -> str:
+        return _event("ping")
+
+    def error_event(self, error: ErrorInfo) -> str:
+        return sse_event(error_body(error), named=True)
+
+    def _content_events(self, chunk: Chunk) -> Iterator[str]:
+        pieces = self._calls.pieces(chunk)
+        if pieces and not pieces[0].first:  # its block is open, so it cannot wait for any text
+            yield from self._call_events(pieces.pop(0))
         if chunk.reasoning:
             if self._open_block_type != "thinking":
                 yield from self._begin_block({"type": "thinking", "thinking": "", "signature": ""})
@@ -102,20 +126,15 @@ class Messages(Translator):
             if self._open_block_type != "text":
                 yield from self._begin_block({"type": "text", "text": ""})
             yield self._delta(type="text_delta", text=chunk.text)
-        for call in chunk.tool_calls:
-            yield from self._begin_block(_tool_use_block(call, {}))
-            yield self._delta(type="input_json_delta", partial_json=call.arguments)
-            yield from self._end_block()
-        if chunk.usage:
-            yield from self._end_block()
-            yield _event("message_delta", delta=_stop_fields(chunk), usage=_usage(chunk.usage))
-            yield _event("message_stop")
+        for piece in pieces:
+            yield from self._call_events(piece)
 
-    def keep_alive_event(self) -> str:
-        return _event("ping")
-
-    def error_event(self, error: ErrorInfo) -> str:
-        return sse_event(error_body(error), named=True)
+    def _call_events(self, piece: CallPiece) -> Iterator[str]:
+        if piece.first:
+            yield from self._begin_block(_tool_use_block(piece, {}))
+        yield self._delta(type="input_json_delta", partial_json=piece.arguments)
+        if piece.last:
+            yield from self._end_block()
 
     def _begin_block(self, block: Json) -> Iterator[str]:
         yield from self._end_block()
@@ -154,7 +173,7 @@ def _event(kind: str, **fields: Any) -> str:
     return sse_event({"type": kind, **fields}, named=True)
 
 
-def _tool_use_block(call: ToolCall, arguments: Any) -> Json:
+def _tool_use_block(call: ToolCall | CallPiece, arguments: Any) -> Json:
     return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
 
 
@@ -172,6 +191,8 @@ def _stop_fields(chunk: Chunk) -> Json:
     """Return the fields that say why a reply ended, given its last chunk."""
     if chunk.finish_reason == "stop" and chunk.stop_string:
         return {"stop_reason": "stop_sequence", "stop_sequence": chunk.stop_string}
+    if chunk.finish_reason == "length" and chunk.context_full:
+        return {"stop_reason": "model_context_window_exceeded", "stop_sequence": None}
     reason = _STOP_REASONS[chunk.finish_reason] if chunk.finish_reason else None
     return {"stop_reason": reason, "stop_sequence": None}
 

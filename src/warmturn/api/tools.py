@@ -1,0 +1,66 @@
+"""Tools and their calls in the form that chat templates take, which has only functions."""
+
+import json
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from warmturn.api.surrogates import mend, parse_json
+
+MAX_TOOLS = 2048
+
+ToolName = Annotated[str, Field(min_length=1, max_length=256), BeforeValidator(mend)]
+ToolMode = Literal["auto", "none", "required"]
+# What an earlier call may have as its arguments. Only an object is right, but models write others.
+Arguments = str | dict[str, Any] | list[Any]
+
+# OpenAI's custom tools take one string. The model sees each as a function with this one parameter.
+CUSTOM_INPUT = "input"
+
+
+def define_tool(name: str, description: str | None, parameters: Any) -> dict[str, Any]:
+    """Return a tool's definition in the form that chat templates take.
+
+    Templates print it as JSON, so the order of the keys is part of the prompt.
+    """
+    function: dict[str, Any] = {"name": name}
+    if description is not None:
+        function["description"] = description
+    if parameters is not None:
+        function["parameters"] = parameters
+    return {"type": "function", "function": function}
+
+
+def read_arguments(arguments: Any) -> Any:
+    """Return an earlier tool call's arguments as an object if they are one, or else as text.
+
+    The model may have written broken JSON. That stays a string, which the template may accept.
+    """
+    if isinstance(arguments, list):
+        return json.dumps(arguments, ensure_ascii=False, default=str)
+    if not isinstance(arguments, str):
+        return arguments
+    try:
+        parsed = parse_json(arguments.strip() or "{}").as_sent
+    except ValueError:
+        return arguments
+    return parsed if isinstance(parsed, dict) else arguments
+
+
+def custom_parameters(regex: str | None) -> dict[str, Any]:
+    """Return the schema for a custom tool. If there is a `regex`, the whole input must match it."""
+    text = {"type": "string"}
+    schema = {"type": "object", "properties": {CUSTOM_INPUT: text}, "required": [CUSTOM_INPUT]}
+    if regex is None:
+        return schema
+    unanchored = re.sub(r"\A\^|(?<!\\)\$\Z", "", regex)
+    text["pattern"] = f"^(?:{unanchored})$"
+    return {**schema, "additionalProperties": False}
+
+
+def custom_input(arguments: str) -> str:
+    """Return the input of the model's call to a custom tool, given the call's arguments."""
+    text = json.loads(arguments).get(CUSTOM_INPUT)
+    # If the model ignored the parameter, the client gets all that it wrote.
+    return text if isinstance(text, str) else arguments
