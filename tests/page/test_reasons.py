@@ -34,9 +34,10 @@ def test_an_edit_names_the_message_its_cost_and_the_remedy(page, serve):
     assert why["changed"]["message"] == 1
 
     page.goto(url)
+    cost = why["computed"]["changed"] + why["computed"].get("no_snapshot", 0)
     sentence = re.compile(
-        rf"Message 2 \(user\) changed at its start, so {why['computed']['changed']} tokens had to "
-        r"be computed, which took about [\d.]+ m?s\. To avoid it, leave earlier messages as they"
+        rf"Message 2 \(user\) changed at its start, so {cost} tokens had to be computed.*, "
+        r"which took about [\d.]+ m?s\. To avoid it, leave earlier messages as they are"
     )
     expect(page.locator(".miss")).to_contain_text(sentence)
     assert sentence.match(reasons(page, "edit")[0])
@@ -72,6 +73,21 @@ def test_every_cause_and_every_change_has_its_own_sentence_and_remedy(page, serv
     command = [sys.executable, "-m", "warmturn", "serve", "--help"]
     usage = subprocess.check_output(command, text=True, env=os.environ | {"COLUMNS": "200"})
     assert {flag for flag in flags if flag not in usage} == {"--soft"}  # that one is a colour
+
+
+def test_a_change_is_charged_the_way_back_to_its_snapshot(page, serve):
+    url, server = serve("served")
+    computed = {"no_snapshot": 300, "changed": 500, "new": 200}
+    report_turn(server, "edit", computed, changed=Change(5, "message", 1, "user", 40))
+    report_turn(server, "routine", {"changed": 9}, changed=Change(5, "template"))
+    page.goto(url)
+    assert reasons(page, "edit") == [
+        "Message 2 (user) changed after 40 characters, so 800 tokens had to be computed (300 of "
+        "them between the last snapshot and the change), which took about 400 ms. To avoid it, "
+        "leave earlier messages as they are, and add a new one.",
+        "200 new tokens had to be computed.",
+    ]
+    assert "To avoid" not in reasons(page, "routine")[0]
 
 
 def test_a_turn_that_was_slow_without_a_miss_says_why(page, serve):

@@ -33,6 +33,7 @@ def expect_picked(page, session, number):
     row = session_row(page, session).locator("tr[aria-current=true]")
     expect(row.get_by_role("cell").first).to_have_text(str(number))
     expect(row).to_be_focused()
+    expect(row).to_have_attribute("data-session", session)
     expect(row).to_be_in_viewport(ratio=0.99)
     expect(row).to_contain_text("evicted")
     expect(page.locator("[aria-current=true]")).to_have_count(1)

@@ -77,3 +77,15 @@ def test_an_engine_that_hangs_behind_a_live_port_is_stale(page, serve):
     finally:
         released.set()
     expect_live(page)
+
+
+def test_a_failed_engine_is_stale_while_its_port_still_answers(page, serve, monkeypatch):
+    url, server = serve("served")
+    report_turn(server, "open")
+    page.goto(url)
+    expect_live(page)
+    monkeypatch.setattr("warmturn.server.run.FAILURE_NOTICE_SECONDS", 600)
+    monkeypatch.setattr(type(server._service), "failure", "a tenant's own words")
+    update(page)
+    expect_stale(page, "engine has failed")
+    assert "own words" not in page.content()

@@ -77,5 +77,6 @@ def _shorten(session: str) -> str:
     """Cut a long session id to the limit. It then ends in a digest, so distinct ids stay so."""
     if len(session) <= MAX_SESSION_LENGTH:
         return session
-    digest = hashlib.sha256(session.encode()).hexdigest()[:_SESSION_DIGEST_LENGTH]
+    data = session.encode(errors="surrogatepass")
+    digest = hashlib.sha256(data).hexdigest()[:_SESSION_DIGEST_LENGTH]
     return session[: MAX_SESSION_LENGTH - len(digest)] + digest

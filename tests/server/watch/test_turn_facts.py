@@ -10,7 +10,7 @@ from warmturn.api.caller import Caller
 from warmturn.api.report import Report
 from warmturn.api.results import Change, Explanation
 from warmturn.server.hints import read_caller
-from warmturn.server.watch.dashboard import Dashboard
+from warmturn.server.watch.dashboard import Dashboard, page_json
 from warmturn.server.watch.request_log import describe
 
 PLAIN = Explanation(90, {"disk": 80}, {"changed": 20}, Change(90, "message", 3, "user", 7))
@@ -65,3 +65,12 @@ def test_an_id_is_one_session_in_a_header_and_in_the_body(seed):
 
 def test_a_header_in_latin_1_keeps_its_letters():
     assert session_from_header("café-à".encode("latin-1")) == "café-à"
+
+
+@pytest.mark.parametrize("length", [1, 300])
+def test_an_id_that_was_cut_inside_an_emoji_is_served(length):
+    caller = read_caller("", {}, {"prompt_cache_key": "x" * length + "\ud83d"})
+    dashboard = Dashboard()
+    dashboard.observe(replace(REPORT, caller=caller))
+    (session,) = json.loads(page_json(dashboard.view(""), None).encode())["sessions"]
+    assert session["name"].startswith("x")

@@ -21,7 +21,7 @@ function formatClock(unixSeconds) {
 
 function formatAmounts(amounts) {
   const texts = Object.entries(amounts).map(
-    ([name, amount]) => `${formatCount(amount)} ${label(name)}`,
+    ([name, amount]) => `${formatCount(amount)}\u00a0${label(name)}`,
   );
   return texts.join(", ") || "0";
 }

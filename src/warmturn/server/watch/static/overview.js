@@ -57,9 +57,8 @@ function missPanel([key, miss]) {
     element("b", formatCount(miss.lost)),
   );
   button.ariaLabel = `${title}, turn ${miss.turn.number}, ${plural(miss.lost, "token")}`;
-  // The costliest cause is enough here. The turn itself has all of them.
-  const [reason] = causeReasons(miss.turn, miss.causes);
-  return withAttributes(element("div.miss", button, reasonParagraph(reason)), { "data-key": key });
+  const reasons = causeReasons(miss.turn, miss.causes).map(reasonParagraph);
+  return withAttributes(element("div.miss", button, ...reasons), { "data-key": key });
 }
 
 // Shows `nodes` in the element for `selector`, or `textIfEmpty` if there are none.

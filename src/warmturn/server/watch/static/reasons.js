@@ -3,6 +3,7 @@
 // A reason may also have a `note` from the server, which is shown as it is.
 
 const SLOW_SECONDS = 1; // a shorter wait is not worth a sentence
+const FEW_TOKENS = 32; // about what a template writes around a reply
 // A turn may take this many times longer than at the best pace without having waited, since a
 // token costs more in a long history or in a small batch.
 const PACE_SPREAD = 4;
@@ -19,7 +20,7 @@ const CAUSES = {
     "There is nothing to avoid.",
   ],
   no_snapshot: [
-    "No snapshot was kept at the place where this prompt leaves the earlier ones",
+    "No snapshot was kept where this prompt leaves the earlier ones",
     "To avoid it, put `cache_control` on the last message that stays the same.",
   ],
   evicted: [
@@ -104,27 +105,42 @@ function secondsToCompute(turn, tokens) {
   return (computing * tokens) / sum(turn.computed);
 }
 
-function causeReason(turn, cause) {
-  const tokens = turn.computed[cause];
-  const [why, remedy] = cause === "changed" ? describeChange(turn.change) : CAUSES[cause];
-  let what = `${why}, so ${plural(tokens, "token")} had to be computed`;
-  const seconds = secondsToCompute(turn, tokens);
-  if (seconds >= 0.001) what += `, which took about ${formatSeconds(seconds)}`;
-  const reason = { name: cause, what: `${what}.`, remedy };
-  if (cause === "changed" && turn.change?.advice) {
-    return { ...reason, remedy: "Advice:", note: turn.change.advice };
-  }
-  // An ordinary turn adds a little to a long history, and needs no remedy.
-  if (cause === "new" && tokens < sum(turn.restored) && seconds < SLOW_SECONDS) {
-    return { name: cause, what: `${plural(tokens, "new token")} had to be computed.` };
-  }
-  return reason;
+// Returns whether a cost is one that most turns have. A remedy for it would hide those that matter.
+function isRoutine(turn, cause, tokens) {
+  if (secondsToCompute(turn, tokens) >= SLOW_SECONDS) return false;
+  if (cause === "new") return tokens < sum(turn.restored);
+  const isByTemplate = cause === "changed" && turn.change?.part === "template";
+  return (isByTemplate || cause === "no_snapshot") && tokens < FEW_TOKENS;
 }
 
-// Returns a reason for each of `causes`, the costliest first.
-function causeReasons(turn, causes = turn.computed) {
-  const names = Object.keys(causes).sort((a, b) => causes[b] - causes[a]);
-  return names.map((cause) => causeReason(turn, cause));
+function causeReason(turn, cause, tokens) {
+  const isChange = cause === "changed";
+  const [why, remedy] = isChange ? describeChange(turn.change) : CAUSES[cause];
+  let what = `${why}, so ${plural(tokens, "token")} had to be computed`;
+  if (isChange && turn.computed.no_snapshot >= FEW_TOKENS) {
+    const before = formatCount(turn.computed.no_snapshot);
+    what += ` (${before} of them between the last snapshot and the change)`;
+  }
+  const seconds = secondsToCompute(turn, tokens);
+  if (seconds >= 0.001) what += `, which took about ${formatSeconds(seconds)}`;
+  what += ".";
+  const advice = isChange && turn.change?.advice;
+  if (advice) return { name: cause, what, remedy: "Advice:", note: advice };
+  if (!isRoutine(turn, cause, tokens)) return { name: cause, what, remedy };
+  if (cause === "new") what = `${plural(tokens, "new token")} had to be computed.`;
+  return { name: cause, what };
+}
+
+// Returns a reason for each cause in `amounts`, the costliest first.
+function causeReasons(turn, amounts = turn.computed) {
+  const costs = { ...amounts };
+  // A change sends the prompt back to the snapshot before it, which is part of what it costs.
+  if (costs.changed && costs.no_snapshot) {
+    costs.changed += costs.no_snapshot;
+    delete costs.no_snapshot;
+  }
+  const sorted = Object.entries(costs).sort(([, a], [, b]) => b - a);
+  return sorted.map(([cause, tokens]) => causeReason(turn, cause, tokens));
 }
 
 function waitReason(turn) {
@@ -145,7 +161,7 @@ function waitReason(turn) {
   }
   return {
     name: "wait",
-    what: `${what} It probably waited for other requests, or for a grammar to compile.`,
+    what: `${what} It probably waited for other requests, other programs or a grammar.`,
     remedy:
       "To avoid it, send fewer requests at once. If they are queued, raise `--max-running` or " +
       "`--device-cache`.",

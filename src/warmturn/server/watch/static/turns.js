@@ -33,14 +33,13 @@ function turnChart(turns) {
   return withAttributes(chart, { "aria-hidden": true });
 }
 
-function turnRow(turn, isPicked) {
-  // On a phone there is no row of headings, and each cell shows its `data-label`.
+function turnRow(turn) {
+  // Where the row of headings is out of sight, each cell shows its `data-label`.
   const cells = Object.entries(TURN_COLUMNS).map(([heading, text]) =>
     withAttributes(element("td", text(turn)), { "data-label": heading }),
   );
   const why = element("td.why", ...turnReasons(turn).map(reasonParagraph));
-  const attributes = { "data-key": turn.number, tabindex: -1, "aria-current": isPicked };
-  return withAttributes(element("tr", ...cells, why), attributes);
+  return withAttributes(element("tr", ...cells, why), { "data-key": turn.number, tabindex: -1 });
 }
 
 // Returns a row that stands for the turns from `first` to `last`.
@@ -58,7 +57,12 @@ function turnTable(title, turns, pickedNumber) {
   let expected = 1;
   for (const turn of turns) {
     if (turn.number > expected) body.append(gapRow(expected, turn.number - 1));
-    body.append(turnRow(turn, turn.number === pickedNumber));
+    const row = turnRow(turn);
+    if (turn.number === pickedNumber) {
+      // It names its session, whose heading may be far above.
+      withAttributes(row, { "aria-current": true, "data-session": title });
+    }
+    body.append(row);
     expected = turn.number + 1;
   }
   return withAttributes(element("table", head, body), { "aria-label": `Turns of ${title}` });
