@@ -2,6 +2,7 @@
 
 import logging
 from itertools import count
+from math import inf
 from types import SimpleNamespace
 
 import pytest
@@ -37,9 +38,9 @@ def lines(model, monkeypatch, caplog):
 
 
 def test_a_long_prefill_is_logged_and_its_hit_is_not(lines):
-    assert lines(800) == [
-        "history 1 | prefill 300 of 800 tokens (37%), 50 tokens/s, about 10 s left",
-        "history 1 | prefill 600 of 800 tokens (75%), 50 tokens/s, about 4 s left",
+    assert [line.partition(", about")[0] for line in lines(800)] == [
+        "history 1 | prefill 300 of 800 tokens (37%), 50 tokens/s",
+        "history 1 | prefill 600 of 800 tokens (75%), 50 tokens/s",
     ]
     assert lines(1000) == []
     # The hit counts as done, but not toward the rate.
@@ -47,13 +48,15 @@ def test_a_long_prefill_is_logged_and_its_hit_is_not(lines):
     assert "1300 of 1400 tokens" in line and " 50 tokens/s" in line
 
 
-def test_waiting_for_a_turn_is_not_counted(caplog):
+# With a scale of 4,460, the tokens that are left cost twice as much as the first 60.
+@pytest.mark.parametrize(("depth_scale", "left"), [(inf, "15 min"), (4460, "30 min")])
+def test_the_time_left_counts_attention_and_not_waiting(caplog, depth_scale, left):
     caplog.set_level(logging.INFO, "warmturn.engine.progress")
     allocation = SimpleNamespace(position=0, visit=SimpleNamespace(history_id=1))
     fields = {"length": 9000, "uncomputed": 8940, "is_ready": True, "is_idle_work": False}
     sequence = type("Sequence", (), {"allocation": allocation, **fields})()
-    progress = PrefillProgress()
+    progress = PrefillProgress(depth_scale)
     for now, allocation.position in [(0, 0), (60, 0), (61, 10), (66, 60)]:
         progress.observe([sequence], now)
     (line,) = caplog.messages
-    assert line.endswith("10 tokens/s, about 15 min left")
+    assert line.endswith(f"10 tokens/s, about {left} left")

@@ -20,7 +20,9 @@ class _Reading(NamedTuple):
 class PrefillProgress:
     """Owns, for each running prefill, the reading from which its next line measures the rate."""
 
-    def __init__(self) -> None:
+    def __init__(self, depth_scale: float) -> None:
+        """`depth_scale` is the position at which attention has doubled the cost of a token."""
+        self._depth_scale = depth_scale
         self._readings: dict[Sequence, _Reading] = {}
 
     def observe(self, running: Iterable[Sequence], now: float) -> None:
@@ -39,8 +41,9 @@ class PrefillProgress:
             return current  # it has just started, or is waiting for its turn
         if now - last.time < _INTERVAL:
             return last
-        # The latest rate predicts better than the mean, since later tokens cost more.
         rate = (current.position - last.position) / (now - last.time)
+        cost_so_far = self._token_cost(last.position, current.position)
+        slowdown = self._token_cost(current.position, sequence.length) / cost_so_far
         log.info(
             "history %s | prefill %d of %d tokens (%d%%), %.0f tokens/s, about %s left",
             sequence.allocation.visit.history_id,
@@ -48,9 +51,13 @@ class PrefillProgress:
             sequence.length,
             100 * current.position // sequence.length,
             rate,
-            _duration(sequence.uncomputed / rate),
+            _duration(sequence.uncomputed / rate * slowdown),
         )
         return current
+
+    def _token_cost(self, start: int, end: int) -> float:
+        """Return the mean cost of the tokens between two positions. A first token costs 1."""
+        return 1 + (start + end) / 2 / self._depth_scale
 
 
 def _duration(seconds: float) -> str:
