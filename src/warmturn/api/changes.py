@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from warmturn.api.prompts import RenderedPrompt
 from warmturn.api.results import Change
-from warmturn.chat.conversation import Conversation
+from warmturn.chat.conversation import SYSTEM_ROLES, Conversation
 from warmturn.core.transcript import Culprit
 
 # Takes the index of the first token that differs, and the part of the request that the cache
@@ -19,6 +19,16 @@ Locate = Callable[[int, Culprit | None], Change]
 # content. A change within that distance counts as part of the tools, or of the message.
 _TOOLS_HEADER_LENGTH = 48
 _MESSAGE_HEADER_LENGTH = 40
+
+_STABLE_PROMPTS = "--stable-prompts (stable_prompts=True in Python)"
+_DATE_ADVICE = (
+    "The chat template prints today's date, and the date has changed. "
+    f"With {_STABLE_PROMPTS}, the prompt does not depend on the date."
+)
+_TOOL_ORDER_ADVICE = (
+    "The same tools came in another order. "
+    f"With {_STABLE_PROMPTS}, tools are shown in the order of their names."
+)
 
 
 def locate_in_raw_prompt(token: int, culprit: Culprit | None) -> Change:
@@ -31,18 +41,39 @@ def locate_in_conversation(
 ) -> Change:
     """Return where token number `token` lies in `original`, the conversation as it was sent."""
     position = rendered.encoded.start(token)
+    if _is_in_date(rendered, token):
+        return Change(token, "template", advice=_DATE_ADVICE)
     if culprit is None:
         culprit = _part_at(rendered, position)
+    if culprit == "tool order":
+        return Change(token, "tools", advice=_TOOL_ORDER_ADVICE)
     if not isinstance(culprit, int):
         return Change(token, culprit)
-    # The culprit is an index into the rendered messages, of which the first may be a merger of
-    # several that the client sent.
     offset = _offset_in_message(rendered, culprit, position)
-    if culprit > 0:
-        index = culprit + rendered.merged
-    else:
-        index, offset = _locate_in_merged(original, rendered, offset)
-    return Change(token, "message", index, original.messages[index].role, offset)
+    return Change(token, "message", culprit, original.messages[culprit].role, offset)
+
+
+def _is_in_date(rendered: RenderedPrompt, token: int) -> bool:
+    """Return whether a token is part of a date that the template has printed."""
+    start = rendered.encoded.start(token)
+    end = rendered.encoded.start(token + 1)
+    text = rendered.encoded.text
+    has_date = any(
+        text.find(date, max(0, start - len(date) + 1), end + len(date) - 1) >= 0
+        for date in rendered.dates
+    )
+    # A client may write today's date too.
+    return has_date and not _is_in_tools(rendered, start) and not _is_in_messages(rendered, end)
+
+
+def _is_in_messages(rendered: RenderedPrompt, position: int) -> bool:
+    """Return whether a position lies in a message's content, or past the system prompt."""
+    outline = rendered.outline
+    for index, start in outline.starts.items():
+        is_system = rendered.conversation.sent[index].role in SYSTEM_ROLES
+        if start < position and not (is_system and position > outline.ends.get(index, 0) + 1):
+            return True
+    return False
 
 
 def _part_at(rendered: RenderedPrompt, position: int) -> Culprit:
@@ -62,7 +93,7 @@ def _part_at(rendered: RenderedPrompt, position: int) -> Culprit:
     # The position is before this message's header. That text belongs to the previous message if
     # the previous message has tool calls, which follow its content, or has no content at all.
     previous = index - 1
-    if previous not in outline.ends or rendered.conversation.messages[previous].tool_calls:
+    if previous not in outline.ends or rendered.conversation.sent[previous].tool_calls:
         return previous
     return index
 
@@ -87,7 +118,7 @@ def _is_in_tools(rendered: RenderedPrompt, position: int) -> bool:
 def _offset_in_message(rendered: RenderedPrompt, index: int, position: int) -> int | None:
     """Return a position's offset in a message's content, or None in its reasoning or tool calls."""
     outline = rendered.outline
-    message = rendered.conversation.messages[index]
+    message = rendered.conversation.sent[index]
     content = message.parts[0]
     if index in outline.starts:
         offset = max(0, position - outline.starts[index])
@@ -102,25 +133,3 @@ def _offset_in_message(rendered: RenderedPrompt, index: int, position: int) -> i
     if message.tool_calls and position > end:
         return None
     return min(offset, len(content))
-
-
-def _locate_in_merged(
-    original: Conversation, rendered: RenderedPrompt, offset: int | None
-) -> tuple[int, int | None]:
-    """Map an offset in the first rendered message to one of the messages that were merged into it.
-
-    Return that message's index in `original`, and the offset within it.
-    """
-    content = rendered.conversation.messages[0].parts[0]
-    end = len(content)
-    for index in range(rendered.merged, 0, -1):
-        parts = original.messages[index].parts
-        if not parts:
-            continue
-        start = content.rfind(parts[0], 0, end)
-        if start < 0:
-            continue
-        if offset is not None and offset >= start:
-            return index, offset - start
-        end = start
-    return 0, offset

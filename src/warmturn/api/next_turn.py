@@ -68,10 +68,24 @@ class NextTurnPredictor:
         """Render the next turn with a placeholder question, and offer its prefix to the engine."""
         text = "".join(chunk.text for chunk in chunks)
         reasoning = "".join(chunk.reasoning for chunk in chunks)
+        this_turn = rendered.original
+        history = this_turn.messages
         answer = Message("assistant", (text,), reasoning or None)
-        question = Message("user", ("?",))
-        this_turn = rendered.conversation
-        next_turn = replace(this_turn, messages=(*this_turn.messages, answer, question))
+        if this_turn.continue_final_message:
+            begun = rendered.conversation.sent[-1]
+            whole_reasoning = (begun.reasoning or "") + reasoning
+            answer = replace(
+                begun, parts=(begun.parts[0] + text,), reasoning=whole_reasoning or None
+            )
+            history = history[:-1]
+        elif not this_turn.add_generation_prompt:
+            return  # the reply is not an assistant's turn
+        next_turn = replace(
+            this_turn,
+            messages=(*history, answer, Message("user", ("?",))),
+            continue_final_message=False,
+            add_generation_prompt=True,
+        )
 
         caller = self._caller
         pacer = SharingPacer(self._gil_account, caller.raise_if_hung_up, caller.hung_up.wait)
@@ -83,7 +97,7 @@ class NextTurnPredictor:
 
         limit = self._engine.context_length - 1
         predicted = render(self._template, self._tokenizer, next_turn, limit, pacer)
-        question_start = predicted.outline.starts.get(len(predicted.conversation.messages) - 1)
+        question_start = predicted.outline.starts.get(len(next_turn.messages) - 1)
         if question_start is None:
             return
         # The real question is not known, so prefill only up to the last mark before it.

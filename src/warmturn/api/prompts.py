@@ -15,12 +15,12 @@ from warmturn.core.request import Mark
 class RenderedPrompt:
     """A conversation as a prompt, with the position of each message in it."""
 
-    conversation: Conversation  # after `Template.adapt`, so it may differ from the client's
-    # `Template.adapt` may merge leading system messages. This is how many fewer there are.
-    merged: int
+    original: Conversation  # as the client sent it
+    conversation: Conversation  # after `Template.adapt`
     encoded: Encoded  # the prompt's text and tokens
-    outline: Outline  # where each message lies in the text
+    outline: Outline  # where each of the client's messages lies in the text
     marks: tuple[Mark, ...]  # where later prompts are likely to branch off
+    dates: tuple[str, ...]  # each text that the template may have printed for today's date
 
 
 def render(
@@ -31,10 +31,9 @@ def render(
     pacer: Pacer = UNPACED,
 ) -> RenderedPrompt:
     """Return the prompt for a conversation. Past `limit` tokens, raise ContextOverflowError."""
-    adapted = template.adapt(conversation, pacer)
+    adapted = template.adapt(conversation, pacer, limit)
     text = template.render(adapted, pacer, limit)
     encoded = tokenizer.encode(text, limit, pacer)
     outline = find_outline(template, adapted, encoded.text, pacer)
     marks = find_marks(template, tokenizer, adapted, encoded, outline, pacer)
-    merged = len(conversation.messages) - len(adapted.messages)
-    return RenderedPrompt(adapted, merged, encoded, outline, marks)
+    return RenderedPrompt(conversation, adapted, encoded, outline, marks, template.clock.dates())

@@ -47,7 +47,9 @@ class _ReplyRendering(NamedTuple):
 def transcribe(template: Template, rendered: RenderedPrompt, pacer: Pacer) -> Transcript | None:
     """Return the prompt's transcript, or None if its messages could not be found in its text."""
     conversation = rendered.conversation
-    messages = conversation.messages
+    messages = conversation.sent
+    if conversation.continue_final_message and len(messages) > 1:
+        messages = messages[:-1]  # the last is the start of the reply
     if not rendered.outline.ends:
         return None
     rendering = _ReplyRendering()
@@ -57,12 +59,13 @@ def transcribe(template: Template, rendered: RenderedPrompt, pacer: Pacer) -> Tr
     last_user = max(user_indices, default=0)
 
     rows = []  # with the fields of MESSAGE, in its order
-    for index, (start, end) in enumerate(_token_spans(rendered)):
+    for index, (start, end) in enumerate(_token_spans(rendered, messages)):
         pacer.pause()
         message = messages[index]
         calls = [(call.name, call.arguments) for call in message.tool_calls]
         call_ids = [message.tool_call_id, *(call.id for call in message.tool_calls)]
-        digest = _digest([message.role, message.name, call_ids, message.parts[0], calls])
+        shown = [message.parts[0], calls, message.is_error, message.loaded_tools]
+        digest = _digest([message.role, message.name, call_ids, shown])
         if message.role != "assistant":
             rows.append((start, end, start, False, digest, 0, 0, False))
             continue
@@ -77,8 +80,14 @@ def transcribe(template: Template, rendered: RenderedPrompt, pacer: Pacer) -> Tr
         )
 
     opening = _first_input_message(messages)
-    tools_digest = 0 if rendered.outline.tools is None else _digest(conversation.tools)
-    return Transcript(np.array(rows, MESSAGE), opening, rendering.rewrites_replies, tools_digest)
+    tools = [] if rendered.outline.tools is None else list(map(_digest, conversation.shown_tools))
+    return Transcript(
+        np.array(rows, MESSAGE),
+        opening,
+        rendering.rewrites_replies,
+        tools=_digest(tools) if tools else 0,
+        tool_set=_digest(sorted(tools)),
+    )
 
 
 def digest_reply(chunks: Sequence[Chunk]) -> ReplyDigests:
@@ -105,7 +114,7 @@ def _probe_template(template: Template, conversation: Conversation) -> _ReplyRen
 
 def _render_probe(template: Template, conversation: Conversation, *following: Message) -> str:
     """Render a user message and then `following`. The text is empty if the template refuses."""
-    probe = replace(conversation, messages=(_PROBE_USER, *following), tools=())
+    probe = template.adapt_probe(replace(conversation, tools=()), (_PROBE_USER, *following))
     try:
         return template.render(probe)
     except RequestError:
@@ -120,7 +129,9 @@ def _first_input_message(messages: Sequence[Message]) -> int:
     return len(messages) - 1
 
 
-def _token_spans(rendered: RenderedPrompt) -> Iterable[tuple[int, int]]:
+def _token_spans(
+    rendered: RenderedPrompt, messages: Sequence[Message]
+) -> Iterable[tuple[int, int]]:
     """Yield the start and the end of each message, in tokens.
 
     The outline has no start for an assistant message, and no position at all for a message without
@@ -129,7 +140,7 @@ def _token_spans(rendered: RenderedPrompt) -> Iterable[tuple[int, int]]:
     outline = rendered.outline
     tokens_before = rendered.encoded.count
     end = 0
-    for index, message in enumerate(rendered.conversation.messages):
+    for index, message in enumerate(messages):
         start = tokens_before(outline.starts[index]) if index in outline.starts else end
         if index in outline.ends and not message.tool_calls:
             end = tokens_before(outline.ends[index])
@@ -144,7 +155,7 @@ def _text_start(rendered: RenderedPrompt, index: int, end: int) -> int:
     """Return the token at which an assistant message's text begins, or `end` if it has none."""
     if index not in rendered.outline.ends:
         return end
-    text = rendered.conversation.messages[index].parts[0].strip()
+    text = rendered.conversation.sent[index].parts[0].strip()
     return rendered.encoded.count(rendered.outline.ends[index] - len(text))
 
 

@@ -89,6 +89,8 @@ class Conversation:
     size: Size = Size()
     # The client's messages, each with one part. `messages` may have joined or split them.
     sent: tuple[Message, ...] = ()
+    # `tools` as the template gets them. They may be in another order, or have simpler schemas.
+    shown_tools: tuple[Mapping[str, Any], ...] = ()
 
     @property
     def all_tools(self) -> tuple[Mapping[str, Any], ...]:

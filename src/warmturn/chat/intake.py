@@ -1,11 +1,11 @@
-"""Checks and measures everything that a client gives a template."""
+"""Checks, mends and measures everything that a client gives a template."""
 
 from dataclasses import replace
 from typing import Any
 
 from transformers.utils.chat_template_utils import _plain_template_data
 
-from warmturn.chat.conversation import Conversation, Message, Size
+from warmturn.chat.conversation import Conversation, Message, Size, ToolCall
 from warmturn.chat.pacing import Pacer
 from warmturn.errors import RequestError
 
@@ -13,8 +13,11 @@ _VALUES_BETWEEN_PAUSES = 256
 _SCALARS = (bool, int, float, type(None))
 
 
-def check_and_measure(conversation: Conversation, pacer: Pacer) -> Conversation:
-    """Return the conversation with its `size` set, and all its data converted to JSON's types."""
+def check_and_measure(conversation: Conversation, pacer: Pacer) -> tuple[Conversation, bool]:
+    """Return the conversation with its `size` set, and with only whole text and JSON's types.
+
+    Also return whether any text was not whole Unicode.
+    """
     intake = _Intake(pacer)
     try:
         messages = tuple(intake.plain_message(message) for message in conversation.messages)
@@ -23,7 +26,22 @@ def check_and_measure(conversation: Conversation, pacer: Pacer) -> Conversation:
     except RecursionError:
         raise RequestError("a tool, a call or a template variable is nested too deeply") from None
     size = Size(intake.values, intake.characters)
-    return replace(conversation, messages=messages, tools=tools, variables=variables, size=size)
+    checked = replace(conversation, messages=messages, tools=tools, variables=variables, size=size)
+    if intake.mended:
+        checked = _with_whole_tool_names(checked)
+    return checked, intake.mended > 0
+
+
+def _with_whole_tool_names(conversation: Conversation) -> Conversation:
+    """Mend the names that refer to tools, so that they still match the tools' own."""
+    required = conversation.required_tool
+    allowed = conversation.allowed_tools
+    return replace(
+        conversation,
+        required_tool=required and whole_unicode(required),
+        allowed_tools=allowed and frozenset(map(whole_unicode, allowed)),
+        strict_tools=frozenset(map(whole_unicode, conversation.strict_tools)),
+    )
 
 
 def check_unicode(text: str) -> None:
@@ -39,7 +57,7 @@ def check_unicode(text: str) -> None:
 
 
 def whole_unicode(text: str) -> str:
-    """Return `text` with U+FFFD in place of each lone surrogate."""
+    """Return `text` with U+FFFD in place of each lone surrogate, which could pass for a stamp."""
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
@@ -49,30 +67,41 @@ class _Intake:
     def __init__(self, pacer: Pacer) -> None:
         self.values = 0
         self.characters = 0
+        self.mended = 0  # how many texts had a lone surrogate
         self._converted = 0  # how many values had a type that JSON lacks
         self._pacer = pacer
 
     def plain_message(self, message: Message) -> Message:
-        """Check and count a message, and return it with only JSON's types in its calls."""
+        """Check and count a message, and return it with only whole text and JSON's types."""
         self._count_value()
-        self._check_texts(*message.parts, message.reasoning, message.tool_call_id, message.name)
-        converted_before = self._converted
-        arguments = []
-        for call in message.tool_calls:
-            self._check_texts(call.name, call.id)
-            arguments.append(self.plain_value(call.arguments))
-        if self._converted == converted_before:
+        changes_before = self._converted + self.mended
+        parts = tuple(map(self._whole_text, message.parts))
+        reasoning = message.reasoning and self._whole_text(message.reasoning)
+        call_id = message.tool_call_id and self._whole_text(message.tool_call_id)
+        name = message.name and self._whole_text(message.name)
+        calls = tuple(map(self._plain_call, message.tool_calls))
+        loaded_tools = tuple(map(self.plain_value, message.loaded_tools))
+        if self._converted + self.mended == changes_before:
             return message
-        pairs = zip(message.tool_calls, arguments, strict=True)
-        calls = tuple(replace(call, arguments=plain) for call, plain in pairs)
-        return replace(message, tool_calls=calls)
+        return replace(
+            message,
+            parts=parts,
+            reasoning=reasoning,
+            tool_calls=calls,
+            tool_call_id=call_id,
+            name=name,
+            loaded_tools=loaded_tools,
+        )
+
+    def _plain_call(self, call: ToolCall) -> ToolCall:
+        call_id = call.id and self._whole_text(call.id)
+        return ToolCall(self._whole_text(call.name), self.plain_value(call.arguments), call_id)
 
     def plain_value(self, value: Any) -> Any:
         """Check and count a value, and return a copy that has only JSON's types."""
         self._count_value()
         if type(value) is str:
-            self._check_texts(value)
-            return value
+            return self._whole_text(value)
         if type(value) in _SCALARS:
             return value
         if type(value) is list:
@@ -85,11 +114,14 @@ class _Intake:
         self._converted += 1
         return self.plain_value(_plain_template_data(value))
 
-    def _check_texts(self, *texts: str | None) -> None:
-        for text in texts:
-            if text:
-                check_unicode(text)
-                self.characters += len(text)
+    def _whole_text(self, text: str) -> str:
+        self.characters += len(text)
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            self.mended += 1
+            return whole_unicode(text)
+        return text
 
     def _count_value(self) -> None:
         self.values += 1

@@ -6,11 +6,13 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-# What makes a prompt differ from an earlier one: the message with this index, the tools, or the
-# template. "template" covers every case in which the same messages are rendered differently.
-Culprit = int | Literal["tools", "template"]
+# What makes a prompt differ from an earlier one: the message with this index, the tools, only their
+# order, or the template. "template" covers every case in which the same messages are rendered
+# differently.
+Culprit = int | Literal["tools", "tool order", "template"]
 
-# A row for each message. Every request that the cache remembers keeps these, so they are packed.
+# A row for each message that the client sent. Every request that the cache remembers keeps these,
+# so they are packed.
 MESSAGE = np.dtype(
     [
         # The token range of its content. An assistant's range starts where the one before ends.
@@ -42,6 +44,7 @@ class Transcript:
     opening: int  # the index of the first message after the system prompt and any greeting
     rewrites_replies: bool  # the template renders a past reply differently from how it was written
     tools: int  # their digest, or 0 if the template shows none
+    tool_set: int  # a digest of the tools that ignores their order
     # The replies that this prompt has had. Only the engine's thread uses the list.
     replies: list[ReplyDigests] = field(default_factory=list)
 

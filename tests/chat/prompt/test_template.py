@@ -50,7 +50,6 @@ def test_no_system_message_or_text_part_is_lost(chat_for, template):
 @pytest.mark.parametrize(
     ("messages", "variables", "cause"),
     [
-        ([{**USER, "content": "\ud800"}], {}, "surrogate"),
         ([{**USER, "role": "wizard"}], {}, "messages.0.role"),
         ([USER], {"chat_template": "{{ 1 }}"}, "cannot set chat_template"),
     ],

@@ -95,7 +95,7 @@ def _client_change(
     if edited and new.start(edited[0]) <= shared + 1:
         return edited[0]
     if old.tools != new.tools:
-        return "tools"
+        return "tool order" if old.tool_set == new.tool_set else "tools"
     if edited and new.start(edited[0]) <= shared + _HEADER:
         return edited[0]
     return None

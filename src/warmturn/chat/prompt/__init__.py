@@ -1,8 +1,11 @@
 """Renders a conversation into a prompt with the model's chat template, and finds its marks.
 
 template.py           the entry: adapts a conversation to what the template accepts, and renders it
+source.py             finds the template in the checkpoint, or reads the user's file
 adapting/             changes a history as little as its template needs
 system_messages.py    keeps a mid-conversation system message where the client put it
+prefill.py            ends the prompt inside the last message, for the reply to continue it
+clock.py              decides which date the template is given
 sampled_markers.py    decides which markers in an earlier reply the model sampled as tokens
 guard.py              stops a rendering that is abandoned, cannot fit, or does not end
 renderer.py           gives the template its variables, and stamps the markers that it writes

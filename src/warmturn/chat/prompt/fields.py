@@ -5,6 +5,8 @@ fails on the usual one, or leaves something out.
 """
 
 import json
+import re
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,6 +21,8 @@ _OTHER_REASONING_KEYS = ("reasoning", "tool_plan", "thought", "think")
 # In the Harmony format, reasoning and the text before a call are messages on two channels.
 _HARMONY_REASONING = "<|channel|>analysis<|message|>"
 _HARMONY_PREAMBLE = "<|end|><|start|>assistant<|channel|>commentary<|message|>"
+
+_HELD_TEXT = "warmturn_text"  # the key of the text that the template would leave out
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,9 @@ class Form:
     # The template takes reasoning or text before a call, but not both. So the text goes at the end
     # of the reasoning, after this.
     preamble_header: str | None = None
+    # The template leaves out the text beside calls. This is what it writes before the first call's
+    # name, and the text is put in before it: see `insert_texts`.
+    calls_opening: str | None = None
 
 
 # Renders messages and tools in a form. The text is empty if the template refuses them.
@@ -53,6 +60,10 @@ def message_fields(message: Message, form: Form, markers: Markers) -> Fields:
             text = ""
     elif form.reasoning_always_present and message.role == "assistant":
         reasoning = ""
+    held_text = None
+    if text and message.tool_calls and form.calls_opening:
+        held_text = text
+        text = ""
     # A template may print a whole message, so the keys are in transformers' order.
     fields: dict[str, Any] = {
         "thinking": reasoning,
@@ -62,6 +73,7 @@ def message_fields(message: Message, form: Form, markers: Markers) -> Fields:
         "tool_calls": [_call_fields(call, form) for call in message.tool_calls] or None,
         "tool_call_id": message.tool_call_id,
         "name": message.name,
+        _HELD_TEXT: held_text,
     }
     if form.reasoning_key:
         fields[form.reasoning_key] = reasoning
@@ -84,10 +96,36 @@ def _call_fields(call: ToolCall, form: Form) -> Fields:
     return fields if call.id is None else {"id": call.id, **fields}
 
 
+def insert_texts(
+    messages: list[Fields], opening: str, run_template: Callable[[list[Fields]], str]
+) -> str:
+    """Render messages, and put the text that each holds back where the model wrote it.
+
+    A tag before the name of the message's first call shows where its calls are.
+    """
+    nonce = "c" + secrets.token_hex(8)
+    texts = {}
+    tagged = list(messages)
+    for index, message in enumerate(messages):
+        if _HELD_TEXT in message:
+            texts[str(index)] = message[_HELD_TEXT]
+            first, *others = message["tool_calls"]
+            function = {**first["function"], "name": f"{nonce}{index}x{first['function']['name']}"}
+            tagged[index] = {**message, "tool_calls": [{**first, "function": function}, *others]}
+    *pieces, tail = re.split(nonce + r"(\d+)x", run_template(tagged))
+    output = []
+    for piece, digits in zip(pieces[::2], pieces[1::2], strict=True):
+        # A result may repeat its call's name, and so the tag. Only the first gets the text.
+        text = texts.pop(digits, "")
+        output += [piece[: -len(opening)], text, piece[-len(opening) :]]
+    return "".join([*output, tail])
+
+
 def find_form(render: TryForm) -> Form:
     """Return the form nearest to transformers' in which the template shows the most."""
     form = _form_for_text(render)
     form = _form_for_calls(render, form)
+    form = _form_for_text_before_calls(render, form)
     return _form_for_reasoning(render, form)
 
 
@@ -118,6 +156,25 @@ def _form_for_calls(render: TryForm, form: Form) -> Form:
             text = render(candidate, messages, [probes.TOOL])
             if "ProbeValue" in text and printed_by_python not in text:
                 return candidate
+    return form
+
+
+def _form_for_text_before_calls(render: TryForm, form: Form) -> Form:
+    answer = probes.ANSWER.parts[0]
+    call = replace(probes.FULL_CALL, reasoning=None)
+    with_text = [probes.USER, probes.with_text(call, answer), probes.FULL_RESULT]
+    if answer in render(form, with_text, [probes.TOOL]):
+        return form
+    header, found, _ = render(form, [probes.USER, probes.ANSWER], [probes.TOOL]).partition(answer)
+    renamed = replace(call, tool_calls=(replace(call.tool_calls[0], name="ProbeName"),))
+    two_rounds = render(form, [probes.USER, *[renamed, probes.FULL_RESULT] * 2], [probes.TOOL])
+    if not (found and two_rounds.startswith(header)):
+        return form  # text and calls have different headers
+    opening = two_rounds.removeprefix(header).partition("ProbeName")[0]
+    # After text, a call in bare JSON could not be told from more text.
+    is_marked = opening.startswith(("<", "["))
+    if is_marked and two_rounds.count(opening + "ProbeName") == 2:
+        return replace(form, calls_opening=opening)
     return form
 
 

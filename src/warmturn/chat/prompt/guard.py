@@ -66,6 +66,11 @@ class Guard:
         except RequestError as reason:
             raise StoppedError(reason) from None
 
+    def check_message_count(self) -> None:
+        """Raise ContextOverflowError if even one token for each message is twice too many."""
+        if self._limit is not None and self._message_count > 2 * self._limit:
+            raise self._overflow(self._message_count, self._limit)
+
     def _check_written_text(self, steps: int, pieces: Sequence[str], limit: int) -> None:
         if steps < self._next_estimate_step:
             return

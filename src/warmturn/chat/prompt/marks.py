@@ -106,12 +106,15 @@ class _Finder:
 
         Those that come right after the system prompt or the tools are anchors.
         """
-        messages = self._conversation.messages
+        messages = self._conversation.sent
         first_non_system = next(
             (i for i, message in enumerate(messages) if message.role not in SYSTEM_ROLES), None
         )
         starts = dict(outline.starts)
-        system_start = None if first_non_system == 0 else starts.pop(0, None)
+        first = min(starts, default=None)
+        system_start = None
+        if first is not None and messages[first].role in SYSTEM_ROLES:
+            system_start = starts.pop(first)
         if system_start is not None and outline.tools is not None:
             # The template may put either first. The second starts where the first has ended.
             second_start = max(system_start, outline.tools)
@@ -124,7 +127,7 @@ class _Finder:
 
         A client's mark on the tools needs nothing here, since the tools always end in an anchor.
         """
-        marked = [i for i, message in enumerate(self._conversation.messages) if message.marked]
+        marked = [i for i, message in enumerate(self._conversation.sent) if message.marked]
         for index in marked[-_MAX_CLIENT_MARKS:]:
             if index in outline.ends:
                 yield self._tokens_before_any_content(outline.ends[index])
@@ -135,7 +138,7 @@ class _Finder:
             "user": self._closing_after(_USER),
             "tool": self._closing_after(_USER, _CALL, _RESULT),
         }
-        for index, (previous, message) in enumerate(pairwise(self._conversation.messages)):
+        for index, (previous, message) in enumerate(pairwise(self._conversation.sent)):
             previous_end = outline.ends.get(index)
             if message.role != "assistant" or previous_end is None:
                 continue
@@ -160,13 +163,18 @@ class _Finder:
             call = _CALL_WITH_REASONING if replies and replies[-1].reasoning else _CALL
             continuations.append((call, _RESULT))
         for continuation in continuations:
-            extended = replace(conversation, messages=(*conversation.messages, *continuation))
+            probe = self._template.adapt_probe(conversation, (_USER, *continuation))
+            added = probe.messages[1:]
+            if conversation.messages[-1].role == "assistant":
+                added = (_USER,)
+            extended = replace(probe, messages=(*conversation.messages, *added))
             if later_text := self._try_render(extended):
                 yield Mark(self._shared_tokens(0, later_text), anchor=True)
 
     def _closing_after(self, *messages: Message) -> str:
         """Return what follows the last message's content in a prompt of these probe messages."""
-        text = self._try_render(replace(self._conversation, messages=messages, tools=()))
+        without_tools = replace(self._conversation, tools=())
+        text = self._try_render(self._template.adapt_probe(without_tools, messages))
         return text.rpartition(_PROBE_TEXT)[2].lstrip()
 
     def _try_render(self, conversation: Conversation) -> str:

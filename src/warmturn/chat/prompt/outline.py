@@ -11,7 +11,9 @@ from dataclasses import dataclass, field, replace
 
 from warmturn.chat.conversation import Conversation
 from warmturn.chat.pacing import UNPACED, Pacer
+from warmturn.chat.prompt.adapting.edits import with_stamps
 from warmturn.chat.prompt.template import Template
+from warmturn.chat.tokens.markers import Markers
 from warmturn.errors import RequestError
 
 # A tag is a nonce, one of these letters, a message's index, and "x".
@@ -24,7 +26,10 @@ _MAX_DRIFT = 4096
 
 @dataclass
 class Outline:
-    """Character positions in a rendered text. A message that the template leaves out has none."""
+    """Character positions in a rendered text. A message that the template leaves out has none.
+
+    The indices are those of the client's messages, however these have been joined or split.
+    """
 
     # Where the content starts, by the message's index. Assistant messages have no entry, because
     # they can begin in too many ways.
@@ -44,7 +49,7 @@ def find_outline(
     outline = Outline()
     nonce = "t" + secrets.token_hex(8)
     try:
-        tagged = template.render(_with_tags(conversation, nonce, pacer), pacer)
+        tagged = template.render(_with_tags(conversation, nonce, template.markers, pacer), pacer)
     except RequestError:
         pacer.pause()  # this raises again if the cause was that the client has left
         return outline
@@ -60,7 +65,7 @@ def find_outline(
         position = piece_end
         index = int(digits)
         if letter == _START:
-            content = conversation.messages[index].parts[0]
+            content = conversation.sent[index].parts[0]
             outline.starts.setdefault(index, position - _leading_space(content, text, position))
         elif letter == _END:
             outline.ends[index] = position
@@ -69,26 +74,36 @@ def find_outline(
     return outline
 
 
-def _with_tags(conversation: Conversation, nonce: str, pacer: Pacer) -> Conversation:
+def _with_tags(
+    conversation: Conversation, nonce: str, markers: Markers, pacer: Pacer
+) -> Conversation:
     """Return the conversation with tags around each content, and before the first tool's name."""
     messages = []
-    for index, message in enumerate(conversation.messages):
+    for message in conversation.messages:
         pacer.pause()
+        message = with_stamps(message, markers)
         content = message.parts[0]
-        body = content.strip()
-        if body or message.role in ("user", "tool"):
+        pieces = []
+        copied_until = 0
+        for index, start, end in message.spans:
+            role = conversation.sent[index].role
+            body = content[start:end].strip()
+            if not body and role not in ("user", "tool"):
+                continue
             # The tags go inside the content's outer white space, which many templates trim.
-            before, after = content.split(body, 1) if body else ("", "")
-            start_tag = "" if message.role == "assistant" else f"{nonce}{_START}{index}x"
-            end_tag = f"{nonce}{_END}{index}x"
-            message = replace(message, parts=(f"{before}{start_tag}{body}{end_tag}{after}",))
+            start = content.index(body, start)
+            start_tag = "" if role == "assistant" else f"{nonce}{_START}{index}x"
+            pieces += [content[copied_until:start], start_tag, body, f"{nonce}{_END}{index}x"]
+            copied_until = start + len(body)
+        if pieces:
+            message = replace(message, parts=("".join([*pieces, content[copied_until:]]),))
         messages.append(message)
-    tools = list(conversation.tools)
+    tools = list(conversation.shown_tools)
     if tools:
         function = tools[0]["function"]
         tagged_name = f"{nonce}{_TOOLS}0x{function['name']}"
         tools[0] = {**tools[0], "function": {**function, "name": tagged_name}}
-    return replace(conversation, messages=tuple(messages), tools=tuple(tools))
+    return replace(conversation, messages=tuple(messages), shown_tools=tuple(tools))
 
 
 def _find_end(piece: str, text: str, position: int) -> int | None:

@@ -13,7 +13,7 @@ from warmturn.chat import probes
 from warmturn.chat.conversation import Message
 from warmturn.chat.pacing import UNPACED, Pacer
 from warmturn.chat.prompt.compiled import CompiledTemplate, Watch, strftime_now, strings_in
-from warmturn.chat.prompt.fields import Fields, Form, find_form, message_fields
+from warmturn.chat.prompt.fields import Fields, Form, find_form, insert_texts, message_fields
 from warmturn.chat.tokens.markers import NO_MARKERS, Markers, find_markers
 
 # The place in a format string where a value goes.
@@ -92,12 +92,17 @@ class Renderer:
         all_variables = {
             **defaults,
             **variables,
-            "messages": messages,
             "tools": tools if tools or self._form.tools_always_a_list else None,
             "documents": None,
             "add_generation_prompt": add_generation_prompt,
         }
-        return self._compiled[name].run(all_variables, watch)
+
+        def run(shown: list[Fields]) -> str:
+            return self._compiled[name].run({**all_variables, "messages": shown}, watch)
+
+        if self._form.calls_opening:
+            return insert_texts(messages, self._form.calls_opening, run)
+        return run(messages)
 
     def try_render(
         self,

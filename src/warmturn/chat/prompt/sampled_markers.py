@@ -32,6 +32,10 @@ class ReplyMarkers:
     reasoning_closings: frozenset[str]
     others: frozenset[str]  # those inside a call, such as a quote
 
+    @property
+    def all(self) -> frozenset[str]:
+        return self.openings | self.closings | self.reasoning_closings | self.others
+
 
 COMMON_REPLY_MARKERS = ReplyMarkers(
     openings=frozenset(
@@ -53,13 +57,12 @@ _MAX_EXAMINED = 1 << 15
 
 class SampledMarkerFinder:
     def __init__(self, markers: Markers, tags: ReplyMarkers = COMMON_REPLY_MARKERS) -> None:
-        self._tags = tags
-        all_tags = tags.openings | tags.closings | tags.reasoning_closings | tags.others
-        self.pattern = any_of(all_tags.intersection(markers.spellings.values()))
+        self.tags = tags
+        self._pattern = any_of(tags.all.intersection(markers.spellings.values()))
 
     def annotate(self, messages: Sequence[Message], pacer: Pacer) -> list[Message]:
         """Return the messages with their `sampled_in_` fields set. Each must have only one part."""
-        seen = _SeenMarkers(self.pattern, self._tags, pacer)
+        seen = _SeenMarkers(self._pattern, self.tags, pacer)
         annotated = []
         for message in messages:
             pacer.pause()

@@ -16,10 +16,12 @@ from typing import NamedTuple
 
 from warmturn.chat import probes
 from warmturn.chat.conversation import SYSTEM_ROLES, Message, Role
+from warmturn.chat.prompt.adapting.edits import with_stamps
+from warmturn.chat.tokens.markers import Markers
 
-# Renders messages, with the generation prompt if its second argument is true. The text is empty if
-# the template refuses them.
-RenderProbe = Callable[[Sequence[Message], bool], str]
+# Renders messages, with the generation prompt if its second argument is true. A probe's text is
+# empty if the template refuses it.
+Render = Callable[[Sequence[Message], bool], str]
 
 # A tag such as `<|im_start|>`. If it is a marker, it has a stamp in place of its "<".
 _TAG = re.compile(r"[<\ud800-\udfff][^<>\s\ud800-\udfff]+>")
@@ -41,7 +43,8 @@ _NO_TURNS = _Frame(None, "\n\n", "")
 class SystemMessagePlacer:
     """Owns what probes showed of one template: the roles that it misplaces, and a turn's frame."""
 
-    def __init__(self, render_probe: RenderProbe) -> None:
+    def __init__(self, render_probe: Render, markers: Markers) -> None:
+        self._markers = markers
         self._misplaced_roles = {
             role for role in SYSTEM_ROLES if not _keeps_in_place(render_probe, role)
         }
@@ -49,29 +52,36 @@ class SystemMessagePlacer:
         self._frame = _system_frame(render_probe)
 
     def render(
-        self, messages: Sequence[Message], run_template: Callable[[Sequence[Message]], str]
+        self, messages: Sequence[Message], add_generation_prompt: bool, run_template: Render
     ) -> str:
         """Render `messages` with `run_template`, and insert those that it would misplace."""
         kept, held_back = self._split(messages)
         if not held_back:
-            return run_template(messages)
+            return run_template(messages, add_generation_prompt)
         # A tag shows where each message ends that has a system message to follow it.
         nonce = "a" + secrets.token_hex(8)
         for index in held_back:
             kept[index] = _with_end_tag(kept[index], f"{nonce}{index}x")
-        head, *rest = re.split(nonce + r"(\d+)x", run_template(kept))
+        head, *rest = re.split(nonce + r"(\d+)x", run_template(kept, add_generation_prompt))
         pieces = [head]
         turn_start, before, after = self._frame
-        waiting: list[str] = []  # framed messages that go in before the next turn
+        waiting: list[str] = []  # texts that go in before the next turn
         for digits, piece in zip(rest[::2], rest[1::2], strict=True):
-            waiting += [before + text + after for text in held_back.pop(int(digits), ())]
+            waiting += held_back.pop(int(digits), ())
             next_turn = 0 if turn_start is None else piece.find(turn_start)
             if next_turn >= 0:
-                piece = piece[:next_turn] + "".join(waiting) + piece[next_turn:]
+                framed = "".join(before + text + after for text in waiting)
+                piece = piece[:next_turn] + framed + piece[next_turn:]
                 waiting = []
             pieces.append(piece)
-        if held_back or waiting:
+        if held_back:
             raise ValueError("it leaves out the message that a system message follows")
+        # No turn begins after these. If the reply is to go on in the same turn, they can only be
+        # appended to the content before them.
+        if add_generation_prompt:
+            pieces.insert(-1, "".join(_NO_TURNS.before + text for text in waiting))
+        else:
+            pieces += [before + text + after for text in waiting]
         return "".join(pieces)
 
     def _split(self, messages: Sequence[Message]) -> tuple[list[Message], dict[int, list[str]]]:
@@ -87,7 +97,8 @@ class SystemMessagePlacer:
                 past_system_prompt = True
             previous = len(kept) - 1
             if past_system_prompt and message.role in self._misplaced_roles:
-                held_back.setdefault(previous, []).append("".join(message.parts).strip())
+                text = with_stamps(message, self._markers).parts[0]
+                held_back.setdefault(previous, []).append(text.strip())
                 continue
             if message.role == "tool" and previous in held_back:
                 # Nothing may come between a call and its results, so the texts move past this one.
@@ -103,10 +114,12 @@ def _with_end_tag(message: Message, tag: str) -> Message:
     return replace(message, parts=(f"{body}{tag}{content[len(body) :]}",))
 
 
-def _keeps_in_place(render_probe: RenderProbe, role: Role) -> bool:
+def _keeps_in_place(render_probe: Render, role: Role) -> bool:
     """Return whether the template shows a later `role` message in place, with no earlier change."""
     inserted = Message(role, (_LATER_SYSTEM_TEXT,))
     opening = [probes.SYSTEM, probes.USER]
+    if not render_probe(opening, True):
+        opening = [probes.USER]
     # The messages before it and after it, for each place where it may come.
     places: list[tuple[list[Message], list[Message]]] = [
         ([*opening, probes.ANSWER], [probes.USER]),
@@ -125,7 +138,7 @@ def _keeps_in_place(render_probe: RenderProbe, role: Role) -> bool:
     return True
 
 
-def _system_frame(render_probe: RenderProbe) -> _Frame:
+def _system_frame(render_probe: Render) -> _Frame:
     """Return the frame of the template's system turn, or of its user turn if it has none."""
     user_turn = render_probe([probes.USER], False)
     generation_prompt = render_probe([probes.USER], True).removeprefix(user_turn)

@@ -1,20 +1,25 @@
-"""Renders a conversation with the model's own chat template."""
+"""Renders a conversation with the model's own chat template, or with the user's."""
 
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from warmturn.chat import probes
 from warmturn.chat.conversation import Conversation, Message
 from warmturn.chat.intake import check_and_measure
 from warmturn.chat.pacing import UNPACED, Pacer
-from warmturn.chat.prompt.adapting.adapter import MessageAdapter
+from warmturn.chat.prompt.adapting import notes
+from warmturn.chat.prompt.adapting.adapter import Adapter
+from warmturn.chat.prompt.adapting.effort import EffortAdapter
+from warmturn.chat.prompt.clock import Clock
+from warmturn.chat.prompt.compiled import Watch
 from warmturn.chat.prompt.guard import Guard, StoppedError
+from warmturn.chat.prompt.prefill import render_open
 from warmturn.chat.prompt.renderer import Renderer
 from warmturn.chat.prompt.sampled_markers import ReplyMarkers, SampledMarkerFinder
-from warmturn.chat.prompt.sampling_defaults import read_json
+from warmturn.chat.prompt.source import checkpoint_template, read_template_file
 from warmturn.chat.prompt.system_messages import SystemMessagePlacer
 from warmturn.chat.tokens.markers import PromptText
 from warmturn.chat.tokens.tokenizer import Tokenizer
@@ -24,8 +29,8 @@ from warmturn.errors import RequestError
 class Template:
     """One model's chat template. Call `adapt` on a conversation, and then `render` on the result.
 
-    It owns the renderer, and what probes showed of the forms that the template accepts. Nothing in
-    it changes after it is built.
+    It owns the renderer, and the parts that know from probes what the template accepts. Any thread
+    may call it.
     """
 
     def __init__(
@@ -41,44 +46,67 @@ class Template:
         """`path` is the model's. The options are the `Settings` of the same names."""
         hf_tokenizer = tokenizer.hf_tokenizer
         self._tokenizer = tokenizer
-        self._source = hf_tokenizer.chat_template or _processor_template(path)
+        if chat_template is None:
+            self._source = checkpoint_template(path, hf_tokenizer)
+        else:
+            self._source = read_template_file(chat_template)
         self._renderer = Renderer(self._source, hf_tokenizer, markers_as_text)
-        self._markers = self._renderer.markers
+        self.markers = self._renderer.markers
         # transformers takes these names as its own arguments, so they cannot be variables.
         self._reserved_names = {"self", "messages", "conversations"}.union(
             inspect.signature(hf_tokenizer.apply_chat_template).parameters
         )
-        # Templates differ in what they accept, so find out about this one.
-        self._accepts_bare_tools = _accepts_bare_tools(self._renderer)
-        self._system_placer = SystemMessagePlacer(self._render_probe) if system_in_place else None
-        kept_roles = self._system_placer.kept_roles if self._system_placer else ()
-        self._messages = MessageAdapter(self._renderer, kept_roles, drop_attribution)
+        self._system_placer = SystemMessagePlacer(self._try_messages, self.markers)
+        self._system_in_place = system_in_place
+        kept_roles = self._system_placer.kept_roles if system_in_place else ()
+        self._adapter = Adapter(self._renderer, kept_roles, drop_attribution, stable_prompts)
+        self._effort = EffortAdapter(self._renderer)
+        self.clock = Clock(self._renderer, stable_prompts)
 
     @property
     def has_call_notation(self) -> bool:
         """Whether a call is rendered as the model writes one. If not, it is only described."""
-        return self._messages.has_call_notation
+        return self._adapter.has_call_notation
 
     def use_reply_markers(self, tags: ReplyMarkers) -> None:
         """Set which tags the model samples in a reply. Call this before the first request."""
-        self._messages.sampled_markers = SampledMarkerFinder(self._markers, tags)
+        self._adapter.sampled_markers = SampledMarkerFinder(self.markers, tags)
 
-    def adapt(self, conversation: Conversation, pacer: Pacer = UNPACED) -> Conversation:
+    def adapt(
+        self, conversation: Conversation, pacer: Pacer = UNPACED, limit: int | None = None
+    ) -> Conversation:
         """Return the conversation in a form that this template accepts, or raise RequestError.
 
-        Every message of the result has exactly one part.
+        Every message of the result has exactly one part. It is not to be adapted again. This may
+        raise ContextOverflowError, if the prompt is sure to have twice `limit` tokens.
         """
         if not self._source:
-            raise RequestError("this model has no chat template: use a raw completion", "messages")
-        variables = self._used_variables(conversation.variables)
-        conversation = check_and_measure(replace(conversation, variables=variables), pacer)
+            raise RequestError(
+                "this model has no chat template: start the server with --chat-template FILE, or "
+                "use a raw completion",
+                "messages",
+            )
+        _check_last_message(conversation)
         noted: set[str] = set()
-        conversation = self._messages.adapt(conversation, noted, pacer)
-        tools = conversation.tools
-        if not self._accepts_bare_tools:
-            tools = tuple(_with_all_fields(tool) for tool in tools)
+        variables = self._used_variables(conversation.variables, noted)
+        checked, is_mended = check_and_measure(replace(conversation, variables=variables), pacer)
+        if is_mended:
+            noted.add(notes.MENDED_UNICODE)
+        Guard(checked, self._tokenizer, self.markers, limit, pacer).check_message_count()
+        new_watch = partial(self._new_watch, checked, limit, pacer)
+        try:
+            adapted = self._adapter.adapt(checked, noted, new_watch, pacer)
+        except StoppedError as stopped:
+            raise stopped.reason from None
         adaptations = tuple(dict.fromkeys([*conversation.adaptations, *sorted(noted)]))
-        return replace(conversation, tools=tools, adaptations=adaptations)
+        return replace(adapted, adaptations=adaptations)
+
+    def adapt_probe(self, adapted: Conversation, messages: Sequence[Message]) -> Conversation:
+        """Return an adapted conversation with made-up messages in place of its own."""
+        arranged = self._adapter.arrange(list(messages), bool(adapted.tools), False, set())
+        return replace(
+            adapted, messages=arranged, continue_final_message=False, add_generation_prompt=True
+        )
 
     def render(
         self, conversation: Conversation, pacer: Pacer = UNPACED, limit: int | None = None
@@ -87,60 +115,57 @@ class Template:
 
         It may stop early with ContextOverflowError, once the text has twice `limit` tokens.
         """
-        guard = Guard(conversation, self._tokenizer, self._markers, limit, pacer)
+        tools = list(conversation.tools and (conversation.shown_tools or conversation.tools))
+        variables = {**conversation.variables, **self.clock.variables}
 
-        def run_template(messages: Sequence[Message]) -> str:
+        def run_template(messages: Sequence[Message], add_generation_prompt: bool) -> str:
             fields = self._renderer.fields(messages, pacer)
-            tools = list(conversation.tools)
-            return self._renderer.render(fields, tools, conversation.variables, guard.watch)
+            watch = self._new_watch(conversation, limit, pacer)
+            return self._renderer.render(fields, tools, variables, watch, add_generation_prompt)
+
+        def render_messages(messages: Sequence[Message], add_generation_prompt: bool) -> str:
+            if self._system_in_place:
+                return self._system_placer.render(messages, add_generation_prompt, run_template)
+            return run_template(messages, add_generation_prompt)
 
         pacer.pause()
         try:
-            if self._system_placer:
-                stamped = self._system_placer.render(conversation.messages, run_template)
+            if conversation.continue_final_message:
+                stamped = render_open(conversation.messages, render_messages, self.markers)
             else:
-                stamped = run_template(conversation.messages)
+                stamped = render_messages(conversation.messages, conversation.add_generation_prompt)
         except StoppedError as stopped:
             raise stopped.reason from None
         except Exception as error:  # a template is a program, and can fail in any way
             pacer.pause()  # this raises again if the cause was that the client has left
-            cause = self._markers.unstamp(str(error))
+            cause = self.markers.unstamp(str(error))
             raise RequestError(
                 f"the model's chat template refused the conversation: {cause}", "messages"
             ) from None
-        return PromptText(stamped, self._markers)
+        return PromptText(stamped, self.markers)
 
-    def _used_variables(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+    def _used_variables(self, variables: Mapping[str, Any], noted: set[str]) -> dict[str, Any]:
         """Return the variables that the template reads. Raise if any has a reserved name."""
         if reserved := self._reserved_names.intersection(variables):
             raise RequestError(
                 f"chat_template_kwargs cannot set {min(reserved)}", "chat_template_kwargs"
             )
-        return {name: value for name, value in variables.items() if self._renderer.reads(name)}
+        translated = self._effort.adapt(variables, noted)
+        return {name: value for name, value in translated.items() if self._renderer.reads(name)}
 
-    def _render_probe(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
+    def _new_watch(self, conversation: Conversation, limit: int | None, pacer: Pacer) -> Watch:
+        return Guard(conversation, self._tokenizer, self.markers, limit, pacer).watch
+
+    def _try_messages(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
         return self._renderer.try_render(self._renderer.fields(messages), [], add_generation_prompt)
 
 
-def _accepts_bare_tools(renderer: Renderer) -> bool:
-    """Return whether the template accepts a tool with no description and no parameters."""
-    bare_tool = {"type": "function", "function": {"name": "f"}}
-    return bool(renderer.try_render(renderer.fields([probes.USER]), [bare_tool]))
-
-
-def _processor_template(path: Path) -> Any:
-    """Return the template that a multimodal checkpoint keeps with its processor, or None."""
-    if path.is_file():  # a GGUF file has only the tokenizer's
-        return None
-    for name in ("chat_template.json", "processor_config.json"):
-        if source := read_json(path / name).get("chat_template"):
-            return source
-    return None
-
-
-def _with_all_fields(tool: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return the tool with an empty description and no parameters where it lacks those fields."""
-    function = dict(tool["function"])
-    function.setdefault("description", "")
-    function.setdefault("parameters", {"type": "object", "properties": {}})
-    return {**tool, "function": function}
+def _check_last_message(conversation: Conversation) -> None:
+    if not conversation.messages:
+        raise RequestError("a conversation needs at least one message", "messages")
+    if conversation.continue_final_message and conversation.messages[-1].tool_calls:
+        raise RequestError(
+            "the last message cannot be continued, because it ends with tool calls: send their "
+            "results after it, or leave the calls out",
+            "messages",
+        )

@@ -65,7 +65,10 @@ class Abilities:
 
     @cached_property
     def needs_ids(self) -> bool:
-        return self.id_form != "any" or not self._shows_all(_round_with_id(None))
+        *earlier, result = _round_with_id(None)
+        if not self.needs_result_names:
+            result = replace(result, name=None)
+        return self.id_form != "any" or not self._shows_all([*earlier, result])
 
     @cached_property
     def needs_result_names(self) -> bool:

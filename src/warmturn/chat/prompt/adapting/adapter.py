@@ -1,78 +1,123 @@
 """Takes a conversation through each step of its adaptation to one template."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
 from warmturn.chat import probes
 from warmturn.chat.conversation import Conversation, Message, Role, Span
-from warmturn.chat.pacing import Pacer
+from warmturn.chat.pacing import UNPACED, Pacer
 from warmturn.chat.prompt.adapting import notes
 from warmturn.chat.prompt.adapting.abilities import Abilities
-from warmturn.chat.prompt.adapting.edits import prepend
+from warmturn.chat.prompt.adapting.edits import PARAGRAPH, append, prepend
+from warmturn.chat.prompt.adapting.loaded_tools import introduce_tools, list_tools
 from warmturn.chat.prompt.adapting.system_prompts import (
     adapt_system_prompts,
     keep_system_prompt_shown,
     without_attribution,
 )
 from warmturn.chat.prompt.adapting.tool_rounds import RoundAdapter
-from warmturn.chat.prompt.adapting.turns import TurnOrder
+from warmturn.chat.prompt.adapting.tool_schemas import ToolAdapter
+from warmturn.chat.prompt.adapting.turns import TurnOrder, with_a_user
 from warmturn.chat.prompt.adapting.written_calls import CallWriter
+from warmturn.chat.prompt.compiled import Watch
 from warmturn.chat.prompt.renderer import Renderer
 from warmturn.chat.prompt.sampled_markers import SampledMarkerFinder
 
 _ERROR_PREFIX = "Error: "
 
 
-class MessageAdapter:
-    """Owns what probes have shown of the messages that one template takes."""
+class Adapter:
+    """Owns what probes have shown of the messages and the tools that one template takes."""
 
     def __init__(
-        self, renderer: Renderer, kept_roles: Collection[Role], drop_attribution: bool
+        self,
+        renderer: Renderer,
+        kept_roles: Collection[Role],
+        drop_attribution: bool,
+        sort_tools: bool,
     ) -> None:
         """`kept_roles` are the system roles that the template itself shows in mid-conversation."""
+        self._renderer = renderer
         self._kept_roles = kept_roles
         self._drop_attribution = drop_attribution
         self._without_tools = Abilities(partial(renderer.probe, tools=[]))
         self._with_tools = Abilities(partial(renderer.probe, tools=[probes.TOOL]))
-        self._knows_developer_role = renderer.has_string("developer") and (
-            self._without_tools.shows("DU")
-        )
+        names_developer = renderer.has_string("developer")
+        self._knows_developer_role = names_developer and self._without_tools.shows("DU")
         self._part_separator = _part_separator(renderer)
         self._writer = CallWriter(renderer.prompt_with_tools, renderer.markers)
+        self._tools = ToolAdapter(renderer, sort_tools)
         self.sampled_markers = SampledMarkerFinder(renderer.markers)
 
     @property
     def has_call_notation(self) -> bool:
         return self._with_tools.renders_calls or self._writer.has_notation
 
-    def adapt(self, conversation: Conversation, noted: set[str], pacer: Pacer) -> Conversation:
-        """Return the conversation with its `messages` adapted and its `sent` set."""
-        abilities = self._with_tools if conversation.tools else self._without_tools
-        sent = self._with_one_part(conversation.messages, noted, pacer)
+    def adapt(
+        self,
+        conversation: Conversation,
+        noted: set[str],
+        new_watch: Callable[[], Watch],
+        pacer: Pacer,
+    ) -> Conversation:
+        """Return the adapted conversation, and add to `noted` what was changed.
+
+        `new_watch` gives a guard for a trial rendering of a tool, which may raise StoppedError.
+        """
+        shown_tools = self._tools.adapt(conversation.tools, noted, new_watch, pacer)
+        first, *later = conversation.messages
+        stripped = without_attribution(first) if self._drop_attribution else first
+        sent = self._with_one_part([stripped, *later], noted, pacer)
         messages = self.sampled_markers.annotate(sent, pacer)
-        if len(sent) > 1 and not sent[0].parts[0] and not sent[0].loaded_tools:
-            original = conversation.messages[0]
-            if original.parts and not self._without_attribution(original).parts:
-                del messages[0]  # the attribution line was all that it had
-        messages = [self._with_flags_shown(message) for message in messages]
+
+        has_introduced_tools = bool(conversation.tools)
+        for index, message in enumerate(messages):
+            if message.is_error:
+                message = prepend(_ERROR_PREFIX, message)
+            if message.loaded_tools:
+                text = ""
+                if not has_introduced_tools:
+                    tools = self._tools.adapt(message.loaded_tools, set(), new_watch, pacer)
+                    text = introduce_tools(tools, self._renderer, self.sampled_markers.tags)
+                    has_introduced_tools = True
+                text = text or list_tools(self._tools.in_order(message.loaded_tools))
+                message = append(message, PARAGRAPH, text, self._renderer.markers)
+            messages[index] = message
+        if later and first.parts and not stripped.parts and not first.loaded_tools:
+            del messages[0]  # the attribution line was all that it had
+
+        ends_open = conversation.continue_final_message or not conversation.add_generation_prompt
+        arranged = self.arrange(messages, bool(conversation.tools), ends_open, noted, pacer)
+        return replace(conversation, messages=arranged, sent=tuple(sent), shown_tools=shown_tools)
+
+    def arrange(
+        self,
+        messages: list[Message],
+        has_tools: bool,
+        ends_open: bool,
+        noted: set[str],
+        pacer: Pacer = UNPACED,
+    ) -> tuple[Message, ...]:
+        """Return messages of one part each in the roles and the order that the template takes.
+
+        With `ends_open`, nothing is added after the last of them.
+        """
+        abilities = self._with_tools if has_tools else self._without_tools
         messages = adapt_system_prompts(messages, abilities, noted)
-        turns = RoundAdapter(abilities, self._writer, noted, pacer).adapt(messages)
-        order = TurnOrder(abilities, self._kept_roles, noted)
-        messages = order.arrange(turns, conversation.continue_final_message)
-        messages = keep_system_prompt_shown(messages, abilities, noted)
-        return replace(conversation, messages=tuple(messages), sent=tuple(sent))
+        messages = with_a_user(messages, abilities, noted)
+        turns = RoundAdapter(abilities, self._writer, noted, pacer).adapt(messages, ends_open)
+        messages = TurnOrder(abilities, self._kept_roles, noted).arrange(turns, ends_open)
+        return tuple(keep_system_prompt_shown(messages, abilities, noted))
 
     def _with_one_part(
-        self, messages: tuple[Message, ...], noted: set[str], pacer: Pacer
+        self, messages: Sequence[Message], noted: set[str], pacer: Pacer
     ) -> list[Message]:
         """Return each message with its parts joined, its span set, and a role that is known."""
         joined = []
         for index, message in enumerate(messages):
             pacer.pause()
-            if index == 0:
-                message = self._without_attribution(message)
             role = message.role
             if role == "developer" and not self._knows_developer_role:
                 noted.add(notes.DEVELOPER_AS_SYSTEM)
@@ -84,14 +129,6 @@ class MessageAdapter:
             spans = (Span(index, 0, len(content)),)
             joined.append(replace(message, role=role, parts=(content,), spans=spans))
         return joined
-
-    def _without_attribution(self, message: Message) -> Message:
-        return without_attribution(message) if self._drop_attribution else message
-
-    def _with_flags_shown(self, message: Message) -> Message:
-        if message.is_error:
-            message = prepend(_ERROR_PREFIX, message)
-        return message
 
 
 def _part_separator(renderer: Renderer) -> str:

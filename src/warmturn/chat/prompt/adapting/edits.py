@@ -38,6 +38,14 @@ def append(message: Message, separator: str, stamped: str, markers: Markers) -> 
     )
 
 
+def with_stamps(message: Message, markers: Markers) -> Message:
+    """Return the message with its content stamped, so that tags can be put anywhere in that."""
+    if not message.sampled_in_content:
+        return message
+    stamped = markers.stamp_at(message.parts[0], message.sampled_in_content)
+    return replace(message, parts=(stamped,), sampled_in_content=())
+
+
 def join(messages: list[Message]) -> Message:
     """Return one message with all that `messages` have, in the role of the last."""
     if len(messages) == 1:

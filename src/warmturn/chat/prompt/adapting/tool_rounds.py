@@ -39,8 +39,11 @@ class RoundAdapter:
         self._pacer = pacer
         self._call_count = 0
 
-    def adapt(self, messages: Sequence[Message]) -> Iterator[Turn]:
-        """Yield the messages, with each round in a form that the template takes."""
+    def adapt(self, messages: Sequence[Message], ends_open: bool) -> Iterator[Turn]:
+        """Yield the messages, with each round in a form that the template takes.
+
+        With `ends_open`, calls in the last message are not given results.
+        """
         index = 0
         while index < len(messages):
             self._pacer.pause()
@@ -49,7 +52,8 @@ class RoundAdapter:
             if message.tool_calls:
                 while end < len(messages) and messages[end].role in ("tool", *SYSTEM_ROLES):
                     end += 1
-                yield from self._round(message, messages[index + 1 : end])
+                is_open = ends_open and index == len(messages) - 1
+                yield from self._round(message, messages[index + 1 : end], is_open)
             else:
                 yield self._outside_round(message)
             index = end
@@ -59,7 +63,9 @@ class RoundAdapter:
             message = replace(message, tool_call_id=_short_id(message.tool_call_id or ""))
         return Turn(_LETTERS[message.role], message)
 
-    def _round(self, message: Message, following: Sequence[Message]) -> Iterator[Turn]:
+    def _round(
+        self, message: Message, following: Sequence[Message], is_open: bool
+    ) -> Iterator[Turn]:
         abilities = self._abilities
         results = [each for each in following if each.role == "tool"]
         # Nothing may come between a call and its results.
@@ -72,7 +78,10 @@ class RoundAdapter:
             yield from map(self._outside_round, [*results, *system_messages])
             return
 
-        if message.parts[0] and not abilities.shows("UYT" if message.reasoning else "UXT"):
+        earlier = "UCT" if self._call_count else "U"
+        if message.parts[0] and not abilities.shows(
+            earlier + ("YT" if message.reasoning else "XT")
+        ):
             text, message = self._split_text(message)
             if text.parts[0].strip():
                 self._noted.add(notes.TEXT_SEPARATED)
@@ -83,7 +92,8 @@ class RoundAdapter:
             number: self._adapt_result(results[place], calls[number])
             for place, number in sorted(answered.items())
         }
-        if len(by_call) < len(calls) and (system_messages or self._needs_every_result(calls)):
+        lacks_results = len(by_call) < len(calls) and not is_open
+        if lacks_results and (system_messages or self._needs_every_result(calls)):
             self._noted.add(notes.RESULT_ADDED)
             for number, call in enumerate(calls):
                 if number not in by_call:

@@ -7,6 +7,7 @@ short message of the other role goes between the two.
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
+from itertools import takewhile
 
 from warmturn.chat.conversation import SYSTEM_ROLES, Message, Role
 from warmturn.chat.prompt.adapting import notes
@@ -14,14 +15,26 @@ from warmturn.chat.prompt.adapting.abilities import Abilities
 from warmturn.chat.prompt.adapting.edits import join, prepend
 from warmturn.chat.prompt.adapting.tool_rounds import Turn
 
+_USER_FILLER = Message("user", ("Continue.",))
 _FILLERS = (
-    (Turn("U", Message("user", ("Continue.",))), notes.USER_ADDED),
+    (Turn("U", _USER_FILLER), notes.USER_ADDED),
     (Turn("A", Message("assistant", ("(no reply)",))), notes.ASSISTANT_ADDED),
 )
 _EMPTY = "(no text)"
 _RESULT_HEADER = "Tool result:\n"
 # What usually follows each kind of message, up to the user's next one.
 _SEQUELS = {"U": "", "A": "U", "C": "TAU", "T": "AU", "O": "AU"}
+
+
+def with_a_user(messages: list[Message], abilities: Abilities, noted: set[str]) -> list[Message]:
+    """Add a user's message after the system prompt, if there is none and the template needs one."""
+    if any(message.role == "user" for message in messages):
+        return messages
+    leading = list(takewhile(lambda message: message.role in SYSTEM_ROLES, messages))
+    if len(leading) == len(messages) or abilities.shows("SA" if leading else "A"):
+        return messages
+    noted.add(notes.USER_ADDED)
+    return [*leading, _USER_FILLER, *messages[len(leading) :]]
 
 
 class TurnOrder:
@@ -53,11 +66,16 @@ class TurnOrder:
 
     def _add(self, turn: Turn) -> None:
         letter, message = turn
+        if letter == "T" and self._shape.endswith("T"):
+            self._push(turn)  # a further result of parallel calls
+            return
+        if letter == "T" and not self._shape.endswith("C"):
+            letter = "O"
         following = letter + _SEQUELS[letter]
         if letter == "C" and not self._abilities.shows("UCTAU"):
             following = "C"
         if self._place_waiting(following) or self._abilities.shows(self._shape + following):
-            self._push(turn)
+            self._push(Turn(letter, message))
         elif letter in "TO":
             self._noted.add(notes.RESULT_AS_USER)
             message = replace(message, role="user", tool_call_id=None, name=None)
