@@ -49,6 +49,11 @@ def test_values_count_inside_arguments_but_not_inside_text(live):
     chat = {"messages": [*HI, {"role": "assistant", "tool_calls": [call]}, *HI]}
     item = {"type": "function_call", "call_id": "1", "name": "f", "arguments": arguments}
     assert "arguments" in refusal(live.http.post(CHAT, json=chat), 413)
+    older = {"messages": [{"role": "assistant", "function_call": call["function"]}]}
+    assert "arguments" in refusal(live.http.post(CHAT, json=older), 413)
+    use = {"type": "tool_use", "id": "1", "name": "f", "input": arguments}
+    blocks = {"messages": [{"role": "assistant", "content": [use]}]}
+    assert "arguments" in refusal(live.http.post(COUNT, json=blocks), 413)
     assert "arguments" in refusal(live.http.post("/v1/responses", json={"input": [item]}), 413)
     # Agents compact their history on this error, so no other may take its place.
     text = {"messages": [{"role": "user", "content": '\\",[{' * 200_000}]}

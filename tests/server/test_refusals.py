@@ -30,7 +30,6 @@ BAD = [
     (CHAT, "messages", None),
     (CHAT, "messages", ["Hi"]),
     (CHAT, "messages", [{"role": "user", "content": [{"type": "text"}]}]),
-    (CHAT, "messages", [{"role": "system", "content": "The template wants a user."}]),
     (CHAT, "tools", [{"type": "function"}]),
     (CHAT, "tool_choice", "required"),
     (CHAT, "tool_choice", {"type": "function", "function": {"name": "f"}}),

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
+from warmturn.chat.intake import whole_unicode
+
 _SURROGATE_OR_ESCAPE = re.compile("[\ud800-\udfff]|\\\\u[dD][89a-fA-F]")
 
 
@@ -24,7 +25,7 @@ class ParsedJson(NamedTuple):
 
 def mend(text: Any) -> Any:
     """Return a string with U+FFFD for each lone surrogate, and any other value as it is."""
-    return _SURROGATE.sub("\ufffd", text) if isinstance(text, str) else text
+    return whole_unicode(text) if isinstance(text, str) else text
 
 
 def parse_json(source: str | bytearray, allow_inf_nan: bool = True) -> ParsedJson:

@@ -136,15 +136,17 @@ def _check_conversation_length(data: Any) -> None:
 
 
 def _tool_call_arguments(data: Any) -> Iterator[str]:
-    """Yield each tool call's arguments. OpenAI's APIs send them as JSON inside a string.
+    """Yield each tool call's arguments that are JSON inside a string, as OpenAI's APIs send them.
 
     Those strings are parsed later, so the values in them count towards the limit too.
     """
     calls = list(_list_field(data, "input"))
     for message in _list_field(data, "messages"):
         calls += (_field(call, "function") for call in _list_field(message, "tool_calls"))
+        calls.append(_field(message, "function_call"))
+        calls += _list_field(message, "content")  # Anthropic's calls are among these
     for call in calls:
-        arguments = _field(call, "arguments")
+        arguments = _field(call, "input" if _field(call, "type") == "tool_use" else "arguments")
         if isinstance(arguments, str):
             yield arguments
 

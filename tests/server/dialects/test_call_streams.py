@@ -30,13 +30,13 @@ def reply_with(live, script, monkeypatch):
     """Make every reply these chunks, whatever the model writes."""
     chat = live.service.chat
 
-    def use(chunks, reason):
+    def use(chunks, reason, **last):
         def start(conversation, options, deliver, caller):
             def deliver_instead(event):
                 if event.usage:
                     for chunk in chunks:
                         deliver(chunk)
-                    deliver(Chunk(0, "", finish_reason=reason, usage=event.usage))
+                    deliver(Chunk(0, "", finish_reason=reason, usage=event.usage, **last))
 
             return chat(conversation, options, deliver_instead, caller)
 
@@ -117,6 +117,15 @@ def test_an_abandoned_call_is_not_runnable(live, reply_with, after, reason):
     fields = {"model": "", "max_tokens": 99, "messages": HI, "max_iterations": 2, "stream": True}
     Messages(live).client.beta.messages.tool_runner(tools=[read_file], **fields).until_done()
     assert not ran
+
+
+def test_a_call_that_begins_in_the_last_chunk_is_not_runnable(live, reply_with):
+    reply_with([], "tool_calls", tool_calls=(GOOD,), partial_call=begin("a")[0].partial_call)
+    message = stream_messages(live)[1]
+    assert ([block.id for block in message.content], message.stop_reason) == (
+        ["good", "a"],
+        "max_tokens",
+    )
 
 
 def test_the_models_long_call_comes_in_many_pieces(live, script, write):

@@ -24,15 +24,20 @@ class CallStream:
         self._open_id: str | None = None
         self._characters_sent = 0
 
+    @property
+    def in_call(self) -> bool:
+        """Whether a call is partly sent."""
+        return self._open_id is not None
+
     def abandons_call(self, chunk: Chunk) -> bool:
-        """Return whether `chunk` shows that the call which is partly sent will never be whole."""
-        if self._open_id is None:
+        """Return whether `chunk` goes on to something else while a call is partly sent."""
+        if not self.in_call:
             return False
         if chunk.tool_calls:
             return chunk.tool_calls[0].id != self._open_id
         if chunk.partial_call and chunk.partial_call.id != self._open_id:
             return True
-        return bool(chunk.text or chunk.reasoning or chunk.finish_reason)
+        return bool(chunk.text or chunk.reasoning)
 
     def pieces(self, chunk: Chunk) -> list[CallPiece]:
         """Return what to send of the chunk's calls, and count it as sent."""
@@ -43,7 +48,8 @@ class CallStream:
             pieces.append(CallPiece(call.id, call.name, rest, first, last=True))
             self._open_id = None
         partial = chunk.partial_call
-        if partial and partial.name not in self._sent_whole:
+        # A call never begins with an empty piece, since clients take no arguments to mean `{}`.
+        if partial and partial.arguments and partial.name not in self._sent_whole:
             first = partial.id != self._open_id
             if first:
                 self._open_id = partial.id

@@ -101,7 +101,7 @@ class Messages(Translator):
             yield from self._content_events(chunk)
         if chunk.usage:
             yield from self._end_block()
-            last = replace(chunk, finish_reason="length") if self._call_abandoned else chunk
+            last = replace(chunk, finish_reason="length") if self._calls.in_call else chunk
             ending = {"delta": _stop_fields(last), "usage": _usage(chunk.usage)}
             yield _event("message_delta", **ending, **self._edit_report)
             yield _event("message_stop")
