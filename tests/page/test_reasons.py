@@ -8,7 +8,7 @@ import sys
 import httpx
 from browsing import MARKUP, PHONE, overflows, report_turn, session_row
 from playwright.sync_api import expect
-from serving import GREEDY, LOOPBACK, Writer
+from serving import GREEDY, LOOPBACK, TOOLS, Writer
 
 from warmturn.api.results import Change
 from warmturn.core.request import Cause
@@ -130,3 +130,22 @@ def test_advice_and_adaptations_are_shown_as_text(page, serve):
     assert miss.startswith("The list of tools changed") and miss.endswith(advice)
     assert adapted == [f"Adapted: {note}" for note in adaptations]
     assert page.locator("img, u").count() == 0 and not overflows(page)
+
+
+def test_real_advice_and_adaptations_reach_the_page_and_the_log(page, serve, caplog):
+    caplog.set_level("INFO", "warmturn.requests")
+    url, _ = serve("served")
+    other = {"type": "function", "function": TOOLS[0]["function"] | {"name": "write_file"}}
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    call, result = Writer().tool_round()
+    messages = [Writer().say("user"), call, result | {"content": [image]}]
+    for tools in ([*TOOLS, other], [other, *TOOLS]):
+        body = {"messages": messages, "tools": tools, "max_tokens": 1, "prompt_cache_key": "real"}
+        reply = httpx.post(f"{url}/v1/chat/completions", json=body, timeout=60, **LOOPBACK)
+        reply.raise_for_status()
+    page.goto(url)
+    sentences = reasons(page, "real")
+    assert sentences[0].startswith("The list of tools changed")
+    assert "--stable-prompts" in sentences[0]
+    assert any(text.startswith("Adapted:") and "image" in text.lower() for text in sentences)
+    assert re.search(r' \| adapted ".+" \| advice ".*--stable-prompts', caplog.text)

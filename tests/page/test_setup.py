@@ -54,6 +54,7 @@ def test_the_copied_request_runs_whatever_the_model_is_called(page, serve, tmp_p
 
     expect(page.locator("#totals")).to_contain_text("over 2 requests")
     expect(page.locator("#setup")).to_be_visible()  # its reader is still copying from it
+    expect(page.locator("#legend")).to_contain_text("device")  # the second request hit
 
 
 def test_with_keys_the_settings_read_the_key_from_the_environment(page, serve, tmp_path):
