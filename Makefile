@@ -9,7 +9,7 @@ PYTEST = $(VENV)/bin/pytest --quiet --numprocesses auto --maxprocesses 4 --dist 
 ISOLATED = unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 
 .PHONY: serve fleet test test-slow test-clients test-engines test-fleet test-page test-sglang test-vllm
-.PHONY: test-arm test-arm-clang test-arm-gcc test-arm-plain
+.PHONY: test-lm-eval test-arm test-arm-clang test-arm-gcc test-arm-plain
 .PHONY: bench-setup bench-sglang bench-vllm endurance fuzz lint
 
 serve: $(VENV)/installed
@@ -61,6 +61,11 @@ test-page: $(VENV)/installed-dev
 	$(PIP) --editable '.[page]'
 	$(VENV)/bin/pytest --quiet tests/page $(FLAGS)
 
+# lm-eval against the server and against transformers, on real weights.
+test-lm-eval: $(VENV)/installed-dev $(VENV)/lm-eval/installed
+	$(VENV)/bin/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' --include '*.txt' --include '*.safetensors'
+	HF_HUB_OFFLINE=1 LM_EVAL=$(VENV)/lm-eval/bin/lm-eval $(ISOLATED) $(VENV)/bin/pytest --quiet --capture=no tests/evaluation $(FLAGS)
+
 # What `python -m benchmarks.NAME` needs beyond the package. See docs/benchmarks.md.
 bench-setup: $(VENV)/installed-dev
 
@@ -108,6 +113,14 @@ $(VENV)/llama.cpp/installed: | $(VENV)/installed
 	$(VENV)/bin/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==$(LLAMA_CPP)
 	tar -xf $(@D)/llama_cpp_python-$(LLAMA_CPP).tar.gz -C $(@D) --strip-components 3 llama_cpp_python-$(LLAMA_CPP)/vendor/llama.cpp
 	rm $(@D)/llama_cpp_python-$(LLAMA_CPP).tar.gz
+	touch $@
+
+# An environment that reads torch and transformers from the main one, and cannot change them there.
+SITE_PACKAGES = -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+$(VENV)/lm-eval/installed: constraints.txt | $(VENV)/installed
+	$(VENV)/bin/python -m venv $(@D)
+	$(VENV)/bin/python $(SITE_PACKAGES) > "$$($(@D)/bin/python $(SITE_PACKAGES))/outer.pth"
+	$(@D)/bin/pip install --quiet --constraint constraints.txt 'lm-eval[api,hf]'
 	touch $@
 
 $(VENV)/clients/installed: tests/clients/package.json

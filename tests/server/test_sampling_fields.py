@@ -94,3 +94,25 @@ def test_add_special_tokens(live, model):
     assert (
         post(live, chat, add_special_tokens=True).json()["error"]["param"] == "add_special_tokens"
     )
+
+
+ONE = {"type": "array", "items": {"const": 1}, "minItems": 1, "maxItems": 1}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"guided_choice": ["[1]"]},
+        {"guided_choice": ["[1]"], "min_tokens": 12},
+        {"guided_choice": ["[1]"], "ignore_eos": True},
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": ONE}}},
+    ],
+)
+def test_a_raw_completion_follows_its_guide(live, fields):
+    for choice in post(live, n=2, **fields).json()["choices"]:
+        assert (choice["text"], choice["finish_reason"]) == ("[1]", "stop")
+
+
+def test_a_guide_and_a_response_format_are_refused_together(live):
+    response = post(live, guided_regex="a", response_format={"type": "json_object"})
+    assert response.json()["error"]["param"] == "response_format"
