@@ -1,6 +1,7 @@
 """A long prefill shows its progress in the log."""
 
 import logging
+from functools import partial
 from itertools import count
 from math import inf
 from types import SimpleNamespace
@@ -9,6 +10,7 @@ import pytest
 from serving import GREEDY, save_model
 
 import warmturn
+from warmturn.cache import CacheConfig
 from warmturn.engine.progress import PrefillProgress
 
 
@@ -55,7 +57,7 @@ def test_the_time_left_counts_attention_and_not_waiting(caplog, depth_scale, lef
     allocation = SimpleNamespace(position=0, visit=SimpleNamespace(history_id=1))
     fields = {"length": 9000, "uncomputed": 8940, "is_ready": True, "is_idle_work": False}
     sequence = type("Sequence", (), {"allocation": allocation, **fields})()
-    progress = PrefillProgress(depth_scale)
+    progress = PrefillProgress(partial(CacheConfig.work, SimpleNamespace(depth_scale=depth_scale)))
     for now, allocation.position in [(0, 0), (60, 0), (61, 10), (66, 60)]:
         progress.observe([sequence], now)
     (line,) = caplog.messages

@@ -4,6 +4,7 @@ A request passes through the modules in this order:
 
 - `llm` is the Python API's entry point, and `keywords` reads its settings. The HTTP server has its
   own entry points, in `warmturn.server`.
+- `preflight` checks the settings against the machine and the model, before the model is loaded.
 - `messages` validates chat messages and tools, and makes a `Conversation` of them. `options`
   validates the sampling options, and `caller` says who sent the request.
 - `foreign_fields` renames or refuses other servers' options. `raw_guides` has the fields that

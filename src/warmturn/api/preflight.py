@@ -121,6 +121,6 @@ def _check_endpoint(endpoint: str) -> None:
             socket.bind(endpoint)
     except zmq.ZMQError as error:
         raise ConfigError(
-            f"cannot publish KV events at {endpoint}: {zmq.strerror(error.errno)}. Give a free "
+            f"cannot publish KV events at {endpoint}: {error}. Give a free "
             "address of this machine, such as tcp://127.0.0.1:5557"
         ) from None

@@ -151,7 +151,7 @@ def flag_of(parameter: Any) -> str:
 
 def _parameters_of(command: Any) -> dict[str, Any]:
     """Return a command's parameters by each of their own flags."""
-    parameters = {}
+    parameters: dict[str, Any] = {}
     for parameter in command.params:
         if parameter.param_type_name == "option":
             parameters |= dict.fromkeys([*parameter.opts, *parameter.secondary_opts], parameter)

@@ -60,7 +60,7 @@ class StepLoop:
         self._idle = IdlePrefill(scheduler)
         self._suspects = Suspects(scheduler)
         self._probe = HealthProbe(scheduler, vocab_size)
-        self._progress = PrefillProgress(self.cache.config.depth_scale)
+        self._progress = PrefillProgress(self.cache.config.work)
 
     @property
     def busy(self) -> bool:

@@ -1,7 +1,7 @@
 """Logs how far each long prefill has come."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from warmturn.scheduler import Sequence
@@ -20,9 +20,9 @@ class _Reading(NamedTuple):
 class PrefillProgress:
     """Owns, for each running prefill, the reading from which its next line measures the rate."""
 
-    def __init__(self, depth_scale: float) -> None:
-        """`depth_scale` is the position at which attention has doubled the cost of a token."""
-        self._depth_scale = depth_scale
+    def __init__(self, work: Callable[[int, int], float]) -> None:
+        """`work` gives the cost of the tokens between two positions. Later tokens cost more."""
+        self._work = work
         self._readings: dict[Sequence, _Reading] = {}
 
     def observe(self, running: Iterable[Sequence], now: float) -> None:
@@ -41,23 +41,18 @@ class PrefillProgress:
             return current  # it has just started, or is waiting for its turn
         if now - last.time < _INTERVAL:
             return last
-        rate = (current.position - last.position) / (now - last.time)
-        cost_so_far = self._token_cost(last.position, current.position)
-        slowdown = self._token_cost(current.position, sequence.length) / cost_so_far
+        seconds = now - last.time
+        work_rate = self._work(last.position, current.position) / seconds
         log.info(
             "history %s | prefill %d of %d tokens (%d%%), %.0f tokens/s, about %s left",
             sequence.allocation.visit.history_id,
             current.position,
             sequence.length,
             100 * current.position // sequence.length,
-            rate,
-            _duration(sequence.uncomputed / rate * slowdown),
+            (current.position - last.position) / seconds,
+            _duration(self._work(current.position, sequence.length) / work_rate),
         )
         return current
-
-    def _token_cost(self, start: int, end: int) -> float:
-        """Return the mean cost of the tokens between two positions. A first token costs 1."""
-        return 1 + (start + end) / 2 / self._depth_scale
 
 
 def _duration(seconds: float) -> str:

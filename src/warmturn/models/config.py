@@ -12,7 +12,7 @@ from transformers.utils.generic import ContextManagers
 
 from warmturn.core.spec import DType
 from warmturn.errors import ConfigError
-from warmturn.models.checkpoint.faults import damaged, unreadable, unsupported
+from warmturn.models.advice import damaged, unreadable, unsupported
 from warmturn.models.families import Family, family_of, text_model_type
 
 _DTYPES = get_args(DType)

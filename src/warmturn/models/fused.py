@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from warmturn.models.checkpoint.faults import unsupported
+from warmturn.models.advice import unsupported
 from warmturn.models.families import sliding_window
 from warmturn.models.mixers import DeltaNet
 from warmturn.ops.backend import UNQUANTIZED, Backend

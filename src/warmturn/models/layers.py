@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from warmturn.models.checkpoint.faults import unsupported
+from warmturn.models.advice import unsupported
 from warmturn.models.families import Family
 from warmturn.models.invariance import make_batch_invariant
 from warmturn.ops.backend import AT_LEAST_INT8, UNQUANTIZED, Backend

@@ -9,7 +9,7 @@ import torch
 
 from warmturn.errors import ConfigError, ModelError
 from warmturn.models import layers, offload
-from warmturn.models.checkpoint.faults import unreadable
+from warmturn.models.advice import unreadable
 from warmturn.models.checkpoint.hub import name_of
 from warmturn.models.checkpoint.packed import PackedCache, PackedOptions
 from warmturn.models.checkpoint.progress import progress

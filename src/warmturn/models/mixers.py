@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from warmturn.core.spec import DType, Part, StateClass
-from warmturn.models.checkpoint.faults import unsupported
+from warmturn.models.advice import unsupported
 from warmturn.ops.backend import Backend
 from warmturn.ops.batch import Batch
 from warmturn.ops.reference.recurrent import Gates

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gguf import Keys, TokenType
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from warmturn.models.checkpoint.faults import damaged
+from warmturn.models.advice import damaged
 from warmturn.models.config import read_json
 from warmturn.models.gguf.file import GgufModel, open_gguf
 

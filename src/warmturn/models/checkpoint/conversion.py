@@ -22,7 +22,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from warmturn.models.checkpoint.faults import unsupported
+from warmturn.models.advice import unsupported
 from warmturn.models.checkpoint.stacks import stack
 from warmturn.models.checkpoint.tensors import Weights
 from warmturn.ops.weights import Weight

@@ -1,25 +1,14 @@
-"""Words the errors that name a checkpoint's faulty files and tensors, and say what to do."""
+"""Words the errors that name a checkpoint's faulty files and tensors."""
 
 import re
 from collections.abc import Collection
 from pathlib import Path
 
 from warmturn.errors import ModelError
+from warmturn.models.advice import damaged
 
 _NAMES_SHOWN = 8
 _LFS_POINTER = b"version https://git-lfs"
-
-
-def damaged(problem: str) -> ModelError:
-    return ModelError(f"{problem}. Download the model again, or use another checkpoint of it")
-
-
-def unreadable(problem: str) -> ModelError:
-    return ModelError(f"{problem}. Correct the file or its permissions, or download it again")
-
-
-def unsupported(problem: str) -> ModelError:
-    return ModelError(f"{problem}. Use another model or checkpoint: see docs/models.md")
 
 
 def refuse_placeholder(file: Path) -> None:

@@ -9,13 +9,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from warmturn.errors import ModelError
-from warmturn.models.checkpoint.faults import (
-    damaged,
-    listed,
-    refuse,
-    refuse_placeholder,
-    unsupported,
-)
+from warmturn.models.advice import damaged, unsupported
+from warmturn.models.checkpoint.faults import listed, refuse, refuse_placeholder
 from warmturn.models.checkpoint.tensors import FileTensor
 from warmturn.models.config import read_json
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from warmturn.models.checkpoint.faults import damaged
+from warmturn.models.advice import damaged
 from warmturn.ops.weights import Source, Weight
 
 # A checkpoint's tensors, by the names that they have in safetensors files of that model. Matrices

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from warmturn.errors import ModelError
-from warmturn.models.checkpoint.faults import damaged, unsupported
+from warmturn.models.advice import damaged, unsupported
 from warmturn.models.gguf.file import GgufModel
 
 # These only repeat what the tensors show, or do not bear on text.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from warmturn.errors import ModelError
-from warmturn.models.checkpoint.faults import damaged, unreadable
+from warmturn.models.advice import damaged, unreadable
 from warmturn.models.gguf.header import GgufTensor, Metadata, read_header
 from warmturn.store.digests import stamp
 

@@ -21,7 +21,8 @@ from gguf import (
     GGUFValueType,
 )
 
-from warmturn.models.checkpoint.faults import damaged, refuse_placeholder, unsupported
+from warmturn.models.advice import damaged, unsupported
+from warmturn.models.checkpoint.faults import refuse_placeholder
 
 _MAGIC = b"GGUF"
 _VERSIONS = (2, 3)  # they differ only in that the third allows big-endian files

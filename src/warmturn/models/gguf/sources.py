@@ -12,7 +12,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from warmturn.models.checkpoint.faults import unsupported
+from warmturn.models.advice import unsupported
 from warmturn.models.checkpoint.tensors import FileTensor
 from warmturn.models.gguf.blocks import BLOCK_TYPES
 from warmturn.models.gguf.header import GgufTensor

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from warmturn.errors import ModelError
-from warmturn.models.checkpoint.faults import damaged
+from warmturn.models.advice import damaged
 from warmturn.models.gguf.file import SPLIT_NAME, part_names
 
 # The name of a type, or of a mixture of types. Unsloth's own mixtures start with "UD-".

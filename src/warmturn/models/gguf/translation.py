@@ -9,7 +9,7 @@ from typing import Any
 from gguf import GGMLQuantizationType as Type
 
 from warmturn.errors import ModelError
-from warmturn.models.checkpoint.faults import damaged, unsupported
+from warmturn.models.advice import damaged, unsupported
 from warmturn.models.checkpoint.tensors import Weights
 from warmturn.models.gguf.architectures import ARCHITECTURES
 from warmturn.models.gguf.architectures.common import Architecture

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from warmturn.models.checkpoint.faults import damaged
+from warmturn.models.advice import damaged
 from warmturn.models.checkpoint.tensors import FileTensor
 from warmturn.models.prequantized.module import FLOAT_SCALES, Module, count_blocks
 from warmturn.models.prequantized.scheme import Encoding, Layout

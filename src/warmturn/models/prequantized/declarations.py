@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from warmturn.errors import ModelError
-from warmturn.models.checkpoint.faults import damaged, unreadable
+from warmturn.models.advice import damaged, unreadable
 from warmturn.models.prequantized.methods import METHODS, Settings, UnsupportedError
 from warmturn.models.prequantized.scheme import ALL, Encoding, Scheme
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from warmturn.errors import ModelError
-from warmturn.models.checkpoint.faults import damaged
+from warmturn.models.advice import damaged
 from warmturn.models.checkpoint.tensors import FileTensor
 from warmturn.models.prequantized.scheme import ALL, Encoding, Layout, Scheme
 

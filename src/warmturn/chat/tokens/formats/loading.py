@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 from warmturn.chat.tokens.formats.gguf import gguf_tokenizer
 from warmturn.chat.tokens.formats.kimi import has_kimi_tokenizer, kimi_tokenizer
 from warmturn.errors import ModelError
-from warmturn.models.checkpoint.faults import unreadable
+from warmturn.models.advice import unreadable
 from warmturn.models.checkpoint.plain_json import without_byte_order_marks
 from warmturn.models.config import read_json
 from warmturn.models.gguf.file import open_gguf
