@@ -166,7 +166,7 @@ def test_an_error_in_a_stream_has_a_code_that_codex_knows(error, code):
             {"input": [{"type": "shell_call_output", "output": 1}]},
             "input.0.shell_call_output.output",
         ),
-        ({"guided_choice": ["a"], "text": {"format": {"type": "json_object"}}}, "text"),
+        ({"guided_choice": ["a"], "text": {"format": {"type": "json_object"}}}, "text.format"),
     ],
 )
 def test_a_field_that_is_not_honoured_is_refused(live, fields, param):
@@ -197,6 +197,10 @@ def test_the_extensions_of_vllm_are_honoured(live, script):
     assert create(live, ignore_eos=True, max_output_tokens=30).usage.output_tokens == 30
     assert create(live, structured_outputs={"choice": ["yes", "no"]}).output_text in ("yes", "no")
     assert create(live, guided_json={"const": 7}).output_text == "7"
+    assert [item.type for item in create(live, include_reasoning=False).output] == ["message"]
+    script.reply = qwen_reply("file " * 30, "Done")
+    brief = create(live, thinking_token_budget=5, max_output_tokens=20)
+    assert brief.output[0].content[0].text.count("file") <= 5
     script.reply = " more"
     begun = [*HI, {"role": "assistant", "content": "Some"}]
     assert create(live, begun, continue_final_message=True).output_text == " more"

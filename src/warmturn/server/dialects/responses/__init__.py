@@ -4,8 +4,8 @@
 - `request` validates the body, and makes a `Conversation` of it.
 - `items` validates the history's items, and `history` puts them together into messages. `hosted`
   reads the items of tools that only another server runs.
-- `declarations` validates tools, and defines a plain function for each. `custom_tools` and
-  `client_tools` have the functions for the tools that bring no schema of their own.
+- `declarations` validates tools, and defines a plain function for each. `client_tools` has those
+  for the tools that the API defines, and `custom_tools` has what is special to custom tools.
 - `tools` keeps track of which tools may be called, and converts the model's calls to items.
 """
 

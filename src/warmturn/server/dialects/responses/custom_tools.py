@@ -1,14 +1,12 @@
-"""A custom tool takes one string. The model sees it as a function with that one parameter."""
+"""Reads a custom tool's grammar, and decodes its input while the model writes the call."""
 
 import json
 import re
 
 from warmturn.api.options import Fields
-from warmturn.server.dialects.base import Json
+from warmturn.api.tools import CUSTOM_INPUT
 
-CUSTOM_INPUT = "input"
-
-_INPUT_START = re.compile(r'\s*\{\s*"input"\s*:\s*"')
+_INPUT_START = re.compile(rf'\s*\{{\s*"{CUSTOM_INPUT}"\s*:\s*"')
 # A run of whole characters in a JSON string. The first half of a surrogate pair is not whole.
 _CHARACTERS = re.compile(
     r"""(?: [^"\\]++
@@ -27,36 +25,13 @@ class Grammar(Fields):
     definition: str = ""
 
     @property
-    def is_regex(self) -> bool:
-        return self.syntax == "regex" and bool(self.definition)
+    def regex(self) -> str | None:
+        return self.definition if self.syntax == "regex" and self.definition else None
 
     def describe(self) -> str | None:
         if not self.definition:
             return None
         return f"The input's {self.syntax} grammar:\n{self.definition}"
-
-
-def custom_parameters(grammar: Grammar) -> Json:
-    """Return the schema of the function that stands for a custom tool."""
-    text = {"type": "string"}
-    schema: Json = {
-        "type": "object",
-        "properties": {CUSTOM_INPUT: text},
-        "required": [CUSTOM_INPUT],
-    }
-    if grammar.is_regex:
-        # The API matches the whole input, but a schema's pattern may match anywhere.
-        body = re.sub(r"\A\^|(?<!\\)\$\Z", "", grammar.definition)
-        text["pattern"] = f"^(?:{body})$"
-        schema["additionalProperties"] = False
-    return schema
-
-
-def custom_input(arguments: str) -> str:
-    """Return the tool's input, from the whole arguments of a call."""
-    text = json.loads(arguments).get(CUSTOM_INPUT)
-    # If the model ignored the parameter, pass on all that it wrote.
-    return text if isinstance(text, str) else arguments
 
 
 class InputDecoder:

@@ -5,12 +5,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from warmturn.api.messages import MAX_TOOLS, ToolName, define_tool
 from warmturn.api.options import Fields
+from warmturn.api.tools import MAX_TOOLS, ToolName, custom_parameters, define_tool
 from warmturn.errors import RequestError
 from warmturn.server.dialects.base import Json
 from warmturn.server.dialects.responses.client_tools import CLIENT_TOOLS
-from warmturn.server.dialects.responses.custom_tools import Grammar, custom_parameters
+from warmturn.server.dialects.responses.custom_tools import Grammar
 
 TOOL_SEARCH = "tool_search"  # both the tool's type, and the name by which the model knows it
 NAMED_TYPES = ("function", "custom")
@@ -33,7 +33,7 @@ class _Environment(Fields):
     """Where a shell runs. Any type but `local` is a container of the API's provider."""
 
     type: str = "local"
-    skills: list[_Skill] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    skills: list[_Skill] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
 
     def describe_skills(self) -> str | None:
         if not self.skills:
@@ -138,8 +138,8 @@ def define(member: Member, namespace: str | None, preface: str | None, deferred:
         raise RequestError(f"tools: a {member.type} tool needs a name", "tools")
     if member.type == "custom":
         paragraphs.append(member.format.describe())
-        parameters = custom_parameters(member.format)
-        strict = member.format.is_regex
+        parameters = custom_parameters(member.format.regex)
+        strict = member.format.regex is not None
     elif member.type == TOOL_SEARCH:
         paragraphs = [member.description or _SEARCH_DESCRIPTION]
         parameters = parameters or _SEARCH_PARAMETERS

@@ -9,12 +9,12 @@ from pydantic.json_schema import SkipJsonSchema
 from pydantic_core import CoreSchema, core_schema
 
 from warmturn.api.content import MAX_PARTS, Content, Parts, Reading, adaptations_of, join_lines
-from warmturn.api.messages import MAX_MESSAGES, MAX_TOOLS, Format, read_arguments
+from warmturn.api.messages import MAX_MESSAGES, Format
 from warmturn.api.options import Fields
+from warmturn.api.tools import CUSTOM_INPUT, MAX_TOOLS, Arguments, read_arguments
 from warmturn.chat.conversation import Message, Role, ToolCall
 from warmturn.server.dialects.base import unpack_reasoning
 from warmturn.server.dialects.responses.client_tools import CLIENT_TOOLS
-from warmturn.server.dialects.responses.custom_tools import CUSTOM_INPUT
 from warmturn.server.dialects.responses.declarations import (
     TOOL_SEARCH,
     Declaration,
@@ -89,7 +89,7 @@ class _FunctionCallItem(CallItem):
     type: Literal["function_call", "custom_tool_call"]
     name: str
     namespace: str | None = None
-    arguments: str = ""
+    arguments: Arguments = ""
     input: str = ""
 
     def to_call(self) -> ToolCall:
@@ -112,13 +112,10 @@ class _ClientCallItem(CallItem):
 
 class _SearchCallItem(CallItem):
     type: Literal["tool_search_call"]
-    arguments: Any = ""
+    arguments: Arguments = ""
 
     def to_call(self) -> ToolCall:
-        arguments = read_arguments(self.arguments)
-        if not isinstance(arguments, dict | str):
-            arguments = {"query": arguments}
-        return ToolCall(TOOL_SEARCH, arguments, self.call_id)
+        return ToolCall(TOOL_SEARCH, read_arguments(self.arguments), self.call_id)
 
 
 class ResultItem(SpokenItem):
@@ -223,8 +220,8 @@ _AddedTools = Annotated[list[_AddedTool], Field(max_length=MAX_TOOLS, fail_fast=
 
 class ToolUpdate(Fields):
     replace: _AddedTools | None = None
-    add: _AddedTools = Field([])
-    remove: list[Reference] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    add: _AddedTools = Field(default=[])
+    remove: list[Reference] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
 
 
 class _EffortUpdate(Fields):

@@ -5,8 +5,9 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from warmturn.api.results import Chunk, PartialCall, ToolCall
+from warmturn.api.tools import CUSTOM_INPUT
 from warmturn.server.dialects.base import Json, new_id, pack_reasoning, sse_event
-from warmturn.server.dialects.responses.custom_tools import CUSTOM_INPUT, InputDecoder
+from warmturn.server.dialects.responses.custom_tools import InputDecoder
 from warmturn.server.dialects.responses.tools import ToolAdapter
 
 

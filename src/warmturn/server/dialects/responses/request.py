@@ -6,11 +6,12 @@ from typing import Any, Literal
 from pydantic import Field
 
 from warmturn.api.guides import Guides
-from warmturn.api.messages import Format, ToolMode, check_conversation, template_variables
+from warmturn.api.messages import Format, check_conversation, constrain_text, template_variables
 from warmturn.api.options import Fields, Options, validate
-from warmturn.chat.conversation import Conversation, Guide, Message
+from warmturn.api.tools import ToolMode
+from warmturn.chat.conversation import Conversation, Message
 from warmturn.errors import RequestError
-from warmturn.server.dialects.base import unsupported
+from warmturn.server.dialects.base import refuse_if_asked, unsupported
 from warmturn.server.dialects.responses.declarations import Declarations, ToolChoice
 from warmturn.server.dialects.responses.history import HistoryReader
 from warmturn.server.dialects.responses.items import MAX_ITEMS as MAX_ITEMS
@@ -19,6 +20,7 @@ from warmturn.server.dialects.responses.tools import ToolAdapter
 from warmturn.server.dialects.sizes import check_sizes
 
 _INCLUDE_LOGPROBS = "message.output_text.logprobs"
+_USE_CHAT = "use /v1/chat/completions"
 # The variables with which Qwen's and GLM's templates keep the reasoning of earlier turns.
 _KEEP_REASONING = {"preserve_thinking": True, "clear_thinking": False}
 
@@ -55,6 +57,7 @@ class State(Fields):
     top_logprobs: int = 0
     logprobs: Any = None
     prompt_logprobs: Any = None
+    chat_template: str = ""
 
     def check(self) -> None:
         """Raise RequestError if the request asks for something that is not served."""
@@ -66,20 +69,16 @@ class State(Fields):
                     name,
                 )
         if self.truncation == "auto":
-            raise RequestError(
-                "automatic truncation is not supported: leave truncation out, and shorten the "
-                "history when a request fails with context_length_exceeded",
-                "truncation",
-            )
-        if self.moderation:
-            raise unsupported("moderation", "moderation")
-        if self.n != 1:
-            raise _only_in_chat_completions("n", "more than one reply")
-        for name in ("top_logprobs", "logprobs"):
-            if getattr(self, name):
-                raise _only_in_chat_completions(name, name)
-        if self.prompt_logprobs is not None:
-            raise _only_in_chat_completions("prompt_logprobs", "prompt_logprobs")
+            advice = "shorten the history when a request fails with context_length_exceeded"
+            raise unsupported("truncation", "automatic truncation", advice)
+        refuse_if_asked(
+            ("moderation", self.moderation, "leave it out"),
+            ("n", self.n != 1, _USE_CHAT),
+            ("top_logprobs", self.top_logprobs, _USE_CHAT),
+            ("logprobs", self.logprobs, _USE_CHAT),
+            ("prompt_logprobs", self.prompt_logprobs is not None, _USE_CHAT),
+            ("chat_template", self.chat_template, "start the server with --chat-template"),
+        )
 
 
 class Body(Guides):
@@ -96,10 +95,14 @@ class Body(Guides):
     include: list[str] = Field([], max_length=64, fail_fast=True)
     context_management: list[_Compaction] = Field([], max_length=64, fail_fast=True)
     prompt_cache_options: _CacheOptions = _CacheOptions()
-    chat_template_kwargs: dict[str, Any] = Field({})
-    continue_final_message: bool = False
     stream: bool = False
     max_output_tokens: int | None = Field(None, ge=-1)
+    # These are vLLM's extensions.
+    chat_template_kwargs: dict[str, Any] = Field({})
+    thinking_token_budget: int = Field(-1, ge=-1)  # -1 means no limit
+    include_reasoning: bool = True
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True  # it is false if the final message is continued
 
     @property
     def compact_threshold(self) -> int | None:
@@ -110,14 +113,12 @@ class Body(Guides):
     def check(self) -> None:
         """Raise RequestError if one of these fields has a value that is not served."""
         if _INCLUDE_LOGPROBS in self.include:
-            raise _only_in_chat_completions("include", _INCLUDE_LOGPROBS)
+            raise unsupported("include", _INCLUDE_LOGPROBS, _USE_CHAT)
         if self.reasoning.mode != "standard":
             raise unsupported("reasoning.mode", 'a reasoning mode other than "standard"')
         last = self.input[-1]
         if isinstance(last, HostedItem) and last.type == "compaction_trigger":
-            raise RequestError(
-                "compaction_trigger is not supported: ask the model for a summary instead", "input"
-            )
+            raise unsupported("input", last.type, "ask the model for a summary")
 
     def options(self, data: dict[str, Any]) -> Options:
         """Return the sampling options in `data`, the whole body."""
@@ -136,21 +137,22 @@ class Body(Guides):
             raise RequestError("input has no messages: add one", "input")
         if self.reasoning.context == "current_turn":
             messages = _without_earlier_reasoning(messages)
-        schema = (history.format or self.text.format).response_schema("text.format")
-        form = self.form()
-        if form is not None and schema is not None:
-            raise RequestError("text.format and a guide both constrain the reply: give one", "text")
+        if self.continue_final_message and messages[-1].role != "assistant":
+            param = "continue_final_message"
+            raise RequestError(f"{param} needs the last message to be the assistant's", param)
+        budget = self.thinking_token_budget
         conversation = Conversation(
             messages=tuple(messages),
             tools=tuple(tools.functions),
             variables=self._variables(history.effort or self.reasoning.effort),
             adaptations=tuple(history.adaptations),
             continue_final_message=self.continue_final_message,
-            add_generation_prompt=not self.continue_final_message,
+            add_generation_prompt=self.add_generation_prompt and not self.continue_final_message,
             parallel_tool_calls=self.parallel_tool_calls,
-            response_schema=form if isinstance(form, dict) else schema,
-            guide=form if isinstance(form, Guide) else None,
+            reasoning_budget=budget if budget >= 0 else None,
         )
+        reply_format = history.format or self.text.format
+        conversation = constrain_text(conversation, reply_format, "text.format", self)
         conversation = tools.constrain(conversation, self.tool_choice)
         check_conversation(conversation)
         check_sizes(conversation)
@@ -170,7 +172,3 @@ def _without_earlier_reasoning(messages: list[Message]) -> list[Message]:
     turns = [index for index, message in enumerate(messages) if message.role == "user"]
     start = max(turns, default=0)
     return [replace(message, reasoning=None) for message in messages[:start]] + messages[start:]
-
-
-def _only_in_chat_completions(param: str, what: str) -> RequestError:
-    return RequestError(f"{what} is not supported in this API: use /v1/chat/completions", param)

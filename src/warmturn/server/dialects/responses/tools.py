@@ -4,13 +4,12 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from warmturn.api.messages import ToolMode
 from warmturn.api.results import ToolCall
+from warmturn.api.tools import CUSTOM_INPUT, ToolMode, custom_input
 from warmturn.chat.conversation import Conversation
 from warmturn.errors import RequestError
 from warmturn.server.dialects.base import Json, ServedModel
 from warmturn.server.dialects.responses.client_tools import CLIENT_TOOLS
-from warmturn.server.dialects.responses.custom_tools import CUSTOM_INPUT, custom_input
 from warmturn.server.dialects.responses.declarations import (
     NAMED_TYPES,
     TOOL_SEARCH,

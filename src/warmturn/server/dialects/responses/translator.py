@@ -50,6 +50,7 @@ class Responses(Translator):
         self.needs_grammar = needs_grammar(self._conversation)
         self._compact_threshold = body.compact_threshold
         self._prewarms = body.prompt_cache_options.prewarm
+        self._include_reasoning = body.include_reasoning
         packs_reasoning = "reasoning.encrypted_content" in body.include
         self._output = OutputWriter(tools, packs_reasoning, body.max_tool_calls)
         self._response: Json = {
@@ -92,6 +93,8 @@ class Responses(Translator):
         yield self._output.event("in_progress", response=self._response)
 
     def chunk_events(self, chunk: Chunk) -> Iterator[str]:
+        if not self._include_reasoning:
+            chunk = replace(chunk, reasoning="")
         yield from self._output.write(chunk)
         if chunk.usage:
             if chunk.finish_reason == "length" and not self._prewarms:
