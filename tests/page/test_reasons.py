@@ -57,9 +57,12 @@ def test_every_cause_and_every_change_has_its_own_sentence_and_remedy(page, serv
         report_turn(server, f"by {cause}", {str(cause): 2000})
     for number, change in enumerate(changes.values()):
         report_turn(server, f"change {number}", {"changed": 2000}, changed=change)
+    report_turn(server, "unknown", {"of_tomorrow": 2000})
     page.goto(url)
 
+    assert "Reload" in reasons(page, "unknown")[0]
     sentences = [reasons(page, f"by {cause}")[0] for cause in Cause]
+    assert not any("Reload" in sentence for sentence in sentences)
     for number, beginning in enumerate(changes):
         (sentence,) = reasons(page, f"change {number}")
         assert sentence.startswith(beginning)

@@ -43,6 +43,10 @@ const CAUSES = {
     "To avoid it, raise `--device-cache`, or put `cache_control` on the last message that stays " +
       "the same.",
   ],
+  logprobs: [
+    "The request asked for its prompt's log probabilities, which no cache holds",
+    "To avoid it, leave out `prompt_logprobs`, and `echo` with `logprobs`, where you can.",
+  ],
   preempted: [
     "The request was paused to make room for others, and lost its state",
     "To avoid it, raise `--device-cache` or lower `--max-running`.",
@@ -81,6 +85,11 @@ const CHANGED_PARTS = {
   ],
 };
 
+// A page that stays open while its server is upgraded may meet a cause that it does not know.
+function describeCause(cause) {
+  return CAUSES[cause] ?? [`The cause was "${label(cause)}"`, "Reload this page to learn more."];
+}
+
 function describeChange(change) {
   if (!change) return ["The history changed", MESSAGE_REMEDY];
   if (change.part !== "message") return CHANGED_PARTS[change.part];
@@ -115,7 +124,7 @@ function isRoutine(turn, cause, tokens) {
 
 function causeReason(turn, cause, tokens) {
   const isChange = cause === "changed";
-  const [why, remedy] = isChange ? describeChange(turn.change) : CAUSES[cause];
+  const [why, remedy] = isChange ? describeChange(turn.change) : describeCause(cause);
   let what = `${why}, so ${plural(tokens, "token")} had to be computed`;
   if (isChange && turn.computed.no_snapshot >= FEW_TOKENS) {
     const before = formatCount(turn.computed.no_snapshot);
