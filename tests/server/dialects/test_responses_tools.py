@@ -11,6 +11,7 @@ from scripted import qwen_reply
 from serving import LOOPBACK
 
 from warmturn.api.results import Chunk, PartialCall, ToolCall, Usage
+from warmturn.errors import RequestError
 from warmturn.server.dialects import responses
 from warmturn.server.dialects.base import ServedModel
 from warmturn.server.dialects.responses.custom_tools import InputDecoder
@@ -249,6 +250,15 @@ def test_a_configuration_update_is_followed():
     request = {"reasoning": {"effort": "high"}, "text": {"format": {"type": "json_object"}}}
     changed = conversation([settings], **request)
     assert (changed.variables["reasoning_effort"], changed.response_schema) == ("low", None)
+
+
+def test_deferred_tools_and_updates_are_limited():
+    members = [function(f"f{number}", defer_loading=True) for number in range(1500)]
+    groups = [{"type": "namespace", "name": name, "tools": members} for name in "ab"]
+    with pytest.raises(RequestError, match="at most 2048 tools"):
+        conversation(tools=groups)
+    with pytest.raises(RequestError, match="at most 1024 items"):
+        conversation([{"type": "configuration_update", "tools": {"add": []}}] * 1025)
 
 
 WRITE_TOOLS = [function("write"), {"type": "custom", "name": "patch"}, *BUILT_IN]

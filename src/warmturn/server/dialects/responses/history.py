@@ -20,6 +20,8 @@ from warmturn.server.dialects.responses.items import (
 )
 from warmturn.server.dialects.responses.tools import ToolAdapter
 
+MAX_TOOL_UPDATES = 1024  # each of them goes over all the tools
+
 UNFINISHED_CALL_OMITTED = "A call that the model did not finish was left out."
 
 
@@ -32,6 +34,7 @@ class HistoryReader:
         self.effort: str | None = None
         self.format: Format | None = None
         self._tools = tools
+        self._tool_updates = 0
         self._past_system_prompt = False
         self._after_interruption = False  # the last item was a hosted or an unfinished call
         self._call_id_by_item_id: dict[str | None, str | None] = {}
@@ -44,7 +47,8 @@ class HistoryReader:
             elif isinstance(item, UpdateItem):
                 self.effort = item.reasoning.effort or self.effort
                 self.format = item.text.format or self.format
-                self._update_tools(item.tools)
+                if item.tools is not None:
+                    self._update_tools(item.tools)
             else:
                 self._add_spoken(item)
 
@@ -81,6 +85,9 @@ class HistoryReader:
         self._append(Message("tool", (text,), tool_call_id=item.call_id, loaded_tools=functions))
 
     def _update_tools(self, update: ToolUpdate) -> None:
+        self._tool_updates += 1
+        if self._tool_updates > MAX_TOOL_UPDATES:
+            raise RequestError(f"input: at most {MAX_TOOL_UPDATES} items may update tools", "input")
         if update.replace is not None:
             self._tools.remove_all()
         self._tools.remove(update.remove)

@@ -238,7 +238,7 @@ class UpdateItem(Fields):
     type: Literal["configuration_update"]
     reasoning: _EffortUpdate = _EffortUpdate()
     text: _FormatUpdate = _FormatUpdate()
-    tools: ToolUpdate = ToolUpdate()
+    tools: ToolUpdate | None = None
 
 
 Item = SpokenItem | ToolsItem | UpdateItem

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from warmturn.api.results import ToolCall
-from warmturn.api.tools import CUSTOM_INPUT, ToolMode, custom_input
+from warmturn.api.tools import CUSTOM_INPUT, MAX_TOOLS, ToolMode, custom_input
 from warmturn.chat.conversation import Conversation
 from warmturn.errors import RequestError
 from warmturn.server.dialects.base import Json, ServedModel
@@ -38,8 +38,9 @@ class ToolAdapter:
         shows_deferred = any(tool.type == TOOL_SEARCH and tool.hosted for tool in declarations)
         for tool in self._read(declarations, shows_deferred):
             name = tool.flat_name
-            if self._known.setdefault(name, tool).identity != tool.identity:
+            if self._known.get(name, tool).identity != tool.identity:
                 raise RequestError(f"tools: two tools would both be called {name!a}", "tools")
+            self._remember(tool)
             if not tool.deferred:
                 self._shown[name] = tool.function
                 self.functions.append(tool.function)
@@ -51,7 +52,7 @@ class ToolAdapter:
         """
         names = []
         for tool in self._read(declarations, found):
-            self._known[tool.flat_name] = tool
+            self._remember(tool)
             if not tool.deferred:
                 names.append(tool.flat_name)
         return names
@@ -139,6 +140,11 @@ class ToolAdapter:
             return item | {CUSTOM_INPUT: custom_input(call.arguments)}
         return item | {"arguments": call.arguments}
 
+    def _remember(self, tool: Tool) -> None:
+        self._known[tool.flat_name] = tool
+        if len(self._known) > MAX_TOOLS:
+            raise RequestError(f"a request may have at most {MAX_TOOLS} tools", "tools")
+
     def _allowed_names(self, references: Sequence[Reference]) -> frozenset[str]:
         for reference in references:
             name = reference.flat_name
@@ -170,13 +176,12 @@ class ToolAdapter:
                 if member.hosted:
                     self._model.warn_of_skipped_tool(member.type)
                     continue
-                deferred = (
-                    member.defer_loading or declaration.defer_loading
-                ) and not shows_deferred
-                yield define(member, namespace, preface, deferred)
+                if (member.defer_loading or declaration.defer_loading) and not shows_deferred:
+                    yield define(member, namespace, preface=None, deferred=True)
+                    continue
+                yield define(member, namespace, preface, deferred=False)
                 # The namespace's description is shown once, ahead of that of its first tool.
-                if not deferred:
-                    preface = None
+                preface = None
 
 
 def _choice_error(name: str, problem: str) -> RequestError:
