@@ -1,6 +1,7 @@
 from functools import cache
 
 import pytest
+from marked import Marked
 from serving import save_tokenizer
 
 from warmturn.api.messages import History
@@ -40,3 +41,8 @@ def chat_for(tmp_path_factory):
         return Chat(folder)
 
     return load
+
+
+@pytest.fixture(scope="session")
+def marked_for(tmp_path_factory):
+    return cache(lambda template: Marked(tmp_path_factory.mktemp("marked"), template))

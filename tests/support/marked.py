@@ -24,6 +24,10 @@ _SPELLINGS = re.compile(
 )
 
 
+def markers_of(source):
+    return set(_SPELLINGS.findall(source))
+
+
 def byte_level():
     return tokenizers.Tokenizer.from_str(_trained().to_str())
 
@@ -67,7 +71,7 @@ class Marked:
 
     def __init__(self, folder, template, backend=None, more=(), **flags):
         source = template if "{" in template else trl_template(template)
-        self.spellings = sorted({*_SPELLINGS.findall(source), *more})
+        self.spellings = sorted({*markers_of(source), *more})
         backend = backend or byte_level()
         for spelling in self.spellings:
             # As in Qwen's tokenizer, the tags of reasoning and tools are not special.

@@ -114,5 +114,6 @@ class OddHistory:
         word = self.word()
         kinds = [{"path": word}, f'{{"path": "{word}', f'["{word}"]', *ARGUMENTS]
         [arguments] = self.random.choices(kinds, [10, 1, 1, 1, 1])
-        call_id = f"call_{self.random.getrandbits(96):024x}" if self.random.random() < 0.9 else None
+        unique_id = f"call_{self.random.getrandbits(96):024x}"
+        [call_id] = self.random.choices([unique_id, "call_0", None], [8, 2, 1])
         return ToolCall(self.random.choice(["read", "write"]), arguments, call_id)

@@ -41,7 +41,7 @@ def locate_in_conversation(
 ) -> Change:
     """Return where token number `token` lies in `original`, the conversation as it was sent."""
     position = rendered.encoded.start(token)
-    if _is_in_date(rendered, token):
+    if _is_in_date(rendered, token, culprit):
         return Change(token, "template", advice=_DATE_ADVICE)
     if culprit is None:
         culprit = _part_at(rendered, position)
@@ -53,7 +53,7 @@ def locate_in_conversation(
     return Change(token, "message", culprit, original.messages[culprit].role, offset)
 
 
-def _is_in_date(rendered: RenderedPrompt, token: int) -> bool:
+def _is_in_date(rendered: RenderedPrompt, token: int, culprit: Culprit | None) -> bool:
     """Return whether a token is part of a date that the template has printed."""
     start = rendered.encoded.start(token)
     end = rendered.encoded.start(token + 1)
@@ -62,8 +62,10 @@ def _is_in_date(rendered: RenderedPrompt, token: int) -> bool:
         text.find(date, max(0, start - len(date) + 1), end + len(date) - 1) >= 0
         for date in rendered.dates
     )
-    # A client may write today's date too.
-    return has_date and not _is_in_tools(rendered, start) and not _is_in_messages(rendered, end)
+    # A client may write today's date too, in a message or in a tool.
+    if not has_date or _is_in_messages(rendered, end):
+        return False
+    return culprit == "template" or not _is_in_tools(rendered, start)
 
 
 def _is_in_messages(rendered: RenderedPrompt, position: int) -> bool:

@@ -63,7 +63,7 @@ def test_a_template_may_be_missing_or_with_the_processor(tmp_path):
     save_tokenizer(tmp_path, None)
     tokenizer = Tokenizer(tmp_path)
     conversation = Conversation((Message("user", ("Hi",)),))
-    with pytest.raises(RequestError, match="no chat template"):
+    with pytest.raises(RequestError, match=r"no chat template.*--chat-template"):
         Template(tmp_path, tokenizer).adapt(conversation)
     stored = {"chat_template": trl_template("gemma3")}
     (tmp_path / "chat_template.json").write_text(json.dumps(stored))

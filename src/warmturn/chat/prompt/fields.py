@@ -161,13 +161,14 @@ def _form_for_calls(render: TryForm, form: Form) -> Form:
 
 def _form_for_text_before_calls(render: TryForm, form: Form) -> Form:
     answer = probes.ANSWER.parts[0]
-    call = replace(probes.FULL_CALL, reasoning=None)
+    named = replace(probes.FULL_CALL.tool_calls[0], name="ProbeName")
+    call = Message("assistant", ("",), tool_calls=(named,))
     with_text = [probes.USER, probes.with_text(call, answer), probes.FULL_RESULT]
-    if answer in render(form, with_text, [probes.TOOL]):
+    text = render(form, with_text, [probes.TOOL])
+    if answer in text and "ProbeName" in text:
         return form
     header, found, _ = render(form, [probes.USER, probes.ANSWER], [probes.TOOL]).partition(answer)
-    renamed = replace(call, tool_calls=(replace(call.tool_calls[0], name="ProbeName"),))
-    two_rounds = render(form, [probes.USER, *[renamed, probes.FULL_RESULT] * 2], [probes.TOOL])
+    two_rounds = render(form, [probes.USER, *[call, probes.FULL_RESULT] * 2], [probes.TOOL])
     if not (found and two_rounds.startswith(header)):
         return form  # text and calls have different headers
     opening = two_rounds.removeprefix(header).partition("ProbeName")[0]

@@ -40,7 +40,7 @@ def render_open(messages: Sequence[Message], render: Render, markers: Markers) -
                 return head
 
     # The template does not show the message, so it goes where a new reply would.
-    prompt = render(earlier, True)
+    prompt = render(earlier or [Message("user", ("",))], True)
     if not in_reasoning:
         return prompt + markers.stamp_at(last.parts[0], last.sampled_in_content)
     if not markers.unstamp(prompt).rstrip().endswith(_THINK):

@@ -163,7 +163,14 @@ class Template:
 def _check_last_message(conversation: Conversation) -> None:
     if not conversation.messages:
         raise RequestError("a conversation needs at least one message", "messages")
-    if conversation.continue_final_message and conversation.messages[-1].tool_calls:
+    if not conversation.continue_final_message:
+        return
+    last = conversation.messages[-1]
+    if last.role not in ("assistant", "user"):
+        raise RequestError(
+            f"a {last.role} message cannot be continued: end with an assistant message", "messages"
+        )
+    if last.tool_calls:
         raise RequestError(
             "the last message cannot be continued, because it ends with tool calls: send their "
             "results after it, or leave the calls out",

@@ -68,7 +68,17 @@ class Abilities:
         *earlier, result = _round_with_id(None)
         if not self.needs_result_names:
             result = replace(result, name=None)
-        return self.id_form != "any" or not self._shows_all([*earlier, result])
+        is_shown_without = self._shows_all([*earlier, result])
+        return self.id_form != "any" or self.needs_unique_ids or not is_shown_without
+
+    @cached_property
+    def needs_unique_ids(self) -> bool:
+        shape = "UPTTCT" if self.shows("UPTT") else "UCTCT"
+        *earlier, message, result = _history(shape)
+        used = earlier[-1].tool_call_id
+        message = replace(message, tool_calls=(replace(message.tool_calls[0], id=used),))
+        repeated = [*earlier, message, replace(result, tool_call_id=used)]
+        return self.shows(shape) and not self._shows_all(repeated)
 
     @cached_property
     def needs_result_names(self) -> bool:

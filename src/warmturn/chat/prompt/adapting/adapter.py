@@ -102,7 +102,7 @@ class Adapter:
     ) -> tuple[Message, ...]:
         """Return messages of one part each in the roles and the order that the template takes.
 
-        With `ends_open`, nothing is added after the last of them.
+        With `ends_open`, nothing is added after an assistant's message that ends them.
         """
         abilities = self._with_tools if has_tools else self._without_tools
         messages = adapt_system_prompts(messages, abilities, noted)

@@ -28,7 +28,7 @@ _LETTERS = {"system": "S", "developer": "D", "user": "U", "assistant": "A", "too
 
 
 class RoundAdapter:
-    """Adapts the rounds of one conversation. It owns the count of its calls so far."""
+    """Adapts the rounds of one conversation. It owns the count of its calls, and their ids."""
 
     def __init__(
         self, abilities: Abilities, writer: CallWriter, noted: set[str], pacer: Pacer
@@ -38,6 +38,7 @@ class RoundAdapter:
         self._noted = noted
         self._pacer = pacer
         self._call_count = 0
+        self._used_ids: set[str | None] = set()
 
     def adapt(self, messages: Sequence[Message], ends_open: bool) -> Iterator[Turn]:
         """Yield the messages, with each round in a form that the template takes.
@@ -59,8 +60,8 @@ class RoundAdapter:
             index = end
 
     def _outside_round(self, message: Message) -> Turn:
-        if message.role == "tool" and self._abilities.id_form == "nine characters":
-            message = replace(message, tool_call_id=_short_id(message.tool_call_id or ""))
+        if message.role == "tool" and self._abilities.renders_calls:
+            message = replace(message, tool_call_id=self._usable_id(message.tool_call_id))
         return Turn(_LETTERS[message.role], message)
 
     def _round(
@@ -149,27 +150,32 @@ class RoundAdapter:
         if isinstance(call.arguments, str) and not self._abilities.shows_string_arguments:
             self._noted.add(notes.ARGUMENTS_WRAPPED)
             call = replace(call, arguments={"arguments": call.arguments})
-        call_id = self._id_for(call)
+        if self._abilities.id_form == "name and number":
+            call_id: str | None = f"functions.{call.name}:{self._call_count}"
+        else:
+            call_id = self._usable_id(call.id)
         self._call_count += 1
         if call_id == call.id:
             return call
         self._noted.add(notes.IDS_REPLACED)
         return replace(call, id=call_id)
 
-    def _id_for(self, call: ToolCall) -> str | None:
-        form = self._abilities.id_form
-        if form == "name and number":
-            return f"functions.{call.name}:{self._call_count}"
-        if not call.id and self._abilities.needs_ids:
-            return _short_id(f"call {self._call_count}")
-        if call.id and form == "nine characters":
-            return _short_id(call.id)
-        return call.id
+    def _usable_id(self, given: str | None) -> str | None:
+        """Return an id that the template takes, which is `given` if possible."""
+        abilities = self._abilities
+        is_repeated = given in self._used_ids and abilities.needs_unique_ids
+        if is_repeated or (not given and abilities.needs_ids):
+            given = _short_id(f"number {len(self._used_ids)}")
+        elif given and abilities.id_form == "nine characters":
+            given = _short_id(given)
+        self._used_ids.add(given)
+        return given
 
     def _adapt_result(self, result: Message, call: ToolCall) -> Message:
-        if result.tool_call_id != call.id and self._abilities.needs_ids:
+        abilities = self._abilities
+        if result.tool_call_id != call.id and (abilities.needs_ids or not abilities.shows("UCO")):
             result = replace(result, tool_call_id=call.id)
-        if not result.name and self._abilities.needs_result_names:
+        if not result.name and abilities.needs_result_names:
             result = replace(result, name=call.name)
         return result
 

@@ -28,10 +28,11 @@ _SEQUELS = {"U": "", "A": "U", "C": "TAU", "T": "AU", "O": "AU"}
 
 def with_a_user(messages: list[Message], abilities: Abilities, noted: set[str]) -> list[Message]:
     """Add a user's message after the system prompt, if there is none and the template needs one."""
-    if any(message.role == "user" for message in messages):
+    roles = {message.role for message in messages}
+    if "user" in roles or "assistant" not in roles:
         return messages
     leading = list(takewhile(lambda message: message.role in SYSTEM_ROLES, messages))
-    if len(leading) == len(messages) or abilities.shows("SA" if leading else "A"):
+    if abilities.shows("SA" if leading else "A"):
         return messages
     noted.add(notes.USER_ADDED)
     return [*leading, _USER_FILLER, *messages[len(leading) :]]
@@ -50,7 +51,7 @@ class TurnOrder:
         self._waiting: list[Turn] = []  # system messages, until it is known what follows them
 
     def arrange(self, turns: Iterable[Turn], ends_open: bool) -> list[Message]:
-        """Return the messages in order. With `ends_open`, nothing is added after the last."""
+        """Return the messages in order. With `ends_open`, an assistant's last one stays last."""
         for turn in turns:
             if turn.message.role not in SYSTEM_ROLES:
                 self._add(turn)
@@ -59,10 +60,12 @@ class TurnOrder:
                 self._shape = "S"
             else:
                 self._waiting.append(turn)
-        self._place_waiting("")
-        if not ends_open and not self._abilities.shows(self._shape):
+        self._place_waiting("" if ends_open else "AU")  # the reply is what follows them
+        is_open = ends_open and self._shape.endswith(("A", "C"))
+        if not is_open and not self._abilities.shows(self._shape):
             self._add_filler("")
-        return [self._filled(join(group)) for group in self._groups]
+        *earlier, last = map(join, self._groups)
+        return [*map(self._filled, earlier), last if ends_open else self._filled(last)]
 
     def _add(self, turn: Turn) -> None:
         letter, message = turn
