@@ -9,6 +9,7 @@ import pytest
 from serving import GREEDY, greedy, save_model
 
 import warmturn
+from warmturn.chat.conversation import Conversation, Message
 
 
 @pytest.fixture(scope="module")
@@ -118,3 +119,18 @@ def test_a_bad_checkpoint(model, tmp_path, name, content, advice):
     (folder / name).write_text(content)
     with pytest.raises(warmturn.ModelError, match=advice):
         warmturn.LLM(folder, device="cpu", kernels="torch", disk_cache=0)
+
+
+def test_a_good_template_makes_the_prompt(model, tmp_path, monkeypatch, refusal):
+    template = tmp_path / "template.jinja"
+    template.write_bytes(BOM_UTF8 + b"{{ messages[0].content * 7 }}")
+
+    def count(service, *arguments):
+        tokens = service.count_tokens(Conversation((Message("user", ("test ",)),)))
+        service.close()
+        raise warmturn.ConfigError(f"{tokens} tokens")
+
+    monkeypatch.setattr("warmturn.server.run.Server", count)
+    flags = ["--port=0", "--kernels=torch", "--device-cache=8MiB", "--disk-cache=0"]
+    said = refusal("serve", model.folder, *flags, WARMTURN_CHAT_TEMPLATE=str(template))
+    assert said == f"{len(model.tokenizer.encode('test ' * 7))} tokens"

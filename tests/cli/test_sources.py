@@ -108,6 +108,7 @@ def test_a_misspelt_variable_gets_a_warning(given):
     output = given("serve", "m", WARMTURN_API_KEYS="hunter2", WARMTURN_MAX_MODEL_LEN="9").output
     assert "mean WARMTURN_API_KEY?" in output and "mean WARMTURN_MAX_CONTEXT?" in output
     assert "hunter2" not in output
+    assert "WARMTURN_IDLE_PREFILL?" in given("serve", "m", WARMTURN_NO_IDLE_PREFILL="1").output
 
 
 def test_a_flag_overrides_the_other_way_to_set_the_same_thing(given, config):

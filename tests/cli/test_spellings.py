@@ -93,6 +93,7 @@ def test_a_value_is_never_taken_for_a_flag(given):
         ("serve m -c lots", "-c: 'lots' is not a number of tokens"),
         ("serve m -np 0", "-np must be at least 1"),
         ("serve m --cpu-experts=no", "takes no value"),
+        ("serve m -a one,two", "one name"),
         ("serve m -m other", "one MODEL"),
     ],
 )

@@ -4,9 +4,8 @@ import tempfile
 from pathlib import Path
 
 import torch
-from jinja2 import TemplateSyntaxError
 
-from warmturn.chat.prompt.compiled import CompiledTemplate
+from warmturn.chat.prompt.source import read_template_file
 from warmturn.engine.build import check_budgets
 from warmturn.errors import ConfigError, ModelError
 from warmturn.models.config import meta_model
@@ -32,7 +31,7 @@ def prepare_machine(settings: Settings) -> None:
     _check_memory(settings, device)
     if settings.chat_template:
         with naming("chat_template"):
-            _check_template(settings.chat_template)
+            read_template_file(settings.chat_template)
     if settings.cache_dir and settings.disk_cache != 0:
         with naming("cache_dir"):
             require_usable(settings.cache_dir)
@@ -86,13 +85,6 @@ def _check_memory(settings: Settings, device: torch.device) -> None:
             f"{largest}: there is no room for {format_size(size)} of cache in this machine's "
             "memory. Lower it, and keep more on disk with disk_cache"
         ) from None
-
-
-def _check_template(path: Path) -> None:
-    try:
-        CompiledTemplate(path.expanduser().read_text("utf-8-sig"), str)
-    except (OSError, UnicodeError, TemplateSyntaxError) as error:
-        raise ConfigError(f"cannot use {path}: {error}") from error
 
 
 def _check_trace(path: Path) -> None:

@@ -154,6 +154,8 @@ def _warn_of_misspelt_variables(flags: Flags) -> None:
             continue
         flag = "--" + name.removeprefix(PREFIX).replace("_", "-").lower()
         nearest = flags.nearest(flag, _MISSPELT_VARIABLE)
-        if nearest and name != _variable(PREFIX, nearest):
-            meant = _variable(PREFIX, nearest)
+        if nearest is None:
+            continue
+        meant = _variable(PREFIX, flag_of(flags.parameters[f"--{nearest}"]))
+        if name != meant:
             typer.echo(f"warmturn: {name} is ignored: did you mean {meant}?", err=True)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
+from warmturn.errors import ConfigError
 from warmturn.settings import Settings
 
 T = TypeVar("T")
@@ -36,6 +37,13 @@ def _llama_slots(value: str) -> str:
     return str(Settings.max_running) if value == "-1" else value
 
 
+def _llama_name(value: str) -> str:
+    """To llama.cpp, commas part several names."""
+    if "," in value:
+        raise ConfigError(f"a model has one name here, so give --alias one of {value!r}")
+    return value
+
+
 def _each(table: dict[str, T]) -> dict[str, T]:
     """Give each of the flags in a key, which has spaces between them, an entry of its own."""
     return {flag: value for flags, value in table.items() for flag in flags.split()}
@@ -44,7 +52,7 @@ def _each(table: dict[str, T]) -> dict[str, T]:
 ALIASES = _each(
     {
         "-m -hf -hfr --hf-repo": Alias("--model"),
-        "-a --alias": Alias("--served-model-name"),
+        "-a --alias": Alias("--served-model-name", _llama_name),
         "--shutdown-timeout": Alias("--drain-seconds"),
         "--api-key-file": Alias("--api-keys-file"),
         "--chat-template-file": Alias("--chat-template"),
