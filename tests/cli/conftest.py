@@ -8,6 +8,9 @@ from unittest.mock import MagicMock
 import pytest
 from typer.testing import CliRunner
 
+# These are imported now, or they might be first imported beside a stand-in, and keep it.
+import warmturn.api.llm
+import warmturn.server.run  # noqa: F401
 from warmturn.cli import app
 from warmturn.errors import WarmturnError
 
