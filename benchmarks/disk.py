@@ -8,6 +8,7 @@ import os
 import statistics
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -40,6 +41,9 @@ class SteppedEngine:
         self.cache = self.loop.cache
         self._token_times: list[float] = []
         self.outcome: Outcome | WarmturnError | None = None
+
+    def scored(self, tokens: Sequence[Token]) -> None:
+        """Never called, since no request here asks for its prompt's log probabilities."""
 
     def token(self, token: Token) -> bool:
         self._token_times.append(time.perf_counter())

@@ -103,8 +103,8 @@ ONE = {"type": "array", "items": {"const": 1}, "minItems": 1, "maxItems": 1}
     "fields",
     [
         {"guided_choice": ["[1]"]},
-        {"guided_choice": ["[1]"], "min_tokens": 12},
-        {"guided_choice": ["[1]"], "ignore_eos": True},
+        {"guided_regex": r"\[1\]", "min_tokens": 12},
+        {"guided_regex": r"\[1\]", "ignore_eos": True},
         {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": ONE}}},
     ],
 )

@@ -80,9 +80,13 @@ def test_tokenizer_info(live, model):
     assert info["chat_template"] == model.tokenizer.chat_template
 
 
-def test_each_route_needs_a_key_and_is_documented(model):
-    with live_server(model.folder, Access({"secret": "ann"})) as live:
+def test_each_route_needs_a_key_and_follows_the_servers_template(model, tmp_path):
+    template = tmp_path / "plain.jinja"
+    template.write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
+    with live_server(model.folder, Access({"secret": "ann"}), chat_template=template) as live:
         key = {"x-api-key": "secret"}
+        info = live.http.get("/tokenizer_info", headers=key).json()
+        assert info["chat_template"] == template.read_text()
         paths = live.http.get("/openapi.json", headers=key).json()["paths"]
         for method, path, body in [
             ("POST", "/tokenize", {"prompt": "file"}),

@@ -2,9 +2,9 @@
 
     python tests/support/machine.py [--steps 1000000] [--seed 0]
 
-A step is a request (a turn, fork, edit or stranger), a model step, a cancel, copies that end late
-or fail, a lost object or folder, a pause, a kill or a clean restart, on one of up to three servers
-that share a disk and a remote store.
+A step is a request (a turn, fork, edit or stranger), a model step, a call boundary, a cancel,
+copies that end late or fail, a lost object or folder, a pause, a kill or a clean restart, on one of
+up to three servers that share a disk and a remote store.
 
 - No wrong state: `Shadow` checks every value that a step reads.
 - No leak: `integrity` recounts every page and byte, every few steps and once all is idle.
@@ -26,6 +26,7 @@ from warmturn.cache import TierConfig
 from warmturn.cache.index.keys import root_key
 from warmturn.cache.tiers.prefetch import DuePrefetch
 from warmturn.core.request import Mark, Prompt
+from warmturn.core.step import Capture
 from warmturn.core.tokens import TokenBuffer
 
 SALTS = {root_key("model", salt): salt for salt in ("", "other")}
@@ -153,7 +154,14 @@ class Machine:
 
     def cancel(self):
         if self.shadow.requests:
-            self.shadow.end(self.rng.choice(list(self.shadow.requests)), "cancelled")
+            stop = self.rng.choice(["cancelled", "tool_use"])  # the second keeps a call boundary
+            self.shadow.end(self.rng.choice(list(self.shadow.requests)), stop)
+
+    def call_boundary(self):
+        for sequence in self.shadow.scheduler.running:
+            if sequence.is_decoding:
+                capture = Capture(sequence.length - 1, sequence.slot)
+                self.shadow.cache.save_call_boundary(sequence.allocation, capture, self.shadow.now)
 
     def copy(self):
         for _ in range(self.rng.choice([1, 4, 30])):
@@ -219,7 +227,7 @@ class Machine:
     def run(self, steps):
         """Return how many of each thing happened."""
         weights = {self.send: 15, self.step: 55, self.cancel: 2, self.copy: 20, self.lose: 1}
-        weights |= {self.pause: 4, self.prefetch: 3, self.switch: 2}
+        weights |= {self.pause: 4, self.prefetch: 3, self.switch: 2, self.call_boundary: 8}
         weights |= {self.kill: 0.6, self.restart: 0.4}
         moves = self.rng.choices(list(weights), list(weights.values()), k=steps)
         for number, move in enumerate(moves):

@@ -123,11 +123,6 @@ class Options(Fields):
         return replace(defaults, stop_tokens=stop_tokens, **overrides)
 
 
-def pick_options(body: BaseModel) -> Options:
-    """Return the options in a request body whose model has only some of the fields of `Options`."""
-    return validate(Options, body.model_dump(include=set(Options.model_fields)))
-
-
 def validate(model: type[_Model], data: Any) -> _Model:
     """Validate `data`, or raise a RequestError that names the first field at fault."""
     try:

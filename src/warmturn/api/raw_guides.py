@@ -1,17 +1,15 @@
 """The fields that constrain the continuation of a raw prompt."""
 
-from typing import Any, Literal
+from typing import Any
 
 from warmturn.api.guides import Guides
 from warmturn.api.messages import Format
-from warmturn.api.options import Fields
 from warmturn.chat.conversation import Guide
 from warmturn.errors import RequestError
 
 
-class _RawResponseFormat(Fields):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: Format = Format()
+class _RawResponseFormat(Format):
+    json_schema: Format | None = None
 
 
 class RawGuides(Guides):
@@ -22,7 +20,7 @@ class RawGuides(Guides):
     def form(self) -> dict[str, Any] | Guide | None:
         guide = super().form()
         given = self.response_format
-        wanted = Format(type=given.type, schema=given.json_schema.definition)
+        wanted = Format(type=given.type, schema=(given.json_schema or given).definition)
         schema = wanted.response_schema("response_format")
         if schema is None:
             return guide

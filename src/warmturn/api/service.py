@@ -23,6 +23,7 @@ from warmturn.api.transcripts import transcribe
 from warmturn.chat.conversation import Conversation
 from warmturn.chat.pacing import GilShare, Pacer, SharingPacer
 from warmturn.chat.prompt.sampling_defaults import default_sampling
+from warmturn.chat.prompt.source import checkpoint_template, read_template_file
 from warmturn.chat.prompt.template import Template
 from warmturn.chat.tokens.tokenizer import Tokenizer
 from warmturn.core.request import Hints, Mark, Prompt, Sampling
@@ -59,6 +60,12 @@ class Service:
             settings.chat_template,
             settings.stable_prompts,
         )
+        # The template's source: a text, several of them by name, or None.
+        self.chat_template = (
+            checkpoint_template(path, self.tokenizer.hf_tokenizer)
+            if settings.chat_template is None
+            else read_template_file(settings.chat_template)
+        )
         self._default_sampling = default_sampling(path, self.tokenizer)
         self.engine = Engine.open(path, settings)
         end_tokens = self._default_sampling.stop_tokens
@@ -83,11 +90,6 @@ class Service:
     def failure(self) -> str | None:
         """Why the engine has stopped for good, or None while it works."""
         return self.engine.failure
-
-    @property
-    def chat_template(self) -> Any:
-        """The template's source: a text, several of them by name, or None."""
-        return self.tokenizer.hf_tokenizer.chat_template
 
     def drain(self, seconds: float) -> None:
         """Refuse new requests, and wait up to `seconds` for running ones. `close` ends the wait."""
