@@ -133,4 +133,5 @@ def test_a_good_template_makes_the_prompt(model, tmp_path, monkeypatch, refusal)
     monkeypatch.setattr("warmturn.server.run.Server", count)
     flags = ["--port=0", "--kernels=torch", "--device-cache=8MiB", "--disk-cache=0"]
     said = refusal("serve", model.folder, *flags, WARMTURN_CHAT_TEMPLATE=str(template))
-    assert said == f"{len(model.tokenizer.encode('test ' * 7))} tokens"
+    expected = model.tokenizer.encode("test " * 7, add_special_tokens=False)
+    assert said == f"{len(expected)} tokens"

@@ -68,7 +68,7 @@ def serve(
         option("Prompts", "A Jinja template to use in place of the model's.", metavar="FILE"),
     ] = None,
     stable_prompts: Annotated[
-        bool, option("Prompts", "Sort the tools, and give the template a fixed date.")
+        bool, option("Prompts", "Sort the tools, and keep today's date out of prompts.")
     ] = Settings.stable_prompts,
     drop_attribution: Annotated[
         bool, option("Prompts", "Leave out Claude Code's attribution line, which varies.")
