@@ -2,11 +2,10 @@
 
 import json
 
-from warmturn.chat.tools.literals import GEMMA_QUOTE, MAX_DEPTH, depth_of, read_value
+from warmturn.chat.tools.literals import MAX_DEPTH, depth_of, read_value
 
 MAX_BYTES = 600
 WORDS = [
-    GEMMA_QUOTE,
     *["True", "False", "None", "true", "null", "NaN", "-Infinity", "1e999", "-0.0"],
 ]
 WORDS += [r"\ud83d", r"\ude00", r"\U0001f600", r"\x41", r"\n", r"\'", r"\"", "[" * 40, '{"a":' * 9]
@@ -15,7 +14,7 @@ WORDS += [r"\ud83d", r"\ude00", r"\U0001f600", r"\x41", r"\n", r"\'", r"\"", "["
 def seeds():
     value = {"a": [1, -2.5e-7, True, None], "b c": {"é😀": "line\n\"quote\" 'and' \\"}, "": []}
     texts = [json.dumps(value), json.dumps(value, ensure_ascii=False, indent=1), repr(value)]
-    texts += [f"{{key:{GEMMA_QUOTE}a, b{GEMMA_QUOTE},more:[1,2,],}}", "[" * 65 + "]" * 65, "1" * 99]
+    texts += ["{key:'a, b',more:[1,2,],}", "[" * 65 + "]" * 65, "1" * 99]
     return [text.encode() for text in texts]
 
 
@@ -36,9 +35,16 @@ def check(data):
 
 
 def is_plain_json(text):
-    """Whether it is JSON of whole characters, and not deep."""
+    """Whether it is JSON of whole characters, finite numbers and distinct keys, and not deep."""
     try:
-        json.dumps(json.loads(text, object_pairs_hook=list), ensure_ascii=False).encode()
+        value = json.loads(text, object_pairs_hook=with_distinct_keys)
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except (ValueError, RecursionError):
         return False
     return text.count("[") + text.count("{") <= MAX_DEPTH
+
+
+def with_distinct_keys(pairs):
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError("a key comes twice")
+    return pairs

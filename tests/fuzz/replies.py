@@ -5,12 +5,14 @@ import random
 from itertools import groupby
 from time import process_time
 
+from reply_formats import GEMMA, GLM, HARMONY, JSON, LLAMA, MISTRAL, PYTHONIC, XML, format_of
+
 from warmturn.chat.reply.declared import DeclaredParser
-from warmturn.chat.reply.formats import ReplyFormat
+from warmturn.chat.reply.formats import Beginning
 from warmturn.chat.reply.harmony import HarmonyParser
-from warmturn.chat.reply.parsing import MarkerParser, ReplyRules
-from warmturn.chat.tools import calls
-from warmturn.chat.tools.calls import Call
+from warmturn.chat.reply.markers import MarkerParser
+from warmturn.chat.reply.parsing import Gap
+from warmturn.chat.tools.calls import Call, CallPreview, ReplyRules
 from warmturn.chat.tools.literals import MAX_DEPTH, depth_of
 
 MAX_BYTES = 700
@@ -38,30 +40,32 @@ CALL = '{"name": "edit", "arguments": {"text": "a\\"b", "n": [1.5]}}'
 THOUGHT = "<think>\nHm.\n</think>\n\nSo:\n"
 # Each format, with a reply in it.
 FORMATS = [
-    (ReplyFormat(can_think=True), THOUGHT),
+    ("smollm2", THOUGHT),
     (
-        ReplyFormat(calls.JSON, can_think=True, after_text="\n"),
+        JSON,
         f"{THOUGHT}<tool_call>\n{CALL}\n</tool_call>",
     ),
     (
-        ReplyFormat(calls.XML, can_think=True, after_text="\n\n"),
+        XML,
         f"{THOUGHT}\n<tool_call>\n<function=edit>\n<parameter=text>\na\n</parameter>\n"
         "<parameter=any>\n[1, {'a': None}]\n</parameter>\n</function>\n</tool_call>",
     ),
     (
-        ReplyFormat(calls.PYTHONIC, can_think=True),
+        PYTHONIC,
         f"{THOUGHT}<|tool_call_start|>[edit(text='a), b', n=1), bare()]<|tool_call_end|>",
     ),
     (
-        ReplyFormat(calls.GEMMA, ("<|channel>thought", "<channel|>"), True, before_text=""),
+        GEMMA,
         '<|channel>thought\nHm.\n<channel|><|tool_call>call:edit{text:<|"|>a<|"|>,n:1}<tool_call|>',
     ),
-    (ReplyFormat(calls.BARE_JSON), "<|python_tag|>" + CALL.replace("arguments", "parameters")),
+    (LLAMA, "<|python_tag|>" + CALL.replace("arguments", "parameters")),
     (
-        ReplyFormat(calls.HARMONY),
+        HARMONY,
         "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary "
         'to=functions.edit <|constrain|>json<|message|>{"text": "<|end|>"}<|call|>',
     ),
+    (GLM, f"{THOUGHT}<tool_call>edit<arg_key>text</arg_key><arg_value>a</arg_value></tool_call>"),
+    (MISTRAL, 'So:[TOOL_CALLS]edit[ARGS]{"text": "a"}[TOOL_CALLS]bare[ARGS]{}'),
     (DECLARED, f"{THOUGHT}[CALL]{CALL}[/CALL] and"),
 ]
 # Bits of an input's second byte. Its lowest two bits choose the prompt.
@@ -71,7 +75,8 @@ _WORDS = """<think> </think> <tool_call> </tool_call> <function=edit> </function
 <parameter=n> <parameter=any> </parameter> <|tool_call_start|> <|tool_call_end|> <|channel>thought
 <channel|> <|tool_call> <tool_call|> call:edit{ <|"|> <|python_tag|> <|start|>assistant <|channel|>
 analysis final to=functions.edit <|constrain|> <|message|> <|end|> <|call|> <|return|> [CALL]
-[/CALL] "name": "arguments": "parameters": "edit" \\ud800 NaN 1e999 \\" §"""
+[/CALL] "name": "arguments": "parameters": "edit" \\ud800 NaN 1e999 \\" §
+<arg_key> </arg_key> <arg_value> </arg_value> [TOOL_CALLS] [ARGS] ``` `"""
 WORDS = [*_WORDS.split(), "), ", "\n\n", " to=", "\N{NO-BREAK SPACE}", "[" * 40, "]" * 40]
 
 
@@ -130,17 +135,17 @@ def time(data):
 def expected_of(data):
     flags = data[1]
     tools = {} if flags & NO_TOOLS else TOOLS
-    return ReplyRules(tools, one_call=bool(flags & ONE_CALL), json=bool(flags & JSON_ANSWER))
+    return ReplyRules(tools, one_call=bool(flags & ONE_CALL), fixed_form=bool(flags & JSON_ANSWER))
 
 
 def parser_for(data):
-    reply_format, _ = FORMATS[data[0] % len(FORMATS)]
+    template, _ = FORMATS[data[0] % len(FORMATS)]
     prompt = "assistant\n" + PROMPTS[data[1] % len(PROMPTS)]
-    if reply_format is DECLARED:
-        return DeclaredParser(reply_format, expected_of(data), prompt)
-    if reply_format.notation is calls.HARMONY:
-        return HarmonyParser(expected_of(data))
-    return MarkerParser(reply_format, expected_of(data), prompt)
+    if template is DECLARED:
+        return DeclaredParser(template, expected_of(data), prompt)
+    if template is HARMONY:
+        return HarmonyParser(expected_of(data), Beginning(prompt))
+    return MarkerParser(format_of(template), expected_of(data), Beginning(prompt))
 
 
 def read(data, pieces):
@@ -148,6 +153,7 @@ def read(data, pieces):
     parser = parser_for(data)
     output = [parsed for piece in pieces for parsed in parser.push(piece)]
     output += parser.push("", last=True)
+    output = [piece for piece in output if not isinstance(piece, CallPreview | Gap)]
     joined = []
     for kind, group in groupby(output, type):
         alike = list(group)

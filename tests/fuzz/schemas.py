@@ -16,22 +16,24 @@ import tokenizers
 from jsonschema import Draft202012Validator
 from referencing import Registry
 from referencing.exceptions import Unresolvable
+from reply_formats import GEMMA, GLM, HARMONY, JSON, LLAMA, PYTHONIC, XML, format_of
 
 from warmturn.chat.grammar.masks import Compiler
-from warmturn.chat.grammar.writer import write_grammar
-from warmturn.chat.reply.formats import ReplyFormat
+from warmturn.chat.grammar.writer import Demands, write_grammar
+from warmturn.chat.reply.formats import Beginning, ReplyFormat
 from warmturn.chat.reply.harmony import HarmonyParser
-from warmturn.chat.reply.parsing import MarkerParser, ReplyRules
-from warmturn.chat.tools import calls
-from warmturn.chat.tools.calls import Call
-from warmturn.chat.tools.json_types import parameter_types
+from warmturn.chat.reply.markers import MarkerParser
+from warmturn.chat.tools.calls import Call, ReplyRules
+from warmturn.chat.tools.json_types import member_schema, parameter_names, types_of
+from warmturn.chat.tools.notation import Tags
 from warmturn.chat.tools.schemas import check_size
 from warmturn.errors import RequestError
 
 MAX_BYTES = 200
 END = 256  # the other tokens are the bytes
 WALK_ONE_IN = 4  # compiling takes far longer than writing
-NOTATIONS = [None, calls.JSON, calls.XML, calls.PYTHONIC, calls.BARE_JSON, calls.HARMONY]
+NOTATIONS = [None, JSON, XML, PYTHONIC, LLAMA, HARMONY, GEMMA, GLM]
+BEGINNING = Beginning("</think>")
 NAMES = ["a", "b", "const", "$ref", "properties", "a-b"]
 TYPES = ["string", "integer", "number", "boolean", "null", "array", "object"]
 REFERENCES = ["#", "#/$defs/a", "#/$defs/b", "#/properties/a", "#/$defs/a/anyOf/0", "#a", ""]
@@ -101,17 +103,25 @@ def read(data):
     schema["required"] = list(schema["properties"])[: choices.one([3, 1, 0])]
     if choices.one([0, 0, 0, 1]):
         schema.update([choices.keyword(2)])
-    expected = ReplyRules({"f": schema}, one_call=True) if notation else ReplyRules(json=True)
-    return ReplyFormat(notation), expected, schema
+    if notation is None:
+        return ReplyFormat(), ReplyRules(fixed_form=True), schema
+    expected = ReplyRules({"f": schema}, one_call=True, strict=frozenset(["f"]))
+    return format_of(notation), expected, schema
 
 
 def write(form, expected, schema):
     check_size(schema, "tools")
-    return write_grammar(form, "", expected, None if form.notation else schema)
+    demands = Demands(call=True) if form.notation else Demands(schema=schema)
+    return write_grammar(form, BEGINNING, expected, demands)
+
+
+def parameter_types(schema, name):
+    return types_of(member_schema(schema, schema, name), schema)
 
 
 def check(data):
     form, expected, schema = read(data)
+    parameter_names(schema)
     for name in NAMES:
         parameter_types(schema, name)  # tools that are not enforced reach this unchecked
     try:
@@ -128,16 +138,18 @@ def check(data):
 def check_reply(form, expected, schema, reply):
     written = reply
     if form.notation:
-        harmony = form.notation is calls.HARMONY
-        parser = HarmonyParser(expected) if harmony else MarkerParser(form, expected, "")
+        parser = MarkerParser(form, expected, BEGINNING)
+        if form.is_harmony:
+            parser = HarmonyParser(expected, BEGINNING)
         found = [piece for piece in parser.push(reply, last=True) if isinstance(piece, Call)]
         if not found:
             return  # such as a number that is too large to be read
         written = found[0].arguments
-    one_by_one = form.notation in (calls.XML, calls.PYTHONIC)
+    is_tagged = form.notation and isinstance(form.notation.arguments, Tags)
+    one_by_one = is_tagged or (form.notation and not form.notation.arguments.is_json)
     if one_by_one and schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
         return  # the parts of the top are read as one object
-    if form.notation is calls.XML and is_ambiguous(schema, json.loads(written)):
+    if is_tagged and is_ambiguous(schema, json.loads(written)):
         return
     try:
         validator = Draft202012Validator(schema, registry=Registry())

@@ -16,7 +16,8 @@ A request passes through the modules in this order:
 - `service` owns the loaded model, and drives the next four steps.
 - `prompts` renders the conversation with the chat template and tokenises it.
 - `transcripts` records where each message lies in the prompt, so that the cache can explain a miss.
-- `reply` compiles a grammar if the request needs one, and makes an output processor for each reply.
+- `reply` prepares each reply. `enforcement` compiles a grammar if the request or its `guides` need
+  one, and `output` has the processor that turns the reply's tokens into chunks.
 - `generation` submits the replies to the engine. It passes each token that comes back to its output
   processor, and delivers the chunks that come out. `prompt_logprobs` adds the prompt's to them.
 - `results` has the types that the caller receives: `Chunk`, `Result` and `Usage`.

@@ -1,124 +1,40 @@
-"""Prepares the handling of a reply: its grammar, and the processor that turns tokens to chunks."""
+"""Prepares the handling of a reply: its constraint, and the processor that makes its chunks."""
 
-import secrets
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from warmturn.api.caller import Caller
+from warmturn.api.enforcement import Enforcer, expected_reply
 from warmturn.api.guides import Guides
-from warmturn.api.results import Chunk, FinishReason, Logprob, ToolCall
+from warmturn.api.output import TextOutputProcessor
 from warmturn.chat.conversation import Conversation
+from warmturn.chat.grammar.budget import ReasoningBudget
 from warmturn.chat.grammar.masks import Compiler
-from warmturn.chat.grammar.writer import write_grammar
 from warmturn.chat.pacing import UNPACED, Pacer
 from warmturn.chat.prompt.template import Template
 from warmturn.chat.reply.declared import DeclaredParser, declared_markers
-from warmturn.chat.reply.formats import find_format
+from warmturn.chat.reply.formats import Beginning
 from warmturn.chat.reply.harmony import HarmonyParser
-from warmturn.chat.reply.parsing import MarkerParser, Parser, Reasoning, ReplyRules
-from warmturn.chat.reply.text import Detokenizer, StopStrings
+from warmturn.chat.reply.markers import MarkerParser
+from warmturn.chat.reply.parsing import Parser
+from warmturn.chat.reply.probing.format import find_format
+from warmturn.chat.reply.stops import Stops
+from warmturn.chat.reply.text import Detokenizer
+from warmturn.chat.tokens.markers import any_of
 from warmturn.chat.tokens.tokenizer import Encoded, Tokenizer
-from warmturn.chat.tools.calls import HARMONY, Call
-from warmturn.chat.tools.schemas import check_size
-from warmturn.core.request import Constraint, Sampling, Token
-from warmturn.errors import RequestError
+from warmturn.chat.tools import frames
+from warmturn.chat.tools.calls import ReplyRules
+from warmturn.core.request import Constraint, Sampling
 
-_CALL_ID_BYTES = 12  # of randomness in a tool call's id
+log = logging.getLogger(__name__)
 
-
-class TextOutputProcessor:
-    """Turns one reply's tokens into chunks of text, reasoning and tool calls.
-
-    It owns the reply's detokeniser, parser and stop-string matcher, which each token passes through
-    in that order. It runs on the engine's thread.
-    """
-
-    def __init__(
-        self,
-        index: int,
-        tokenizer: Tokenizer,
-        end_tokens: frozenset[int],
-        stops: Sequence[str],
-        detokenizer: Detokenizer,
-        parser: Parser,
-    ) -> None:
-        self._index = index
-        self._end_tokens = end_tokens
-        self._token_bytes = tokenizer.token_bytes
-        self._detokenizer = detokenizer
-        self._parser = parser
-        self._stops = StopStrings(list(stops))
-        self._last_chunk: Chunk | None = None  # made at an end token, and returned by `close`
-        self.done = False  # whether the reply ends with the last token pushed
-        self.calls_tools = False
-        self.reasoning_tokens = 0
-        self.at_call_boundary = False
-
-    def push(self, token: Token) -> Chunk | None:
-        """Take the next token, and return a chunk if there is anything new to send."""
-        if token.id in self._end_tokens:
-            # Flush now and not in `close`. Some tool calls are only complete at the end token,
-            # and the engine reads `calls_tools` before `close` is called.
-            self._last_chunk = self._flush()
-            self.done = True
-            return None
-        was_thinking = self._parser.thinking
-        text = self._detokenizer.push(token.id)
-        chunk = self._parse(text)
-        self.at_call_boundary = not self.calls_tools and ("\n" in text or text == "<tool_call>")
-        if was_thinking or self._parser.thinking:
-            self.reasoning_tokens += 1
-        self.done = bool(self._stops.found) or self._parser.done
-        if token.logprob is not None:
-            top = tuple(
-                Logprob(token_id, self._token_bytes(token_id), logprob)
-                for token_id, logprob in token.top
-            )
-            chosen = Logprob(token.id, self._token_bytes(token.id), token.logprob, top)
-            return replace(chunk, logprobs=(chosen,))
-        if chunk.text or chunk.reasoning or chunk.tool_calls:
-            return chunk
-        return None
-
-    def close(self, cut_short: bool) -> Chunk:
-        """Return the last chunk. `cut_short` says that the reply reached its token limit."""
-        chunk = self._last_chunk or self._flush()
-        reason: FinishReason
-        if cut_short and not self._stops.found:
-            reason = "length"
-        elif self.calls_tools:
-            reason = "tool_calls"
-        else:
-            reason = "stop"
-        return replace(chunk, finish_reason=reason, stop_string=self._stops.found)
-
-    def _flush(self) -> Chunk:
-        """Return whatever the detokeniser, the parser and the stop matcher were holding back."""
-        return self._parse(self._detokenizer.flush(), last=True)
-
-    def _parse(self, new_text: str, last: bool = False) -> Chunk:
-        """Split newly decoded text into reasoning, text and tool calls, up to any stop string."""
-        reasoning = ""
-        text = ""
-        calls = []
-        for piece in self._parser.push(new_text, last):
-            if self._stops.found:
-                break
-            if isinstance(piece, Call):
-                text += self._stops.flush()
-                calls.append(ToolCall(f"call_{secrets.token_hex(_CALL_ID_BYTES)}", *piece))
-                self.calls_tools = True
-            elif isinstance(piece, Reasoning):
-                reasoning += piece
-            else:
-                text += self._stops.push(piece)
-        if last:
-            text += self._stops.flush()
-        return Chunk(self._index, text, reasoning=reasoning, tool_calls=tuple(calls))
+_DETOKENIZER_CONTEXT = 4  # the tokens of a text that is continued, without which a space is lost
 
 
 class OutputProcessorFactory:
-    """Makes the output processors and the grammars for one model's replies.
+    """Makes the output processors and the constraints for one model's replies.
 
     It owns what is known of how the model writes reasoning and tool calls, and the grammar
     compiler. Any thread may call it.
@@ -128,29 +44,44 @@ class OutputProcessorFactory:
         self, tokenizer: Tokenizer, template: Template, vocab_size: int, end_tokens: frozenset[int]
     ) -> None:
         self._tokenizer = tokenizer
-        self._end_tokens = end_tokens
-        self._format = find_format(template)
-        # A tokenizer may declare how to parse its model's replies. A tool-call notation that we
-        # know is preferred, because a grammar can enforce it and its white space is known.
+        self._vocab_size = vocab_size
+        added = tokenizer.hf_tokenizer.added_tokens_decoder
+        spellings = {token_id: token.content for token_id, token in added.items()}
+        end_markers = [spellings[token] for token in end_tokens if token in spellings]
+        self.format = find_format(template, end_markers)
+        template.use_reply_markers(self.format.reply_markers)
+        # A tokenizer may declare how to parse its model's replies. A notation that was found by
+        # probing is preferred, because a grammar can enforce it and its white space is known.
         response_template = getattr(tokenizer.hf_tokenizer, "response_template", None)
-        self._response_template = None if self._format.notation else response_template
-        added_tokens = {
-            token_id: token.content
-            for token_id, token in tokenizer.hf_tokenizer.added_tokens_decoder.items()
-        }
-        declared = declared_markers(self._response_template, list(added_tokens.values()))
-        markers = self._format.markers | declared
+        self._response_template = None if self.format.notation else response_template
+        declared = declared_markers(self._response_template, list(spellings.values()))
+        format_text = self.format.text
         # The added tokens that delimit reasoning or tool calls, such as <think>.
         self._marker_tokens = {
-            token_id: text for token_id, text in added_tokens.items() if text in markers
+            token_id: text
+            for token_id, text in spellings.items()
+            if text.strip() and (text in format_text or text in declared)
         }
+        self._special_tokens = {
+            token_id: token.content for token_id, token in added.items() if token.special
+        }
+        tags = [frames.trigger(atom) for atom in frames.atoms(format_text) if frames.has_tag(atom)]
+        named = [*tags, *self._marker_tokens.values(), *self._special_tokens.values()]
+        self._any_marker = any_of(text for text in named if len(text.strip()) > 1)
         self._compiler = Compiler(tokenizer, vocab_size, end_tokens, self._marker_tokens)
+        self._enforcer = Enforcer(self.format, self._compiler)
+        if not (self.format.notation or self._response_template):
+            log.warning(
+                "Tool calls cannot be read: the chat template has no notation for them that could "
+                "be worked out, so they will come back as text. For an agent, serve a model that "
+                "was trained to call tools, or give another template with --chat-template"
+            )
 
     def raw_constraint(
         self, guides: Guides, caller: Caller, pacer: Pacer
     ) -> Callable[[], Constraint] | None:
         """Return what makes a raw completion follow its guides, or None if it has none."""
-        return None
+        return self._enforcer.for_raw_prompt(guides, caller, pacer)
 
     def raw(
         self, index: int, stops: Sequence[str], context: Sequence[int], sampling: Sampling
@@ -159,9 +90,10 @@ class OutputProcessorFactory:
 
         `context` is the last few tokens of the prompt, whose text the reply continues.
         """
-        detokenizer = Detokenizer(self._tokenizer, context)
+        detokenizer = Detokenizer(self._tokenizer, context, special=self._special_tokens)
+        stop_strings = self._stops(stops, sampling)
         return TextOutputProcessor(
-            index, self._tokenizer, sampling.stop_tokens, stops, detokenizer, Parser()
+            index, sampling, self._tokenizer, detokenizer, Parser(), stop_strings
         )
 
     def chat(
@@ -173,19 +105,37 @@ class OutputProcessorFactory:
         caller: Caller | None = None,
         pacer: Pacer = UNPACED,
     ) -> list[tuple[Sampling, TextOutputProcessor]]:
-        """Return, for each reply, its sampling with any grammar added, and its processor.
+        """Return, for each reply, its sampling with any constraint added, and its processor.
 
         `conversation` must have been through `Template.adapt`. If it needs a grammar, this waits
         until the grammar is compiled.
         """
-        expected = _expected_reply(conversation)
-        caller = caller or Caller()
-        constraint = None
-        if needs_grammar(conversation):
-            constraint = self._compile_grammar(conversation, expected, prompt.text, caller, pacer)
+        expected = expected_reply(conversation)
+        beginning = _beginning(conversation, prompt.text)
+        grammar = self._enforcer.for_chat(
+            conversation, beginning, expected, caller or Caller(), pacer
+        )
+        context = []
+        if conversation.continue_final_message:
+            context = prompt.tokens[-_DETOKENIZER_CONTEXT:].tolist()
         prepared = []
         for index, sampling in enumerate(samplings):
-            processor = self._chat_processor(index, stops, expected, prompt, sampling)
+            processor = TextOutputProcessor(
+                index,
+                sampling,
+                self._tokenizer,
+                Detokenizer(self._tokenizer, context, self._marker_tokens, self._special_tokens),
+                self._parser(expected, beginning),
+                self._stops(stops, sampling),
+                may_call=bool(expected.tools),
+            )
+            constraint = grammar
+            budget = conversation.reasoning_budget
+            if budget is not None and self._may_pass(budget, sampling, beginning):
+                closing = self._tokenizer.encode(self.format.end_of_reasoning(expected)).tokens
+                constraint = partial(
+                    ReasoningBudget, budget, closing.tolist(), self._vocab_size, processor, grammar
+                )
             prepared.append((replace(sampling, constraint=constraint), processor))
         return prepared
 
@@ -193,78 +143,42 @@ class OutputProcessorFactory:
         """End the processes that enforce grammars."""
         self._compiler.close()
 
-    def _compile_grammar(
-        self,
-        conversation: Conversation,
-        expected: ReplyRules,
-        prompt: str,
-        caller: Caller,
-        pacer: Pacer,
-    ) -> Callable[[], Constraint]:
-        """Compile the request's grammar, and return a function that makes a constraint from it."""
-        if _requires_tool_call(conversation):
-            if self._format.notation is None:
-                raise RequestError(
-                    "a tool call cannot be required: this model's chat template has no notation "
-                    "for calls that warmturn knows",
-                    "tool_choice",
-                )
-            if not expected.tools:
-                raise RequestError("tool_choice requires a tool that is not listed", "tool_choice")
-            schema = None
-            param = "tools"
-        else:
-            schema = conversation.response_schema
-            param = "response_format"
-            check_size(schema, param, pacer)
-            if self._format.notation is None:
-                # The grammar cannot describe calls in an unknown notation, so it allows none.
-                expected = replace(expected, tools={})
-        check_size(list(expected.tools.values()), "tools", pacer)
-        grammar = write_grammar(self._format, prompt, expected, schema, pacer)
-        return self._compiler.compile(grammar, param, caller.tenant, caller.raise_if_hung_up)
+    def _parser(self, expected: ReplyRules, beginning: Beginning) -> Parser:
+        if self.format.is_harmony:
+            return HarmonyParser(expected, beginning)
+        if self._response_template and not expected.fixed_form:
+            return DeclaredParser(self._response_template, expected, beginning.prompt)
+        return MarkerParser(self.format, expected, beginning)
 
-    def _chat_processor(
-        self,
-        index: int,
-        stops: Sequence[str],
-        expected: ReplyRules,
-        prompt: Encoded,
-        sampling: Sampling,
-    ) -> TextOutputProcessor:
-        parser: Parser
-        if self._format.notation is HARMONY:
-            parser = HarmonyParser(expected)
-        elif self._response_template and not expected.json:
-            parser = DeclaredParser(self._response_template, expected, prompt.text)
-        else:
-            parser = MarkerParser(self._format, expected, prompt.text)
-        detokenizer = Detokenizer(self._tokenizer, markers=self._marker_tokens)
-        return TextOutputProcessor(
-            index, self._tokenizer, sampling.stop_tokens, stops, detokenizer, parser
-        )
+    def _stops(self, stops: Sequence[str], sampling: Sampling) -> Stops:
+        def has_marker(stop: str) -> bool:
+            return bool(self._any_marker.search(stop))
+
+        return Stops(stops, has_marker, sampling.include_stop_str_in_output)
+
+    def _may_pass(self, budget: int, sampling: Sampling, beginning: Beginning) -> bool:
+        """Return whether a reply could reason for more than `budget` tokens."""
+        if sampling.max_tokens is not None and sampling.max_tokens <= budget:
+            return False
+        return self.format.begins_thinking(beginning) or self.format.may_think(beginning)
 
 
 def needs_grammar(conversation: Conversation) -> bool:
-    """Return whether the reply must be a tool call, or must follow a JSON schema."""
-    return _requires_tool_call(conversation) or conversation.response_schema is not None
-
-
-def _requires_tool_call(conversation: Conversation) -> bool:
-    return conversation.tool_choice == "required" or conversation.required_tool is not None
-
-
-def _expected_reply(conversation: Conversation) -> ReplyRules:
-    """Return what the request allows in its reply: which tools, how many calls, and JSON or not."""
-    required_tool = conversation.required_tool
-    parameters_by_tool = {}
-    if conversation.tool_choice != "none":
-        for tool in conversation.tools:
-            function = tool["function"]
-            if required_tool is None or required_tool == function["name"]:
-                parameters_by_tool[function["name"]] = function.get("parameters")
-    return ReplyRules(
-        tools=parameters_by_tool,
-        one_call=not conversation.parallel_tool_calls or required_tool is not None,
-        json=conversation.response_schema is not None,
+    """Return whether the reply may need a grammar, which can take seconds to compile."""
+    return bool(
+        conversation.tool_choice == "required"
+        or conversation.required_tool is not None
+        or conversation.response_schema is not None
+        or conversation.guide
+        or conversation.strict_tools
     )
+
+
+def _beginning(conversation: Conversation, prompt: str) -> Beginning:
+    if not conversation.continue_final_message:
+        return Beginning(prompt)
+    final = conversation.messages[-1]
+    text = "".join(final.parts)
+    if text:
+        return Beginning(prompt, continued_text=text)
+    return Beginning(prompt, continues_reasoning=bool(final.reasoning))

@@ -3,24 +3,21 @@ import queue
 import random
 from contextlib import closing
 from dataclasses import replace
-from functools import cache
 
-import numpy as np
 import pytest
-import torch
 from jsonschema import validate
-from replies import ASK, Model, calls_of
-from serving import END, save_model
+from masks import allows, random_reply
+from replies import ASK, calls_of
+from serving import save_model
 
 from warmturn.api.options import Options
 from warmturn.api.results import collect
 from warmturn.api.service import Service
 from warmturn.chat.conversation import Conversation, Message, ToolCall
-from warmturn.chat.tools.json_types import parameter_types
+from warmturn.chat.tools.json_types import member_schema, types_of
 from warmturn.core.request import Sampling
 from warmturn.engine.drafting.pacing import DraftPacer
 from warmturn.errors import RequestError
-from warmturn.runner.sampler import Sampler
 from warmturn.settings import Settings
 
 POINT = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 99}, "maxItems": 2}
@@ -41,6 +38,8 @@ SCHEMA = {
 SETTINGS = Settings(device="cpu", dtype="float32", device_cache=64 << 20, disk_cache=0)
 PARAMETERS = {"edit": SCHEMA, "edit_all": None}
 NOTATIONS = ["qwen3_5_think", "qwen3", "qwen3_coder", "lfm2_2_5_v3", "gptoss", "llama3_1"]
+NOTATIONS += ["gemma4_v5", "glm4_7", "deepseekv4_1_flash", "mistral_large_4"]
+WITHOUT_REASONING = ("qwen3_coder", "llama3_1")
 
 
 def tools(**parameters):
@@ -51,37 +50,18 @@ def tools(**parameters):
 TOOLS = tools(edit=SCHEMA, edit_all={})
 
 
-@pytest.fixture(scope="module")
-def model_for(tmp_path_factory):
-    return cache(lambda name: Model(tmp_path_factory.mktemp("grammar"), name))
-
-
 def start(model, **fields):
     """Return a request's sampling and its reader. The prompt is the same whatever the tools are."""
     prompt = model.tokenizer.encode(model.render(ASK))
     return model.replies.chat(
-        replace(ASK, **fields), prompt, (), [Sampling(stop_tokens=frozenset([END]))]
+        replace(ASK, **fields), prompt, (), [Sampling(stop_tokens=model.end_tokens)]
     )[0]
 
 
 def sampled(model, seeds, **fields):
-    """Yield replies drawn from random logits, which lean towards the tokens that end reasoning."""
     sampling, _ = start(model, **fields)
-    hf_tokenizer = model.tokenizer.hf_tokenizer
-    closers = [i for i in map(hf_tokenizer.get_vocab().get, ("</think>", "<|end|>")) if i]
     for seed in range(seeds):
-        sampler = Sampler(replace(sampling, seed=seed), np.zeros(1), torch.device("cpu"))
-        constraint = sampling.constraint() if sampling.constraint else None
-        generator = torch.Generator().manual_seed(seed)
-        ids = []
-        while END not in ids[-1:]:
-            logits = torch.randn(len(hf_tokenizer), generator=generator)
-            logits[closers] += 5
-            ids.append(sampler.choose(logits, constraint and constraint.mask()).id)
-            if constraint:
-                constraint.accept(ids[-1])
-            assert len(ids) < 2000
-        yield model.read(b"".join(map(model.tokenizer.token_bytes, ids[:-1])).decode(), **fields)
+        yield model.read(random_reply(model, sampling, seed), **fields)
 
 
 def check_calls(choice):
@@ -91,22 +71,13 @@ def check_calls(choice):
     return [call.name for call in choice.tool_calls]
 
 
-def allows(sampling, ids):
-    constraint = sampling.constraint()
-    for token in [*ids, END]:
-        if not constraint.mask()[token // 8] >> token % 8 & 1:
-            return False
-        constraint.accept(token)
-    return True
-
-
 @pytest.mark.parametrize("name", NOTATIONS)
 @pytest.mark.slow
 def test_required_calls_are_made_and_fit_their_schemas(model_for, name):
     model = model_for(name)
     replies = list(sampled(model, 8, tools=TOOLS, tool_choice="required"))
     assert {name for choice in replies for name in check_calls(choice)} == set(PARAMETERS)
-    assert any(choice.reasoning for choice in replies) == (name not in ("qwen3_coder", "llama3_1"))
+    assert any(choice.reasoning for choice in replies) == (name not in WITHOUT_REASONING)
     for choice in sampled(model, 4, tools=TOOLS, required_tool="edit"):
         assert check_calls(choice) == ["edit"]
     fields = {"tool_choice": "required", "parallel_tool_calls": False}
@@ -155,7 +126,7 @@ def test_a_long_limit_on_a_string_without_quotes_is_followed(model_for):
     model = model_for("qwen3_coder")
     parameters = {"properties": {"text": {"type": "string", "minLength": 1, "maxLength": 4000}}}
     sampling, _ = start(model, tools=tools(edit=parameters), required_tool="edit")
-    for text, allowed in (("a <b> file " * 30, True), ("", False), ("a</parameter>b", False)):
+    for text, allowed in (("a </parameter> " * 30, True), ("", False), ("a\n</parameter>b", False)):
         call = ToolCall("edit", {"text": text})
         written = model.written(Message("assistant", ("",), tool_calls=(call,)))
         assert allows(sampling, model.tokenizer.encode(written).tokens.tolist()) == allowed
@@ -207,7 +178,8 @@ def test_a_parameters_types_are_found_in_bounded_work_however_large_its_tool_is(
             return super().__iter__()
 
     wide = {f"x{i}": 0 for i in range(300)} | {"anyOf": [Counted() for _ in range(5000)]}
-    assert parameter_types({"properties": {"a": wide}}, "a") == set()
+    tool = {"properties": {"a": wide}}
+    assert types_of(member_schema(tool, tool, "a"), tool) == set()
     assert Counted.copies < 500
 
 
@@ -219,6 +191,10 @@ def forced(parameter, **definitions):
     """Return the fields of a request that force a call with this one parameter."""
     schema = {"properties": {"a": parameter}, "required": ["a"], "$defs": definitions}
     return {"required_tool": "f", "tools": tools(f=schema)}
+
+
+def strict(fields):
+    return fields | {"strict_tools": frozenset(["f"])}
 
 
 def refer(name):
@@ -238,7 +214,6 @@ WIDE = {
     ("name", "fields", "cause"),
     [
         ("smollm2", {"tool_choice": "required"}, "no notation"),
-        ("gemma4_v5", {"tool_choice": "required"}, "notation"),
         ("qwen3", {"required_tool": "absent"}, "not listed"),
         ("qwen3", {"response_schema": {"type": "thing"}}, "thing"),
         ("qwen3", {"response_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
@@ -249,14 +224,19 @@ WIDE = {
         ("qwen3", {"response_schema": {"enum": list(range(100_001))}}, "100000 values"),
         ("qwen3", {"response_schema": {"const": "a" * 2_000_001}}, "2000000 characters"),
         ("qwen3", {"required_tool": "f", "tools": tools(f={"type": "array"})}, "an object"),
-        ("qwen3_coder", {"required_tool": "f", "tools": tools(f={"not": {}})}, "not at the top"),
+        ("qwen3_coder", strict({"tools": tools(f={"not": {}})}), "not at an object of f"),
         ("qwen3", forced(refer(0), **CHAIN), "nested too deeply"),
         ("qwen3", {"response_schema": {"enum": {1, 2}}}, "set, which is not JSON"),
         ("qwen3", {"response_schema": {"minimum": 10**5000}}, "out of range"),
         ("qwen3_coder", {"required_tool": "f", "tools": tools(f=WIDE)}, "500000 values"),
         ("qwen3_coder", forced(False), "no value can fit"),
         ("qwen3_coder", forced({"enum": []}), "no value can fit"),
-        ("qwen3_coder", forced({"pattern": "a", **refer("b")}, b={"pattern": "b"}), "allOf"),
+        (
+            "qwen3_coder",
+            strict(forced({"pattern": "a", **refer("b")}, b={"pattern": "b"})),
+            "allOf",
+        ),
+        ("qwen3", strict(forced({"type": "string", "pattern": "^(?!a)"})), "look-"),
     ],
 )
 def test_what_cannot_be_enforced_is_refused_by_its_cause(model_for, name, fields, cause):

@@ -1,14 +1,13 @@
 import json
 import random
 import tracemalloc
-from functools import cache
 
 import pytest
 from replies import Model, calls_of
 
 from warmturn.chat.conversation import Message, ToolCall
 from warmturn.chat.reply.declared import DeclaredParser
-from warmturn.chat.reply.parsing import ReplyRules
+from warmturn.chat.tools.calls import ReplyRules
 
 # For each template: whether it renders reasoning, text beside a call, and several calls.
 FAMILIES = {
@@ -23,6 +22,10 @@ FAMILIES = {
     "lfm2_v2": (False, True, True),
     "lfm2_2_5_v3": (True, True, True),
     "gemma4_v5": (True, False, True),
+    "glm4moe": (True, True, True),
+    "glm4_7": (True, True, True),
+    "deepseekv4_1_flash": (True, True, True),
+    "mistral_large_4": (True, True, True),
     "gptoss": (True, False, False),
     "llama3_1": (False, False, False),
 }
@@ -30,11 +33,6 @@ XML_CALL = (
     "<tool_call>\n<function=edit>\n<parameter=text>\n12\n</parameter>\n</function>\n</tool_call>"
 )
 JSON_CALL = '<tool_call>\n{"name": "edit", "arguments": {"text": "12"}}\n</tool_call>'
-
-
-@pytest.fixture(scope="module")
-def model_for(tmp_path_factory):
-    return cache(lambda name: Model(tmp_path_factory.mktemp("parsing"), name))
 
 
 def random_message(rng, thinks, speaks, many):
@@ -75,7 +73,9 @@ def test_a_parsed_reply_renders_to_what_the_model_wrote(model_for, name):
         assert model.written(echo) == written
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3", "lfm2_v2", "gptoss", "llama3_1"])
+@pytest.mark.parametrize(
+    "name", ["qwen3_5_think", "qwen3", "lfm2_v2", "gptoss", "llama3_1", "glm4_7"]
+)
 def test_damaged_replies_parse_alike_however_they_are_split(model_for, name):
     model, rng = model_for(name), random.Random(name)
     for _ in range(25):
@@ -98,7 +98,7 @@ def test_damaged_replies_parse_alike_however_they_are_split(model_for, name):
         ("qwen3", JSON_CALL.replace('"12"', "[" * 64 + "]" * 64)),
         ("lfm2_v2", f"<|tool_call_start|>[edit(items={'[' * 64}{']' * 64})]<|tool_call_end|>"),
         ("qwen3", "<tool_call>[1]</tool_call> and </think> <think>\n"),
-        ("qwen3_coder", XML_CALL.replace("</parameter>", "")),
+        ("qwen3_coder", XML_CALL[: XML_CALL.index("</parameter>")]),
         ("lfm2_v2", "<|tool_call_start|>[edit(text=open('x'))]<|tool_call_end|>"),
         ("llama3_1", '{"name": "Ada", "parameters": {}}'),
         ("llama3_1", '{"name": ["edit"], "parameters": {}}'),

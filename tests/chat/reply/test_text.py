@@ -4,7 +4,8 @@ import pytest
 import transformers
 from serving import VOCAB
 
-from warmturn.chat.reply.text import Detokenizer, StopStrings
+from warmturn.chat.reply.stops import StopStrings
+from warmturn.chat.reply.text import Detokenizer
 from warmturn.chat.tokens.tokenizer import Tokenizer
 
 TEXT = "a  b 日本語 😀 a\n b"

@@ -1,7 +1,6 @@
-"""Writes the grammar of a call in the notations that spell out each parameter: XML and Python.
+"""Takes a tool's schema apart, for the notations whose arguments are not JSON.
 
-llguidance follows a schema only in JSON. So for these notations a tool's schema is taken apart
-here, and each parameter gets a rule of its own.
+llguidance follows a schema only in JSON. So in these notations, each parameter needs its own rule.
 """
 
 import json
@@ -9,142 +8,157 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from warmturn.chat.grammar.rules import Rules, as_definition
-from warmturn.chat.grammar.terminals import (
-    literal,
-    text_matching,
-    text_of_length,
-    text_without_tag,
-)
+from warmturn.chat.grammar.terminals import literal, text_matching, text_of_length, text_without
 from warmturn.chat.pacing import Pacer
 from warmturn.chat.tools.alternatives import Schema, alternatives_of
 from warmturn.chat.tools.json_types import allowed_types
 from warmturn.errors import RequestError
 
+UNSATISFIABLE = "a tool's schema has a part that no value can fit"
+
 # The most keywords and list entries to look at. Each counts as often as it is referred to.
 _MAX_WORK = 500_000
-_UNSATISFIABLE = "a tool's schema has a part that no value can fit"
-# These cannot be enforced on a string without quotes, or on parameters that are written one by one.
+# These cannot be enforced on a string without quotes, or on members that are written one by one.
 _COMBINING_KEYWORDS = {"allOf", "anyOf", "oneOf", "not", "if", "$dynamicRef"}
-# Nor can these be enforced on such parameters, because they are about all of them at once.
+# Nor can these be enforced on such members, because they are about all of them at once.
 _WHOLE_OBJECT_KEYWORDS = {
     *("const", "enum", "minProperties", "maxProperties", "patternProperties", "propertyNames"),
     *("dependencies", "dependentRequired", "dependentSchemas"),
 }
-_ANNOTATIONS = {"title", "description", "default", "examples"}
-_XML_VALUE_END = literal("\n</parameter>\n")
-_SINGLE_QUOTED_STRING = r"/'([^'\\\n]|\\['\\nrt])*'/"
+_WHOLE_ARRAY_KEYWORDS = {"uniqueItems", "contains", "prefixItems"}
+_DATE = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
+_TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
+_OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
+_LABELS = r"[A-Za-z0-9-]+(\.[A-Za-z0-9-]+)*"
+_FORMAT_PATTERNS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "hostname": _LABELS,
+    "email": rf"[A-Za-z0-9_%+-]+(\.[A-Za-z0-9_%+-]+)*@{_LABELS}",
+    "uri": "[A-Za-z][A-Za-z0-9+.-]*:[!#-;=?-\\[\\]_a-z~]*",
+}
 
 
-class _Parameter(NamedTuple):
-    name: str
+class Member(NamedTuple):
+    """A parameter, or a property of an object inside one."""
+
+    key: str
     schema: Any
     required: bool
 
 
-class ParameterWriter:
-    """Writes such calls for one grammar. It owns the count of the work that their schemas took.
+class Work:
+    """Owns the count of the work that all the schemas of one grammar have taken."""
 
-    Wherever a method takes a `root`, that is the tool's whole schema, which references point into.
-    """
-
-    def __init__(self, rules: Rules, lenient: bool, pacer: Pacer) -> None:
-        """With `lenient`, a keyword that cannot be enforced is ignored instead of refused."""
-        self._rules = rules
-        self._lenient = lenient
+    def __init__(self, pacer: Pacer) -> None:
         self._pacer = pacer
-        self._work = 0
-        self._root_definitions: dict[int, Schema] = {}  # `as_definition` of each root, by its id
+        self._done = 0
 
-    def xml_call(self, function: str, root: Schema) -> str:
-        """Return an expression for `<function=f><parameter=key>value</parameter></function>`."""
-        parts = [literal(f"<function={function}>\n")]
-        for parameter in self._parameters(function, root):
-            opening = literal(f"<parameter={parameter.name}>\n")
-            part = f"({opening} {self._xml_value(parameter.schema, root)})"
-            parts.append(part if parameter.required else f"{part}?")
-        parts.append(literal("</function>"))
-        return " ".join(parts)
+    def charge(self, work: int) -> None:
+        self._pacer.pause()
+        self._done += work
+        if self._done > _MAX_WORK:
+            raise RequestError(f"the schemas expand to over {_MAX_WORK} values", "tools")
 
-    def pythonic_call(self, function: str, root: Schema) -> str:
-        """Return an expression for `f(key="value", other=1)`."""
-        # The rules are built from the last parameter to the first. The rest of a call has two
-        # forms, because it begins with a comma only if an argument has been written before it.
-        rest_if_first = rest_if_later = '")"'
-        for parameter in reversed(self._parameters(function, root)):
-            value = self._json_value(parameter.schema, root)
-            if _is_any_string(parameter.schema):
-                value = f"({value} | {_SINGLE_QUOTED_STRING})"
-            given = self._rules.add(f"{literal(parameter.name + '=')} {value} {rest_if_later}")
-            if parameter.required:
-                rest_if_first = self._rules.add(given)
-                rest_if_later = self._rules.add(f'", " {given}')
-            else:
-                rest_if_first = self._rules.add(f"{given} | {rest_if_first}")
-                rest_if_later = self._rules.add(f'", " {given} | {rest_if_later}')
-        return f"{literal(function + '(')} {rest_if_first}"
 
-    def _parameters(self, function: str, root: Schema) -> list[_Parameter]:
-        """Return a function's parameters, in the order in which a call must write them."""
-        top, *other_alternatives = self._alternatives(root, root)
-        keywords = root.keys() if other_alternatives else top.keys()
-        unenforceable = keywords & (_COMBINING_KEYWORDS | _WHOLE_OBJECT_KEYWORDS | {"$ref"})
-        self._refuse(unenforceable, f"the top of {function}")
-        properties = top.get("properties", {})
-        required = top.get("required", [])
-        is_name_list = isinstance(required, list) and all(isinstance(key, str) for key in required)
-        if not (is_name_list and isinstance(properties, Mapping)):
-            raise RequestError(f"the properties or required of {function} are malformed", "tools")
+class Parameters:
+    """Answers questions about the parts of one function's schema, `root`."""
+
+    def __init__(
+        self, function: str, root: Schema, lenient: bool, rules: Rules, work: Work
+    ) -> None:
+        """With `lenient`, a keyword that cannot be enforced is ignored instead of refused."""
+        self.root = root
+        self._function = function
+        self._lenient = lenient
+        self._rules = rules
+        self._work = work
+        self._root_definition: Schema | None = None
+
+    def top(self) -> Schema:
+        """Return the schema of the object that holds all the parameters."""
+        top, *others = self.alternatives(self.root)
+        if not others:
+            return top
+        self._refuse(self.root.keys() & {*_COMBINING_KEYWORDS, "$ref"}, "the top")
+        # Calls that fit any one of the alternatives must stay possible.
+        declared: dict[str, list[Any]] = {}
+        required = []
+        for alternative in (top, *others):
+            members = self.members(alternative)
+            required.append({member.key for member in members if member.required})
+            for member in members:
+                declared.setdefault(member.key, []).append(member.schema)
+        properties = {key: {"anyOf": schemas} for key, schemas in declared.items()}
+        return {"properties": properties, "required": sorted(set.intersection(*required))}
+
+    def members(self, schema: Schema) -> list[Member]:
+        """Return the properties that an object declares, in the schema's order."""
+        self._refuse(schema.keys() & (_COMBINING_KEYWORDS | _WHOLE_OBJECT_KEYWORDS), "an object")
+        properties = schema.get("properties", {})
+        required = schema.get("required", [])
+        is_key_list = isinstance(required, list) and all(isinstance(key, str) for key in required)
+        if not (is_key_list and isinstance(properties, Mapping)):
+            message = f"the properties or required of {self._function} are malformed"
+            raise RequestError(message, "tools")
         schemas = dict(properties)
-        for name in required:
-            schemas.setdefault(name, top.get("additionalProperties", True))
-        required_names = set(required)
+        for key in required:
+            schemas.setdefault(key, schema.get("additionalProperties", True))
+        required_keys = set(required)
         return [
-            _Parameter(name, schema, name in required_names)
-            for name, schema in schemas.items()
-            if schema is not False or name in required_names  # the schema `false` forbids it
+            Member(key, member, key in required_keys)
+            for key, member in schemas.items()
+            if member is not False or key in required_keys  # the schema `false` forbids it
         ]
 
-    def _xml_value(self, schema: Any, root: Schema) -> str:
-        """Return an expression for a value and its closing tag. Only a string is not in JSON."""
-        alternatives = self._alternatives(schema, root)
-        if all(_declares_no_string(alternative) for alternative in alternatives):
-            return f"{self._json_value(schema, root)} {_XML_VALUE_END}"
-        options = []
-        for alternative in alternatives:
-            if _may_be_string(alternative):
-                options.append(self._xml_string(alternative))
-            if other_types := _types_but_string(alternative):
-                value = self._json_value({**alternative, "type": other_types}, root)
-                options.append(f"{value} {_XML_VALUE_END}")
-        if not options:
-            raise RequestError(_UNSATISFIABLE, "tools")
-        return self._rules.add(" | ".join(options))
+    def items(self, schema: Schema) -> tuple[Any, int, int | None]:
+        """Return the schema of an array's items, and the least and the greatest number of them."""
+        self._refuse(schema.keys() & (_COMBINING_KEYWORDS | _WHOLE_ARRAY_KEYWORDS), "an array")
+        item = True if "prefixItems" in schema else schema.get("items", True)
+        return item, *_bounds(schema, "minItems", "maxItems")
 
-    def _xml_string(self, alternative: Schema) -> str:
-        """Return a terminal for a string without quotes, and its closing tag."""
-        self._refuse(alternative.keys() & _COMBINING_KEYWORDS, "a string parameter")
+    def alternatives(self, schema: Any) -> list[Schema]:
+        """Return a schema's alternatives, and count the work on them. Raise if there is none."""
+        alternatives = alternatives_of(schema, self.root, self._work.charge)
+        if not alternatives:
+            raise RequestError(UNSATISFIABLE, "tools")
+        for alternative in alternatives:
+            values = [alternative.get(keyword) for keyword in ("enum", "type", "required")]
+            self._work.charge(1 + sum(len(value) for value in values if isinstance(value, list)))
+        return alternatives
+
+    def raw_string(self, alternative: Schema, forbidden: str, closer: str) -> str:
+        """Return a terminal for a string without escapes, and the `closer` that follows it.
+
+        The string may not contain `forbidden`, by which a reader would take it to have ended.
+        """
+        self._refuse(alternative.keys() & _COMBINING_KEYWORDS, "a string")
         conditions = []
-        for choices in _string_choices(alternative):
-            conditions.append(f"({' | '.join(map(literal, choices))})")
-        if not conditions:
-            conditions.append(text_without_tag("/parameter>"))
+        if (choices := constants(alternative)) is not None:
+            strings = [choice for choice in choices if isinstance(choice, str)]
+            conditions.append(f"({' | '.join(map(literal, strings))})")
+        else:
+            conditions.append(text_without(forbidden))
         if alternative.keys() & {"minLength", "maxLength"}:
-            min_length = alternative.get("minLength", 0)
-            max_length = alternative.get("maxLength")
-            if not all(type(n) is int and n >= 0 for n in (min_length, max_length or 0)):
-                raise RequestError("minLength and maxLength must be whole numbers", "tools")
-            conditions.append(text_of_length(min_length, max_length))
+            conditions.append(text_of_length(*_bounds(alternative, "minLength", "maxLength")))
         if "pattern" in alternative:
             conditions.append(text_matching(str(alternative["pattern"])))
-        return self._rules.add_terminal(f"({' & '.join(conditions)}) {_XML_VALUE_END}")
+        if pattern := _FORMAT_PATTERNS.get(str(alternative.get("format"))):
+            conditions.append(text_matching(pattern, whole=True))
+        elif "format" in alternative:
+            self._refuse({"format"}, "a string")
+        return self._rules.add_terminal(f"({' & '.join(conditions)}) {literal(closer)}")
 
-    def _json_value(self, schema: Any, root: Schema) -> str:
+    def json_value(self, schema: Any) -> str:
         """Return an expression for a value in JSON.
 
         It also allows True, False and None, because templates spell those as Python does.
         """
         python_constants = []
-        for alternative in self._alternatives(schema, root):
+        for alternative in self.alternatives(schema):
             if alternative.keys() & {"const", "enum", *_COMBINING_KEYWORDS}:
                 continue
             types = allowed_types(alternative)
@@ -152,77 +166,42 @@ class ParameterWriter:
                 python_constants += ['"True"', '"False"']
             if "null" in types:
                 python_constants.append('"None"')
-        json_rule = self._rules.add_json(self._self_contained(schema, root), self._lenient)
+        json_rule = self._rules.add_json(self._self_contained(schema), self._lenient)
         return f"({' | '.join([json_rule, *python_constants])})"
 
-    def _self_contained(self, schema: Any, root: Schema) -> Any:
-        """Return a parameter's schema, with a copy of `root` inside it if it has references."""
+    def _self_contained(self, schema: Any) -> Any:
+        """Return a part of the schema, with a copy of the whole inside it if it has references."""
         if not (isinstance(schema, Mapping) and '"$ref"' in json.dumps(schema)):
             return schema
-        if id(root) not in self._root_definitions:
-            self._root_definitions[id(root)] = as_definition(root, "root")
-        definitions = {"root": self._root_definitions[id(root)]}
-        return {**as_definition(schema, "root"), "$defs": definitions}
-
-    def _alternatives(self, schema: Any, root: Schema) -> list[Schema]:
-        """Return a schema's alternatives, and count the work on them. Raise if there is none."""
-        alternatives = alternatives_of(schema, root, self._charge)
-        if not alternatives:
-            raise RequestError(_UNSATISFIABLE, "tools")
-        for alternative in alternatives:
-            values = [alternative.get(keyword) for keyword in ("enum", "type", "required")]
-            self._charge(1 + sum(len(value) for value in values if isinstance(value, list)))
-        return alternatives
-
-    def _charge(self, work: int) -> None:
-        self._pacer.pause()
-        self._work += work
-        if self._work > _MAX_WORK:
-            raise RequestError(f"the schemas expand to over {_MAX_WORK} values", "tools")
+        if self._root_definition is None:
+            self._root_definition = as_definition(self.root, "root")
+        return {**as_definition(schema, "root"), "$defs": {"root": self._root_definition}}
 
     def _refuse(self, keywords: set[str], where: str) -> None:
-        """Raise RequestError if there are any such keywords, unless this writer is lenient."""
+        """Raise RequestError if there are any such keywords, unless this function is lenient."""
         if keywords and not self._lenient:
             raise RequestError(
-                f"{min(keywords)} at {where} cannot be enforced in this model's notation", "tools"
+                f"{min(keywords)} at {where} of {self._function} cannot be enforced in this "
+                "model's notation: take it out, or turn strict off",
+                "tools",
             )
 
 
-def _string_choices(alternative: Schema) -> list[list[str]]:
-    """Return a list of the allowed strings for each of `const` and `enum` that the schema has."""
-    value_lists = []
-    if "const" in alternative:
-        value_lists.append([alternative["const"]])
-    if isinstance(alternative.get("enum"), list):
-        value_lists.append(alternative["enum"])
-    return [[value for value in values if isinstance(value, str)] for values in value_lists]
+def constants(alternative: Schema) -> list[Any] | None:
+    """Return the values that a schema's `const` and `enum` allow, or None if it has neither."""
+    listed = alternative.get("enum")
+    if "const" not in alternative:
+        return listed if isinstance(listed, list) else None
+    constant = alternative["const"]
+    return [constant] if not isinstance(listed, list) or constant in listed else []
 
 
-def _declares_no_string(alternative: Schema) -> bool:
-    """Return whether the schema says which types it allows, and a string is not among them."""
-    types = allowed_types(alternative)
-    return bool(types) and "string" not in types
-
-
-def _may_be_string(alternative: Schema) -> bool:
-    declared = _as_list(alternative.get("type", "string"))
-    return "string" in declared and all(_string_choices(alternative))
-
-
-def _types_but_string(alternative: Schema) -> list[Any]:
-    """Return the types other than "string" that the schema declares, or that its constants have."""
-    declared = alternative.get("type", sorted(allowed_types(alternative)))
-    return [name for name in _as_list(declared) if name != "string"]
-
-
-def _is_any_string(schema: object) -> bool:
-    """Return whether the schema allows every string, and nothing else."""
-    return (
-        isinstance(schema, Mapping)
-        and schema.get("type") == "string"
-        and schema.keys() <= {"type", *_ANNOTATIONS}
-    )
-
-
-def _as_list(declared: Any) -> list[Any]:
-    return declared if isinstance(declared, list) else [declared]
+def _bounds(schema: Schema, least: str, greatest: str) -> tuple[int, int | None]:
+    lower = schema.get(least, 0)
+    upper = schema.get(greatest)
+    bounds = [lower] if upper is None else [lower, upper]
+    if not all(type(bound) is int and bound >= 0 for bound in bounds):
+        raise RequestError(f"{least} and {greatest} must be whole numbers", "tools")
+    if upper is not None and upper < lower:
+        raise RequestError(UNSATISFIABLE, "tools")
+    return lower, upper

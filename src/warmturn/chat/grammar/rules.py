@@ -21,6 +21,8 @@ class Rules:
         self._pacer = pacer
         self._names: dict[tuple[str, str], str] = {}  # by each rule's attributes and body
         self._characters = 0
+        self._reserved = 0  # how many names have been reserved
+        self._definitions: list[str] = []  # the lines that define those
 
     def add(self, body: str) -> str:
         return self._add("rule", body)
@@ -29,19 +31,29 @@ class Rules:
         """Add a rule that the lexer matches as one unit. Lark knows it by its name in capitals."""
         return self._add("TEXT", body)
 
-    def add_text_until(self, marker: str) -> str:
-        """Add a rule for any text, up to and including the first `marker`."""
-        return self._add("rule", f"{ANY_TEXT} {literal(marker)}", attributes="[lazy]")
+    def add_text_until(self, marker: str, text: str = ANY_TEXT) -> str:
+        """Add a rule for the terminal `text`, up to and including the first `marker`."""
+        return self._add("rule", f"{text} {literal(marker)}", attributes="[lazy]")
 
-    def add_json(self, schema: Any, lenient: bool = False) -> str:
+    def reserve(self) -> str:
+        """Return a name for a rule that may refer to itself. `define` must give it its body."""
+        self._reserved += 1
+        return f"recursive_{self._reserved}"
+
+    def define(self, name: str, body: str) -> None:
+        self._definitions.append(f"{name}: {self.add(body)}")
+
+    def add_json(
+        self, schema: Any, lenient: bool = False, separators: tuple[str, str] = (", ", ": ")
+    ) -> str:
         """Add a rule for JSON that fits `schema`.
 
         With `lenient`, llguidance ignores the keywords that it cannot enforce.
         """
         # The spacing is that of chat templates. With free white space, a model can go on for ever.
         options = {
-            "item_separator": ", ",
-            "key_separator": ": ",
+            "item_separator": separators[0],
+            "key_separator": separators[1],
             "whitespace_flexible": False,
             "lenient": lenient,
             "coerce_one_of": lenient,
@@ -53,7 +65,7 @@ class Rules:
     def grammar(self, start: str) -> str:
         """Return the whole grammar, with `start` as the body of its first rule."""
         lines = [f"{name}{attributes}: {body}" for (attributes, body), name in self._names.items()]
-        return "\n".join([f"start: {start}", *lines])
+        return "\n".join([f"start: {start}", *lines, *self._definitions])
 
     def _add(self, name_prefix: str, body: str, attributes: str = "") -> str:
         self._pacer.pause()

@@ -4,150 +4,163 @@ llguidance's lexer is greedy and never backtracks. So of two literals that are a
 place, neither may be the beginning of the other.
 """
 
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
 
-from warmturn.chat.grammar.parameters import ParameterWriter
-from warmturn.chat.grammar.rules import Rules, as_definition
-from warmturn.chat.grammar.terminals import literal
+from warmturn.chat.conversation import Guide
+from warmturn.chat.grammar.calls import CallWriter
+from warmturn.chat.grammar.guides import GUIDE, with_guide
+from warmturn.chat.grammar.relaxing import Patterns, relax
+from warmturn.chat.grammar.rules import Rules
+from warmturn.chat.grammar.terminals import (
+    ANY_TEXT,
+    frame,
+    literal,
+    text_not_beginning_with,
+    text_without,
+)
 from warmturn.chat.pacing import UNPACED, Pacer
-from warmturn.chat.reply.formats import ReplyFormat
-from warmturn.chat.reply.parsing import ReplyRules
-from warmturn.chat.tools import calls
+from warmturn.chat.reply.formats import Beginning, ReplyFormat
 from warmturn.chat.tools.alternatives import Schema
+from warmturn.chat.tools.calls import ReplyRules
+from warmturn.chat.tools.frames import NAME
 from warmturn.errors import RequestError
 
 _UP_TO_TWO_NEWLINES = r"/\n{1,2}/?"
-# An object with no properties but those that are listed. Alone, it allows only `{}`.
-_CLOSED_OBJECT = {"type": "object", "additionalProperties": False}
+_LITTLE_SPACE = r"/[ \n]{1,2}/?"
+_HARMONY_NEXT = '"<|start|>assistant"'
+# The format's guide orders a call's header differently from the chat template.
+_HARMONY_HEAD = f"<|channel|>commentary to=functions.{NAME} <|constrain|>json<|message|>"
+
+
+@dataclass(frozen=True)
+class Demands:
+    """What a request demands of what follows the reasoning.
+
+    If it demands none of these, the text is free, and only calls to strict functions are enforced.
+    """
+
+    call: bool = False  # the reply makes a call, and has no text
+    schema: Schema | None = None  # of the text
+    guide: Guide | None = None
+
+    @property
+    def has_free_text(self) -> bool:
+        return not self.call and self.schema is None and self.guide is None
 
 
 def write_grammar(
     reply_format: ReplyFormat,
-    prompt: str,
+    beginning: Beginning,
     expected: ReplyRules,
-    schema: Schema | None,
+    demands: Demands,
+    patterns: Patterns = Patterns.LOOSENED,
     pacer: Pacer = UNPACED,
 ) -> str:
-    """Return a grammar for free reasoning, and then calls to the expected tools or a JSON answer.
+    """Return a grammar for free reasoning, and then an answer or calls to the expected tools.
 
-    The answer must fit `schema`. If that is None, the reply must make a call.
+    `patterns` says what to do with the patterns of the tools that are not strict.
     """
-    return _Writer(reply_format, expected, schema, pacer).write(prompt)
+    grammar = _Writer(reply_format, beginning, expected, demands, patterns, pacer).write()
+    return with_guide(grammar, demands.guide) if demands.guide else grammar
 
 
 class _Writer:
     """Owns the `Rules` of one grammar. Its private methods return expressions over those rules."""
 
     def __init__(
-        self, reply_format: ReplyFormat, expected: ReplyRules, schema: Schema | None, pacer: Pacer
+        self,
+        reply_format: ReplyFormat,
+        beginning: Beginning,
+        expected: ReplyRules,
+        demands: Demands,
+        patterns: Patterns,
+        pacer: Pacer,
     ) -> None:
         self._format = reply_format
-        self._one_call = expected.one_call
-        self._answer_schema = schema
-        self._tools = {
-            name: _object_schema(name, parameters) for name, parameters in expected.tools.items()
-        }
-        # A client that gives a schema for the answer has not asked for its calls to be enforced.
-        # So a tool's keyword that cannot be enforced is then no reason to refuse the request.
-        self._lenient_calls = schema is not None
+        self._beginning = beginning
+        self._demands = demands
         self._rules = Rules(pacer)
-        self._parameter_writer = ParameterWriter(self._rules, self._lenient_calls, pacer)
+        self._calls = None
+        if reply_format.notation and expected.tools:
+            enforced = None if demands.has_free_text else patterns
+            self._calls = CallWriter(reply_format.notation, expected, enforced, self._rules, pacer)
 
-    def write(self, prompt: str) -> str:
-        if self._format.notation is calls.HARMONY:
-            return self._rules.grammar(self._harmony_reply())
-        return self._rules.grammar(self._marker_reply(prompt))
+    def write(self) -> str:
+        reply = self._harmony_reply() if self._format.is_harmony else self._marker_reply()
+        return self._rules.grammar(reply)
 
-    def _marker_reply(self, prompt: str) -> str:
+    def _marker_reply(self) -> str:
         """Return a reply in a format that has reasoning between two markers."""
-        answer = f"({self._answer()})"
         opening, closing = self._format.think_markers
+        if self._format.begins_thinking(self._beginning):
+            return f"{self._rules.add_text_until(closing)} {_UP_TO_TWO_NEWLINES} ({self._answer()})"
+        if not self._format.may_think(self._beginning):
+            return self._answer()
+        if self._demands.has_free_text:
+            # The reasoning must be one terminal, or the free text would swallow it.
+            reasoning = self._rules.add_text_until(closing, rf"/\s*/ {literal(opening)} {ANY_TEXT}")
+            without_reasoning = self._free_answer(text_not_beginning_with(opening))
+            return f"{reasoning} ({self._answer()}) | {without_reasoning}"
         reasoning = f"{self._rules.add_text_until(closing)} {_UP_TO_TWO_NEWLINES}"
-        if self._format.is_thinking(prompt):
-            return f"{reasoning} {answer}"
-        if self._format.may_think(prompt):
-            return f"({literal(opening)} {reasoning})? {answer}"
-        return answer
+        # A model that has nothing to think about may write only the closing marker.
+        no_reasoning = f"{literal(closing)} {_UP_TO_TWO_NEWLINES}"
+        either = f"{literal(opening)} {reasoning} | {no_reasoning}"
+        return f"({_LITTLE_SPACE} ({either}))? ({self._answer()})"
+
+    def _answer(self) -> str:
+        """Return what may follow the reasoning."""
+        if self._demands.has_free_text:
+            return self._free_answer(ANY_TEXT)
+        syntax = self._format.syntax
+        schema = self._demands.schema
+        if self._calls and syntax and syntax.is_bare_object and schema is not None:
+            return self._calls.object_or(schema, syntax.name_keys[-1], syntax.argument_keys[-1])
+        options = []
+        if not self._demands.call:
+            is_new = self._beginning.continued_text is None
+            opening = self._format.text_openings[:1] if is_new else ()
+            space = _LITTLE_SPACE if opening else ""
+            options.append(" ".join([space, *map(frame, opening), self._demanded_text()]))
+        if self._calls:
+            options.append(f"{_LITTLE_SPACE} {self._calls.calls()}")
+        return " | ".join(options)
+
+    def _free_answer(self, text: str) -> str:
+        """Return the terminal `text`, in which the notation's first tag must lead to calls."""
+        syntax = self._format.syntax
+        assert self._calls and syntax
+        trigger = syntax.notation.trigger
+        if not trigger:
+            raise RequestError(
+                "strict cannot be enforced in this model's notation: turn it off", "tools"
+            )
+        calls = self._calls.calls(after_trigger=True)
+        if syntax.is_bare_object:
+            # Such a call can only begin the answer.
+            answer = self._rules.add_terminal(f"{text} & {text_not_beginning_with(trigger)}")
+            lead = self._rules.add_terminal(rf"/\s*/ {literal(trigger)}")
+            return f"{answer} | {lead} {calls}"
+        answer = self._rules.add_terminal(text)
+        return f"{answer} | {self._rules.add_text_until(trigger, answer)} {calls}"
 
     def _harmony_reply(self) -> str:
         """Return a reply of gpt-oss: perhaps a message of reasoning, then an answer or a call."""
-        options = []
-        if self._answer_schema is not None:
-            answer = self._rules.add_json(self._answer_schema)
-            options.append(f'"<|channel|>final<|message|>" {answer}')
-        for name, parameters in self._tools.items():
-            # The chat template and the format's guide order a call's header differently.
-            as_in_template = literal(f" to=functions.{name}<|channel|>commentary json<|message|>")
-            as_in_guide = literal(
-                f"<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>"
-            )
-            arguments = self._rules.add_json(parameters, self._lenient_calls)
-            options.append(f"({as_in_template} | {as_in_guide}) {arguments}")
-        analysis = self._rules.add_text_until("<|end|>")
-        reasoning = f'"<|channel|>analysis<|message|>" {analysis} "<|start|>assistant"'
-        return f"({reasoning})? ({' | '.join(options)})"
+        is_free = self._demands.has_free_text
+        text = text_without("<|end|>") if is_free else self._demanded_text()
+        options = [] if self._demands.call else [f'"<|channel|>final<|message|>" {text}']
+        if self._calls and self._format.notation:
+            options.append(self._calls.call(" " + self._format.notation.head))
+            options.append(self._calls.call(_HARMONY_HEAD))
+        rest_of_message = f"{self._rules.add_text_until('<|end|>')} {_HARMONY_NEXT}"
+        preamble = f'("<|channel|>commentary<|message|>" {rest_of_message})?' if is_free else ""
+        answer = f"{preamble} ({' | '.join(options)})"
+        if self._beginning.continued_text is not None:
+            return text
+        if self._beginning.continues_reasoning:
+            return f"{rest_of_message} {answer}"
+        return f'("<|channel|>analysis<|message|>" {rest_of_message})? {answer}'
 
-    def _answer(self) -> str:
-        """Return what may follow the reasoning: a JSON answer, or calls."""
-        if self._tools and self._format.notation is calls.BARE_JSON:
-            return self._bare_json_answer()
-        options = []
-        if self._answer_schema is not None:
-            options.append(self._rules.add_json(self._answer_schema))
-        if self._tools:
-            options.append(self._calls())
-        return " | ".join(options)
-
-    def _bare_json_answer(self) -> str:
-        """Return Llama 3's answer or call. Both begin with "{", so they must be one schema."""
-        definitions: dict[str, Any] = {}
-
-        def define(schema: Schema) -> Schema:
-            """Add the schema to the definitions, and return a reference to it."""
-            key = f"s{len(definitions)}"
-            definitions[key] = as_definition(schema, key)
-            return {"$ref": f"#/$defs/{key}"}
-
-        options = [] if self._answer_schema is None else [define(self._answer_schema)]
-        for name, parameters in self._tools.items():
-            fields = {"name": {"const": name}, "parameters": define(parameters)}
-            options.append({**_CLOSED_OBJECT, "properties": fields, "required": list(fields)})
-        return self._rules.add_json({"anyOf": options, "$defs": definitions})
-
-    def _calls(self) -> str:
-        """Return one or more calls, with the markers around them."""
-        notation = self._format.notation
-        call_writers = {
-            calls.JSON: self._json_call,
-            calls.XML: self._parameter_writer.xml_call,
-            calls.PYTHONIC: self._parameter_writer.pythonic_call,
-        }
-        if notation is None or notation not in call_writers:
-            raise RequestError("calls cannot be enforced in this model's notation", "tool_choice")
-        write_call = call_writers[notation]
-        options = [write_call(name, parameters) for name, parameters in self._tools.items()]
-        call = self._rules.add(" | ".join(options))
-        opening = literal(notation.opening)
-        closing = literal(notation.closing)
-        if notation is calls.PYTHONIC:
-            more_calls = "" if self._one_call else f'(", " {call})*'
-            return f'{opening} "[" {call} {more_calls} "]" {closing}'
-        block = self._rules.add(rf'{opening} "\n" {call} "\n" {closing}')
-        if self._one_call:
-            return block
-        # Nemotron ends its last call with a line break.
-        return rf'{block} ("\n" {block})* "\n"?'
-
-    def _json_call(self, function: str, parameters: Schema) -> str:
-        head = literal(f'{{"name": {literal(function)}, "arguments": ')
-        return f'{head} {self._rules.add_json(parameters, self._lenient_calls)} "}}"'
-
-
-def _object_schema(function: str, parameters: object) -> Schema:
-    """Return a function's parameters as the schema of an object, or raise RequestError."""
-    if not parameters:
-        return _CLOSED_OBJECT
-    if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
-        raise RequestError(f"the parameters of {function} must be the schema of an object", "tools")
-    return {**parameters, "type": "object"}
+    def _demanded_text(self) -> str:
+        if self._demands.schema is None:
+            return GUIDE
+        return self._rules.add_json(relax(self._demands.schema, Patterns.KEPT))

@@ -1,12 +1,14 @@
 """Parses a reply with transformers, by the `response_template` that a tokenizer declares."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from transformers.utils.chat_parsing import ResponseParser
 
-from warmturn.chat.reply.parsing import Parser, Reasoning, ReplyRules
-from warmturn.chat.tools.calls import Call, checked_call
+from warmturn.chat.reply.parsing import Parser, Reasoning
+from warmturn.chat.tools.calls import Call, ReplyRules, checked_call
+from warmturn.chat.tools.scanner import Reader
 
 _REASONING_FIELDS = ("thinking", "reasoning", "reasoning_content")
 _PROMPT_TAIL = 4096  # characters, which is enough to include the generation prompt
@@ -64,39 +66,33 @@ class DeclaredParser(Parser):
             {"type": "function", "function": {"name": name, "parameters": parameters}}
             for name, parameters in expected.tools.items()
         ]
-        try:
+        self._has_ended = False  # the reply has had the one call that it may have
+        self._parser: _LinearParser | None = None
+        # If the checkpoint's template or the client's schemas are faulty, the reply is text.
+        with suppress(Exception):
             self._parser = _LinearParser(dict(response_template), prompt[-_PROMPT_TAIL:], tools)
-        except Exception:
-            # The checkpoint's template or the client's schemas are faulty, so the reply is text.
-            return
-        self._state = self._feed
 
-    def _feed(self) -> bool:
-        """Feed the input one character at a time, which shows how much each event has used."""
-        text = self._input
-        self._input = ""
-        for index, character in enumerate(text):
+    def _read(self) -> Reader[None]:
+        """Feed the text one character at a time, which shows how much each event has used."""
+        scanner = self._scanner
+        while self._parser and not self._has_ended:
+            character = scanner.take(1)
+            if not (character or scanner.ended):
+                yield
+                continue
             self._unsent.append(character)
             try:
-                self._handle(self._parser.feed(character))
+                if character:
+                    self._handle(self._parser.feed(character))
+                else:
+                    self._handle(self._parser.finalize()[1])
+                    return
             except Exception:
-                self._fall_back_to_text(unread=text[index + 1 :])
-                return True
-            if self.done:
-                return False
-        if self._last:
-            try:
-                _, events = self._parser.finalize()
-                self._handle(events)
-            except Exception:
-                self._fall_back_to_text(unread="")
-                return True
-        return False
-
-    def _fall_back_to_text(self, unread: str) -> None:
-        self._input = "".join(self._unsent) + unread
-        self.thinking = False
-        self._state = self._verbatim
+                self._parser = None
+        if not self._has_ended:
+            self.thinking = False
+            self._output.append("".join(self._unsent))
+            yield from super()._read()
 
     def _handle(self, events: Sequence[Mapping[str, Any]]) -> None:
         for event in events:
@@ -107,7 +103,7 @@ class DeclaredParser(Parser):
                 if kind == "region_close":
                     self._output += self._checked_calls(event["value"])
                     self._unsent = []
-                    self.done = self._expected.one_call
+                    self._has_ended = self._expected.one_call
             elif kind == "region_chunk":
                 text = event["text"]
                 self._unsent = ["".join(self._unsent).partition(text)[2]]
@@ -120,5 +116,9 @@ class DeclaredParser(Parser):
         listed = value if type(value) is list else [value]
         functions = [call["function"] for call in listed]
         if not self._expected.tools or (self._expected.one_call and len(functions) > 1):
+            raise ValueError("not allowed in this reply")
+        if self._expected.listed_only and any(
+            function["name"] not in self._expected.tools for function in functions
+        ):
             raise ValueError("not allowed in this reply")
         return [checked_call(function["name"], function["arguments"]) for function in functions]

@@ -1,108 +1,112 @@
-"""Learns how a model writes its replies from how its chat template renders one."""
+"""Describes how one model writes a reply. `probing/` works this out from its chat template."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from warmturn.chat import probes
-from warmturn.chat.conversation import Conversation
-from warmturn.chat.prompt.template import Template
-from warmturn.chat.tools import calls
-from warmturn.chat.tools.calls import Notation
-from warmturn.errors import RequestError
+from warmturn.chat.prompt.sampled_markers import COMMON_REPLY_MARKERS, ReplyMarkers
+from warmturn.chat.tools import frames
+from warmturn.chat.tools.calls import ReplyRules
+from warmturn.chat.tools.notation import Notation
+from warmturn.chat.tools.syntax import PYTHON_TAG, Syntax
 
-_THINK_TAGS = ("<think>", "</think>")
-_GEMMA_THINK_TAGS = ("<|channel>thought", "<channel|>")
-_HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|end|>", "<|return|>")
-# The pattern by which each notation is recognised in a rendering of `probes.FULL_CALL`.
-_NOTATION_PATTERNS = (
-    (calls.HARMONY, r"to=functions\.probe"),
-    (calls.XML, r"<tool_call>\s*<function=probe>"),
-    (calls.JSON, r'<tool_call>\s*\{\s*"name": ?"probe"'),
-    # The first LFM2 template renders no calls, and leaves that to the client. It does list tools.
-    (calls.PYTHONIC, r"<\|tool_call_start\|>\[probe\(|<\|tool_list_start\|>"),
-    (calls.GEMMA, r"<\|tool_call>call:probe"),
-    (calls.BARE_JSON, r'\{"name": "probe", "parameters": \{"key"'),
-)
-_TEXT_BEFORE_CALL = "ProbeText"
-_PROMPT_TAIL = 64  # characters, which is enough for a think marker and the white space after it
+THINK_TAGS = ("<think>", "</think>")
+THINKING_WORD = re.compile("think|thought|reason", re.IGNORECASE)
+
+_HARMONY_TAGS = "<|start|> <|channel|> <|constrain|> <|message|> <|end|> <|call|> <|return|>"
+_PROMPT_TAIL = 128  # characters, which is enough for a think marker and the white space after it
+
+
+@dataclass(frozen=True)
+class Beginning:
+    """Where a reply begins: after its prompt, which may end in a part of the reply itself."""
+
+    prompt: str
+    continues_reasoning: bool = False
+    continued_text: str | None = None  # the visible text that the reply goes on from
+
+    @property
+    def is_continued(self) -> bool:
+        return self.continues_reasoning or self.continued_text is not None
 
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    """How one model writes a reply: optional reasoning, then visible text and calls."""
+    """Optional reasoning, then visible text and calls."""
 
-    notation: Notation | None = None  # of its calls, if that is a known one
-    think_markers: tuple[str, str] = _THINK_TAGS  # they open and close reasoning
+    notation: Notation | None = None  # of its calls, if they can be read
+    think_markers: tuple[str, str] = THINK_TAGS  # they open and close reasoning
     can_think: bool = False  # whether the model may open reasoning by itself
-    # The white space that the template adds, and that is therefore not part of the reply.
+    # What the template adds, and what is therefore not part of the reply. This is white space,
+    # except that `after_text` may have tags.
     before_reasoning: str = "\n"
     after_reasoning: str = "\n"
     before_text: str = "\n\n"  # when reasoning came first
     after_text: str = ""  # when a call follows
+    # The tags that some templates put around the visible text. The first opening is an answer's.
+    text_openings: tuple[str, ...] = ()
+    text_closings: tuple[str, ...] = ()
+    is_harmony: bool = False  # gpt-oss's format, in which a reply is a series of messages
+
+    @cached_property
+    def syntax(self) -> Syntax | None:
+        return Syntax(self.notation, self.after_text) if self.notation else None
 
     @property
-    def markers(self) -> set[str]:
-        """Return every string with a meaning in this format that may be a special token."""
-        opening, closing = self.think_markers
-        # Gemma 4 opens reasoning with a special token and then a plain word.
-        markers = {opening.removesuffix("thought"), closing}
+    def text(self) -> str:
+        """All the fixed text of the format, in which to look for its special tokens."""
+        texts = [*self.think_markers, self.after_text, *self.text_openings, *self.text_closings]
         if self.notation:
-            markers |= {self.notation.opening, self.notation.closing, *self.notation.quotes}
-        if self.notation is calls.HARMONY:
-            markers.update(_HARMONY_MARKERS)
-        return markers - {""}
+            texts += [self.notation.text, PYTHON_TAG]
+        if self.is_harmony:
+            texts.append(_HARMONY_TAGS)
+        return "\n".join(texts)
 
-    def is_thinking(self, prompt: str) -> bool:
-        """Return whether the prompt ends inside reasoning that the template has opened."""
-        opening, _ = self.think_markers
-        return prompt[-_PROMPT_TAIL:].rstrip().endswith(opening)
-
-    def may_think(self, prompt: str) -> bool:
-        """Return whether the reply to the prompt may begin by opening reasoning."""
-        return self.can_think and not prompt[-_PROMPT_TAIL:].rstrip().endswith(self.think_markers)
-
-
-def find_format(template: Template) -> ReplyFormat:
-    """Return the format that the template shows for a reply with reasoning, text and a call."""
-    # Some templates refuse a message that has both reasoning and text.
-    text = _render_call(template, _TEXT_BEFORE_CALL) or _render_call(template, "")
-    notation = _find_notation(text)
-    after_text = ""
-    if notation:
-        gap = re.search(rf"{_TEXT_BEFORE_CALL}(\s*){re.escape(notation.opening)}", text)
-        after_text = gap[1] if gap else ""
-    for think_markers in (_THINK_TAGS, _GEMMA_THINK_TAGS):
-        opening, closing = map(re.escape, think_markers)
-        if gaps := re.search(rf"{opening}(\s*){probes.THOUGHT}(\s*){closing}(\s*)", text):
-            return ReplyFormat(
-                notation,
-                think_markers,
-                can_think=True,
-                before_reasoning=gaps[1],
-                after_reasoning=gaps[2],
-                before_text=gaps[3],
-                after_text=after_text,
-            )
-    if notation is calls.GEMMA:
-        # Gemma 4's first template, which GGUF files still hold, drops the reasoning of a history.
-        return ReplyFormat(
-            notation, _GEMMA_THINK_TAGS, can_think=True, before_text="", after_text=after_text
+    @property
+    def reply_markers(self) -> ReplyMarkers:
+        """The tags that the model samples in a reply, and that a client may send back as text."""
+        common = COMMON_REPLY_MARKERS
+        if self.is_harmony:
+            return common  # its calls and its reasoning are whole turns
+        opening, closing = map(frames.TAG.findall, self.think_markers)
+        openings = set(opening) if len(opening) == 1 else set()
+        reasoning_closings = set(closing) if len(closing) == 1 else set()
+        closings = set()
+        others = set()
+        notation = self.notation
+        # Some formats build calls from the tags of turns, which a client must not be able to forge.
+        if notation and not notation.shares_tags_with_turns:
+            first = frames.TAG.findall(notation.opening + notation.head)[:1]
+            last = frames.TAG.findall(notation.tail + notation.closing)[-1:]
+            openings.update(first)
+            closings.update(last)
+            others.update(frames.TAG.findall(replace(notation, ending="").text))
+        return ReplyMarkers(
+            common.openings | openings,
+            common.closings | closings,
+            common.reasoning_closings | reasoning_closings,
+            common.others | others,
         )
-    return ReplyFormat(notation, after_text=after_text)
 
+    def begins_thinking(self, beginning: Beginning) -> bool:
+        """Return whether a reply begins inside reasoning, which its prompt has opened."""
+        if beginning.is_continued or self.is_harmony:
+            return beginning.continues_reasoning
+        return beginning.prompt[-_PROMPT_TAIL:].rstrip().endswith(self.think_markers[0])
 
-def _find_notation(text: str) -> Notation | None:
-    for notation, pattern in _NOTATION_PATTERNS:
-        if re.search(pattern, text):
-            return notation
-    return None
+    def may_think(self, beginning: Beginning) -> bool:
+        """Return whether a reply may begin by opening reasoning."""
+        opening, closing = self.think_markers
+        tail = beginning.prompt[-_PROMPT_TAIL:].rstrip()
+        # Some formats close reasoning as they close any message, such as the prompt's last.
+        names_reasoning = THINKING_WORD.search(closing) or opening in tail
+        has_marker = tail.endswith(opening) or (tail.endswith(closing) and names_reasoning)
+        return self.can_think and not (has_marker or beginning.is_continued)
 
-
-def _render_call(template: Template, text_before_call: str) -> str:
-    """Return the text of a probe with a call in it, which is empty if the template refuses it."""
-    call = probes.with_text(probes.FULL_CALL, text_before_call)
-    conversation = Conversation((probes.USER, call, probes.FULL_RESULT), (probes.TOOL,))
-    try:
-        return template.render(template.adapt(conversation))
-    except RequestError:
-        return ""
+    def end_of_reasoning(self, rules: ReplyRules) -> str:
+        """Return what to put in the model's mouth, so that it stops reasoning and answers."""
+        if not self.is_harmony:
+            return self.after_reasoning + self.think_markers[1]
+        # Unless its next channel is chosen for it, the model may begin to reason again.
+        may_call = rules.tools and not rules.fixed_form
+        return "<|end|><|start|>assistant<|channel|>" + ("commentary" if may_call else "final")

@@ -6,94 +6,100 @@ or a call:
     <|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Hi<|return|>
 """
 
-import re
+import regex
 
-from warmturn.chat.reply.parsing import Parser, Reasoning, ReplyRules
-from warmturn.chat.tools.calls import HARMONY
+from warmturn.chat.reply.formats import Beginning
+from warmturn.chat.reply.parsing import Parser, Reasoning
+from warmturn.chat.tools.calls import Call, CallPreview, ReplyRules, checked_call
+from warmturn.chat.tools.literals import LiteralReader
+from warmturn.chat.tools.scanner import SPACE, Reader
 
-# A call's recipient may come before the channel or after it.
-_HEADER = re.compile(
-    r"(?:<\|start\|>assistant)?(?: to=(?P<to_before>[^\s<]+))? ?<\|channel\|>(?P<channel>\w+)"
-    r"(?: to=(?P<to_after>[^\s<]+))? ?(?:<\|constrain\|>)?\w*"
+# The model varies the order of a header's parts, and repeats some. So any of them may come.
+_HEADER = regex.compile(
+    rf"{SPACE}(?:<\|start\|>|<\|channel\|>|to=|assistant(?: to=|<\|channel\|>))"
+    r"(?:[^<\n]|<\|(?:start|channel|constrain)\|>){0,512}+<\|message\|>"
 )
-_HEADER_STARTS = ("<|start|>", "<|channel|>", " to=")
-_HEADER_END = "<|message|>"
-_MAX_HEADER = 512  # characters
+_RECIPIENT = regex.compile(r"to=([\w.:/-]+)")
+_CHANNEL = regex.compile(r"<\|channel\|>\s*(\w+)")
 _MORE_FOLLOWS = "<|end|>"  # the other two ends of a message also end the reply
 _MESSAGE_ENDS = (_MORE_FOLLOWS, "<|call|>", "<|return|>")
+_ANY_END = "|".join(map(regex.escape, _MESSAGE_ENDS))
+_CALL_END = regex.compile(rf"{SPACE}\}}?{SPACE}(?:(?P<ahead>{_ANY_END})|(?P<ahead>)\Z)")
 
 
 class HarmonyParser(Parser):
-    """Owns the call that is being read, and the record of which kinds of message came before."""
+    """Owns the record of which kinds of message came before."""
 
-    def __init__(self, expected: ReplyRules) -> None:
+    def __init__(self, rules: ReplyRules, beginning: Beginning) -> None:
         super().__init__()
-        self._expected = expected
-        self._state = self._header
-        self._has_reasoning = False
-        self._has_text = False
-        self._separator = ""  # goes before this message's text, if one of its kind came before
-        # The call that is being read.
-        self._call_name = ""
-        self._call_header = ""
+        self._rules = rules
+        self._is_continued = beginning.is_continued
+        self.thinking = beginning.continues_reasoning
+        self._kinds_seen: set[type[str]] = set()
+        self._in_call = False
 
-    def _header(self) -> bool:
-        """Read a header. Without a valid one, the input is read as a message of visible text."""
-        has_start = self._leading_marker(*_HEADER_STARTS) is not None
-        if not has_start and self._may_become(*_HEADER_STARTS):
-            return False
-        end = self._input.find(_HEADER_END, 0, _MAX_HEADER)
-        if has_start and end < 0 and len(self._input) < _MAX_HEADER and not self._last:
-            return False  # the rest of the header has yet to come
-        self._state = self._message
-        self._separator = ""
-        if end < 0 or not (header := _HEADER.fullmatch(self._input, 0, end)):
-            return True
-        header_text, _ = self._take_until(_HEADER_END)
-        if recipient := header["to_before"] or header["to_after"]:
-            self._call_name = recipient.removeprefix("functions.")
-            self._call_header = header_text + _HEADER_END
-            self._state = self._call
-            return True
-        self.thinking = header["channel"] == "analysis"
-        continues_its_kind = self._has_reasoning if self.thinking else self._has_text
-        if continues_its_kind:
-            self._separator = "\n\n"
-        if self._expected.json and not self.thinking:
-            self._state = self._verbatim
-        return True
+    @property
+    def in_call(self) -> bool:
+        return self._in_call
 
-    def _message(self) -> bool:
-        """Pass on the body of a message of reasoning or of visible text."""
-        text, marker = self._take_until(*_MESSAGE_ENDS)
-        if text:
-            text = self._separator + text
-            self._separator = ""
-            if self.thinking:
-                self._output.append(Reasoning(text))
-                self._has_reasoning = True
-            else:
-                self._output.append(text)
-                self._has_text = True
-        if marker is None:
-            return False
-        self.thinking = False
-        self._state = self._header
-        self.done = marker != _MORE_FOLLOWS
-        return True
+    def _read(self) -> Reader[None]:
+        scanner = self._scanner
+        header = None if self._is_continued else (yield from scanner.match(_HEADER))
+        while True:
+            recipient = header and _RECIPIENT.search(header[0])
+            if header and recipient and recipient[1] not in ("assistant", "user"):
+                call = yield from self._read_call(recipient[1], header[0])
+                if call and self._rules.one_call:
+                    return
+            elif header:
+                channel = _CHANNEL.search(header[0])
+                self.thinking = bool(channel and channel[1] == "analysis")
+            marker = yield from self._read_message(has_header=bool(header and not recipient))
+            self.thinking = False
+            if marker != _MORE_FOLLOWS:
+                return
+            scanner.take(len(marker))
+            # Without a valid header, what follows is read as a message of visible text.
+            header = yield from scanner.match(_HEADER)
 
-    def _call(self) -> bool:
-        """Collect a call's body. If it is not a valid call, pass it on as text, with its header."""
-        ended = self._take_call_body(HARMONY, *_MESSAGE_ENDS)
-        if ended is None:
-            return False
-        body, marker = ended
-        tools = self._expected.tools
-        calls = HARMONY.read(f"{self._call_name} {body}", tools) if tools else []
-        if calls:
-            self._output += calls
-        else:
-            self._output.append(self._call_header + body)
-        self._state = self._header
-        self.done = marker != _MORE_FOLLOWS or bool(calls and self._expected.one_call)
-        return True
+    def _read_message(self, has_header: bool) -> Reader[str | None]:
+        """Pass on the rest of a message, and return the marker that ends it."""
+        kind = Reasoning if self.thinking else str
+        separator = "\n\n" if has_header and kind in self._kinds_seen else ""
+
+        def receive(text: str) -> None:
+            nonlocal separator
+            if text:
+                self._output.append(kind(separator + text))
+                self._kinds_seen.add(kind)
+                separator = ""
+
+        is_verbatim = self._rules.fixed_form and has_header and not self.thinking
+        return (yield from self._scanner.until(() if is_verbatim else _MESSAGE_ENDS, receive))
+
+    def _read_call(self, recipient: str, header: str) -> Reader[Call | None]:
+        """Read a call's arguments. Pass an invalid call on as text, with its header."""
+        scanner = self._scanner
+        rules = self._rules
+        name = recipient.removeprefix("functions.")
+        is_listed = name in rules.tools
+
+        def preview(text: str) -> None:
+            if is_listed:
+                self._output.append(CallPreview(name, text))
+
+        scanner.start_record()
+        self._in_call = True
+        try:
+            if not rules.tools or (rules.listed_only and not is_listed):
+                raise ValueError("not allowed in this reply")
+            arguments = yield from LiteralReader(scanner, preview=preview).read_arguments()
+            if not (yield from scanner.match(_CALL_END)):
+                raise ValueError("something follows the arguments")
+            call = checked_call(name, arguments)
+        except ValueError:
+            call = None
+        self._in_call = False
+        written = scanner.end_record()
+        self._output.append(call or header + written)
+        return call

@@ -1,7 +1,14 @@
 """Reads tool calls as models write them, and examines the JSON schemas that clients send.
 
-calls.py         the notations in which models write calls, and a reader for each
-literals.py      reads one value: JSON, a Python literal, or Gemma's notation
+notation.py      describes one way of writing calls
+frames.py        the fixed text of a notation, with holes for the name and the like
+syntax.py        the patterns by which a notation, and the usual slips in it, are recognised
+reader.py        reads one call as it arrives
+calls.py         a call that has been read, and the rules that a request sets for calls
+scanner.py       holds the text that has arrived, and lets a reader wait for more
+literals.py      reads values in JSON, in Python's syntax or in Gemma's
+tagged/          reads arguments that are written without quotes, each between two tags
+
 schemas.py       refuses a schema that is too large to compile
 references.py    follows and rewrites a schema's `$ref`s
 alternatives.py  flattens `$ref`, `anyOf`, `oneOf` and `allOf` into a list of alternatives

@@ -1,124 +1,205 @@
-"""Reads values as models write them: JSON, Python literals, or Gemma's notation."""
+"""Reads values as models write them: in JSON, in Python's syntax, or in Gemma's.
+
+One reader takes all three, which also forgives the usual slips in JSON: single quotes, keys without
+quotes, `True`, a comma before a closing bracket, and raw line breaks or unknown escapes.
+"""
 
 import json
-import re
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
-GEMMA_QUOTE = '<|"|>'
+import regex
+
+from warmturn.chat.tools.scanner import SPACE, Pattern, Reader, Scanner, finish
+
 # The most levels of objects and arrays. A deeper value could overflow the stack of whatever code
 # handles it next.
 MAX_DEPTH = 64
 
-_SPACE = re.compile(r"\s*")
-_STRING = re.compile(r""""((?:[^"\\]++|\\.)*+)"|'((?:[^'\\]++|\\.)*+)\'""", re.DOTALL)
-_ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)", re.DOTALL)
+Preview = Callable[[str], object]
+
+_SPACE = regex.compile(SPACE)
+_WORD = regex.compile(r"[-+.\w]{1,4096}")  # a number, or a constant such as `true`
+_BARE_KEY = regex.compile(r"[^\s=:,(){}\[\]<>\"']{1,256}(?: [^\s=:,(){}\[\]<>\"']{1,256}){0,8}")
+_SURROGATE_PAIR = regex.compile(r"\\u(d[89ab][0-9a-f]{2})\\u(d[c-f][0-9a-f]{2})", regex.IGNORECASE)
+_CODE_POINT = regex.compile(r"\\(?:x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8}))")
+_SHORT_ESCAPE = regex.compile(r"""\\([nrtbf\\/'"])""")
 # What the character after a backslash stands for.
 _SHORT_ESCAPES = dict(zip("nrtbf\\/'\"", "\n\r\t\b\f\\/'\"", strict=True))
-_WORD = re.compile(r"[-+.\w]+")  # a number, or a constant such as `true`
-_NAME = re.compile(r"[^\s=:,(){}\[\]]+")
 _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
+_CLOSING_BRACKETS = {"{": "}", "(": ")"}
 
 
-class Cursor:
-    """Reads a text from left to right. It owns the position, and the depth of nesting there.
+def _no_preview(text: str) -> None:
+    pass
 
-    Every method raises ValueError if the text is not as expected.
+
+class LiteralReader:
+    """Reads values from a scanner. It owns the depth of nesting at the scanner's position.
+
+    Every method raises ValueError if the text is not as expected. While it reads, it passes the
+    value to `preview` in pieces, spelled as `json.dumps` will spell it.
     """
 
-    def __init__(self, text: str) -> None:
-        self._text = text
-        self._position = 0
+    def __init__(
+        self,
+        scanner: Scanner,
+        raw_quote: str = "",
+        argument_end: "Pattern | None" = None,
+        preview: Preview = _no_preview,
+    ) -> None:
+        """`raw_quote` is a further quote, such as Gemma's, inside which nothing is escaped.
+
+        `argument_end` is for notations that do not escape quotes. A quote then closes an argument
+        only if this pattern follows it.
+        """
+        self._scanner = scanner
+        self._raw_quote = raw_quote
+        self._argument_end = argument_end
+        self._preview = preview
         self._depth = 0
 
-    def skip(self, expected: str) -> bool:
+    def skip(self, expected: str) -> Reader[bool]:
         """Move past white space, and past `expected` if that comes next. Return whether it did."""
-        self._match(_SPACE)
-        if not self._text.startswith(expected, self._position):
+        yield from self._scanner.match(_SPACE)
+        return (yield from self._scanner.skip(expected))
+
+    def read_arguments(self) -> Reader[dict[str, Any]]:
+        """Read keys and their values, in braces or in parentheses."""
+        for opening, closing in _CLOSING_BRACKETS.items():
+            if (yield from self.skip(opening)):
+                return (yield from self._read_pairs(closing))
+        raise ValueError("expected arguments")
+
+    def read_value(self) -> Reader[Any]:
+        if (string := (yield from self._read_string(is_value=True))) is not None:
+            return string
+        if (yield from self._scanner.skip("[")):
+            return (yield from self._read_list())
+        if (yield from self._scanner.skip("{")):
+            return (yield from self._read_pairs("}"))
+        word = yield from self._expect(_WORD)
+        value = _PYTHON_CONSTANTS[word] if word in _PYTHON_CONSTANTS else json.loads(word)
+        self._preview(json.dumps(value, allow_nan=False))
+        return value
+
+    def read_key(self) -> Reader[str]:
+        """Read a key, with or without quotes, and the sign that follows it."""
+        key = yield from self._read_string(is_value=False)
+        if key is None:
+            key = yield from self._expect(_BARE_KEY)
+        if not ((yield from self.skip(":")) or (yield from self.skip("="))):
+            raise ValueError("expected a colon")
+        return key
+
+    def _read_list(self) -> Reader[list[Any]]:
+        items: list[Any] = []
+        self._enter("[")
+        while (yield from self._has_next_item("]", is_first=not items)):
+            items.append((yield from self.read_value()))
+        self._leave("]")
+        return items
+
+    def _read_pairs(self, closing: str) -> Reader[dict[str, Any]]:
+        pairs: dict[str, Any] = {}
+        self._enter("{")
+        while (yield from self._has_next_item(closing, is_first=not pairs)):
+            key = yield from self.read_key()
+            self._preview(f"{json.dumps(key, ensure_ascii=False)}: ")
+            add_pair(pairs, key, (yield from self.read_value()))
+        self._leave("}")
+        return pairs
+
+    def _has_next_item(self, closing: str, is_first: bool) -> Reader[bool]:
+        """Move past the comma before the next item, or else past the closing bracket."""
+        may_go_on = is_first or (yield from self.skip(","))
+        if (yield from self.skip(closing)):
             return False
-        self._position += len(expected)
+        if not may_go_on:
+            raise ValueError(f"expected {closing}")
+        if not is_first:
+            self._preview(", ")
         return True
 
-    def expect(self, expected: str) -> None:
-        if not self.skip(expected):
-            raise ValueError(f"expected {expected}")
-
-    def expect_end(self) -> None:
-        if self._text[self._position :].strip():
-            raise ValueError("expected the end")
-
-    def read_until(self, closing: str) -> str:
-        """Return the text before the next `closing`, and move past both."""
-        start = self._position
-        end = self._text.index(closing, start)
-        self._position = end + len(closing)
-        return self._text[start:end]
-
-    def read_name(self) -> str:
-        """Read a key or a function's name, with or without quotes."""
-        string = self._read_string()
-        return self._match(_NAME)[0] if string is None else string
-
-    def read_items(self, read_item: Callable[[], T], closing: str) -> list[T]:
-        """Read items with commas between them, and then `closing`."""
+    def _enter(self, bracket: str) -> None:
         if self._depth == MAX_DEPTH:
             raise ValueError(f"nested deeper than {MAX_DEPTH} levels")
         self._depth += 1
-        items = []
-        while not self.skip(closing):
-            items.append(read_item())
-            if not self.skip(","):
-                self.expect(closing)
-                break
+        self._preview(bracket)
+
+    def _leave(self, bracket: str) -> None:
         self._depth -= 1
-        return items
+        # The last bracket is withheld, so that a client cannot take a preview for a whole call.
+        if self._depth:
+            self._preview(bracket)
 
-    def read_pairs(self, separator: str, closing: str) -> dict[str, Any]:
-        """Read items that each have a key, `separator` and a value, and then `closing`."""
-
-        def read_pair() -> tuple[str, Any]:
-            key = self.read_name()
-            self.expect(separator)
-            return key, self.read_value()
-
-        return dict(self.read_items(read_pair, closing))
-
-    def read_value(self) -> Any:
-        if (string := self._read_string()) is not None:
-            return string
-        if self.skip("["):
-            return self.read_items(self.read_value, "]")
-        if self.skip("{"):
-            return self.read_pairs(":", "}")
-        word = self._match(_WORD)[0]
-        return _PYTHON_CONSTANTS[word] if word in _PYTHON_CONSTANTS else json.loads(word)
-
-    def _read_string(self) -> str | None:
+    def _read_string(self, is_value: bool) -> Reader[str | None]:
         """Read a quoted string, or return None if something else comes next."""
-        if self.skip(GEMMA_QUOTE):
-            return self.read_until(GEMMA_QUOTE)
-        if not self._text.startswith(("'", '"'), self._position):
+        for quote in ('"', "'", self._raw_quote):
+            if quote and (yield from self.skip(quote)):
+                break
+        else:
             return None
-        match = self._match(_STRING)
-        text = _ESCAPE.sub(_unescape, match[1] or match[2] or "")
-        # The round trip joins each escaped surrogate pair into one character.
-        return text.encode("utf-16", "surrogatepass").decode("utf-16")
+        preview = self._preview if is_value else _no_preview
+        pieces = []
 
-    def _match(self, pattern: re.Pattern[str]) -> re.Match[str]:
-        if not (match := pattern.match(self._text, self._position)):
+        def add(text: str) -> None:
+            pieces.append(text)
+            preview(string_contents(text))
+
+        markers = (quote,) if quote == self._raw_quote else (quote, "\\")
+        must_follow = self._argument_end if is_value and self._depth == 1 else None
+        preview('"')
+        while marker := (yield from self._scanner.until(markers, add)):
+            if marker != quote:
+                add((yield from self._read_escape()))
+                continue
+            self._scanner.take(len(quote))
+            if must_follow is None or (yield from self._scanner.peek(must_follow)):
+                preview('"')
+                return "".join(pieces)
+            add(quote)
+        raise ValueError("a string is not closed")
+
+    def _read_escape(self) -> Reader[str]:
+        """Read an escape. A backslash that begins none stands for itself."""
+        if found := (yield from self._scanner.match(_SHORT_ESCAPE)):
+            return _SHORT_ESCAPES[found[1]]
+        if found := (yield from self._scanner.match(_SURROGATE_PAIR)):
+            return bytes.fromhex(found[1] + found[2]).decode("utf-16-be")
+        if found := (yield from self._scanner.match(_CODE_POINT)):
+            code = int(found[1] or found[2] or found[3], 16)
+            if code > sys.maxunicode or 0xD800 <= code <= 0xDFFF:
+                raise ValueError("an escape names no character")
+            return chr(code)
+        return self._scanner.take(1)
+
+    def _expect(self, pattern: Pattern) -> Reader[str]:
+        found = yield from self._scanner.match(pattern)
+        if not found:
             raise ValueError(f"expected {pattern.pattern}")
-        self._position = match.end()
-        return match
+        return found[0]
 
 
 def read_value(text: str) -> Any:
     """Return the one value that the whole of `text` spells, or raise ValueError."""
-    cursor = Cursor(text)
-    value = cursor.read_value()
-    cursor.expect_end()
+    scanner = Scanner.of(text.strip())
+    value = finish(LiteralReader(scanner).read_value())
+    if not finish(scanner.at_end()):
+        raise ValueError("expected the end")
     return value
+
+
+def add_pair(pairs: dict[str, Any], key: str, value: Any) -> None:
+    """Add a value. Raise ValueError if the key has another, as nobody can tell which is meant."""
+    if pairs.setdefault(key, value) != value:
+        raise ValueError("a key has two values")
+
+
+def string_contents(text: str) -> str:
+    """Return the text as it is spelled between the quotes of a JSON string."""
+    return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
 def depth_of(value: object) -> int:
@@ -131,11 +212,3 @@ def depth_of(value: object) -> int:
         for container in containers:
             level.extend(container.values() if isinstance(container, dict) else container)
     return depth
-
-
-def _unescape(match: re.Match[str]) -> str:
-    escape = match[1]
-    if len(escape) == 1:
-        return _SHORT_ESCAPES.get(escape, match[0])
-    # Just past the last code point, `chr` raises ValueError. Far past it, it raises OverflowError.
-    return chr(min(int(escape[1:], 16), sys.maxunicode + 1))
