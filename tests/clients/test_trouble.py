@@ -148,3 +148,22 @@ def test_claude_code_finds_a_tool_on_a_template_that_lacks_its_effort(tmp_path, 
     assert_continues(reports[0], reports[1])
     assert_continues(reports[1], reports[2])
     assert len(script.check()) == reports[2].prompt_tokens
+
+
+def test_codex_runs_a_streamed_call_only_if_it_is_finished(model, tmp_path, work):
+    (work / "note.txt").write_text(NOTE)
+
+    def reply(prompt):
+        call = agent.shell("cat note.txt # " + "file test value " * 100)
+        whole = qwen_reply("Now the note.", "", [call])
+        return (
+            whole.removesuffix("\n</parameter>\n</function>\n</tool_call>")
+            if NOTE in prompt
+            else whole
+        )
+
+    with serving(model, reply) as (live, script, reports):
+        agent = codex(live, tmp_path, SMALL_CONTEXT)
+        agent.run([*agent.start, *agent.brief, TASK])
+    assert [seen.text.count(NOTE) for seen in script.seen] == [0, 1]
+    assert_continues(*reports)

@@ -339,3 +339,18 @@ def test_a_custom_tools_input_is_decoded_wherever_it_is_cut():
             decoder.push(arguments[a:b]) for a, b in zip([0, *cuts], [*cuts, None], strict=True)
         ]
         assert "".join(pieces) == text
+
+
+@pytest.mark.parametrize(("name", "key"), [("write", "path"), ("patch", "input")])
+def test_a_long_call_is_streamed_and_then_hits(live, script, write, name, key):
+    history, text = [write.say("user")], write.text(300)
+    script.reply = qwen_reply("Plan", "", [(name, {key: text})])
+    with live.client.responses.stream(model="", input=[*HI, *history], tools=WRITE_TOOLS) as stream:
+        events = list(stream)
+    thought, call = events[-1].response.output
+    deltas = deltas_of(events, 1)
+    whole = call.input if name == "patch" else call.arguments
+    assert len(deltas) > 10 and "".join(deltas) == whole and text in whole
+    earlier = said(script)
+    result = {"type": f"{call.type}_output", "call_id": call.call_id, "output": "state"}
+    assert_continues(script, ask(live, [*history, thought, call, result], WRITE_TOOLS), earlier)
