@@ -1,5 +1,6 @@
 """Checks, mends and measures everything that a client gives a template."""
 
+import json
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +28,7 @@ def check_and_measure(conversation: Conversation, pacer: Pacer) -> tuple[Convers
         raise RequestError("a tool, a call or a template variable is nested too deeply") from None
     size = Size(intake.values, intake.characters)
     checked = replace(conversation, messages=messages, tools=tools, variables=variables, size=size)
+    checked = intake.with_whole_constraints(checked)
     if intake.mended:
         checked = _with_whole_tool_names(checked)
     return checked, intake.mended > 0
@@ -92,6 +94,25 @@ class _Intake:
             name=name,
             loaded_tools=loaded_tools,
         )
+
+    def with_whole_constraints(self, conversation: Conversation) -> Conversation:
+        """Mend the reply's schema and guide. The template sees neither, so they are not counted."""
+        schema = conversation.response_schema
+        guide = conversation.guide
+        if schema is None and guide is None:
+            return conversation
+        try:
+            text = json.dumps([schema, guide and guide.value], ensure_ascii=False)
+        except (TypeError, ValueError, RecursionError):
+            return conversation  # the grammar's own checks will say what is wrong
+        whole = whole_unicode(text)
+        if whole == text:
+            return conversation
+        self.mended += 1
+        schema, value = json.loads(whole)
+        if guide:
+            guide = replace(guide, value=value if isinstance(value, str) else tuple(value))
+        return replace(conversation, response_schema=schema, guide=guide)
 
     def _plain_call(self, call: ToolCall) -> ToolCall:
         call_id = call.id and self._whole_text(call.id)

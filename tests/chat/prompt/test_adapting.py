@@ -9,7 +9,7 @@ from odd_histories import TOOLS, tool
 
 from warmturn.api.changes import locate_in_conversation
 from warmturn.api.prompts import render
-from warmturn.chat.conversation import Conversation, Message, ToolCall
+from warmturn.chat.conversation import Conversation, Guide, Message, ToolCall
 from warmturn.chat.prompt.adapting import notes
 from warmturn.chat.prompt.sampled_markers import COMMON_REPLY_MARKERS
 from warmturn.chat.prompt.template import Template
@@ -135,6 +135,14 @@ def test_lone_surrogates_are_mended_everywhere(marked_for):
     text, noted = prompt(chat, pair, call, result, tools=(tool(broken),), required_tool=broken)
     assert text.count("\ufffd|im_end|>") == 8 and "😀" in text
     assert text.count(FORGED) == 4 and noted == (notes.MENDED_UNICODE,)
+
+
+def test_lone_surrogates_are_mended_in_what_constrains_the_reply(marked_for):
+    guide = Guide("choice", ("a\ud800", "b"), "guided_choice")
+    conversation = Conversation((USER,), response_schema={"const": "\udc00"}, guide=guide)
+    adapted = marked_for("qwen3").template.adapt(conversation)
+    assert (adapted.response_schema, adapted.guide.value) == ({"const": "\ufffd"}, ("a\ufffd", "b"))
+    assert adapted.adaptations == (notes.MENDED_UNICODE,)
 
 
 def test_an_error_is_shown_as_one(marked_for):

@@ -1,17 +1,15 @@
 """Decides which date a template is given. Many print it near the start of every prompt."""
 
 from collections.abc import Callable
-from datetime import date
 
 from warmturn.chat import probes
 from warmturn.chat.prompt.compiled import strftime_now
 from warmturn.chat.prompt.fields import Fields
-from warmturn.chat.prompt.renderer import Renderer
+from warmturn.chat.prompt.renderer import FIXED_DATE, Renderer
 
-# A stable prompt says that the date is not known, which is never false.
+# A stable prompt says that the date is not known, which is never false. Only a template that
+# calculates with the date is given one, `FIXED_DATE`.
 _UNKNOWN = "unknown"
-# Only a template that calculates with the date is given one.
-_FIXED_DATE = date(2025, 1, 1)
 
 
 class Clock:
@@ -26,9 +24,9 @@ class Clock:
             return
         expected = with_date
         for date_format in sorted(self._formats, key=len, reverse=True):
-            expected = expected.replace(_FIXED_DATE.strftime(date_format), _UNKNOWN)
+            expected = expected.replace(FIXED_DATE.strftime(date_format), _UNKNOWN)
         only_prints_it = self._probe(_unknown) == expected
-        self.variables = {"strftime_now": _unknown if only_prints_it else _FIXED_DATE.strftime}
+        self.variables = {"strftime_now": _unknown if only_prints_it else FIXED_DATE.strftime}
         self._formats = set()
 
     def dates(self) -> tuple[str, ...]:
@@ -37,7 +35,7 @@ class Clock:
 
     def _record_format(self, date_format: str) -> str:
         self._formats.add(date_format)
-        return _FIXED_DATE.strftime(date_format)
+        return FIXED_DATE.strftime(date_format)
 
     def _probe(self, now: Callable[[str], str]) -> str:
         variables = {"strftime_now": now}

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from datetime import date
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
@@ -15,6 +16,8 @@ from warmturn.chat.pacing import UNPACED, Pacer
 from warmturn.chat.prompt.compiled import CompiledTemplate, Watch, strftime_now, strings_in
 from warmturn.chat.prompt.fields import Fields, Form, find_form, insert_texts, message_fields
 from warmturn.chat.tokens.markers import NO_MARKERS, Markers, find_markers
+
+FIXED_DATE = date(2025, 1, 1)
 
 # The place in a format string where a value goes.
 _PLACEHOLDER = re.compile(r"%s|%\(\w+\)s|\{\w*\}")
@@ -112,10 +115,10 @@ class Renderer:
         variables: Fields | None = None,
     ) -> str:
         """Return the text of a probe, which is empty if the template refuses it."""
+        # Probes are compared with each other, so the time must not move between them.
+        fixed = {"strftime_now": FIXED_DATE.strftime, **(variables or {})}
         try:
-            return self.render(
-                messages, tools, variables or {}, add_generation_prompt=add_generation_prompt
-            )
+            return self.render(messages, tools, fixed, add_generation_prompt=add_generation_prompt)
         except Exception:  # a template is a program, and can fail in any way
             return ""
 

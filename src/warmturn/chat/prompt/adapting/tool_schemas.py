@@ -8,7 +8,7 @@ as JSON in a description. Only the prompt changes: a call is still read against 
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 from xxhash import xxh3_128_digest
 
@@ -169,7 +169,7 @@ def _regular(schema: Any, depth: int) -> dict[str, Any]:
 def _main_type(schema: Mapping[str, Any]) -> str:
     """Return the one type that describes a schema best."""
     declared = schema.get("type")
-    candidates = list(declared) if _is_list(declared) else [declared]
+    candidates: list[Any] = list(declared) if _is_list(declared) else [declared]
     for keyword in ("anyOf", "oneOf", "allOf"):
         if _is_list(schema.get(keyword)):
             candidates += [each.get("type") for each in schema[keyword] if isinstance(each, dict)]
@@ -180,7 +180,7 @@ def _main_type(schema: Mapping[str, Any]) -> str:
     return next((each for each in candidates if each in _TYPES), "string")
 
 
-def _is_list(value: Any) -> bool:
+def _is_list(value: Any) -> TypeGuard[Sequence[Any]]:
     return isinstance(value, list | tuple)
 
 
