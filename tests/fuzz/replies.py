@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from itertools import groupby
 from time import process_time
 
@@ -153,12 +154,23 @@ def read(data, pieces):
     parser = parser_for(data)
     output = [parsed for piece in pieces for parsed in parser.push(piece)]
     output += parser.push("", last=True)
+    check_previews([piece for piece in output if not isinstance(piece, Gap)])
     output = [piece for piece in output if not isinstance(piece, CallPreview | Gap)]
     joined = []
     for kind, group in groupby(output, type):
         alike = list(group)
         joined += [(kind, call) for call in alike] if kind is Call else [(kind, "".join(alike))]
     return joined
+
+
+def check_previews(output):
+    """What is streamed of a call must begin it, unless the call has a key twice."""
+    streamed = ""
+    for piece in output:
+        if isinstance(piece, Call) and not piece.arguments[:-1].startswith(streamed):
+            keys = re.findall(r'"([^"]*)": ', streamed)
+            assert len(set(keys)) < len(keys), f"{streamed!r} does not begin {piece.arguments!r}"
+        streamed = streamed + piece.arguments if isinstance(piece, CallPreview) else ""
 
 
 def cut(text, seed):

@@ -21,7 +21,7 @@ Preview = Callable[[str], object]
 
 _SPACE = regex.compile(SPACE)
 _WORD = regex.compile(r"[-+.\w]{1,4096}")  # a number, or a constant such as `true`
-_BARE_KEY = regex.compile(r"[^\s=:,(){}\[\]<>\"']{1,256}(?: [^\s=:,(){}\[\]<>\"']{1,256}){0,8}")
+_BARE_KEY = regex.compile(r"""[^\n=:,(){}\[\]<>"']{1,256}+""")
 _SURROGATE_PAIR = regex.compile(r"\\u(d[89ab][0-9a-f]{2})\\u(d[c-f][0-9a-f]{2})", regex.IGNORECASE)
 _CODE_POINT = regex.compile(r"\\(?:x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8}))")
 _SHORT_ESCAPE = regex.compile(r"""\\([nrtbf\\/'"])""")
@@ -88,7 +88,7 @@ class LiteralReader:
         """Read a key, with or without quotes, and the sign that follows it."""
         key = yield from self._read_string(is_value=False)
         if key is None:
-            key = yield from self._expect(_BARE_KEY)
+            key = (yield from self._expect(_BARE_KEY)).rstrip()
         if not ((yield from self.skip(":")) or (yield from self.skip("="))):
             raise ValueError("expected a colon")
         return key

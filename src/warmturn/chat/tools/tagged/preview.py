@@ -38,33 +38,42 @@ class ArgumentPreview:
         scanner = self._scanner
         patterns = self._patterns
         before_key = "{"
-        while opener := (yield from scanner.match(patterns.opener)):
+        keys = set()
+        while (opener := (yield from scanner.match(patterns.opener))) and opener["key"] not in keys:
             key = opener["key"]
+            keys.add(key)
             label = opener.groupdict().get("label")
             self._send(f"{before_key}{json.dumps(key, ensure_ascii=False)}: ")
-            yield from scanner.skip(patterns.before_pad)
-            if self._values.is_string(key, label):
-                value_end = yield from self._read_string()
-            else:
-                pieces: list[str] = []
-                yield from scanner.until(self._markers, pieces.append)
-                if not (yield from scanner.peek(patterns.closer)):
-                    return
-                value = self._values.read(key, label, "".join(pieces))
-                value_end = json.dumps(value, ensure_ascii=False)
+            is_padded = yield from scanner.skip(patterns.before_pad)
+            is_string = self._values.is_string(key, label)
+            text = yield from self._read_text(is_string)
+            # A closer that is not where the notation puts it may be part of the value.
+            in_place = yield from scanner.skip(patterns.after_pad)
+            on_one_line = not is_padded and "\n" not in text
+            if not (in_place or on_one_line):
+                return
             if not (yield from scanner.match(patterns.closer)):
                 return
-            before_key = f"{value_end}, "
+            if is_string:
+                before_key = '", '
+            else:
+                value = self._values.read(key, label, text)
+                before_key = f"{json.dumps(value, ensure_ascii=False)}, "
 
-    def _read_string(self) -> Reader[str]:
-        """Send a string up to the next tag. Return the rest of its JSON, should that end it."""
-        markers = self._markers
-        wrapper = self._patterns.tags.wrapper
-        is_wrapped = wrapper and (yield from self._scanner.skip(wrapper[0]))
-        if wrapper and is_wrapped:
-            markers = (*markers, wrapper[1])
-        self._send('"')
-        yield from self._scanner.until(markers, lambda text: self._send(string_contents(text)))
-        if wrapper and is_wrapped:
-            yield from self._scanner.skip(wrapper[1])
-        return '"'
+    def _read_text(self, is_string: bool) -> Reader[str]:
+        """Return the text up to the next tag. If it is a string, send it on as it comes."""
+        pieces = []
+
+        def receive(text: str) -> None:
+            pieces.append(text)
+            if is_string:
+                self._send(string_contents(text))
+
+        opening, closing = self._patterns.tags.wrapper or ("", "")
+        is_wrapped = is_string and opening and (yield from self._scanner.skip(opening))
+        if is_string:
+            self._send('"')
+        yield from self._scanner.until((*self._markers, closing) if is_wrapped else self._markers, receive)
+        if is_wrapped:
+            yield from self._scanner.skip(closing)
+        return "".join(pieces)
