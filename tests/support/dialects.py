@@ -167,7 +167,7 @@ class Responses:
             reply = events[-1].response
             assert [event.sequence_number for event in events] == list(range(len(events)))
             done = [event.item.id for event in events if event.type.endswith("output_item.done")]
-            assert done == [item.id for item in reply.output]
+            assert done == [item.id for item in reply.output if not is_unfinished_call(item)]
             deltas = [event.delta for event in events if event.type.endswith("output_text.delta")]
             assert "".join(deltas) == reply.output_text
         else:
@@ -175,6 +175,7 @@ class Responses:
             type(reply).model_validate(reply.to_dict())
         items, usage = reply.output, reply.usage
         calls = [item for item in items if item.type == "function_call"]
+        calls = [call for call in calls if not is_unfinished_call(call)]
         return Reply(
             reasoning="".join(item.content[0].text for item in items if item.type == "reasoning"),
             text=reply.output_text,
@@ -185,6 +186,10 @@ class Responses:
             cached=usage.input_tokens_details.cached_tokens,
             why=usage.cache_explanation,
         )
+
+
+def is_unfinished_call(item):
+    return item.type == "function_call" and item.status == "incomplete"
 
 
 DIALECTS = (Chat, Messages, Responses)

@@ -16,11 +16,7 @@ from warmturn.api.chat_form import AllowedToolsChoice, ChatMessage, ChatTool
 from warmturn.api.content import adaptations_of
 from warmturn.api.guides import Guides
 from warmturn.api.options import Fields
-from warmturn.api.tools import MAX_TOOLS as MAX_TOOLS
-from warmturn.api.tools import ToolMode as ToolMode
-from warmturn.api.tools import ToolName as ToolName
-from warmturn.api.tools import define_tool as define_tool
-from warmturn.api.tools import read_arguments as read_arguments
+from warmturn.api.tools import MAX_TOOLS, ToolMode
 from warmturn.chat.conversation import Conversation, Guide
 from warmturn.errors import RequestError
 
@@ -37,7 +33,7 @@ def template_variables(
     variables: dict[str, Any] = {}
     if effort == "none":
         thinking = False
-    elif effort:
+    if effort:
         variables["reasoning_effort"] = effort
     if thinking is not None:
         variables["enable_thinking"] = thinking
@@ -106,7 +102,7 @@ class _Schema(Fields):
     definition: dict[str, Any] = Field(alias="schema")
 
 
-class _ResponseFormat(Format):
+class ResponseFormat(Format):
     json_schema: _Schema | None = None
 
     def flattened(self) -> Format:
@@ -136,7 +132,7 @@ class History(Guides):
     tools: list[ChatTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: _ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    response_format: _ResponseFormat = _ResponseFormat()
+    response_format: ResponseFormat = ResponseFormat()
     reasoning_effort: str | None = None
     verbosity: str | None = None
     # These are vLLM's extensions.

@@ -3,25 +3,19 @@
 from typing import Any
 
 from warmturn.api.guides import Guides
-from warmturn.api.messages import Format
+from warmturn.api.messages import ResponseFormat
 from warmturn.chat.conversation import Guide
 from warmturn.errors import RequestError
-
-
-class _RawResponseFormat(Format):
-    json_schema: Format | None = None
 
 
 class RawGuides(Guides):
     """The guides, and OpenAI's `response_format`. A request may have one of them at most."""
 
-    response_format: _RawResponseFormat = _RawResponseFormat()
+    response_format: ResponseFormat = ResponseFormat()
 
     def form(self) -> dict[str, Any] | Guide | None:
         guide = super().form()
-        given = self.response_format
-        wanted = Format(type=given.type, schema=(given.json_schema or given).definition)
-        schema = wanted.response_schema("response_format")
+        schema = self.response_format.flattened().response_schema("response_format")
         if schema is None:
             return guide
         if guide is not None:

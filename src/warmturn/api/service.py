@@ -23,7 +23,6 @@ from warmturn.api.transcripts import transcribe
 from warmturn.chat.conversation import Conversation
 from warmturn.chat.pacing import GilShare, Pacer, SharingPacer
 from warmturn.chat.prompt.sampling_defaults import default_sampling
-from warmturn.chat.prompt.source import checkpoint_template, read_template_file
 from warmturn.chat.prompt.template import Template
 from warmturn.chat.tokens.tokenizer import Tokenizer
 from warmturn.core.request import Hints, Mark, Prompt, Sampling
@@ -61,11 +60,7 @@ class Service:
             settings.stable_prompts,
         )
         # The template's source: a text, several of them by name, or None.
-        self.chat_template = (
-            checkpoint_template(path, self.tokenizer.hf_tokenizer)
-            if settings.chat_template is None
-            else read_template_file(settings.chat_template)
-        )
+        self.chat_template = self._template.source
         self._default_sampling = default_sampling(path, self.tokenizer)
         self.engine = Engine.open(path, settings)
         end_tokens = self._default_sampling.stop_tokens

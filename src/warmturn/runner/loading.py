@@ -33,7 +33,10 @@ def load(path: Path, settings: Settings) -> Model | Paired:
     if settings.draft_model:
         draft = find(str(settings.draft_model), for_draft)
         if not same_vocabulary(draft, path):
-            raise ModelError(f"the draft model {settings.draft_model} has another tokenizer")
+            raise ModelError(
+                f"the draft model {settings.draft_model} has another tokenizer: choose one of the "
+                "same family, or use --speculate ngram"
+            )
     if settings.speculate == "mtp":
         require_head(path)
     unread = _open(path, settings)

@@ -24,8 +24,17 @@ MAX_TOKEN_IDS = 4_000_000
 MAX_ALL_PARTS = 65_536  # content parts and tool calls in a whole conversation
 
 # These fields keep their lone surrogates, so that the chat template's intake reports them as it
-# replaces them. In all the others they are replaced at once, since much code cannot encode them.
-_HISTORY_FIELDS = ("messages", "system", "input", "instructions", "tools", "chat_template_kwargs")
+# replaces them, and a raw prompt is refused. In all the others they are replaced at once, since
+# much code cannot encode them.
+_PROMPT_FIELDS = (
+    "messages",
+    "system",
+    "input",
+    "instructions",
+    "tools",
+    "chat_template_kwargs",
+    "prompt",
+)
 # The fields of a message or an input item that may hold a list of parts, in any dialect.
 _PART_FIELDS = ("content", "tool_calls", "output", "summary")
 # This much of each body is outside the quota, so that large bodies cannot lock small ones out.
@@ -103,7 +112,7 @@ def _parse(body: bytearray) -> Any:
     except ValueError as error:
         raise RequestError(f"the body is not valid JSON: {error}") from None
     if isinstance(data, dict):
-        data.update({name: as_sent[name] for name in _HISTORY_FIELDS if name in data})
+        data.update({name: as_sent[name] for name in _PROMPT_FIELDS if name in data})
     return data
 
 

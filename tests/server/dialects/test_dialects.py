@@ -11,8 +11,8 @@ from scripted import qwen_reply
 from serving import TOOLS, prompt_ids
 
 from warmturn.api.caller import Caller
-from warmturn.api.messages import MAX_TOOLS
 from warmturn.api.options import validate
+from warmturn.api.tools import MAX_TOOLS
 from warmturn.server import handler
 from warmturn.server.dialects.anthropic import Prompt
 from warmturn.server.dialects.base import ServedModel

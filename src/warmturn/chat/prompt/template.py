@@ -47,10 +47,10 @@ class Template:
         hf_tokenizer = tokenizer.hf_tokenizer
         self._tokenizer = tokenizer
         if chat_template is None:
-            self._source = checkpoint_template(path, hf_tokenizer)
+            self.source = checkpoint_template(path, hf_tokenizer)
         else:
-            self._source = read_template_file(chat_template)
-        self._renderer = Renderer(self._source, hf_tokenizer, markers_as_text)
+            self.source = read_template_file(chat_template)
+        self._renderer = Renderer(self.source, hf_tokenizer, markers_as_text)
         self.markers = self._renderer.markers
         # transformers takes these names as its own arguments, so they cannot be variables.
         self._reserved_names = {"self", "messages", "conversations"}.union(
@@ -80,7 +80,7 @@ class Template:
         Every message of the result has exactly one part. It is not to be adapted again. This may
         raise ContextOverflowError, if the prompt is sure to have twice `limit` tokens.
         """
-        if not self._source:
+        if not self.source:
             raise RequestError(
                 "this model has no chat template: start the server with --chat-template FILE, or "
                 "use a raw completion",

@@ -45,7 +45,8 @@ def _head_weights(checkpoint: Checkpoint) -> dict[str, Weight | Tensor]:
     is_qwen3_5 = checkpoint.config.text.model_type.startswith("qwen3_5")
     if not is_qwen3_5 or not set(_INPUTS) <= set(weights):
         raise ModelError(
-            f"{checkpoint.path} has no Qwen3.5 multi-token-prediction head (mtp.* weights)"
+            f"{checkpoint.path} has no Qwen3.5 multi-token-prediction head (mtp.* weights): use "
+            "--speculate ngram"
         )
     return weights
 

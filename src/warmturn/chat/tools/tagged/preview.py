@@ -73,7 +73,9 @@ class ArgumentPreview:
         is_wrapped = is_string and opening and (yield from self._scanner.skip(opening))
         if is_string:
             self._send('"')
-        yield from self._scanner.until((*self._markers, closing) if is_wrapped else self._markers, receive)
+        yield from self._scanner.until(
+            (*self._markers, closing) if is_wrapped else self._markers, receive
+        )
         if is_wrapped:
             yield from self._scanner.skip(closing)
         return "".join(pieces)
