@@ -100,6 +100,7 @@ class ChatMessage(Fields):
             tool_calls=tuple(calls),
             tool_call_id=self.tool_call_id,
             name=self.name,
+            has_foreign_text=any(part.adaptations for part in self.content),
             marked=any(part.marked for part in self.content),
         )
 

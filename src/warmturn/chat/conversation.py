@@ -38,6 +38,9 @@ class Message:
     loaded_tools: tuple[Mapping[str, Any], ...] = ()
     # The client expects a later prompt to share everything up to the end of this message.
     marked: bool = False
+    # Some of the content is from elsewhere, such as a web page that a hosted tool fetched. No tag
+    # in it is then taken for a marker that the model sampled.
+    has_foreign_text: bool = False
     # The character positions of the markers that the model sampled as single tokens.
     # `Template.adapt` sets these: see `prompt/sampled_markers.py`.
     sampled_in_content: tuple[int, ...] = ()

@@ -68,7 +68,11 @@ class SampledMarkerFinder:
             pacer.pause()
             if message.role == "assistant":
                 in_reasoning = seen.sampled_in(message.reasoning or "", is_reasoning=True)
-                in_content = seen.sampled_in(message.parts[0], is_reasoning=False)
+                in_content: tuple[int, ...] = ()
+                if message.has_foreign_text:
+                    seen.add_from(message.parts[0])
+                else:
+                    in_content = seen.sampled_in(message.parts[0], is_reasoning=False)
                 if in_reasoning or in_content:
                     message = replace(
                         message, sampled_in_reasoning=in_reasoning, sampled_in_content=in_content

@@ -116,10 +116,12 @@ class _Reader:
         thoughts = []
         calls = []
         loaded: list[Json] = []
+        has_foreign_text = False
         for block in blocks:
             if isinstance(block, OtherBlock):
                 texts.append(block.text)
                 self._adaptations += block.adaptations
+                has_foreign_text |= bool(block.adaptations)
                 if isinstance(block, SearchedTools):
                     for reference in block.content.tool_references:
                         loaded += self._tools.load(reference.tool_name)
@@ -142,6 +144,7 @@ class _Reader:
             reasoning="".join(thoughts) or None,
             tool_calls=tuple(calls),
             loaded_tools=tuple(loaded),
+            has_foreign_text=has_foreign_text,
             marked=any(block.cache_control for block in blocks),
         )
 

@@ -123,5 +123,9 @@ def _join(previous: Message, message: Message) -> Message:
     if max(len(calls), len(parts)) > MAX_PARTS:
         raise RequestError(f"input: more than {MAX_PARTS} calls or parts in one reply", "input")
     return replace(
-        previous, parts=parts, tool_calls=calls, marked=previous.marked or message.marked
+        previous,
+        parts=parts,
+        tool_calls=calls,
+        marked=previous.marked or message.marked,
+        has_foreign_text=previous.has_foreign_text or message.has_foreign_text,
     )

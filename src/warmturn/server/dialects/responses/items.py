@@ -45,8 +45,12 @@ class _MessageItem(SpokenItem):
     content: Content
 
     def to_message(self) -> Message:
-        marked = any(part.marked for part in self.content)
-        return Message(self.role, tuple(part.text for part in self.content), marked=marked)
+        return Message(
+            self.role,
+            tuple(part.text for part in self.content),
+            marked=any(part.marked for part in self.content),
+            has_foreign_text=bool(self.adaptations()),
+        )
 
     def adaptations(self) -> tuple[str, ...]:
         return adaptations_of(self.content)
@@ -196,7 +200,7 @@ class HostedItem(SpokenItem):
     def to_message(self) -> Message:
         # More of a reply may follow, and some templates put nothing between a message's parts.
         ending = "\n" if self.role == "assistant" else ""
-        return Message(self.role, (self.reading.text + ending,))
+        return Message(self.role, (self.reading.text + ending,), has_foreign_text=True)
 
     def adaptations(self) -> tuple[str, ...]:
         return self.reading.adaptations
