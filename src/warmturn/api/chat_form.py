@@ -14,7 +14,7 @@ from warmturn.api.tools import (
     MAX_TOOLS,
     Arguments,
     ToolName,
-    custom_parameters,
+    define_custom_tool,
     define_tool,
     read_arguments,
 )
@@ -145,7 +145,7 @@ class _Custom(Fields):
         if grammar := self.format.grammar:
             rules = f"The input's {grammar.syntax} grammar:\n{grammar.definition}"
             description = f"{description}\n\n{rules}" if description else rules
-        return define_tool(self.name, description, custom_parameters(self._regex))
+        return define_custom_tool(self.name, description, self._regex)
 
 
 class ChatTool(_FunctionOrCustom):

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from warmturn.api.surrogates import mend, parse_json
+from warmturn.chat.conversation import SHOWN_PARAMETERS
 
 MAX_TOOLS = 2048
 
@@ -48,15 +49,22 @@ def read_arguments(arguments: Any) -> Any:
     return parsed if isinstance(parsed, dict) else arguments
 
 
-def custom_parameters(regex: str | None) -> dict[str, Any]:
-    """Return the schema for a custom tool. If there is a `regex`, the whole input must match it."""
-    text = {"type": "string"}
-    schema = {"type": "object", "properties": {CUSTOM_INPUT: text}, "required": [CUSTOM_INPUT]}
+def define_custom_tool(name: str, description: str | None, regex: str | None) -> dict[str, Any]:
+    """Like `define_tool`, for a custom tool. If there is a `regex`, the whole input must match it.
+
+    The regex stays out of the schema that is shown, since the description has it.
+    """
+    shown = _input_schema({"type": "string"})
     if regex is None:
-        return schema
+        return define_tool(name, description, shown)
     unanchored = re.sub(r"\A\^|(?<!\\)\$\Z", "", regex)
-    text["pattern"] = f"^(?:{unanchored})$"
-    return {**schema, "additionalProperties": False}
+    enforced = _input_schema({"type": "string", "pattern": f"^(?:{unanchored})$"})
+    enforced["additionalProperties"] = False
+    return {**define_tool(name, description, enforced), SHOWN_PARAMETERS: shown}
+
+
+def _input_schema(text: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "object", "properties": {CUSTOM_INPUT: text}, "required": [CUSTOM_INPUT]}
 
 
 def custom_input(arguments: str) -> str:

@@ -6,6 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 SYSTEM_ROLES: tuple[Role, ...] = ("system", "developer")
+# The key of a schema that the prompt has in place of a tool's own, which calls must still fit.
+SHOWN_PARAMETERS = "shown_parameters"
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,8 @@ class Guide:
 @dataclass(frozen=True)
 class Conversation:
     messages: tuple[Message, ...]
-    # Each is {"type": "function", "function": {"name", "description", "parameters"}}.
+    # Each is {"type": "function", "function": {"name", "description", "parameters"}}. It may also
+    # have `SHOWN_PARAMETERS` beside "function".
     tools: tuple[Mapping[str, Any], ...] = ()
     # Further variables for the template, such as `enable_thinking`.
     variables: Mapping[str, Any] = field(default_factory=dict)

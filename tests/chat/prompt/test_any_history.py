@@ -9,6 +9,7 @@ from marked import Marked, markers_of
 from odd_histories import SCHEMAS, TOOLS, OddHistory, tool, words_in, words_to_show
 
 from warmturn.chat.conversation import Conversation, Message, ToolCall
+from warmturn.chat.prompt.adapting import notes
 from warmturn.chat.prompt.outline import find_outline
 from warmturn.chat.prompt.template import Template
 
@@ -48,7 +49,9 @@ def check_schemas(template):
         text = template.render(adapted)
         assert adapted.tools == tools  # a call is read against the real schema
         if "read" in text and "path" in text:
-            assert "odd" in text and (name != "reference" or "branch" in text), name
+            assert "odd" in text, name
+            if name == "reference" and notes.SCHEMA_SIMPLIFIED in adapted.adaptations:
+                assert "branch" in text
 
 
 def check_prefills(template):
@@ -89,6 +92,28 @@ def test_each_prompt_begins_the_next(marked_for, name):
             assert text.startswith(earlier), seed
             earlier = text
             messages += history.next_turn()
+
+
+@pytest.mark.parametrize("name", ["gptoss", "qwen2_5"])
+def test_tools_that_the_template_takes_get_transformers_tokens(marked_for, name):
+    """Stored state must still hit. gpt-oss's template shows this array as `any[]` by choice."""
+    marked = marked_for(name)
+    fields = {key: {"type": "string"} for key in ("content", "status", "active_form", "priority")}
+    todos = {"type": "array", "items": {"type": "object", "properties": fields}}
+    messages = [{"role": "user", "content": "Hi"}]
+    tools = [tool("plan", todos)]
+    assert marked.ids(messages, tools) == marked.hf_ids(messages, tools)
+
+    grammar = {"syntax": "regex", "definition": "a+"}
+    custom = {"type": "custom", "custom": {"name": "f", "format": {"grammar": grammar}}}
+    text = {"input": {"type": "string"}}
+    function = {
+        "name": "f",
+        "description": "The input's regex grammar:\na+",
+        "parameters": {"type": "object", "properties": text, "required": ["input"]},
+    }
+    plain = {"type": "function", "function": function}
+    assert marked.ids(messages, [custom]) == marked.hf_ids(messages, [plain])
 
 
 def published_templates(package):

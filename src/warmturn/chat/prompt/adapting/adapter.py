@@ -82,7 +82,7 @@ class Adapter:
                     tools = self._tools.adapt(message.loaded_tools, set(), new_watch, pacer)
                     text = introduce_tools(tools, self._renderer, self.sampled_markers.tags)
                     has_introduced_tools = True
-                text = text or list_tools(self._tools.in_order(message.loaded_tools))
+                text = text or list_tools(self._tools.as_listed(message.loaded_tools))
                 message = append(message, PARAGRAPH, text, self._renderer.markers)
             messages[index] = message
         if later and first.parts and not stripped.parts and not first.loaded_tools:

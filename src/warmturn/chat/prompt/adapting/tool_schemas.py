@@ -13,6 +13,7 @@ from typing import Any, TypeGuard
 from xxhash import xxh3_128_digest
 
 from warmturn.chat import probes
+from warmturn.chat.conversation import SHOWN_PARAMETERS
 from warmturn.chat.pacing import Pacer
 from warmturn.chat.prompt.adapting import notes
 from warmturn.chat.prompt.compiled import Watch
@@ -46,8 +47,9 @@ class ToolAdapter:
         self._prints_schemas = _without_space(_json(_IRREGULAR_SCHEMA)) in _without_space(irregular)
         self._chosen_forms: dict[bytes, int] = {}  # an index in `_FORMS`, by the tool's digest
 
-    def in_order(self, tools: Sequence[Fields]) -> Sequence[Fields]:
-        """Return the tools in the order in which they are shown."""
+    def as_listed(self, tools: Sequence[Fields]) -> Sequence[Fields]:
+        """Return the tools in the order in which they are shown, with the schemas to show."""
+        tools = [_with_shown_parameters(tool) for tool in tools]
         if not self._sort:
             return tools
         return sorted(tools, key=lambda tool: (tool["function"]["name"], _json(tool)))
@@ -56,7 +58,7 @@ class ToolAdapter:
         self, tools: Sequence[Fields], noted: set[str], new_watch: Callable[[], Watch], pacer: Pacer
     ) -> tuple[Fields, ...]:
         """Return the tools as the template is to get them. This may raise StoppedError."""
-        tools = self.in_order(tools)
+        tools = self.as_listed(tools)
         if not self._accepts_bare_tools:
             tools = [_with_all_fields(tool) for tool in tools]
         if tools and not self._renderer.prompt_with_tools:
@@ -80,7 +82,12 @@ class ToolAdapter:
         return tuple(shown)
 
     def _choose_form(self, tool: Fields, new_watch: Callable[[], Watch]) -> int:
-        """Return the first form that is shown in full, or else the first that is accepted."""
+        """Return the first form that is shown in full, or else the first that is accepted.
+
+        The client's own form needs to show only its parameters. How much of their insides to show
+        is the template's choice, and the model was trained on that.
+        """
+        schema = tool["function"].get("parameters")
         messages = self._renderer.fields([probes.USER])
         accepted = []
         for index, form in enumerate(_FORMS):
@@ -90,7 +97,7 @@ class ToolAdapter:
                 raise
             except Exception:  # a template is a program, and can fail in any way
                 continue
-            names = " ".join(_property_names(tool["function"].get("parameters")))
+            names = " ".join(_property_names(schema) if index else _parameter_names(schema))
             if set(_WORD.findall(names)) <= set(_WORD.findall(text)):
                 return index
             accepted.append(index)
@@ -98,6 +105,11 @@ class ToolAdapter:
 
     def _probe(self, function: Fields) -> str:
         return self._renderer.probe([probes.USER], [{"type": "function", "function": function}])
+
+
+def _parameter_names(schema: Any) -> Iterator[str]:
+    properties = schema.get("properties") if isinstance(schema, dict) else None
+    return map(str, properties if isinstance(properties, dict) else ())
 
 
 def _property_names(schema: Any) -> Iterator[str]:
@@ -113,6 +125,13 @@ def _property_names(schema: Any) -> Iterator[str]:
                 yield from map(str, properties)
                 waiting += properties.values()
             waiting += [item for key, item in value.items() if key != "properties"]
+
+
+def _with_shown_parameters(tool: Fields) -> Fields:
+    if SHOWN_PARAMETERS not in tool:
+        return tool
+    function = {**tool["function"], "parameters": tool[SHOWN_PARAMETERS]}
+    return {"type": tool["type"], "function": function}
 
 
 def _with_all_fields(tool: Fields) -> Fields:

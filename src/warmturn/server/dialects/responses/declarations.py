@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from warmturn.api.options import Fields
-from warmturn.api.tools import MAX_TOOLS, ToolName, custom_parameters, define_tool
+from warmturn.api.tools import MAX_TOOLS, ToolName, define_custom_tool, define_tool
 from warmturn.errors import RequestError
 from warmturn.server.dialects.base import Json
 from warmturn.server.dialects.responses.client_tools import CLIENT_TOOLS
@@ -138,7 +138,6 @@ def define(member: Member, namespace: str | None, preface: str | None, deferred:
         raise RequestError(f"tools: a {member.type} tool needs a name", "tools")
     if member.type == "custom":
         paragraphs.append(member.format.describe())
-        parameters = custom_parameters(member.format.regex)
         strict = member.format.regex is not None
     elif member.type == TOOL_SEARCH:
         paragraphs = [member.description or _SEARCH_DESCRIPTION]
@@ -148,5 +147,8 @@ def define(member: Member, namespace: str | None, preface: str | None, deferred:
         parameters = client_tool.parameters
     # No description and an empty one render differently.
     description = "\n\n".join(filter(None, paragraphs)) or member.description
-    function = define_tool(flat_name(namespace, name), description, parameters)
+    if member.type == "custom":
+        function = define_custom_tool(flat_name(namespace, name), description, member.format.regex)
+    else:
+        function = define_tool(flat_name(namespace, name), description, parameters)
     return Tool(member.type, name, namespace, function, strict, deferred)
