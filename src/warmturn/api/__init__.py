@@ -8,7 +8,7 @@ A request passes through the modules in this order:
 - `messages` validates chat messages and tools, and makes a `Conversation` of them. `options`
   validates the sampling options, and `caller` says who sent the request.
 - `foreign_fields` renames or refuses other servers' options. `raw_guides` has the fields that
-  constrain a raw completion.
+  constrain a raw completion, and `extensions` those that other servers add to a conversation.
 - `chat_form` has the Chat Completions form of messages and tools, and `tools` the form of tools and
   calls that chat templates take.
 - `content` reads each part of a message as text, with `attachments` for the files in it.

@@ -14,6 +14,7 @@ from pydantic import BaseModel, Discriminator, Field, Tag, field_validator
 
 from warmturn.api.chat_form import AllowedToolsChoice, ChatMessage, ChatTool
 from warmturn.api.content import adaptations_of
+from warmturn.api.extensions import Extensions
 from warmturn.api.guides import Guides
 from warmturn.api.options import Fields
 from warmturn.api.tools import MAX_TOOLS, ToolMode
@@ -125,7 +126,7 @@ _ToolChoice = Annotated[
 ]
 
 
-class History(Guides):
+class History(Extensions):
     """The fields of a Chat Completions request that make up the conversation."""
 
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
@@ -135,11 +136,6 @@ class History(Guides):
     response_format: ResponseFormat = ResponseFormat()
     reasoning_effort: str | None = None
     verbosity: str | None = None
-    # These are vLLM's extensions.
-    chat_template_kwargs: dict[str, Any] = Field({})
-    thinking_token_budget: int = Field(-1, ge=-1)  # -1 means no limit
-    continue_final_message: bool = False
-    add_generation_prompt: bool | None = None  # true unless the final message is continued
 
     @field_validator("messages", mode="before")
     @classmethod
@@ -153,40 +149,25 @@ class History(Guides):
 
     def conversation(self) -> Conversation:
         """Return the conversation that these fields describe, or raise RequestError."""
-        self._check_continuation()
         tools = [tool.details for tool in self.tools]
         parts = (part for message in self.messages for part in message.parts())
-        opens_reply = self.add_generation_prompt is not False and not self.continue_final_message
         variables = template_variables(self.chat_template_kwargs, self.reasoning_effort)
         if self.verbosity:
             variables.setdefault("verbosity", self.verbosity)
-        budget = self.thinking_token_budget
         conversation = Conversation(
             messages=tuple(message.to_message() for message in self.messages),
             tools=tuple(tool.definition() for tool in tools),
             variables=variables,
             tools_marked=any(tool.cache_control for tool in self.tools),
-            continue_final_message=self.continue_final_message,
-            add_generation_prompt=opens_reply,
             adaptations=adaptations_of(parts),
             strict_tools=frozenset(tool.name for tool in tools if tool.strict),
             parallel_tool_calls=self.parallel_tool_calls,
-            reasoning_budget=budget if budget >= 0 else None,
         )
-        conversation = self._choose_tools(conversation)
+        conversation = self._choose_tools(self.shape_reply(conversation))
         reply_format = self.response_format.flattened()
         conversation = constrain_text(conversation, reply_format, "response_format", self)
         check_conversation(conversation)
         return conversation
-
-    def _check_continuation(self) -> None:
-        param = "continue_final_message"
-        if not self.continue_final_message:
-            return
-        if self.add_generation_prompt:
-            raise RequestError(f"{param} and add_generation_prompt cannot both be true", param)
-        if self.messages[-1].role != "assistant":
-            raise RequestError(f"{param} needs the last message to be the assistant's", param)
 
     def _choose_tools(self, conversation: Conversation) -> Conversation:
         choice = self.tool_choice

@@ -28,6 +28,10 @@ def check_request(request: Request, vocab_size: int, context_length: int) -> Non
         raise ContextOverflowError(len(tokens), context_length - 1)
     if tokens.min() < 0 or tokens.max() >= vocab_size:
         raise RequestError(f"token ids must be from 0 to {vocab_size - 1}", "prompt")
+    if request.sampling.min_tokens >= context_length:
+        raise RequestError(
+            f"min_tokens must be less than the context length, {context_length}", "min_tokens"
+        )
     check_sampling(request.sampling, vocab_size)
 
 

@@ -158,6 +158,11 @@ def refuse_if_asked(*fields: tuple[str, Any, str]) -> None:
             raise unsupported(param, param, advice)
 
 
+def asks_for_format(response_format: Any) -> bool:
+    """Return whether Chat Completions' field, sent to another API, asks for more than text."""
+    return bool(response_format) and response_format != {"type": "text"}
+
+
 def choice_as_chunk(index: int, choice: Choice) -> Chunk:
     """Return a whole reply as one chunk, so that the code for streams can format it too."""
     return Chunk(index, **vars(choice))

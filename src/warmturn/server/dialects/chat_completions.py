@@ -20,6 +20,8 @@ from warmturn.server.dialects.openai import ChoicesTranslator, Streaming, finite
 from warmturn.server.dialects.prompt_logprobs import prompt_logprobs_field
 from warmturn.server.dialects.sizes import check_sizes
 
+_REASONING_IN_TEXT = ("none", "deepseek-legacy")  # the values of `reasoning_format` that ask for it
+
 
 class _Body(Streaming):
     """The fields that only this dialect has."""
@@ -41,10 +43,15 @@ class _Body(Streaming):
     documents: Any = None
     add_special_tokens: bool = False
     return_prompt_text: bool = False
+    reasoning_format: str = ""  # llama.cpp's
+    reasoning_budget_message: str = ""  # llama.cpp's
+    separate_reasoning: bool = True  # SGLang's
 
     def check(self) -> None:
         """Raise RequestError if the request asks for something that is not served."""
         forces_function = self.function_call not in (None, "none", "auto")
+        wants_reasoning_in_text = self.reasoning_format in _REASONING_IN_TEXT
+        read_reasoning = "read the reply's reasoning_content"
         refuse_if_asked(
             ("modalities", set(self.modalities) - {"text"}, "ask for text only"),
             ("audio", self.audio, "ask for text only"),
@@ -56,6 +63,9 @@ class _Body(Streaming):
             ("documents", self.documents, "put their text in a message"),
             ("add_special_tokens", self.add_special_tokens, "the chat template adds them"),
             ("return_prompt_text", self.return_prompt_text, "use /tokenize and /detokenize"),
+            ("reasoning_format", wants_reasoning_in_text, read_reasoning),
+            ("separate_reasoning", not self.separate_reasoning, read_reasoning),
+            ("reasoning_budget_message", self.reasoning_budget_message, "leave it out"),
         )
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")

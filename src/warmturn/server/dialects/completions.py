@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import SkipValidation
 
 from warmturn.api.caller import Caller
+from warmturn.api.extensions import REASONING_BUDGETS
 from warmturn.api.generation import Deliver, Generation
 from warmturn.api.options import Options, validate
 from warmturn.api.raw_guides import RawGuides
@@ -21,8 +22,6 @@ MAX_ECHO = 2**24  # characters or token ids that `echo` may repeat, in all repli
 _DEFAULT_MAX_TOKENS = 16
 # In UTF-8, any byte outside this range begins a character.
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
-# vLLM's and llama.cpp's limits on reasoning. A raw completion's text is never read as reasoning.
-_REASONING_BUDGETS = ("thinking_token_budget", "reasoning_budget_tokens")
 
 
 class _Body(Streaming):
@@ -127,7 +126,7 @@ class Completion(ChoicesTranslator):
 
 
 def _read_options(data: Json) -> Options:
-    for name in _REASONING_BUDGETS:
+    for name in REASONING_BUDGETS:  # a raw completion's text is never read as reasoning
         if data.get(name) not in (None, -1):
             raise RequestError(f"{name} is not supported for a raw prompt: leave it out", name)
     options = validate(Options, data | {"echo": None})

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import Field
 
-from warmturn.api.guides import Guides
+from warmturn.api.extensions import Extensions
 from warmturn.api.messages import (
     MAX_MESSAGES,
     Format,
@@ -21,7 +21,7 @@ from warmturn.server.dialects.anthropic.blocks import InnerContent, Markable, Tu
 from warmturn.server.dialects.anthropic.context_edits import ContextManagement
 from warmturn.server.dialects.anthropic.history import read_history
 from warmturn.server.dialects.anthropic.tools import Definition, ToolCatalog
-from warmturn.server.dialects.base import Json, ServedModel, refuse_if_asked
+from warmturn.server.dialects.base import Json, ServedModel, asks_for_format, refuse_if_asked
 from warmturn.server.dialects.sizes import check_sizes
 
 _TOOL_MODES: dict[str, ToolMode] = {
@@ -66,7 +66,7 @@ class ReadPrompt(NamedTuple):
     sent_whole: set[str]  # the tools whose calls must not be streamed
 
 
-class Prompt(Markable, Guides):
+class Prompt(Markable, Extensions):
     """The fields of a Messages request that make up the conversation. `count_tokens` takes them."""
 
     messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
@@ -77,9 +77,11 @@ class Prompt(Markable, Guides):
     output_config: _Output = _Output()
     output_format: Format = Format()  # the older name of output_config.format
     context_management: ContextManagement = ContextManagement()
-    chat_template_kwargs: dict[str, Any] = Field({})
     # These are refused if they ask for anything.
     mcp_servers: Any = None
+    chat_template: str = ""
+    documents: Any = None
+    response_format: Any = None
     thread: _Thread = _Thread()
     resumption: _Resumption = _Resumption()
 
@@ -109,6 +111,9 @@ class Prompt(Markable, Guides):
         resend = "send the whole history in messages"
         refuse_if_asked(
             ("mcp_servers", self.mcp_servers, "connect from the client, and send the tools"),
+            ("chat_template", self.chat_template, "start the server with --chat-template"),
+            ("documents", self.documents, "put their text in a message"),
+            ("response_format", asks_for_format(self.response_format), "use output_config.format"),
             ("thread.previous_message_id", self.thread.previous_message_id, resend),
             ("resumption.token", self.resumption.token, resend),
             ("output_config.task_budget", self.output_config.task_budget, "use max_tokens"),
@@ -128,6 +133,7 @@ class Prompt(Markable, Guides):
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             reasoning_budget=self.thinking.budget_tokens if self.thinking and thinks else None,
         )
+        conversation = self.shape_reply(conversation)
         reply_format = self.output_config.format or self.output_format
         return constrain_text(conversation, reply_format, "output_config.format", self)
 

@@ -5,13 +5,13 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from warmturn.api.guides import Guides
+from warmturn.api.extensions import Extensions
 from warmturn.api.messages import Format, check_conversation, constrain_text, template_variables
 from warmturn.api.options import Fields, Options, validate
 from warmturn.api.tools import ToolMode
 from warmturn.chat.conversation import Conversation, Message
 from warmturn.errors import RequestError
-from warmturn.server.dialects.base import refuse_if_asked, unsupported
+from warmturn.server.dialects.base import asks_for_format, refuse_if_asked, unsupported
 from warmturn.server.dialects.responses.declarations import Declarations, ToolChoice
 from warmturn.server.dialects.responses.history import HistoryReader
 from warmturn.server.dialects.responses.items import MAX_ITEMS as MAX_ITEMS
@@ -58,6 +58,8 @@ class State(Fields):
     logprobs: Any = None
     prompt_logprobs: Any = None
     chat_template: str = ""
+    documents: Any = None
+    response_format: Any = None
 
     def check(self) -> None:
         """Raise RequestError if the request asks for something that is not served."""
@@ -78,10 +80,12 @@ class State(Fields):
             ("logprobs", self.logprobs, _USE_CHAT),
             ("prompt_logprobs", self.prompt_logprobs is not None, _USE_CHAT),
             ("chat_template", self.chat_template, "start the server with --chat-template"),
+            ("documents", self.documents, "put their text in a message"),
+            ("response_format", asks_for_format(self.response_format), "use text.format"),
         )
 
 
-class Body(Guides):
+class Body(Extensions):
     """The fields of a Responses request that are served, apart from those of `Options`."""
 
     input: Input
@@ -97,12 +101,7 @@ class Body(Guides):
     prompt_cache_options: _CacheOptions = _CacheOptions()
     stream: bool = False
     max_output_tokens: int | None = Field(None, ge=-1)
-    # These are vLLM's extensions.
-    chat_template_kwargs: dict[str, Any] = Field({})
-    thinking_token_budget: int = Field(-1, ge=-1)  # -1 means no limit
-    include_reasoning: bool = True
-    continue_final_message: bool = False
-    add_generation_prompt: bool = True  # it is false if the final message is continued
+    include_reasoning: bool = True  # vLLM's extension
 
     @property
     def compact_threshold(self) -> int | None:
@@ -137,20 +136,14 @@ class Body(Guides):
             raise RequestError("input has no messages: add one", "input")
         if self.reasoning.context == "current_turn":
             messages = _without_earlier_reasoning(messages)
-        if self.continue_final_message and messages[-1].role != "assistant":
-            param = "continue_final_message"
-            raise RequestError(f"{param} needs the last message to be the assistant's", param)
-        budget = self.thinking_token_budget
         conversation = Conversation(
             messages=tuple(messages),
             tools=tuple(tools.functions),
             variables=self._variables(history.effort or self.reasoning.effort),
             adaptations=tuple(history.adaptations),
-            continue_final_message=self.continue_final_message,
-            add_generation_prompt=self.add_generation_prompt and not self.continue_final_message,
             parallel_tool_calls=self.parallel_tool_calls,
-            reasoning_budget=budget if budget >= 0 else None,
         )
+        conversation = self.shape_reply(conversation)
         reply_format = history.format or self.text.format
         conversation = constrain_text(conversation, reply_format, "text.format", self)
         conversation = tools.constrain(conversation, self.tool_choice)
