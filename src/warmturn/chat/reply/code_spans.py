@@ -9,11 +9,14 @@ _MIN_FENCE = 3  # characters
 class CodeTracker:
     """Owns the fence or the inline span that is open at the end of the text so far.
 
-    It is more lenient than CommonMark, since models also put fences at the ends of lines of text.
+    It is more lenient than CommonMark, since models also put fences at the ends of lines of text,
+    and put one block inside another without making the outer fence longer.
     """
 
     def __init__(self) -> None:
         self._fence = ""  # the run that opened the block
+        self._inner_blocks = 0  # how many are open inside that one
+        self._opens_inner = False  # this line is a fence inside the block, and names a language
         self._span = ""  # the run that opened a span on this line
         self._run = ""  # the run of backticks or tildes that the text ends in, which may grow
         self._run_begins_line = False
@@ -24,7 +27,7 @@ class CodeTracker:
     def in_code(self) -> bool:
         """Whether the next character is in code, given that it is no backtick or tilde."""
         fence, span, may_close = self._after_run()
-        return bool(span or (fence and not may_close))
+        return bool(span or self._inner_blocks or (fence and not may_close))
 
     def push(self, text: str) -> None:
         for atom in _ATOM.findall(text):
@@ -40,6 +43,7 @@ class CodeTracker:
                 if follows_run and len(self._span) < _MIN_FENCE:
                     self._span = ""  # a backtick before a space is one that is being talked about
             else:
+                self._opens_inner |= self._may_close and self._run_begins_line
                 if atom[0] in "`~":
                     self._run = atom[:256]
                     self._run_begins_line = self.at_line_start
@@ -59,10 +63,15 @@ class CodeTracker:
         return "", run if opens else "", False
 
     def _end_line(self) -> None:
-        if self._may_close:
+        if self._may_close and self._inner_blocks:
+            self._inner_blocks -= 1
+        elif self._may_close:
             self._fence = ""
+        elif self._opens_inner:
+            self._inner_blocks += 1
         elif len(self._span) >= _MIN_FENCE:
             self._fence = self._span
         self._span = ""
         self._may_close = False
+        self._opens_inner = False
         self.at_line_start = True

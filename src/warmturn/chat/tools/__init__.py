@@ -3,6 +3,7 @@
 notation.py      describes one way of writing calls
 frames.py        the fixed text of a notation, with holes for the name and the like
 syntax.py        the patterns by which a notation, and the usual slips in it, are recognised
+quotes.py        tells which quote closes an argument, where quotes are not escaped
 reader.py        reads one call as it arrives
 calls.py         a call that has been read, and the rules that a request sets for calls
 scanner.py       holds the text that has arrived, and lets a reader wait for more

@@ -97,6 +97,8 @@ def pattern(frame: str) -> str:
     """Return a regular expression for a frame, in which white space and quotes may differ."""
     frame = _ATTRIBUTE.sub(r'\1«attribute»"\2"', frame.strip())
     solid = [atom for atom in atoms(frame) if not atom.isspace()]
+    if set(solid) == {'"'}:
+        return SPACE.join(solid)  # if these could be left out, the frame would match everywhere
     patterns = [_atom_pattern(atom) for atom in solid]
     if solid[-1:] == [NAME]:
         patterns[-1] = _LAST_NAME  # nothing follows that would make it grow

@@ -11,7 +11,7 @@ from typing import Any
 
 import regex
 
-from warmturn.chat.tools.scanner import SPACE, Pattern, Reader, Scanner, finish
+from warmturn.chat.tools.scanner import AHEAD, SPACE, Pattern, Reader, Scanner, finish
 
 # The most levels of objects and arrays. A deeper value could overflow the stack of whatever code
 # handles it next.
@@ -27,8 +27,18 @@ _CODE_POINT = regex.compile(r"\\(?:x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U([0-9a-f
 _SHORT_ESCAPE = regex.compile(r"""\\([nrtbf\\/'"])""")
 # What the character after a backslash stands for.
 _SHORT_ESCAPES = dict(zip("nrtbf\\/'\"", "\n\r\t\b\f\\/'\"", strict=True))
+# In a string with a backslash that is not escaped, these were probably not meant as escapes either:
+# the `\b` of a pattern, the `\f` of a formula, or the `\t` of a path on Windows.
+_UNMEANT_ESCAPE = regex.compile(r"[\x08\f]|\A[A-Za-z]:[^\n\r\t]*+[\n\r\t]")
+# Text before a raw quote that may be a value of another type, or may run into the next argument.
+_NOT_ONE_STRING = regex.compile(r"\A(?:true|false|null|[-\d.]+)\Z|,\s*[\w$-]+\s*[:=]|[:=,\[]\s*\Z")
 _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 _CLOSING_BRACKETS = {"{": "}", "(": ")"}
+
+
+def _unopened_string(raw_quote: str) -> Pattern:
+    quote = regex.escape(raw_quote)
+    return regex.compile(rf"(?P<text>[^<{{}}]{{1,1024}}+){quote}(?P<{AHEAD}>[,}}])")
 
 
 def _no_preview(text: str) -> None:
@@ -46,17 +56,17 @@ class LiteralReader:
         self,
         scanner: Scanner,
         raw_quote: str = "",
-        argument_end: "Pattern | None" = None,
+        closes_argument: Callable[[int], Reader[bool]] | None = None,
         preview: Preview = _no_preview,
     ) -> None:
         """`raw_quote` is a further quote, such as Gemma's, inside which nothing is escaped.
 
-        `argument_end` is for notations that do not escape quotes. A quote then closes an argument
-        only if this pattern follows it.
+        `closes_argument` is for notations that do not escape quotes. It is asked about each quote
+        in an argument, and is told how many came before that one.
         """
         self._scanner = scanner
         self._raw_quote = raw_quote
-        self._argument_end = argument_end
+        self._closes_argument = closes_argument
         self._preview = preview
         self._depth = 0
 
@@ -79,6 +89,8 @@ class LiteralReader:
             return (yield from self._read_list())
         if (yield from self._scanner.skip("{")):
             return (yield from self._read_pairs("}"))
+        if (string := (yield from self._read_unopened_string())) is not None:
+            return string
         word = yield from self._expect(_WORD)
         value = _PYTHON_CONSTANTS[word] if word in _PYTHON_CONSTANTS else json.loads(word)
         self._preview(json.dumps(value, allow_nan=False))
@@ -149,21 +161,42 @@ class LiteralReader:
             preview(string_contents(text))
 
         markers = (quote,) if quote == self._raw_quote else (quote, "\\")
-        must_follow = self._argument_end if is_value and self._depth == 1 else None
+        closes = self._closes_argument if is_value and self._depth == 1 else None
+        inner_quotes = 0
+        has_bare_backslash = False
         preview('"')
         while marker := (yield from self._scanner.until(markers, add)):
             if marker != quote:
-                add((yield from self._read_escape()))
+                escaped = yield from self._read_escape()
+                has_bare_backslash |= escaped is None
+                add(escaped or self._scanner.take(1))
                 continue
             self._scanner.take(len(quote))
-            if must_follow is None or (yield from self._scanner.peek(must_follow)):
-                preview('"')
-                return "".join(pieces)
+            if closes is None or (yield from closes(inner_quotes)):
+                break
             add(quote)
-        raise ValueError("a string is not closed")
+            inner_quotes += 1
+        else:
+            raise ValueError("a string is not closed")
+        text = "".join(pieces)
+        if has_bare_backslash and _UNMEANT_ESCAPE.search(text):
+            raise ValueError("a string's backslashes are not escaped")
+        preview('"')
+        return text
 
-    def _read_escape(self) -> Reader[str]:
-        """Read an escape. A backslash that begins none stands for itself."""
+    def _read_unopened_string(self) -> Reader[str | None]:
+        """Read an argument that has only the closing one of its raw quotes, as Gemma writes it."""
+        if not self._raw_quote or self._depth != 1:
+            return None
+        found = yield from self._scanner.peek(_unopened_string(self._raw_quote))
+        if not found or _NOT_ONE_STRING.search(found["text"]):
+            return None
+        self._scanner.take_match(found)
+        self._preview(json.dumps(found["text"], ensure_ascii=False))
+        return found["text"]
+
+    def _read_escape(self) -> Reader[str | None]:
+        """Read an escape, or return None if the backslash that comes next begins none."""
         if found := (yield from self._scanner.match(_SHORT_ESCAPE)):
             return _SHORT_ESCAPES[found[1]]
         if found := (yield from self._scanner.match(_SURROGATE_PAIR)):
@@ -173,7 +206,7 @@ class LiteralReader:
             if code > sys.maxunicode or 0xD800 <= code <= 0xDFFF:
                 raise ValueError("an escape names no character")
             return chr(code)
-        return self._scanner.take(1)
+        return None
 
     def _expect(self, pattern: Pattern) -> Reader[str]:
         found = yield from self._scanner.match(pattern)

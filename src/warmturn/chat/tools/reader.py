@@ -4,19 +4,23 @@ It forgives a slip only where the meaning is plain, since a wrong call is worse 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import regex
 
 from warmturn.chat.tools import frames
 from warmturn.chat.tools.calls import Call, CallPreview, ReplyRules, checked_call
+from warmturn.chat.tools.json_types import parameter_names
 from warmturn.chat.tools.literals import LiteralReader, Preview, add_pair, read_value
 from warmturn.chat.tools.notation import Literals
+from warmturn.chat.tools.quotes import closes_argument
 from warmturn.chat.tools.scanner import SPACE, Match, Reader, Scanner
 from warmturn.chat.tools.syntax import OTHER_KEYS, Certainty, Start, Syntax
 from warmturn.chat.tools.tagged.reader import TaggedReader
 
 _BRACKET = regex.compile(rf"{SPACE}[{{(]")
+_NULL = regex.compile(rf"{SPACE}(?:null|None)")
 _QUOTE = regex.compile(rf"""{SPACE}["']""")
 # If this follows the arguments, the model closed them too early.
 _MORE_ARGUMENTS = regex.compile(rf"""{SPACE}[,"']""")
@@ -89,11 +93,15 @@ class CallReader:
             # OpenAI's API has the arguments as JSON in a string, and models copy that.
             text = yield from LiteralReader(self._scanner).read_value()
             return read_value(text or "{}")
+        if (yield from self._scanner.match(_NULL)):
+            return {}
         if (yield from self._scanner.peek(self._syntax.end)):
             return {}
         raw_quote = self._literals.raw_quote
-        argument_end = self._syntax.argument_end
-        reader = LiteralReader(self._scanner, raw_quote, argument_end, self._preview_for(name))
+        closes = None
+        if end := self._syntax.argument_end:
+            closes = partial(closes_argument, self._scanner, end, self._rules.tools, name)
+        reader = LiteralReader(self._scanner, raw_quote, closes, self._preview_for(name))
         return (yield from reader.read_arguments())
 
     def _read_object(self, certainty: Certainty) -> Reader[tuple[Any, Any]]:
@@ -123,12 +131,20 @@ class CallReader:
             if (yield from reader.skip("}")):
                 break
             if not has_comma:
-                if "arguments" not in fields:
-                    raise ValueError("an object is not closed")
+                self._check_unclosed(fields)
                 break  # models lose count of the braces, but nothing else can follow here
         if certainty is Certainty.UNMARKED and "arguments" not in fields:
             raise ValueError("an answer in JSON may have a name too")
         return fields.get("name"), fields.get("arguments", {})
+
+    def _check_unclosed(self, fields: dict[str, Any]) -> None:
+        """Raise ValueError unless the brace that an object lacks is plainly its last."""
+        arguments = fields.get("arguments")
+        if not isinstance(arguments, dict):
+            raise ValueError("an object is not closed")
+        declared, _ = parameter_names(self._rules.tools.get(fields.get("name", "")))
+        if (arguments.keys() - declared).intersection(OTHER_KEYS):
+            raise ValueError("the arguments have run into the call's other fields")
 
     def _read_end(self) -> Reader[None]:
         """Consume what closes a call. Raise ValueError unless it is clear that the call is over."""

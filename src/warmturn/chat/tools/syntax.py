@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import regex
 
-from warmturn.chat.tools import frames
+from warmturn.chat.tools import frames, quotes
 from warmturn.chat.tools.frames import NAME
 from warmturn.chat.tools.notation import Literals, Notation, Tags
 from warmturn.chat.tools.scanner import AHEAD, SPACE, Pattern
@@ -123,11 +123,7 @@ class Syntax:
         arguments = self.notation.arguments
         if isinstance(arguments, Tags) or arguments.escapes_quotes or arguments.raw_quote:
             return None
-        word = r"[\w.-]{1,256}+"
-        next_key = f",{SPACE}{word}{SPACE}=(?!=)"
-        after_call = rf"(?:{any_end})|,?{SPACE}{word}\("
-        closing = regex.escape(arguments.brackets[1])
-        return regex.compile(f"{SPACE}(?:{next_key}|,?{SPACE}{closing}{SPACE}(?:{after_call}))")
+        return quotes.argument_end(arguments.brackets[1], any_end)
 
 
 def _start(frame: str, certainty: Certainty) -> Start:

@@ -1,6 +1,7 @@
 """Finds a template's whole reply format, and checks that its calls can be read back."""
 
 import json
+import logging
 import re
 from collections.abc import Collection
 from dataclasses import replace
@@ -16,6 +17,8 @@ from warmturn.chat.tools.calls import Call, ReplyRules
 from warmturn.chat.tools.frames import ID, INDEX, NAME
 from warmturn.chat.tools.scanner import Scanner, finish
 
+log = logging.getLogger(__name__)
+
 _GEMMA_THINK_TAGS = ("<|channel>thought", "<channel|>")
 _MAX_OPENING_ATOMS = 4
 
@@ -25,6 +28,14 @@ def find_format(template: Template, end_markers: Collection[str]) -> ReplyFormat
 
     `end_markers` are the spellings of the tokens at which a reply ends.
     """
+    try:
+        return _find_format(template, end_markers)
+    except Exception as error:  # a template can write anything, and the model can still chat
+        log.warning("The chat template's replies could not be made sense of: %r", error)
+        return ReplyFormat()
+
+
+def _find_format(template: Template, end_markers: Collection[str]) -> ReplyFormat:
     samples = Samples(template, end_markers)
     calls = find_calls(samples) if template.has_call_notation else None
     if calls and "to=functions." in calls.notation.head and "<|channel|>" in calls.notation.head:

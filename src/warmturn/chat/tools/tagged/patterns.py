@@ -23,11 +23,11 @@ class TagPatterns:
         self.after_pad = frames.leading_space(tags.after_value)
         self.opener_trigger = frames.trigger(tags.before_value)
         self.triggers = (self.opener_trigger, frames.trigger(tags.after_value))
-        opener = frames.pattern(tags.before_value)
+        opener = _with_doubled_tags(tags)
         closer = frames.pattern(tags.after_value).replace("?P<key>", "?:")
         self.opener = regex.compile(SPACE + opener)
         self.closer = regex.compile(SPACE + closer)
-        openers = [_with_doubled_tags(tags), *_with_a_part_dropped(tags)]
+        openers = [opener, *_with_a_part_dropped(tags)]
         self.any_tag = regex.compile("|".join([f"(?P<closer>{closer})", *openers]))
         # What follows a key, where that is a tag of its own, as in GLM's notation.
         key_tags = _tags_after_key(tags)
@@ -61,7 +61,12 @@ def _with_a_part_dropped(tags: Tags) -> list[str]:
     if not key_tags:
         return []
     without_first = rf"(?<![\w.-]){_BARE_KEY}{frames.pattern(after_key)}"
-    return [*(frames.pattern(before_key + KEY + tag) for tag in key_tags), without_first]
+    key_closer, value_opener = key_tags
+    # The white space that stands between those two is not part of the value.
+    space = regex.escape(frames.leading_space(after_key.partition(key_closer)[2]))
+    without_second = frames.pattern(before_key + KEY + value_opener)
+    without_third = f"{frames.pattern(before_key + KEY + key_closer)}(?:{space})?"
+    return [without_third, without_second, without_first]
 
 
 def _tags_after_key(tags: Tags) -> list[str]:

@@ -7,6 +7,7 @@ sent once the whole of it has been read.
 import json
 from contextlib import suppress
 
+from warmturn.chat.tools import frames
 from warmturn.chat.tools.literals import Preview, string_contents
 from warmturn.chat.tools.scanner import Reader, Scanner
 from warmturn.chat.tools.tagged.patterns import TagPatterns
@@ -23,7 +24,9 @@ class ArgumentPreview:
         self._patterns = patterns
         self._values = values
         self._send = send
-        pads = {patterns.after_pad, patterns.tags.space_between, patterns.tags.space_after, ""}
+        between = patterns.tags.space_between
+        pads = {"", patterns.after_pad, between, patterns.after_pad + between}
+        pads.add(patterns.tags.space_after)
         self._markers = tuple(pad + trigger for pad in sorted(pads) for trigger in triggers)
         self._scanner = Scanner()
         self._reader = self._read()
@@ -47,17 +50,20 @@ class ArgumentPreview:
             is_padded = yield from scanner.skip(patterns.before_pad)
             is_string = self._values.is_string(key, label)
             text = yield from self._read_text(is_string)
+            closer = yield from scanner.match(patterns.closer)
+            if not closer:
+                return
+            space = frames.leading_space(closer[0])
             # A closer that is not where the notation puts it may be part of the value.
-            in_place = yield from scanner.skip(patterns.after_pad)
+            in_place = space.endswith(patterns.after_pad)
             on_one_line = not is_padded and "\n" not in text
             if not (in_place or on_one_line):
                 return
-            if not (yield from scanner.match(patterns.closer)):
-                return
+            value_end = space.removesuffix(patterns.after_pad)  # such as a file's last line break
             if is_string:
-                before_key = '", '
+                before_key = f'{string_contents(value_end)}", '
             else:
-                value = self._values.read(key, label, text)
+                value = self._values.read(key, label, text + value_end)
                 before_key = f"{json.dumps(value, ensure_ascii=False)}, "
 
     def _read_text(self, is_string: bool) -> Reader[str]:

@@ -51,7 +51,12 @@ class TaggedReader:
         heads = [start.pattern.pattern for start in (*named, syntax.later_start)]
         after_head = f"{self._patterns.first_opener.pattern}|{syntax.end.pattern}"
         self._head = regex.compile(f"{SPACE}(?:{'|'.join(heads)})(?P<ahead>{after_head})")
+        beginnings = [regex.escape(start.trigger) for start in named if start.trigger]
+        beginnings.append(rf"[\w.-]{{0,256}}+{SPACE}{regex.escape(self._patterns.opener_trigger)}")
+        # What a call still begins with if a part of its head is missing.
+        self._damaged_head = regex.compile(f"{SPACE}(?:{'|'.join(beginnings)})")
         self._pieces: list[str] = []
+        self._before_damaged_head: _Run | None = None  # the first whole end that one follows
         self._returns = 0
 
     def separate_name(self, written: str, tools: Tools) -> Reader[str]:
@@ -82,7 +87,10 @@ class TaggedReader:
         values = ValueReader(self._patterns, schema)
         self._preview = ArgumentPreview(self._patterns, values, self._end_triggers, send_preview)
         self._pieces = []
+        self._before_damaged_head = None
         run = yield from self._find_end()
+        if self._before_damaged_head not in (None, run):
+            raise ValueError("a value may have swallowed the next call, which is malformed")
         if rest := "".join(self._pieces[run.call_end :]):
             self._returns += 1
             scanner.give_back(rest)
@@ -134,6 +142,8 @@ class TaggedReader:
                 if not is_patient:
                     return run
                 likeliest = run
+                if self._is_whole(run) and (yield from scanner.peek(self._damaged_head)):
+                    self._before_damaged_head = self._before_damaged_head or run
         if likeliest and (self._is_whole(likeliest) or not scanner.cut_short):
             return likeliest
         if spare and not scanner.cut_short:

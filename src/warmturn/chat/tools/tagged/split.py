@@ -111,6 +111,9 @@ class _Splitter:
             space = self._patterns.tags.space_between
             if not self._patterns.after_pad:
                 text = text.removesuffix(space)
+            elif stop < len(tags) and "\n" not in text.strip():
+                # The missing closer's line may have been left blank. A path must not gain it.
+                text = text.removesuffix(self._patterns.after_pad + space)
         text = text.removeprefix(self._patterns.before_pad).removesuffix(self._patterns.after_pad)
         has_stray = self._balance(inner) != 0 and any(map(self._stands_apart, inner))
         groups = tags[opener].groupdict()
