@@ -116,6 +116,19 @@ def test_tools_that_the_template_takes_get_transformers_tokens(marked_for, name)
     assert marked.ids(messages, [custom]) == marked.hf_ids(messages, [plain])
 
 
+def test_a_later_system_message_is_given_no_false_date(tmp_path):
+    source = (
+        "<|im_start|>system\n{{ strftime_now('%d %B %Y') }}"
+        "{% for m in messages if m.role == 'system' %} {{ m.content }}{% endfor %}<|im_end|>"
+        "{% for m in messages if m.role != 'system' %}"
+        "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    template = Marked(tmp_path, source).template
+    text = template.render(template.adapt(Conversation((USER, Message("system", ("Note",))))))
+    assert text.endswith("Hi<|im_end|><|im_start|>user\nNote<|im_end|><|im_start|>assistant\n")
+
+
 def published_templates(package):
     if package == "trl":
         folder = Path(distribution("trl").locate_file("trl/chat_templates"))

@@ -20,6 +20,8 @@ class Clock:
         self._formats: set[str] = set()
         self.variables: Fields = {}  # for the template
         with_date = self._probe(self._record_format)
+        # Each text that a probe has for the date, which must not reach a real prompt.
+        self.probe_dates = [FIXED_DATE.strftime(date_format) for date_format in self._formats]
         if not stable:
             return
         expected = with_date

@@ -43,13 +43,13 @@ _NO_TURNS = _Frame(None, "\n\n", "")
 class SystemMessagePlacer:
     """Owns what probes showed of one template: the roles that it misplaces, and a turn's frame."""
 
-    def __init__(self, render_probe: Render, markers: Markers) -> None:
+    def __init__(self, render_probe: Render, markers: Markers, probe_dates: Sequence[str]) -> None:
         self._markers = markers
         self._misplaced_roles = {
             role for role in SYSTEM_ROLES if not _keeps_in_place(render_probe, role)
         }
         self.kept_roles = set(SYSTEM_ROLES) - self._misplaced_roles
-        self._frame = _system_frame(render_probe)
+        self._frame = _system_frame(render_probe, probe_dates)
 
     def render(
         self, messages: Sequence[Message], add_generation_prompt: bool, run_template: Render
@@ -138,7 +138,7 @@ def _keeps_in_place(render_probe: Render, role: Role) -> bool:
     return True
 
 
-def _system_frame(render_probe: Render) -> _Frame:
+def _system_frame(render_probe: Render, probe_dates: Sequence[str]) -> _Frame:
     """Return the frame of the template's system turn, or of its user turn if it has none."""
     user_turn = render_probe([probes.USER], False)
     generation_prompt = render_probe([probes.USER], True).removeprefix(user_turn)
@@ -152,7 +152,11 @@ def _system_frame(render_probe: Render) -> _Frame:
     with_system = render_probe([probes.SYSTEM, probes.USER], True)
     system_frame = _frame_of(probes.SYSTEM, with_system, turn_start)
     # Some templates have no system turn, and put the system prompt in the first user turn.
-    if system_frame is None or probes.USER.parts[0] in system_frame.before + system_frame.after:
+    # Others print the date in it, and a probe's date is a false one.
+    if system_frame is None:
+        return user_frame
+    framing = system_frame.before + system_frame.after
+    if any(text in framing for text in (probes.USER.parts[0], *probe_dates)):
         return user_frame
     return system_frame
 

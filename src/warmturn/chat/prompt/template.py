@@ -56,12 +56,14 @@ class Template:
         self._reserved_names = {"self", "messages", "conversations"}.union(
             inspect.signature(hf_tokenizer.apply_chat_template).parameters
         )
-        self._system_placer = SystemMessagePlacer(self._try_messages, self.markers)
+        self.clock = Clock(self._renderer, stable_prompts)
+        self._system_placer = SystemMessagePlacer(
+            self._try_messages, self.markers, self.clock.probe_dates
+        )
         self._system_in_place = system_in_place
         kept_roles = self._system_placer.kept_roles if system_in_place else ()
         self._adapter = Adapter(self._renderer, kept_roles, drop_attribution, stable_prompts)
         self._effort = EffortAdapter(self._renderer)
-        self.clock = Clock(self._renderer, stable_prompts)
 
     @property
     def has_call_notation(self) -> bool:
