@@ -15,10 +15,29 @@ REASONING_BUDGETS = ("thinking_token_budget", "reasoning_budget_tokens", "thinki
 
 class Extensions(Guides):
     chat_template_kwargs: dict[str, Any] = Field({})
+    reasoning_effort: str | None = None
+    enable_thinking: bool | None = None
     # -1 means no limit.
     thinking_token_budget: int = Field(-1, ge=-1, validation_alias=AliasChoices(*REASONING_BUDGETS))
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None  # true unless the final message is continued
+
+    def template_variables(self, effort: str | None, thinks: bool | None = None) -> dict[str, Any]:
+        """Return the chat template's variables, given the dialect's own settings for reasoning.
+
+        Those get the names that templates know. `chat_template_kwargs` overrides them.
+        """
+        effort = self.reasoning_effort or effort
+        if self.enable_thinking is not None:
+            thinks = self.enable_thinking
+        if effort == "none":
+            thinks = False
+        variables: dict[str, Any] = {}
+        if effort:
+            variables["reasoning_effort"] = effort
+        if thinks is not None:
+            variables["enable_thinking"] = thinks
+        return variables | self.chat_template_kwargs
 
     def shape_reply(self, conversation: Conversation) -> Conversation:
         """Return the conversation with where its reply begins, and how long that may reason.

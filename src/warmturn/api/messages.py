@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Discriminator, Field, Tag, field_validator
+from pydantic import AliasChoices, BaseModel, Discriminator, Field, Tag, field_validator
 
 from warmturn.api.chat_form import AllowedToolsChoice, ChatMessage, ChatTool
 from warmturn.api.content import adaptations_of
@@ -22,24 +22,6 @@ from warmturn.chat.conversation import Conversation, Guide
 from warmturn.errors import RequestError
 
 MAX_MESSAGES = 16384
-
-
-def template_variables(
-    template_kwargs: Mapping[str, Any], effort: str | None, thinking: bool | None = None
-) -> dict[str, Any]:
-    """Return the chat template's variables for a request.
-
-    The reasoning settings get the names that templates know. `template_kwargs` overrides them.
-    """
-    variables: dict[str, Any] = {}
-    if effort == "none":
-        thinking = False
-    if effort:
-        variables["reasoning_effort"] = effort
-    if thinking is not None:
-        variables["enable_thinking"] = thinking
-    variables.update(template_kwargs)
-    return variables
 
 
 def check_conversation(conversation: Conversation) -> None:
@@ -126,6 +108,21 @@ _ToolChoice = Annotated[
 ]
 
 
+class _ReasoningSettings(Fields):
+    """OpenRouter's `reasoning`, or the `thinking` of DeepSeek's and Z.ai's APIs."""
+
+    type: str | None = None
+    enabled: bool | None = None
+    effort: str | None = None
+    budget: int | None = Field(
+        default=None, ge=0, validation_alias=AliasChoices("budget_tokens", "max_tokens")
+    )
+
+    @property
+    def thinks(self) -> bool | None:
+        return self.enabled if self.type is None else self.type != "disabled"
+
+
 class History(Extensions):
     """The fields of a Chat Completions request that make up the conversation."""
 
@@ -134,8 +131,15 @@ class History(Extensions):
     tool_choice: _ToolChoice = "auto"
     parallel_tool_calls: bool = True
     response_format: ResponseFormat = ResponseFormat()
-    reasoning_effort: str | None = None
     verbosity: str | None = None
+    reasoning: _ReasoningSettings = Field(
+        _ReasoningSettings(), validation_alias=AliasChoices("reasoning", "thinking")
+    )
+
+    @field_validator("reasoning", mode="before")
+    @classmethod
+    def _accept_a_switch(cls, reasoning: Any) -> Any:
+        return {"enabled": reasoning} if isinstance(reasoning, bool) else reasoning
 
     @field_validator("messages", mode="before")
     @classmethod
@@ -151,7 +155,7 @@ class History(Extensions):
         """Return the conversation that these fields describe, or raise RequestError."""
         tools = [tool.details for tool in self.tools]
         parts = (part for message in self.messages for part in message.parts())
-        variables = template_variables(self.chat_template_kwargs, self.reasoning_effort)
+        variables = self.template_variables(self.reasoning.effort, self.reasoning.thinks)
         if self.verbosity:
             variables.setdefault("verbosity", self.verbosity)
         conversation = Conversation(
@@ -162,6 +166,7 @@ class History(Extensions):
             adaptations=adaptations_of(parts),
             strict_tools=frozenset(tool.name for tool in tools if tool.strict),
             parallel_tool_calls=self.parallel_tool_calls,
+            reasoning_budget=self.reasoning.budget,
         )
         conversation = self._choose_tools(self.shape_reply(conversation))
         reply_format = self.response_format.flattened()

@@ -108,6 +108,21 @@ def test_a_field_that_cannot_change_the_reply_is_tolerated(live, model, script, 
     assert script.check() == prompt_ids(model, HI)
 
 
+@pytest.mark.parametrize(
+    ("fields", "variables", "budget"),
+    [
+        ({"enable_thinking": False}, {"enable_thinking": False}, None),
+        ({"thinking": False}, {"enable_thinking": False}, None),
+        ({"thinking": {"type": "disabled"}}, {"enable_thinking": False}, None),
+        ({"thinking": {"type": "enabled", "budget_tokens": 9}}, {"enable_thinking": True}, 9),
+        ({"reasoning": {"effort": "low", "max_tokens": 5}}, {"reasoning_effort": "low"}, 5),
+    ],
+)
+def test_chat_takes_other_apis_settings_for_reasoning(fields, variables, budget):
+    read = validate(History, {"messages": HI} | fields).conversation()
+    assert (read.variables, read.reasoning_budget) == (variables, budget)
+
+
 def test_chats_fields_reach_the_conversation():
     strict = {"type": "function", "function": {"name": "f", "strict": True}}
     body = {"messages": HI, "tools": [*TOOLS, strict], "tool_choice": allowing("required", "f")}

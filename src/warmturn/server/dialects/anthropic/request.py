@@ -11,7 +11,6 @@ from warmturn.api.messages import (
     Format,
     check_conversation,
     constrain_text,
-    template_variables,
 )
 from warmturn.api.options import Fields, Options, Stops, validate
 from warmturn.api.tools import MAX_TOOLS, ToolMode, ToolName
@@ -127,7 +126,7 @@ class Prompt(Markable, Extensions):
         choice = self.tool_choice
         conversation = replace(
             conversation,
-            variables=template_variables(self.chat_template_kwargs, effort, thinks),
+            variables=self.template_variables(effort, thinks),
             tool_choice=_TOOL_MODES[choice.type],
             required_tool=choice.name if choice.type == "tool" else None,
             parallel_tool_calls=not choice.disable_parallel_tool_use,

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from warmturn.api.extensions import Extensions
-from warmturn.api.messages import Format, check_conversation, constrain_text, template_variables
+from warmturn.api.messages import Format, check_conversation, constrain_text
 from warmturn.api.options import Fields, Options, validate
 from warmturn.api.tools import ToolMode
 from warmturn.chat.conversation import Conversation, Message
@@ -157,7 +157,7 @@ class Body(Extensions):
             variables["verbosity"] = self.text.verbosity
         if self.reasoning.context == "all_turns":
             variables |= _KEEP_REASONING
-        return variables | template_variables(self.chat_template_kwargs, effort)
+        return variables | self.template_variables(effort)
 
 
 def _without_earlier_reasoning(messages: list[Message]) -> list[Message]:
