@@ -119,11 +119,37 @@ def test_what_would_be_a_wrong_call_is_text(model_for, name, text):
             '<|tool_call>call:write{content:Oslo, Norway<|"|>,n:5,path:<|"|>}<|"|>}<tool_call|>',
             {"content": "Oslo, Norway", "n": 5, "path": "}"},
         ),
+        ("qwen3_coder", "I will write it." + XML.removeprefix("<tool_call>\n"), ARGUMENTS),
+        ("qwen3_coder", XML.replace("</parameter>", "</path>", 1), ARGUMENTS),
+        ("qwen3_coder", XML.replace("</parameter>", "</parameter"), ARGUMENTS),
+        (
+            "lfm2_2_5_v2",
+            '<|tool_call_start|>[write(content="""a\n"b"\n""", path="")]<|tool_call_end|>',
+            {"content": 'a\n"b"\n', "path": ""},
+        ),
+        ("gptoss", "<|channel|>commentary to=assistant to=functions.write<|message|>{}", {}),
+        ("gptoss", "<|channel|>commentary<|constrain|>functions.write<|message|>{}", {}),
+        ("gptoss", "<|channel|>commentary to=functions.write.\n<|message|>{}", {}),
     ],
-    ids=["blank line", "nested fences", "null", "bare backslash", "no opening quote"],
+    ids=lambda value: str(value)[:12],
 )
 def test_a_call_with_one_meaning_is_read(model_for, name, text, arguments):
     assert calls_of(read(model_for(name), text)) == [("write", arguments)]
+
+
+def test_a_doubled_tag_is_not_streamed_as_part_of_a_value(model_for):
+    model = model_for("glm4_7")
+    text = GLM.replace("<arg_value>hello", "<arg_value><arg_value>" + "word " * 40)
+    (call,) = read(model, text).tool_calls
+    assert list(model.streamed) == [call.id]
+
+
+def test_a_call_that_evades_a_strict_grammar_is_text_even_after_another_call(model_for):
+    free = {"type": "function", "function": {**TOOLS[0]["function"], "name": "free"}}
+    text = OBJECT.replace("write", "free") + OBJECT
+    fields = {"tools": (*TOOLS, free), "strict_tools": frozenset(["write"])}
+    choice = model_for("qwen3").read(text, **fields)
+    assert (calls_of(choice), choice.text) == ([("free", ARGUMENTS)], OBJECT)
 
 
 def test_a_value_without_its_opening_tag_gains_no_line_break(tmp_path):

@@ -17,6 +17,7 @@ from warmturn.chat.tools.scanner import SPACE, Match, Reader, Scanner
 from warmturn.chat.tools.syntax import Certainty, Start
 
 _SPACE = regex.compile(SPACE)
+_SENTENCE_ENDS = ".:!\N{IDEOGRAPHIC FULL STOP}"
 
 Head = tuple[Start, Match]  # the beginning of a call, and the way of beginning that it matches
 
@@ -43,6 +44,8 @@ class AnswerReader:
         self._code = CodeTracker()
         self._has_text = False
         self._has_called = False
+        self._is_enforced = False  # a call has begun in the way that sets off a strict grammar
+        self._ends_sentence = False  # the last character of the text does
         self._is_over = False
         self.in_call = False
 
@@ -100,11 +103,17 @@ class AnswerReader:
         if self._code.in_code:
             return None
         for start in self._starts:
-            if start.certainty is not Certainty.MARKED and not self._code.at_line_start:
+            if not self._may_begin_here(start.certainty):
                 continue
             if found := (yield from self._scanner.peek(start.pattern)):
                 return start, found
         return None
+
+    def _may_begin_here(self, certainty: Certainty) -> bool:
+        """Return whether a call can begin here. One with no opening tag must not be in prose."""
+        if certainty is Certainty.MARKED or self._code.at_line_start:
+            return True
+        return certainty is Certainty.INNER_TAG and self._ends_sentence
 
     def _read_calls(self, first_head: Head) -> Reader[None]:
         """Read calls for as long as one follows another. Pass on a malformed one as text."""
@@ -124,7 +133,8 @@ class AnswerReader:
             scanner.take_match(found)
             call = yield from self._read_call(start, found, first_start.certainty)
             written = scanner.end_record()
-            if not (call and (yield from self._is_meant(call, first_start.certainty, written))):
+            self._is_enforced |= self._sets_off_grammar(written)
+            if not (call and (yield from self._is_meant(call, first_start.certainty))):
                 self._add_text(written, after=gap)
                 return
             self._send(call)
@@ -153,7 +163,11 @@ class AnswerReader:
         finally:
             self.in_call = False
 
-    def _is_meant(self, call: Call, certainty: Certainty, written: str) -> Reader[bool]:
+    def _sets_off_grammar(self, written: str) -> bool:
+        assert self._syntax
+        return written.lstrip().startswith(self._syntax.notation.trigger)
+
+    def _is_meant(self, call: Call, certainty: Certainty) -> Reader[bool]:
         """Return whether something that reads as a call is one, and is allowed."""
         assert self._calls and self._syntax
         rules = self._rules
@@ -162,10 +176,8 @@ class AnswerReader:
             # partner can read as a call without arguments.
             is_prose = call.arguments == "{}" and not self._code.at_line_start
             return certainty is Certainty.MARKED and not (rules.listed_only or is_prose)
-        if call.name in rules.strict and not self._has_called:
-            enforced = written.lstrip().startswith(self._syntax.notation.trigger)
-            if not enforced:
-                return False
+        if call.name in rules.strict and not self._is_enforced:
+            return False
         if certainty is Certainty.INNER_TAG:
             _, required = parameter_names(rules.tools[call.name])
             return required <= set(json.loads(call.arguments))
@@ -180,5 +192,7 @@ class AnswerReader:
     def _add_text(self, text: str, after: str = "") -> None:
         """Pass on text. `after` is white space that was taken out before it, and goes back in."""
         self._has_text = self._has_text or bool(text.strip())
+        if text:
+            self._ends_sentence = text[-1] in _SENTENCE_ENDS
         self._code.push(text)
         self._send(self._text.push(after + text))

@@ -17,9 +17,11 @@ from warmturn.chat.tools.scanner import SPACE, Reader
 # The model varies the order of a header's parts, and repeats some. So any of them may come.
 _HEADER = regex.compile(
     rf"{SPACE}(?:<\|start\|>|<\|channel\|>|to=|assistant(?: to=|<\|channel\|>))"
-    r"(?:[^<\n]|<\|(?:start|channel|constrain)\|>){0,512}+<\|message\|>"
+    r"(?:[^<]|<\|(?:start|channel|constrain)\|>){0,512}+<\|message\|>"
 )
-_RECIPIENT = regex.compile(r"to=([\w.:/-]+)")
+_SPEAKER = r"(?:assistant|user)(?![\w.:/-])"
+# A function is the recipient even if its `to=` is lost, or comes after one for the assistant.
+_RECIPIENT = regex.compile(rf"(?:to=\s*(?!{_SPEAKER})|\b(?=functions\.))([\w.:/-]+)")
 _CHANNEL = regex.compile(r"<\|channel\|>\s*(\w+)")
 _MORE_FOLLOWS = "<|end|>"  # the other two ends of a message also end the reply
 _MESSAGE_ENDS = (_MORE_FOLLOWS, "<|call|>", "<|return|>")
@@ -47,7 +49,7 @@ class HarmonyParser(Parser):
         header = None if self._is_continued else (yield from scanner.match(_HEADER))
         while True:
             recipient = header and _RECIPIENT.search(header[0])
-            if header and recipient and recipient[1] not in ("assistant", "user"):
+            if header and recipient:
                 call = yield from self._read_call(recipient[1], header[0])
                 if call and self._rules.one_call:
                     return
@@ -82,6 +84,8 @@ class HarmonyParser(Parser):
         scanner = self._scanner
         rules = self._rules
         name = recipient.removeprefix("functions.")
+        if name not in rules.tools:
+            name = name.removesuffix(".")
         is_listed = name in rules.tools
 
         def preview(text: str) -> None:

@@ -1,7 +1,7 @@
 """Reads values as models write them: in JSON, in Python's syntax, or in Gemma's.
 
-One reader takes all three, which also forgives the usual slips in JSON: single quotes, keys without
-quotes, `True`, a comma before a closing bracket, and raw line breaks or unknown escapes.
+One reader takes all three, which also forgives the usual slips in JSON: single or triple quotes,
+bare keys, `True`, a comma before a closing bracket, and raw line breaks or unknown escapes.
 """
 
 import json
@@ -148,10 +148,8 @@ class LiteralReader:
 
     def _read_string(self, is_value: bool) -> Reader[str | None]:
         """Read a quoted string, or return None if something else comes next."""
-        for quote in ('"', "'", self._raw_quote):
-            if quote and (yield from self.skip(quote)):
-                break
-        else:
+        quote = yield from self._read_opening_quote()
+        if quote is None:
             return None
         preview = self._preview if is_value else _no_preview
         pieces = []
@@ -161,7 +159,8 @@ class LiteralReader:
             preview(string_contents(text))
 
         markers = (quote,) if quote == self._raw_quote else (quote, "\\")
-        closes = self._closes_argument if is_value and self._depth == 1 else None
+        may_be_unescaped = is_value and self._depth == 1 and len(quote) == 1
+        closes = self._closes_argument if may_be_unescaped else None
         inner_quotes = 0
         has_bare_backslash = False
         preview('"')
@@ -183,6 +182,18 @@ class LiteralReader:
             raise ValueError("a string's backslashes are not escaped")
         preview('"')
         return text
+
+    def _read_opening_quote(self) -> Reader[str | None]:
+        for quote in ('"', "'", self._raw_quote):
+            if not (quote and (yield from self.skip(quote))):
+                continue
+            # Four in a row begin a string whose own quotes are not escaped.
+            if (yield from self._scanner.skip(quote * 3)):
+                self._scanner.give_back(quote * 3)
+            elif quote != self._raw_quote and (yield from self._scanner.skip(quote * 2)):
+                return quote * 3
+            return quote
+        return None
 
     def _read_unopened_string(self) -> Reader[str | None]:
         """Read an argument that has only the closing one of its raw quotes, as Gemma writes it."""

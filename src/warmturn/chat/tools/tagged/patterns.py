@@ -23,16 +23,17 @@ class TagPatterns:
         self.after_pad = frames.leading_space(tags.after_value)
         self.opener_trigger = frames.trigger(tags.before_value)
         self.triggers = (self.opener_trigger, frames.trigger(tags.after_value))
-        opener = _with_doubled_tags(tags)
+        opener = frames.pattern(tags.before_value)
         closer = frames.pattern(tags.after_value).replace("?P<key>", "?:")
         self.opener = regex.compile(SPACE + opener)
         self.closer = regex.compile(SPACE + closer)
-        openers = [opener, *_with_a_part_dropped(tags)]
+        openers = [_with_doubled_tags(tags), *_with_a_part_dropped(tags)]
         self.any_tag = regex.compile("|".join([f"(?P<closer>{closer})", *openers]))
         # What follows a key, where that is a tag of its own, as in GLM's notation.
         key_tags = _tags_after_key(tags)
         after_key = frames.pattern("".join(key_tags)) if key_tags else "(?!)"
         self.after_key = regex.compile(after_key)
+        self.value_opener = key_tags[-1] if key_tags else ""
         beginning = regex.escape(self.opener_trigger)
         self.first_opener = regex.compile(f"{SPACE}(?:{beginning}|{_BARE_KEY}{after_key})")
 

@@ -47,6 +47,7 @@ class ArgumentPreview:
             keys.add(key)
             label = opener.groupdict().get("label")
             self._send(f"{before_key}{json.dumps(key, ensure_ascii=False)}: ")
+            yield from scanner.skip(patterns.value_opener)  # the model may have doubled it
             is_padded = yield from scanner.skip(patterns.before_pad)
             is_string = self._values.is_string(key, label)
             text = yield from self._read_text(is_string)

@@ -111,6 +111,8 @@ class _Splitter:
             space = self._patterns.tags.space_between
             if not self._patterns.after_pad:
                 text = text.removesuffix(space)
+            elif misspelled := self._misspelled_closer(tags[opener]["key"], text):
+                text = text.rpartition(misspelled)[0]
             elif stop < len(tags) and "\n" not in text.strip():
                 # The missing closer's line may have been left blank. A path must not gain it.
                 text = text.removesuffix(self._patterns.after_pad + space)
@@ -118,6 +120,13 @@ class _Splitter:
         has_stray = self._balance(inner) != 0 and any(map(self._stands_apart, inner))
         groups = tags[opener].groupdict()
         return Argument(groups["key"], groups.get("label"), text, has_stray)
+
+    def _misspelled_closer(self, key: str, text: str) -> str | None:
+        """Return the last line of a value that has no closer, if it was meant as one."""
+        last_line = text.rstrip().rpartition("\n")[2]
+        closer = self._patterns.tags.after_value.strip()
+        names_key = last_line == f"</{key}>" and f"<{key}" not in text
+        return last_line if names_key or last_line == closer.removesuffix(">") else None
 
     def _is_doubled_closer(self, closer: int, inner: list[int]) -> bool:
         """Return whether the closer repeats the one before it, which then is not in the value."""
