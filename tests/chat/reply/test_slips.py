@@ -185,6 +185,8 @@ def test_markers_in_a_value_are_data(model_for, name):
         ("qwen3_coder", "Open with <tool_call>, then <function=write>, and end with </tool_call>."),
         ("qwen3_coder", "<function=write>\n</function>"),
         ("qwen3_coder", XML.replace("content", "path")),
+        ("qwen3_coder", XML.replace("</function>", "That is all.\n</function>")),
+        ("qwen3_coder", XML.replace("<parameter=content>", "Next:\n<parameter=content>")),
         ("qwen3_coder", XML.replace("<parameter=content>\n", "")),
         ("glm4_7", "Calls go between <tool_call> and </tool_call>."),
         ("glm4_7", f"Write `{GLM}` to call it."),

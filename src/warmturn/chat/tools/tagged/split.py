@@ -106,6 +106,8 @@ class _Splitter:
             if inner and self._is_doubled_closer(closer, inner):
                 closer = inner.pop()
             text = self._body[tags[opener].end() : tags[closer].start()]
+        elif self._balance(inner) > 0 and any(map(self._stands_apart, inner)):
+            raise ValueError("a value may have ended at a closer that other text follows")
         else:
             text = self._body[tags[opener].end() : end]
             space = self._patterns.tags.space_between
