@@ -11,6 +11,7 @@ ARGUMENTS = {"path": "file", "mode": "read"}
 
 
 @pytest.mark.parametrize("difference", ["order", "white space"])
+@pytest.mark.slow
 def test_only_the_call_is_computed_again(live, model, script, write, difference):
     reasoning = "\n".join(write.text(30) for _ in range(5))
     text = "\n\n".join(write.text(30) for _ in range(5))

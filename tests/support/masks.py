@@ -24,10 +24,10 @@ def allows_text(model, sampling, text):
 
 
 def random_reply(model, sampling, seed, reader=None):
-    """Draw a reply from random logits, which lean towards the tokens that close reasoning."""
+    """Draw a reply from random logits, which lean towards the markers of reasoning."""
     hf_tokenizer = model.tokenizer.hf_tokenizer
-    closers = ("</think>", "<|end|>", "<channel|>", "[/THINK]")
-    leaning = [token for token in map(hf_tokenizer.get_vocab().get, closers) if token]
+    markers = ("<think>", "</think>", "<|end|>", "<|channel>", "<channel|>", "[THINK]", "[/THINK]")
+    leaning = [token for token in map(hf_tokenizer.get_vocab().get, markers) if token]
     sampler = Sampler(replace(sampling, seed=seed), np.zeros(1), torch.device("cpu"))
     constraint = sampling.constraint() if sampling.constraint else None
     generator = torch.Generator().manual_seed(seed)

@@ -164,7 +164,7 @@ class DiskTier:
         size = len(header) + record.nbytes
         self._evict_foreign_files(size)
         self._make_folders()  # the user may have cleared the cache by hand
-        if not names.path_of(self._cache_dir, self._folder.name).exists():
+        if not names.is_saved(self._cache_dir, self._folder.name):
             self._save_name()
         path = self._path(record.key)
         # The random part is needed because servers in two containers may have the same process id,

@@ -29,7 +29,7 @@ _OBJECT_NAME = re.compile(r"[0-9a-f]{64}\.state")
 # A file that is still being written. The second part of its name is the writer's process id.
 _PARTIAL_NAME = re.compile(r"[0-9a-f]{64}\.(\d{1,9})(\.[0-9a-f]{8})?\.partial")
 _DIGEST_NAME = re.compile(r"\d+(-\d+){4}")
-_NAME_FILE = re.compile(r"[0-9a-f]{32}\.(json|[0-9a-f]{8}\.partial)")
+_NAME_FILE = re.compile(r"[0-9a-f]{32}\.json")
 _READ_BYTES = 2**22
 _ABANDONED_AFTER_SECONDS = 3600
 _AS_OWNER = "Check the folder, and run as the user who owns it"

@@ -4,7 +4,6 @@ A model's file is named after its id, and holds a `ModelName` as JSON. No hit de
 file that cannot be written or read only leaves its model without a name.
 """
 
-import secrets
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,18 +23,21 @@ def path_of(cache_dir: Path, fingerprint: str) -> Path:
     return cache_dir / ROOT / f"{fingerprint[:_ID_DIGITS]}.json"
 
 
+def is_saved(cache_dir: Path, fingerprint: str) -> bool:
+    try:
+        return path_of(cache_dir, fingerprint).stat().st_size > 0
+    except OSError:
+        return False
+
+
 def save(cache_dir: Path, fingerprint: str, model: ModelName) -> None:
+    """Write the file in place. A kill can then leave only an empty one, which is written again."""
     path = path_of(cache_dir, fingerprint)
-    partial = path.with_suffix(f".{secrets.token_hex(4)}.partial")
     with suppress(OSError, UnicodeError):
         data = msgspec.json.encode(model)
         path.parent.mkdir(mode=0o700, exist_ok=True)
-        try:
-            partial.touch(mode=0o600)
-            partial.write_bytes(data)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        path.touch(mode=0o600)
+        path.write_bytes(data)
 
 
 def load(cache_dir: Path, fingerprint: str) -> ModelName | None:

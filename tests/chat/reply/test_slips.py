@@ -4,6 +4,7 @@ import json
 import random
 
 import pytest
+from parameters import slow
 from replies import calls_of
 
 from warmturn.chat.conversation import Message, ToolCall
@@ -161,7 +162,8 @@ DATA = [
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen3_coder", "glm4_7", "deepseekv4_1_flash", "qwen3", "gemma4_v5", "mistral_large_4"]
+    "name",
+    ["qwen3_coder", "glm4_7", *slow("deepseekv4_1_flash", "qwen3", "gemma4_v5", "mistral_large_4")],
 )
 def test_markers_in_a_value_are_data(model_for, name):
     model = model_for(name)

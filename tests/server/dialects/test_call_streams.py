@@ -128,6 +128,7 @@ def test_a_call_that_begins_in_the_last_chunk_is_not_runnable(live, reply_with):
     )
 
 
+@pytest.mark.slow
 def test_the_models_long_call_comes_in_many_pieces(live, script, write):
     arguments = {"path": write.text(300)}
     script.reply = qwen_reply("Hmm", "", [("read_file", arguments)])

@@ -85,6 +85,7 @@ def shuffled(value, draw):
 
 
 @pytest.mark.parametrize(("items", "shown"), HISTORIES)
+@pytest.mark.slow
 def test_an_item_that_is_not_text_is_served_and_the_next_turn_hits(
     live, script, write, items, shown
 ):

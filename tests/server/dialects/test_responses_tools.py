@@ -57,6 +57,7 @@ def output_of(call):
 
 
 @both_ways
+@pytest.mark.slow
 def test_tools_that_the_client_runs_are_called_in_their_own_form(live, script, write, stream):
     calls = [
         ("shell", {"commands": '["ls", "pwd"]', "timeout_ms": 5, "max_output_length": 9}),
@@ -342,6 +343,7 @@ def test_a_custom_tools_input_is_decoded_wherever_it_is_cut():
 
 
 @pytest.mark.parametrize(("name", "key"), [("write", "path"), ("patch", "input")])
+@pytest.mark.slow
 def test_a_long_call_is_streamed_and_then_hits(live, script, write, name, key):
     history, text = [write.say("user")], write.text(300)
     script.reply = qwen_reply("Plan", "", [(name, {key: text})])
