@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 from jsonschema import validate
-from masks import allows, random_reply
+from masks import allows, allows_text, random_reply
 from replies import ASK, calls_of
 from serving import save_model
 
@@ -88,22 +88,24 @@ def test_required_calls_are_made_and_fit_their_schemas(model_for, name):
 @pytest.mark.slow
 def test_a_schema_leaves_the_choice_of_a_call_unless_tools_are_off(model_for, name):
     model = model_for(name)
-    ends = set()
-    for tool_choice, seeds in (("auto", 12), ("none", 2)):
+    answer = '{"mode": "a", "at": []}'
+    written_answer = (
+        model.written(Message("assistant", (answer,), "Hm")).partition(answer)[0] + answer
+    )
+    written_call = model.written(Message("assistant", ("",), "Hm", (ToolCall("edit_all", {}),)))
+    for tool_choice in ("auto", "none"):
         fields = {"tools": TOOLS, "tool_choice": tool_choice, "response_schema": SCHEMA}
-        for choice in sampled(model, seeds, **fields):
+        may_call = tool_choice == "auto" and name != "smollm2"
+        for choice in sampled(model, 4, **fields):
             if choice.tool_calls:
-                check_calls(choice)
+                assert may_call and check_calls(choice)
             else:
                 validate(json.loads(choice.text), SCHEMA)
-            ends.add((tool_choice, choice.finish_reason))
-    if name == "llama3_1":  # its calls begin as the answer does, so chance does not find one
-        call = '{"name": "edit_all", "parameters": {}}'
-        sampling, _ = start(model, tools=TOOLS, response_schema=SCHEMA)
-        assert allows(sampling, model.tokenizer.encode(call).tokens.tolist())
-        ends.add(("auto", model.read(call, tools=TOOLS, response_schema=SCHEMA).finish_reason))
-    called = set() if name == "smollm2" else {("auto", "tool_calls")}
-    assert ends == {("auto", "stop"), ("none", "stop"), *called}
+        sampling, _ = start(model, **fields)
+        assert allows_text(model, sampling, written_answer)
+        assert model.read(written_answer, **fields).text == answer
+        assert allows_text(model, sampling, written_call) == may_call
+        assert bool(model.read(written_call, **fields).tool_calls) == may_call
 
 
 @pytest.mark.parametrize("name", [*NOTATIONS, "nemotron_3_nano", "qwen3_6"])
