@@ -16,6 +16,7 @@ arguments.
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 
 from warmturn.chat.conversation import Message
@@ -32,7 +33,7 @@ class ReplyMarkers:
     reasoning_closings: frozenset[str]
     others: frozenset[str]  # those inside a call, such as a quote
 
-    @property
+    @cached_property
     def all(self) -> frozenset[str]:
         return self.openings | self.closings | self.reasoning_closings | self.others
 

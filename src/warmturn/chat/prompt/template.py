@@ -57,11 +57,12 @@ class Template:
             inspect.signature(hf_tokenizer.apply_chat_template).parameters
         )
         self.clock = Clock(self._renderer, stable_prompts)
-        self._system_placer = SystemMessagePlacer(
-            self._try_messages, self.markers, self.clock.probe_dates
-        )
-        self._system_in_place = system_in_place
-        kept_roles = self._system_placer.kept_roles if system_in_place else ()
+        self._system_placer: SystemMessagePlacer | None = None
+        if system_in_place:
+            self._system_placer = SystemMessagePlacer(
+                self._try_messages, self.markers, self.clock.probe_dates
+            )
+        kept_roles = self._system_placer.kept_roles if self._system_placer else ()
         self._adapter = Adapter(self._renderer, kept_roles, drop_attribution, stable_prompts)
         self._effort = EffortAdapter(self._renderer)
 
@@ -117,7 +118,7 @@ class Template:
 
         It may stop early with ContextOverflowError, once the text has twice `limit` tokens.
         """
-        tools = list(conversation.tools and (conversation.shown_tools or conversation.tools))
+        tools = list(conversation.shown_tools or conversation.tools) if conversation.tools else []
         variables = {**conversation.variables, **self.clock.variables}
 
         def run_template(messages: Sequence[Message], add_generation_prompt: bool) -> str:
@@ -126,7 +127,7 @@ class Template:
             return self._renderer.render(fields, tools, variables, watch, add_generation_prompt)
 
         def render_messages(messages: Sequence[Message], add_generation_prompt: bool) -> str:
-            if self._system_in_place:
+            if self._system_placer:
                 return self._system_placer.render(messages, add_generation_prompt, run_template)
             return run_template(messages, add_generation_prompt)
 
