@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from warmturn.api.prompts import RenderedPrompt
 from warmturn.api.results import Change
-from warmturn.chat.conversation import SYSTEM_ROLES, Conversation
+from warmturn.chat.conversation import SYSTEM_ROLES
 from warmturn.core.transcript import Culprit
 
 # Takes the index of the first token that differs, and the part of the request that the cache
@@ -36,10 +36,8 @@ def locate_in_raw_prompt(token: int, culprit: Culprit | None) -> Change:
     return Change(token, "prompt")
 
 
-def locate_in_conversation(
-    original: Conversation, rendered: RenderedPrompt, token: int, culprit: Culprit | None
-) -> Change:
-    """Return where token number `token` lies in `original`, the conversation as it was sent."""
+def locate_in_conversation(rendered: RenderedPrompt, token: int, culprit: Culprit | None) -> Change:
+    """Return where token number `token` lies in the conversation as it was sent."""
     position = rendered.encoded.start(token)
     if _is_in_date(rendered, token, culprit):
         return Change(token, "template", advice=_DATE_ADVICE)
@@ -50,7 +48,7 @@ def locate_in_conversation(
     if not isinstance(culprit, int):
         return Change(token, culprit)
     offset = _offset_in_message(rendered, culprit, position)
-    return Change(token, "message", culprit, original.messages[culprit].role, offset)
+    return Change(token, "message", culprit, rendered.original.messages[culprit].role, offset)
 
 
 def _is_in_date(rendered: RenderedPrompt, token: int, culprit: Culprit | None) -> bool:

@@ -16,6 +16,7 @@ from warmturn.api.tools import (
     ToolName,
     define_custom_tool,
     define_tool,
+    describe_grammar,
     read_arguments,
 )
 from warmturn.chat.conversation import Message, Role, ToolCall
@@ -143,7 +144,7 @@ class _Custom(Fields):
     def definition(self) -> dict[str, Any]:
         description = self.description
         if grammar := self.format.grammar:
-            rules = f"The input's {grammar.syntax} grammar:\n{grammar.definition}"
+            rules = describe_grammar(grammar.syntax, grammar.definition)
             description = f"{description}\n\n{rules}" if description else rules
         return define_custom_tool(self.name, description, self._regex)
 

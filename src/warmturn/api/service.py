@@ -159,7 +159,7 @@ class Service:
             rendered.conversation, rendered.encoded, options.stop, samplings, caller, pacer
         )
         replies = [(prompt, sampling, processor) for sampling, processor in prepared]
-        locate = partial(locate_in_conversation, conversation, rendered)
+        locate = partial(locate_in_conversation, rendered)
         token_bytes = self.tokenizer.token_bytes
         call = GenerationSpec(
             replies, options.n, caller, deliver, self.observers, started, locate, token_bytes

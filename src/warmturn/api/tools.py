@@ -63,6 +63,11 @@ def define_custom_tool(name: str, description: str | None, regex: str | None) ->
     return {**define_tool(name, description, enforced), SHOWN_PARAMETERS: shown}
 
 
+def describe_grammar(syntax: str, definition: str) -> str:
+    """Return the paragraph of a custom tool's description that shows its input's grammar."""
+    return f"The input's {syntax} grammar:\n{definition}"
+
+
 def _input_schema(text: dict[str, Any]) -> dict[str, Any]:
     return {"type": "object", "properties": {CUSTOM_INPUT: text}, "required": [CUSTOM_INPUT]}
 

@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from warmturn.api.messages import MAX_MESSAGES
 from warmturn.api.surrogates import parse_json
 from warmturn.errors import RequestError
-from warmturn.server.dialects.responses.request import MAX_ITEMS
+from warmturn.server.dialects.responses.items import MAX_ITEMS
 from warmturn.server.quota import Take
 
 SLOWEST_RATE = 4 << 10  # bytes a second at which a body must arrive

@@ -226,9 +226,7 @@ def test_a_change_is_traced_to_the_clients_own_message(marked_for, template):
     rendered = render(chat.template, chat.tokenizer, conversation, 4096)
     for index, text in enumerate(texts):
         position = rendered.encoded.text.index(text) + text.index(" here")
-        change = locate_in_conversation(
-            conversation, rendered, rendered.encoded.count(position), None
-        )
+        change = locate_in_conversation(rendered, rendered.encoded.count(position), None)
         assert (change.message, change.offset) == (index, text.index(" here"))
         assert change.role == messages[index].role and change.advice is None
 

@@ -259,5 +259,5 @@ def test_marks_and_places_follow_the_plain_tokens(qwen):
         assert loss(rendered.marks, fork) <= 2
     assert loss(rendered.marks, shared(ids, qwen.ids(messages[:2]))) <= 2
     parted = shared(ids, qwen.ids([*messages[:3], user(FORGED + "!")]))
-    change = locate_in_conversation(rendered.conversation, rendered, parted, None)
+    change = locate_in_conversation(rendered, parted, None)
     assert (change.message, change.offset) == (3, len(FORGED))

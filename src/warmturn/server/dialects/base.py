@@ -14,6 +14,7 @@ from starlette.exceptions import HTTPException
 
 from warmturn.api.caller import Caller
 from warmturn.api.generation import Deliver, Generation
+from warmturn.api.options import Fields
 from warmturn.api.results import Choice, Chunk, Result, Usage
 from warmturn.api.service import Service
 from warmturn.api.surrogates import mend
@@ -156,6 +157,20 @@ def refuse_if_asked(*fields: tuple[str, Any, str]) -> None:
     for param, asks, advice in fields:
         if asks:
             raise unsupported(param, param, advice)
+
+
+class TemplateFields(Fields):
+    """vLLM's fields for the chat template that every dialect of conversations refuses."""
+
+    chat_template: str = ""
+    documents: Any = None
+
+    def template_refusals(self) -> list[tuple[str, Any, str]]:
+        """Return these fields in the form that `refuse_if_asked` takes."""
+        return [
+            ("chat_template", self.chat_template, "start the server with --chat-template"),
+            ("documents", self.documents, "put their text in a message"),
+        ]
 
 
 def asks_for_format(response_format: Any) -> bool:

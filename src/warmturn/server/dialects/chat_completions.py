@@ -14,7 +14,13 @@ from warmturn.api.results import Chunk, Logprob, Result
 from warmturn.api.surrogates import mend
 from warmturn.api.tools import custom_input
 from warmturn.errors import RequestError
-from warmturn.server.dialects.base import Json, ServedModel, refuse_if_asked, unsupported
+from warmturn.server.dialects.base import (
+    Json,
+    ServedModel,
+    TemplateFields,
+    refuse_if_asked,
+    unsupported,
+)
 from warmturn.server.dialects.call_stream import CallPiece, CallStream
 from warmturn.server.dialects.openai import ChoicesTranslator, Streaming, finite_logprob
 from warmturn.server.dialects.prompt_logprobs import prompt_logprobs_field
@@ -23,7 +29,7 @@ from warmturn.server.dialects.sizes import check_sizes
 _REASONING_IN_TEXT = ("none", "deepseek-legacy")  # the values of `reasoning_format` that ask for it
 
 
-class _Body(Streaming):
+class _Body(Streaming, TemplateFields):
     """The fields that only this dialect has."""
 
     max_completion_tokens: int | None = Field(None, ge=-1)
@@ -39,8 +45,6 @@ class _Body(Streaming):
     function_call: Any = None
     web_search_options: Any = None
     moderation: Any = None
-    chat_template: str = ""
-    documents: Any = None
     add_special_tokens: bool = False
     return_prompt_text: bool = False
     reasoning_format: str = ""  # llama.cpp's
@@ -59,8 +63,7 @@ class _Body(Streaming):
             ("function_call", forces_function, "use tool_choice"),
             ("web_search_options", self.web_search_options is not None, "add a tool that searches"),
             ("moderation", self.moderation, "leave it out"),
-            ("chat_template", self.chat_template, "start the server with --chat-template"),
-            ("documents", self.documents, "put their text in a message"),
+            *self.template_refusals(),
             ("add_special_tokens", self.add_special_tokens, "the chat template adds them"),
             ("return_prompt_text", self.return_prompt_text, "use /tokenize and /detokenize"),
             ("reasoning_format", wants_reasoning_in_text, read_reasoning),

@@ -20,7 +20,13 @@ from warmturn.server.dialects.anthropic.blocks import InnerContent, Markable, Tu
 from warmturn.server.dialects.anthropic.context_edits import ContextManagement
 from warmturn.server.dialects.anthropic.history import read_history
 from warmturn.server.dialects.anthropic.tools import Definition, ToolCatalog
-from warmturn.server.dialects.base import Json, ServedModel, asks_for_format, refuse_if_asked
+from warmturn.server.dialects.base import (
+    Json,
+    ServedModel,
+    TemplateFields,
+    asks_for_format,
+    refuse_if_asked,
+)
 from warmturn.server.dialects.sizes import check_sizes
 
 _TOOL_MODES: dict[str, ToolMode] = {
@@ -65,7 +71,7 @@ class ReadPrompt(NamedTuple):
     sent_whole: set[str]  # the tools whose calls must not be streamed
 
 
-class Prompt(Markable, Extensions):
+class Prompt(Markable, Extensions, TemplateFields):
     """The fields of a Messages request that make up the conversation. `count_tokens` takes them."""
 
     messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
@@ -78,8 +84,6 @@ class Prompt(Markable, Extensions):
     context_management: ContextManagement = ContextManagement()
     # These are refused if they ask for anything.
     mcp_servers: Any = None
-    chat_template: str = ""
-    documents: Any = None
     response_format: Any = None
     thread: _Thread = _Thread()
     resumption: _Resumption = _Resumption()
@@ -110,8 +114,7 @@ class Prompt(Markable, Extensions):
         resend = "send the whole history in messages"
         refuse_if_asked(
             ("mcp_servers", self.mcp_servers, "connect from the client, and send the tools"),
-            ("chat_template", self.chat_template, "start the server with --chat-template"),
-            ("documents", self.documents, "put their text in a message"),
+            *self.template_refusals(),
             ("response_format", asks_for_format(self.response_format), "use output_config.format"),
             ("thread.previous_message_id", self.thread.previous_message_id, resend),
             ("resumption.token", self.resumption.token, resend),

@@ -4,7 +4,7 @@ import json
 import re
 
 from warmturn.api.options import Fields
-from warmturn.api.tools import CUSTOM_INPUT
+from warmturn.api.tools import CUSTOM_INPUT, describe_grammar
 
 _INPUT_START = re.compile(rf'\s*\{{\s*"{CUSTOM_INPUT}"\s*:\s*"')
 # A run of whole characters in a JSON string. The first half of a surrogate pair is not whole.
@@ -31,7 +31,7 @@ class Grammar(Fields):
     def describe(self) -> str | None:
         if not self.definition:
             return None
-        return f"The input's {self.syntax} grammar:\n{self.definition}"
+        return describe_grammar(self.syntax, self.definition)
 
 
 class InputDecoder:

@@ -11,10 +11,14 @@ from warmturn.api.options import Fields, Options, validate
 from warmturn.api.tools import ToolMode
 from warmturn.chat.conversation import Conversation, Message
 from warmturn.errors import RequestError
-from warmturn.server.dialects.base import asks_for_format, refuse_if_asked, unsupported
+from warmturn.server.dialects.base import (
+    TemplateFields,
+    asks_for_format,
+    refuse_if_asked,
+    unsupported,
+)
 from warmturn.server.dialects.responses.declarations import Declarations, ToolChoice
 from warmturn.server.dialects.responses.history import HistoryReader
-from warmturn.server.dialects.responses.items import MAX_ITEMS as MAX_ITEMS
 from warmturn.server.dialects.responses.items import HostedItem, Input
 from warmturn.server.dialects.responses.tools import ToolAdapter
 from warmturn.server.dialects.sizes import check_sizes
@@ -44,7 +48,7 @@ class _Compaction(Fields):
     compact_threshold: int | None = None
 
 
-class State(Fields):
+class State(TemplateFields):
     """Fields that are refused if set. Most need a server that stores responses or edits input."""
 
     previous_response_id: str | None = None
@@ -57,8 +61,6 @@ class State(Fields):
     top_logprobs: int = 0
     logprobs: Any = None
     prompt_logprobs: Any = None
-    chat_template: str = ""
-    documents: Any = None
     response_format: Any = None
 
     def check(self) -> None:
@@ -79,8 +81,7 @@ class State(Fields):
             ("top_logprobs", self.top_logprobs, _USE_CHAT),
             ("logprobs", self.logprobs, _USE_CHAT),
             ("prompt_logprobs", self.prompt_logprobs is not None, _USE_CHAT),
-            ("chat_template", self.chat_template, "start the server with --chat-template"),
-            ("documents", self.documents, "put their text in a message"),
+            *self.template_refusals(),
             ("response_format", asks_for_format(self.response_format), "use text.format"),
         )
 
