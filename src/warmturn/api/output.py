@@ -3,6 +3,7 @@
 import secrets
 from dataclasses import dataclass, field, replace
 
+from warmturn.api.prompt_logprobs import alternatives_of
 from warmturn.api.results import Chunk, FinishReason, Logprob, PartialCall, ToolCall
 from warmturn.chat.reply.parsing import Gap, Parser, Reasoning
 from warmturn.chat.reply.stops import Stops
@@ -93,7 +94,7 @@ class TextOutputProcessor:
         self._note_boundary(text, chunk)
         if token.logprob is not None:
             token_bytes = self._tokenizer.token_bytes
-            top = tuple(Logprob(other, token_bytes(other), logprob) for other, logprob in token.top)
+            top = alternatives_of(token, token_bytes)
             chosen = Logprob(token.id, token_bytes(token.id), token.logprob, top)
             return replace(chunk, logprobs=(chosen,))
         if chunk.text or chunk.reasoning or chunk.tool_calls or chunk.partial_call:

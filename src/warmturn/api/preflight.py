@@ -16,6 +16,7 @@ from warmturn.ops.select import require_kernels
 from warmturn.settings import Settings, format_size, naming
 from warmturn.store.disk import require_usable
 from warmturn.store.remote.client import check_url
+from warmturn.telemetry.recorder import check_is_trace
 
 
 def prepare_machine(settings: Settings) -> None:
@@ -93,14 +94,12 @@ def _check_trace(path: Path) -> None:
             tempfile.TemporaryFile(dir=path.parent).close()
             return
         with path.open("r+b") as file:
-            start = file.read(64)
+            check_is_trace(path, file)
     except OSError as error:
         raise ConfigError(
             f"cannot record to {path}: {error.strerror or error}. Name a file in a folder that "
             "exists, and that you can write to"
         ) from error
-    if start and b'"warmturn_trace"' not in start:
-        raise ConfigError(f"{path} is not a recorded trace: name a new file")
 
 
 def _check_endpoint(endpoint: str) -> None:

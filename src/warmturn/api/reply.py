@@ -22,15 +22,16 @@ from warmturn.chat.reply.parsing import Parser
 from warmturn.chat.reply.probing.format import find_format
 from warmturn.chat.reply.stops import Stops
 from warmturn.chat.reply.text import Detokenizer
-from warmturn.chat.tokens.markers import any_of
+from warmturn.chat.searching import any_of
 from warmturn.chat.tokens.tokenizer import Encoded, Tokenizer
 from warmturn.chat.tools import frames
 from warmturn.chat.tools.calls import ReplyRules
 from warmturn.core.request import Constraint, Sampling
+from warmturn.core.spec import Tokens
 
 log = logging.getLogger(__name__)
 
-_DETOKENIZER_CONTEXT = 4  # the tokens of a text that is continued, without which a space is lost
+_DETOKENIZER_CONTEXT = 4  # tokens
 
 
 class OutputProcessorFactory:
@@ -84,12 +85,10 @@ class OutputProcessorFactory:
         return self._enforcer.for_raw_prompt(guides, caller, pacer)
 
     def raw(
-        self, index: int, stops: Sequence[str], context: Sequence[int], sampling: Sampling
+        self, index: int, stops: Sequence[str], prompt: Tokens, sampling: Sampling
     ) -> TextOutputProcessor:
-        """Return a processor for a raw completion, in which all output is plain text.
-
-        `context` is the last few tokens of the prompt, whose text the reply continues.
-        """
+        """Return a processor for a raw completion, in which all output is plain text."""
+        context = _context_of(prompt)
         detokenizer = Detokenizer(self._tokenizer, context, special=self._special_tokens)
         stop_strings = self._stops(stops, sampling)
         return TextOutputProcessor(
@@ -115,9 +114,7 @@ class OutputProcessorFactory:
         grammar = self._enforcer.for_chat(
             conversation, beginning, expected, caller or Caller(), pacer
         )
-        context = []
-        if conversation.continue_final_message:
-            context = prompt.tokens[-_DETOKENIZER_CONTEXT:].tolist()
+        context = _context_of(prompt.tokens) if conversation.continue_final_message else []
         prepared = []
         for index, sampling in enumerate(samplings):
             processor = TextOutputProcessor(
@@ -172,6 +169,12 @@ def needs_grammar(conversation: Conversation) -> bool:
         or conversation.guide
         or conversation.strict_tools
     )
+
+
+def _context_of(prompt: Tokens) -> list[int]:
+    """Return the end of a text that a reply continues. Without it, a space may be lost."""
+    context: list[int] = prompt[-_DETOKENIZER_CONTEXT:].tolist()
+    return context
 
 
 def _beginning(conversation: Conversation, prompt: str) -> Beginning:

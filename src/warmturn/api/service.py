@@ -34,8 +34,6 @@ from warmturn.settings import Settings
 
 _DEFAULT_CALLER = Caller()
 _NO_GUIDES = Guides()
-# How many of a raw prompt's last tokens the detokeniser sees, so that it continues the text well.
-_DETOKENIZER_CONTEXT = 4
 
 
 class Service:
@@ -197,10 +195,9 @@ class Service:
             tokens = self._raw_tokens(raw_prompt, options.add_special_tokens is not False, pacer)
             prompt = _engine_prompt(tokens, (), options, caller)
             for number in range(options.n):
-                context = prompt.tokens[-_DETOKENIZER_CONTEXT:].tolist()
                 sampling = options.sampling(self._default_sampling, number)
                 sampling = replace(sampling, constraint=constraint)
-                processor = self._replies.raw(len(replies), options.stop, context, sampling)
+                processor = self._replies.raw(len(replies), options.stop, prompt.tokens, sampling)
                 replies.append((prompt, sampling, processor))
         locate = locate_in_raw_prompt
         token_bytes = self.tokenizer.token_bytes

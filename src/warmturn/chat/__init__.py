@@ -10,6 +10,7 @@ Each part imports only from the parts below it:
     intake.py        checks and measures what a client gives a template
     probes.py        the made-up messages with which a template is examined
     pacing.py        keeps long work on one prompt from starving the engine
+    searching.py     searches a text for any of several markers
     conversation.py  the one form that the history of every API takes
 
 No `__init__.py` here imports anything, because the grammar workers must start without torch or

@@ -163,8 +163,7 @@ def _open(path: Path, header: Header) -> BinaryIO:
             gap = b""
             if file.seek(0, os.SEEK_END):
                 file.seek(0)
-                if not file.read(32).startswith(b'{"warmturn_trace":'):
-                    raise ConfigError(f"{path} is not a recorded trace: name a new file")
+                check_is_trace(path, file)
                 file.seek(-1, os.SEEK_END)
                 gap = b"" if file.read(1) == b"\n" else b"\n"
             _append(file, gap + msgspec.json.encode(header) + b"\n")
@@ -179,3 +178,10 @@ def _append(file: BinaryIO, line: bytes) -> None:
     if (written := file.write(line)) < len(line):
         file.truncate(file.tell() - written)
         raise OSError("the disk is full")
+
+
+def check_is_trace(path: Path, file: BinaryIO) -> None:
+    """Raise ConfigError unless `file`, which is open at its start, is empty or a recorded trace."""
+    start = file.read(32)
+    if start and not start.startswith(b'{"warmturn_trace":'):
+        raise ConfigError(f"{path} is not a recorded trace: name a new file")

@@ -21,7 +21,8 @@ from itertools import islice
 
 from warmturn.chat.conversation import Message
 from warmturn.chat.pacing import Pacer
-from warmturn.chat.tokens.markers import Markers, any_of
+from warmturn.chat.searching import any_of
+from warmturn.chat.tokens.markers import Markers
 
 
 @dataclass(frozen=True)

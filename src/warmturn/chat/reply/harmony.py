@@ -12,7 +12,7 @@ from warmturn.chat.reply.formats import Beginning
 from warmturn.chat.reply.parsing import Parser, Reasoning
 from warmturn.chat.tools.calls import Call, CallPreview, ReplyRules, checked_call
 from warmturn.chat.tools.literals import LiteralReader
-from warmturn.chat.tools.scanner import SPACE, Reader
+from warmturn.chat.tools.scanner import AHEAD, SPACE, Reader
 
 # The model varies the order of a header's parts, and repeats some. So any of them may come.
 _HEADER = regex.compile(
@@ -26,7 +26,7 @@ _CHANNEL = regex.compile(r"<\|channel\|>\s*(\w+)")
 _MORE_FOLLOWS = "<|end|>"  # the other two ends of a message also end the reply
 _MESSAGE_ENDS = (_MORE_FOLLOWS, "<|call|>", "<|return|>")
 _ANY_END = "|".join(map(regex.escape, _MESSAGE_ENDS))
-_CALL_END = regex.compile(rf"{SPACE}\}}?{SPACE}(?:(?P<ahead>{_ANY_END})|(?P<ahead>)\Z)")
+_CALL_END = regex.compile(rf"{SPACE}\}}?{SPACE}(?:(?P<{AHEAD}>{_ANY_END})|(?P<{AHEAD}>)\Z)")
 
 
 class HarmonyParser(Parser):

@@ -9,17 +9,16 @@ filter of the template, or through the normaliser), and the client's text needs 
 """
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
+
+from warmturn.chat.searching import any_of
 
 _FIRST_SURROGATE = 0xD800
 # A tag has punctuation at both ends, as in `<think>` or `[INST]`.
 _TAG = re.compile(r"[^\w\s].+[^\w\s]", re.DOTALL)
 # A model may have been trained on these, even if its template does not use them.
 _WELL_KNOWN = re.compile(r"<\|.+\|>|</?(think|tool_call|tool_response)>")
-
-# The anchor lets a search give up at once, without trying every position.
-_NEVER_MATCHES = r"\A(?!)"
 
 
 class Markers:
@@ -72,12 +71,6 @@ class PromptText(str):
         text.stamped = stamped
         text.markers = markers
         return text
-
-
-def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Return a pattern for any of `texts`. Like a tokenizer, it prefers the longest match."""
-    longest_first = sorted(texts, key=len, reverse=True)
-    return re.compile("|".join(map(re.escape, longest_first)) or _NEVER_MATCHES)
 
 
 NO_MARKERS = Markers({})

@@ -7,6 +7,7 @@ bare keys, `True`, a comma before a closing bracket, and raw line breaks or unkn
 import json
 import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import regex
@@ -36,6 +37,7 @@ _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 _CLOSING_BRACKETS = {"{": "}", "(": ")"}
 
 
+@cache
 def _unopened_string(raw_quote: str) -> Pattern:
     quote = regex.escape(raw_quote)
     return regex.compile(rf"(?P<text>[^<{{}}]{{1,1024}}+){quote}(?P<{AHEAD}>[,}}])")

@@ -80,13 +80,10 @@ class CallReader:
         return name
 
     def _skip_doubled_head(self, name: str) -> Reader[None]:
-        for start in self._syntax.starts:
-            if start.certainty is Certainty.INNER_TAG:
-                doubled = yield from self._scanner.peek(
-                    regex.compile(SPACE + start.pattern.pattern)
-                )
-                if doubled and self._named(doubled) == name:
-                    self._scanner.take_match(doubled)
+        for head in self._syntax.inner_heads:
+            doubled = yield from self._scanner.peek(head)
+            if doubled and self._named(doubled) == name:
+                self._scanner.take_match(doubled)
 
     def _read_arguments(self, name: str) -> Reader[Any]:
         if (yield from self._scanner.peek(_QUOTE)):

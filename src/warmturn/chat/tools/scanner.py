@@ -12,6 +12,8 @@ from typing import TypeAlias, TypeVar
 
 import regex
 
+from warmturn.chat.searching import any_of
+
 T = TypeVar("T")
 Reader: TypeAlias = Generator[None, None, T]
 # Unlike `re`, this library can tell that a text is the beginning of a match.
@@ -145,7 +147,5 @@ def finish(reader: Reader[T]) -> T:
 @lru_cache(maxsize=256)
 def _search_for(markers: tuple[str, ...]) -> tuple[re.Pattern[str], frozenset[str], int]:
     """Return a pattern for any of the markers, their proper prefixes, and the greatest length."""
-    longest_first = sorted(markers, key=len, reverse=True)
-    pattern = re.compile("|".join(map(re.escape, longest_first)) or r"\A(?!)")
     beginnings = frozenset(marker[:end] for marker in markers for end in range(1, len(marker)))
-    return pattern, beginnings, max(map(len, markers), default=0)
+    return any_of(markers), beginnings, max(map(len, markers), default=0)

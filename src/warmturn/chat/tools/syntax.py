@@ -63,6 +63,12 @@ class Syntax:
         else:
             self.starts = self._named_starts(after_text)
             later_head = frames.pattern(notation.head)
+        # A head without the opening tag, which a model may write a second time.
+        self.inner_heads = [
+            regex.compile(SPACE + start.pattern.pattern)
+            for start in self.starts
+            if start.certainty is Certainty.INNER_TAG
+        ]
         separator = f"(?:{frames.pattern(notation.separator or '') or '[,;]'})?"
         later_call = regex.compile(f"{SPACE}{separator}{SPACE}{later_head}")
         # How a further call begins before the notation's closing.

@@ -8,7 +8,7 @@ from warmturn.chat import probes
 from warmturn.chat.prompt.fields import Fields
 from warmturn.chat.prompt.renderer import Renderer
 from warmturn.chat.prompt.sampled_markers import ReplyMarkers
-from warmturn.chat.tokens.markers import any_of
+from warmturn.chat.searching import any_of
 
 _HEADER = "These tools can now be called:"
 

@@ -14,7 +14,7 @@ from warmturn.chat.tools.calls import Tools
 from warmturn.chat.tools.json_types import parameter_names
 from warmturn.chat.tools.literals import Preview, add_pair
 from warmturn.chat.tools.notation import Tags
-from warmturn.chat.tools.scanner import SPACE, Reader, Scanner
+from warmturn.chat.tools.scanner import AHEAD, SPACE, Reader, Scanner
 from warmturn.chat.tools.syntax import Syntax
 from warmturn.chat.tools.tagged.patterns import patterns_of
 from warmturn.chat.tools.tagged.preview import ArgumentPreview
@@ -50,7 +50,7 @@ class TaggedReader:
         self._triggers = (*self._end_triggers, *(start.trigger for start in named if start.trigger))
         heads = [start.pattern.pattern for start in (*named, syntax.later_start)]
         after_head = f"{self._patterns.first_opener.pattern}|{syntax.end.pattern}"
-        self._head = regex.compile(f"{SPACE}(?:{'|'.join(heads)})(?P<ahead>{after_head})")
+        self._head = regex.compile(f"{SPACE}(?:{'|'.join(heads)})(?P<{AHEAD}>{after_head})")
         beginnings = [regex.escape(start.trigger) for start in named if start.trigger]
         beginnings.append(rf"[\w.-]{{0,256}}+{SPACE}{regex.escape(self._patterns.opener_trigger)}")
         # What a call still begins with if a part of its head is missing.

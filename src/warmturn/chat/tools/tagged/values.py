@@ -1,6 +1,5 @@
 """Gives the text of an argument the type that its schema asks for."""
 
-import json
 from typing import Any
 
 from warmturn.chat.tools.json_types import ITEMS, member_schema, type_of, types_of
@@ -95,7 +94,6 @@ def _read_plain(text: str, allowed_types: set[str]) -> Any:
     """
     try:
         value = read_value(text)
-        json.dumps(value, allow_nan=False)
     except ValueError:
         return text
     if isinstance(value, str) or (allowed_types and type_of(value) not in allowed_types):
