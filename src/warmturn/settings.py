@@ -18,6 +18,10 @@ _DTYPE_ALIASES = {
 POLICIES = ("default", "lru")
 QUANTIZATIONS = ("int8", "int4")
 WEIGHT_OFFLOADS = ("auto", "uva", "prefetch")
+SCHEDULINGS = ("sessions", "fcfs")
+KV_CACHE_DTYPES = ("auto", "fp8", "int8")
+SNAPSHOT_DTYPES = ("auto", "int8")
+PACKING_TIERS = ("device", "host", "disk", "remote")
 KERNELS = ("auto", "torch", "native", "triton")
 # The settings that are sizes in bytes.
 SIZE_SETTINGS = ("device_cache", "host_cache", "disk_cache", "packed_cache", "weight_offload_size")
@@ -55,6 +59,22 @@ def parse_size(size: int | str) -> int:
     return int(count)
 
 
+def parse_pack(pack: str) -> frozenset[str] | None:
+    """Return the tiers that a `pack` setting names, or None if measurement is to choose them."""
+    names = frozenset(name.strip().lower() for name in pack.split(","))
+    if names == {"auto"}:
+        return None
+    if names == {"none"}:
+        return frozenset()
+    if names == {"all"}:
+        return frozenset(PACKING_TIERS)
+    if not names <= set(PACKING_TIERS):
+        raise ConfigError(
+            f"pack must be auto, all, none, or some of {','.join(PACKING_TIERS)}, not {pack!r}"
+        )
+    return names
+
+
 def format_size(size: float) -> str:
     """Return a number of bytes in binary units, such as `1.5 GiB`."""
     for unit in ("B", "KiB", "MiB", "GiB"):
@@ -62,6 +82,12 @@ def format_size(size: float) -> str:
             return f"{size:.4g} {unit}"
         size /= 1024
     return f"{size:.4g} TiB"
+
+
+def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        listed = f"{', '.join(choices[:-1])} or {choices[-1]}"
+        raise ConfigError(f"{name} must be {listed}, not {value!r}")
 
 
 def _check_path(name: str, path: Path | None) -> None:
@@ -106,6 +132,11 @@ class Settings:
     cache_dir: Path | None = None
     # The quota for packed weights in that folder.
     packed_cache: int | None = None
+    # The tiers that keep state packed: see `parse_pack`.
+    pack: str = "auto"
+    # Narrower types for KV, and for snapshots of recurrent state. Both are approximate.
+    kv_cache_dtype: str = "auto"
+    snapshot_dtype: str = "auto"
     # The remote tier's URL. It may hold a password, so the repr leaves it out.
     remote_cache: str | None = field(default=None, repr=False)
     # The ZMQ endpoint at which to publish KV events.
@@ -121,6 +152,8 @@ class Settings:
     draft_model: str | Path | None = None
     # The most draft tokens verified in one step.
     draft_tokens: int = 15
+    # The order in which requests start, one of `SCHEDULINGS`.
+    scheduling: str = "sessions"
     max_running: int = 32
     max_queue: int = 1024
     # Seconds that a request may wait for its first step.
@@ -200,5 +233,8 @@ class Settings:
             )
         if self.weight_offload and not self.weight_offload_size:
             raise ConfigError("weight_offload needs a weight_offload_size, such as 8GiB")
-        if self.policy not in POLICIES:
-            raise ConfigError(f"policy must be {' or '.join(POLICIES)}, not {self.policy!r}")
+        _check_choice("policy", self.policy, POLICIES)
+        _check_choice("scheduling", self.scheduling, SCHEDULINGS)
+        _check_choice("kv_cache_dtype", self.kv_cache_dtype, KV_CACHE_DTYPES)
+        _check_choice("snapshot_dtype", self.snapshot_dtype, SNAPSHOT_DTYPES)
+        parse_pack(self.pack)

@@ -66,6 +66,8 @@ class Usage:
     cache: Explanation = field(default_factory=Explanation)
     reasoning_tokens: int = 0
     adaptations: tuple[str, ...] = ()  # each way in which the history was changed to be served
+    # Each way in which the state behind the reply is not the model's exact state.
+    approximations: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

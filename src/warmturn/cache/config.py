@@ -21,6 +21,8 @@ class TierConfig:
     rate: float = 1e9
     # A durable tier outlives the process. It is written after each turn, and not only on eviction.
     durable: bool = False
+    # The tier keeps packed objects in the device's own pages, and so has no capacity of its own.
+    on_device: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,16 @@ class CacheConfig:
     @property
     def durable_tiers(self) -> list[int]:
         return [tier for tier, lower in enumerate(self.lower, 1) if lower.durable]
+
+    @property
+    def packed_tier(self) -> int | None:
+        """The tier that keeps idle state packed on the device. It is the first of `lower`."""
+        return 1 if self.lower and self.lower[0].on_device else None
+
+    @property
+    def off_device_tiers(self) -> list[int]:
+        """The local tiers that have memory of their own, the fastest first."""
+        return [tier for tier, lower in enumerate(self.lower, 1) if not lower.on_device]
 
     @property
     def remote_tier(self) -> int:

@@ -23,7 +23,7 @@ from warmturn.cache.index.nodes import Node, Point
 from warmturn.cache.index.tree import Tree
 from warmturn.cache.pages import PagePool
 from warmturn.cache.policy.base import Policy
-from warmturn.cache.policy.costs import Costs
+from warmturn.cache.tiers.placement import Placement
 from warmturn.cache.tiers.prefetch import Prefetcher
 from warmturn.cache.tiers.residency import Residency
 from warmturn.cache.tiers.transfers import Transfers
@@ -106,14 +106,14 @@ class Evictor:
         transfers: Transfers,
         prefetcher: Prefetcher,
         policy: Policy,
-        costs: Costs,
+        placement: Placement,
     ) -> None:
         self._pool = pool
         self._residency = residency
         self._transfers = transfers
         self._prefetcher = prefetcher
         self._policy = policy
-        self._costs = costs
+        self._placement = placement
         self._rankings = [
             Ranking(tier, dirty, policy, key=tier) for tier, dirty in enumerate(tree.dirty)
         ]
@@ -184,9 +184,8 @@ class Evictor:
         if lowest is None:
             return False
         point, _ = lowest
-        below = tier + 1
-        has_tier_below = below < len(self._rankings)
-        if has_tier_below and self._policy.is_worth_offloading(point, below, self._costs, now):
+        below = self._placement.destination(point, tier, now)
+        if below is not None:
             self._residency.offload(point, below)
             node = point.node
             if tier == DEVICE and node.visit and not node.children_with_kv[DEVICE]:

@@ -23,6 +23,7 @@ from warmturn.cache.restore import Restorer
 from warmturn.cache.sessions.sessions import Link, Sessions
 from warmturn.cache.snapshots import round_down_to
 from warmturn.cache.tiers.census import count_bytes
+from warmturn.cache.tiers.placement import Placement
 from warmturn.cache.tiers.prefetch import DuePrefetch, Prefetcher
 from warmturn.cache.tiers.recovery import Recovery
 from warmturn.cache.tiers.remote import Remote
@@ -74,7 +75,8 @@ class CacheManager:
         }
         sessions = Sessions(config, tree, residency, policy, writebacks.values())
         prefetcher = Prefetcher(policy)
-        evictor = Evictor(tree, pool, residency, transfers, prefetcher, policy, costs)
+        placement = Placement(config, policy, costs)
+        evictor = Evictor(tree, pool, residency, transfers, prefetcher, policy, placement)
         restorer = Restorer(config, pool, residency, transfers, commands)
         growth = Growth(layout, tree, pool, residency, evictor, sessions, ledger, commands)
         self._admission = Admission(

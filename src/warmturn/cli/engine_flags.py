@@ -93,6 +93,13 @@ def _build_settings(
         str | None,
         option("Cache", "Disk space for packed weights. 0 turns it off.", metavar="SIZE"),
     ] = None,
+    pack: Annotated[str, options.PACK] = Settings.pack,
+    kv_cache_dtype: Annotated[
+        str, option("Cache", "Keep KV as fp8 or int8, which is approximate.")
+    ] = Settings.kv_cache_dtype,
+    snapshot_dtype: Annotated[
+        str, option("Cache", "Keep recurrent snapshots as int8, which is approximate.")
+    ] = Settings.snapshot_dtype,
     remote_cache: options.RemoteCache = None,
     kv_events: Annotated[
         str | None, option("Cache", "Publish KV events at this ZMQ address.", metavar="ENDPOINT")
@@ -113,6 +120,9 @@ def _build_settings(
     draft_tokens: Annotated[
         int, option("Speculation", "The most drafts verified in one step.")
     ] = Settings.draft_tokens,
+    scheduling: Annotated[
+        str, option("Scheduling", "Whose request starts next: by sessions, or fcfs.")
+    ] = Settings.scheduling,
     max_running: Annotated[int, options.MAX_RUNNING] = Settings.max_running,
     max_queue: options.MaxQueue = Settings.max_queue,
     queue_timeout: options.QueueTimeout = Settings.queue_timeout,
@@ -138,6 +148,9 @@ def _build_settings(
         disk_cache=size_of("disk_cache", disk_cache),
         cache_dir=cache_dir,
         packed_cache=size_of("packed_cache", packed_cache),
+        pack=pack,
+        kv_cache_dtype=kv_cache_dtype,
+        snapshot_dtype=snapshot_dtype,
         remote_cache=remote_cache,
         kv_events=kv_events,
         max_context=tokens_of("max_context", max_context),
@@ -146,6 +159,7 @@ def _build_settings(
         speculate=speculate,
         draft_model=draft_model,
         draft_tokens=draft_tokens,
+        scheduling=scheduling,
         max_running=max_running,
         max_queue=max_queue,
         queue_timeout=queue_timeout,

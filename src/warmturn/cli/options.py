@@ -80,6 +80,7 @@ Generate = Annotated[
 Seed = Annotated[int, option("Workload", "Of the sessions that are made up.")]
 AsJson = Annotated[bool, option("Output", "Print JSON.", "--json")]
 # These two are bare options and not annotated types, since `simulate` gives them another type.
+PACK = option("Cache", "The tiers that pack state: auto, all, none, or a list.", metavar="TIERS")
 DECODE_INTERVAL = option("Scheduling", "Decode-only steps between two prefill steps.")
 MAX_RUNNING = option("Scheduling", "The most replies computed at once.")
 

@@ -81,7 +81,7 @@ TRUE_OF_ENGINE: dict[str, tuple[str, ...]] = _each(
         "--enable-chunked-prefill -cb --cont-batching": (),
         "-kvu --kv-unified --no-context-shift --no-mmproj --language-model-only": (),
         "-tp --tensor-parallel-size -pp --pipeline-parallel-size -dp --data-parallel-size": ("1",),
-        "--kv-cache-dtype -fa --flash-attn": ("auto",),
+        "-fa --flash-attn": ("auto",),
     }
 )
 # The same for warmturn's own HTTP server. A fleet's front end is Dynamo's.
@@ -123,8 +123,8 @@ ADVICE = _each(
             "leave it out, since the cache manages its own pages and snapshots. "
             "--device-cache SIZE sets its size"
         ),
-        "-ctk --cache-type-k -ctv --cache-type-v --kv-cache-dtype": (
-            "leave it out, since cached state has the model's type, which --dtype sets"
+        "-ctk --cache-type-k -ctv --cache-type-v": (
+            "give --kv-cache-dtype int8 or fp8, which covers both keys and values"
         ),
         "--context-shift --keep": (
             "leave it out. A prompt that is too long gets the error on which agents compact"

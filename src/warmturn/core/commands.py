@@ -53,6 +53,11 @@ class Copy:
     pages: PageTable | None = None
     first: int = 0
     last: int = 0
+    # Whether a lower tier is to keep the object packed. It keeps it raw if that is no larger.
+    pack: bool = False
+    # If the target is the packed tier, which lies in the device's pool: the pages to fill, in
+    # order. They have room for the raw object, and the cache takes back those that stay empty.
+    room: PageTable | None = None
     id: int = field(default_factory=_next_id)
 
 
@@ -157,6 +162,9 @@ class Copied(NamedTuple):
     copy_id: int
     seconds: float
     fault: Fault | None = None
+    # If the object is packed: the bytes that its state takes in the target tier, or for a copy to
+    # the device, in the source tier. That is always less than `Record.nbytes`.
+    packed_bytes: int | None = None
 
 
 class Found(NamedTuple):

@@ -191,6 +191,8 @@ def cache_explanation(usage: Usage) -> Json:
     fields: Json = {"cache_explanation": explanation}
     if usage.adaptations:
         fields["adaptations"] = list(usage.adaptations)
+    if usage.approximations:
+        fields["approximations"] = list(usage.approximations)
     return fields
 
 
