@@ -41,6 +41,11 @@ class DevicePool:
         for part, offset in layout.state_offsets.items():
             self.tensors[part.layer, part.name] = _typed_view(self._slots, offset, part)
 
+    @property
+    def by_page(self) -> Tensor:
+        """All the pages' bytes, as a view of the shape [page, plane, byte]."""
+        return self._pages.transpose(0, 1)
+
     def clone(self, source: PageTable, target: PageTable) -> None:
         """Copy each page of `source` to the matching page of `target`."""
         for old, new in zip(source.ravel().tolist(), target.ravel().tolist(), strict=True):
