@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 import httpx
 
 from warmturn.bench.client import Sample, Target, encode, first_model, send
-from warmturn.bench.workload import Workload, shared_prefixes
+from warmturn.bench.workload import Workload
 from warmturn.errors import ConfigError
+from warmturn.sim.traces.prefixes import shared_prefixes
 
 
 @dataclass

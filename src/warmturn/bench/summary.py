@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from warmturn.bench.replay import Replay
-from warmturn.bench.workload import shared_prefixes
+from warmturn.sim.traces.prefixes import shared_prefixes
 
 Json = dict[str, Any]
 

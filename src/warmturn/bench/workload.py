@@ -5,9 +5,8 @@ tokens. Here each unit becomes pseudo-random words or token ids, the same ones e
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +14,7 @@ from xxhash import xxh3_64_intdigest
 
 from warmturn.errors import ConfigError
 from warmturn.sim.traces.limits import PROMPT_TOKENS
-from warmturn.sim.traces.trace import Segments, Trace, Turn
+from warmturn.sim.traces.trace import Trace, Turn
 
 # Each word, with a space before it, should be one token in any vocabulary for English.
 _WORDS = """the of and to in is that for it with as was on be at by this had not are but from or
@@ -28,7 +27,6 @@ field role table"""
 _FIRST_ID = 300  # past the control tokens that most vocabularies begin with
 # The (shift, multiplier) of each round of SplitMix64's hash.
 _SPLITMIX_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
-_NOT_SEEN = -1  # in an array of turns' indices, which cannot hold None
 
 
 @dataclass(frozen=True)
@@ -39,37 +37,6 @@ class Limits:
     max_prompt: int | None = None
     max_reply: int | None = None
     max_requests: int | None = None
-
-
-class SharedPrefix(NamedTuple):
-    """The part of a turn's prompt that an earlier prompt already had."""
-
-    shared: int  # its length in units
-    source: int | None  # the index of the turn that first sent its last unit
-
-
-def shared_prefixes(turns: Sequence[Turn]) -> list[SharedPrefix]:
-    """Return the prefix that each turn shares with earlier prompts of the same salt.
-
-    Replies do not count, since the server's will differ from those in the trace.
-    """
-    by_salt = defaultdict(list)
-    for index, turn in enumerate(turns):
-        by_salt[turn.salt].append(index)
-    prefixes = {}
-    for indices in by_salt.values():
-        prompts = [turns[index].head(turns[index].length) for index in indices]
-        segments = Segments(prompts)
-        # For each segment, the index of the turn that first sent it.
-        first_turn = np.full(len(segments.sizes), _NOT_SEEN, np.int32)
-        for index, prompt in zip(indices, prompts, strict=True):
-            path = segments.of(prompt)
-            # Count the segments before the first unseen one. One is appended in case there is none.
-            seen = int(np.append(first_turn[path], _NOT_SEEN).argmin())
-            source = int(first_turn[path[seen - 1]]) if seen else None
-            prefixes[index] = SharedPrefix(int(segments.sizes[path[:seen]].sum()), source)
-            first_turn[path[seen:]] = index
-    return [prefixes[index] for index in range(len(turns))]
 
 
 class Workload:

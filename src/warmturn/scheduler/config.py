@@ -12,3 +12,4 @@ class SchedulerConfig:
     step_tokens: int  # the most tokens in one step
     decode_interval: int = 0  # decode-only steps between two steps with prefills
     queue_timeout: float = inf  # seconds that a request may wait for its first step
+    scheduling: str = "sessions"  # or "fcfs": strictly in order of arrival

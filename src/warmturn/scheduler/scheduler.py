@@ -82,7 +82,7 @@ class Scheduler:
         tokens = TokenBuffer(prompt.tokens)
         allocation = self.cache.arrive(prompt, tokens, now, idle_after)
         queue_time = now
-        if self.running:
+        if self.running and self.config.scheduling == "sessions":
             hit = self.cache.lookup(allocation, now)
             seconds = hit.load_seconds + self.cache.prefill_seconds(hit.compute_from, tokens.length)
             longest = min(_LONGEST_YIELD, self.config.queue_timeout / 4)

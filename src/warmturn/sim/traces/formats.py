@@ -9,7 +9,7 @@ that equal ids in unrelated traces do not hit each other.
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import chain
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Annotated, Literal, get_args
 
@@ -28,6 +28,7 @@ from warmturn.sim.traces.trace import Recorded, Trace, Turn, runs_of
 from warmturn.telemetry.trace_format import LATEST, VERSION, Count, Entry, Header, Seconds
 
 _SMALL_ID_LIMIT = 2**24
+_INSTANT = 1e-3  # seconds, and more than any rounding error in a time
 # A Mooncake trace does not state its block size. The first of these that fits all rows is taken.
 _MOONCAKE_BLOCK_SIZES = (512, 256, 128, 64, 32, 16, 1024, 2048)
 
@@ -41,7 +42,8 @@ class _WekaRequest(Struct):
     out: _ReplyLength | None = None
     hash_ids: list[int] | None = None
     stop: str | None = None
-    # A sub-agent has these three fields instead of the three above.
+    api_time: float | None = None  # the seconds to the end of its reply
+    # A sub-agent has these three fields instead of the four above.
     requests: list["_WekaRequest"] = field(default_factory=list)
     tool_tokens: Count | None = None
     system_tokens: Count | None = None
@@ -184,7 +186,7 @@ def _read_weka_session(
             raise LimitError(f"sub-agents are nested more than {limits.AGENT_DEPTH} deep")
         hints = Hints(subagent=depth > 0)
         anchors = _weka_anchors(agent, block_size)
-        for request in agent.requests:
+        for request, took in zip(agent.requests, _weka_durations(agent), strict=True):
             time = start + request.t
             if time > LATEST:
                 raise LimitError(f"a sub-agent's request comes after {LATEST:,.0f} seconds")
@@ -200,12 +202,26 @@ def _read_weka_session(
                     salt=salt,
                     marks=tuple(mark for mark in anchors if mark.position <= len(blocks)),
                     hints=hints,
+                    session=scope,
+                    took=took,
                 )
             if request.requests:
                 yield from turns(request, time, depth + 1)
 
     with _reporting_limits(source):
         return Trace(source.file, block_size, list(turns(session, 0.0, 0)))
+
+
+def _weka_durations(agent: _WekaSession | _WekaRequest) -> list[float]:
+    """Return how long each of an agent's requests took, or 0 where the trace does not say.
+
+    Times are rounded, so a reply may seem to outlast what its agent did next. It is then cut short.
+    """
+    durations = []
+    for request, following in zip_longest(agent.requests, agent.requests[1:]):
+        room = following.t - request.t - _INSTANT if following else LATEST
+        durations.append(max(0.0, min(request.api_time or 0.0, room)))
+    return durations
 
 
 def _weka_anchors(agent: _WekaSession | _WekaRequest, block_size: int) -> list[Mark]:
@@ -303,6 +319,8 @@ def _recorded_turn(entry: Entry, start: float, first_units: dict[str, int], scop
         marks=tuple(marks),
         hints=Hints(entry.session, entry.subagent),
         recorded=Recorded(start + entry.ended, entry.cached, entry.reached, entry.kept),
+        session=f"{scope}.{entry.session}" if entry.session else "",
+        took=max(0.0, entry.ended - entry.arrived),
     )
 
 

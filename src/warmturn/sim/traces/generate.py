@@ -75,6 +75,7 @@ def _agent(random: Random, ids: Iterator[int], turns: int, is_main: bool) -> dic
     for turn in range(turns):
         pauses = turn == turns - 1 or (is_main and random.random() < _PAUSE_CHANCE)
         reply_tokens = 1 + min(_MAX_REPLY_TOKENS, int(random.lognormvariate(*_REPLY_TOKENS)))
+        reply_seconds = 1 + reply_tokens / _DECODE_TOKENS_PER_SECOND
         requests.append(
             {
                 "t": round(now, 3),
@@ -83,9 +84,10 @@ def _agent(random: Random, ids: Iterator[int], turns: int, is_main: bool) -> dic
                 "out": reply_tokens,
                 "hash_ids": history,
                 "stop": "end_turn" if pauses else "tool_use",
+                "api_time": round(reply_seconds, 3),
             }
         )
-        now += 1 + reply_tokens / _DECODE_TOKENS_PER_SECOND
+        now += reply_seconds
         if pauses:
             now += random.lognormvariate(*_PAUSE_SECONDS)
             if pause_lengths and random.random() < _REWIND_CHANCE:

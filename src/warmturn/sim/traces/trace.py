@@ -48,6 +48,8 @@ class Turn:
     marks: tuple[Mark, ...] = ()
     hints: Hints = Hints()  # noqa: RUF009
     recorded: Recorded | None = None  # only in a recording
+    session: str = ""  # the same for all of a session's requests, if the trace says which those are
+    took: float | None = None  # seconds to its reply's end, if its format of trace has that
 
     def units(self) -> Tokens:
         """Return the runs expanded into one number for each unit."""
@@ -159,9 +161,13 @@ def copied(parts: Sequence[Trace], copies: int) -> list[Trace]:
     traces = list(parts)
     for copy in range(1, copies):
         for part in parts:
-            turns = [replace(turn, salt=f"{turn.salt}/{copy}") for turn in part.turns]
-            traces.append(replace(part, turns=turns))
+            traces.append(replace(part, turns=[_copy_of(turn, copy) for turn in part.turns]))
     return traces
+
+
+def _copy_of(turn: Turn, copy: int) -> Turn:
+    session = f"{turn.session}/{copy}" if turn.session else ""
+    return replace(turn, salt=f"{turn.salt}/{copy}", session=session)
 
 
 def merge(name: str, parts: Sequence[Trace], spread: float = 0, subagents: bool = True) -> Trace:
