@@ -1,7 +1,7 @@
 """The `warmturn` command. Each subcommand is a module that imports heavy code only when it runs.
 
 serve, fleet, cache, simulate, bench   the subcommands; `simulation` does the work of `simulate`
-options, engine_flags   the flags that several of them share
+options, engine_flags   the flags that several of them share, with `closed_loop`
 command                 takes each flag from the command line, a variable or a file
 flags, spellings        accept vLLM's and llama.cpp's spellings, and explain an unknown flag
 config_file             reads that file

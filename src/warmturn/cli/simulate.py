@@ -4,12 +4,14 @@ from math import inf
 from pathlib import Path
 from typing import Annotated
 
-from warmturn.cli import options
+from warmturn.cli import closed_loop, options
 from warmturn.cli.command import Config
 from warmturn.cli.options import option
 from warmturn.core.routing import ROUTINGS
 from warmturn.errors import ConfigError
-from warmturn.settings import POLICIES, Settings, naming, parse_size
+from warmturn.settings import POLICIES, SCHEDULINGS, Settings, naming, parse_size
+
+_MOST_OVERHEAD = 60  # seconds
 
 
 def simulate(
@@ -35,10 +37,15 @@ def simulate(
     copies: Annotated[
         int, option("Workload", "Replay each trace this many times.", min=1, max=1000)
     ] = 1,
+    is_closed: closed_loop.IsClosed = False,
+    active_sessions: closed_loop.ActiveSessions = None,
+    duration: closed_loop.Duration = None,
+    max_think: closed_loop.MaxThink = None,
     workers: Annotated[int, option("Fleet", "Each has the budgets.", min=1, max=1024)] = 1,
     routing: Annotated[
         str | None, option("Fleet", ", ".join(ROUTINGS) + ".", show_default="all of them")
     ] = None,
+    scheduling: Annotated[str | None, option("Scheduling", "sessions, or fcfs.")] = None,
     step_tokens: options.StepTokens = None,
     decode_interval: Annotated[int | None, options.DECODE_INTERVAL] = None,
     max_running: Annotated[int | None, options.MAX_RUNNING] = None,
@@ -54,6 +61,12 @@ def simulate(
     disk_rate: Annotated[
         str, option("Machine", "Read or written on disk in a second.", metavar="SIZE")
     ] = "3GB",
+    step_overhead: Annotated[
+        float, option("Machine", "A fixed cost of each step.", metavar="SECONDS")
+    ] = 0,
+    sequence_overhead: Annotated[
+        float, option("Machine", "A fixed cost of each sequence in a step.", metavar="SECONDS")
+    ] = 0,
     as_json: options.AsJson = False,
     report: Annotated[
         Path | None, option("Output", "Write an HTML page with plots.", metavar="FILE")
@@ -68,7 +81,7 @@ def simulate(
 ) -> None:
     """Replay traces through the server's cache, without weights.
 
-    Give several budgets or policies, with commas between them, for a sweep.
+    Give several budgets, policies or schedulings, with commas between them, for a sweep.
     """
     from warmturn.cli.simulation import Sweep, load_trace, run, save_generated
     from warmturn.sim.machine import Machine
@@ -85,7 +98,12 @@ def simulate(
     rates = [tflops * 1e12, *(options.size_of(name, text) or 0 for name, text in sizes.items())]
     if not all(0 < rate < inf for rate in rates):
         raise ConfigError("--tflops and the machine's rates must be above 0")
-    scheduling = {
+    flops, memory, host, disk = rates
+    if not (0 <= step_overhead <= _MOST_OVERHEAD and 0 <= sequence_overhead <= _MOST_OVERHEAD):
+        raise ConfigError(
+            f"--step-overhead and --sequence-overhead must be from 0 to {_MOST_OVERHEAD} seconds"
+        )
+    limits = {
         "step_tokens": options.tokens_of("step_tokens", step_tokens),
         "decode_interval": decode_interval,
         "max_running": max_running,
@@ -97,12 +115,14 @@ def simulate(
         host=_parse_sizes("host_cache", options.host_budget(host_cache, kv_offloading_size)),
         disk=_parse_sizes("disk_cache", disk_cache),
         policies=[] if policy is None else _parse_names(policy, "policy", (*POLICIES, "oracle")),
-        scheduling={name: value for name, value in scheduling.items() if value is not None},
+        scheduling={name: value for name, value in limits.items() if value is not None},
         serial=serial,
-        machine=Machine(*rates),
+        machine=Machine(flops, memory, host, disk, step_overhead, sequence_overhead),
         target=None if target_hit_rate is None else _parse_hit_rate(target_hit_rate),
         workers=workers,
         routings=_parse_routings(routing, workers),
+        schedulings=_parse_names(scheduling, "scheduling", SCHEDULINGS) if scheduling else [],
+        closed_loop=closed_loop.parse(is_closed, active_sessions, duration, max_think),
     )
     spread_seconds = options.seconds_of("spread", spread)
     if report and (report.is_dir() or not report.parent.is_dir()):

@@ -16,6 +16,7 @@ from warmturn.cli.output import plain_console, progress, table
 from warmturn.errors import ConfigError
 from warmturn.settings import Settings
 from warmturn.sim import tables
+from warmturn.sim.closed_loop import ClosedLoop
 from warmturn.sim.machine import Machine, Shape
 from warmturn.sim.replay import replay
 from warmturn.sim.result import Result
@@ -48,24 +49,32 @@ class Sweep:
     target: float | None  # a hit rate for which to search for budgets
     workers: int
     routings: list[str]
+    schedulings: Sequence[str] = ()
+    closed_loop: ClosedLoop | None = None
 
     def __post_init__(self) -> None:
         # `Settings` raises if any of these values is out of range.
         Settings(device_cache=min(self.device, default=None), **self.scheduling)
         if self.workers > 1 and "oracle" in self.policies:
             raise ConfigError("the oracle cannot know a router's choices: use it with one worker")
+        if self.closed_loop and "oracle" in self.policies:
+            raise ConfigError("the oracle cannot know a closed loop's times: use another --policy")
+        if self.closed_loop and self.serial:
+            raise ConfigError("no time passes under --serial: give it or --closed-loop, not both")
 
     def setups(self, trace: Trace) -> list[Setup]:
-        """Return a setup for each combination of policy, budgets and routing."""
+        """Return a setup for each combination of policy, scheduling, budgets and routing."""
         device = _DEFAULT_DEVICE_CACHE
         host = disk = 0
         policy = Settings.policy
+        order = Settings.scheduling
         scheduling = self.scheduling
         if server := trace.server:
             device = server.device_cache
             host = server.host_cache
             disk = server.disk_cache
             policy = server.policy
+            order = server.scheduling
             recorded = {
                 "step_tokens": server.step_tokens,
                 "decode_interval": server.decode_interval,
@@ -74,15 +83,22 @@ class Sweep:
             scheduling = recorded | scheduling
         combinations = product(
             self.policies or [policy],
+            self.schedulings or [order],
             self.device or [device],
             self.host or [host],
             self.disk or [disk],
             self.routings,
         )
-        common = {"machine": self.machine, "workers": self.workers, **scheduling}
+        common = {
+            "serial": self.serial,
+            "closed_loop": self.closed_loop,
+            "machine": self.machine,
+            "workers": self.workers,
+            **scheduling,
+        }
         return [
-            Setup(device, host, disk, policy, self.serial, routing=routing, **common)
-            for policy, device, host, disk, routing in combinations
+            Setup(device, host, disk, policy, scheduling=order, routing=routing, **common)
+            for policy, order, device, host, disk, routing in combinations
         ]
 
 

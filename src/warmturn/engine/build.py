@@ -185,7 +185,7 @@ def _choose_budgets(
             context,
         )
     config = SchedulerConfig(
-        capacity, step_tokens, settings.decode_interval, settings.queue_timeout
+        capacity, step_tokens, settings.decode_interval, settings.queue_timeout, settings.scheduling
     )
     return _Budgets(config, device_bytes, host_bytes)
 

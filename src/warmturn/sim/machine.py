@@ -1,11 +1,11 @@
 """The simulated hardware: how long steps and copies take."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from heapq import heappop, heappush
 from itertools import count
 from math import inf
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from warmturn.cache import TierConfig
 from warmturn.core.commands import Command, Copied, Copy, Fault, Revoke
@@ -20,6 +20,21 @@ class Machine:
     memory_rate: float = 2.5e12
     host_rate: float = 25e9
     disk_rate: float = 3e9
+    # Fixed costs in seconds, of each step and of each sequence in it. They matter on a CPU.
+    step_overhead: float = 0.0
+    sequence_overhead: float = 0.0
+
+    def faster(self, factor: int) -> Self:
+        """Return a machine that does everything `factor` times as fast."""
+        return replace(
+            self,
+            flops=self.flops * factor,
+            memory_rate=self.memory_rate * factor,
+            host_rate=self.host_rate * factor,
+            disk_rate=self.disk_rate * factor,
+            step_overhead=self.step_overhead / factor,
+            sequence_overhead=self.sequence_overhead / factor,
+        )
 
 
 @dataclass(frozen=True)
@@ -33,9 +48,13 @@ class Shape:
 
 
 class Timer:
-    """A step takes as long as its FLOPs or its reads of memory, whichever is slower."""
+    """A step takes as long as its FLOPs or its reads of memory, whichever is slower.
+
+    The machine's overheads are added to that.
+    """
 
     def __init__(self, shape: Shape, machine: Machine) -> None:
+        self._machine = machine
         # The seconds for a token's projections, for its attention to one other token, for reading
         # the weights, and for reading one token's KV.
         self._token = 2 * shape.parameters / machine.flops
@@ -48,10 +67,12 @@ class Timer:
         """Seconds to compute these ranges of tokens together."""
         compute = 0.0
         memory = self._weights
+        overhead = self._machine.step_overhead
         for start, end in ranges:
             compute += (end - start) * (self._token + self._pair * (start + end) / 2)
             memory += end * self._read
-        return max(compute, memory)
+            overhead += self._machine.sequence_overhead
+        return max(compute, memory) + overhead
 
 
 class _Channel(NamedTuple):

@@ -1,6 +1,6 @@
 """Builds the server's scheduler and cache for a trace, with one token for each of its units."""
 
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from math import inf
 
 from warmturn.cache import CacheConfig, CacheManager, OraclePolicy, TierConfig, make_policy
@@ -9,6 +9,7 @@ from warmturn.core.spec import StateClass, StateSpec
 from warmturn.errors import ConfigError
 from warmturn.scheduler import Scheduler, SchedulerConfig, divide
 from warmturn.settings import Settings, format_size
+from warmturn.sim.closed_loop import ClosedLoop
 from warmturn.sim.machine import Machine, Shape
 from warmturn.sim.traces import limits
 from warmturn.sim.traces.trace import Trace, Turn
@@ -31,6 +32,8 @@ class Setup:
     max_running: int = Settings.max_running
     max_queue: int = Settings.max_queue
     queue_timeout: float = Settings.queue_timeout
+    scheduling: str = Settings.scheduling
+    closed_loop: ClosedLoop | None = None  # without it, requests come at their times in the trace
     machine: Machine = field(default_factory=Machine)
     workers: int = 1
     routing: str = "cache-aware"  # or "pooled": one machine with all the workers' memory and speed
@@ -40,7 +43,7 @@ class Setup:
         if self.routing != "pooled":
             return [self] * self.workers
         shared = ("device_cache", "host_cache", "disk_cache", "max_running", "max_queue")
-        machine = Machine(*(rate * self.workers for rate in astuple(self.machine)))
+        machine = self.machine.faster(self.workers)
         totals = {name: getattr(self, name) * self.workers for name in shared}
         return [replace(self, machine=machine, **totals)]
 
@@ -95,7 +98,9 @@ def _scheduler_config(
             f"{limits.DEVICE_PAGES:,} pages of {format_size(layout.page_bytes)}, "
             "the most that is simulated: give smaller budgets"
         )
-    return SchedulerConfig(capacity, step_tokens, decode_interval, setup.queue_timeout)
+    return SchedulerConfig(
+        capacity, step_tokens, decode_interval, setup.queue_timeout, setup.scheduling
+    )
 
 
 def fits(turn: Turn, context: int) -> bool:

@@ -151,6 +151,7 @@ def header_of(scheduler: Scheduler, settings: Settings, on_cpu: bool) -> Header:
         step_tokens=plan.step_tokens,
         decode_interval=plan.decode_interval,
         max_running=settings.max_running,
+        scheduling=settings.scheduling,
     )
 
 

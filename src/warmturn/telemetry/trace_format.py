@@ -1,6 +1,7 @@
 """The lines of a trace that `serve` records and `simulate` reads. See docs/simulate.md.
 
-This is a stored format: a change to `Header` or `Entry` needs a new `VERSION`.
+This is a stored format: a change to `Header` or `Entry` needs a new `VERSION`, unless it only adds
+a field that has a default.
 """
 
 from typing import Annotated
@@ -33,6 +34,7 @@ class Header(Struct, frozen=True):
     step_tokens: Positive
     decode_interval: Count
     max_running: Annotated[int, Meta(ge=1, le=2**20)]
+    scheduling: str = "sessions"
 
 
 class Entry(Struct, omit_defaults=True):
