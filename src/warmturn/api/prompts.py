@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 from warmturn.chat.conversation import Conversation
+from warmturn.chat.memo import NO_MEMO, Memo
 from warmturn.chat.pacing import UNPACED, Pacer
 from warmturn.chat.prompt.marks import find_marks
 from warmturn.chat.prompt.outline import Outline, find_outline
 from warmturn.chat.prompt.template import Template
+from warmturn.chat.tokens.markers import PromptText
 from warmturn.chat.tokens.tokenizer import Encoded, Tokenizer
 from warmturn.core.request import Mark
 
@@ -21,6 +23,7 @@ class RenderedPrompt:
     outline: Outline  # where each of the client's messages lies in the text
     marks: tuple[Mark, ...]  # where later prompts are likely to branch off
     dates: tuple[str, ...]  # each text that the template may have printed for today's date
+    memo: Memo  # of the request's tenant and salt
 
 
 def render(
@@ -29,11 +32,21 @@ def render(
     conversation: Conversation,
     limit: int,
     pacer: Pacer = UNPACED,
+    memo: Memo = NO_MEMO,
 ) -> RenderedPrompt:
     """Return the prompt for a conversation. Past `limit` tokens, raise ContextOverflowError."""
     adapted = template.adapt(conversation, pacer, limit)
     text = template.render(adapted, pacer, limit)
-    encoded = tokenizer.encode(text, limit, pacer)
+    encoded = tokenizer.encode(text, limit, pacer, memo)
     outline = find_outline(template, adapted, encoded.text, pacer)
     marks = find_marks(template, tokenizer, adapted, encoded, outline, pacer)
-    return RenderedPrompt(conversation, adapted, encoded, outline, marks, template.clock.dates())
+    return RenderedPrompt(
+        conversation, adapted, encoded, outline, marks, template.clock.dates(), memo
+    )
+
+
+def render_text(
+    template: Template, conversation: Conversation, limit: int, pacer: Pacer, memo: Memo
+) -> PromptText:
+    """Return only the text of a conversation's prompt, for a request that generates nothing."""
+    return template.render(template.adapt(conversation, pacer), pacer, limit)

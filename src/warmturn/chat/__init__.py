@@ -8,6 +8,7 @@ Each part imports only from the parts below it:
     tokens/          encodes text, so that a client's text never becomes a control token
     tools/           the notations of tool calls, and clients' JSON schemas
     intake.py        checks and measures what a client gives a template
+    memo.py          remembers the work on recent prompts, for their next turns
     probes.py        the made-up messages with which a template is examined
     pacing.py        keeps long work on one prompt from starving the engine
     searching.py     searches a text for any of several markers

@@ -5,7 +5,7 @@ tokens near a cut may be wrong. So slices overlap, and two are joined only at a 
 before which both have the same tokens.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,12 +31,12 @@ class TokenRun(NamedTuple):
         return TokenRun(self.tokens[first:last], self.ends[first:last])
 
 
-def encode_in_slices(text: str, encode: Callable[[str], TokenRun]) -> Iterator[TokenRun]:
-    """Yield all the tokens of `text` in order, calling `encode` on one slice at a time."""
+def encode_in_slices(text: str, encode: Callable[[int, int], TokenRun]) -> Iterator[TokenRun]:
+    """Yield all the tokens of `text` in order. `encode` is given each slice's start and stop."""
 
     def encode_slice(start: int, stop: int) -> TokenRun:
-        run = encode(text[start:stop])
-        return TokenRun(run.tokens, np.maximum.accumulate(run.ends) + start)
+        run = encode(start, stop)
+        return TokenRun(run.tokens, run.ends + start)
 
     start, stop = 0, SLICE
     run = encode_slice(start, stop)
@@ -60,6 +60,41 @@ def encode_in_slices(text: str, encode: Callable[[str], TokenRun]) -> Iterator[T
         stop += stop - start
         run = encode_slice(start, stop)
     yield run.between(yielded_until, len(text))
+
+
+def continue_slice(
+    earlier: TokenRun,
+    text: str,
+    shared: int,
+    min_seam: int,
+    encode: Callable[[str], TokenRun | None],
+) -> TokenRun | None:
+    """Return the tokens of `text`, given those of one with the same first `shared` characters.
+
+    Only the end is encoded. The result is None if there is no seam from `min_seam` on.
+    """
+    # How a run of letters, digits or white space is split may depend on both of its ends. So there
+    # must be a whole word between the seam and the change, and another just before the seam.
+    words = text[:shared].rsplit(maxsplit=2)
+    seam = len(words[0]) - _MARGIN if len(words) == 3 else 0
+    possible_starts = earlier.between(-1, seam - _AGREEMENT - _MARGIN).ends
+    if seam < min_seam or not len(possible_starts):
+        return None
+    if len(text[seam - _AGREEMENT : seam].split(maxsplit=2)) < 3:
+        return None
+    start = int(possible_starts[-1])
+    rest = encode(text[start:])
+    if rest is None:
+        return None
+    rest = TokenRun(rest.tokens, rest.ends + start)
+    if not _agree(earlier, rest, seam):
+        return None
+    return join_runs([earlier.between(-1, seam), rest.between(seam, len(text))])
+
+
+def join_runs(runs: Sequence[TokenRun]) -> TokenRun:
+    tokens = np.concatenate([run.tokens for run in runs])
+    return TokenRun(tokens, np.concatenate([run.ends for run in runs]))
 
 
 def _trusted_end(text: str, start: int, stop: int) -> int:

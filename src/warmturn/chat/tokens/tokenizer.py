@@ -11,12 +11,14 @@ from numpy.typing import NDArray
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from warmturn.chat.intake import check_unicode
+from warmturn.chat.memo import NO_MEMO, Memo
 from warmturn.chat.pacing import UNPACED, Pacer
 from warmturn.chat.tokens.estimate import estimate_tokens
 from warmturn.chat.tokens.formats.loading import load_tokenizer
 from warmturn.chat.tokens.markers import NO_MARKERS, Markers, PromptText
 from warmturn.chat.tokens.plain import PlainEncoder
-from warmturn.chat.tokens.slices import SLICE, TokenRun, encode_in_slices
+from warmturn.chat.tokens.reuse import EncodedSlice, SliceMemo
+from warmturn.chat.tokens.slices import SLICE, TokenRun, encode_in_slices, join_runs
 from warmturn.core.spec import Tokens
 from warmturn.errors import ContextOverflowError
 
@@ -66,7 +68,9 @@ class Tokenizer:
         )
         self._raw_prefix, self._raw_suffix = _special_tokens_around_text(self._backend)
 
-    def encode(self, text: str, limit: int | None = None, pacer: Pacer = UNPACED) -> Encoded:
+    def encode(
+        self, text: str, limit: int | None = None, pacer: Pacer = UNPACED, memo: Memo = NO_MEMO
+    ) -> Encoded:
         """Encode text without adding special tokens. Raise ContextOverflowError past `limit`.
 
         In a `PromptText`, only the stamped markers become tokens. In any other text, all do.
@@ -74,23 +78,27 @@ class Tokenizer:
         if not isinstance(text, PromptText):
             text = PromptText(text, NO_MARKERS)
         if limit is None:
-            return Encoded(text, *self._encode(text, None, pacer))
-        run = self._encode(text, limit, pacer, overshoot=min(limit, _MAX_OVERSHOOT))
+            return Encoded(text, *self._encode(text, None, pacer, memo))
+        run = self._encode(text, limit, pacer, memo, overshoot=min(limit, _MAX_OVERSHOOT))
         if len(run.tokens) > limit:
             raise ContextOverflowError(len(run.tokens), limit)
         return Encoded(text, *run)
 
-    def count(self, text: PromptText, limit: int, pacer: Pacer = UNPACED) -> int:
+    def count(
+        self, text: PromptText, limit: int, pacer: Pacer = UNPACED, memo: Memo = NO_MEMO
+    ) -> int:
         """Return how many tokens `text` has.
 
         If that is more than twice `limit`, this may raise ContextOverflowError with an estimate.
         """
-        return len(self._encode(text, limit, pacer, overshoot=limit).tokens)
+        return len(self._encode(text, limit, pacer, memo, overshoot=limit).tokens)
 
-    def encode_raw(self, text: str, limit: int, pacer: Pacer = UNPACED) -> Tokens:
+    def encode_raw(
+        self, text: str, limit: int, pacer: Pacer = UNPACED, memo: Memo = NO_MEMO
+    ) -> Tokens:
         """Encode a raw prompt, and add a BOS if the model wants one and the text has none."""
         prompt = PromptText(text, NO_MARKERS)
-        body = self._encode(prompt, limit, pacer, overshoot=min(limit, _MAX_OVERSHOOT)).tokens
+        body = self._encode(prompt, limit, pacer, memo, overshoot=min(limit, _MAX_OVERSHOOT)).tokens
         tokens = np.concatenate([self._raw_prefix, body, self._raw_suffix]).astype(np.int32)
         bos = self.hf_tokenizer.bos_token
         has_two_bos = tokens[:2].tolist() == [self.hf_tokenizer.bos_token_id] * 2
@@ -140,27 +148,31 @@ class Tokenizer:
         return piece.replace("▁", " ").encode()
 
     def _encode(
-        self, text: PromptText, limit: int | None, pacer: Pacer, overshoot: int = 0
+        self, text: PromptText, limit: int | None, pacer: Pacer, memo: Memo, overshoot: int = 0
     ) -> TokenRun:
         """Encode `text`, or give up once it has passed `limit` by more than `overshoot` tokens.
 
         Giving up raises ContextOverflowError with an estimate of the whole count.
         """
         check_unicode(text)
-        if limit is not None:
+        slices = SliceMemo(text, memo, partial(self._encode_slice, text.markers, pacer))
+        # The samples would cost more than encoding a short addition.
+        if limit is not None and len(text) - slices.known > SLICE:
             self.refuse_if_huge(text, limit, overshoot)
         runs = []
         count = 0
-        for run in encode_in_slices(text.stamped, partial(self._encode_slice, text.markers, pacer)):
+        for run in encode_in_slices(text.stamped, slices.encode):
             runs.append(run)
             count += len(run.tokens)
             # With a slice or less to go, it is worth finishing for the exact count.
             if limit is not None and count > limit + overshoot and run.ends[-1] + SLICE < len(text):
                 raise ContextOverflowError(count * len(text) // int(run.ends[-1]), limit)
-        tokens = np.concatenate([run.tokens for run in runs])
-        return TokenRun(tokens, np.concatenate([run.ends for run in runs]))
+        slices.keep()
+        return join_runs(runs)
 
-    def _encode_slice(self, markers: Markers, pacer: Pacer, stamped: str) -> TokenRun:
+    def _encode_slice(
+        self, markers: Markers, pacer: Pacer, stamped: str, as_plain: bool
+    ) -> EncodedSlice:
         """Encode one slice as usual, and again with a `PlainEncoder` if a marker was forged."""
         text = markers.unstamp(stamped)
         pacer.pause()
@@ -169,7 +181,7 @@ class Tokenizer:
         ids = encoding.ids
         offsets = encoding.offsets
         stamped_markers = []
-        forged = False
+        first_forgery = None
         for index, token in enumerate(ids):
             if token in markers.spellings:
                 # A marker's token may also cover the white space beside it.
@@ -177,12 +189,15 @@ class Tokenizer:
                 position = text.find(markers.spellings[token], start, end)
                 if position >= 0 and stamped[position] != text[position]:
                     stamped_markers.append((position, token))
-                else:
-                    forged = True
-        if forged:
+                elif first_forgery is None:
+                    first_forgery = end
+        if as_plain or first_forgery is not None:
             pacer.pause()
-            return self._plain_encoder(markers).encode(text, stamped_markers)
-        return TokenRun(np.array(ids, np.int32), np.fromiter((end for _, end in offsets), np.int64))
+            tokens, ends = self._plain_encoder(markers).encode(text, stamped_markers)
+        else:
+            tokens = np.array(ids, np.int32)
+            ends = np.fromiter((end for _, end in offsets), np.int64)
+        return EncodedSlice(TokenRun(tokens, np.maximum.accumulate(ends)), first_forgery)
 
 
 def _special_tokens_around_text(backend: Any) -> tuple[list[int], list[int]]:
