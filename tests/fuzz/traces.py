@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from warmturn.bench.workload import Limits, Workload, shared_prefixes
+from warmturn.bench.workload import Limits, Workload
 from warmturn.cli.simulation import Sweep
 from warmturn.core.spec import Part, StateClass, StateSpec
 from warmturn.errors import ConfigError
@@ -27,6 +27,7 @@ from warmturn.sim.report import render
 from warmturn.sim.traces.files import zstd
 from warmturn.sim.traces.formats import read_traces
 from warmturn.sim.traces.objects import items
+from warmturn.sim.traces.prefixes import shared_prefixes
 from warmturn.sim.traces.trace import merge
 
 MAX_BYTES = 3072

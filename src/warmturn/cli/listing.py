@@ -57,7 +57,7 @@ def describe_rest(root: Path, rank_folders: Sequence[Path]) -> Json:
             other.append(
                 {"name": name, "purpose": purpose, "files": len(sizes), "bytes": sum(sizes)}
             )
-    own = {f"v{format.VERSION}", packed.ROOT, names.ROOT, *_SHARED_FOLDERS}
+    own = {format.ROOT, packed.ROOT, names.ROOT, *_SHARED_FOLDERS}
     entries = sorted(path for path in root.glob("*") if path not in rank_folders)
     return {"other": other, "unknown": [path.name for path in entries if path.name not in own]}
 

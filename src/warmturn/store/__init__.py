@@ -5,6 +5,8 @@ device_pool     the device's pages and slots, as tensors
 tier            what a lower tier must implement
 host, disk      the two local lower tiers
 remote/         the remote tier, in Redis, Valkey or Mooncake
+packing/        the codecs, and the packed tier on the device
+extents         an object's bytes in memory
 format          the bytes of a stored object
 inventory       reads a cache folder from outside, for `warmturn cache`
 names           the models' names, which that command shows

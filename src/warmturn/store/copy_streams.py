@@ -1,8 +1,12 @@
 """Copy streams: how background threads copy to and from the device while a step is running."""
 
-import numpy as np
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
+
+from warmturn.store.extents import copy_bytes
 
 
 class CopyStream:
@@ -14,14 +18,12 @@ class CopyStream:
 
     def copy(self, target: Tensor, source: Tensor, after: object) -> None:
         """Copy once the work before the marker `after` has run, and return when that is done."""
-        target.copy_(source)
+        copy_bytes(target, source)
 
-
-class CpuCopyStream(CopyStream):
-    """Copies through NumPy, since torch would start a second team of threads and slow the step."""
-
-    def copy(self, target: Tensor, source: Tensor, after: object) -> None:
-        np.copyto(target.numpy(), source.numpy())
+    @contextmanager
+    def current(self, after: object) -> Iterator[None]:
+        """Run this thread's torch operations as `copy` runs, and wait for them all at the end."""
+        yield
 
 
 class CudaCopyStream(CopyStream):
@@ -38,18 +40,36 @@ class CudaCopyStream(CopyStream):
         assert isinstance(after, torch.cuda.Event)
         self._stream.wait_event(after)
         with torch.cuda.stream(self._stream):
-            # There are gaps between the planes, and torch would need a temporary to copy across
-            # them. A single plane is contiguous on both sides.
-            planes = zip(torch.atleast_2d(target), torch.atleast_2d(source), strict=True)
-            for target_plane, source_plane in planes:
-                target_plane.copy_(source_plane, non_blocking=True)
+            if target.device == source.device:
+                target.copy_(source)
+            else:
+                _copy_planes(target, source)
         self._stream.record_event().synchronize()
+
+    @contextmanager
+    def current(self, after: object) -> Iterator[None]:
+        assert isinstance(after, torch.cuda.Event)
+        self._stream.wait_event(after)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            self._stream.record_event().synchronize()
+
+
+def _copy_planes(target: Tensor, source: Tensor) -> None:
+    """Copy between the host and a GPU, one plane at a time.
+
+    There are gaps between the planes, and torch would need a temporary to copy across them. A
+    single plane is contiguous on both sides.
+    """
+    planes = zip(torch.atleast_2d(target), torch.atleast_2d(source), strict=True)
+    for target_plane, source_plane in planes:
+        target_plane.copy_(source_plane, non_blocking=True)
 
 
 def copy_stream_for(device: torch.device) -> CopyStream:
     """Return a new copy stream of the kind that `device` needs."""
     if device.type == "cuda":
         return CudaCopyStream(device)
-    if device.type == "cpu":
-        return CpuCopyStream()
     return CopyStream()

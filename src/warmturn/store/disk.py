@@ -10,15 +10,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-import torch
 from platformdirs import user_cache_path
 from torch import Tensor
 
 from warmturn.core.commands import Record
 from warmturn.errors import ConfigError
 from warmturn.store import format, inventory, names
+from warmturn.store.extents import empty_bytes
+from warmturn.store.packing.codecs import State, from_stored, to_stored
 
-_SUFFIX = ".state"
 _PARTIAL_SUFFIX = ".partial"
 _LISTING_INTERVAL = 30.0  # seconds between two listings of the folder, while it is being written to
 # The default quota is a quarter of the available space, up to 64 GiB.
@@ -43,7 +43,7 @@ def require_usable(given: Path) -> None:
         existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
         tempfile.TemporaryFile(dir=existing).close()
     except OSError as error:
-        if not (os.access(folder / f"v{format.VERSION}", os.R_OK) and inventory.models(folder)):
+        if not (os.access(folder / format.ROOT, os.R_OK) and inventory.models(folder)):
             raise _unusable(folder, error) from error
 
 
@@ -93,12 +93,13 @@ class DiskTier:
         self, cache_dir: Path, fingerprint: str, quota: int, name: names.ModelName | None = None
     ) -> None:
         self._cache_dir = cache_dir
-        self._folder = cache_dir / f"v{format.VERSION}" / fingerprint[:32]
+        self._folder = cache_dir / format.ROOT / fingerprint[:32]
         self._quota = quota
         self._name = name
         self._make_folders()
         self._save_name()
         self._file_sizes: dict[bytes, int] = {}  # of this model's objects, by key
+        self._packed_sizes: dict[bytes, int] = {}  # of the state in those that are packed
         self._total_bytes = 0  # the sum of those sizes
         self._foreign_files = self._list_foreign_files()
         self.foreign_bytes = 0  # in other models' files
@@ -114,18 +115,23 @@ class DiskTier:
                 _remove(file.path)
             if folder != self._folder:
                 self.foreign_bytes += inventory.total_size(folder)
-        for file in inventory.objects(self._folder):
-            if file.record:
+        # Raw files come first. If two servers wrote an object in different formats, the raw one is
+        # kept, since both can read it.
+        files = inventory.objects(self._folder)
+        for file in sorted(files, key=lambda file: file.packed_bytes is not None):
+            if file.record and file.record.key not in self._file_sizes:
                 ages[file.record] = max(0.0, now - file.written)
-                self._file_sizes[file.record.key] = file.size
-                self._total_bytes += file.size
+                self._remember(file.record.key, file.size, file.packed_bytes)
             else:
-                self.damaged += 1
+                self.damaged += file.record is None
                 _remove(file.path)
         return ages
 
+    def packed_bytes(self, key: bytes) -> int | None:
+        return self._packed_sizes.get(key)
+
     def has(self, key: bytes) -> bool:
-        return self._path(key).exists()
+        return any(self._path(key, version).exists() for version in format.VERSIONS)
 
     def vanished(self, record: Record) -> list[bytes]:
         """Return the keys of files that a user or another server has removed, and forget them.
@@ -138,38 +144,45 @@ class DiskTier:
         self._listed_at = time.monotonic()
         self._make_folders()
         names = {path.name for path in self._folder.iterdir()}
-        keys = [key for key in self._file_sizes if f"{key.hex()}{_SUFFIX}" not in names]
+        keys = [
+            key
+            for key in self._file_sizes
+            if names.isdisjoint(inventory.file_name(key, version) for version in format.VERSIONS)
+        ]
         for key in keys:
-            self._total_bytes -= self._file_sizes.pop(key)
+            self._forget(key)
         return keys
 
     def buffer(self, record: Record) -> Tensor:
-        return torch.empty(record.nbytes, dtype=torch.uint8)
+        return empty_bytes(record.nbytes)
 
     def discard(self, record: Record) -> None:
         """Do nothing, since a buffer is ordinary memory that the tier does not track."""
 
-    def read(self, record: Record) -> Tensor:
-        data = self.buffer(record)
-        self.read_into(record, data.numpy())
-        return data
+    def read(self, record: Record) -> State:
+        # Another server may have put the object there in the other format.
+        first, second = format.VERSIONS
+        if record.key in self._packed_sizes:
+            first, second = second, first
+        try:
+            return self._read(record, first)
+        except FileNotFoundError:
+            return self._read(record, second)
 
-    def read_into(self, record: Record, data: format.Bytes) -> None:
-        with self._path(record.key).open("rb") as file:
-            format.read_state(file, os.fstat(file.fileno()).st_size, record, data)
-
-    def write(self, record: Record, data: Tensor) -> None:
-        state = data.numpy()
+    def write(self, record: Record, data: State) -> None:
+        state = to_stored(data)
+        version = format.version_of(record, state)
         header = format.encode_header(record, state)
-        size = len(header) + record.nbytes
+        size = len(header) + len(state)
         self._evict_foreign_files(size)
         self._make_folders()  # the user may have cleared the cache by hand
         if not names.is_saved(self._cache_dir, self._folder.name):
             self._save_name()
-        path = self._path(record.key)
+        path = self._path(record.key, version)
         # The random part is needed because servers in two containers may have the same process id,
         # and write the same object.
-        partial = path.with_suffix(f".{os.getpid()}.{secrets.token_hex(4)}{_PARTIAL_SUFFIX}")
+        writer = f"{os.getpid()}.{secrets.token_hex(4)}"
+        partial = self._folder / f"{record.key.hex()}.{writer}{_PARTIAL_SUFFIX}"
         try:
             with open(partial, "wb", opener=_open_private) as file:
                 file.write(header)
@@ -178,15 +191,31 @@ class DiskTier:
         except OSError:
             _remove(partial)
             raise
-        self._total_bytes += size - self._file_sizes.get(record.key, 0)
-        self._file_sizes[record.key] = size
+        self._remember(record.key, size, len(state) if version == format.PACKED else None)
 
     def delete(self, key: bytes) -> None:
-        _remove(self._path(key))
-        self._total_bytes -= self._file_sizes.pop(key, 0)
+        for version in format.VERSIONS:
+            _remove(self._path(key, version))
+        self._forget(key)
 
     def close(self) -> None:
         """Do nothing, since no file stays open."""
+
+    def _read(self, record: Record, version: int) -> State:
+        with self._path(record.key, version).open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            return from_stored(record, format.read_stored(file, size, record, version))
+
+    def _remember(self, key: bytes, file_size: int, packed_bytes: int | None) -> None:
+        self._forget(key)
+        self._file_sizes[key] = file_size
+        self._total_bytes += file_size
+        if packed_bytes is not None:
+            self._packed_sizes[key] = packed_bytes
+
+    def _forget(self, key: bytes) -> None:
+        self._total_bytes -= self._file_sizes.pop(key, 0)
+        self._packed_sizes.pop(key, None)
 
     def _evict_foreign_files(self, size: int) -> None:
         """Remove other models' files until `size` more bytes fit in the quota, or none is left."""
@@ -211,8 +240,8 @@ class DiskTier:
                 files += inventory.objects(folder)
         yield from inventory.to_prune(files, max_size=0, before=0)
 
-    def _path(self, key: bytes) -> Path:
-        return self._folder / f"{key.hex()}{_SUFFIX}"
+    def _path(self, key: bytes, version: int) -> Path:
+        return self._folder / inventory.file_name(key, version)
 
     def _save_name(self) -> None:
         if self._name:

@@ -6,11 +6,13 @@ Each lower tier has several threads that read from it, and one that writes and d
 import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from threading import Event, Lock
+from threading import BoundedSemaphore, Event, Lock
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from warmturn.core.commands import (
@@ -33,16 +35,23 @@ from warmturn.core.commands import (
     Vanished,
 )
 from warmturn.errors import UnavailableError, is_transient
+from warmturn.store import format
 from warmturn.store.copy_streams import copy_stream_for
 from warmturn.store.device_pool import DevicePool
-from warmturn.store.extents import Extents
+from warmturn.store.extents import Extents, empty_bytes
+from warmturn.store.host import HostTier
 from warmturn.store.io_threads import IoThreads
+from warmturn.store.packing.codecs import ZSTD, Codec, Packed, State, memory_codec
+from warmturn.store.packing.device_tier import PackedTier
+from warmturn.store.packing.runs import runs_of
 from warmturn.store.remote.tier import RemoteTier
 from warmturn.store.tier import DurableTier, Tier
 
 log = logging.getLogger(__name__)
 
-_READERS = 4
+READERS = 4  # for each tier
+# A codec on a GPU holds an object there two or three times over, so few copies use it at once.
+_DEVICE_CODEC_USERS = 2
 # While the model runs on the CPU and nothing waits for a write, writers get this much of one core.
 _THROTTLED_CPU = 0.02
 _WARN_EVERY = 60.0  # seconds
@@ -57,6 +66,12 @@ class _Job:
     # Held while the job touches device pages, and never during I/O.
     lock: Lock = field(default_factory=Lock)
     revoked: bool = False
+    packed_bytes: int | None = None  # for the answer
+
+
+def codec_of(tier: Tier, device: torch.device) -> Codec:
+    """Return the codec that packs a tier's objects, for a model on `device`."""
+    return memory_codec(device) if isinstance(tier, PackedTier | HostTier) else ZSTD
 
 
 class CommandExecutor:
@@ -69,10 +84,12 @@ class CommandExecutor:
         self.pool = pool
         self._report = report
         self.tiers = dict(enumerate(tiers, 1))
-        self._readers = {tier: IoThreads("warmturn-read", _READERS) for tier in self.tiers}
+        self._codecs = {number: codec_of(tier, pool.device) for number, tier in self.tiers.items()}
+        self._device_codec_turns = BoundedSemaphore(_DEVICE_CODEC_USERS)
+        self._readers = {tier: IoThreads("warmturn-read", READERS) for tier in self.tiers}
         self._writers = {tier: IoThreads("warmturn-write", 1) for tier in self.tiers}
         self.remote = next((tier for tier in tiers if isinstance(tier, RemoteTier)), None)
-        self._queriers = IoThreads("warmturn-ask", _READERS if self.remote else 0)
+        self._queriers = IoThreads("warmturn-ask", READERS if self.remote else 0)
         self._jobs: dict[int, _Job] = {}  # by the copy's id
         self._wanted_queries: set[int] = set()  # those that are queued, and not cancelled
         self._warned = -_WARN_EVERY
@@ -157,31 +174,35 @@ class CommandExecutor:
         elif fault:
             self.tiers[copy.target].discard(copy.record)
         del self._jobs[copy.id]
-        self._report(Copied(copy.id, max(0.0, ended - started), fault))
-        if copy.target != DEVICE and self.tiers[copy.target] is not self.remote:
+        packed_bytes = None if fault else job.packed_bytes
+        self._report(Copied(copy.id, max(0.0, ended - started), fault, packed_bytes))
+        # Writes to the packed tier are never held back, since their purpose is to free pages.
+        target = self.tiers.get(copy.target)
+        if target is not None and not isinstance(target, RemoteTier | PackedTier):
             cpu_seconds = time.thread_time() - cpu_started
             self._unthrottled.wait(cpu_seconds / _THROTTLED_CPU)
 
     def _move(self, job: _Job) -> Fault | None:
         """Do a copy. Return its fault, if it fails."""
         copy = job.copy
-        record = copy.record
         if job.revoked:
             return Fault.SLOW
         fault = Fault.UNWRITTEN  # what an exception would mean at each point below
         try:
-            if copy.source == DEVICE:
-                data = self.tiers[copy.target].buffer(record)
-            else:
-                fault = Fault.DAMAGED
-                data = self.tiers[copy.source].read(record)
-                fault = Fault.UNWRITTEN
-                if copy.target != DEVICE and isinstance(data, Extents):
-                    data = data.joined()
-            if copy.pages is not None and not self._copy_pages(job, data):
-                return Fault.SLOW
-            if copy.target != DEVICE:
-                self._write(copy, data)
+            with self._turn(copy), self._stream.current(job.after):
+                data: State
+                if copy.source == DEVICE:
+                    data = self._buffer(copy)
+                else:
+                    fault = Fault.DAMAGED
+                    data = self._read(job)
+                    fault = Fault.UNWRITTEN
+                if copy.pages is not None:
+                    assert not isinstance(data, Packed)
+                    if not self._copy_pages(job, data):
+                        return Fault.SLOW
+                if copy.target != DEVICE:
+                    self._write(job, data)
         except UnavailableError:
             # The cache asks the remote tier anew for each prompt. But its own index still lists a
             # local tier's object, so it would retry the read at once unless the tier is paused.
@@ -196,8 +217,48 @@ class CommandExecutor:
             return fault
         return None
 
-    def _write(self, copy: Copy, data: Tensor | Extents) -> None:
+    def _turn(self, copy: Copy) -> AbstractContextManager[object]:
+        """Return what a copy between the device and a tier holds if their codec is the device's."""
+        if DEVICE not in (copy.source, copy.target):
+            return nullcontext()
+        tier = copy.source if copy.target == DEVICE else copy.target
+        return nullcontext() if self._codecs[tier] is ZSTD else self._device_codec_turns
+
+    def _buffer(self, copy: Copy) -> Tensor | Extents:
+        """Return the memory into which a copy from the device gathers its pages."""
+        if copy.pack:
+            return empty_bytes(copy.record.nbytes, self._codecs[copy.target].device)
+        return self.tiers[copy.target].buffer(copy.record)
+
+    def _read(self, job: _Job) -> State:
+        """Read a copy's source, and unpack it unless the target is to keep these very bytes."""
+        copy = job.copy
+        source = self.tiers[copy.source]
+        data = source.read(copy.record)
+        if not isinstance(data, Packed):
+            return data.joined() if isinstance(data, Extents) and copy.target != DEVICE else data
+        if copy.target == DEVICE:
+            job.packed_bytes = data.nbytes
+        elif copy.pack and data.codec is self._codecs[copy.target]:
+            return data
+        try:
+            return data.codec.unpack(data, copy.record.nbytes)
+        except format.DamagedError:
+            if isinstance(source, RemoteTier):  # the cache deletes nothing there
+                source.objects.remove_damaged(copy.record, format.PACKED)
+            raise
+
+    def _write(self, job: _Job, data: State) -> None:
+        copy = job.copy
         tier = self.tiers[copy.target]
+        if copy.pack and not isinstance(data, Packed):
+            runs = runs_of(self.pool.layout, copy.record)
+            data = self._codecs[copy.target].pack(data, runs) or data
+        if isinstance(data, Packed):
+            job.packed_bytes = data.nbytes
+        if isinstance(tier, PackedTier):
+            assert copy.room is not None
+            tier.lend(copy.record, copy.room)
         if isinstance(tier, DurableTier) and (keys := tier.vanished(copy.record)):
             self._report(Vanished(copy.target, keys))
         tier.write(copy.record, data)

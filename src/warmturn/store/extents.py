@@ -1,4 +1,4 @@
-"""A stored object's bytes in host memory, which need not be contiguous."""
+"""A stored object's bytes, which need not be contiguous."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -7,6 +7,8 @@ from itertools import accumulate
 import numpy as np
 import torch
 from torch import Tensor
+
+CPU = torch.device("cpu")
 
 
 class Extents:
@@ -20,20 +22,23 @@ class Extents:
         # Each part's offset in the object, followed by the object's size.
         self._starts = [0, *accumulate(len(part) for part in parts)]
 
-    def joined(self) -> Tensor:
-        """Return the object as one tensor, which is a copy unless there is only one part."""
-        if len(self.parts) == 1:
+    @property
+    def nbytes(self) -> int:
+        return self._starts[-1]
+
+    def joined(self, device: torch.device = CPU) -> Tensor:
+        """Return the object as one tensor, which is a copy unless it already is one on `device`."""
+        if len(self.parts) == 1 and self.parts[0].device.type == device.type:
             return self.parts[0]
-        whole = torch.empty(self._starts[-1], dtype=torch.uint8)
-        # Copies go through NumPy, since torch would start threads that slow the step.
+        whole = empty_bytes(self.nbytes, device)
         for part, start in zip(self.parts, self._starts, strict=False):
-            np.copyto(whole[start : start + len(part)].numpy(), part.numpy())
+            copy_bytes(whole[start : start + len(part)], part)
         return whole
 
     def fill(self, whole: Tensor) -> None:
         """Copy a contiguous object into the parts."""
         for part, start in zip(self.parts, self._starts, strict=False):
-            np.copyto(part.numpy(), whole[start : start + len(part)].numpy())
+            copy_bytes(part, whole[start : start + len(part)])
 
     def pair(self, planes: Tensor, offset: int, stride: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield pieces of `planes`, each with the view of the object that it is copied to or from.
@@ -68,3 +73,26 @@ class Extents:
         """Return a view from the object's byte `offset` to the end of the part that holds it."""
         index = bisect_right(self._starts, offset) - 1
         return self.parts[index][offset - self._starts[index] :]
+
+
+def joined_on(device: torch.device, data: Tensor | Extents) -> Tensor:
+    """Return an object as one tensor on `device`, without a copy if it already is that."""
+    extents = data if isinstance(data, Extents) else Extents([data])
+    return extents.joined(device)
+
+
+def empty_bytes(nbytes: int, device: torch.device = CPU) -> Tensor:
+    """Allocate a flat uint8 tensor."""
+    if device.type == "cpu" and nbytes:
+        # NumPy asks Linux for huge pages, which take far less time to fill for the first time.
+        return torch.from_numpy(np.empty(nbytes, np.uint8))
+    return torch.empty(nbytes, dtype=torch.uint8, device=device)
+
+
+def copy_bytes(target: Tensor, source: Tensor) -> None:
+    """Copy between any two devices, on the calling thread's current stream."""
+    if target.is_cpu and source.is_cpu:
+        # torch would start a second team of threads, which slows the step.
+        np.copyto(target.numpy(), source.numpy())
+    else:
+        target.copy_(source)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from warmturn.core.commands import OBJECT_OVERHEAD, Record
 from warmturn.store.extents import Extents
+from warmturn.store.packing.codecs import Packed, State
 
 # Objects are padded to a multiple of this. The cache charges each object as much on top of its
 # size, so the padding never exceeds the budget.
@@ -30,33 +31,30 @@ class HostTier:
             runtime = torch.cuda.cudart()
             torch.cuda.check_error(runtime.cudaHostRegister(self._block.data_ptr(), capacity, 0))
         self._free_list = _FreeList(capacity - capacity % _ALIGN)
-        self._objects: dict[bytes, tuple[Extents, list[_Range]]] = {}
+        self._objects: dict[bytes, tuple[Extents | Packed, list[_Range]]] = {}
 
     def buffer(self, record: Record) -> Extents:
         """Allocate the object's place in the tier, and return it for the caller to fill."""
-        self.delete(record.key)
-        padding = -record.nbytes % _ALIGN
-        ranges = self._free_list.allocate(record.nbytes + padding)
-        parts = []
-        remaining = record.nbytes
-        for start, end in ranges:
-            parts.append(self._block[start : min(end, start + remaining)])
-            remaining -= end - start
-        data = Extents(parts)
+        data, ranges = self._allocate(record.key, record.nbytes)
         self._objects[record.key] = (data, ranges)
         return data
 
     def discard(self, record: Record) -> None:
         self.delete(record.key)
 
-    def read(self, record: Record) -> Extents:
+    def read(self, record: Record) -> Extents | Packed:
         data, _ = self._objects[record.key]
         return data
 
-    def write(self, record: Record, data: Tensor | Extents) -> None:
+    def write(self, record: Record, data: State) -> None:
         # Extents come from `buffer`, so their bytes are in the tier already.
         if isinstance(data, Tensor):
             self.buffer(record).fill(data)
+        elif isinstance(data, Packed):
+            assert isinstance(data.data, Tensor)
+            place, ranges = self._allocate(record.key, data.nbytes)
+            self._objects[record.key] = (data._replace(data=place), ranges)
+            place.fill(data.data)
 
     def delete(self, key: bytes) -> None:
         if key in self._objects:
@@ -68,6 +66,18 @@ class HostTier:
         if self._pinned:
             self._pinned = False
             torch.cuda.cudart().cudaHostUnregister(self._block.data_ptr())
+
+    def _allocate(self, key: bytes, nbytes: int) -> tuple[Extents, list[_Range]]:
+        """Return a place for `nbytes`, after freeing any that this key already has."""
+        self.delete(key)
+        padding = -nbytes % _ALIGN
+        ranges = self._free_list.allocate(nbytes + padding)
+        parts = []
+        remaining = nbytes
+        for start, end in ranges:
+            parts.append(self._block[start : min(end, start + remaining)])
+            remaining -= end - start
+        return Extents(parts), ranges
 
 
 class _FreeList:

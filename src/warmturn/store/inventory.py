@@ -12,8 +12,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
+import numpy as np
 import psutil
 from xxhash import xxh3_128
 
@@ -25,7 +26,10 @@ from warmturn.store import format, names
 from warmturn.store.format import DamagedError
 
 _MODEL_NAME = re.compile(r"[0-9a-f]{32}")
-_OBJECT_NAME = re.compile(r"[0-9a-f]{64}\.state")
+# A release that knows only format 1 removes any `<key>.state` that it cannot read, and leaves all
+# other names alone. So each format has its own suffix.
+_SUFFIXES = {format.RAW: ".state", format.PACKED: ".v2.state"}
+_OBJECT_NAME = re.compile(r"[0-9a-f]{64}(\.v2)?\.state")
 # A file that is still being written. The second part of its name is the writer's process id.
 _PARTIAL_NAME = re.compile(r"[0-9a-f]{64}\.(\d{1,9})(\.[0-9a-f]{8})?\.partial")
 _DIGEST_NAME = re.compile(r"\d+(-\d+){4}")
@@ -44,11 +48,17 @@ class CacheFile:
     written: float  # Unix time
     record: Record | None = None
     damage: str | None = None  # why an object's file has no record
+    packed_bytes: int | None = None  # of its state, if that is packed
+
+
+def file_name(key: bytes, version: int) -> str:
+    """Return the name of an object's file in its model's folder."""
+    return key.hex() + _SUFFIXES[version]
 
 
 def models(cache_dir: Path) -> list[Path]:
     """Return the folder of each model. A folder's name is its model's fingerprint."""
-    paths = _matching_paths(cache_dir / f"v{format.VERSION}", _MODEL_NAME)
+    paths = _matching_paths(cache_dir / format.ROOT, _MODEL_NAME)
     return [path for path in paths if path.is_dir()]
 
 
@@ -210,21 +220,34 @@ def _kv_before_snapshots(ranges: list[_Range], removed: set[CacheFile]) -> set[C
 
 def _inspect(path: Path, thorough: bool) -> CacheFile:
     """Check one object's file, and return it with its record or with the damage found."""
+    version = format.PACKED if path.name.endswith(_SUFFIXES[format.PACKED]) else format.RAW
     with path.open("rb") as file:
         info = os.fstat(file.fileno())
         try:
-            record, state_checksum = format.read_header(file, info.st_size)
-            if record.key.hex() != path.stem:
+            header = format.read_header(file, info.st_size, version)
+            if path.name != file_name(header.record.key, version):
                 raise DamagedError("it is another object")
             if thorough:
-                checksum = xxh3_128()
-                while data := file.read(_READ_BYTES):
-                    checksum.update(data)
-                if checksum.digest() != state_checksum:
-                    raise DamagedError("the state fails its checksum")
+                _check_state(file, header)
         except DamagedError as error:
             return CacheFile(path, info.st_size, info.st_mtime, damage=str(error))
-    return CacheFile(path, info.st_size, info.st_mtime, record)
+    return CacheFile(path, info.st_size, info.st_mtime, header.record, None, header.packed_bytes)
+
+
+def _check_state(file: BinaryIO, header: format.Header) -> None:
+    """Check the rest of a file against its checksum, and that it unpacks if it is packed."""
+    start = file.tell()
+    checksum = xxh3_128()
+    while data := file.read(_READ_BYTES):
+        checksum.update(data)
+    if checksum.digest() != header.state_checksum:
+        raise DamagedError("the state fails its checksum")
+    if header.packed_bytes:
+        # The plug-ins use this module, and are installed without zstd.
+        from warmturn.store.packing import byte_planes
+
+        file.seek(start)
+        byte_planes.check(np.frombuffer(file.read(), np.uint8), header.record.nbytes)
 
 
 def _matching_files(folder: Path, name: re.Pattern[str]) -> Iterator[tuple[Path, os.stat_result]]:

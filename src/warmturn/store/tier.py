@@ -2,7 +2,8 @@
 
 A tier implements `Tier`, or `DurableTier` if its objects outlive the process. The cache decides
 which of this model's objects the tier holds, and keeps those within the tier's budget. It counts
-`Record.size` for each: the state, the tokens, and 256 bytes for a header and padding.
+`Record.size` for each: the state, the tokens, and 256 bytes for a header and padding. For a packed
+object, it counts the packed size in place of the state's.
 
 `host.py` is the shortest example of a `Tier`, and `disk.py` is a `DurableTier`. "Add a tier" in
 docs/architecture.md says how to wire one in.
@@ -14,14 +15,15 @@ from torch import Tensor
 
 from warmturn.core.commands import Record
 from warmturn.store.extents import Extents
+from warmturn.store.packing.codecs import State
 
 
 class Tier(Protocol):
     """Keeps objects under their records' keys.
 
-    An object's bytes are in host memory: a flat uint8 tensor, or `Extents` of several. The methods
-    here, except `close`, are called on background threads. Reads may run beside each other and
-    beside a write. The other calls come from one thread, in order.
+    An object's state is a flat uint8 tensor, or `Extents` of several, or either of those `Packed`.
+    The methods here, except `close`, are called on background threads. Reads may run beside each
+    other and beside a write. The other calls come from one thread, in order.
 
     Only `buffer`, `write` and `read` may raise. The cache then counts a fault, and recomputes the
     state if it is needed. If `read` fails for a passing reason, the object stays, and the tier is
@@ -36,8 +38,8 @@ class Tier(Protocol):
     def write(self, record: Record, data: Any) -> None:
         """Keep an object, whole or not at all.
 
-        `data` is what `buffer` returned, or a tensor that was read from another tier. That tier may
-        reuse the tensor's memory once `write` returns, so copy it rather than keep it.
+        `data` is what `buffer` returned, or else one tensor, raw or `Packed`, that may be on the
+        device. Its memory may be reused once `write` returns, so copy it rather than keep it.
         """
 
     def discard(self, record: Record) -> None:
@@ -46,8 +48,8 @@ class Tier(Protocol):
         If another server has written an object under the same key, that object must stay.
         """
 
-    def read(self, record: Record) -> Tensor | Extents:
-        """Return an object, which the caller will not change.
+    def read(self, record: Record) -> State:
+        """Return an object as it was written, which the caller will not change.
 
         Raise an error such as `format.DamagedError` if the object is missing or damaged.
         """
@@ -80,6 +82,9 @@ class DurableTier(Tier, Protocol):
 
         It is called once, at start, before any other method.
         """
+
+    def packed_bytes(self, key: bytes) -> int | None:
+        """Return the packed size of the state of an object from `scan`, or None if it is raw."""
 
     def vanished(self, record: Record) -> list[bytes]:
         """Return the keys of objects that something else has removed since the last call.

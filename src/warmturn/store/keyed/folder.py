@@ -57,7 +57,7 @@ class _Usage:
 
 
 def usage_file(cache_dir: Path) -> Path:
-    return cache_dir / f"v{format.VERSION}" / "usage"
+    return cache_dir / format.ROOT / "usage"
 
 
 class SharedFolder:

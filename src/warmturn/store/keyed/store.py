@@ -96,7 +96,7 @@ class KeyedStore:
         if self._disk and writer is not None and writer != rank:
             self._readable_folders.append(SharedFolder(_rank_folder(cache_dir, writer)))
         url = options.get("remote_cache") or os.environ.get("WARMTURN_REMOTE_CACHE")
-        self._remote = Objects(connect(url)) if url else None
+        self._remote = Objects(connect(url), versions=[format.RAW]) if url else None
         if not (self._disk or self._remote):
             raise ConfigError("warmturn's storage needs a disk cache or a remote cache")
 

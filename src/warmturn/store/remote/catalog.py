@@ -16,6 +16,7 @@ import numpy as np
 from warmturn.core.commands import Find, Record, Survey
 from warmturn.core.layout import Layout
 from warmturn.core.spec import StateClass, Tokens
+from warmturn.store import format
 from warmturn.store.remote.objects import Objects, name
 
 CELL_TOKENS = 256
@@ -45,9 +46,10 @@ class _PromptKeys:
         """Return the store's key for the flag which says that a cell contains a point."""
         return name(self._key(cell * self._cell_tokens, "flag"))
 
-    def point_marker(self, position: int) -> str:
-        """Return the store's key for the value that is written last of all those of a point."""
-        return name(self._record(self._point_kinds[-1], position).key)
+    def point_markers(self, position: int) -> list[str]:
+        """Return the store's key, in each format, for the value of a point that is written last."""
+        key = self._record(self._point_kinds[-1], position).key
+        return [name(key, version=version) for version in format.VERSIONS]
 
     def cell_of(self, position: int) -> int:
         """Return the cell that holds the token before `position`."""
@@ -131,14 +133,20 @@ class Catalog:
         if not self._layout.snapshot_kinds:
             # A model with only full KV can resume at the end of any stored cell, flagged or not.
             for cell in cells[:-1]:
-                probes.append((cell, keys.point_marker((cell + 1) * self._cell_tokens)))
-        present = self._client.present([key for _, key in probes])
-        return sorted({cell for (cell, _), found in zip(probes, present, strict=True) if found})
+                markers = keys.point_markers((cell + 1) * self._cell_tokens)
+                probes += [(cell, marker) for marker in markers]
+        return sorted(self._present(probes))
 
     def _marked_points(self, keys: _PromptKeys, positions: range) -> list[int]:
         """Return those of `positions` at which some server has finished writing a point."""
-        present = self._client.present([keys.point_marker(position) for position in positions])
-        return [position for position, found in zip(positions, present, strict=True) if found]
+        probes = [(at, marker) for at in positions for marker in keys.point_markers(at)]
+        marked = self._present(probes)
+        return [position for position in positions if position in marked]
+
+    def _present(self, probes: list[tuple[int, str]]) -> set[int]:
+        """Given numbers, each with a key, return the numbers for which the store has a key."""
+        present = self._client.present([key for _, key in probes])
+        return {number for (number, _), found in zip(probes, present, strict=True) if found}
 
     def _survey(self, keys: _PromptKeys, positions: list[int]) -> list[Record]:
         """Flag the cells of these points, and return the objects of theirs that the store lacks.

@@ -2,13 +2,17 @@
 
 An object has the same bytes as on disk (`store.format`), cut into pieces that are small enough for
 every store. Each piece is one value, and the first also carries the header.
+
+Each format has its own names, so a release that knows only format 1 never meets a packed object. A
+packed object has as many pieces as it would have raw, so their names follow from its record alone.
 """
 
 import secrets
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from io import BytesIO
+from itertools import islice
 
 from warmturn.core.commands import Record
 from warmturn.core.layout import ceil_div
@@ -20,54 +24,72 @@ PIECE_BYTES = 4 << 20
 _POLL_SECONDS = 0.02
 
 
-def name(key: bytes, piece: int | str = 0) -> str:
+def name(key: bytes, piece: int | str = 0, version: int = format.RAW) -> str:
     """Return the store's key for one piece of the object whose key is `key`."""
-    return f"warmturn/{format.VERSION}/{key.hex()}/{piece}"
+    return f"warmturn/{version}/{key.hex()}/{piece}"
 
 
 class Objects:
-    """The stored objects behind one client. All their state is in the store."""
+    """The stored objects behind one client, in the formats `versions`. The store holds them all."""
 
-    def __init__(self, client: Client, piece_bytes: int = PIECE_BYTES) -> None:
+    def __init__(
+        self,
+        client: Client,
+        piece_bytes: int = PIECE_BYTES,
+        versions: Sequence[int] = format.VERSIONS,
+    ) -> None:
         self.client = client
         self._piece_bytes = piece_bytes
+        self._versions = list(versions)  # the one that was last read comes first
 
     def has_all_pieces(self, records: Sequence[Record]) -> list[bool]:
-        """Return, for each object, whether the store has all its pieces. This takes one call."""
-        names: list[str] = []
-        bounds = []  # where each object's pieces lie in `names`
-        for record in records:
-            start = len(names)
-            names += self._piece_names(record)
-            bounds.append((start, len(names)))
-        present = self.client.present(names)
-        return [all(present[start:end]) for start, end in bounds]
+        """Return, for each object, whether the store has it whole in some format, in one call."""
+        groups = [
+            (index, self._piece_names(record, version))
+            for version in self._versions
+            for index, record in enumerate(records)
+        ]
+        present = iter(self.client.present([name for _, names in groups for name in names]))
+        whole = [False] * len(records)
+        for index, names in groups:
+            found = list(islice(present, len(names)))
+            whole[index] |= all(found)
+        return whole
 
     def read(self, record: Record, into: format.Bytes) -> None:
-        """Read an object's state. Raise DamagedError if a piece is missing or fails a check."""
-        names = self._piece_names(record)
-        pieces = self.client.get(names)
-        if None in pieces:
+        """Read a raw object's state. Raise DamagedError if a piece is missing or fails a check."""
+        data = self._get(record, format.RAW)
+        if data is None:
             raise format.DamagedError("the store has evicted it")
-        data = b"".join(filter(None, pieces))
-        try:
+        with self._removing_damaged(record, format.RAW):
             format.read_state(BytesIO(data), len(data), record, into)
-        except format.DamagedError:
-            # If the pieces stayed, the object would look complete and never be written again.
-            with suppress(UnavailableError, OSError):
-                self.client.delete(names)
-            raise
+
+    def read_stored(self, record: Record) -> format.Bytes:
+        """Return an object's state as it is stored, raw or packed, with the checks of `read`."""
+        versions = self._versions
+        for version in versions:
+            if (data := self._get(record, version)) is not None:
+                self._versions = [version, *(other for other in versions if other != version)]
+                with self._removing_damaged(record, version):
+                    return format.read_stored(BytesIO(data), len(data), record, version)
+        raise format.DamagedError("the store has evicted it")
+
+    def remove_damaged(self, record: Record, version: int) -> None:
+        """Remove a damaged object, which would otherwise look whole and never be written again."""
+        with suppress(UnavailableError, OSError):
+            self.client.delete(self._piece_names(record, version))
 
     def write(self, record: Record, state: format.Bytes) -> None:
-        """Write an object, unless the store has it or another server is writing it."""
-        names = self._piece_names(record)
+        """Write an object, raw or packed, unless the store has it or another server is at it."""
+        version = format.version_of(record, state)
+        names = self._piece_names(record, version)
         if len(names) == 1:
             self._put_pieces(record, state)
             return
         # Two servers may round the same state differently, so a mix of their pieces would fail the
         # checksum. A `put` never overwrites, so one key serves as a lock: the server whose random
         # value is read back from it writes the object.
-        lock = name(record.key, "writer")
+        lock = name(record.key, "writer", version)
         writer_id = secrets.token_bytes(16)
         self.client.put(lock, writer_id)
         has_lock = self.client.get([lock]) == [writer_id]
@@ -83,12 +105,28 @@ class Objects:
             with suppress(UnavailableError, OSError):
                 self.client.delete([lock])
 
+    def _get(self, record: Record, version: int) -> bytes | None:
+        """Return an object's bytes in one format, or None if any piece is missing."""
+        pieces = self.client.get(self._piece_names(record, version))
+        return None if None in pieces else b"".join(filter(None, pieces))
+
+    @contextmanager
+    def _removing_damaged(self, record: Record, version: int) -> Iterator[None]:
+        try:
+            yield
+        except format.DamagedError:
+            self.remove_damaged(record, version)
+            raise
+
     def _put_pieces(self, record: Record, state: format.Bytes) -> None:
         """Write the pieces from last to first, since a search looks for the first one."""
-        names = self._piece_names(record)
+        version = format.version_of(record, state)
+        names = self._piece_names(record, version)
+        bounds = [index * self._piece_bytes for index in range(len(names) + 1)]
+        if version == format.PACKED:
+            bounds = [index * len(state) // len(names) for index in range(len(names) + 1)]
         for index in reversed(range(len(names))):
-            start = index * self._piece_bytes
-            piece = state[start : start + self._piece_bytes].data
+            piece = state[bounds[index] : bounds[index + 1]].data
             if index == 0:
                 self.client.put(names[index], format.encode_header(record, state) + piece)
             else:
@@ -111,6 +149,6 @@ class Objects:
             time.sleep(_POLL_SECONDS)
         return False
 
-    def _piece_names(self, record: Record) -> list[str]:
+    def _piece_names(self, record: Record, version: int) -> list[str]:
         count = max(1, ceil_div(record.nbytes, self._piece_bytes))
-        return [name(record.key, piece) for piece in range(count)]
+        return [name(record.key, piece, version) for piece in range(count)]

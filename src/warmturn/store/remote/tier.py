@@ -1,10 +1,11 @@
 """The remote tier, as the command executor uses it."""
 
-import torch
 from torch import Tensor
 
 from warmturn.core.commands import Record
 from warmturn.core.layout import Layout
+from warmturn.store.extents import empty_bytes
+from warmturn.store.packing.codecs import State, from_stored, to_stored
 from warmturn.store.remote.catalog import Catalog
 from warmturn.store.remote.client import connect
 from warmturn.store.remote.objects import Objects
@@ -22,18 +23,16 @@ class RemoteTier:
         self.catalog = Catalog(self.objects, layout)
 
     def buffer(self, record: Record) -> Tensor:
-        return torch.empty(record.nbytes, dtype=torch.uint8)
+        return empty_bytes(record.nbytes)
 
     def discard(self, record: Record) -> None:
         """Do nothing, since a buffer is ordinary memory that the tier does not track."""
 
-    def read(self, record: Record) -> Tensor:
-        data = self.buffer(record)
-        self.objects.read(record, data.numpy())
-        return data
+    def read(self, record: Record) -> State:
+        return from_stored(record, self.objects.read_stored(record))
 
-    def write(self, record: Record, data: Tensor) -> None:
-        self.objects.write(record, data.numpy())
+    def write(self, record: Record, data: State) -> None:
+        self.objects.write(record, to_stored(data))
 
     def delete(self, key: bytes) -> None:
         """Do nothing: another server may have written the object, and the store evicts it."""

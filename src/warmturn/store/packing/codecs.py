@@ -1,0 +1,108 @@
+"""The two codecs behind one interface, and the choice between them."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from warmturn.core.commands import Record
+from warmturn.store import format
+from warmturn.store.extents import CPU, Extents, empty_bytes, joined_on
+from warmturn.store.packing import exponents
+from warmturn.store.packing.runs import Run
+
+
+class Packed(NamedTuple):
+    """An object's state in packed form."""
+
+    codec: "Codec"
+    data: Tensor | Extents
+    blocks: Sequence[exponents.Block] = ()  # what `ExponentCodec` needs to read the data
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes
+
+
+# An object's state, raw or packed, as it passes between tiers.
+State = Tensor | Extents | Packed
+
+
+class Codec(Protocol):
+    """Packs and unpacks state. It is thread-safe, and moves its input to `device` if need be."""
+
+    device: torch.device  # where it works, and where its results lie
+
+    def pack(self, raw: Tensor | Extents, runs: Sequence[Run]) -> Packed | None:
+        """Return the packed state, or None unless that is smaller than the raw state."""
+
+    def unpack(self, packed: Packed, nbytes: int) -> Tensor:
+        """Return the `nbytes` of raw state, or raise `format.DamagedError`."""
+
+
+class ZstdCodec:
+    """Implements `Codec` with `byte_planes`, on one core.
+
+    That module is imported on first use: the plug-ins import this one, and have no zstd.
+    """
+
+    device = CPU
+
+    def pack(self, raw: Tensor | Extents, runs: Sequence[Run]) -> Packed | None:
+        from warmturn.store.packing import byte_planes
+
+        spans = [(run.nbytes, run.dtype.itemsize) for run in runs]
+        data = byte_planes.pack(joined_on(CPU, raw).numpy(), spans)
+        return None if data is None else Packed(self, torch.from_numpy(data))
+
+    def unpack(self, packed: Packed, nbytes: int) -> Tensor:
+        from warmturn.store.packing import byte_planes
+
+        raw = empty_bytes(nbytes)
+        byte_planes.unpack(joined_on(CPU, packed.data).numpy(), raw.numpy())
+        return raw
+
+
+class ExponentCodec:
+    """Implements `Codec` with `exponents`, on the calling thread's current stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def pack(self, raw: Tensor | Extents, runs: Sequence[Run]) -> Packed | None:
+        result = exponents.pack(joined_on(self.device, raw), runs)
+        return None if result is None else Packed(self, *result)
+
+    def unpack(self, packed: Packed, nbytes: int) -> Tensor:
+        raw = empty_bytes(nbytes, self.device)
+        exponents.unpack(joined_on(self.device, packed.data), packed.blocks, raw)
+        return raw
+
+
+# The disk and remote tiers always use this one.
+ZSTD = ZstdCodec()
+
+
+@cache  # tiers pass packed bytes through only if they have the same codec
+def memory_codec(device: torch.device) -> Codec:
+    """Return the codec of the packed tier and the host tier, for a model on `device`.
+
+    A CPU unpacks far more slowly than a GPU's link carries raw bytes, so a GPU does its own.
+    """
+    return ZSTD if device.type == "cpu" else ExponentCodec(device)
+
+
+def to_stored(state: State) -> format.Bytes:
+    """Return the bytes that follow the header in an object of the disk or the remote tier."""
+    if isinstance(state, Packed):
+        assert state.codec is ZSTD
+        state = state.data
+    return joined_on(CPU, state).numpy()
+
+
+def from_stored(record: Record, stored: format.Bytes) -> State:
+    """Return the state that `to_stored` gave these bytes for."""
+    data = torch.from_numpy(stored)
+    return Packed(ZSTD, data) if format.version_of(record, stored) == format.PACKED else data
