@@ -25,7 +25,7 @@ _BLOCK_BYTES = 32 << 20
 # By the bits in a code: the fields that it is cut into, each of which divides a byte.
 _FIELDS = {3: (2, 1), 4: (4,)}
 # By the bits in a code: how far the base lies below the channel's mean exponent.
-_BELOW_MEAN = {3: 3.8, 4: 10.0}
+_BELOW_MEAN = {3: 4.0, 4: 10.0}
 _SAMPLE_LINES = 64
 # An escape's position is stored as one byte: its distance from the escape before it. So that this
 # fits, one number in every so many escapes whether it needs to or not.
@@ -181,7 +181,8 @@ def _unpack_block(arrays: Sequence[Tensor], block: Block, into: Tensor) -> None:
     exponents[gaps.cumsum(0, dtype=torch.int64)] = escaped_exponents
     top_halves = into.view(torch.int16).view(count, -1)[:, -1]
     # Widening an int8 copies its top bit, which puts the sign in its place.
-    top_halves.copy_(signs_and_mantissas.view(torch.int8))
-    top_halves.bitwise_and_(_SIGN_AND_MANTISSA).add_(exponents, alpha=2**7)
+    mask = into.new_full((1,), _SIGN_AND_MANTISSA, dtype=torch.int16)
+    torch.bitwise_and(signs_and_mantissas.view(torch.int8), mask, out=top_halves)
+    top_halves.add_(exponents, alpha=2**7)
     if len(low_bytes):
         into.view(count, -1)[:, :-2].copy_(low_bytes.view(count, -1))
