@@ -13,9 +13,10 @@ A request passes through the modules in this order:
   calls that chat templates take.
 - `content` reads each part of a message as text, with `attachments` for the files in it.
   `surrogates` parses JSON whose text is not whole Unicode.
-- `service` owns the loaded model, and drives the next four steps.
+- `service` owns the loaded model, and drives the next five steps.
 - `prompts` renders the conversation with the chat template and tokenises it.
 - `transcripts` records where each message lies in the prompt, so that the cache can explain a miss.
+- `blending` finds the chunks that the request marks, among the prompt's tokens.
 - `reply` prepares each reply. `enforcement` compiles a grammar if the request or its `guides` need
   one, and `output` has the processor that turns the reply's tokens into chunks.
 - `generation` submits the replies to the engine. It passes each token that comes back to its output

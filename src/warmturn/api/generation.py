@@ -140,7 +140,12 @@ class Generation:
             cache=total,
             reasoning_tokens=sum(listener.processor.reasoning_tokens for listener in listeners),
             adaptations=self.call.adaptations,
+            approximations=self._approximations(),
         )
+
+    def _approximations(self) -> tuple[str, ...]:
+        is_blended = any(prompt.blend for prompt, _, _ in self.call.replies)
+        return ("blend",) if is_blended else ()
 
 
 class _ReplyListener:

@@ -90,7 +90,8 @@ class LLM:
 
         `options` are the sampling fields of the Completions API, such as `max_tokens`, `stop` and
         `temperature`; `logprobs` and `prompt_logprobs` (how many alternatives to report);
-        `response_format` or a guide, such as `guided_choice`; `cache_salt` and `cache_store`.
+        `response_format` or a guide, such as `guided_choice`; `cache_salt`, `cache_store` and
+        `blend`.
         """
         guide_fields = {name: options.pop(name, None) for name in RawGuides.model_fields}
         guides = validate(RawGuides, guide_fields)

@@ -4,7 +4,15 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from warmturn.api.foreign_fields import translate_foreign_fields
 from warmturn.core.request import Sampling
@@ -17,6 +25,7 @@ MAX_STOP_LENGTH = 256
 MAX_STOP_TOKENS = 1024
 MAX_LOGIT_BIASES = 1024
 MAX_SALT_LENGTH = 256
+MAX_CHUNKS = 256
 MAX_FIELDS = 1024  # in one object that the API defines, counting fields that it does not know
 
 # Added to the seed for each further reply to a prompt, so that the replies differ.
@@ -25,6 +34,13 @@ _SEED_STEP = 0x9E3779B97F4A7C15
 _MAX_QUOTED_NAME = 64
 _MAX_QUOTED_REASON = 400
 
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("must have more than white space")
+    return text
+
+
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 Stops = Annotated[list[_Stop], Field(max_length=MAX_STOPS, fail_fast=True)]
@@ -32,6 +48,7 @@ _StopTokens = Annotated[
     list[Annotated[int, Field(ge=0)]], Field(max_length=MAX_STOP_TOKENS, fail_fast=True)
 ]
 Salt = Annotated[str, Field(max_length=MAX_SALT_LENGTH)]
+_ChunkText = Annotated[str, AfterValidator(_not_blank)]
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
@@ -48,6 +65,15 @@ class Fields(BaseModel):
         if len(data) > MAX_FIELDS:
             raise ValueError(f"must have at most {MAX_FIELDS} fields")
         return {name: value for name, value in data.items() if value is not None}
+
+
+class BlendOptions(Fields):
+    """Texts in the prompt whose KV is reused at any position, and the share of it to recompute."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    chunks: list[_ChunkText] = Field(max_length=MAX_CHUNKS, fail_fast=True)
+    recompute: float = Field(0.15, ge=0, le=1, strict=True)
 
 
 class Options(Fields):
@@ -75,6 +101,7 @@ class Options(Fields):
     skip_special_tokens: bool = True
     add_special_tokens: bool | None = None  # a raw prompt gets them unless this is false
     cache_salt: Salt = ""
+    blend: BlendOptions | None = None
 
     @model_validator(mode="before")
     @classmethod

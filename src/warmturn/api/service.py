@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from warmturn.api.blending import mark_chunks
 from warmturn.api.caller import Caller
 from warmturn.api.changes import locate_in_conversation, locate_in_raw_prompt
 from warmturn.api.generation import Deliver, Generation, GenerationSpec, OutputProcessor
@@ -150,6 +151,7 @@ class Service:
         rendered = render(self._template, self.tokenizer, conversation, self._longest_prompt, pacer)
         prompt = _engine_prompt(rendered.encoded.tokens, rendered.marks, options, caller)
         prompt = replace(prompt, transcript=transcribe(self._template, rendered, pacer))
+        [prompt] = self._with_chunks([prompt], options, pacer)
         samplings = [
             options.sampling(self._default_sampling, number) for number in range(options.n)
         ]
@@ -164,7 +166,9 @@ class Service:
         )
         call = replace(call, adaptations=rendered.conversation.adaptations)
         has_one_reply = options.n == 1 and options.max_tokens != 0
-        if self.settings.idle_prefill and caller.cacheable and has_one_reply:
+        # The next prompt's chunks are not known, so a blended one's state cannot be prepared.
+        is_predictable = has_one_reply and prompt.blend is None
+        if self.settings.idle_prefill and caller.cacheable and is_predictable:
             call = replace(call, completed=partial(self._next_turn.on_reply_completed, rendered))
         return Generation(self.engine, call)
 
@@ -190,10 +194,12 @@ class Service:
         replies: list[tuple[Prompt, Sampling, OutputProcessor]] = []
         pacer = self._pacer(caller)
         constraint = self._replies.raw_constraint(guides, caller, pacer)
+        engine_prompts = []
         for raw_prompt in prompts:
             pacer.pause()
             tokens = self._raw_tokens(raw_prompt, options.add_special_tokens is not False, pacer)
-            prompt = _engine_prompt(tokens, (), options, caller)
+            engine_prompts.append(_engine_prompt(tokens, (), options, caller))
+        for prompt in self._with_chunks(engine_prompts, options, pacer):
             for number in range(options.n):
                 sampling = options.sampling(self._default_sampling, number)
                 sampling = replace(sampling, constraint=constraint)
@@ -210,6 +216,20 @@ class Service:
     def _longest_prompt(self) -> int:
         """The most tokens that a prompt may have and still leave room to generate one."""
         return self.engine.context_length - 1
+
+    def _with_chunks(self, prompts: list[Prompt], options: Options, pacer: Pacer) -> list[Prompt]:
+        """Return the prompts with the chunks that the request marks for blending, if any."""
+        if options.blend is None:
+            return prompts
+        if reason := self.engine.blend_refusal:
+            raise RequestError(f"blend cannot be used, since {reason}: leave it out", "blend")
+        if options.prompt_logprobs is not None:
+            raise RequestError(
+                "blend skips tokens, so it cannot give the prompt's log probabilities: ask for "
+                "only one of the two",
+                "blend",
+            )
+        return mark_chunks(prompts, options.blend, self.tokenizer.token_bytes, pacer)
 
     def _pacer(self, caller: Caller) -> Pacer:
         return SharingPacer(self._prompt_account, caller.raise_if_hung_up, caller.hung_up.wait)

@@ -46,8 +46,8 @@ class PendingLoad:
 class Allocation:
     """Owns a sequence's path in the tree, its hit, pages and position, and its miss's explanation.
 
-    Only the methods of this class write its fields, and only the cache calls them. The scheduler,
-    the engine and the simulator read them.
+    Only the methods of this class write its fields, and only the cache calls them, apart from
+    `use_chunk`. The scheduler, the engine and the simulator read them.
     """
 
     def __init__(
@@ -108,7 +108,8 @@ class Allocation:
         return min(self.inserted, self.tokens.length - 1)
 
     def query(self) -> Query:
-        return Query(self.node, self.inserted, self.reusable, self.remote.records)
+        records = self.remote.records
+        return Query(self.node, self.inserted, self.reusable, records, self.prompt.blend)
 
     def extend_path(self, tree: Tree, position: int) -> None:
         """Add its tokens up to `position` to the tree."""
@@ -152,6 +153,12 @@ class Allocation:
 
     def begin_stats(self, stats: RequestStats) -> None:
         self.stats = stats
+        stats.begin(self.prompt)
+
+    def use_chunk(self, index: int, chunk: "Allocation") -> None:
+        """Its next span takes KV from this chunk of its prompt."""
+        assert self.stats is not None and chunk.reuse is not None
+        self.stats.use_chunk(index, chunk.reuse)
 
     def add_capture(self, position: int) -> None:
         if position not in self.captures:

@@ -2,7 +2,9 @@
 
 from warmturn.cache.allocation import Allocation
 from warmturn.cache.lookup import Hit
+from warmturn.cache.sessions.histories import Relation
 from warmturn.cache.tiers.remote import LookupStatus
+from warmturn.core.blend import differ_only_in_tags
 from warmturn.core.commands import DEVICE
 from warmturn.core.request import Cause, Loss, Reuse
 
@@ -51,10 +53,22 @@ def _cause_ends(allocation: Allocation, hit: Hit) -> list[tuple[int, Cause]]:
     if link.closest:
         ends.append((min(link.closest.divergence.forgotten_end, length - 1), Cause.EVICTED))
     ends.append((hit.computed_end, Cause.LAST_TOKEN))
-    if link.closest:
+    if link.closest and _changes_text(allocation, link.closest):
         ends.append((min(link.closest.divergence.changed_end, length), Cause.CHANGED))
     ends.append((length, Cause.NEW))
     return ends
+
+
+def _changes_text(allocation: Allocation, closest: Relation) -> bool:
+    """Whether a prompt's text is what differs from the earlier one's, and not just its blending."""
+    if allocation.prompt.is_chunk:
+        return False  # two chunks that are much alike are still two chunks
+    position = closest.shared
+    if position >= min(closest.earlier.node.end, allocation.tokens.length):
+        return True
+    node = closest.earlier.node.ancestor_at(position + 1)
+    before = int(node.tokens[position - node.start])
+    return not differ_only_in_tags(before, int(allocation.tokens.ids[position]))
 
 
 def _never_evicted_length(hit: Hit) -> int:

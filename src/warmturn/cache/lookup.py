@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 from warmturn.cache.index.nodes import Node, Point
 from warmturn.cache.index.tier_set import TierSet
 from warmturn.cache.policy.costs import Costs
+from warmturn.core.blend import Blend
 from warmturn.core.commands import DEVICE, Record
 from warmturn.core.layout import Layout
 from warmturn.core.spec import StateClass
@@ -22,6 +23,7 @@ class Query(NamedTuple):
     inserted: int  # how many of its tokens that path holds
     reusable: int  # the deepest position at which it could resume
     remote_records: list[Record]  # what the remote tier has for it; the last ends at a point
+    blend: Blend | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -93,6 +95,8 @@ def find_hit(query: Query, readable: TierSet, layout: Layout, costs: Costs) -> H
         # This model can also resume without a snapshot, from the end of any tier's full KV.
         for tier, kv_end in enumerate(cold.kv_end):
             position = min(kv_end, query.reusable)
+            if query.blend is not None:
+                position = query.blend.resume_position(position)
             if tier in readable and position > layout.replay_tokens:
                 options.append(resuming(position, position - layout.replay_tokens))
     if not options:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal, NamedTuple, Protocol
 
+from warmturn.core.blend import Blend
 from warmturn.core.spec import Tokens
 from warmturn.core.transcript import Culprit, Transcript
 from warmturn.errors import WarmturnError
@@ -53,6 +54,9 @@ class Prompt:
     transcript: Transcript | None = None  # None for a raw prompt, which has no messages
     # Each of its tokens needs a log probability, which no cache holds. The engine sets this.
     scored: bool = False
+    # Its chunks whose KV is to be reused. The engine then tags `tokens`, as `Blend.tag` describes.
+    blend: Blend | None = None
+    is_chunk: bool = False  # it is one chunk of a blended prompt, and no request of its own
 
 
 class Constraint(Protocol):
@@ -130,6 +134,7 @@ class Cause(StrEnum):
     REBUILT = "rebuilt"  # it was replayed over cached full KV to rebuild the window KV
     LAST_TOKEN = "last_token"  # the prompt's last token is always computed, for its logits
     LOGPROBS = "logprobs"  # it had been sent before, but the request wants its log probability
+    BLENDED = "blended"  # its chunk's KV was there, but it was in the share to recompute
     PREEMPTED = "preempted"  # it was computed again after a preemption
     IDLE = "idle"  # it was computed ahead of a request, while the engine was idle
 

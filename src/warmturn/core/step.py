@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
+from warmturn.core.blend import Piece
 from warmturn.core.commands import Command
 from warmturn.core.request import Sampling, Token
 from warmturn.core.spec import PageTable, Tokens
@@ -19,6 +20,14 @@ class Capture(NamedTuple):
 
     position: int
     slot: int
+
+
+class ReusedPiece(NamedTuple):
+    """A piece of a blended prompt, and where its KV lies."""
+
+    piece: Piece
+    table: PageTable  # the block table of its chunk
+    offset: int  # the position of its first token in that chunk
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +50,8 @@ class Span:
     captures: tuple[Capture, ...] = ()
     # Full KV before this position came from the cache: it is read, and never overwritten.
     full_kept: int = 0
+    # Whole pieces among its tokens, in order. The runner turns such a span into plain ones.
+    pieces: tuple[ReusedPiece, ...] = ()
 
     @property
     def end(self) -> int:

@@ -2,8 +2,13 @@
 
 from collections.abc import Callable
 
-from warmturn.core.request import Request, Sampling
+from warmturn.cache import CacheManager
+from warmturn.core.request import Prompt, Request, Sampling
 from warmturn.errors import ContextOverflowError, RequestError
+from warmturn.models import Model
+from warmturn.models.blending import blend_refusal
+from warmturn.runner.speculation.paired import Paired
+from warmturn.scheduler.blending import longest_sequence
 
 # By field of `Sampling`: the allowed values in words, and a test for them.
 _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
@@ -33,6 +38,23 @@ def check_request(request: Request, vocab_size: int, context_length: int) -> Non
             f"min_tokens must be less than the context length, {context_length}", "min_tokens"
         )
     check_sampling(request.sampling, vocab_size)
+
+
+def check_room_to_blend(prompt: Prompt, cache: CacheManager) -> None:
+    """Refuse a blended prompt that the device cannot hold beside its longest chunk."""
+    if prompt.blend is not None and len(prompt.tokens) >= longest_sequence(prompt.blend, cache):
+        raise RequestError(
+            "blend: the device cache cannot hold both the prompt and its longest chunk: mark "
+            "shorter chunks, or raise --device-cache",
+            "blend",
+        )
+
+
+def blend_refusal_of(model: Model | Paired) -> str | None:
+    """Return why an engine with this model cannot blend, or None if it can."""
+    if isinstance(model, Paired):
+        return "the server speculates with a draft network, which must read every token"
+    return blend_refusal(model)
 
 
 def check_sampling(sampling: Sampling, vocab_size: int) -> None:

@@ -15,7 +15,7 @@ from typing import Any, Self
 from warmturn.core.commands import Answer
 from warmturn.core.request import Prompt, Request
 from warmturn.engine.build import build_loop
-from warmturn.engine.checks import check_request
+from warmturn.engine.checks import blend_refusal_of, check_request, check_room_to_blend
 from warmturn.engine.failures import BrokenModelError
 from warmturn.engine.status import Status, capacities, status_of
 from warmturn.engine.watchdog import Watchdog
@@ -52,6 +52,7 @@ class Engine:
         self.layout = self._loop.cache.config.layout
         self.vocab_size = model.vocab_size
         self.context_length = self.scheduler_config.capacity.context
+        self.blend_refusal = blend_refusal_of(model)  # no prompt may have a blend, if this is set
         self.summary = _summary(model, self._loop.scheduler)
         self.failure: str | None = None  # why it stopped, if nobody asked it to
         self._max_queue = settings.max_queue
@@ -80,6 +81,7 @@ class Engine:
         """Queue all of one tenant's requests, or raise and queue none."""
         for request in requests:
             check_request(request, self.vocab_size, self.context_length)
+            check_room_to_blend(request.prompt, self._loop.cache)
         if len(requests) > self._max_queue:
             raise RequestError(f"{len(requests)} replies exceed the queue's {self._max_queue}", "n")
         with self._lock:

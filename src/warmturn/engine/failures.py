@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -33,7 +34,8 @@ class Suspects:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._failed_spans: dict[Sequence, _FailedSpan] = {}
+        # It is weak because nobody calls `forget` for the chunks of a blended prompt.
+        self._failed_spans: WeakKeyDictionary[Sequence, _FailedSpan] = WeakKeyDictionary()
         self._isolating_until: float | None = None
 
     def split(self, step: list[Scheduled], now: float) -> list[list[Scheduled]]:
@@ -61,9 +63,11 @@ class Suspects:
             return True
         sequence, span, _ = batch[0]
         failed = self._failed_spans.get(sequence)
-        if failed is not None and len(span.tokens) > 1 and span.end <= failed.start + 1:
+        can_shrink = len(span.tokens) > 1 and (sequence.max_span or 2) > 1  # a piece is never cut
+        if failed is not None and can_shrink and span.end <= failed.start + 1:
             # It was only recomputing tokens that have worked before in smaller spans.
-            self._scheduler.retry(sequence, now, max_span=len(span.tokens) // 2)
+            longest = min(len(span.tokens), sequence.max_span or len(span.tokens))
+            self._scheduler.retry(sequence, now, max_span=longest // 2)
             return True
         return False
 

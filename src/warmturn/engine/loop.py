@@ -17,6 +17,7 @@ from warmturn.engine.replies import Ending, Replies
 from warmturn.engine.runner_client import RunnerClient
 from warmturn.errors import CommandError, OverloadedError, RequestError, WarmturnError, describe
 from warmturn.scheduler import Scheduled, Scheduler, Sequence
+from warmturn.scheduler.blending import announce_chunks, longest_sequence, release_chunks
 from warmturn.scheduler.idle import IdlePrefill
 from warmturn.telemetry.kv_events import Publisher
 from warmturn.telemetry.recorder import Recorder
@@ -84,7 +85,14 @@ class StepLoop:
         self._idle.stop(time.monotonic())
         sampling = request.sampling
         prompt = replace(request.prompt, scored=sampling.prompt_logprobs is not None)
-        sequence = self.scheduler.add(prompt, time.monotonic(), sampling.max_tokens)
+        max_tokens = sampling.max_tokens
+        if prompt.blend is not None:
+            prompt = replace(prompt, tokens=prompt.blend.tag(prompt.tokens))
+            # After a preemption it may need a chunk again, beside all of its reply.
+            room = longest_sequence(prompt.blend, self.cache) - len(prompt.tokens)
+            max_tokens = room if max_tokens is None else min(max_tokens, room)
+        sequence = self.scheduler.add(prompt, time.monotonic(), max_tokens)
+        announce_chunks(sequence, self.cache, time.monotonic())
         self._replies.add(request, sequence)
 
     def end(
@@ -102,6 +110,7 @@ class StepLoop:
             stop = "tool_use"
         if self._recorder and request.prompt.cacheable:
             self._recorder.record(sequence, stop, keep, time.monotonic())
+        release_chunks(sequence, self.cache, time.monotonic(), before=sequence.length)
         self.scheduler.finish(sequence, stop, time.monotonic(), keep)
         self._ended_visits[request] = sequence.allocation.visit
         try:
@@ -160,7 +169,8 @@ class StepLoop:
         step = [
             item
             for item in self.scheduler.schedule(time.monotonic())
-            if item.sequence.is_idle_work or self._replies.start(item.sequence)
+            if item.sequence.is_idle_work
+            or self._replies.start(item.sequence.owner or item.sequence)
         ]
         self._end_sequences(self._take_endings())
         batches = self._suspects.split(step, time.monotonic())
@@ -191,8 +201,9 @@ class StepLoop:
                 self._replies.deliver(batch, output)
                 boundaries = self._replies.take_call_boundaries()
                 self.cache.ledger.speculation.spent_seconds += output.drafter_seconds
-                ranges = [(item.span.start, item.span.end) for item in batch]
-                self.cache.observe_prefill(ranges, output.seconds)
+                if not any(item.span.pieces for item in batch):
+                    ranges = [(item.span.start, item.span.end) for item in batch]
+                    self.cache.observe_prefill(ranges, output.seconds)
         except CommandError:
             raise  # the cache and the device no longer agree, so the engine must stop
         except Exception as error:
@@ -229,7 +240,8 @@ class StepLoop:
         endings = self._take_endings()
         for batch, error in passes:
             if error is not None and not self._suspects.retry(batch, time.monotonic()):
-                endings[batch[0].sequence] = error
+                sequence = batch[0].sequence
+                endings[sequence.owner or sequence] = error
         self._end_sequences(endings)
         for own_work in (self._idle, self._probe):
             if own_work.sequence is not None and not own_work.sequence.uncomputed:

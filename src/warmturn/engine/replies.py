@@ -97,7 +97,7 @@ class Replies:
                 return False
         reply.started = True
         plain = replace(sampling, constraint=None)
-        self._runner.add_sequence(NewSequence(sequence.id, plain, sequence.prompt.tokens))
+        self._runner.add_sequence(NewSequence(sequence.id, plain, reply.request.prompt.tokens))
         return True
 
     def expect_logits(self, sequence: Sequence, span: Span) -> LogitsUse:

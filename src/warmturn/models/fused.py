@@ -1,5 +1,6 @@
 """Runs the layers of Llama-like models as fused blocks, in place of transformers' modules."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +11,15 @@ from warmturn.models.families import sliding_window
 from warmturn.models.mixers import DeltaNet
 from warmturn.ops.backend import UNQUANTIZED, Backend
 from warmturn.ops.batch import Batch
-from warmturn.ops.blocks import AttentionMixer, Block, Decoder, DeltaMixer, ExpertsMixer, Routing
+from warmturn.ops.blocks import (
+    AttentionMixer,
+    Block,
+    Decoder,
+    DeltaMixer,
+    ExpertsMixer,
+    Fused,
+    Routing,
+)
 from warmturn.ops.reference.linear import Projection
 from warmturn.ops.weights import Weight
 
@@ -38,6 +47,9 @@ class FusedDecoder(nn.Module):
             rotary_scale=base.rotary_emb.attention_scaling,
         )
         self._run = backend.fuse(decoder)
+        self._backend = backend
+        self._decoder = decoder
+        self._first_layers: dict[int, Fused] = {}  # by the last of them
 
     def forward(self, batch: Batch, embedded: Tensor) -> Tensor:
         """Return the hidden states of the tokens that need logits."""
@@ -46,6 +58,13 @@ class FusedDecoder(nn.Module):
             return batch.hidden[batch.logit_rows]
         wants_all = all(span.logits == len(span.tokens) for span in batch.spans)
         return self._run(batch, embedded, None if wants_all else batch.logit_rows)
+
+    def store_kv_through(self, batch: Batch, embedded: Tensor, layer: int) -> None:
+        """Run the layers up to and including `layer`, for the sake of their KV alone."""
+        if layer not in self._first_layers:
+            blocks = self._decoder.blocks[: 2 * (layer + 1)]
+            self._first_layers[layer] = self._backend.fuse(replace(self._decoder, blocks=blocks))
+        self._first_layers[layer](batch, embedded, batch.logit_rows)
 
 
 class _BlockBuilder:

@@ -13,6 +13,7 @@ from warmturn.core.step import BatchEntry, DraftRoom, LogitsUse, NewSequence, St
 from warmturn.errors import CommandError, WarmturnError, describe
 from warmturn.models import Model
 from warmturn.ops.memory import Memory
+from warmturn.runner.blending import BlendRunner
 from warmturn.runner.sampler import NOT_FINITE, Sampler
 from warmturn.runner.scoring import score
 from warmturn.runner.speculation.paired import Paired
@@ -47,6 +48,7 @@ class ModelRunner:
         self._memory = Memory(pool.layout.page_tokens, pool.tensors, pool.columns)
         self._executor = CommandExecutor(pool, tiers, report)
         self._rollback = Rollback(pool, self._memory)
+        self._blender = None if isinstance(model, Paired) else BlendRunner(model, self._memory)
         self._sequences: dict[int, NewSequence] = {}  # by id
         self._samplers: dict[int, Sampler] = {}  # by sequence id
         # By sequence id: the rows of logits that wait for a grammar's masks.
@@ -103,6 +105,9 @@ class ModelRunner:
     def _run_batch(self, batch: Sequence[BatchEntry], output: StepOutput) -> None:
         started = time.monotonic()
         spans = [entry.span for entry in batch]
+        if any(span.pieces for span in spans):
+            assert self._blender is not None
+            spans = self._blender.expand(spans)
         tape = self._rollback.prepare(batch)
         logits = self._model.forward(spans, self._memory, tape)
         first = 0

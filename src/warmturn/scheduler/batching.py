@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from warmturn.cache import CacheManager
 from warmturn.core.layout import ceil_div
-from warmturn.core.step import Capture, DraftRoom, Span
+from warmturn.core.step import Capture, DraftRoom, ReusedPiece, Span
+from warmturn.scheduler.blending import Blender, work_of
 from warmturn.scheduler.config import SchedulerConfig
 from warmturn.scheduler.fairness import FairShare
 from warmturn.scheduler.sequence import Sequence
@@ -38,6 +39,7 @@ class Batcher:
         self._config = config
         self._cache = cache
         self._fairness = fairness
+        self._blender = Blender(cache, config.step_tokens)
         self._is_recurrent = bool(cache.config.layout.state_pages)
         self._decode_only_steps = 0  # since the last step with a prefill
         self._spare_slots: list[int] = []
@@ -47,6 +49,7 @@ class Batcher:
     def plan(self, running: list[Sequence], now: float) -> list[Scheduled]:
         self._spare_slots = self._config.capacity.spare_slots()
         self.lacked_pages = False
+        self._blender.free_pages(now)
         ready = [sequence for sequence in running if sequence.uncomputed and sequence.is_ready]
         scoring = sum(sequence.is_scoring for sequence in ready)
         self._scored_rows = ceil_div(_SCORED_ROWS, max(1, scoring))
@@ -62,9 +65,14 @@ class Batcher:
         budget = self._config.step_tokens
         step: list[Scheduled] = []
         for index, sequences in enumerate(tenants):
-            planned = self._plan_tenant(sequences, ceil_div(budget, len(tenants) - index), now)
-            budget -= sum(len(item.span.tokens) for item in planned)
+            offered = ceil_div(budget, len(tenants) - index)
+            planned = self._plan_tenant(sequences, offered, now)
+            budget -= min(offered, sum(_work(item.span) for item in planned))
             step += planned
+        if self.lacked_pages and not step and len(running) == 1 and running[0].chunks:
+            # There is nobody to preempt. The tree may hold its own copy of this sequence's KV,
+            # which leaves no room for a chunk. Once it is admitted again, the two share one copy.
+            self._cache.suspend(running[0].allocation, now)
         return step
 
     def reserve_drafts(
@@ -108,17 +116,30 @@ class Batcher:
             if sequence is oldest:
                 reserved = 0
             if budget > reserved and (item := self._next_span(sequence, budget - reserved, now)):
-                budget -= len(item.span.tokens)
+                budget = max(reserved, budget - _work(item.span))  # a piece may overdraw
                 step.append(item)
         return step
 
     def _next_span(self, sequence: Sequence, most_tokens: int, now: float) -> Scheduled | None:
-        """Return a sequence's next span, or None if there are no pages for it."""
+        """Return a sequence's next span, or None if it must wait for pages or for a chunk."""
+        start = sequence.allocation.position
+        most_tokens = self._limit_span(sequence, most_tokens)
+        if sequence.prompt.blend is None:
+            return self._span_to(sequence, min(sequence.length, start + most_tokens), now)
+        plan = self._blender.plan(sequence, most_tokens, now)
+        if plan.missing is not None:
+            return self._next_span(plan.missing, min(most_tokens, plan.missing.uncomputed - 1), now)
+        self.lacked_pages |= plan.lacks_pages
+        return self._span_to(sequence, plan.end, now, plan.pieces) if plan.end > start else None
+
+    def _span_to(
+        self, sequence: Sequence, end: int, now: float, pieces: tuple[ReusedPiece, ...] = ()
+    ) -> Scheduled | None:
+        """Return a span that goes no further than `end`, or None if there are no pages for it."""
         allocation = sequence.allocation
         slot = sequence.slot
         assert slot is not None and allocation.hit is not None
         start = allocation.position
-        end = min(sequence.length, start + self._limit_span(sequence, most_tokens))
         if allocation.unscored is not None:
             # The last token gets a span of its own, since its logits are for the reply.
             end = min(end, allocation.unscored + self._scored_rows, sequence.length - 1)
@@ -139,7 +160,7 @@ class Batcher:
         full, window = allocation.tables.page_ids()
         span = Span(
             start=start,
-            tokens=sequence.tokens.ids[start:end],
+            tokens=sequence.model_tokens(start, end),
             logits=_rows_of_logits(sequence, end),
             slot=slot,
             full=full,
@@ -148,6 +169,7 @@ class Batcher:
             # Window KV is in the pages anyway, so only recurrent state needs the model's help.
             captures=captures if self._is_recurrent else (),
             full_kept=allocation.hit.kv_reused,
+            pieces=pieces,
         )
         if end in allocation.captures:
             captures += (Capture(end, slot),)
@@ -161,6 +183,11 @@ class Batcher:
         if sequence.max_span is not None:
             tokens = min(tokens, sequence.max_span)
         return tokens
+
+
+def _work(span: Span) -> int:
+    """Return how much of a step's budget a span takes."""
+    return work_of(len(span.tokens), (reused.piece for reused in span.pieces))
 
 
 def _rows_of_logits(sequence: Sequence, end: int) -> int:

@@ -1,10 +1,12 @@
 """One request, as the scheduler tracks it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from warmturn.cache import Allocation, Phase
+from warmturn.core.blend import without_tags
 from warmturn.core.request import Prompt
+from warmturn.core.spec import Tokens
 from warmturn.core.tokens import TokenBuffer
 
 
@@ -14,7 +16,7 @@ class SequenceStatus(Enum):
     FINISHED = auto()
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Sequence:
     """Owns a request's tokens, its limit, its place in the queue, its slot and its status.
 
@@ -33,6 +35,10 @@ class Sequence:
     status: SequenceStatus = SequenceStatus.WAITING
     slot: int | None = None  # for its recurrent state, while it is RUNNING
     max_span: int | None = None  # set once a longer span of it has made a forward pass fail
+    # `blending.py` writes these. If its prompt is blended: by index, the chunks that it waits for
+    # or holds. If it is such a chunk: the sequence that needs it.
+    chunks: dict[int, "Sequence"] = field(default_factory=dict)
+    owner: "Sequence | None" = None
 
     @property
     def length(self) -> int:
@@ -61,6 +67,11 @@ class Sequence:
     @property
     def is_decoding(self) -> bool:
         return self.uncomputed == 1 and self.is_ready
+
+    def model_tokens(self, start: int, end: int) -> Tokens:
+        """Return some of its tokens as the model reads them. The cache's may have tags."""
+        tokens = self.tokens.ids[start:end]
+        return tokens if self.prompt.blend is None else without_tags(tokens)
 
     def append(self, token: int) -> None:
         self.tokens.append(token)

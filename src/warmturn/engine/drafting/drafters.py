@@ -69,7 +69,7 @@ class NgramDrafter:
         self._guesses: dict[Sequence, Guess] = {}
 
     def chances(self, sequence: Sequence, most: int) -> list[float]:
-        guess = look_up(sequence.tokens.ids, max(1, most))
+        guess = look_up(sequence.model_tokens(0, sequence.length), max(1, most))
         self._guesses[sequence] = guess
         count = min(most, len(guess.tokens))
         each = (self._rate(guess, ahead).chance for ahead in range(count))

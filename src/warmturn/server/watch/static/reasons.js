@@ -47,6 +47,10 @@ const CAUSES = {
     "The request asked for its prompt's log probabilities, which no cache holds",
     "To avoid it, leave out `prompt_logprobs`, and `echo` with `logprobs`, where you can.",
   ],
+  blended: [
+    "The request reused marked chunks, and asked for a share of their tokens to be recomputed",
+    "To compute fewer, lower `blend.recompute`. The answer is then further from the exact one.",
+  ],
   preempted: [
     "The request was paused to make room for others, and lost its state",
     "To avoid it, raise `--device-cache` or lower `--max-running`.",
