@@ -3,11 +3,13 @@
 from dataclasses import replace
 from functools import cache
 
+import narrow
 import numpy as np
 import pytest
 import tiny
 import torch
 
+from warmturn.core.layout import Layout
 from warmturn.core.spec import StateClass
 from warmturn.core.step import Capture, Span
 from warmturn.errors import ConfigError
@@ -19,6 +21,7 @@ from warmturn.ops.cuda import graphs
 from warmturn.ops.memory import Memory
 from warmturn.ops.reference.recurrent import Gates
 from warmturn.ops.select import choose_backend
+from warmturn.store.device_pool import DevicePool
 
 triton = pytest.importorskip("triton")
 from warmturn.ops.cuda import backend  # noqa: E402
@@ -90,6 +93,29 @@ def test_attention(counts, window, sinks, dtype):
         return kernels.attention(Batch(spans, memory, DEVICE), 0, *qkv, **options), pools
 
     agree(run, 2e-5 if dtype == torch.float32 else 3e-3)
+
+
+@pytest.mark.parametrize("kind", narrow.KINDS)
+@pytest.mark.parametrize(("names", "shape"), [("kv", (2, 24)), (["latent"], (1, 21))])
+def test_narrow_attention(kind, names, shape):
+    table = np.random.default_rng(0).permutation(8)[:, None]
+
+    def run(kernels):
+        pool = narrow.poisoned_pool(kind, shape, PAGE, 8, names, DEVICE)
+        memory, outputs = Memory(PAGE, pool.tensors, pool.columns), []
+        for start, count in ((0, 20), (20, 1)):
+            span = Span(start, np.zeros(count, np.int32), 0, 0, table, table, 0)
+            batch, q = Batch([span], memory, DEVICE), noise(count, 4, shape[1])
+            k, v = noise(2, count, *shape) * torch.logspace(-6, 0, shape[1], device=DEVICE)
+            v[0] = 0
+            if names == "kv":
+                options = {"scale": 0.3, "window": 9, "sinks": noise(4)}
+                outputs.append(kernels.attention(batch, 0, q, k, v, **options))
+            else:
+                outputs.append(kernels.latent_attention(batch, 0, q, k, scale=0.3))
+        return torch.cat(outputs), pool.by_page.int()
+
+    agree(run)
 
 
 @needs_gpu
@@ -279,6 +305,19 @@ def test_an_operator_that_plans_on_the_host_keeps_a_model_eager(tmp_path, monkey
     run.advance({0: 1})
     run.advance({0: 1})
     assert run.captures == 0
+
+
+@pytest.mark.parametrize("kind", narrow.KINDS)
+def test_narrow_kv_decodes_in_graphs(kind, tmp_path, monkeypatch):
+    run = Sequences("llama", tmp_path, monkeypatch, num_hidden_layers=1)
+    oracle = narrow.rounding_kv(tiny.build("llama", num_hidden_layers=1), kind)
+    run.expected = [tiny.oracle(oracle, text) for text in run.texts]
+    pool = DevicePool(Layout(run.model.spec.narrowed(kind), PAGE), PAGES, 0, DEVICE)
+    pool.poison()
+    run.memory = Memory(PAGE, pool.tensors, pool.columns)
+    run.advance({0: 5, 1: 2})
+    run.advance({0: 1, 1: 1, 2: 1})  # with a padding row
+    assert run.replays == 1
 
 
 def test_another_memory_gets_its_own_graphs(tmp_path, monkeypatch):

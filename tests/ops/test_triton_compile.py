@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import narrow
 import numpy as np
 import pytest
 import torch
@@ -28,7 +29,7 @@ def compile_only(kernel, grid, arguments, num_stages=3, **shapes):
     aligned = {
         (place,): [["tt.divisibility", 16]]
         for place, (name, value) in enumerate(given.items())
-        if isinstance(value, torch.Tensor) or name.endswith("stride")
+        if isinstance(value, torch.Tensor) or (name.endswith("stride") and value % 16 == 0)
     }
     compiled = triton.compile(
         triton.compiler.ASTSource(kernel, types, constants, aligned),
@@ -47,8 +48,11 @@ def compile_all():
     backend._launch = compile_only
     kernels, table = backend.TritonBackend(), np.zeros((2, 1), np.int64)
     pools = {(0, name): torch.empty(64, 2, 256, dtype=torch.bfloat16) for name in "kv"}
-    memory = Memory(32, pools, dict.fromkeys(pools, 0))
-    for count, options in ((1, {"window": 128, "sinks": torch.empty(8)}), (40, {})):
+    int8, fp8 = (narrow.poisoned_pool(kind, (2, 256), 32, 2).tensors for kind in narrow.KINDS)
+    decode, prefill = (1, {"window": 128, "sinks": torch.empty(8)}), (40, {})
+    cases = [(pools, decode), (pools, prefill), (int8, decode), (fp8, prefill)]
+    for tensors, (count, options) in cases:
+        memory = Memory(32, tensors, dict.fromkeys(tensors, 0))
         span = Span(0, np.zeros(count, np.int32), 1, 0, table, table, 0)
         batch = Batch([span], memory, torch.device("cpu"))
         qkv = (torch.empty(count, heads, 256, dtype=torch.bfloat16) for heads in (8, 2, 2))
@@ -63,10 +67,11 @@ def compile_all():
 def test_every_kernel_compiles_for_sm_90(tmp_path):
     """In a process of its own, since the interpreter alters Triton's modules."""
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    env["PYTHONPATH"] = os.pathsep.join(sys.path)
     done = subprocess.run([sys.executable, __file__], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     kernels = {"write_pages", "attend", "merge_splits", "convolve", "linear_scan"}
-    assert set(done.stdout.split()) == kernels
+    assert set(done.stdout.split()) == kernels | {"write_narrow_pages"}
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
 """How a model's state maps onto pages of one size, so that all three classes share one pool."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from warmturn.core.spec import Part, StateClass, StateSpec
+from warmturn.core.spec import NARROW_ALIGN, Part, StateClass, StateSpec
 
 _ALIGN = 64
 _KV_ALIGN = 16
@@ -29,7 +30,7 @@ class Layout:
     A row is as wide as the widest KV part, and narrower parts of one class share a row. Each row
     of full KV has its own plane, so consecutive pages are one strided tensor to attention. Window
     rows fill the same planes, in as many pages side by side (columns) as they need. A recurrent
-    snapshot is plain bytes, cut into pages.
+    snapshot is plain bytes, cut into pages. They are those of a slot, unless snapshots are rounded.
     """
 
     spec: StateSpec
@@ -41,35 +42,26 @@ class Layout:
 
     @cached_property
     def row_bytes(self) -> int:
-        sizes = [part.nbytes for part in self.spec.parts if part.kind is not StateClass.RECURRENT]
-        return max(sizes, default=1024)
+        parts = [part for part in self.spec.parts if part.kind in _KV]
+        widest = max((part.nbytes for part in parts), default=1024)
+        if not any(part.is_narrow for part in parts):
+            return widest
+        # With their scales, two parts of half the width just miss sharing a row. So try rows that
+        # are a little wider too, and take the one that makes full KV, and then window KV, smallest.
+        widths = {ceil_div(widest, part.nbytes) * part.nbytes for part in parts}
+        return min(
+            sorted(widths),
+            key=lambda width: [width * _row_count(_place(self.spec.of(k), width)) for k in _KV],
+        )
 
     @cached_property
     def places(self) -> dict[Part, Place]:
-        """Where each KV part lies. The widest go first, each into the first row that has room.
-
-        Stored objects hold these rows as they are, so this order must never change.
-        """
-        places = {}
-        for kind in _KV:
-            used: list[int] = []  # the bytes that are taken in each row
-            for part in sorted(self.spec.of(kind), key=lambda part: -part.nbytes):
-                place = self._first_fit(used, part.nbytes)
-                if place.row == len(used):
-                    used.append(0)
-                used[place.row] = place.offset + part.nbytes
-                places[part] = place
-        return places
-
-    def _first_fit(self, used: list[int], nbytes: int) -> Place:
-        for row, end in enumerate(used):
-            offset = ceil_div(end, _KV_ALIGN) * _KV_ALIGN
-            if offset + nbytes <= self.row_bytes:
-                return Place(row, offset)
-        return Place(len(used), 0)
+        """Where each KV part lies."""
+        full, window = (_place(self.spec.of(kind), self.row_bytes) for kind in _KV)
+        return full | window
 
     def _rows(self, kind: StateClass) -> int:
-        return len({self.places[part].row for part in self.spec.of(kind)})
+        return _row_count({part: self.places[part] for part in self.spec.of(kind)})
 
     @cached_property
     def page_bytes(self) -> int:
@@ -89,20 +81,19 @@ class Layout:
         return {kind: self._rows(kind) * self.row_bytes for kind in _KV}
 
     @cached_property
+    def slot_offsets(self) -> dict[Part, int]:
+        """Where each recurrent part begins in a slot."""
+        return _end_to_end(self.spec.of(StateClass.RECURRENT))
+
+    @cached_property
     def state_offsets(self) -> dict[Part, int]:
-        """Where each recurrent part begins in a snapshot."""
-        offsets = {}
-        end = 0
-        for part in self.spec.of(StateClass.RECURRENT):
-            offsets[part] = end
-            end += ceil_div(part.nbytes, _ALIGN) * _ALIGN
-        return offsets
+        """Where each recurrent part begins in a snapshot. The parts have their types there."""
+        return _end_to_end(part.in_snapshot for part in self.slot_offsets)
 
     @cached_property
     def state_bytes(self) -> int:
-        """The size of one sequence's recurrent state."""
-        ends = (offset + part.nbytes for part, offset in self.state_offsets.items())
-        return max(ends, default=0)
+        """The size of the recurrent state in one snapshot."""
+        return _end_of(self.state_offsets)
 
     @cached_property
     def state_pages(self) -> int:
@@ -110,7 +101,7 @@ class Layout:
 
     @cached_property
     def slot_bytes(self) -> int:
-        return self.state_pages * self.page_bytes
+        return ceil_div(_end_of(self.slot_offsets), self.page_bytes) * self.page_bytes
 
     @cached_property
     def snapshot_kinds(self) -> tuple[StateClass, ...]:
@@ -156,3 +147,46 @@ class Layout:
         """The size of the recurrent state and the window KV that resume at `position`."""
         window = position - self.window_start(position)
         return self.state_bytes + self.token_bytes[StateClass.WINDOW] * window
+
+
+def _place(parts: Iterable[Part], row_bytes: int) -> dict[Part, Place]:
+    """Place the KV parts of one class. The widest go first, each into the first row that has room.
+
+    Stored objects hold these rows as they are, so this order must never change.
+    """
+    places = {}
+    used: list[int] = []  # the bytes that are taken in each row
+    for part in sorted(parts, key=lambda part: -part.nbytes):
+        place = _first_fit(used, part, row_bytes)
+        if place.row == len(used):
+            used.append(0)
+        used[place.row] = place.offset + part.nbytes
+        places[part] = place
+    return places
+
+
+def _first_fit(used: list[int], part: Part, row_bytes: int) -> Place:
+    align = NARROW_ALIGN if part.is_narrow else _KV_ALIGN
+    for row, end in enumerate(used):
+        offset = ceil_div(end, align) * align
+        if offset + part.nbytes <= row_bytes:
+            return Place(row, offset)
+    return Place(len(used), 0)
+
+
+def _row_count(places: dict[Part, Place]) -> int:
+    return len({place.row for place in places.values()})
+
+
+def _end_to_end(parts: Iterable[Part]) -> dict[Part, int]:
+    """Return the offsets of recurrent parts that follow each other."""
+    offsets = {}
+    end = 0
+    for part in parts:
+        offsets[part] = end
+        end += ceil_div(part.nbytes, _ALIGN) * _ALIGN
+    return offsets
+
+
+def _end_of(offsets: dict[Part, int]) -> int:
+    return max((offset + part.nbytes for part, offset in offsets.items()), default=0)

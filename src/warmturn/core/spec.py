@@ -1,6 +1,6 @@
 """What state a model keeps, described without tensors or family names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from math import prod
 from typing import Literal
@@ -14,6 +14,22 @@ Tokens = NDArray[np.int32]
 # several columns.
 PageTable = NDArray[np.int64]
 DType = Literal["float32", "bfloat16", "float16"]
+# Narrow state has a code of one byte for each value, and scales. These are torch's names.
+NarrowDType = Literal["int8", "float8_e4m3fn"]
+
+# A narrow tensor's codes are followed by its scales, one bfloat16 for each vector along its last
+# dimension. Its whole size is a multiple of this.
+NARROW_ALIGN = 8
+SCALE_BYTES = 2
+
+_ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1, "float8_e4m3fn": 1}
+# The types for the values of `Settings.kv_cache_dtype`.
+_KV_DTYPES: dict[str, NarrowDType] = {"fp8": "float8_e4m3fn", "int8": "int8"}
+
+
+def scales_offset(codes: int) -> int:
+    """Return the byte at which the scales begin, in a narrow tensor with this many codes."""
+    return codes + codes % SCALE_BYTES
 
 
 class StateClass(StrEnum):
@@ -32,11 +48,30 @@ class Part:
     name: str
     kind: StateClass
     shape: tuple[int, ...]
-    dtype: DType
+    dtype: DType | NarrowDType
+    # The type of a recurrent part in a snapshot, if that is narrower than in a slot.
+    snapshot_dtype: NarrowDType | None = None
+
+    @property
+    def is_narrow(self) -> bool:
+        return _ELEMENT_BYTES[self.dtype] == 1
+
+    @property
+    def value_bytes(self) -> int:
+        """Its size without any scales."""
+        return prod(self.shape) * _ELEMENT_BYTES[self.dtype]
 
     @property
     def nbytes(self) -> int:
-        return prod(self.shape) * (4 if self.dtype == "float32" else 2)
+        if not self.is_narrow:
+            return self.value_bytes
+        end = scales_offset(self.value_bytes) + prod(self.shape[:-1]) * SCALE_BYTES
+        return end + -end % NARROW_ALIGN
+
+    @property
+    def in_snapshot(self) -> "Part":
+        """This recurrent part as a snapshot holds it."""
+        return replace(self, dtype=self.snapshot_dtype) if self.snapshot_dtype else self
 
 
 @dataclass(frozen=True)
@@ -50,5 +85,30 @@ class StateSpec:
         return tuple(part for part in self.parts if part.kind is kind)
 
     def nbytes(self, kind: StateClass) -> int:
-        """Bytes per token for the KV classes, and per snapshot for recurrent state."""
+        """Bytes per token for the KV classes, and per sequence for recurrent state."""
         return sum(part.nbytes for part in self.of(kind))
+
+    def narrowed(self, kv_cache_dtype: str = "auto", snapshot_dtype: str = "auto") -> "StateSpec":
+        """Return the same state, kept as these two fields of `Settings` ask.
+
+        A snapshot rounds only the scans' matrices. Its other parts are the last few inputs of
+        convolutions, which are small, and which the next tokens depend on most.
+        """
+        parts = []
+        for part in self.parts:
+            if part.kind is not StateClass.RECURRENT and kv_cache_dtype != "auto":
+                parts.append(replace(part, dtype=_KV_DTYPES[kv_cache_dtype]))
+            elif part.name == "scan" and snapshot_dtype == "int8":
+                parts.append(replace(part, snapshot_dtype="int8"))
+            else:
+                parts.append(part)
+        return replace(self, parts=tuple(parts))
+
+    @property
+    def approximations(self) -> tuple[str, ...]:
+        """A name for each way in which this state is rounded. Replies and stored keys have them."""
+        dtypes = {part.dtype for part in self.parts}
+        names = [f"kv_cache_{name}" for name, dtype in _KV_DTYPES.items() if dtype in dtypes]
+        if any(part.snapshot_dtype for part in self.parts):
+            names.append("snapshot_int8")
+        return tuple(names)

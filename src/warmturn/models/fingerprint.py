@@ -10,12 +10,15 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
 from threading import Event
 
+from warmturn.core.spec import StateSpec
 from warmturn.models.checkpoint.progress import progress
 from warmturn.models.formats import Checkpoint
 from warmturn.store.digests import file_digest
 
 # Increase this when the meaning or the layout of any part of the state changes.
 _STATE_VERSION = 1
+# The same for narrow state alone.
+_NARROW_VERSION = 1
 # These fields of the config say where it came from, and do not affect the model.
 _IGNORED_FIELDS = ("_name_or_path", "transformers_version")
 # One core hashes more slowly than an SSD reads.
@@ -35,6 +38,14 @@ def fingerprint(checkpoint: Checkpoint, dtype: str, arithmetic: str, digests: Pa
     if checkpoint.decoding:
         identity.append(checkpoint.decoding)
     return hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def narrow_fingerprint(exact: str, spec: StateSpec) -> str:
+    """Return the fingerprint of a model whose state is kept as in `spec`, from its exact one."""
+    if not spec.approximations:
+        return exact
+    identity = [_NARROW_VERSION, exact, spec.approximations]
+    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()
 
 
 def _file_digests(files: Sequence[Path], digests: Path | None) -> list[str]:

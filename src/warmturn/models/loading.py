@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -14,7 +15,7 @@ from warmturn.models.checkpoint.hub import name_of
 from warmturn.models.checkpoint.packed import PackedCache, PackedOptions
 from warmturn.models.checkpoint.progress import progress
 from warmturn.models.config import meta_model
-from warmturn.models.fingerprint import fingerprint
+from warmturn.models.fingerprint import fingerprint, narrow_fingerprint
 from warmturn.models.footprint import footprint_of
 from warmturn.models.formats import open_checkpoint
 from warmturn.models.fused import FusedDecoder
@@ -48,6 +49,22 @@ def load_model(
         path, device, dtype, arithmetic=arithmetic, kernels=kernels, quantization=quantization
     )
     return model.read(digests)
+
+
+def with_narrow_state(
+    model: Model, kv_cache_dtype: str = "auto", snapshot_dtype: str = "auto"
+) -> Model:
+    """Return a model with the same weights, which keeps its state as these settings ask.
+
+    The operators take the type of KV from the memory that they are given, so only the description
+    of the state changes, and with it the keys.
+    """
+    spec = model.spec.narrowed(kv_cache_dtype, snapshot_dtype)
+    name = model.name
+    if name:
+        name = names.ModelName(name.name, ", ".join([name.variant, *spec.approximations]))
+    identity = narrow_fingerprint(model.fingerprint, spec)
+    return replace(model, spec=spec, fingerprint=identity, name=name)
 
 
 class UnreadModel:

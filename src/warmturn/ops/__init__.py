@@ -2,4 +2,5 @@
 
 They know tensors and spans, and nothing of any model family. `backend.py` is the interface, and
 `select.py` chooses among its implementations: `reference/` (torch), `native/` (C) and `cuda/`.
+`narrow.py` defines how they all keep KV in one byte a value.
 """

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from warmturn.errors import ModelError
 from warmturn.models import Model, find_model
-from warmturn.models.loading import UnreadModel, resolve_device
+from warmturn.models.loading import UnreadModel, resolve_device, with_narrow_state
 from warmturn.models.offload import require_offloading_device
 from warmturn.models.vocabulary import same_vocabulary
 from warmturn.runner.fit import packed_options, require_fit
@@ -44,7 +44,7 @@ def load(path: Path, settings: Settings) -> Model | Paired:
     if draft:
         return Paired(model, DraftModel(_read(_open(draft, for_draft), for_draft)))
     if settings.speculate == "mtp":
-        head = PredictionHead(path, model)
+        head = PredictionHead(path, model, settings.kv_cache_dtype)
         unread.require_unchanged()
         return Paired(model, head)
     return model
@@ -69,4 +69,6 @@ def _read(model: UnreadModel, settings: Settings) -> Model:
     require_fit(model.footprint, settings)
     packed = packed_options(model.footprint, settings) if model.packs else None
     uses_disk = settings.disk_cache != 0 or packed is not None
-    return model.read(cache_folder(settings.cache_dir) / "digests" if uses_disk else None, packed)
+    digests = cache_folder(settings.cache_dir) / "digests" if uses_disk else None
+    exact = model.read(digests, packed)
+    return with_narrow_state(exact, settings.kv_cache_dtype, settings.snapshot_dtype)

@@ -11,6 +11,7 @@ from warmturn.core.commands import Copy
 from warmturn.core.layout import Layout
 from warmturn.core.spec import PageTable, Part, StateClass
 from warmturn.store.extents import Extents
+from warmturn.store.rounded_snapshots import round_state, widen_state
 
 _NAN = 0xFF  # repeated, this byte is NaN in every float type
 
@@ -38,8 +39,9 @@ class DevicePool:
             column, plane = divmod(row, layout.planes)
             self.tensors[part.layer, part.name] = _typed_view(self._rows[plane], offset, part)
             self.columns[part.layer, part.name] = column
-        for part, offset in layout.state_offsets.items():
+        for part, offset in layout.slot_offsets.items():
             self.tensors[part.layer, part.name] = _typed_view(self._slots, offset, part)
+        self._rounds_snapshots = any(part.is_narrow for part in layout.state_offsets)
 
     @property
     def by_page(self) -> Tensor:
@@ -53,16 +55,22 @@ class DevicePool:
 
     def save_state(self, slot: int, pages: PageTable) -> None:
         """Copy a slot's recurrent state into a snapshot's pages."""
+        state = self._slots[slot]
+        if self._rounds_snapshots:
+            state = round_state(self.layout, state)
         for piece, offset in self._snapshot_pieces(pages):
-            piece.copy_(self._slots[slot, offset : offset + len(piece)])
+            piece.copy_(state[offset : offset + len(piece)])
 
     def restore_state(self, slot: int, pages: PageTable | None) -> None:
         """Fill a slot from a snapshot's pages, or with zeros for a sequence that has none."""
         if pages is None:
             self._slots[slot].zero_()
-            return
-        for piece, offset in self._snapshot_pieces(pages):
-            self._slots[slot, offset : offset + len(piece)].copy_(piece)
+        elif self._rounds_snapshots:
+            snapshot = torch.cat([piece for piece, _ in self._snapshot_pieces(pages)])
+            widen_state(self.layout, snapshot, self._slots[slot])
+        else:
+            for piece, offset in self._snapshot_pieces(pages):
+                self._slots[slot, offset : offset + len(piece)].copy_(piece)
 
     def copy_slot(self, source: int, target: int) -> None:
         self._slots[target] = self._slots[source]
@@ -79,7 +87,7 @@ class DevicePool:
         """Yield each piece of device memory that `copy` covers, with its place in `data`.
 
         `data` is the stored object. A KV object is [row, token, byte], and a recurrent one is the
-        bytes of a slot.
+        bytes of a snapshot.
         """
         assert copy.pages is not None
         if copy.record.kind is StateClass.RECURRENT:
@@ -129,8 +137,11 @@ class DevicePool:
 
 
 def _typed_view(rows: Tensor, offset: int, part: Part) -> Tensor:
-    """View the bytes at `offset` in each row with the part's type and shape."""
-    typed = rows[:, offset : offset + part.nbytes].view(getattr(torch, part.dtype))
+    """View the bytes at `offset` in each row with the part's type and shape.
+
+    Of a narrow part, the view has the codes. The operators find the scales after them.
+    """
+    typed = rows[:, offset : offset + part.value_bytes].view(getattr(torch, part.dtype))
     return typed.view(len(rows), *part.shape)
 
 

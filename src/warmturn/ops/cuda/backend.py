@@ -9,8 +9,14 @@ from triton import cdiv, next_power_of_2
 from warmturn.ops.backend import Backend, Network
 from warmturn.ops.batch import Batch
 from warmturn.ops.cuda.graphs import DecodeGraphs, step_of
-from warmturn.ops.cuda.kernels.attention import attend, merge_splits, write_pages
+from warmturn.ops.cuda.kernels.attention import (
+    attend,
+    merge_splits,
+    write_narrow_pages,
+    write_pages,
+)
 from warmturn.ops.cuda.kernels.recurrent import convolve, linear_scan
+from warmturn.ops.narrow import is_narrow
 from warmturn.ops.reference.recurrent import Gates
 
 # A decode has too few queries to fill a GPU, so its keys are split among this many programs.
@@ -137,17 +143,24 @@ def _paged_attention(
     pools: list[_Pool] = []
     for name, new in new_kv.items():
         rows = memory.tensors[layer, name]
+        if rows.dtype == torch.float8_e4m3fn:
+            rows = rows.view(torch.uint8)  # Triton has this type only on the newest GPUs
         pool = _Pool(memory.columns[layer, name], rows, rows.stride(0))
         pools.append(pool)
-        width = new.shape[1:].numel()
+        _, kv_heads, dim = new.shape
+        if is_narrow(memory.tensors[layer, name]):
+            kernel, row_tiles = write_narrow_pages, kv_heads
+            row_shape = {"KV_HEADS": kv_heads, "DIM": dim, "DIM_BLOCK": _block_size(dim)}
+        else:
+            kernel, row_tiles = write_pages, cdiv(kv_heads * dim, _WIDTH_TILE)
+            row_shape = {"WIDTH": kv_heads * dim, "WIDTH_BLOCK": _WIDTH_TILE}
         _launch(
-            write_pages,
-            (len(step.spans), cdiv(step.longest, _TILE), cdiv(width, _WIDTH_TILE)),
+            kernel,
+            (len(step.spans), cdiv(step.longest, _TILE), row_tiles),
             (*table_arguments, *pool, new.contiguous()),
             **paging,
-            WIDTH=width,
+            **row_shape,
             TOKEN_BLOCK=_TILE,
-            WIDTH_BLOCK=_WIDTH_TILE,
         )
 
     keys, values = pools[0], pools[-1]

@@ -33,19 +33,24 @@ typedef struct {
     int64_t scratch_rows;
 } Call;
 
+/* Writes one token's keys or values in the pool's type. */
+INLINE void write_entry(const Layer *l, const float *from, char *entry) {
+    if (is_narrow(l->dtype)) round_heads(from, entry, l->a.kv_heads, l->a.dim, l->dtype);
+    else narrow(from, entry, l->a.kv_heads * l->a.dim, l->dtype);
+}
+
 /* Writes some of the step's keys and values to their pages. Full KV that is cached is left alone. */
 static void store(const void *context, int64_t index, int thread) {
     const Call *c = context;
     const Layer *l = &c->layer;
-    const int64_t size = l->a.kv_heads * l->a.dim;
     const int64_t end = least((index + 1) * STORED_TOKENS, l->step->rows);
     const Span *span = l->step->spans;
     for (int64_t row = index * STORED_TOKENS; row < end; row++) {
         while (row >= span->row + span->tokens) span++;
         const int64_t position = span->start + row - span->row;
         if (!l->a.window && position < span->full_kept) continue;
-        narrow(row_of(c->k, row), entry_at(l, span, l->pools, position), size, l->a.dtype);
-        narrow(row_of(c->v, row), entry_at(l, span, l->pools + 1, position), size, l->a.dtype);
+        write_entry(l, row_of(c->k, row), entry_at(l, span, l->pools, position));
+        write_entry(l, row_of(c->v, row), entry_at(l, span, l->pools + 1, position));
     }
 }
 
@@ -143,7 +148,7 @@ int wt_attention(const Attention *a, const Step *step, const Pool *pools, Rows q
         p->partials = next;
         next += p->parts * p->folds * pitch_of(a);
     }
-    const Call call = {{*a, step, pools, q, out}, k, v, plans, memory, rows};
+    const Call call = {{*a, pools->dtype, step, pools, q, out}, k, v, plans, memory, rows};
     parallel_for(divide_up(step->rows, STORED_TOKENS), 1, store, &call);
     parallel_for(tasks, work > SHARED_WORK, run_task, &call);
     parallel_for(folds, partial_floats > SHARED_WORK / 2, fold_row, &call);

@@ -8,6 +8,7 @@
  * float32. If the product is `paired`, each word of both sides holds two steps as bfloat16 instead. */
 #pragma once
 
+#include "narrow.h"
 #include "prefetch.h"
 #include "vector.h"
 
@@ -26,7 +27,9 @@ typedef struct {
 } Stored;
 
 INLINE int is_paired(int64_t dtype) { return DOT_BF16 && dtype == DTYPE_BF16; }
-INLINE int64_t element_bytes(int64_t dtype) { return dtype == DTYPE_F32 ? 4 : 2; }
+INLINE int64_t element_bytes(int64_t dtype) { return dtype == DTYPE_F32 ? 4 : is_narrow(dtype) ? 1 : 2; }
+/* Whether a product with few rows reads values of this type without a panel. */
+INLINE int reads_directly(int64_t dtype) { return dtype == DTYPE_BF16 || is_narrow(dtype); }
 
 /* Interleaves the low halves of two vectors, and their high halves. On AVX2 it does so within each
  * 128 bits, which is faster. */
@@ -74,7 +77,7 @@ OUTLINE Stored padded(Stored s, int64_t count, int64_t bytes, Words copies[][2],
 }
 
 /* Transposes `squares` vectors of each of LANES keys into one half of a panel. */
-OUTLINE void transpose_keys(Stored keys, int64_t squares, Words *panel) {
+OUTLINE void transpose_floats(Stored keys, int64_t squares, Words *panel) {
     for (; squares > 0; squares--) {
         Words rows[LANES];
         if (keys.dtype == DTYPE_F16) {
@@ -98,9 +101,32 @@ OUTLINE void transpose_keys(Stored keys, int64_t squares, Words *panel) {
     }
 }
 
+/* The same for narrow keys, of which each word has four steps. */
+INLINE void transpose_codes(Stored keys, int64_t squares, Words *panel, const int64_t dtype) {
+    for (; squares > 0; squares--, keys.offset += sizeof(Words)) {
+        Words rows[LANES];
+        UNROLLED for (int i = 0; i < LANES; i++) rows[i] = load_words(keys.entries[i] + keys.offset);
+        transpose(rows);
+        UNROLLED for (int i = 0; i < LANES; i++)
+            UNROLLED for (int byte = 0; byte < 4; byte++, panel += 2)
+                *panel = (Words)code_in(rows[i], byte, dtype);
+    }
+}
+
+OUTLINE void transpose_keys(Stored keys, int64_t squares, Words *panel) {
+    if (keys.dtype == DTYPE_INT8) transpose_codes(keys, squares, panel, DTYPE_INT8);
+    else if (keys.dtype == DTYPE_FP8) transpose_codes(keys, squares, panel, DTYPE_FP8);
+    else transpose_floats(keys, squares, panel);
+}
+
+/* Returns the elements of each key that one square holds. */
+INLINE int64_t square_elements(int64_t dtype) {
+    return is_narrow(dtype) ? 4 * LANES : dtype == DTYPE_BF16 ? PAIR : LANES;
+}
+
 /* Makes a panel of PAIR keys, whose steps go along the head's dimension. */
 static void pack_keys(Stored keys, int64_t dim, Words *panel) {
-    const int64_t each = keys.dtype == DTYPE_BF16 ? PAIR : LANES, squares = dim / each;
+    const int64_t each = square_elements(keys.dtype), squares = dim / each;
     const int64_t size = element_bytes(keys.dtype), steps = (squares * each) >> is_paired(keys.dtype);
     for (int half = 0; half < 2; half++, keys.entries += LANES) {
         transpose_keys(keys, squares, panel + half);
@@ -132,6 +158,8 @@ INLINE void read_values(Stored values, int64_t step, Words to[2], const int64_t 
     if (dtype == DTYPE_F32) {
         to[0] = load_words(from);
         to[1] = load_words(from + sizeof(Words));
+    } else if (is_narrow(dtype)) {
+        read_codes(from, (Floats *)to, dtype);
     } else if (dtype == DTYPE_F16) {
         to[0] = (Words)load_f16(from);
         to[1] = (Words)load_f16(from + sizeof(Halves));
@@ -141,10 +169,10 @@ INLINE void read_values(Stored values, int64_t step, Words to[2], const int64_t 
     }
 }
 
-/* Puts PAIR sums of values back in order. Unpaired bfloat16 is read as its even elements and
- * then its odd ones, which takes the fewest instructions. */
+/* Puts PAIR sums of values back in order. Unpaired bfloat16 and fp8 are read as their even elements
+ * and then their odd ones, which takes the fewest instructions. */
 INLINE void restore_order(float *sums, int64_t dtype) {
-    if (dtype != DTYPE_BF16 || DOT_BF16) return;
+    if (dtype != DTYPE_FP8 && (dtype != DTYPE_BF16 || DOT_BF16)) return;
     float mixed[PAIR];
     memcpy(mixed, sums, sizeof mixed);
     for (int i = 0; i < LANES; i++) sums[2 * i] = mixed[i], sums[2 * i + 1] = mixed[LANES + i];
@@ -161,6 +189,10 @@ static void pack_values(Stored values, int64_t count, int64_t columns, Words *pa
         for (int64_t t = 0; t < steps; t++) read_values(values, t, panel + 2 * t, DTYPE_BF16);
     else if (values.dtype == DTYPE_F16)
         for (int64_t t = 0; t < steps; t++) read_values(values, t, panel + 2 * t, DTYPE_F16);
+    else if (values.dtype == DTYPE_INT8)
+        for (int64_t t = 0; t < steps; t++) read_values(values, t, panel + 2 * t, DTYPE_INT8);
+    else if (values.dtype == DTYPE_FP8)
+        for (int64_t t = 0; t < steps; t++) read_values(values, t, panel + 2 * t, DTYPE_FP8);
     else
         for (int64_t t = 0; t < steps; t++) read_values(values, t, panel + 2 * t, DTYPE_F32);
 }
@@ -172,7 +204,7 @@ typedef struct {
     int64_t left_pitch, sums_pitch; /* the words between rows */
     int64_t rows, steps;            /* `steps` is even */
     int continues;                  /* whether the chains go on from `sums`, or start at zero */
-    const Words *panel;             /* or NULL, to read bfloat16 values straight from `stored` */
+    const Words *panel;             /* or NULL, to read values straight from `stored` */
     Stored stored;                  /* what the panel was made from */
 } Product;
 
@@ -190,10 +222,13 @@ INLINE Floats add_step(Floats sums, Words right, Words left, const int paired) {
 #endif
 }
 
+/* In the place of the type of values that are read directly, this says that there is a panel. */
+#define PACKED -1
+
 /* Computes `rows` rows of a product, from `row` on. Meanwhile it prefetches from `ahead`, at
  * intervals of `pace` bytes. */
 INLINE void multiply_tile(const Product *p, int64_t row, const char *ahead, int64_t pace,
-                          const int rows, const int packed, const int paired) {
+                          const int rows, const int source, const int paired) {
     const float *left = p->left + row * p->left_pitch;
     float *to = p->sums + row * p->sums_pitch;
     const int64_t pitch = p->sums_pitch;
@@ -210,8 +245,8 @@ INLINE void multiply_tile(const Product *p, int64_t row, const char *ahead, int6
         UNROLLED for (int odd = 0; odd < 2; odd++) {
             const int64_t t = even + odd;
             Words right[2];
-            if (packed) right[0] = p->panel[2 * t], right[1] = p->panel[2 * t + 1];
-            else read_values(p->stored, t, right, DTYPE_BF16);
+            if (source == PACKED) right[0] = p->panel[2 * t], right[1] = p->panel[2 * t + 1];
+            else read_values(p->stored, t, right, source);
             UNROLLED for (int i = 0; i < rows; i++) {
                 const Words factor = spread_word((const char *)(left + i * p->left_pitch + t));
                 sums[i][0] = add_step(sums[i][0], right[0], factor, paired);
@@ -225,7 +260,7 @@ INLINE void multiply_tile(const Product *p, int64_t row, const char *ahead, int6
     }
 }
 
-INLINE void multiply_rows(const Product *p, Prefetch *ahead, const int packed, const int paired) {
+INLINE void multiply_rows(const Product *p, Prefetch *ahead, const int source, const int paired) {
     const int64_t used = (p->steps << paired) * PAIR * element_bytes(p->stored.dtype);
     const int64_t share = divide_up(used, divide_up(p->rows, TILE_ROWS));
     for (int64_t row = 0, rows; row < p->rows; row += rows) {
@@ -235,18 +270,21 @@ INLINE void multiply_rows(const Product *p, Prefetch *ahead, const int packed, c
         const int64_t rest = p->rows - row;
         rows = rest == TILE_ROWS || rest > TILE_ROWS + 2 ? TILE_ROWS : least(rest, 4);
         switch (rows) {
-            case 1: multiply_tile(p, row, from, pace, 1, packed, paired); break;
-            case 2: multiply_tile(p, row, from, pace, 2, packed, paired); break;
-            case 3: multiply_tile(p, row, from, pace, 3, packed, paired); break;
-            case 4: multiply_tile(p, row, from, pace, 4, packed, paired); break;
-            default: multiply_tile(p, row, from, pace, TILE_ROWS, packed, paired);
+            case 1: multiply_tile(p, row, from, pace, 1, source, paired); break;
+            case 2: multiply_tile(p, row, from, pace, 2, source, paired); break;
+            case 3: multiply_tile(p, row, from, pace, 3, source, paired); break;
+            case 4: multiply_tile(p, row, from, pace, 4, source, paired); break;
+            default: multiply_tile(p, row, from, pace, TILE_ROWS, source, paired);
         }
     }
 }
 
 /* Computes a product, and moves `ahead` on by as many stored bytes as the product uses. */
 OUTLINE void multiply(const Product *p, Prefetch *ahead) {
-    if (!p->panel) multiply_rows(p, ahead, 0, DOT_BF16);
-    else if (is_paired(p->stored.dtype)) multiply_rows(p, ahead, 1, 1);
-    else multiply_rows(p, ahead, 1, 0);
+    const int64_t dtype = p->stored.dtype;
+    if (p->panel && is_paired(dtype)) multiply_rows(p, ahead, PACKED, 1);
+    else if (p->panel) multiply_rows(p, ahead, PACKED, 0);
+    else if (dtype == DTYPE_BF16) multiply_rows(p, ahead, DTYPE_BF16, DOT_BF16);
+    else if (dtype == DTYPE_INT8) multiply_rows(p, ahead, DTYPE_INT8, 0);
+    else multiply_rows(p, ahead, DTYPE_FP8, 0);
 }

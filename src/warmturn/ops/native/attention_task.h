@@ -25,6 +25,7 @@
 
 typedef struct {
     Attention a;
+    int64_t dtype; /* of the KV */
     const Step *step;
     const Pool *pools;
     Rows q, out;
@@ -48,7 +49,7 @@ INLINE int64_t group_of(const Attention *a) { return a->heads / a->kv_heads; }
 INLINE int64_t head_rows(const Attention *a, const Task *t) { return t->tokens * group_of(a); }
 INLINE int64_t rows_of(const Attention *a, const Task *t) { return t->kv_heads * head_rows(a, t); }
 
-INLINE int64_t head_bytes(const Attention *a) { return a->dim * element_bytes(a->dtype); }
+INLINE int64_t head_bytes(const Layer *l) { return l->a.dim * element_bytes(l->dtype); }
 
 /* One thread's memory. All but the panel have an entry for each row. */
 typedef struct {
@@ -56,7 +57,10 @@ typedef struct {
     Words *panel;
 } Scratch;
 
-INLINE int64_t panel_words(const Attention *a) { return greatest(width_of(a), BLOCK_KEYS) * PAIR; }
+/* A panel of keys has whole squares, and those of narrow keys are the longest. */
+INLINE int64_t panel_words(const Attention *a) {
+    return greatest(round_up(a->dim, square_elements(DTYPE_INT8)), BLOCK_KEYS) * PAIR;
+}
 
 INLINE int64_t scratch_floats(const Attention *a, int64_t rows) {
     return round_up(panel_words(a) + rows * (3 * pitch_of(a) + SCORE_PITCH), 16);
@@ -97,13 +101,15 @@ OUTLINE void list_entries(const Layer *l, const Task *t, const Pool *pool, int64
 /* Copies the task's queries to `to`, as the left side of a product. */
 OUTLINE void gather_queries(const Layer *l, const Task *t, float *to) {
     const Attention *a = &l->a;
-    const int64_t group = group_of(a), paired = is_paired(a->dtype);
+    const int64_t group = group_of(a), paired = is_paired(l->dtype);
     for (int64_t kv_head = t->kv_head; kv_head < t->kv_head + t->kv_heads; kv_head++)
         for (int64_t token = t->first; token < t->first + t->tokens; token++)
             for (int64_t head = kv_head * group; head < (kv_head + 1) * group; head++) {
                 const float *from = row_of(l->q, t->span->row + token) + head * a->dim;
                 memset(to + (a->dim >> paired), 0, 2 * sizeof *to); /* up to an even number of steps */
                 narrow(from, (char *)to, a->dim, paired ? DTYPE_BF16 : DTYPE_F32);
+                if (is_narrow(l->dtype))
+                    for (int64_t i = 0; i < a->dim; i++) to[i] *= left_factor(l->dtype);
                 to += pitch_of(a);
             }
 }
@@ -144,19 +150,24 @@ static void weigh(float *scores, int64_t count, int64_t low, int64_t end, float 
     summary[TOP] = top, summary[WEIGHT] = total(sums[0] + sums[1]);
 }
 
+/* Multiplies each of `count` floats by its own factor. */
+INLINE void scale_each(float *x, const float *factors, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES) *(Floats *)(x + i) *= *(const Floats *)(factors + i);
+}
+
 /* Computes the scores of every row against `count` keys, which start at position `first`. */
 static void score_keys(const Layer *l, const Task *t, const Scratch *s, const char *const *entries,
                        int64_t first, int64_t count, Prefetch *ahead) {
     const Attention *a = &l->a;
     const int64_t group = group_of(a), rows = t->tokens * group;
     Product p = {.left_pitch = pitch_of(a), .sums_pitch = SCORE_PITCH, .panel = s->panel};
-    p.steps = round_up(is_paired(a->dtype) ? divide_up(a->dim, 2) : a->dim, 2);
+    p.steps = round_up(is_paired(l->dtype) ? divide_up(a->dim, 2) : a->dim, 2);
     for (int64_t key = 0; key < count; key += PAIR) {
         /* Queries before these keys see none of them. */
         const int64_t skipped = greatest(0, first + key - t->span->start - t->first) * group;
         p.rows = rows - skipped;
         for (int64_t head = 0; head < t->kv_heads; head++) {
-            p.stored = (Stored){entries + key, (t->kv_head + head) * head_bytes(a), a->dtype};
+            p.stored = (Stored){entries + key, (t->kv_head + head) * head_bytes(l), l->dtype};
             p.left = s->queries + (head * rows + skipped) * p.left_pitch;
             p.sums = s->scores + (head * rows + skipped) * p.sums_pitch + key;
             pack_keys(p.stored, a->dim, s->panel);
@@ -169,7 +180,7 @@ static void score_keys(const Layer *l, const Task *t, const Scratch *s, const ch
 static void sum_values(const Layer *l, const Task *t, const Scratch *s, const char *const *entries,
                        int64_t count, float *partials, Prefetch *ahead) {
     const Attention *a = &l->a;
-    const int paired = is_paired(a->dtype), few = head_rows(a, t) <= FEW_ROWS;
+    const int paired = is_paired(l->dtype), few = head_rows(a, t) <= FEW_ROWS;
     const int64_t slice = few ? FEW_KEYS : BLOCK_KEYS;
     Product p = {.left_pitch = SCORE_PITCH, .sums_pitch = pitch_of(a), .rows = head_rows(a, t)};
     for (int64_t key = 0; key < count; key += slice) {
@@ -180,13 +191,43 @@ static void sum_values(const Layer *l, const Task *t, const Scratch *s, const ch
             for (int64_t column = 0; column < a->dim; column += PAIR) {
                 const int64_t columns = least(PAIR, a->dim - column);
                 const int64_t offset = (t->kv_head + head) * a->dim + column;
-                p.stored = (Stored){entries + key, offset * element_bytes(a->dtype), a->dtype};
+                p.stored = (Stored){entries + key, offset * element_bytes(l->dtype), l->dtype};
                 p.left = s->scores + head * p.rows * p.left_pitch + (key >> paired);
                 p.sums = partials + head * p.rows * p.sums_pitch + column;
-                p.panel = few && a->dtype == DTYPE_BF16 && columns == PAIR ? NULL : s->panel;
+                p.panel = few && reads_directly(l->dtype) && columns == PAIR ? NULL : s->panel;
                 if (p.panel) pack_values(p.stored, keys, columns, s->panel);
                 multiply(&p, ahead);
             }
+    }
+}
+
+/* Turns every row's scores into weights, and writes their summaries to `partials`. `entries` lists
+ * `count` keys from position `first`, and then their values.
+ *
+ * The products of narrow KV use the bare codes. So a key's scale goes into its scores here, and a
+ * value's scale into its weights. */
+static void weigh_rows(const Layer *l, const Task *t, const Scratch *s, const char *const *entries,
+                       int64_t first, int64_t count, float *partials) {
+    const Attention *a = &l->a;
+    const int64_t group = group_of(a), has_scales = is_narrow(l->dtype);
+    float key_scales[BLOCK_KEYS], value_scales[BLOCK_KEYS];
+    for (int64_t head = 0, row = 0; head < t->kv_heads; head++) {
+        if (has_scales) {
+            const int64_t offset = scale_offset(a->kv_heads, a->dim, t->kv_head + head);
+            list_scales(entries, offset, count, result_factor(l->dtype), key_scales);
+            list_scales(entries + count, offset, count, left_factor(l->dtype), value_scales);
+        }
+        for (int64_t token = 0; token < t->tokens; token++) {
+            const int64_t end = t->span->start + t->first + token + 1;
+            const int64_t low = a->window ? greatest(t->low, end - a->window) : 0;
+            for (int64_t i = 0; i < group; i++, row++) {
+                float *scores = s->scores + row * SCORE_PITCH;
+                if (has_scales) scale_each(scores, key_scales, count);
+                weigh(scores, count, low - first, end - first, a->scale * LOG2_E, is_paired(l->dtype),
+                      partials + row * pitch_of(a) + width_of(a));
+                if (has_scales) scale_each(scores, value_scales, count);
+            }
+        }
     }
 }
 
@@ -205,19 +246,12 @@ OUTLINE void attend_block(const Layer *l, const Task *t, const Scratch *s, int64
     list_entries(l, t, l->pools, first, count, entries);
     list_entries(l, t, l->pools + 1, first, count, entries + count);
     if (next) list_entries(l, t, l->pools, first + count, next, entries + 2 * count);
-    Prefetch ahead = {entries + lead, entries + 2 * count + next, t->kv_head * head_bytes(a),
-                      t->kv_heads * head_bytes(a)};
+    Prefetch ahead = {entries + lead, entries + 2 * count + next, t->kv_head * head_bytes(l),
+                      t->kv_heads * head_bytes(l)};
+    if (is_narrow(l->dtype) && t->kv_heads == a->kv_heads) ahead.bytes = entry_bytes(a->kv_heads, a->dim);
 
     score_keys(l, t, s, entries, first, count, &ahead);
-    const int64_t group = group_of(a);
-    for (int64_t head = 0, row = 0; head < t->kv_heads; head++)
-        for (int64_t token = 0; token < t->tokens; token++) {
-            const int64_t end = t->span->start + t->first + token + 1;
-            const int64_t low = a->window ? greatest(t->low, end - a->window) : 0;
-            for (int64_t i = 0; i < group; i++, row++)
-                weigh(s->scores + row * SCORE_PITCH, count, low - first, end - first, a->scale * LOG2_E,
-                      is_paired(a->dtype), partials + row * pitch_of(a) + width_of(a));
-        }
+    weigh_rows(l, t, s, entries, first, count, partials);
     sum_values(l, t, s, entries + count, count, partials, &ahead);
 }
 
@@ -254,8 +288,8 @@ OUTLINE void finish(const Layer *l, const Task *t, int64_t row, float *restrict 
     const Attention *a = &l->a;
     const int64_t token = t->first + row / group_of(a) % t->tokens;
     float *restrict to = row_of(l->out, t->span->row + token) + head_of(a, t, row) * a->dim;
-    const float scale = 1 / total[width_of(a) + WEIGHT];
-    for (int64_t i = 0; i < a->dim; i += PAIR) restore_order(total + i, a->dtype);
+    const float scale = result_factor(l->dtype) / total[width_of(a) + WEIGHT];
+    for (int64_t i = 0; i < a->dim; i += PAIR) restore_order(total + i, l->dtype);
     for (int64_t i = 0; i < a->dim; i++) to[i] = total[i] * scale;
 }
 

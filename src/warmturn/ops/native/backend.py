@@ -16,7 +16,6 @@ from warmturn.ops.native.arena import Arena, PackedMemory
 from warmturn.ops.native.blocks import FusedBlocks
 from warmturn.ops.native.calls import address, as_pool, as_rows, kernel_step
 from warmturn.ops.native.invariant import BatchInvariantMode
-from warmturn.ops.native.library import DTYPES
 from warmturn.ops.native.linear import PackedMatrix
 from warmturn.ops.reference.linear import Grouped
 from warmturn.ops.reference.recurrent import Gates
@@ -62,7 +61,7 @@ class NativeBackend(CpuBackend):
         return BatchInvariantMode(self.library).wrap(function)
 
     def fuse(self, decoder: Decoder) -> Fused:
-        return FusedBlocks(self.library, decoder, self._dtype)
+        return FusedBlocks(self.library, decoder)
 
     def attention(
         self,
@@ -104,8 +103,7 @@ class NativeBackend(CpuBackend):
         sinks = None if sinks is None else sinks.float().contiguous()
         heads = q.shape[1]
         _, kv_heads, dim = k.shape
-        kv_dtype = DTYPES[tensors[key_part].dtype]
-        layer = calls.Attention(heads, kv_heads, dim, window, kv_dtype, scale, address(sinks))
+        layer = calls.Attention(heads, kv_heads, dim, window, scale, address(sinks))
         out = torch.empty(q.shape, dtype=torch.float32)
         activations = map(as_rows, (q, k, v, out))
         calls.check(self.library.wt_attention(layer, kernel_step(batch), pools, *activations))

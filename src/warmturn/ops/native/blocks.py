@@ -15,7 +15,6 @@ from warmturn.ops.memory import Memory
 from warmturn.ops.native import calls
 from warmturn.ops.native.arena import Arena
 from warmturn.ops.native.calls import address, as_pool, as_rows, kernel_step
-from warmturn.ops.native.library import DTYPES
 from warmturn.ops.native.linear import PackedMatrix
 from warmturn.ops.reference.linear import Projection
 
@@ -90,11 +89,11 @@ class FusedBlocks:
     tensors the structures point to.
     """
 
-    def __init__(self, library: ctypes.CDLL, decoder: Decoder, dtype: torch.dtype) -> None:
+    def __init__(self, library: ctypes.CDLL, decoder: Decoder) -> None:
         self._library = library
         self._decoder = decoder
         blocks = decoder.blocks
-        self._structs = (_Block * len(blocks))(*(_to_struct(block, dtype) for block in blocks))
+        self._structs = (_Block * len(blocks))(*map(_to_struct, blocks))
         self._struct = _Decoder(
             blocks=ctypes.addressof(self._structs),
             count=len(blocks),
@@ -167,7 +166,7 @@ def _matrix_address(projection: Projection) -> int:
     return cast(PackedMatrix, projection).address
 
 
-def _to_struct(block: Block, dtype: torch.dtype) -> _Block:
+def _to_struct(block: Block) -> _Block:
     struct = _Block(
         kind=_MLP,
         epsilon=block.epsilon,
@@ -179,7 +178,7 @@ def _to_struct(block: Block, dtype: torch.dtype) -> _Block:
     if isinstance(mixer, AttentionMixer):
         struct.kind = _ATTENTION
         struct.attention = calls.Attention(
-            mixer.heads, mixer.kv_heads, mixer.dim, mixer.window, DTYPES[dtype], mixer.scale, None
+            mixer.heads, mixer.kv_heads, mixer.dim, mixer.window, mixer.scale, None
         )
         struct.q_norm = address(mixer.q_norm)
         struct.k_norm = address(mixer.k_norm)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from warmturn.ops.batch import Batch
 from warmturn.ops.metadata import build_metadata
+from warmturn.ops.native.library import DTYPES
 
 
 class KernelStep(ctypes.Structure):
@@ -34,7 +35,7 @@ class Rows(ctypes.Structure):
 
 
 class Pool(ctypes.Structure):
-    _fields_ = (("data", c_void_p), ("stride", c_int64), ("column", c_int64))
+    _fields_ = (("data", c_void_p), ("stride", c_int64), ("column", c_int64), ("dtype", c_int64))
 
 
 class Attention(ctypes.Structure):
@@ -43,7 +44,6 @@ class Attention(ctypes.Structure):
         ("kv_heads", c_int64),
         ("dim", c_int64),
         ("window", c_int64),
-        ("dtype", c_int64),
         ("scale", c_double),
         ("sinks", c_void_p),
     )
@@ -107,7 +107,7 @@ def as_rows(x: Tensor | None) -> Rows:
 
 def as_pool(tensor: Tensor, column: int = 0) -> Pool:
     """Return a pointer to a part's tensor. `column` is a KV part's column of the block table."""
-    return Pool(tensor.data_ptr(), tensor.stride(0) * tensor.itemsize, column)
+    return Pool(tensor.data_ptr(), tensor.stride(0) * tensor.itemsize, column, DTYPES[tensor.dtype])
 
 
 def kernel_step(batch: Batch) -> KernelStep:

@@ -12,8 +12,8 @@
 /* A function of which there is one copy, which saves the compiler's time. */
 #define OUTLINE static __attribute__((noinline, unused))
 
-/* DTYPES in library.py has the same numbers. */
-enum { DTYPE_F32, DTYPE_BF16, DTYPE_F16 };
+/* DTYPES in library.py has the same numbers. The last two are only for KV: see narrow.h. */
+enum { DTYPE_F32, DTYPE_BF16, DTYPE_F16, DTYPE_INT8, DTYPE_FP8 };
 
 /* The errors that a kernel may return. It returns 0 on success. */
 enum { NO_MEMORY = 1, BAD_INDEX };

@@ -26,7 +26,13 @@ _HASH_DIGITS = 32
 _TORCH_THREAD_COUNT = "_ZN2at15get_num_threadsEv"
 
 # The DTYPE constants of common.h.
-DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+DTYPES = {
+    torch.float32: 0,
+    torch.bfloat16: 1,
+    torch.float16: 2,
+    torch.int8: 3,
+    torch.float8_e4m3fn: 4,
+}
 
 
 @cache

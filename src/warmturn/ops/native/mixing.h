@@ -5,7 +5,7 @@
 #include "step.h"
 
 typedef struct {
-    int64_t heads, kv_heads, dim, window, dtype; /* window is 0 for full attention; dtype is the KV's */
+    int64_t heads, kv_heads, dim, window; /* window is 0 for full attention */
     double scale;
     const float *sinks; /* or NULL */
 } Attention;

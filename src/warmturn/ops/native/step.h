@@ -34,7 +34,7 @@ typedef struct {
  * that lists a KV part's pages. */
 typedef struct {
     char *data;
-    int64_t stride, column;
+    int64_t stride, column, dtype;
 } Pool;
 
 INLINE float *row_of(Rows rows, int64_t row) { return rows.data + row * rows.stride; }

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from warmturn.ops.batch import Batch
+from warmturn.ops.narrow import is_narrow, read_rows, write_rows
 from warmturn.ops.reference import paging
 from warmturn.ops.reference.paging import AttentionConfig, Rows
 
@@ -61,10 +62,9 @@ def _merge(a: Partial, b: Partial) -> Partial:
     return out_a.float().lerp_(out_b.float(), weight_of_b), torch.logaddexp(lse_a, lse_b)
 
 
-def _read(pool: Tensor, rows: Rows) -> Tensor:
+def _read(pool: Tensor, rows: Rows, dtype: torch.dtype) -> Tensor:
     """Return some rows of a KV pool as [1, heads, tokens, dim]."""
-    tokens = pool[rows] if isinstance(rows, slice) else pool.index_select(0, rows)
-    return tokens.transpose(0, 1)[None]
+    return read_rows(pool, rows, dtype).transpose(0, 1)[None]
 
 
 def paged_attention(
@@ -82,10 +82,10 @@ def paged_attention(
     memory = batch.memory
     keys, values = memory.tensors[layer, "k"], memory.tensors[layer, "v"]
     columns = (memory.columns[layer, "k"], memory.columns[layer, "v"])
-    config = AttentionConfig(window, columns, q.shape[1] // k.shape[1], q.dtype)
+    config = AttentionConfig(window, columns, q.shape[1] // k.shape[1], q.dtype, is_narrow(keys))
     writes = batch.shared(paging.plan_writes, config)
-    keys[writes.keys] = k[writes.source]
-    values[writes.values] = v[writes.source]
+    write_rows(keys, writes.keys, k[writes.source])
+    write_rows(values, writes.values, v[writes.source])
     return _attend(kernel, batch, config, q, keys, values, scale, sinks)
 
 
@@ -95,9 +95,11 @@ def latent_attention(
     """Implement `Backend.latent_attention` with the given dense kernel."""
     pool = batch.memory.tensors[layer, "latent"]
     column = batch.memory.columns[layer, "latent"]
-    config = AttentionConfig(window=0, columns=(column, column), group=q.shape[1], dtype=q.dtype)
+    config = AttentionConfig(
+        window=0, columns=(column, column), group=q.shape[1], dtype=q.dtype, widens=is_narrow(pool)
+    )
     writes = batch.shared(paging.plan_writes, config)
-    pool[writes.keys] = latent[writes.source]
+    write_rows(pool, writes.keys, latent[writes.source])
     return _attend(kernel, batch, config, q, pool, pool, scale, None)
 
 
@@ -120,7 +122,13 @@ def _attend(
         # Treat a group's query heads as more queries of their KV head, so that it is read once.
         folded = q[tile.queries].transpose(0, 1).contiguous().view(1, kv_heads, -1, dim)
         partials = (
-            kernel(folded, _read(keys, piece.keys), _read(values, piece.values), piece.mask, scale)
+            kernel(
+                folded,
+                _read(keys, piece.keys, q.dtype),
+                _read(values, piece.values, q.dtype),
+                piece.mask,
+                scale,
+            )
             for piece in tile.pieces
         )
         result, lse = reduce(_merge, partials)

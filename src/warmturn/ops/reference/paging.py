@@ -32,6 +32,7 @@ class AttentionConfig(NamedTuple):
     columns: tuple[int, int]  # the block table's columns for K and for V
     group: int  # query heads for each KV head
     dtype: torch.dtype  # the type of the masks
+    widens: bool = False  # whether KV is narrow, so that reading a piece copies it
 
 
 class Piece(NamedTuple):
@@ -155,16 +156,16 @@ def _pieces(
         yield gathered(edges, mask)
     if common_start == common_end:
         return
-    short_runs = []
+    copied_runs = []
     for run_start, run_end in pages.runs(common_start, common_end):
         length = run_end - run_start
-        if length < SHORTEST_RUN:
-            short_runs.append(np.arange(run_start, run_end))
+        if length < SHORTEST_RUN or config.widens:
+            copied_runs.append(np.arange(run_start, run_end))
         else:
             key_row, value_row = pages.rows(np.array([run_start]))[0].tolist()
             yield Piece(slice(key_row, key_row + length), slice(value_row, value_row + length))
-    if short_runs:
-        positions = np.concatenate(short_runs)
+    if copied_runs:
+        positions = np.concatenate(copied_runs)
         for first in range(0, len(positions), KEY_TILE):
             yield gathered(positions[first : first + KEY_TILE])
 

@@ -22,6 +22,7 @@ from warmturn.models import layers
 from warmturn.models.checkpoint.conversion import as_tensor
 from warmturn.models.checkpoint.faults import refuse
 from warmturn.models.config import meta_model
+from warmturn.models.fingerprint import narrow_fingerprint
 from warmturn.models.formats import Checkpoint, open_checkpoint
 from warmturn.models.model import Model
 from warmturn.models.shape import spec_of
@@ -57,7 +58,7 @@ class PredictionHead:
     disturbs_state = False
     mapped_bytes = 0  # the target counts them, since the two share a back end
 
-    def __init__(self, path: Path, target: Model) -> None:
+    def __init__(self, path: Path, target: Model, kv_cache_dtype: str = "auto") -> None:
         checkpoint = open_checkpoint(path)
         config = checkpoint.config
         weights = _head_weights(checkpoint)
@@ -91,8 +92,8 @@ class PredictionHead:
 
         spec = spec_of(hf_model, config, config.dtype(str(target.dtype).removeprefix("torch.")))
         hidden = Part(*_HIDDEN, StateClass.RECURRENT, (1, width), "float32")
-        self.spec = replace(spec, parts=(*spec.parts, hidden))
-        self.fingerprint = "mtp 1"  # stored keys depend on it
+        self.spec = replace(spec, parts=(*spec.parts, hidden)).narrowed(kv_cache_dtype)
+        self.fingerprint = narrow_fingerprint("mtp 1", self.spec)  # stored keys depend on it
         self._layer = hf_model.base_model
         self._backend = target.backend
         self._epsilon = text.rms_norm_eps

@@ -154,3 +154,9 @@ class Paired:
             }
             self._memories = memory, replace(memory, tensors=tensors, columns=columns)
         return Batch(spans, self._memories[1], self.device, tape)
+
+
+def approximations_of(model: Model | Paired) -> tuple[str, ...]:
+    """Return the ways in which a model's replies are approximate. Drafts never change a reply."""
+    target = model.target if isinstance(model, Paired) else model
+    return target.spec.approximations

@@ -13,6 +13,7 @@ from warmturn.ops.cuda.kernels.fields import (
     WINDOW_ROW,
     WINDOW_START,
 )
+from warmturn.ops.cuda.kernels.narrow import load_head, store_head
 
 # The running maximum before any key is seen. Minus infinity would give NaN when subtracted from
 # itself.
@@ -31,6 +32,20 @@ def _pool_rows(
     blocks = block_zero + positions // PAGE
     pages = tl.load(table + blocks * columns + column, mask=mask, other=0)
     return pages * PAGE + positions % PAGE
+
+
+@triton.jit
+def _new_rows(
+    span, table, columns, column, WINDOW: tl.constexpr, PAGE: tl.constexpr, BLOCK: tl.constexpr
+):
+    """Return a tile of tokens' rows in the batch and in the pool, and which of them to write."""
+    tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    positions = tl.load(span + START) + tokens
+    valid = tokens < tl.load(span + TOKENS)
+    if not WINDOW:
+        valid &= positions >= tl.load(span + FULL_KEPT)
+    rows = _pool_rows(span, table, columns, column, positions, valid, WINDOW, PAGE)
+    return tl.load(span + ROW) + tokens, rows, valid
 
 
 @triton.jit(do_not_specialize=["column"])
@@ -53,16 +68,37 @@ def write_pages(
     The grid is spans, tiles of tokens, and tiles of a row.
     """
     span = spans + tl.program_id(0) * FIELDS
-    tokens = tl.program_id(1) * TOKEN_BLOCK + tl.arange(0, TOKEN_BLOCK)
+    tokens, rows, valid = _new_rows(span, table, columns, column, WINDOW, PAGE, TOKEN_BLOCK)
     elements = tl.program_id(2) * WIDTH_BLOCK + tl.arange(0, WIDTH_BLOCK)[None, :]
-    positions = tl.load(span + START) + tokens
-    valid = tokens < tl.load(span + TOKENS)
-    if not WINDOW:
-        valid &= positions >= tl.load(span + FULL_KEPT)
-    rows = _pool_rows(span, table, columns, column, positions, valid, WINDOW, PAGE)
     mask = valid[:, None] & (elements < WIDTH)
-    data = tl.load(source + (tl.load(span + ROW) + tokens)[:, None] * WIDTH + elements, mask=mask)
+    data = tl.load(source + tokens[:, None] * WIDTH + elements, mask=mask)
     tl.store(pool + rows[:, None] * stride + elements, data, mask=mask)
+
+
+@triton.jit(do_not_specialize=["column"])
+def write_narrow_pages(
+    spans,
+    table,
+    columns,
+    column,
+    pool,
+    stride,
+    source,
+    WINDOW: tl.constexpr,
+    PAGE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    TOKEN_BLOCK: tl.constexpr,
+    DIM_BLOCK: tl.constexpr,
+):
+    """As `write_pages`, for a narrow pool. The grid is spans, tiles of tokens, and heads."""
+    span = spans + tl.program_id(0) * FIELDS
+    tokens, rows, valid = _new_rows(span, table, columns, column, WINDOW, PAGE, TOKEN_BLOCK)
+    head = tl.program_id(2)
+    dims = tl.arange(0, DIM_BLOCK)[None, :]
+    pointers = source + (tokens[:, None] * KV_HEADS + head) * DIM + dims
+    data = tl.load(pointers, mask=valid[:, None] & (dims < DIM), other=0.0)
+    store_head(pool, rows * stride, valid, head, dims, data.to(tl.float32), KV_HEADS, DIM)
 
 
 @triton.jit(do_not_specialize=["key_column", "value_column"])
@@ -132,16 +168,16 @@ def attend(
         positions = tile_start + tl.arange(0, KEY_BLOCK)
         in_split = positions < high
         k_rows = _pool_rows(span, table, columns, key_column, positions, in_split, WINDOW, PAGE)
-        k_pointers = keys + k_rows[:, None] * key_stride + head * K + k_dims
-        k = tl.load(k_pointers, mask=in_split[:, None] & (k_dims < K), other=0.0)
+        k = load_head(keys, k_rows * key_stride, in_split, head, k_dims, HEADS // GROUP, K)
+        k = k.to(q.dtype)
         if LATENT:
             v = k
         else:
             v_rows = _pool_rows(
                 span, table, columns, value_column, positions, in_split, WINDOW, PAGE
             )
-            v_pointers = values + v_rows[:, None] * value_stride + head * V + v_dims
-            v = tl.load(v_pointers, mask=in_split[:, None] & (v_dims < V), other=0.0)
+            v = load_head(values, v_rows * value_stride, in_split, head, v_dims, HEADS // GROUP, V)
+            v = v.to(q.dtype)
         visible = in_split[None, :] & (positions[None, :] <= query_positions)
         if WINDOW:
             visible &= positions[None, :] > query_positions - WINDOW

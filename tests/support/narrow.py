@@ -1,0 +1,49 @@
+"""Narrow KV for tests: pools, and transformers with the same rounding as the oracle."""
+
+import copy
+import sys
+
+import torch
+from transformers import AttentionInterface
+from transformers.masking_utils import AttentionMaskInterface, eager_mask
+
+from warmturn.core.layout import Layout
+from warmturn.core.spec import Part, StateClass, StateSpec
+from warmturn.store.device_pool import DevicePool
+
+DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+KINDS = tuple(DTYPES)
+
+
+def rounded(x, kind):
+    """What is read back after `x` is stored. It shares no code with the kernels."""
+    largest = 127 if kind == "int8" else 448
+    scale = (x.abs().amax(-1, keepdim=True) / largest).clamp(2.0**-100).bfloat16().float()
+    codes = x / scale
+    if kind == "int8":
+        return codes.round() * scale
+    return codes.to(torch.float8_e4m3fn).float() * (codes.abs() >= 2**-6) * scale
+
+
+def rounding_kv(hf_model, kind):
+    """A copy of a transformers model, whose own attention gets rounded keys and values."""
+
+    def attend(module, q, k, v, *others, **options):
+        eager = sys.modules[type(module).__module__].eager_attention_forward
+        if not hasattr(module, "kv_lora_rank"):
+            k, v = rounded(k, kind), rounded(v, kind)
+        return eager(module, q, k, v, *others, **options)
+
+    AttentionInterface.register(f"rounded_{kind}", attend)
+    AttentionMaskInterface.register(f"rounded_{kind}", eager_mask)
+    hf_model = copy.deepcopy(hf_model)
+    hf_model.config._attn_implementation = f"rounded_{kind}"
+    return hf_model
+
+
+def poisoned_pool(kind, shape, page, pages, names="kv", device="cpu"):
+    """A real pool for one layer's KV, in which every byte is still NaN."""
+    parts = tuple(Part(0, name, StateClass.FULL, shape, "float32") for name in names)
+    pool = DevicePool(Layout(StateSpec(parts).narrowed(kind), page), pages, 0, torch.device(device))
+    pool.poison()
+    return pool
