@@ -27,6 +27,8 @@ def prepare_machine(settings: Settings) -> None:
     with naming("device"):
         device = resolve_device(settings.device)
     require_kernels(device, settings.kernels)
+    if settings.kv_cache_dtype == "fp8" and device.type == "mps":
+        raise ConfigError("kv_cache_dtype is fp8, which torch lacks on Apple's GPU: give int8")
     if settings.weight_offload_size:
         require_offloading_device(device)
     _check_memory(settings, device)

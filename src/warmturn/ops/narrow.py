@@ -32,7 +32,7 @@ def scales_of(pool: Tensor) -> Tensor:
 def write_rows(pool: Tensor, rows: slice | Tensor, values: Tensor) -> None:
     """Store `values` [tokens, heads, dim] in some rows of a KV pool of any type."""
     if not is_narrow(pool):
-        pool[rows] = values
+        pool[rows] = values.to(pool.dtype)
         return
     values = values.float()
     scales = (values.abs().amax(-1) / LARGEST_CODE[pool.dtype]).clamp_(LEAST_SCALE).bfloat16()

@@ -59,6 +59,8 @@ def dynamo_output(chunks: list[Chunk], with_logprobs: bool) -> dict[str, Any]:
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         }
         output["engine_data"] = {"cache": asdict(usage.cache)}
+        if usage.approximations:
+            output["engine_data"]["approximations"] = list(usage.approximations)
     return output
 
 
