@@ -8,10 +8,11 @@ import pytest
 from serving import END, live_server, save_model, shared
 from typer.testing import CliRunner
 
-from warmturn.bench.workload import Limits, Workload, shared_prefixes
+from warmturn.bench.workload import Limits, Workload
 from warmturn.cli import app
 from warmturn.cli.simulation import load_trace
 from warmturn.errors import ConfigError
+from warmturn.sim.traces.prefixes import shared_prefixes
 
 SMALL = ["--generate=2", "--block-tokens=1", "--time-scale=0", "--max-reply=3", "--max-requests=8"]
 REPLY = 'data: {"choices": [{"text": "a\u2028b", "finish_reason": "stop"}]}\n\ndata: [DONE]\n\n'

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from warmturn.bench.workload import Limits, Workload, shared_prefixes
+from warmturn.bench.workload import Limits, Workload
 from warmturn.cli import app
 from warmturn.core.spec import Part, StateClass, StateSpec
 from warmturn.errors import ConfigError
@@ -24,6 +24,7 @@ from warmturn.sim.replay import replay
 from warmturn.sim.setup import Setup
 from warmturn.sim.traces.files import zstd
 from warmturn.sim.traces.formats import read_traces
+from warmturn.sim.traces.prefixes import shared_prefixes
 from warmturn.sim.traces.trace import merge
 
 MIB = 2**20

@@ -9,7 +9,7 @@ Nothing here has a clock. The simulator and `warmturn bench` both pass in the ti
 
 from bisect import bisect_right
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from heapq import heappop, heappush
 from math import inf
@@ -98,11 +98,6 @@ class Pacer:
             return self._due[0][0]
         return inf
 
-    @property
-    def was_cut_short(self) -> bool:
-        """At the end of a run: whether the duration was over before the trace was."""
-        return bool(self._due)
-
     def take(self) -> int:
         """Return the index of the turn that is due at `next_time`. The caller sends it."""
         _, index = heappop(self._due)
@@ -115,6 +110,16 @@ class Pacer:
         if session.is_finished and self._unstarted:
             self._start_session(now)
 
+    def turns_per_hour(self, ends: Sequence[float]) -> float:
+        """After a run, return the rate of its replies, given when each of them ended.
+
+        Those that ended after the duration do not count, since the load was falling by then.
+        """
+        duration = self._limits.duration
+        was_cut_short = bool(self._due) and self._due[0][0] >= duration
+        seconds = duration if was_cut_short else min(duration, max(ends, default=0.0))
+        return sum(end <= seconds for end in ends) * _HOUR / seconds if seconds else 0.0
+
     def _start_session(self, now: float) -> None:
         session = self._unstarted.popleft()
         start = max(now, (session.start - self._origin) * self._time_scale)
@@ -124,11 +129,6 @@ class Pacer:
         for index, think in followers:
             pause = min(think * self._time_scale, self._limits.max_think)
             heappush(self._due, (now + pause, index))
-
-
-def turns_per_hour(ends: Iterable[float], seconds: float) -> float | None:
-    """Return the rate of the replies that ended in the first `seconds` of a run."""
-    return sum(end <= seconds for end in ends) * _HOUR / seconds if seconds > 0 else None
 
 
 def _group_by_session(turns: Sequence[Turn]) -> list[list[int]]:

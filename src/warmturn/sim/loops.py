@@ -25,7 +25,7 @@ _INSTANT = 1e-3  # the least by which the clock moves
 
 
 def loop_for(trace: Trace, shape: Shape, setup: Setup) -> "Loop":
-    loop_type = _SerialLoop if setup.serial else _ConcurrentLoop
+    loop_type = _SerialLoop if setup.serial else ConcurrentLoop
     return loop_type(trace, shape, setup)
 
 
@@ -52,6 +52,7 @@ class Loop(ABC):
         self._executor = TimedExecutor(self.cache.config.lower)
         self._timer = Timer(shape, setup.machine)
         self._now = 0.0
+        self.ended: list[Turn] = []  # served or refused. A closed loop takes them from here.
         self._replies: dict[Sequence, _Reply] = {}
         self.served: dict[Turn, Served] = {}
         self.refused: Counter[str] = Counter()
@@ -80,6 +81,7 @@ class Loop(ABC):
         context = self._scheduler.config.capacity.context
         if not fits(turn, context):
             self.refused["too_long"] += 1
+            self.ended.append(turn)
             return None
         sequence = self._scheduler.add(turn.prompt(), self._now)
         units = turn.units()[turn.length :] if turn.recorded else None
@@ -93,20 +95,22 @@ class Loop(ABC):
     def _finish(self, sequence: Sequence, next_arrival: float) -> None:
         reply = self._replies.pop(sequence)
         turn = reply.turn
-        if turn.recorded and turn.recorded.end <= next_arrival and not self._replies:
+        is_as_recorded = self._setup.closed_loop is None and not self._replies
+        if turn.recorded and turn.recorded.end <= next_arrival and is_as_recorded:
             # Nothing waits for it, so it ends when it really did: the policy sees the same ages.
             while self._now < turn.recorded.end:
                 self._wait(turn.recorded.end)
                 self._send_commands()
         if reuse := sequence.allocation.reuse:
-            self.served[turn] = Served(reuse, reply.first_token)
+            self.served[turn] = Served(reuse, reply.first_token, self._now)
             self.work_seconds += sum(self._seconds_alone(turn, reuse.cached_tokens))
         # A block trace does not say what a reply was, so no later prompt could match its state.
         keep = turn.recorded is not None and turn.recorded.kept
         self._scheduler.finish(sequence, turn.stop, self._now, keep)
+        self.ended.append(turn)
 
     def _refuse(self, sequence: Sequence, reason: str) -> None:
-        del self._replies[sequence]
+        self.ended.append(self._replies.pop(sequence).turn)
         self.refused[reason] += 1
         self._scheduler.finish(sequence, "cancelled", self._now)
 
@@ -225,8 +229,16 @@ class _SerialLoop(Loop):
         return max(seconds_by_tier.values(), default=0.0)
 
 
-class _ConcurrentLoop(Loop):
+class ConcurrentLoop(Loop):
     """Lets requests overlap. One pass of the loop simulates up to a unit's worth of decodes."""
+
+    @property
+    def now(self) -> float:
+        return self._now
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._replies)
 
     def load(self, now: float) -> int:
         self.run_until(now)
@@ -241,16 +253,22 @@ class _ConcurrentLoop(Loop):
 
     def run_until(self, limit: float) -> None:
         while self._now < limit:
-            for sequence in self._scheduler.timed_out(self._now):
-                self._refuse(sequence, "timed_out")
-            if step := self._schedule():
-                self._run(step, limit)
-            elif self._replies:
-                self._wait(min(limit, self._now + _TICK))
-            elif limit < inf or self.cache.busy:
-                self._wait(limit)
-            else:
+            if self._replies:
+                self.run_once(limit)
+                continue
+            self._send_commands()
+            if limit == inf and not self.cache.busy:
                 return
+            self._wait(limit)
+
+    def run_once(self, limit: float) -> None:
+        """Make one pass of the loop, which has requests. No other arrives before `limit`."""
+        for sequence in self._scheduler.timed_out(self._now):
+            self._refuse(sequence, "timed_out")
+        if step := self._schedule():
+            self._run(step, limit)
+        elif self._replies:
+            self._wait(min(limit, self._now + _TICK))
 
     def _run(self, step: list[Scheduled], limit: float) -> None:
         prefills: list[Scheduled] = []
@@ -261,10 +279,12 @@ class _ConcurrentLoop(Loop):
                 decodes.append(item)
             else:
                 prefills.append(item)
-        seconds = self._time_prefill(prefills) if prefills else 0.0
-        if decodes:
-            seconds += self._decode(decodes, bool(prefills), limit)
-        self._now += seconds
+        if prefills and decodes:
+            self._now += self._prefill_and_decode(prefills, decodes)
+        elif prefills:
+            self._now += self._time_prefill(prefills)
+        else:
+            self._now += self._decode(decodes, limit)
 
         # A decode's unit counts as computed only once the next unit has been begun.
         completed = [item for item in decodes if item.sequence.length > item.span.end]
@@ -277,22 +297,44 @@ class _ConcurrentLoop(Loop):
                 self._finish(item.sequence, limit)
         self._deliver_answers()
 
-    def _decode(self, decodes: list[Scheduled], beside_prefill: bool, limit: float) -> float:
-        """Simulate the decode steps until something else can happen. Return their seconds."""
-        ends = [item.span.end * self._unit for item in decodes]
-        step_seconds = self._timer.step((end - 1, end) for end in ends)
-        if beside_prefill:
-            steps = 1 + self._setup.decode_interval
+    def _prefill_and_decode(self, prefills: list[Scheduled], decodes: list[Scheduled]) -> float:
+        """Simulate the engine's steps for these prefills, and return their seconds.
+
+        The decodes share each of those steps, and get `decode_interval` of their own after it.
+        """
+        self._time_prefill(prefills)
+        ranges = [(item.span.start * self._unit, item.span.end * self._unit) for item in prefills]
+        decode_ranges = self._decode_ranges(decodes)
+        together = self._timer.step(ranges + decode_ranges)
+        if self._scheduler.config.decode_interval:
+            steps = 1  # the scheduler itself plans the decode-only steps, as for a recording
         else:
-            unit_end = self._now + step_seconds * self._unit
-            next_event = min(limit, self._executor.next_time(), unit_end)
-            replies = [self._replies[item.sequence] for item in decodes]
-            fewest_left = min(reply.tokens_due - reply.tokens_done for reply in replies)
-            steps = min(fewest_left, 1 + int((next_event - self._now) / step_seconds))
+            # The budget is in whole units, so these spans may be more than one real step's worth.
+            tokens = sum(end - start for start, end in ranges)
+            prefill_steps = max(1.0, tokens / self._setup.step_tokens)
+            steps = round(prefill_steps * (1 + self._setup.decode_interval))
+        steps = min(steps, self._unit)
+        for item in decodes:
+            self._generate(item.sequence, steps)
+        return together + (steps - 1) * self._timer.step(decode_ranges)
+
+    def _decode(self, decodes: list[Scheduled], limit: float) -> float:
+        """Simulate the decode steps until something else can happen. Return their seconds."""
+        step_seconds = self._timer.step(self._decode_ranges(decodes))
+        unit_end = self._now + step_seconds * self._unit
+        next_event = min(limit, self._executor.next_time(), unit_end)
+        replies = [self._replies[item.sequence] for item in decodes]
+        fewest_left = min(reply.tokens_due - reply.tokens_done for reply in replies)
+        steps = min(fewest_left, 1 + int((next_event - self._now) / step_seconds))
         steps = max(1, min(steps, self._unit))
         for item in decodes:
             self._generate(item.sequence, steps)
         return step_seconds * steps
+
+    def _decode_ranges(self, decodes: list[Scheduled]) -> list[tuple[int, int]]:
+        """Return the one real token that each decode computes in a step."""
+        ends = [item.span.end * self._unit for item in decodes]
+        return [(end - 1, end) for end in ends]
 
     def _end_prefill(self, sequence: Sequence) -> None:
         reply = self._replies[sequence]

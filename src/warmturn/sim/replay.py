@@ -2,13 +2,15 @@
 
 import random
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import cycle, zip_longest
 from math import inf
 
 from warmturn.core.routing import PREFILL_WEIGHT, TIER_CREDITS
 from warmturn.core.spec import Tokens
-from warmturn.sim.loops import Loop, loop_for
+from warmturn.sim.closed_loop import ClosedLoop, Pacer
+from warmturn.sim.loops import ConcurrentLoop, Loop, loop_for
 from warmturn.sim.machine import Shape
 from warmturn.sim.result import Result, summarise
 from warmturn.sim.setup import Setup
@@ -19,24 +21,64 @@ def replay(
     trace: Trace, shape: Shape, setup: Setup, progress: Callable[[], object] = lambda: None
 ) -> Result:
     """`progress` is called for each request."""
+    if setup.closed_loop is not None:
+        return _replay_closed(trace, shape, setup, setup.closed_loop, progress)
     loops = [loop_for(trace, shape, worker) for worker in setup.machines()]
     router = _Router(loops, setup.routing)
     for turn, following in zip_longest(trace.turns, trace.turns[1:]):
         router.choose(turn).serve(turn, following.time if following else inf)
         progress()
+    return _conclude(trace, setup, loops)
+
+
+def _replay_closed(
+    trace: Trace, shape: Shape, setup: Setup, limits: ClosedLoop, progress: Callable[[], object]
+) -> Result:
+    """Send each turn when the replies before it allow. The result covers those that were sent."""
+    pacer = Pacer(trace.turns, limits)
+    loops = [ConcurrentLoop(trace, shape, worker) for worker in setup.machines()]
+    router = _Router(loops, setup.routing)
+    sent: dict[Turn, int] = {}  # each turn as it was sent, with its index in the trace
+    while True:
+        # Any worker's reply may make a turn due, so the one whose clock is furthest behind runs.
+        busy = [loop for loop in loops if loop.has_requests]
+        slowest = min(busy, key=lambda loop: loop.now, default=None)
+        due = pacer.next_time
+        if slowest is not None and slowest.now < due:
+            slowest.run_once(due)
+        elif due < inf:
+            index = pacer.take()
+            turn = replace(trace.turns[index], time=due)
+            sent[turn] = index
+            router.choose(turn).serve(turn, due)
+            progress()
+        else:
+            break
+        for loop in loops:
+            for turn in loop.ended:
+                pacer.ended(sent[turn], loop.now)
+            loop.ended.clear()
+    ends = [served.ended for loop in loops for served in loop.served.values()]
+    return _conclude(replace(trace, turns=list(sent)), setup, loops, pacer.turns_per_hour(ends))
+
+
+def _conclude(
+    trace: Trace, setup: Setup, loops: Sequence[Loop], turns_per_hour: float | None = None
+) -> Result:
+    """Let the workers finish, and add up their results."""
     for loop in loops:
         loop.run_until(inf)
     served = {turn: result for loop in loops for turn, result in loop.served.items()}
     refused = sum((loop.refused for loop in loops), Counter[str]())
     caches = [loop.cache for loop in loops]
     loads = [loop.work_seconds for loop in loops]
-    return summarise(trace, setup, caches, served, refused, loads)
+    return summarise(trace, setup, caches, served, refused, loads, turns_per_hour)
 
 
 class _Router:
     """Chooses each request's worker. It owns the rotation, and where sticky sessions live."""
 
-    def __init__(self, loops: list[Loop], routing: str) -> None:
+    def __init__(self, loops: Sequence[Loop], routing: str) -> None:
         self._loops = loops
         self._routing = routing
         self._rotation = cycle(loops)

@@ -17,6 +17,7 @@ from warmturn.sim.traces.trace import Trace, Turn
 class Served(NamedTuple):
     reuse: Reuse
     first_token: float | None  # seconds
+    ended: float  # seconds into the run
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Result:
     every_turn_bytes: int
     ttft: dict[str, float]  # seconds: the mean, and percentiles
     busiest: float  # the most work that one worker did, over the mean
+    turns_per_hour: float | None  # only in a closed loop
 
     @property
     def hit_rate(self) -> float:
@@ -61,6 +63,7 @@ class Result:
             "ceiling": self.ceiling,
             "recorded_hit_rate": self.recorded_hit_rate,
             "policy": setup.policy,
+            "scheduling": setup.scheduling,
             "workers": setup.workers,
             "routing": setup.routing,
             "busiest": self.busiest,
@@ -79,6 +82,7 @@ class Result:
             "every_turn_bytes": self.every_turn_bytes,
             "write_ratio": self.write_ratio,
             "ttft_seconds": self.ttft,
+            "turns_per_hour": self.turns_per_hour,
         }
 
 
@@ -89,6 +93,7 @@ def summarise(
     served: dict[Turn, Served],
     refused: Counter[str],
     loads: list[float],
+    turns_per_hour: float | None,
 ) -> Result:
     """Add up the workers' ledgers, and turn units back into tokens."""
     config = caches[0].config
@@ -103,7 +108,7 @@ def summarise(
     computed = ledger.computed.copy()
     if not trace.server:
         # Each prompt's filler was computed last, and is no part of the trace.
-        computed.subtract(_last_cause(reuse) for reuse, _ in served.values())
+        computed.subtract(_last_cause(reuse) for reuse, _, _ in served.values())
     written = dict.fromkeys(config.tier_names[1:], 0)
     for (_, _, target), size in ledger.moved.items():
         if target in written:
@@ -114,7 +119,7 @@ def summarise(
     hits = [
         served[turn].reuse.cached_tokens * unit if turn in served else 0 for turn in trace.turns
     ]
-    first_tokens = [seconds for _, seconds in served.values() if seconds is not None]
+    first_tokens = [seconds for _, seconds, _ in served.values() if seconds is not None]
     return Result(
         setup=setup,
         hits=hits,
@@ -130,6 +135,7 @@ def summarise(
         every_turn_bytes=new * layout.token_bytes[StateClass.FULL] + snapshots,
         ttft=_spread(first_tokens),
         busiest=max(loads) * len(loads) / sum(loads) if sum(loads) else 1.0,
+        turns_per_hour=turns_per_hour,
     )
 
 

@@ -19,7 +19,7 @@ from msgspec import Meta, Raw, Struct, field
 from warmturn.core.request import Hints, Mark
 from warmturn.core.spec import DType, Tokens
 from warmturn.errors import ConfigError
-from warmturn.settings import POLICIES
+from warmturn.settings import POLICIES, SCHEDULINGS
 from warmturn.sim.traces import limits
 from warmturn.sim.traces.files import Text, texts
 from warmturn.sim.traces.limits import Allowances, LimitError
@@ -330,6 +330,8 @@ def _decode_header(line: JsonObject, version: int | None) -> Header:
     header = line.decode(Header)
     if header.policy not in POLICIES:
         raise line.error(f"its policy is not {' or '.join(POLICIES)}")
+    if header.scheduling not in SCHEDULINGS:
+        raise line.error(f"its scheduling is not {' or '.join(SCHEDULINGS)}")
     if header.dtype not in ("auto", *get_args(DType)):
         raise line.error(f"its dtype is not auto, {', '.join(get_args(DType))}")
     return header
