@@ -145,7 +145,7 @@ class Generation:
 
     def _approximations(self) -> tuple[str, ...]:
         is_blended = any(prompt.blend for prompt, _, _ in self.call.replies)
-        return ("blend",) if is_blended else ()
+        return self._engine.approximations + (("blend",) if is_blended else ())
 
 
 class _ReplyListener:

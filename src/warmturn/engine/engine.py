@@ -22,7 +22,7 @@ from warmturn.engine.watchdog import Watchdog
 from warmturn.errors import OverloadedError, RequestError, WarmturnError
 from warmturn.models import Model
 from warmturn.runner.loading import load
-from warmturn.runner.speculation.paired import Paired
+from warmturn.runner.speculation.paired import Paired, approximations_of
 from warmturn.scheduler import Scheduler
 from warmturn.scheduler.fairness import may_queue
 from warmturn.settings import Settings, format_size
@@ -53,6 +53,7 @@ class Engine:
         self.vocab_size = model.vocab_size
         self.context_length = self.scheduler_config.capacity.context
         self.blend_refusal = blend_refusal_of(model)  # no prompt may have a blend, if this is set
+        self.approximations = approximations_of(model)  # which every reply names
         self.summary = _summary(model, self._loop.scheduler)
         self.failure: str | None = None  # why it stopped, if nobody asked it to
         self._max_queue = settings.max_queue
@@ -243,6 +244,8 @@ def _summary(model: Model | Paired, scheduler: Scheduler) -> str:
     dtype = str(model.dtype).removeprefix("torch.")
     if model.backend.bits:
         dtype += f" with float weights rounded to int{model.backend.bits}"
+    if approximations := approximations_of(model):
+        dtype += f" (approximate: {', '.join(approximations)})"
     parts = [f"{dtype} on {model.device}", f"context {scheduler.config.capacity.context}"]
     parts += [f"{name} cache {format_size(size)}" for name, size in capacities(scheduler).items()]
     if scheduler.cache.config.remote:

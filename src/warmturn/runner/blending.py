@@ -20,6 +20,7 @@ from warmturn.models.blending import rotary_frequencies, store_kv_through
 from warmturn.models.model import Model
 from warmturn.ops.batch import Batch
 from warmturn.ops.memory import Memory
+from warmturn.ops.narrow import read_rows, write_rows
 
 # Tokens are chosen by their KV in this layer, the first whose KV depends on the tokens before.
 _CHECK_LAYER = 1
@@ -92,13 +93,13 @@ class BlendRunner:
         for layer in self._layers:
             key_pool = self._memory.tensors[layer, "k"]
             value_pool = self._memory.tensors[layer, "v"]
-            keys = key_pool.index_select(0, source)
+            keys = read_rows(key_pool, source, torch.float32)
             first = keys[..., :half].to(torch.float32, copy=True)
             second = keys[..., half : 2 * half].to(torch.float32, copy=True)
             keys[..., :half] = first * cosines - second * sines
             keys[..., half : 2 * half] = second * cosines + first * sines
-            key_pool.index_copy_(0, target, keys)
-            value_pool.index_copy_(0, target, value_pool.index_select(0, source))
+            write_rows(key_pool, target, keys)
+            write_rows(value_pool, target, read_rows(value_pool, source, torch.float32))
 
     def _choose(self, span: Span, pieces: list[ReusedPiece]) -> list[NDArray[np.int64]]:
         """Return each piece's positions whose KV in the check layer is furthest from the truth.
@@ -124,7 +125,8 @@ class BlendRunner:
         return chosen
 
     def _checked_kv(self, rows: Tensor) -> Tensor:
-        parts = [self._memory.tensors[self._check_layer, name][rows] for name in ("k", "v")]
+        pools = [self._memory.tensors[self._check_layer, name] for name in ("k", "v")]
+        parts = [read_rows(pool, rows, torch.float32) for pool in pools]
         return torch.cat(parts, 1).flatten(1).float()
 
     def _rows(self, table: PageTable, positions: NDArray[np.int64]) -> Tensor:
