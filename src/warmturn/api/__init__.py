@@ -7,6 +7,7 @@ A request passes through the modules in this order:
 - `preflight` checks the settings against the machine and the model, before the model is loaded.
 - `messages` validates chat messages and tools, and makes a `Conversation` of them. `options`
   validates the sampling options, and `caller` says who sent the request.
+- `entries` validates a history, but not again the messages that an earlier request had.
 - `foreign_fields` renames or refuses other servers' options. `raw_guides` has the fields that
   constrain a raw completion, and `extensions` those that other servers add to a conversation.
 - `chat_form` has the Chat Completions form of messages and tools, and `tools` the form of tools and

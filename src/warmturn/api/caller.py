@@ -15,6 +15,8 @@ class Caller:
     subagent: bool = False
     # If False, the request may still hit the cache, but nothing that it computes is kept.
     cacheable: bool = True
+    # The request's `cache_salt`, for the work on it that comes before its options, or has none.
+    salt: str = ""
     # Set by the code that holds the connection, once the client has gone.
     hung_up: Event = field(default_factory=Event, compare=False, repr=False)
 
@@ -22,3 +24,6 @@ class Caller:
         """Raise RequestError if the client has hung up. Call this between pieces of slow work."""
         if self.hung_up.is_set():
             raise RequestError("the client closed the connection")
+
+
+DEFAULT_CALLER = Caller()

@@ -11,17 +11,18 @@ from typing import Any
 import numpy as np
 
 from warmturn.api.blending import mark_chunks
-from warmturn.api.caller import Caller
+from warmturn.api.caller import DEFAULT_CALLER, Caller
 from warmturn.api.changes import locate_in_conversation, locate_in_raw_prompt
 from warmturn.api.generation import Deliver, Generation, GenerationSpec, OutputProcessor
 from warmturn.api.guides import Guides
 from warmturn.api.next_turn import NextTurnPredictor
 from warmturn.api.options import MAX_REPLIES, Options
-from warmturn.api.prompts import render
+from warmturn.api.prompts import render, render_text
 from warmturn.api.reply import OutputProcessorFactory
 from warmturn.api.report import Observer
 from warmturn.api.transcripts import transcribe
 from warmturn.chat.conversation import Conversation
+from warmturn.chat.memo import Memo, MemoStore
 from warmturn.chat.pacing import GilShare, Pacer, SharingPacer
 from warmturn.chat.prompt.sampling_defaults import default_sampling
 from warmturn.chat.prompt.template import Template
@@ -33,7 +34,6 @@ from warmturn.errors import ContextOverflowError, RequestError
 from warmturn.runner.loading import find
 from warmturn.settings import Settings
 
-_DEFAULT_CALLER = Caller()
 _NO_GUIDES = Guides()
 
 
@@ -70,6 +70,7 @@ class Service:
         # has a separate account, so that it never makes a real prompt wait.
         self._prompt_account = GilShare(lambda: self.engine.has_requests)
         self._counting_account = GilShare(lambda: self.engine.has_requests)
+        self._memos = MemoStore()
         self._next_turn = NextTurnPredictor(
             self._template, self.tokenizer, self.engine, self._prompt_account
         )
@@ -98,32 +99,38 @@ class Service:
                 self._next_turn.close()
                 self._replies.close()
 
-    def count_tokens(self, conversation: Conversation, caller: Caller = _DEFAULT_CALLER) -> int:
+    def memo(self, caller: Caller, salt: str) -> Memo:
+        """Return the work on earlier prompts that a request may reuse."""
+        return self._memos.memo(caller.tenant, salt, caller.cacheable)
+
+    def count_tokens(self, conversation: Conversation, caller: Caller = DEFAULT_CALLER) -> int:
         """Return the length of a conversation's prompt. Past twice the context, it is estimated."""
         pacer = self._counting_pacer(caller)
-        adapted = self._template.adapt(conversation, pacer)
+        memo = self.memo(caller, caller.salt)
         try:
-            text = self._template.render(adapted, pacer, self._longest_prompt)
-            return self.tokenizer.count(text, self._longest_prompt, pacer)
+            text = render_text(self._template, conversation, self._longest_prompt, pacer, memo)
+            return self.tokenizer.count(text, self._longest_prompt, pacer, memo)
         except ContextOverflowError as error:
             pacer.pause()  # charge the account for the work that the estimate took
             return error.tokens
 
     def tokenize_conversation(
-        self, conversation: Conversation, limit: int, caller: Caller = _DEFAULT_CALLER
+        self, conversation: Conversation, limit: int, caller: Caller = DEFAULT_CALLER
     ) -> list[int]:
         """Return the prompt that `chat` would use. Past `limit`, raise ContextOverflowError."""
         pacer = self._counting_pacer(caller)
-        rendered = render(self._template, self.tokenizer, conversation, limit, pacer)
-        tokens: list[int] = rendered.encoded.tokens.tolist()
+        memo = self.memo(caller, caller.salt)
+        text = render_text(self._template, conversation, limit, pacer, memo)
+        tokens: list[int] = self.tokenizer.encode(text, limit, pacer, memo).tokens.tolist()
         return tokens
 
     def tokenize_text(
-        self, text: str, add_special_tokens: bool, limit: int, caller: Caller = _DEFAULT_CALLER
+        self, text: str, add_special_tokens: bool, limit: int, caller: Caller = DEFAULT_CALLER
     ) -> list[int]:
         """Return the prompt that `complete` would use. Past `limit`, raise ContextOverflowError."""
         pacer = self._counting_pacer(caller)
-        tokens: list[int] = self._encode_raw(text, add_special_tokens, limit, pacer).tolist()
+        memo = self.memo(caller, caller.salt)
+        tokens: list[int] = self._encode_raw(text, add_special_tokens, limit, pacer, memo).tolist()
         return tokens
 
     def check_token_ids(self, tokens: Sequence[Any], param: str) -> None:
@@ -137,7 +144,7 @@ class Service:
         conversation: Conversation,
         options: Options,
         deliver: Deliver,
-        caller: Caller = _DEFAULT_CALLER,
+        caller: Caller = DEFAULT_CALLER,
     ) -> Generation:
         """Start `options.n` replies to a conversation. `deliver` receives their chunks."""
         started = time.monotonic()
@@ -148,7 +155,9 @@ class Service:
                 "add_special_tokens",
             )
         pacer = self._pacer(caller)
-        rendered = render(self._template, self.tokenizer, conversation, self._longest_prompt, pacer)
+        memo = self.memo(caller, options.cache_salt)
+        limit = self._longest_prompt
+        rendered = render(self._template, self.tokenizer, conversation, limit, pacer, memo)
         prompt = _engine_prompt(rendered.encoded.tokens, rendered.marks, options, caller)
         prompt = replace(prompt, transcript=transcribe(self._template, rendered, pacer))
         [prompt] = self._with_chunks([prompt], options, pacer)
@@ -177,7 +186,7 @@ class Service:
         prompts: Sequence[Any],
         options: Options,
         deliver: Deliver,
-        caller: Caller = _DEFAULT_CALLER,
+        caller: Caller = DEFAULT_CALLER,
         guides: Guides = _NO_GUIDES,
     ) -> Generation:
         """Start `options.n` continuations of each prompt, which is a text or a list of token ids.
@@ -191,13 +200,15 @@ class Service:
                 f"{MAX_REPLIES} replies",
                 "prompt",
             )
+        memo = self.memo(caller, options.cache_salt)
+        add_special_tokens = options.add_special_tokens is not False
         replies: list[tuple[Prompt, Sampling, OutputProcessor]] = []
         pacer = self._pacer(caller)
         constraint = self._replies.raw_constraint(guides, caller, pacer)
         engine_prompts = []
         for raw_prompt in prompts:
             pacer.pause()
-            tokens = self._raw_tokens(raw_prompt, options.add_special_tokens is not False, pacer)
+            tokens = self._raw_tokens(raw_prompt, add_special_tokens, pacer, memo)
             engine_prompts.append(_engine_prompt(tokens, (), options, caller))
         for prompt in self._with_chunks(engine_prompts, options, pacer):
             for number in range(options.n):
@@ -237,15 +248,19 @@ class Service:
     def _counting_pacer(self, caller: Caller) -> Pacer:
         return SharingPacer(self._counting_account, caller.raise_if_hung_up, caller.hung_up.wait)
 
-    def _encode_raw(self, text: str, add_special_tokens: bool, limit: int, pacer: Pacer) -> Tokens:
+    def _encode_raw(
+        self, text: str, add_special_tokens: bool, limit: int, pacer: Pacer, memo: Memo
+    ) -> Tokens:
         if add_special_tokens:
-            return self.tokenizer.encode_raw(text, limit, pacer)
-        return self.tokenizer.encode(text, limit, pacer).tokens
+            return self.tokenizer.encode_raw(text, limit, pacer, memo)
+        return self.tokenizer.encode(text, limit, pacer, memo).tokens
 
-    def _raw_tokens(self, prompt: Any, add_special_tokens: bool, pacer: Pacer) -> Tokens:
+    def _raw_tokens(
+        self, prompt: Any, add_special_tokens: bool, pacer: Pacer, memo: Memo
+    ) -> Tokens:
         """Tokenise a text, or check a list of token ids."""
         if isinstance(prompt, str):
-            return self._encode_raw(prompt, add_special_tokens, self._longest_prompt, pacer)
+            return self._encode_raw(prompt, add_special_tokens, self._longest_prompt, pacer, memo)
         if len(prompt) > self._longest_prompt:
             raise ContextOverflowError(len(prompt), self._longest_prompt)
         self.check_token_ids(prompt, "prompt")

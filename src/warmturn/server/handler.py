@@ -10,8 +10,8 @@ from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
 from warmturn.api.caller import Caller
+from warmturn.api.entries import validate_history
 from warmturn.api.generation import Generation
-from warmturn.api.options import validate
 from warmturn.api.results import Chunk, collect
 from warmturn.api.service import Service
 from warmturn.errors import OverloadedError, RequestError, WarmturnError
@@ -81,7 +81,8 @@ class RequestHandler:
         """Return the length of the prompt that an Anthropic Messages request would have."""
 
         def count(data: Any, caller: Caller) -> int:
-            conversation = validate(anthropic.Prompt, data).conversation(self._model)
+            prompt = validate_history(anthropic.Prompt, data, "messages", self._model.memo(caller))
+            conversation = prompt.conversation(self._model, caller)
             return self._model.service.count_tokens(conversation, caller)
 
         return await self._run_tokenizer(request, tenant, count, takes_token_ids=False)
@@ -116,7 +117,9 @@ class RequestHandler:
                 # All of this is charged, unlike the tokenising in `_start`. Tokenising takes a core
                 # from the running requests, and a client that only counts never waits for a reply,
                 # so it could otherwise keep every core busy.
-                return work(body.parse(), Caller(tenant, hung_up=queue.hung_up))
+                data = body.parse()
+                caller = read_caller(tenant, request.headers, data)
+                return work(data, replace(caller, hung_up=queue.hung_up))
 
             return await self._threads.run(tenant, Job.COUNT, body.size, queue.hung_up, run)
 
@@ -147,7 +150,7 @@ class RequestHandler:
         def parse_and_maybe_start(meter: CpuMeter) -> tuple[Translator, Generation] | None:
             data = body.parse()
             caller = replace(read_caller(tenant, request.headers, data), hung_up=queue.hung_up)
-            translator = dialect(self._model, data)
+            translator = dialect(self._model, data, caller)
             parsed.append((translator, caller))
             if translator.needs_grammar:
                 return None

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from warmturn.api.caller import Caller
-from warmturn.api.options import Fields, validate
+from warmturn.api.options import Fields, Salt, validate
 from warmturn.errors import RequestError
 
 MAX_SESSION_LENGTH = 128
@@ -38,6 +38,7 @@ class Hints(Fields):
 
     prompt_cache_key: str = ""
     cache_store: bool = True
+    cache_salt: Salt = ""
 
 
 def read_caller(tenant: str, headers: Mapping[str, str], data: Any) -> Caller:
@@ -51,6 +52,7 @@ def read_caller(tenant: str, headers: Mapping[str, str], data: Any) -> Caller:
         session=_shorten(_session_header(headers) or hints.prompt_cache_key),
         subagent=any(headers.get(name) for name in _SUBAGENT_HEADERS),
         cacheable=hints.cache_store and store_header == "true",
+        salt=hints.cache_salt,
     )
 
 

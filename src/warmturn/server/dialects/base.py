@@ -12,12 +12,13 @@ from typing import Any, ClassVar
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from warmturn.api.caller import Caller
+from warmturn.api.caller import DEFAULT_CALLER, Caller
 from warmturn.api.generation import Deliver, Generation
 from warmturn.api.options import Fields
 from warmturn.api.results import Choice, Chunk, Result, Usage
 from warmturn.api.service import Service
 from warmturn.api.surrogates import mend
+from warmturn.chat.memo import NO_MEMO, Memo
 from warmturn.errors import ContextOverflowError, OverloadedError, RequestError, WarmturnError
 
 Json = dict[str, Any]
@@ -38,6 +39,10 @@ class ServedModel:
     service: Service
     name: str  # what responses give as their `model`
     _skipped_tool_types: set[str] = field(default_factory=set)
+
+    def memo(self, caller: Caller) -> Memo:
+        """Return the work on earlier prompts that a request may reuse."""
+        return NO_MEMO if caller is DEFAULT_CALLER else self.service.memo(caller, caller.salt)
 
     def warn_of_skipped_tool(self, tool_type: str) -> None:
         """Log that a hosted tool, such as web search, is left out of the prompt.
@@ -97,7 +102,7 @@ class Translator(ABC):
     needs_grammar: bool = False
 
     @abstractmethod
-    def __init__(self, model: ServedModel, data: Any) -> None:
+    def __init__(self, model: ServedModel, data: Any, caller: Caller = DEFAULT_CALLER) -> None:
         """Validate `data`, the parsed JSON body, or raise RequestError."""
 
     @abstractmethod

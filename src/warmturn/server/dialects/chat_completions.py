@@ -5,7 +5,8 @@ from typing import Any
 
 from pydantic import Field
 
-from warmturn.api.caller import Caller
+from warmturn.api.caller import DEFAULT_CALLER, Caller
+from warmturn.api.entries import validate_history
 from warmturn.api.generation import Deliver, Generation
 from warmturn.api.messages import History
 from warmturn.api.options import Options, TopLogprobs, validate
@@ -82,7 +83,7 @@ class ChatCompletion(ChoicesTranslator):
     response_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, model: ServedModel, data: Any) -> None:
+    def __init__(self, model: ServedModel, data: Any, caller: Caller = DEFAULT_CALLER) -> None:
         body = validate(_Body, data)
         body.check()
         super().__init__(model.name, body)
@@ -94,7 +95,7 @@ class ChatCompletion(ChoicesTranslator):
         self._options = validate(Options, data | translated)
         if self.streamed and self._options.prompt_logprobs is not None:
             raise unsupported("prompt_logprobs", "prompt_logprobs in a stream", "turn stream off")
-        history = validate(History, data)
+        history = validate_history(History, data, "messages", model.memo(caller))
         self._conversation = history.conversation()
         check_sizes(self._conversation)
         self.needs_grammar = needs_grammar(self._conversation)

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import SkipValidation
 
-from warmturn.api.caller import Caller
+from warmturn.api.caller import DEFAULT_CALLER, Caller
 from warmturn.api.extensions import REASONING_BUDGETS
 from warmturn.api.generation import Deliver, Generation
 from warmturn.api.options import Options, validate
@@ -40,7 +40,7 @@ class Completion(ChoicesTranslator):
     response_object = "text_completion"
     chunk_object = "text_completion"
 
-    def __init__(self, model: ServedModel, data: Any) -> None:
+    def __init__(self, model: ServedModel, data: Any, caller: Caller = DEFAULT_CALLER) -> None:
         body = validate(_Body, data)
         super().__init__(model.name, body)
         self._service = model.service

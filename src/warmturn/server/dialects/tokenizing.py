@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from pydantic import SkipValidation
 
 from warmturn.api.caller import Caller
+from warmturn.api.entries import validate_history
 from warmturn.api.messages import History
 from warmturn.api.options import Fields, validate
 from warmturn.api.service import Service
@@ -86,7 +87,8 @@ def _message_tokens(
         raise RequestError("give either prompt or messages, and not both", "prompt")
     if data.get("chat_template"):
         raise unsupported("chat_template", "a chat_template in the request (use --chat-template)")
-    conversation = validate(History, data).conversation()
+    memo = service.memo(caller, caller.salt)
+    conversation = validate_history(History, data, "messages", memo).conversation()
     check_sizes(conversation)
     tokens = service.tokenize_conversation(conversation, limit, caller)
     return service.tokenizer.add_special_tokens(tokens) if body.add_special_tokens else tokens

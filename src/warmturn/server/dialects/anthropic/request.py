@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import Field
 
+from warmturn.api.caller import DEFAULT_CALLER, Caller
 from warmturn.api.extensions import Extensions
 from warmturn.api.messages import (
     MAX_MESSAGES,
@@ -88,11 +89,11 @@ class Prompt(Markable, Extensions, TemplateFields):
     thread: _Thread = _Thread()
     resumption: _Resumption = _Resumption()
 
-    def conversation(self, model: ServedModel) -> Conversation:
+    def conversation(self, model: ServedModel, caller: Caller = DEFAULT_CALLER) -> Conversation:
         """Return the conversation that these fields describe, or raise RequestError."""
-        return self.read(model).conversation
+        return self.read(model, caller).conversation
 
-    def read(self, model: ServedModel) -> ReadPrompt:
+    def read(self, model: ServedModel, caller: Caller = DEFAULT_CALLER) -> ReadPrompt:
         """Like `conversation`, with what else a reply needs to know."""
         self._check()
         tools = ToolCatalog(model, self.tools)
@@ -104,7 +105,7 @@ class Prompt(Markable, Extensions, TemplateFields):
         check_conversation(conversation)
         check_sizes(conversation)
         conversation, applied_edits = self.context_management.apply(
-            conversation, lambda edited: model.service.count_tokens(edited)
+            conversation, lambda edited: model.service.count_tokens(edited, caller)
         )
         return ReadPrompt(conversation, applied_edits, tools.sent_whole)
 

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from warmturn.api.caller import Caller
+from warmturn.api.caller import DEFAULT_CALLER, Caller
+from warmturn.api.entries import validate_history
 from warmturn.api.generation import Deliver, Generation
-from warmturn.api.options import Options, validate
+from warmturn.api.options import Options
 from warmturn.api.reply import needs_grammar
 from warmturn.api.results import Chunk, Result, ToolCall, Usage
 from warmturn.server.dialects.anthropic.request import Body
@@ -42,12 +43,12 @@ class Messages(Translator):
 
     body_models = (Options, Body)
 
-    def __init__(self, model: ServedModel, data: Any) -> None:
-        body = validate(Body, data)
+    def __init__(self, model: ServedModel, data: Any, caller: Caller = DEFAULT_CALLER) -> None:
+        body = validate_history(Body, data, "messages", model.memo(caller))
         self.streamed = body.stream
         self._service = model.service
         self._options = body.options(data)
-        prompt = body.read(model)
+        prompt = body.read(model, caller)
         self._conversation = prompt.conversation
         self._edit_report: Json = {}
         if prompt.applied_edits:

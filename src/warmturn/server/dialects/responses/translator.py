@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from warmturn.api.caller import Caller
+from warmturn.api.caller import DEFAULT_CALLER, Caller
+from warmturn.api.entries import validate_history
 from warmturn.api.generation import Deliver, Generation
 from warmturn.api.options import Options, validate
 from warmturn.api.reply import needs_grammar
@@ -38,9 +39,9 @@ class Responses(Translator):
 
     body_models = (Options, State, Body)
 
-    def __init__(self, model: ServedModel, data: Any) -> None:
+    def __init__(self, model: ServedModel, data: Any, caller: Caller = DEFAULT_CALLER) -> None:
         validate(State, data).check()
-        body = validate(Body, data)
+        body = validate_history(Body, data, "input", model.memo(caller))
         body.check()
         tools = ToolAdapter(model, body.tools)
         self.streamed = body.stream
