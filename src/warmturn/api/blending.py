@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from warmturn.core.blend import HEAD_TOKENS, Blend
 from warmturn.core.request import Prompt
 from warmturn.errors import RequestError
 
-MAX_OCCURRENCES = 1024  # of all the chunks in one prompt
+MAX_OCCURRENCES = 1024  # of all the chunks, in all of a request's prompts
 
 # A chunk's first and last words may form tokens with the text beside them, which differs from one
 # prompt to the next. So they are left out, if they end within this many bytes.
@@ -30,11 +31,14 @@ def mark_chunks(
     texts = [_PromptText(prompt, token_bytes) for prompt in prompts]
     # A chunk's text may also occur inside a longer chunk, which then takes that place.
     chunks = [chunk.strip() for chunk in options.chunks]
+    occurrences = 0
     for chunk in sorted(dict.fromkeys(chunks), key=len, reverse=True):
         pacer.pause()
         spellings = _spellings(chunk)
-        taken = sum(text.take(spelling) for text in texts for spelling in spellings)
-        if not taken:
+        before = occurrences
+        for text, spelling in product(texts, spellings):
+            occurrences += text.take(spelling, most=MAX_OCCURRENCES - occurrences)
+        if occurrences == before:
             param = f"blend.chunks.{chunks.index(chunk)}"
             if any(spelling in text.utf8 for text in texts for spelling in spellings):
                 reason = "overlaps another chunk: mark each part of the prompt only once"
@@ -72,17 +76,17 @@ class _PromptText:
         self._free = [(0, len(self.utf8))]  # the ranges of bytes that no chunk has taken
         self._taken: list[tuple[int, int]] = []
 
-    def take(self, chunk: bytes) -> int:
-        """Take every free place that has this text. Return how many there were."""
+    def take(self, chunk: bytes, most: int) -> int:
+        """Take every free place that has this text. Return how many, or raise past `most`."""
         before = len(self._taken)
         free = []
         for start, end in self._free:
             position = start
             while (found := self.utf8.find(chunk, position, end)) >= 0:
-                if len(self._taken) == MAX_OCCURRENCES:
+                if len(self._taken) - before == most:
                     raise RequestError(
-                        f"blend.chunks: the chunks occur more than {MAX_OCCURRENCES} times in the "
-                        "prompt: mark fewer and longer texts",
+                        f"blend.chunks: the chunks occur more than {MAX_OCCURRENCES} times: "
+                        "mark fewer and longer texts",
                         "blend.chunks",
                     )
                 free.append((position, found))
