@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 LEVELS = 12  # the values that a feature can take
 _FIT_EVERY = 32  # absences between two fits, once there are many
-_PRIOR = 8.0  # the returns that it takes to move a curve half way from 1 to what was observed
+_PRIOR = 8.0  # the returns that it takes to move a curve half way to what was observed
 _SMOOTHING = 3.5  # buckets: the width of the Gaussian over which neighbouring buckets pool data
 
 Curve = NDArray[np.float64]
@@ -118,7 +118,12 @@ class Hazard:
         expected = np.bincount(level_offset[row] + bucket, predicted, LEVELS * buckets)
         expected = expected.reshape(LEVELS, -1)
         # A bucket with little data of its own is pulled towards the ratio of its neighbours.
-        nearby = (self._smooth(observed) + _PRIOR) / (self._smooth(expected) + _PRIOR)
+        observed_nearby = self._smooth(observed)
+        expected_nearby = self._smooth(expected)
+        # A level with little data is pulled towards the ratio of all levels together. Otherwise a
+        # session that is the first to reach some level would rank below all the others.
+        overall = (observed_nearby.sum(0) + 1) / (expected_nearby.sum(0) + 1)
+        nearby = (observed_nearby + _PRIOR) / (expected_nearby + _PRIOR / overall)
         self._curves[feature] = (observed + 2 * _PRIOR) / (expected + 2 * _PRIOR / nearby)
 
     def _smooth(self, table: NDArray[np.intp]) -> Curve:

@@ -10,13 +10,18 @@ import numpy as np
 
 from warmturn.cache.policy.hazard import Hazard
 
-# The edges of the buckets of idle time, from a few seconds to a few days.
-EDGES = (0.0, *(1.6**power for power in range(3, 9)), *(1.6**9 * 1.3**power for power in range(31)))
+# The edges of the buckets of idle time, from milliseconds to a few days.
+EDGES = (
+    0.0,
+    *(1.6**power for power in range(-9, 3, 3)),
+    *(1.6**power for power in range(3, 9)),
+    *(1.6**9 * 1.3**power for power in range(31)),
+)
 _WIDTHS = np.diff(EDGES)
 _UPPER_TRIANGLE = np.triu(np.ones((len(_WIDTHS), len(_WIDTHS))))
 # Long absences are rare but decide most evictions. So from this edge on they are sampled and fitted
 # separately, or the many short ones would crowd them out.
-_LONG = 7
+_LONG = 11
 _MOST_EXPOSURE = 3.0  # of one bucket, so that none makes a return more than 95% sure
 _FORECAST_LIFE = 120.0  # seconds, at least
 

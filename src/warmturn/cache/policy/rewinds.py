@@ -5,7 +5,6 @@ from math import log2
 
 _BUCKETS = 24  # of the distance back from the prompt's end: 0, under 2, under 4...
 _MEMORY = 4000.0  # returns: older ones fade once there are this many
-_UPDATE_EVERY = 16  # returns
 
 
 class RewindModel:
@@ -16,24 +15,23 @@ class RewindModel:
         self._after_reply = 10.0
         self._at_anchor = 1.0
         self._by_distance = [10.0, *[0.25] * _BUCKETS]
-        self._observed = 0
         self._update()
 
     def observe_after_reply(self) -> None:
         """A return went on from the end of the last reply."""
         self._after_reply += 1
-        self._count()
+        self._update()
 
     def observe_at_anchor(self) -> None:
         """A prompt went back to an anchor."""
         self._at_anchor += 1
-        self._count()
+        self._update()
 
     def observe_distance(self, distance: int) -> None:
         """A return resumed this many tokens before the end of the last prompt."""
         bucket = min(_BUCKETS, max(0, distance).bit_length())
         self._by_distance[bucket] += 1
-        self._count()
+        self._update()
 
     def within(self, distance: int) -> float:
         """Return the fraction of returns that resume at most `distance` before the prompt's end."""
@@ -45,11 +43,6 @@ class RewindModel:
         level = min(log2(distance + 1), _BUCKETS - 1)
         low = int(level)
         return cumulative[low] + (level - low) * (cumulative[low + 1] - cumulative[low])
-
-    def _count(self) -> None:
-        self._observed += 1
-        if self._observed % _UPDATE_EVERY == 0:
-            self._update()
 
     def _update(self) -> None:
         total = self._after_reply + self._at_anchor + sum(self._by_distance)

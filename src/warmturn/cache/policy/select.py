@@ -2,13 +2,13 @@
 
 from warmturn.cache.config import CacheConfig
 from warmturn.cache.policy.base import LruPolicy, Policy
-from warmturn.cache.policy.value import ValuePolicy
+from warmturn.cache.policy.default import DefaultPolicy
 
 
 def make_policy(name: str, config: CacheConfig) -> Policy:
     """`name` is one of `settings.POLICIES`."""
     if name == "default":
-        return ValuePolicy(config)
+        return DefaultPolicy(config)
     if name == "lru":
         return LruPolicy()
     raise ValueError(f"no policy is named {name!r}")

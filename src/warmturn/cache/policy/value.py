@@ -1,4 +1,4 @@
-"""The default policy. It evicts the point that saves the least computation for its memory.
+"""Eviction by value: the point that saves the least computation for its memory goes first.
 
     score = expected uses per second * tokens that one use saves / bytes that the point holds
 
