@@ -55,12 +55,14 @@ def losses(shadow, seed, turns=6):
     return lost[len(histories) :]  # a first turn has nothing to lose
 
 
-@pytest.mark.parametrize("shape", ["full", "window", "recurrent", "three"])
-def test_the_default_loses_nothing_before_lru_does(shape):
+@pytest.mark.parametrize(
+    ("shape", "room"), [("full", 1000), ("window", 1600), ("recurrent", 1400), ("three", 2400)]
+)
+def test_the_default_loses_nothing_before_lru_does(shape, room):
     compared = 0
     for seed in range(5):
-        lru = losses(open_shadow(shape, "lru", room=1200), seed)
-        default = losses(open_shadow(shape, "default", room=1200), seed)
+        lru = losses(open_shadow(shape, "lru", room), seed)
+        default = losses(open_shadow(shape, "default", room), seed)
         lossless = next((turn for turn, tokens in enumerate(lru) if tokens), len(lru))
         assert not any(default[:lossless]), seed
         compared += lossless
