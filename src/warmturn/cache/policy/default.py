@@ -14,7 +14,6 @@ from warmturn.cache.config import CacheConfig
 from warmturn.cache.index.nodes import Node, Visit
 from warmturn.cache.policy.base import ExpectedReturn, LruPolicy, Victim
 from warmturn.cache.policy.value import ValuePolicy
-from warmturn.core.commands import DEVICE
 
 
 class DefaultPolicy(ValuePolicy):
@@ -22,6 +21,7 @@ class DefaultPolicy(ValuePolicy):
 
     def __init__(self, config: CacheConfig) -> None:
         super().__init__(config)
+        self._packed_tier = config.packed_tier
         self._by_age = LruPolicy()
         # A prompt that misses in one tier has missed in all the faster ones too. So the tiers that
         # evict by value are always the first few, and this is their number.
@@ -33,6 +33,8 @@ class DefaultPolicy(ValuePolicy):
     ) -> list[Visit]:
         changed = super().request_arrived(visit, previous, matched, same_session)
         missed = _count_tiers_missed(visit, matched)
+        if missed == self._packed_tier:
+            missed = 0  # raw and packed state compete for the same pages, so they change together
         if missed > self._tiers_by_value:
             self._tiers_by_value = missed
             changed += self._ranked_by_age
@@ -50,8 +52,13 @@ class DefaultPolicy(ValuePolicy):
             return victim._replace(score=-inf)
         return self._by_age.choose_victim(node, tier, now)
 
+    def prefers_packing(self, raw_score: float, packed_score: float, overhead: float) -> bool:
+        if not self._tiers_by_value:
+            return True  # ages cannot be weighed against a cost, and packing loses nothing
+        return super().prefers_packing(raw_score, packed_score, overhead)
+
     def expected_return(self, visit: Visit, now: float) -> ExpectedReturn | None:
-        if self._tiers_by_value == DEVICE:
+        if not self._tiers_by_value:
             return None  # its score could not be compared with those of the points on the device
         return super().expected_return(visit, now)
 

@@ -85,6 +85,9 @@ class ValuePolicy(Policy):
                 return expected_gain >= costs.write(size, tier)
         return False
 
+    def prefers_packing(self, raw_score: float, packed_score: float, overhead: float) -> bool:
+        return raw_score * overhead <= packed_score
+
     def expected_return(self, visit: Visit, now: float) -> ExpectedReturn | None:
         absence = self.model.absence(visit)
         peak = None if absence is None else self.model.returns.peak(absence, now, _LIKELY)
