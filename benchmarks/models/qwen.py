@@ -85,10 +85,10 @@ def qwen_tokenizer() -> Any:
     return tokenizer
 
 
-def random_dense_model(name: str, tokenizer: Any) -> Any:
+def random_dense_model(name: str, tokenizer: Any, **overrides: Any) -> Any:
     torch.manual_seed(0)
     config = Qwen3_5TextConfig(
-        tie_word_embeddings=True, **_shared_fields(tokenizer), **DENSE_SHAPES[name]
+        tie_word_embeddings=True, **_shared_fields(tokenizer), **DENSE_SHAPES[name] | overrides
     )
     model = AutoModelForCausalLM.from_config(config)
     for weight_name, weight in model.named_parameters():

@@ -1,0 +1,1 @@
+"""Measures what packing saves and what it costs. `__main__` says how to run it."""
