@@ -117,7 +117,7 @@ def serving(
     In `command`, {model} stands for the model, {port} for a free port, and {dir} for an empty
     cache folder. `before_exec` runs in the new process, before the server's program does.
     """
-    port = _free_port()
+    port = free_port()
     url = f"http://{HOST}:{port}"
     with (
         tempfile.TemporaryDirectory() as scratch,
@@ -134,7 +134,7 @@ def serving(
             server.kill()  # its cache folder is about to go, so there is nothing to save
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind((HOST, 0))
         return int(probe.getsockname()[1])

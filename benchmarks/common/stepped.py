@@ -25,11 +25,13 @@ class SteppedEngine:
     at_call_boundary = False
 
     def __init__(self, model: Model, folder: Path, **fields: Any) -> None:
-        """`fields` are those of `Settings`. A host budget makes a tier of its own, even on a CPU."""
+        """`fields` are those of `Settings`. A host budget is its own tier, even on a CPU."""
         self._answers: SimpleQueue[Answer] = SimpleQueue()
         context = min(16384, model.context_length)
         settings = Settings(device_cache=2**31, cache_dir=folder, max_context=context, **fields)
-        self.loop = build_loop(model, settings, self._answers.put, separate_host=True, save_delay=NEVER)
+        self.loop = build_loop(
+            model, settings, self._answers.put, separate_host=True, save_delay=NEVER
+        )
         self.cache = self.loop.cache
         self._token_times: list[float] = []
         self.outcome: Outcome | WarmturnError | None = None
@@ -82,7 +84,8 @@ class SteppedEngine:
         target = self.cache.config.tier_names.index(name)
         for tier in range(target):
             for point in self._points(tier):
-                self.cache._residency.offload(point, target)
+                if name != "remote":  # which is sent each turn's state as the turn ends
+                    self.cache._residency.offload(point, target)
                 self.cache._residency.drop(point, tier)
             self.finish_copies()
 

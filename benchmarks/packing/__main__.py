@@ -9,7 +9,8 @@ codecs   each codec's ratio and speed on one core, for KV and for snapshots, bes
 resume   the first-token time of a turn that resumes from each tier, packed and raw
 
 The model must be a Llama, such as SmolLM2. The text is Python's own language reference. `resume`
-needs Linux, since it empties the page cache of its own files.
+needs Linux, since it empties the page cache of its own files. It measures the remote tier too if
+valkey-server or redis-server is on PATH.
 """
 
 from pathlib import Path
@@ -38,7 +39,6 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, help="in the history")
     parser.add_argument("--rounds", type=int, default=7, help="of each timing")
     parser.add_argument("--dir", type=Path, help="a folder on the drive to measure")
-    parser.add_argument("--remote", metavar="URL", help="also resume from this store")
     args = parser.parse_args()
     model = find_model(args.model)
     text = reference_tokens(model)
@@ -48,7 +48,7 @@ def main() -> None:
     elif args.measure == "codecs":
         codecs.report(model, text[:count], args.rounds)
     else:
-        resume.report(model, text, count, args.rounds, args.dir, args.remote)
+        resume.report(model, text, count, args.rounds, args.dir)
 
 
 if __name__ == "__main__":

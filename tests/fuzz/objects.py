@@ -2,7 +2,8 @@
 the plug-ins' storage.
 
 An input is a row of objects without their sums and states. The target adds those, so that a
-header full of nonsense still passes its checksum.
+header full of nonsense still passes its checksum. An object of format 2 brings its own packed
+state, so that nonsense reaches the codec too.
 """
 
 import logging
@@ -10,6 +11,7 @@ import struct
 import tempfile
 from functools import cache
 from io import BytesIO
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -21,12 +23,15 @@ from warmturn.core.spec import StateClass
 from warmturn.store import format, inventory
 from warmturn.store.disk import DiskTier
 from warmturn.store.keyed.store import Item, KeyedStore
+from warmturn.store.packing import byte_planes
+from warmturn.store.packing.codecs import Packed, from_stored
 from warmturn.store.remote.catalog import Catalog
 from warmturn.store.remote.objects import Objects, name
 
 MAX_BYTES = 2500
 # The header, up to the state's sum.
 FIELDS = struct.Struct("<8sHHIIIQ32s32s32s")
+PACKED_SIZE = struct.Struct("<Q")
 KEY = slice(32, 64)
 LARGEST_STATE = 2**14
 # The byte before each object says what else to do to it.
@@ -37,11 +42,15 @@ SHAPES = ["three", "full", "window", "recurrent", "no full"]
 
 
 def seeds():
-    for number, shape in enumerate(SHAPES):
+    for (number, shape), packs in product(enumerate(SHAPES), (False, True)):
         stored = b""
         for record, _ in saved(shape).values():
-            header = format.encode_header(record, np.zeros(record.nbytes, np.uint8))
+            state = np.zeros(record.nbytes, np.uint8)
+            packed = byte_planes.pack(state, [(record.nbytes, 2)]) if packs else None
+            header = format.encode_header(record, state if packed is None else packed)
             stored += b"\0" + header[: FIELDS.size] + record.tokens.astype("<i4").tobytes()
+            if packed is not None:
+                stored += PACKED_SIZE.pack(len(packed)) + packed.tobytes()
         yield bytes([number]) + stored
 
 
@@ -67,9 +76,22 @@ def values_in(data):
         count, nbytes = FIELDS.unpack(fields)[5:7]
         tokens = stream.read(4 * count)
         state = bytes(min(nbytes, LARGEST_STATE))
-        value = with_sum(fields + xxh3_128_digest(state) + tokens, bool(faults & WRONG_SUM))
+        packed_size = b""
+        if version_of(fields) == format.PACKED:
+            packed_size = stream.read(PACKED_SIZE.size).ljust(PACKED_SIZE.size, b"\0")
+            state = stream.read(min(*PACKED_SIZE.unpack(packed_size), LARGEST_STATE))
+        header = fields + xxh3_128_digest(state) + packed_size + tokens
+        value = with_sum(header, bool(faults & WRONG_SUM))
         value += b"\1" * len(state) if faults & WRONG_STATE else state
         yield value[: len(value) * (faults >> 3) // 32] if faults & CUT else value
+
+
+def version_of(value):
+    return format.PACKED if value[8:10] == b"\2\0" else format.RAW
+
+
+def raw_state(record, state):
+    return state.codec.unpack(state, record.nbytes) if isinstance(state, Packed) else state
 
 
 def with_sum(header, wrong=False):
@@ -92,14 +114,18 @@ def restart(folder, shape, values):
     disk = DiskTier(folder, MODEL, 2**30)
     [model] = inventory.models(folder)
     for value in values:
-        (model / f"{value[KEY].ljust(32).hex()}.state").write_bytes(value)
+        (model / inventory.file_name(value[KEY].ljust(32), version_of(value))).write_bytes(value)
     stored = list(inventory.objects(model, thorough=True))
     assert all(file.record or file.damage for file in stored)
     assert set(inventory.to_prune(stored, max_size=0, before=0)) == set(stored)
     inventory.to_prune(stored, max_size=LARGEST_STATE, before=0)
 
+    headers = list(inventory.objects(model))
     records = list(disk.scan())
-    assert len(records) + disk.damaged == len(stored)
+    # An object that is there in both formats counts once.
+    unreadable = [file for file in headers if not file.record]
+    assert disk.damaged == len(unreadable)
+    assert len(records) == len({file.record.key for file in headers if file.record})
     shadow, real = Shadow(shape, lower=[1000]), saved(shape)
     for record in records:
         contents = real[record.key][1] if record.key in real else None
@@ -112,7 +138,9 @@ def restart(folder, shape, values):
         assert record.nbytes == size, "an object of the wrong size is in the tree"
     for key, (record, contents) in list(shadow.objects[1].items()):
         try:
-            assert not disk.read(record).any()
+            # The cache never loads an object whose size is wrong for its model, as a huge one is.
+            if record.nbytes <= LARGEST_STATE:
+                assert not raw_state(record, disk.read(record)).any()
         except format.DamagedError:
             contents = None
         if contents is None:
@@ -149,7 +177,7 @@ class FullStore(Store):
 
 
 def read_remote(shape, values):
-    store = Store({name(value[KEY]): value for value in values})
+    store = Store({name(value[KEY], 0, version_of(value)): value for value in values})
     for record, _ in saved(shape).values():
         read_or_miss(Objects(store), record)
     objects, tokens = Objects(FullStore(values[0]), 1000), np.array(PROMPTS[0], np.int32)
@@ -159,9 +187,8 @@ def read_remote(shape, values):
 
 
 def read_or_miss(objects, record):
-    state = np.ones(record.nbytes, np.uint8)
     try:
-        objects.read(record, state)
+        state = raw_state(record, from_stored(record, objects.read_stored(record)))
     except format.DamagedError:
         return
     assert not state.any()

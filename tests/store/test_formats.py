@@ -8,6 +8,7 @@ from queue import SimpleQueue
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 
 from warmturn.cache import AdmitResult, CacheConfig, CacheManager, TierConfig, make_policy, root_key
@@ -20,6 +21,7 @@ from warmturn.store.device_pool import DevicePool
 from warmturn.store.disk import DiskTier
 from warmturn.store.executor import CommandExecutor
 from warmturn.store.keyed.store import Item, KeyedStore
+from warmturn.store.packing.codecs import ZSTD, Packed, from_stored
 from warmturn.store.remote.catalog import Catalog
 from warmturn.store.remote.objects import Objects
 
@@ -49,14 +51,20 @@ def open_cache(folder):
     return cache, store.pool, settle
 
 
-def test_objects_of_version_1(tmp_path):
-    shutil.copytree(FIXTURES / "cache" / "v1", tmp_path / "v1")
+@pytest.mark.parametrize("versions", ["1", "2", "1 and 2"])
+def test_objects_of_each_version(tmp_path, versions):
+    """The fixture of version 2 has the same history: its full KV packed, and its snapshot raw."""
+    for version in versions.split(" and "):
+        shutil.copytree(FIXTURES / "cache" / f"v{version}", tmp_path / "v1", dirs_exist_ok=True)
     cache, pool, settle = open_cache(tmp_path)
     prompt = Prompt(np.arange(11, dtype=np.int32), salt="salt")
     allocation = cache.arrive(prompt, TokenBuffer(prompt.tokens), 0)
     assert cache.admit(allocation, cache.lookup(allocation, 0), 0, 1, 0) is AdmitResult.ADMITTED
     settle()
     assert allocation.reuse.restored == {"disk": 10}
+    # Of an object that is there twice, the copy that every release can read is kept.
+    assert len(list(tmp_path.rglob("*.state"))) == 3
+    assert len(list(tmp_path.rglob("*.v2.state"))) == (versions == "2")
     for index, part in enumerate(PARTS):
         table, positions = {
             StateClass.FULL: (allocation.tables.full, np.arange(10)),
@@ -68,20 +76,38 @@ def test_objects_of_version_1(tmp_path):
         assert found.tolist() == [[100 * index + at] * 2 for at in positions]
 
 
-def test_remote_values_of_version_1():
-    """The fixture has a point after tokens 0 to 299. Its object n is filled with the byte n."""
-    values = json.loads((FIXTURES / "remote" / "v1.json").read_text())
+def remote_objects(version):
+    """Return the fixture's objects, and the records of its point after tokens 0 to 299."""
+    values = json.loads((FIXTURES / "remote" / f"v{version}.json").read_text())
     client = SimpleNamespace(
         present=lambda keys: [key in values for key in keys],
-        get=lambda keys: [bytes.fromhex(values[key]) for key in keys],
+        get=lambda keys: [bytes.fromhex(values[key]) if key in values else None for key in keys],
     )
     objects, layout = Objects(client), Layout(StateSpec(tuple(PARTS), window=4))
     find = Find(root_key("f" * 64, "salt"), np.arange(400, dtype=np.int32), 0)
     records = Catalog(objects, layout).answer(find)
     assert [(r.start, r.end) for r in records] == [(0, 256), (256, 300), (297, 300), (300, 300)]
+    return objects, records
+
+
+def test_remote_values_of_version_1():
+    """Object n is filled with the byte n."""
+    objects, records = remote_objects(1)
     for number, record in enumerate(records):
         objects.read(record, state := np.empty(record.nbytes, np.uint8))
         assert (state == number).all()
+        assert np.array_equal(objects.read_stored(record), state)
+
+
+def test_remote_values_of_version_2():
+    """Each object holds the square roots of 0, 1, 2... Only the full KV is packed."""
+    objects, records = remote_objects(2)
+    for record in records:
+        state = from_stored(record, objects.read_stored(record))
+        assert isinstance(state, Packed) == (record.kind is StateClass.FULL)
+        raw = ZSTD.unpack(state, record.nbytes) if isinstance(state, Packed) else state
+        roots = np.sqrt(np.arange(record.nbytes // 4, dtype=np.float32))
+        assert np.array_equal(raw.numpy().view("<f4"), roots)
 
 
 def plug_in_values(folder, **options):

@@ -44,6 +44,7 @@ def describe_models(state: Sequence[Path], packed_folders: Sequence[Path]) -> Js
             rows.append(_identity(model_id, folders) | _summarise(files))
     return {
         "bytes": sum(row["bytes"] for row in rows),
+        "raw_bytes": sum(row["raw_bytes"] for row in rows),
         "models": rows,
         "packed": [row for row in map(_summarise_packed, packed_folders) if row["files"]],
     }
@@ -65,12 +66,15 @@ def describe_rest(root: Path, rank_folders: Sequence[Path]) -> Json:
 def show(listing: Json) -> None:
     rows, packed_rows = listing["models"], listing["packed"]
     files = sum(row["files"] for row in rows)
-    typer.echo(f"{listing['cache_dir']}: {format_size(listing['bytes'])} in {files:,} files")
+    total = f"{listing['cache_dir']}: {format_size(listing['bytes'])} in {files:,} files"
+    if listing["raw_bytes"] != listing["bytes"]:
+        total += f", packed from {format_size(listing['raw_bytes'])}"
+    typer.echo(total)
     # A name is too long for the tables, so each gets a line.
     for row in {row["id"]: row for row in packed_rows + rows}.values():
         typer.echo(f"  {row['id'][:_SHORT_ID]}  {_title(row)}")
     if rows:
-        header = ("Model", "Tenants", "Tokens", *_STATE_CLASSES.values(), "Last written")
+        header = ("Model", "Tenants", "Tokens", *_STATE_CLASSES.values(), "If raw", "Last written")
         plain_console().print("", table(header, map(_table_row, rows)))
     if damaged := sum(row["damaged"] for row in rows):
         typer.echo(f"Damaged headers: {damaged:,}. See `warmturn cache verify`.")
@@ -107,6 +111,7 @@ def _summarise(files: Sequence[CacheFile]) -> Json:
         "tokens": sum(len(record.tokens) for record, _ in readable),
         "bytes": sum(file.size for file in files),
         "bytes_by_class": bytes_by_class,
+        "raw_bytes": sum(file.raw_size for file in files),
         "last_written": _iso_time(max(file.written for file in files)),
     }
 
@@ -141,7 +146,7 @@ def _printable(text: str) -> str:
 
 
 def _table_row(entry: Json) -> list[str]:
-    sizes = map(format_size, entry["bytes_by_class"].values())
+    sizes = map(format_size, [*entry["bytes_by_class"].values(), entry["raw_bytes"]])
     written = _to_the_minute(entry["last_written"])
     return [entry["id"][:_SHORT_ID], str(entry["tenants"]), f"{entry['tokens']:,}", *sizes, written]
 

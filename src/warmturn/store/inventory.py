@@ -50,6 +50,13 @@ class CacheFile:
     damage: str | None = None  # why an object's file has no record
     packed_bytes: int | None = None  # of its state, if that is packed
 
+    @property
+    def raw_size(self) -> int:
+        """The size that the file would have if its state were not packed."""
+        if self.record is None or self.packed_bytes is None:
+            return self.size
+        return self.size - self.packed_bytes + self.record.nbytes
+
 
 def file_name(key: bytes, version: int) -> str:
     """Return the name of an object's file in its model's folder."""
