@@ -69,14 +69,16 @@ class History:
         {"kv_heads": 3, "group": 3, "dim": 64},
         {"kv_heads": 1, "group": 2, "dim": 37, "window": 50, "sinks": True},
         {"kv_heads": 1, "group": 4, "dim": 72, "latent": True},
-        *slow({"kv_heads": 2, "group": 1, "dim": 8}, {"kv_heads": 1, "group": 9, "dim": 290}),
+        *slow({"kv_heads": 2, "group": 1, "dim": 8}, {"kv_heads": 1, "group": 9, "dim": 590}),
     ],
     ids=lambda shape: f"dim {shape['dim']}",
 )
 def test_every_token_sees_rounded_kv_and_every_back_end_stores_the_same_bytes(backend, kind, shape):
     history = History(kind, 300, **shape)
     out = history.run(backend, [90, 91, 295, 299])
-    torch.testing.assert_close(out, history.expected(), atol=2e-5, rtol=0)
+    # On x86, the native kernels round the other sides of int8's products to 16 bits.
+    tolerance = 2e-3 if kind == "int8" and isinstance(backend, NativeBackend) else 2e-5
+    torch.testing.assert_close(out, history.expected(), atol=tolerance, rtol=0)
 
     by_torch = History(kind, 300, **shape).pool
     rows = torch.from_numpy((history.table * PAGE + np.arange(PAGE)).ravel())

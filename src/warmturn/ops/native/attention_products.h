@@ -5,7 +5,8 @@
  * together changes no result.
  *
  * The right side of a product is a panel: a pair of vectors for each step of the chain. Its words are
- * float32. If the product is `paired`, each word of both sides holds two steps as bfloat16 instead. */
+ * float32. If the product is `paired`, each word of both sides holds two steps instead: as bfloat16,
+ * or as int16 for int8 KV (see narrow.h). */
 #pragma once
 
 #include "narrow.h"
@@ -26,7 +27,8 @@ typedef struct {
     int64_t dtype;
 } Stored;
 
-INLINE int is_paired(int64_t dtype) { return DOT_BF16 && dtype == DTYPE_BF16; }
+INLINE int is_paired_bf16(int64_t dtype) { return DOT_BF16 && dtype == DTYPE_BF16; }
+INLINE int is_paired(int64_t dtype) { return is_paired_bf16(dtype) || is_integer(dtype); }
 INLINE int64_t element_bytes(int64_t dtype) { return dtype == DTYPE_F32 ? 4 : is_narrow(dtype) ? 1 : 2; }
 /* Whether a product with few rows reads values of this type without a panel. */
 INLINE int reads_directly(int64_t dtype) { return dtype == DTYPE_BF16 || is_narrow(dtype); }
@@ -101,15 +103,22 @@ OUTLINE void transpose_floats(Stored keys, int64_t squares, Words *panel) {
     }
 }
 
-/* The same for narrow keys, of which each word has four steps. */
+/* The same for narrow keys, of which each word has four elements. */
 INLINE void transpose_codes(Stored keys, int64_t squares, Words *panel, const int64_t dtype) {
     for (; squares > 0; squares--, keys.offset += sizeof(Words)) {
         Words rows[LANES];
         UNROLLED for (int i = 0; i < LANES; i++) rows[i] = load_words(keys.entries[i] + keys.offset);
         transpose(rows);
-        UNROLLED for (int i = 0; i < LANES; i++)
-            UNROLLED for (int byte = 0; byte < 4; byte++, panel += 2)
-                *panel = (Words)code_in(rows[i], byte, dtype);
+        UNROLLED for (int i = 0; i < LANES; i++) {
+            if (is_integer(dtype)) {
+                panel[0] = even_codes(rows[i]);
+                panel[2] = odd_codes(rows[i]);
+                panel += 4;
+            } else {
+                UNROLLED for (int byte = 0; byte < 4; byte++, panel += 2)
+                    *panel = (Words)code_in(rows[i], byte, dtype);
+            }
+        }
     }
 }
 
@@ -155,6 +164,9 @@ INLINE void read_values(Stored values, int64_t step, Words to[2], const int64_t 
         return;
     }
 #endif
+#if DOT_INT16
+    if (dtype == DTYPE_INT8) return read_code_pairs(from, entry[1] + values.offset, to);
+#endif
     if (dtype == DTYPE_F32) {
         to[0] = load_words(from);
         to[1] = load_words(from + sizeof(Words));
@@ -170,12 +182,14 @@ INLINE void read_values(Stored values, int64_t step, Words to[2], const int64_t 
 }
 
 /* Puts PAIR sums of values back in order. Unpaired bfloat16 and fp8 are read as their even elements
- * and then their odd ones, which takes the fewest instructions. */
+ * and then their odd ones, which takes the fewest instructions. Paired int8 alternates in fours. */
 INLINE void restore_order(float *sums, int64_t dtype) {
-    if (dtype != DTYPE_FP8 && (dtype != DTYPE_BF16 || DOT_BF16)) return;
     float mixed[PAIR];
     memcpy(mixed, sums, sizeof mixed);
-    for (int i = 0; i < LANES; i++) sums[2 * i] = mixed[i], sums[2 * i + 1] = mixed[LANES + i];
+    if (is_integer(dtype))
+        for (int i = 0; i < PAIR; i++) sums[i] = mixed[i / 4 % 2 * LANES + i / 8 * 4 + i % 4];
+    else if (dtype == DTYPE_FP8 || (dtype == DTYPE_BF16 && !DOT_BF16))
+        for (int i = 0; i < LANES; i++) sums[2 * i] = mixed[i], sums[2 * i + 1] = mixed[LANES + i];
 }
 
 /* Makes a panel of `columns` elements, at most PAIR, of `count` values. Its steps go along the keys. */
@@ -211,9 +225,13 @@ typedef struct {
 /* Two steps use at most this many lines of stored keys or values, and so prefetch as many. */
 #define FETCHES (4 * (int)sizeof(Words) / LINE_BYTES)
 
-INLINE Floats add_step(Floats sums, Words right, Words left, const int paired) {
+/* `dtype` is that of the KV. It matters only if the product is paired. */
+INLINE Floats add_step(Floats sums, Words right, Words left, const int dtype) {
 #if DOT_BF16
-    if (paired) return dot_bf16(sums, right, left);
+    if (dtype == DTYPE_BF16) return dot_bf16(sums, right, left);
+#endif
+#if DOT_INT16
+    if (dtype == DTYPE_INT8) return (Floats)dot_int16((Ints)sums, right, left);
 #endif
 #if LANES == 8 && defined(__FMA__)
     return add_product(sums, (Floats)right, (Floats)left); /* fused too, and it stays in registers */
@@ -222,13 +240,10 @@ INLINE Floats add_step(Floats sums, Words right, Words left, const int paired) {
 #endif
 }
 
-/* In the place of the type of values that are read directly, this says that there is a panel. */
-#define PACKED -1
-
 /* Computes `rows` rows of a product, from `row` on. Meanwhile it prefetches from `ahead`, at
  * intervals of `pace` bytes. */
 INLINE void multiply_tile(const Product *p, int64_t row, const char *ahead, int64_t pace,
-                          const int rows, const int source, const int paired) {
+                          const int rows, const int packed, const int dtype) {
     const float *left = p->left + row * p->left_pitch;
     float *to = p->sums + row * p->sums_pitch;
     const int64_t pitch = p->sums_pitch;
@@ -245,12 +260,12 @@ INLINE void multiply_tile(const Product *p, int64_t row, const char *ahead, int6
         UNROLLED for (int odd = 0; odd < 2; odd++) {
             const int64_t t = even + odd;
             Words right[2];
-            if (source == PACKED) right[0] = p->panel[2 * t], right[1] = p->panel[2 * t + 1];
-            else read_values(p->stored, t, right, source);
+            if (packed) right[0] = p->panel[2 * t], right[1] = p->panel[2 * t + 1];
+            else read_values(p->stored, t, right, dtype);
             UNROLLED for (int i = 0; i < rows; i++) {
                 const Words factor = spread_word((const char *)(left + i * p->left_pitch + t));
-                sums[i][0] = add_step(sums[i][0], right[0], factor, paired);
-                sums[i][1] = add_step(sums[i][1], right[1], factor, paired);
+                sums[i][0] = add_step(sums[i][0], right[0], factor, dtype);
+                sums[i][1] = add_step(sums[i][1], right[1], factor, dtype);
             }
         }
     }
@@ -260,8 +275,9 @@ INLINE void multiply_tile(const Product *p, int64_t row, const char *ahead, int6
     }
 }
 
-INLINE void multiply_rows(const Product *p, Prefetch *ahead, const int source, const int paired) {
-    const int64_t used = (p->steps << paired) * PAIR * element_bytes(p->stored.dtype);
+INLINE void multiply_rows(const Product *p, Prefetch *ahead, const int packed, const int dtype) {
+    int64_t used = (p->steps << is_paired(dtype)) * PAIR * element_bytes(p->stored.dtype);
+    if (is_narrow(p->stored.dtype)) used += used / 16; /* for the scales, which is seldom too little */
     const int64_t share = divide_up(used, divide_up(p->rows, TILE_ROWS));
     for (int64_t row = 0, rows; row < p->rows; row += rows) {
         const int64_t taken = take_bytes(ahead, share), pace = divide_up(taken, p->steps / 2 * FETCHES);
@@ -270,11 +286,11 @@ INLINE void multiply_rows(const Product *p, Prefetch *ahead, const int source, c
         const int64_t rest = p->rows - row;
         rows = rest == TILE_ROWS || rest > TILE_ROWS + 2 ? TILE_ROWS : least(rest, 4);
         switch (rows) {
-            case 1: multiply_tile(p, row, from, pace, 1, source, paired); break;
-            case 2: multiply_tile(p, row, from, pace, 2, source, paired); break;
-            case 3: multiply_tile(p, row, from, pace, 3, source, paired); break;
-            case 4: multiply_tile(p, row, from, pace, 4, source, paired); break;
-            default: multiply_tile(p, row, from, pace, TILE_ROWS, source, paired);
+            case 1: multiply_tile(p, row, from, pace, 1, packed, dtype); break;
+            case 2: multiply_tile(p, row, from, pace, 2, packed, dtype); break;
+            case 3: multiply_tile(p, row, from, pace, 3, packed, dtype); break;
+            case 4: multiply_tile(p, row, from, pace, 4, packed, dtype); break;
+            default: multiply_tile(p, row, from, pace, TILE_ROWS, packed, dtype);
         }
     }
 }
@@ -282,9 +298,15 @@ INLINE void multiply_rows(const Product *p, Prefetch *ahead, const int source, c
 /* Computes a product, and moves `ahead` on by as many stored bytes as the product uses. */
 OUTLINE void multiply(const Product *p, Prefetch *ahead) {
     const int64_t dtype = p->stored.dtype;
-    if (p->panel && is_paired(dtype)) multiply_rows(p, ahead, PACKED, 1);
-    else if (p->panel) multiply_rows(p, ahead, PACKED, 0);
-    else if (dtype == DTYPE_BF16) multiply_rows(p, ahead, DTYPE_BF16, DOT_BF16);
-    else if (dtype == DTYPE_INT8) multiply_rows(p, ahead, DTYPE_INT8, 0);
-    else multiply_rows(p, ahead, DTYPE_FP8, 0);
+    if (!p->panel) {
+        if (dtype == DTYPE_BF16) multiply_rows(p, ahead, 0, DTYPE_BF16);
+        else if (dtype == DTYPE_INT8) multiply_rows(p, ahead, 0, DTYPE_INT8);
+        else multiply_rows(p, ahead, 0, DTYPE_FP8);
+    } else if (is_paired_bf16(dtype)) {
+        multiply_rows(p, ahead, 1, DTYPE_BF16);
+    } else if (is_integer(dtype)) {
+        multiply_rows(p, ahead, 1, DTYPE_INT8);
+    } else {
+        multiply_rows(p, ahead, 1, DTYPE_F32);
+    }
 }

@@ -39,8 +39,9 @@ typedef struct {
 } Task;
 
 /* A partial result holds one row's softmax over some keys. It starts with the weighted sum of their
- * values, which is `width_of` floats long. The greatest score and the sum of the weights follow. */
-enum { TOP, WEIGHT };
+ * values, which is `width_of` floats long. The greatest score and the sum of the weights follow.
+ * If the weights were rounded to integers, so does what a 1 among them stands for. */
+enum { TOP, WEIGHT, UNIT };
 INLINE int64_t width_of(const Attention *a) { return round_up(a->dim, PAIR); }
 INLINE int64_t pitch_of(const Attention *a) { return width_of(a) + PADDING; }
 
@@ -98,6 +99,21 @@ OUTLINE void list_entries(const Layer *l, const Task *t, const Pool *pool, int64
     for (int64_t i = end - first; i < count; i++) entries[i] = entries[end - first - 1];
 }
 
+/* Writes a query as the left side of a product with narrow keys. If that is of integers, what a 1
+ * stands for follows at `width_of`. */
+static void prepare_for_codes(const Layer *l, const float *from, float *to) {
+    const int64_t dim = l->a.dim, width = width_of(&l->a);
+    for (int64_t i = 0; i < dim; i++) to[i] = from[i] * left_factor(l->dtype);
+    memset(to + dim, 0, (width - dim) * sizeof *to);
+    if (!is_integer(l->dtype)) return;
+    for (int64_t i = 0; i < width; i += 4) { /* the order of `even_codes` and `odd_codes` */
+        const float second = to[i + 1];
+        to[i + 1] = to[i + 2];
+        to[i + 2] = second;
+    }
+    to[width] = round_to_int16(to, width);
+}
+
 /* Copies the task's queries to `to`, as the left side of a product. */
 OUTLINE void gather_queries(const Layer *l, const Task *t, float *to) {
     const Attention *a = &l->a;
@@ -107,9 +123,8 @@ OUTLINE void gather_queries(const Layer *l, const Task *t, float *to) {
             for (int64_t head = kv_head * group; head < (kv_head + 1) * group; head++) {
                 const float *from = row_of(l->q, t->span->row + token) + head * a->dim;
                 memset(to + (a->dim >> paired), 0, 2 * sizeof *to); /* up to an even number of steps */
-                narrow(from, (char *)to, a->dim, paired ? DTYPE_BF16 : DTYPE_F32);
-                if (is_narrow(l->dtype))
-                    for (int64_t i = 0; i < a->dim; i++) to[i] *= left_factor(l->dtype);
+                if (is_narrow(l->dtype)) prepare_for_codes(l, from, to);
+                else narrow(from, (char *)to, a->dim, paired ? DTYPE_BF16 : DTYPE_F32);
                 to += pitch_of(a);
             }
 }
@@ -222,10 +237,14 @@ static void weigh_rows(const Layer *l, const Task *t, const Scratch *s, const ch
             const int64_t low = a->window ? greatest(t->low, end - a->window) : 0;
             for (int64_t i = 0; i < group; i++, row++) {
                 float *scores = s->scores + row * SCORE_PITCH;
+                float *summary = partials + row * pitch_of(a) + width_of(a);
+                if (is_integer(l->dtype))
+                    widen_sums(scores, count, s->queries[row * pitch_of(a) + width_of(a)]);
                 if (has_scales) scale_each(scores, key_scales, count);
-                weigh(scores, count, low - first, end - first, a->scale * LOG2_E, is_paired(l->dtype),
-                      partials + row * pitch_of(a) + width_of(a));
+                weigh(scores, count, low - first, end - first, a->scale * LOG2_E,
+                      is_paired_bf16(l->dtype), summary);
                 if (has_scales) scale_each(scores, value_scales, count);
+                if (is_integer(l->dtype)) summary[UNIT] = round_to_int16(scores, count);
             }
         }
     }
@@ -241,7 +260,9 @@ OUTLINE void attend_block(const Layer *l, const Task *t, const Scratch *s, int64
 
     /* The keys, the values and the next block's keys make one list, for the prefetch to follow. */
     const char *entries[3 * BLOCK_KEYS];
-    const int64_t lead = head_rows(a, t) <= FEW_ROWS ? least(FEW_KEYS, count) : count;
+    /* The scales of all narrow values are read before any of their codes, so they need a long lead. */
+    const int is_short = head_rows(a, t) <= FEW_ROWS && !is_narrow(l->dtype);
+    const int64_t lead = is_short ? least(FEW_KEYS, count) : count;
     const int64_t next = greatest(0, least(lead, t->end - first - count));
     list_entries(l, t, l->pools, first, count, entries);
     list_entries(l, t, l->pools + 1, first, count, entries + count);
@@ -253,6 +274,9 @@ OUTLINE void attend_block(const Layer *l, const Task *t, const Scratch *s, int64
     score_keys(l, t, s, entries, first, count, &ahead);
     weigh_rows(l, t, s, entries, first, count, partials);
     sum_values(l, t, s, entries + count, count, partials, &ahead);
+    if (!is_integer(l->dtype)) return;
+    for (int64_t row = 0; row < rows_of(a, t); row++, partials += pitch_of(a))
+        widen_sums(partials, width_of(a), partials[width_of(a) + UNIT]);
 }
 
 /* Starts the result of one head's row with no keys, and with the head's sink if there is one. */
