@@ -38,7 +38,18 @@ def rounding_kv(hf_model, kind):
     AttentionMaskInterface.register(f"rounded_{kind}", eager_mask)
     hf_model = copy.deepcopy(hf_model)
     hf_model.config._attn_implementation = f"rounded_{kind}"
+    for module in hf_model.modules():
+        if hasattr(module, "kv_lora_rank"):
+            module.expand_kv = _rounding_latents(module.expand_kv, kind)
     return hf_model
+
+
+def _rounding_latents(expand_kv, kind):
+    def expand(*pieces):
+        latent = rounded(torch.cat(pieces, -1), kind)
+        return expand_kv(*latent.split([piece.shape[-1] for piece in pieces], -1))
+
+    return expand
 
 
 def poisoned_pool(kind, shape, page, pages, names="kv", device="cpu"):

@@ -133,9 +133,11 @@ int wt_attention(const Attention *a, const Step *step, const Pool *pools, Rows q
     const int64_t threads = thread_count();
     const int64_t wanted = threads == 1 ? 1 : divide_up(2 * threads, step->count);
     int64_t rows = 0, tasks = 0, folds = 0, partial_floats = 0, work = 0;
+    int is_prefill = 0;
     for (int64_t i = 0; i < step->count; i++) {
         const Plan p = plans[i] = plan(a, step->spans + i, wanted);
         rows = greatest(rows, p.kv_heads * p.tokens * group_of(a));
+        is_prefill |= p.parts > 1 && !p.split;
         tasks += p.tasks;
         folds += p.folds;
         partial_floats += p.parts * p.folds * pitch_of(a);
@@ -150,7 +152,10 @@ int wt_attention(const Attention *a, const Step *step, const Pool *pools, Rows q
     }
     const Call call = {{*a, pools->dtype, step, pools, q, out}, k, v, plans, memory, rows};
     parallel_for(divide_up(step->rows, STORED_TOKENS), 1, store, &call);
-    parallel_for(tasks, work > SHARED_WORK, run_task, &call);
+    /* A task of narrow KV prefetches the whole of the next block's keys, so in a decode the same
+     * thread should go on to that block. */
+    const int in_shares = is_narrow(pools->dtype) && !is_prefill;
+    (in_shares ? parallel_in_shares : parallel_for)(tasks, work > SHARED_WORK, run_task, &call);
     parallel_for(folds, partial_floats > SHARED_WORK / 2, fold_row, &call);
     free(memory);
     free(plans);

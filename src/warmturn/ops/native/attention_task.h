@@ -52,6 +52,12 @@ INLINE int64_t rows_of(const Attention *a, const Task *t) { return t->kv_heads *
 
 INLINE int64_t head_bytes(const Layer *l) { return l->a.dim * element_bytes(l->dtype); }
 
+/* Whether values go in slices of FEW_KEYS. Narrow ones do not, since the scales of a whole block are
+ * read before any of its codes. */
+INLINE int is_streamed(const Layer *l, const Task *t) {
+    return head_rows(&l->a, t) <= FEW_ROWS && !is_narrow(l->dtype);
+}
+
 /* One thread's memory. All but the panel have an entry for each row. */
 typedef struct {
     float *queries, *partials, *totals, *scores;
@@ -196,7 +202,7 @@ static void sum_values(const Layer *l, const Task *t, const Scratch *s, const ch
                        int64_t count, float *partials, Prefetch *ahead) {
     const Attention *a = &l->a;
     const int paired = is_paired(l->dtype), few = head_rows(a, t) <= FEW_ROWS;
-    const int64_t slice = few ? FEW_KEYS : BLOCK_KEYS;
+    const int64_t slice = is_streamed(l, t) ? FEW_KEYS : BLOCK_KEYS;
     Product p = {.left_pitch = SCORE_PITCH, .sums_pitch = pitch_of(a), .rows = head_rows(a, t)};
     for (int64_t key = 0; key < count; key += slice) {
         const int64_t keys = least(slice, count - key);
@@ -260,16 +266,15 @@ OUTLINE void attend_block(const Layer *l, const Task *t, const Scratch *s, int64
 
     /* The keys, the values and the next block's keys make one list, for the prefetch to follow. */
     const char *entries[3 * BLOCK_KEYS];
-    /* The scales of all narrow values are read before any of their codes, so they need a long lead. */
-    const int is_short = head_rows(a, t) <= FEW_ROWS && !is_narrow(l->dtype);
-    const int64_t lead = is_short ? least(FEW_KEYS, count) : count;
+    const int64_t lead = is_streamed(l, t) ? least(FEW_KEYS, count) : count;
     const int64_t next = greatest(0, least(lead, t->end - first - count));
     list_entries(l, t, l->pools, first, count, entries);
     list_entries(l, t, l->pools + 1, first, count, entries + count);
     if (next) list_entries(l, t, l->pools, first + count, next, entries + 2 * count);
     Prefetch ahead = {entries + lead, entries + 2 * count + next, t->kv_head * head_bytes(l),
                       t->kv_heads * head_bytes(l)};
-    if (is_narrow(l->dtype) && t->kv_heads == a->kv_heads) ahead.bytes = entry_bytes(a->kv_heads, a->dim);
+    if (is_narrow(l->dtype) && t->kv_heads == a->kv_heads)
+        ahead.bytes = entry_bytes(a->kv_heads, a->dim); /* so that it runs on over the scales */
 
     score_keys(l, t, s, entries, first, count, &ahead);
     weigh_rows(l, t, s, entries, first, count, partials);
