@@ -45,6 +45,11 @@ def parse_dtype(name: str) -> str:
     return _DTYPE_ALIASES.get(name.lower(), name)
 
 
+def parse_kv_cache_dtype(name: str) -> str:
+    """Return `fp8` for vLLM's and torch's names of that type. Any other comes back as it is."""
+    return "fp8" if name in ("fp8_e4m3", "float8_e4m3fn") else name
+
+
 def parse_size(size: int | str) -> int:
     """Return the bytes in a size such as `4GiB`, `500MB` or `0`."""
     found = _SIZE.fullmatch(str(size))

@@ -116,7 +116,8 @@ class Machine:
             "policy": rng.choice(["default", "default", "lru"]),
             "ghost_bytes": rng.choice([0, 30_000, 10**8]),
             "save_delay": rng.choice([0, 1]),
-            "remote": TierConfig("remote", 2**40) if seed % 2 else None,
+            "remote": TierConfig("remote", 2**40, pack=True) if seed % 2 else None,
+            "pack": rng.choice(["none", "all", "all", "auto", "device"]),
         }
         self.servers = []
         for _ in range(rng.choice([1, 1, 2, 3])):

@@ -109,6 +109,8 @@ class Rig:
                 "step_tokens": 128,
                 "decode_interval": 0,
                 "max_running": 8,
+                # Not by measurement, and with no packed tier to shift the numbers of the others.
+                "pack": "host,disk,remote",
             }
             | fields
         )

@@ -8,7 +8,7 @@ import numpy as np
 
 from warmturn.cache import CacheConfig, CacheManager, TierConfig, make_policy
 from warmturn.core import commands as do
-from warmturn.core.layout import Layout
+from warmturn.core.layout import Layout, ceil_div
 from warmturn.core.request import Mark, Prompt
 from warmturn.core.spec import Part, StateClass, StateSpec
 from warmturn.scheduler import Scheduler, SchedulerConfig, divide
@@ -39,6 +39,16 @@ def states(tokens, salt):
     return np.array(chain[1:], np.int64)
 
 
+def packed_size(record):
+    """Anything from half of the raw size up. Some objects do not shrink."""
+    size = int(record.nbytes * (0.5 + record.key[0] / 400))
+    return size if 0 < size < record.nbytes else None
+
+
+def stamp(record):
+    return int.from_bytes(record.key[:7])
+
+
 class Table:
     """What the catalog asks of a store, over the remote tier's dictionary."""
 
@@ -57,7 +67,15 @@ class Table:
 
 class Shadow:
     def __init__(
-        self, shape="three", pages=400, lower=(), chunk=16, policy="default", beside=None, **tuning
+        self,
+        shape="three",
+        pages=400,
+        lower=(),
+        chunk=16,
+        policy="default",
+        beside=None,
+        pack="none",
+        **tuning,
     ):
         """`lower` gives each lower tier's size in pages. The last is durable.
 
@@ -66,10 +84,11 @@ class Shadow:
         self.layout = layout = layout_of(shape)
         capacity = divide(layout, pages * layout.page_bytes, 4, chunk, 10**6)
         names = ("host", "disk")[2 - len(lower) :]
-        tiers = tuple(
-            TierConfig(name, size * layout.page_bytes, durable=name == "disk")
-            for name, size in zip(names, lower, strict=True)
-        )
+        tiers = [TierConfig("packed", 0, on_device=True)]
+        for name, size in zip(names, lower, strict=True):
+            tiers.append(TierConfig(name, size * layout.page_bytes, durable=name == "disk"))
+        tiers = [tier.packing(pack, unpack_rate=1e12) for tier in tiers]
+        tiers = tuple(tier for tier in tiers if tier.is_in_use)
         small = {"interval": 8, "slack": 4, "near": 2, "object_bytes": 3 * layout.page_bytes}
         self.config = CacheConfig(
             layout, "model", capacity.pages, tiers, poison=True, **small | tuning
@@ -77,12 +96,15 @@ class Shadow:
         self.plan, self.policy = SchedulerConfig(capacity, chunk), policy
         self.context, self.now = capacity.context, 0.0
         self.objects = [{} for _ in self.config.source_names]
+        self.packed_bytes = [{} for _ in self.config.source_names]  # by tier and key
+        self.packed_pages = {}  # by key; each of an object's pages holds its `stamp`
         self.alone = beside is None
         if beside:
             beside.alone = False
             for tier, name in enumerate(self.config.source_names):
                 if name in ("disk", "remote"):
                     self.objects[tier] = beside.objects[tier]
+                    self.packed_bytes[tier] = beside.packed_bytes[tier]
         self.on_delete = lambda tier, key: None
         self.catalog = Catalog(Table(self.objects[-1]), layout, cell=10)
         self.start()
@@ -97,7 +119,8 @@ class Shadow:
         for tier, config in enumerate(self.config.lower, 1):
             if not config.durable:
                 self.objects[tier].clear()
-            self.cache.recover(tier, {record: 0.0 for record, _ in self.objects[tier].values()})
+            written = {record: 0.0 for record, _ in self.objects[tier].values()}
+            self.cache.recover(tier, written, packed_bytes=self.packed_bytes[tier])
 
     def send(self, tokens, new=1, marks=(), salt="", store=True):
         marks = tuple(mark if isinstance(mark, Mark) else Mark(mark) for mark in marks)
@@ -171,7 +194,7 @@ class Shadow:
             records = None if fail else self.catalog.answer(copy)
             self.cache.answered(do.Found(copy.id, records), self.now)
             return
-        record, fault = copy.record, None
+        record, fault, packed_bytes = copy.record, None, None
         if copy.target in self.config.durable_tiers:
             self._notice_gaps(copy.target, record)
             self.execute()
@@ -182,8 +205,8 @@ class Shadow:
         elif fail:
             fault = do.Fault.UNWRITTEN if copy.target else do.Fault.DAMAGED
         else:
-            self._move(copy)
-        self.cache.answered(do.Copied(copy.id, 1e-6, fault), self.now)
+            packed_bytes = self._move(copy)
+        self.cache.answered(do.Copied(copy.id, 1e-6, fault, packed_bytes), self.now)
 
     def _notice_gaps(self, tier, record):
         """As the disk tier does, before it writes an object whose KV is gone."""
@@ -201,14 +224,24 @@ class Shadow:
                 part = slice(copy.first - record.start, copy.last - record.start)
         data = self.objects[copy.source][record.key][1] if copy.source else self.memory[cells]
         assert JUNK not in data
-        if copy.target:
-            held = self.objects[copy.target]
-            held[record.key] = (record, data)
-            size = sum(record.size for record, _ in held.values())
+        if copy.source == self.config.packed_tier:
+            assert (self.memory[self.packed_pages[record.key]] == stamp(record)).all()
+        if not copy.target:
+            self.memory[cells] = data[part]
+            return self.packed_bytes[copy.source].get(record.key)
+        held, sizes = self.objects[copy.target], self.packed_bytes[copy.target]
+        held[record.key] = (record, data)
+        sizes[record.key] = packed_size(record) if copy.pack else None
+        if copy.target == self.config.packed_tier:
+            assert len(copy.room) * self.layout.page_bytes >= record.nbytes
+            filled = ceil_div(sizes[record.key] or record.nbytes, self.layout.page_bytes)
+            self.packed_pages[record.key] = copy.room[:filled]
+            self.memory[copy.room[:filled]] = stamp(record)
+        else:
+            size = sum(kept.size_as(sizes.get(key)) for key, (kept, _) in held.items())
             # Each server applies its own quota to what it knows of.
             assert size <= self.config.sources[copy.target - 1].capacity or not self.alone
-        else:
-            self.memory[cells] = data[part]
+        return sizes[record.key]
 
     def _compute(self, span, expected):
         start, end, kept = span.start, span.end, min(span.full_kept, span.end)

@@ -7,7 +7,7 @@ Other packages import only the names below, which `make lint` checks. Start at `
     growth                while a sequence runs: new pages and new resume points
     lookup, causes        finding a hit, and explaining what it misses
     allocation            one sequence's hold on the cache, with its block_tables and stats
-    eviction              what goes when a tier is full
+    eviction, ranking     what goes when a tier is full
     snapshots             where snapshots are placed
     pages                 the device's pages, and when one is freed
     sessions/             which earlier requests a new one follows

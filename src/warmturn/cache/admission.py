@@ -19,6 +19,7 @@ from warmturn.cache.restore import Restorer
 from warmturn.cache.sessions.sessions import Sessions
 from warmturn.cache.snapshots import place, round_down_to
 from warmturn.cache.stats import RequestStats
+from warmturn.cache.tiers.packing import Packing
 from warmturn.cache.tiers.transfers import Transfers
 from warmturn.core.commands import Copied, Copy, Fault
 from warmturn.core.ledger import Ledger
@@ -50,6 +51,7 @@ class Admission:
         growth: Growth,
         sessions: Sessions,
         costs: Costs,
+        packing: Packing,
         ledger: Ledger,
     ) -> None:
         self._config = config
@@ -62,6 +64,7 @@ class Admission:
         self._growth = growth
         self._sessions = sessions
         self._costs = costs
+        self._packing = packing
         self._ledger = ledger
         self.admitted: dict[Allocation, None] = {}  # those that are LOADING or READY, in order
         self._waiting_for_copy: dict[int, Allocation] = {}  # by the copy's id
@@ -88,7 +91,10 @@ class Admission:
         needed += layout.window_pages(min(step_tokens, length - hit.compute_from))
         needed += len(self.admitted)  # so that each running sequence can get its next page
         for_snapshots = (len(captures) + 1) * layout.state_pages
-        result = self._make_room(allocation, needed, for_snapshots, now)
+        result = self._make_room(allocation, hit, needed, for_snapshots, now)
+        if not self._still_has_packed_state(allocation, hit):
+            self._restorer.release(allocation)
+            return self.admit(allocation, self.lookup(allocation, now), slot, step_tokens, now)
         if result is not AdmitResult.ADMITTED:
             self._restorer.release(allocation)
             if result is AdmitResult.NO_ROOM and not self.admitted and hit.kv_reused:
@@ -116,7 +122,7 @@ class Admission:
         self._restorer.share(allocation, hit)
         needed = self._restorer.pages_needed(hit, hit.kv_reused + 1)
         self._evictor.free_ahead(needed, now, max_victim_score)
-        if needed > self._pool.free:
+        if needed > self._pool.free or not self._still_has_packed_state(allocation, hit):
             self._restorer.release(allocation)
             return
         self.admitted[allocation] = None
@@ -215,7 +221,7 @@ class Admission:
         return captures
 
     def _make_room(
-        self, allocation: Allocation, needed: int, optional: int, now: float
+        self, allocation: Allocation, hit: Hit, needed: int, optional: int, now: float
     ) -> AdmitResult:
         """Free the `needed` pages, and as many of the `optional` ones as can be evicted."""
         pool = self._pool
@@ -223,16 +229,44 @@ class Admission:
         target = needed + optional
         if pool.free < target:
             evictable = pool.count - _count_pages([*self.admitted, allocation])
-            if needed > evictable:
+            # The hit's packed state is evicted only if no running sequence will free any pages.
+            besides_hit = evictable - self._packed_pages_of(hit)
+            if needed > (besides_hit if self.admitted else evictable):
                 return AdmitResult.NO_ROOM
-            target = min(target, evictable)
+            target = max(needed, min(target, besides_hit))
             self._evictor.free_soon(target, now)
-        if pool.free < target and pool.freeing:
+        if pool.free < target and (pool.freeing or self._transfers.pages_free_soon > pool.free):
             if now - waiting_since < self._config.patience:
                 self._awaiting_offloads_since[allocation] = waiting_since
                 return AdmitResult.AWAITS_OFFLOADS
             self._transfers.revoke_offloads(target)
         return AdmitResult.ADMITTED if pool.free >= needed else AdmitResult.NO_ROOM
+
+    def _packed_pages_of(self, hit: Hit) -> int:
+        """Return how many device pages hold the packed state that a hit must load."""
+        tier = self._config.packed_tier
+        if tier is None or not hit.needs_load:
+            return 0
+        objects = {
+            stored
+            for node in hit.path
+            for stored in node.kv_objects
+            if stored.record.end > hit.on_device and stored.first < hit.kv_reused
+        }
+        if hit.point is not None and hit.snapshot_tier == tier:
+            objects.update(hit.point.snapshot_objects)
+        return sum(stored.sizes.get(tier, 0) for stored in objects) // self._layout.page_bytes
+
+    def _still_has_packed_state(self, allocation: Allocation, hit: Hit) -> bool:
+        """Whether making room on the device has spared the packed state that a hit must load."""
+        tier = self._config.packed_tier
+        if hit.point and hit.snapshot_tier == tier and tier not in hit.point.resume_tiers:
+            return False
+        return all(
+            allocation.node.ancestor_at(end).kv_end[source] >= end
+            for source, _, end in hit.kv_sources(hit.kv_reused)
+            if source == tier
+        )
 
     def _note_hit_in_paused_tier(self, allocation: Allocation) -> None:
         """What only a paused tier holds is missed because that tier is slow."""
@@ -263,13 +297,15 @@ class Admission:
             self._count_hit(allocation, hit)
 
     def _count_hit(self, allocation: Allocation, hit: Hit) -> None:
-        tier_names = self._config.source_names
+        tier_names = self._config.memory_names
         if allocation.stats is not None:
             allocation.stats.resumed(hit.compute_from, tier_names[hit.snapshot_tier])
             return
         expected = explain(allocation, hit, tier_names)
         allocation.begin_stats(RequestStats(self._ledger, expected, allocation.prompt.repeat))
         self._sessions.hit(allocation.visit, hit.kv_reused)
+        if hit.kv_reused:
+            self._packing.observe_turn(hit.kv_reused, hit.computed_end, allocation.tokens.length)
         if self._receives_handover(allocation):
             if hit.kv_reused == allocation.tokens.length - 1:
                 self._ledger.handovers.received += 1

@@ -7,8 +7,10 @@ from typing import Self
 
 from warmturn.core.layout import Layout
 from warmturn.core.spec import StateClass
+from warmturn.settings import parse_pack
 
 MIB = 2**20
+_OBJECTS_IN_POOL = 32
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,26 @@ class TierConfig:
     durable: bool = False
     # The tier keeps packed objects in the device's own pages, and so has no capacity of its own.
     on_device: bool = False
+    # Whether objects are written packed. With None, `tiers/packing.py` decides by measurement.
+    pack: bool | None = False
+    # The raw bytes a second that loads can unpack. This too is only a first guess.
+    unpack_rate: float = 1e9
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether a local tier can hold anything."""
+        return self.pack is not False if self.on_device else self.capacity > 0
+
+    def packing(self, setting: str, unpack_rate: float) -> Self:
+        """Return the same tier, which packs as the `pack` setting says."""
+        chosen = parse_pack(setting)
+        pack = None if chosen is None else self.memory_name in chosen
+        return replace(self, pack=pack, unpack_rate=unpack_rate)
+
+    @property
+    def memory_name(self) -> str:
+        """The name of the memory that it lies in."""
+        return "device" if self.on_device else self.name
 
 
 @dataclass(frozen=True)
@@ -99,6 +121,20 @@ class CacheConfig:
     def source_names(self) -> tuple[str, ...]:
         """Like `tier_names`, with the remote tier too."""
         return ("device", *(tier.name for tier in self.sources))
+
+    @property
+    def memory_names(self) -> tuple[str, ...]:
+        """Like `source_names`, but the packed tier is named for the memory that it lies in."""
+        return ("device", *(tier.memory_name for tier in self.sources))
+
+    @property
+    def object_tokens(self) -> int:
+        """The most tokens of full KV in one stored object."""
+        size = self.object_bytes
+        if self.packed_tier:
+            # Packing an object takes free pages for a second copy of it.
+            size = min(size, self.pages * self.layout.page_bytes // _OBJECTS_IN_POOL)
+        return max(1, size // max(1, self.layout.token_bytes[StateClass.FULL]))
 
     @property
     def ghost_budget(self) -> int:

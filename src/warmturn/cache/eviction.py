@@ -2,97 +2,55 @@
 
 The next victim in a tier is the point with the lowest score from the policy, and of equal scores
 the one at the highest token position. `policy/value.py` has the default policy's score, under which
-the points of waiting and running requests normally go last. A victim is offloaded to the tier below
-if the policy finds that worthwhile, and is then dropped.
+the points of waiting and running requests normally go last. A victim is offloaded to a lower tier
+if `Placement` finds that worthwhile, and is then dropped.
 
 Any point whose eviction would free bytes can be a victim. But a running sequence pins its latest
 point on the device, and a pinned point loses only its snapshot, never the KV before it.
 
-Eviction runs when a sequence needs pages, or a lower tier is over its budget. With a lower tier, it
-also runs ahead of need, to keep some of the device's pages free (`CacheManager.take_commands`).
+Raw and packed state share the device's pages. To free some, the evictor tries these in turn:
+
+1. Pack the raw point with the lowest score, which loses nothing.
+2. Drop the packed form of an object that is also raw, which loses nothing either.
+3. Evict the point with the lowest score, whether it is raw or packed.
+
+Eviction runs when a sequence needs pages, or a lower tier is over its budget. It also runs ahead of
+need, to keep some of the device's pages free (`Evictor.keep_reserve`).
 
 A durable tier first deletes what is worth nothing. That is the files that the tree does not use
 (orphans), and then the points that were thinned out or rewritten (expendable points).
 """
 
-from heapq import heapify, heappop, heappush
-from itertools import count
 from math import inf
+from typing import NamedTuple
 
-from warmturn.cache.index.nodes import Node, Point
+from warmturn.cache.config import CacheConfig
+from warmturn.cache.index.nodes import Point
 from warmturn.cache.index.tree import Tree
 from warmturn.cache.pages import PagePool
 from warmturn.cache.policy.base import Policy
+from warmturn.cache.ranking import Ranking
+from warmturn.cache.tiers.packing import Packing
 from warmturn.cache.tiers.placement import Placement
 from warmturn.cache.tiers.prefetch import Prefetcher
 from warmturn.cache.tiers.residency import Residency
 from warmturn.cache.tiers.transfers import Transfers
 from warmturn.core.commands import DEVICE
 
-_LEAST_HEAP_LIMIT = 256  # entries
+# One device page in this many is kept free, by packing and offloading ahead of need.
+_FREE_RESERVE = 16
 
 
-class Ranking:
-    """Owns one tier's heap of nodes by score. Only changed or expired nodes are scored again.
+class _Victim(NamedTuple):
+    point: Point
+    score: float
+    tier: int
 
-    Outdated entries are left in the heaps, and skipped when they come up. An entry is outdated once
-    its node has another serial number.
-    """
-
-    def __init__(self, tier: int, dirty: dict[Node, None], policy: Policy, key: int) -> None:
-        """`key` tells this ranking's entries in `Node.rank_serials` from those of others."""
-        self._tier = tier
-        self._dirty = dirty
-        self._policy = policy
-        self._key = key
-        self._serials = count()
-        self._by_score: list[tuple[float, int, int, Point]] = []
-        self._by_expiry: list[tuple[float, int, Node]] = []
-        self._heap_limit = _LEAST_HEAP_LIMIT
-
-    def lowest(self, now: float) -> tuple[Point, float] | None:
-        """Return the next victim and its score, or None if nothing can be evicted."""
-        while self._by_expiry and self._by_expiry[0][0] <= now:
-            _, serial, node = heappop(self._by_expiry)
-            if node.rank_serials.get(self._key) == serial:
-                self._dirty[node] = None
-        for node in self._dirty:
-            self._score(node, now)
-        self._dirty.clear()
-        if len(self._by_score) + len(self._by_expiry) > self._heap_limit:
-            self._drop_outdated()
-        while self._by_score:
-            score, _, serial, point = self._by_score[0]
-            if point.node.rank_serials.get(self._key) == serial:
-                return point, score
-            heappop(self._by_score)
-        return None
-
-    def _score(self, node: Node, now: float) -> None:
-        victim = self._policy.choose_victim(node, self._tier, now) if node.points else None
-        if victim is None:
-            node.rank_serials.pop(self._key, None)
-            return
-        serial = next(self._serials)
-        node.rank_serials[self._key] = serial
-        heappush(self._by_score, (victim.score, -victim.point.position, serial, victim.point))
-        if victim.expires < inf:
-            heappush(self._by_expiry, (victim.expires, serial, node))
-
-    def _drop_outdated(self) -> None:
-        self._by_score = [
-            (score, tie_break, serial, point)
-            for score, tie_break, serial, point in self._by_score
-            if point.node.rank_serials.get(self._key) == serial
-        ]
-        self._by_expiry = [
-            (expires, serial, node)
-            for expires, serial, node in self._by_expiry
-            if node.rank_serials.get(self._key) == serial
-        ]
-        heapify(self._by_score)
-        heapify(self._by_expiry)
-        self._heap_limit = _LEAST_HEAP_LIMIT + 4 * (len(self._by_score) + len(self._by_expiry))
+    @property
+    def is_in_use(self) -> bool:
+        """Whether a waiting or running request has it on its path."""
+        visit = self.point.node.visit
+        return visit is None or visit.is_active
 
 
 class Evictor:
@@ -100,6 +58,7 @@ class Evictor:
 
     def __init__(
         self,
+        config: CacheConfig,
         tree: Tree,
         pool: PagePool,
         residency: Residency,
@@ -107,60 +66,134 @@ class Evictor:
         prefetcher: Prefetcher,
         policy: Policy,
         placement: Placement,
+        packing: Packing,
     ) -> None:
+        self._packed_tier = config.packed_tier
+        self._off_device_tiers = config.off_device_tiers
         self._pool = pool
         self._residency = residency
         self._transfers = transfers
         self._prefetcher = prefetcher
         self._policy = policy
         self._placement = placement
+        self._packing = packing
         self._rankings = [
             Ranking(tier, dirty, policy, key=tier) for tier, dirty in enumerate(tree.dirty)
         ]
 
     def free_soon(self, pages: int, now: float) -> None:
-        """Evict until `pages` are free or will be once their offloads end, if that is possible."""
-        while self._pool.free + self._pool.freeing < pages:
-            if not self._evict(DEVICE, now):
+        """Evict until `pages` are free or will be once the pending copies end, if possible."""
+        while self._transfers.pages_free_soon < pages:
+            if self._pack_lowest(now) or self._transfers.drop_duplicate():
+                continue
+            victim = self._lowest_on_device(now)
+            if victim is None:
                 return
+            self._evict(victim, now)
 
     def free_now(self, pages: int, now: float) -> bool:
         """Free `pages` at once, revoking offloads if need be. Return whether that was possible."""
-        if self._pool.free < pages:
-            self.free_soon(pages, now)
-            if self._pool.free + self._pool.freeing >= pages:
+        pool = self._pool
+        while pool.free < pages:
+            if self._transfers.drop_duplicate():
+                continue
+            victim = self._lowest_on_device(now)
+            if victim is not None and victim.tier == self._packed_tier:
+                # Copies that read packed pages cannot be revoked, so none is started.
+                self._residency.drop(victim.point, victim.tier)
+            elif pool.free + pool.freeing >= pages:
                 self._transfers.revoke_offloads(pages)
-        return self._pool.free >= pages
+                break
+            elif victim is not None:
+                self._evict(victim, now)
+            else:
+                break
+        return pool.free >= pages
 
     def free_ahead(self, pages: int, now: float, max_score: float = inf) -> None:
         """Like `free_soon`, but for pages that nothing needs yet.
 
         It stops at a point that a waiting or running request uses, or that scores over `max_score`.
         """
-        while self._pool.free + self._pool.freeing < pages:
-            lowest = self._rankings[DEVICE].lowest(now)
-            if lowest is None:
+        while self._transfers.pages_free_soon < pages:
+            if self._pack_lowest(now, spare_in_use=True) or self._transfers.drop_duplicate():
+                continue
+            victim = self._lowest_on_device(now)
+            if victim is None or victim.is_in_use or victim.score > max_score:
                 return
-            point, score = lowest
-            visit = point.node.visit
-            if visit is None or visit.is_active or score > max_score:
+            self._evict(victim, now)
+
+    def keep_reserve(self, now: float) -> None:
+        """Free some pages ahead of need, so that requests seldom wait for a copy."""
+        reserve = self._pool.count // _FREE_RESERVE
+        if self._packed_tier:
+            self._keep_room_to_pack(self._packed_tier, now)
+        if self._off_device_tiers:
+            self.free_ahead(reserve, now)
+            return
+        # Whatever left the device would be lost, so only pack.
+        while self._transfers.pages_free_soon < reserve:
+            if not self._pack_lowest(now, spare_in_use=True):
                 return
-            self._evict(DEVICE, now)
 
     def next_victim_score(self, now: float) -> float:
         """Return the score of what the device would evict next, or 0 if it has nothing."""
-        lowest = self._rankings[DEVICE].lowest(now)
-        return 0.0 if lowest is None else lowest[1]
+        victim = self._lowest_on_device(now)
+        return 0.0 if victim is None else victim.score
 
     def fit_lower_tiers(self, now: float) -> None:
-        """Evict from each lower tier until it is within its budget, the fastest tier first."""
-        transfers = self._transfers
-        for tier in range(DEVICE + 1, len(self._rankings)):
+        """Evict from each tier off the device until it is within its budget, the fastest first."""
+        for tier in self._off_device_tiers:
             self._delete_worthless(tier)
-            while transfers.wanted_bytes[tier] > transfers.capacity[tier]:
-                if not self._evict(tier, now):
+            while self._transfers.spare_bytes(tier) < 0:
+                victim = self._lowest(tier, now)
+                if victim is None:
                     break
+                self._evict(victim, now)
                 self._delete_worthless(tier)
+
+    def _lowest(self, tier: int, now: float) -> _Victim | None:
+        lowest = self._rankings[tier].lowest(now)
+        return None if lowest is None else _Victim(*lowest, tier)
+
+    def _lowest_on_device(self, now: float) -> _Victim | None:
+        raw = self._lowest(DEVICE, now)
+        packed = self._lowest(self._packed_tier, now) if self._packed_tier else None
+        if raw is None or packed is None:
+            return raw or packed
+        return raw if raw.score < packed.score else packed
+
+    def _pack_lowest(self, now: float, spare_in_use: bool = False) -> bool:
+        """Move the raw point with the lowest score to the packed tier. Return whether it did."""
+        tier = self._packed_tier
+        if tier is None or not self._packing.is_on(tier) or not self._has_room_to_pack():
+            return False
+        raw = self._lowest(DEVICE, now)
+        if raw is None or (spare_in_use and raw.is_in_use):
+            return False
+        if not self._packing.could_unpack(raw.point.position):
+            return False
+        # Do not make a busy session unpack at every turn, only to keep one that is long gone.
+        if packed := self._lowest(tier, now):
+            overhead = self._packing.overhead(packed.point.position)
+            if not self._policy.prefers_packing(raw.score, packed.score, overhead):
+                return False
+        self._residency.offload(raw.point, tier)
+        self._drop(raw)
+        return True
+
+    def _has_room_to_pack(self) -> bool:
+        return self._transfers.pages_free_for_packing >= self._transfers.packed_pages.working_room
+
+    def _keep_room_to_pack(self, tier: int, now: float) -> None:
+        """Once the packed tier is in use, it gives up some of its own pages to go on packing."""
+        while not self._has_room_to_pack():
+            if self._transfers.drop_duplicate():
+                continue
+            victim = self._lowest(tier, now)
+            if victim is None or victim.is_in_use:
+                return
+            self._evict(victim, now)
 
     def _delete_worthless(self, tier: int) -> None:
         """Delete orphans and expendable points while the tier is full.
@@ -170,28 +203,29 @@ class Evictor:
         transfers = self._transfers
         orphans = transfers.orphans[tier]
         expendable = self._residency.expendable[tier]
-        room = transfers.capacity[tier] - orphans.foreign_bytes
-        while transfers.wanted_bytes[tier] + orphans.size > room:
+        while transfers.spare_bytes(tier) < orphans.size + orphans.foreign_bytes:
             if transfers.delete_orphan(tier):
                 continue
             if not expendable:
                 return
             self._residency.drop(next(iter(expendable)), tier)
 
-    def _evict(self, tier: int, now: float) -> bool:
-        """Evict one point. Return whether there was one."""
-        lowest = self._rankings[tier].lowest(now)
-        if lowest is None:
-            return False
-        point, _ = lowest
-        below = self._placement.destination(point, tier, now)
+    def _evict(self, victim: _Victim, now: float) -> None:
+        point = victim.point
+        is_on_device = victim.tier in (DEVICE, self._packed_tier)
+        stays_on_device = DEVICE in point.resume_tiers and self._packed_tier in point.resume_tiers
+        below = None
+        if not (is_on_device and stays_on_device):
+            below = self._placement.destination(point, victim.tier, now)
         if below is not None:
             self._residency.offload(point, below)
             node = point.node
-            if tier == DEVICE and node.visit and not node.children_with_kv[DEVICE]:
+            if is_on_device and node.visit and not node.children_with_kv[victim.tier]:
                 self._prefetcher.offloaded(node.visit, now)
-        if tier == DEVICE and point.pins:
-            self._residency.drop_snapshot(point, tier)  # a running sequence needs its KV
+        self._drop(victim)
+
+    def _drop(self, victim: _Victim) -> None:
+        if victim.tier == DEVICE and victim.point.pins:
+            self._residency.drop_snapshot(victim.point, DEVICE)  # a running sequence needs its KV
         else:
-            self._residency.drop(point, tier)
-        return True
+            self._residency.drop(victim.point, victim.tier)

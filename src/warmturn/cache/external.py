@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 from warmturn.cache.allocation import Allocation
 from warmturn.cache.causes import explain
 from warmturn.cache.config import CacheConfig
-from warmturn.cache.eviction import Ranking
 from warmturn.cache.index.nodes import Node, Point, Visit
 from warmturn.cache.manager import CacheManager
 from warmturn.cache.policy.value import ValuePolicy
+from warmturn.cache.ranking import Ranking
 from warmturn.cache.snapshots import place
 from warmturn.cache.stats import RequestStats
 from warmturn.cache.tiers.residency import Residency

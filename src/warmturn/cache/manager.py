@@ -23,12 +23,13 @@ from warmturn.cache.restore import Restorer
 from warmturn.cache.sessions.sessions import Link, Sessions
 from warmturn.cache.snapshots import round_down_to
 from warmturn.cache.tiers.census import count_bytes
+from warmturn.cache.tiers.packing import Packing
 from warmturn.cache.tiers.placement import Placement
 from warmturn.cache.tiers.prefetch import DuePrefetch, Prefetcher
 from warmturn.cache.tiers.recovery import Recovery
 from warmturn.cache.tiers.remote import Remote
 from warmturn.cache.tiers.residency import Residency
-from warmturn.cache.tiers.transfers import Transfers
+from warmturn.cache.tiers.transfers import PackedBytes, Transfers
 from warmturn.cache.tiers.writeback import Writeback
 from warmturn.core.commands import DEVICE, Answer, Command, Copied, Fault, Find, Found, Record
 from warmturn.core.ledger import Ledger
@@ -36,9 +37,6 @@ from warmturn.core.request import Cause, Handover, Prompt
 from warmturn.core.spec import StateClass, Tokens
 from warmturn.core.step import Capture
 from warmturn.core.tokens import TokenBuffer
-
-# If there is a lower tier, one device page in this many is kept free by offloading ahead of need.
-_FREE_RESERVE = 16
 
 
 class CacheManager:
@@ -64,10 +62,11 @@ class CacheManager:
         ledger = self.ledger
         commands: list[Command] = []
         costs = Costs(config)
-        events = EventLog() if config.report_events else None
+        events = EventLog(config.packed_tier) if config.report_events else None
         pool = PagePool(config.pages, commands if config.poison else None)
         tree = Tree(config, pool)
-        transfers = Transfers(config, pool, costs, ledger, commands)
+        packing = Packing(config, costs)
+        transfers = Transfers(config, pool, costs, packing, ledger, commands)
         residency = self._residency_type(config, tree, pool, transfers, costs, events)
         writebacks = {
             tier: Writeback(tier, config, tree, residency, transfers, policy, costs)
@@ -76,11 +75,23 @@ class CacheManager:
         sessions = Sessions(config, tree, residency, policy, writebacks.values())
         prefetcher = Prefetcher(policy)
         placement = Placement(config, policy, costs)
-        evictor = Evictor(tree, pool, residency, transfers, prefetcher, policy, placement)
+        evictor = Evictor(
+            config, tree, pool, residency, transfers, prefetcher, policy, placement, packing
+        )
         restorer = Restorer(config, pool, residency, transfers, commands)
         growth = Growth(layout, tree, pool, residency, evictor, sessions, ledger, commands)
         self._admission = Admission(
-            config, tree, pool, transfers, evictor, restorer, growth, sessions, costs, ledger
+            config,
+            tree,
+            pool,
+            transfers,
+            evictor,
+            restorer,
+            growth,
+            sessions,
+            costs,
+            packing,
+            ledger,
         )
         self._remote = Remote(config, residency, transfers, policy, costs, ledger, commands)
         # The outbox: what has been decided since the last `take_commands`.
@@ -211,7 +222,8 @@ class CacheManager:
     @property
     def awaits_copies(self) -> bool:
         """Whether any pages or loads are held up until copies end."""
-        return bool(self._pool.freeing) or self._admission.next_deadline < inf
+        frees_pages = self._pool.freeing or self._transfers.pages_free_soon > self._pool.free
+        return bool(frees_pages) or self._admission.next_deadline < inf
 
     def when_uploaded(self, visit: Visit, done: Callable[[], object]) -> None:
         """Call `done` once an ended request's writes to the remote tier are over."""
@@ -219,14 +231,23 @@ class CacheManager:
 
     # Start and shutdown
 
-    def recover(self, tier: int, written: dict[Record, float], foreign_bytes: int = 0) -> None:
+    def recover(
+        self,
+        tier: int,
+        written: dict[Record, float],
+        foreign_bytes: int = 0,
+        packed_bytes: PackedBytes | None = None,
+    ) -> None:
         """Index what earlier processes left in a durable tier, given when each object was written.
 
-        `foreign_bytes` is the size of other models' files there.
+        `foreign_bytes` is the size of other models' files there, and `packed_bytes` that of each
+        packed object's state.
         """
-        recovered = Recovery(tier, self.config.layout, self._tree, self._residency).run(written)
+        packed_bytes = packed_bytes or {}
+        recovery = Recovery(tier, packed_bytes, self.config.layout, self._tree, self._residency)
+        recovered = recovery.run(written)
         self._sessions.add_recovered(recovered.leaves)
-        self._transfers.adopt_orphans(tier, recovered.unused, foreign_bytes)
+        self._transfers.adopt_orphans(tier, recovered.unused, packed_bytes, foreign_bytes)
 
     def save_all(self) -> None:
         """Start writing everything that the durable tier lacks."""
@@ -333,7 +354,7 @@ class CacheManager:
         if self._prefetcher.wake_time <= now:
             for prefetch in self._prefetcher.due(now, self._evictor.next_victim_score(now)):
                 self._prefetch(prefetch, now)
-        self._evictor.free_ahead(self._pool.count // _FREE_RESERVE, now)
+        self._evictor.keep_reserve(now)
         self._evictor.fit_lower_tiers(now)
         # One copy's failure can doom others, or make room for them.
         while failures := self._transfers.start_ready():
@@ -356,7 +377,11 @@ class CacheManager:
             if done.fault is Fault.DAMAGED:
                 self._residency.lose(stored, copy.source, Cause.DAMAGED)
             if copy.target != DEVICE:
-                cause = Cause.SLOW_TIER if done.fault is Fault.SLOW else Cause.DAMAGED
+                cause = Cause.DAMAGED
+                if done.fault is Fault.SLOW:
+                    # Packing is given up only for lack of room.
+                    is_packing = copy.target == self.config.packed_tier
+                    cause = Cause.EVICTED if is_packing else Cause.SLOW_TIER
                 self._residency.lose(stored, copy.target, cause)
         if copy.target == self.config.remote_tier:
             self._remote.written(copy, done)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from warmturn.cli import options
 from warmturn.cli.options import option, size_of, tokens_of
-from warmturn.settings import Settings
+from warmturn.settings import Settings, parse_kv_cache_dtype
 
 # llama.cpp's and vLLM's ways to ask for the default context, and llama.cpp's for every CPU.
 _DEFAULT_CONTEXT = ("0", "-1", "auto")
@@ -149,7 +149,7 @@ def _build_settings(
         cache_dir=cache_dir,
         packed_cache=size_of("packed_cache", packed_cache),
         pack=pack,
-        kv_cache_dtype=kv_cache_dtype,
+        kv_cache_dtype=parse_kv_cache_dtype(kv_cache_dtype),
         snapshot_dtype=snapshot_dtype,
         remote_cache=remote_cache,
         kv_events=kv_events,

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from warmturn.core.spec import PageTable, StateClass, Tokens
 
-# Tiers are numbered from the fastest down: the device, then host RAM, disk and the remote store,
-# leaving out those that are not in use.
+# Tiers are numbered from the fastest down: the device, the packed tier inside the device's memory,
+# host RAM, disk and the remote store, leaving out those that are not in use.
 DEVICE = 0
 # The most bytes that a lower tier may add to an object for its header and padding. They count
 # against the tier's budget.
@@ -37,8 +37,13 @@ class Record:
 
     @property
     def size(self) -> int:
-        """The bytes that the object takes from a tier's budget."""
-        return self.nbytes + self.tokens.nbytes + OBJECT_OVERHEAD
+        """The bytes that the object takes from a tier's budget, if it is raw."""
+        return self.size_as(None)
+
+    def size_as(self, packed_bytes: int | None) -> int:
+        """The same, if its state is packed to `packed_bytes`. None means that it is raw."""
+        state_bytes = self.nbytes if packed_bytes is None else packed_bytes
+        return state_bytes + self.tokens.nbytes + OBJECT_OVERHEAD
 
 
 @dataclass(slots=True, eq=False)

@@ -1,18 +1,18 @@
 """Turns settings into budgets that suit this machine, and those into a working step loop."""
 
 import logging
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from warmturn.cache import CacheConfig, CacheManager, TierConfig, make_policy
-from warmturn.core.commands import Answer, Fault
+from warmturn.cache import CacheConfig, CacheManager, make_policy
+from warmturn.core.commands import Answer
 from warmturn.core.layout import Layout, ceil_div
 from warmturn.engine.drafting.drafters import Drafter, NetworkDrafter, NgramDrafter
 from warmturn.engine.drafting.speculator import Speculator
 from warmturn.engine.loop import StepLoop
 from warmturn.engine.runner_client import RunnerClient
+from warmturn.engine.tiers import open_tiers, recover
 from warmturn.errors import ConfigError
 from warmturn.models import Model
 from warmturn.models.config import Config
@@ -25,11 +25,7 @@ from warmturn.scheduler.budget import Capacity, budget_for
 from warmturn.scheduler.default_budget import gpu_budget, shared_memory_budget
 from warmturn.settings import Settings, format_size
 from warmturn.store.device_pool import DevicePool
-from warmturn.store.disk import open_disk
 from warmturn.store.host import HostTier
-from warmturn.store.names import ModelName
-from warmturn.store.remote.tier import RemoteTier
-from warmturn.store.tier import DurableTier, Tier
 from warmturn.telemetry.kv_events import Publisher
 from warmturn.telemetry.recorder import Recorder, header_of
 
@@ -72,17 +68,14 @@ def build_loop(
         raise ConfigError(
             f"no room for {size} of cache: lower device_cache or host_cache ({error})"
         ) from error
-    lower = _open_tiers(model, settings, host, budgets.host_bytes)
-    tiers = [tier for _, tier in lower]
-    if settings.remote_cache:
-        tiers.append(RemoteTier(settings.remote_cache, layout))
+    tiers = open_tiers(model, settings, pool, host, budgets.host_bytes)
 
     config = CacheConfig(
         layout,
         model.fingerprint,
         capacity.pages,
-        lower=tuple(tier_config for tier_config, _ in lower),
-        remote=TierConfig("remote", 0) if settings.remote_cache else None,
+        lower=tiers.local_configs,
+        remote=tiers.remote_config,
         depth_scale=model.cost.depth_scale,
         drafter_fraction=model.drafter_fraction if isinstance(model, Paired) else {},
         report_events=bool(settings.kv_events),
@@ -92,13 +85,10 @@ def build_loop(
     if config.poison:
         pool.poison()
     events = Publisher(settings.kv_events, config) if settings.kv_events else None
-    for number, (tier_config, tier) in enumerate(lower, 1):
-        if tier_config.durable:
-            assert isinstance(tier, DurableTier)
-            _recover(cache, number, tier)
+    recover(cache, tiers)
 
     scheduler = Scheduler(budgets.scheduler, cache)
-    runner = RunnerClient(ModelRunner(model, pool, tiers, report))
+    runner = RunnerClient(ModelRunner(model, pool, tiers.stores, report))
     speculator = None
     if drafter := _make_drafter(model, settings, runner):
         speculator = Speculator(drafter, settings.draft_tokens, scheduler, runner)
@@ -113,43 +103,12 @@ def check_budgets(config: Config, device_type: str, settings: Settings) -> None:
     """Raise the errors of `build_loop` that the model's config alone decides."""
     context = _context(config.context_length, settings)
     if settings.device_cache is not None:
-        layout = Layout(spec_from(config, settings.dtype), _PAGE_TOKENS)
+        exact = spec_from(config, settings.dtype)
+        spec = exact.narrowed(settings.kv_cache_dtype, settings.snapshot_dtype)
+        layout = Layout(spec, _PAGE_TOKENS)
         on_cpu = device_type == "cpu"
         device_bytes = settings.device_cache + (settings.host_cache if on_cpu else 0)
         _capacity(layout, device_bytes, _step_tokens(on_cpu, settings), context, settings)
-
-
-def _name_of(model: Model | Paired, settings: Settings) -> ModelName | None:
-    if not isinstance(model, Paired):
-        return model.name
-    if target := model.target.name:
-        drafter = settings.draft_model or settings.speculate
-        return ModelName(target.name, f"{target.variant}, drafts by {drafter}")
-    return None
-
-
-def _open_tiers(
-    model: Model | Paired, settings: Settings, host: HostTier | None, host_bytes: int
-) -> list[tuple[TierConfig, Tier]]:
-    """Return the local tiers below the device, the fastest first, each with its description."""
-    tiers: list[tuple[TierConfig, Tier]] = []
-    if host is not None:
-        tiers.append((TierConfig("host", host_bytes, rate=1e10), host))
-    name = _name_of(model, settings)
-    disk, quota = open_disk(settings.cache_dir, settings.disk_cache, model.fingerprint, name)
-    if disk is not None:
-        tiers.append((TierConfig("disk", quota, durable=True), disk))
-    return tiers
-
-
-def _recover(cache: CacheManager, number: int, tier: DurableTier) -> None:
-    now = time.monotonic()
-    written = {record: now - age for record, age in tier.scan().items()}
-    cache.recover(number, written, tier.foreign_bytes)
-    if tier.damaged:
-        name = cache.config.tier_names[number]
-        cache.ledger.faults[name, Fault.DAMAGED] += tier.damaged
-        log.warning("removed %d damaged files from the %s cache", tier.damaged, name)
 
 
 def _make_drafter(

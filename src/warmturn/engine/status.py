@@ -25,7 +25,7 @@ def capacities(scheduler: Scheduler) -> dict[str, int]:
     """Return each local tier's size in bytes."""
     config = scheduler.cache.config
     sizes = {"device": scheduler.config.capacity.device_bytes(config.layout)}
-    sizes.update((tier.name, tier.capacity) for tier in config.lower)
+    sizes.update((tier.name, tier.capacity) for tier in config.lower if not tier.on_device)
     return sizes
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from warmturn.cache import CacheConfig, PointAdded, PointEvent, Prefix, root_key
+from warmturn.core.commands import DEVICE
 from warmturn.core.spec import StateClass, Tokens
 from warmturn.errors import ConfigError
 
@@ -147,7 +148,7 @@ class Publisher:
         except zmq.ZMQError as error:
             self._context.destroy()
             raise ConfigError(f"cannot publish KV events at {endpoint}: {error}") from None
-        self._tiers = [Blocks(config, tier) for tier in range(len(config.tier_names))]
+        self._tiers = {tier: Blocks(config, tier) for tier in (DEVICE, *config.off_device_tiers)}
         self._changes: SimpleQueue[list[PointEvent] | None] = SimpleQueue()
         self._numbers = count()
         self._thread = Thread(target=self._run, name="warmturn-events", daemon=True)
@@ -165,7 +166,7 @@ class Publisher:
         while (changes := self._next()) is not None:
             if self._has_new_subscriber():
                 self._send([{"type": "AllBlocksCleared"}])
-                for tier in self._tiers:
+                for tier in self._tiers.values():
                     for event in tier.replay():
                         self._send([event])
             events: list[Event] = []

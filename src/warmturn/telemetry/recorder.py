@@ -147,11 +147,14 @@ def header_of(scheduler: Scheduler, settings: Settings, on_cpu: bool) -> Header:
         unified=unified,
         policy=settings.policy,
         dtype=settings.dtype,
+        kv_cache_dtype=settings.kv_cache_dtype,
+        snapshot_dtype=settings.snapshot_dtype,
         page_tokens=layout.page_tokens,
         step_tokens=plan.step_tokens,
         decode_interval=plan.decode_interval,
         max_running=settings.max_running,
         scheduling=settings.scheduling,
+        pack=settings.pack,
     )
 
 

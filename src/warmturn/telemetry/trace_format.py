@@ -35,6 +35,9 @@ class Header(Struct, frozen=True):
     decode_interval: Count
     max_running: Annotated[int, Meta(ge=1, le=2**20)]
     scheduling: str = "sessions"
+    pack: str = "none"
+    kv_cache_dtype: Annotated[str, Meta(pattern=r"^(auto|fp8|int8)\Z")] = "auto"
+    snapshot_dtype: Annotated[str, Meta(pattern=r"^(auto|int8)\Z")] = "auto"
 
 
 class Entry(Struct, omit_defaults=True):

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from warmturn.cache.index.nodes import Point
 from warmturn.cache.index.tier_set import NO_TIERS, TierSet
+from warmturn.core.commands import DEVICE
 from warmturn.core.spec import Tokens
 
 
@@ -35,7 +36,9 @@ class EventLog:
     A tier counts as having a point only if it can resume there: KV without its snapshot is no use.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, packed_tier: int | None) -> None:
+        """The `packed_tier` is reported as the device, whose memory it lies in."""
+        self._packed_tier = packed_tier
         self._changed: dict[Point, None] = {}
         self._reported: dict[Point, tuple[int, TierSet]] = {}  # each one's id and tiers
         self._last_id = 0
@@ -54,11 +57,14 @@ class EventLog:
         for point in self._changed:
             self._last_id += 1
             point_id, reported = self._reported.pop(point, (self._last_id, NO_TIERS))
-            if point.resume_tiers:
-                self._reported[point] = (point_id, point.resume_tiers)
-            for tier in sorted(point.resume_tiers - reported):
+            tiers = point.resume_tiers
+            if self._packed_tier in tiers:
+                tiers = tiers.minus(self._packed_tier).plus(DEVICE)
+            if tiers:
+                self._reported[point] = (point_id, tiers)
+            for tier in sorted(tiers - reported):
                 added.append(PointAdded(point_id, tier, _prefix_of(point)))
-            for tier in sorted(reported - point.resume_tiers):
+            for tier in sorted(reported - tiers):
                 removed.append(PointRemoved(point_id, tier))
         self._changed.clear()
         return added + removed

@@ -145,6 +145,8 @@ class StoredObject:
     present: TierSet = NO_TIERS  # the tiers that do
     writing: TierSet = NO_TIERS  # the tiers that it is being copied to
     readers: dict[int, int] = field(default_factory=dict)  # by tier: how many copies read it there
+    # By tier: the bytes that it takes there. Until a write has ended, this is an estimate.
+    sizes: dict[int, int] = field(default_factory=dict)
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)

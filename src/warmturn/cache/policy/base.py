@@ -53,6 +53,13 @@ class Policy(ABC):
         """Whether to write a point, which a faster tier has, to `tier`."""
         return True
 
+    def prefers_packing(self, raw_score: float, packed_score: float, overhead: float) -> bool:
+        """Whether to make room by packing one point, and not by evicting a packed one.
+
+        For each byte that is freed, unpacking costs `overhead` times as much as that eviction.
+        """
+        return True
+
     def expected_return(self, visit: Visit, now: float) -> ExpectedReturn | None:
         """Say when a session that is leaving the device will be back, if that can be predicted."""
         return None

@@ -19,7 +19,7 @@ def count_bytes(
     config: CacheConfig, tree: Tree, transfers: Transfers, tenant: str | None
 ) -> dict[tuple[str, StateClass], int]:
     """Return the cached bytes by tier name and class, for one tenant or for all."""
-    names = config.tier_names
+    names = config.memory_names
     key_prefix = b"" if tenant is None else tenant_key(config.fingerprint, tenant)
     held: Counter[tuple[str, StateClass]] = Counter()
     for kind, tables in _device_tables(tree, key_prefix).items():
@@ -29,11 +29,11 @@ def count_bytes(
     for stored in transfers.objects.values():
         if stored.record.root.startswith(key_prefix):
             for tier in stored.present:
-                held[names[tier], stored.record.kind] += stored.record.size
-    for name, orphans in zip(names, transfers.orphans, strict=True):
+                held[names[tier], stored.record.kind] += stored.sizes[tier]
+    for name, orphans in zip(config.tier_names, transfers.orphans, strict=True):
         for record in orphans.records.values():
             if record.root.startswith(key_prefix):
-                held[name, record.kind] += record.size
+                held[name, record.kind] += orphans.sizes[record.key]
     return {key: size for key, size in held.items() if size}
 
 

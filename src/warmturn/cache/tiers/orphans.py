@@ -12,18 +12,20 @@ class Orphans:
 
     def __init__(self) -> None:
         self.records: dict[bytes, Record] = {}  # by key, the oldest first
-        self.size = 0  # bytes
+        self.sizes: dict[bytes, int] = {}  # in bytes, by key
+        self.size = 0  # their sum
         # The bytes of other models' files. The tier deletes those by itself once it is full.
         self.foreign_bytes = 0
 
-    def add(self, record: Record) -> None:
+    def add(self, record: Record, size: int) -> None:
         self.records[record.key] = record
-        self.size += record.size
+        self.sizes[record.key] = size
+        self.size += size
 
-    def remove(self, key: bytes) -> bool:
-        """Take an object off the list. Return whether it was on it."""
-        record = self.records.pop(key, None)
-        if record is None:
-            return False
-        self.size -= record.size
-        return True
+    def remove(self, key: bytes) -> int | None:
+        """Take an object off the list. Return its size, if it was on it."""
+        if self.records.pop(key, None) is None:
+            return None
+        size = self.sizes.pop(key)
+        self.size -= size
+        return size

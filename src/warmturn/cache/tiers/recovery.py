@@ -6,6 +6,7 @@ from warmturn.cache.index.keys import snapshot_records
 from warmturn.cache.index.nodes import Node, Point
 from warmturn.cache.index.tree import Tree
 from warmturn.cache.tiers.residency import Residency
+from warmturn.cache.tiers.transfers import PackedBytes
 from warmturn.core.ancestry import find_parents
 from warmturn.core.commands import Record
 from warmturn.core.layout import Layout
@@ -23,8 +24,11 @@ class Recovery:
     Every key is computed again from the tokens, so no object can be mistaken for another path's.
     """
 
-    def __init__(self, tier: int, layout: Layout, tree: Tree, residency: Residency) -> None:
+    def __init__(
+        self, tier: int, packed_bytes: PackedBytes, layout: Layout, tree: Tree, residency: Residency
+    ) -> None:
         self._tier = tier
+        self._packed_bytes = packed_bytes
         self._layout = layout
         self._tree = tree
         self._residency = residency
@@ -62,7 +66,8 @@ class Recovery:
             return None
         node = self._tree.extend(node, first, record.tokens[first - record.start :])
         self._end_nodes[record] = node
-        return self._residency.adopt_kv(node, self._unused.pop(record.key), first, self._tier)
+        del self._unused[record.key]
+        return self._residency.adopt_kv(node, record, first, self._tier, self._packed_bytes)
 
     def _add_snapshot(self, record: Record, before: Node) -> Point | None:
         """Add the snapshot that `record` is a part of, if all its parts are there."""
@@ -73,7 +78,7 @@ class Recovery:
         if not all(self._has_right_size(self._unused[key]) for key in keys):
             return None
         parts = [self._unused.pop(key) for key in keys]
-        return self._residency.adopt_snapshot(node, parts, self._tier)
+        return self._residency.adopt_snapshot(node, parts, self._tier, self._packed_bytes)
 
     def _drop_needless(self, points: list[Point]) -> None:
         """Drop the points that only marked the end of a range, where a later point keeps its KV."""

@@ -4,6 +4,7 @@ Each tier is a whole prefix cache by itself: where it holds a point, it holds al
 that point, and it holds no KV that leads to no point.
 """
 
+from bisect import bisect_right
 from heapq import nlargest
 
 import numpy as np
@@ -16,7 +17,7 @@ from warmturn.cache.index.tree import Tree, subtree
 from warmturn.cache.pages import Handles, PagePool
 from warmturn.cache.policy.costs import Costs
 from warmturn.cache.snapshots import thin
-from warmturn.cache.tiers.transfers import Transfers
+from warmturn.cache.tiers.transfers import PackedBytes, Transfers
 from warmturn.core.commands import DEVICE, Record
 from warmturn.core.request import Cause
 from warmturn.core.spec import StateClass
@@ -44,8 +45,8 @@ class Residency:
         self._events = events
         self._durable_tiers = config.durable_tiers
         self._needs_snapshots = bool(config.layout.snapshot_kinds)
-        token_bytes = config.layout.token_bytes[StateClass.FULL]
-        self._object_tokens = max(1, config.object_bytes // max(1, token_bytes))
+        self._object_tokens = config.object_tokens
+        self._packed_tier = config.packed_tier
         # By tier, the oldest first: points that nobody is expected to resume from. Only a durable
         # tier has any. They are already written, so they stay until their room is needed.
         self.expendable: list[dict[Point, None]] = [{} for _ in config.tier_names]
@@ -64,6 +65,9 @@ class Residency:
             self._pool.release(short.pages[kept:])
             short.pages = np.concatenate((short.pages[:kept], added))
             short.computed_end = max(short.computed_end, end)
+            for stored in self._packed_ranges_past(short, short.kv_end[DEVICE]):
+                if stored.record.end <= end:
+                    self._transfers.share_raw_pages(stored, self._rows_of(stored.record, table))
             self._set_kv_end(short, DEVICE, end)
         self._add(point, DEVICE, has_snapshot=False)
         return point
@@ -72,6 +76,9 @@ class Residency:
         """Give a point its snapshot. The caller's references to the pages pass to the point."""
         point.recurrent_pages = recurrent
         point.window_pages = window
+        for stored in point.snapshot_objects:
+            is_recurrent = stored.record.kind is StateClass.RECURRENT
+            self._transfers.share_raw_pages(stored, recurrent if is_recurrent else window)
         self._add(point, DEVICE, has_snapshot=True)
 
     def move_pin(self, old: Point | None, new: Point | None) -> None:
@@ -93,10 +100,12 @@ class Residency:
             self._offload_snapshot(point, tier)
         self._add(point, tier, with_snapshot)
 
-    def adopt_kv(self, node: Node, record: Record, first: int, tier: int) -> Point:
+    def adopt_kv(
+        self, node: Node, record: Record, first: int, tier: int, packed_bytes: PackedBytes
+    ) -> Point:
         """Index a range that an earlier process left in `tier`. It ends where `node` does."""
         stored = self._transfers.object_for(record, node, first)
-        self._transfers.adopt(stored, tier)
+        self._transfers.adopt(stored, tier, packed_bytes.get(record.key))
         node.kv_objects.append(stored)
         node.computed_end = record.end
         point = self._tree.point(node, record.end)
@@ -104,12 +113,14 @@ class Residency:
         self._add(point, tier, has_snapshot=False)
         return point
 
-    def adopt_snapshot(self, node: Node, records: list[Record], tier: int) -> Point:
+    def adopt_snapshot(
+        self, node: Node, records: list[Record], tier: int, packed_bytes: PackedBytes
+    ) -> Point:
         """Index the parts of a snapshot that an earlier process left in `tier`."""
         point = self._tree.point(node, records[0].end)
         point.snapshot_objects = tuple(self._transfers.object_for(part, point) for part in records)
         for stored in point.snapshot_objects:
-            self._transfers.adopt(stored, tier)
+            self._transfers.adopt(stored, tier, packed_bytes.get(stored.record.key))
         self._offload_kv(point, tier)  # nothing is written, as the tier has all of it
         self._add(point, tier, has_snapshot=True)
         return point
@@ -155,6 +166,8 @@ class Residency:
             for stored in point.snapshot_objects:
                 self._transfers.unwant(stored, tier)
         elif point.recurrent_pages is not None and point.window_pages is not None:
+            for stored in point.snapshot_objects:
+                self._transfers.pack_if_shared(stored)
             self._pool.release(point.recurrent_pages)
             self._pool.release(point.window_pages)
             point.recurrent_pages = None
@@ -282,7 +295,7 @@ class Residency:
             return
         table = None
         if DEVICE in point.kv_tiers:
-            table = self.device_table(point.node.path(), point.position)
+            table = self.device_table(point.node.path(), point.node.kv_end[DEVICE])
         for node, end in short:
             self._offload_range(node, end, tier, table)
 
@@ -299,13 +312,22 @@ class Residency:
                 break
             if tier in stored.wanted:
                 continue
-            record = stored.record
             pages = None
-            if table is not None and record.end <= end:
-                first_block = record.start // self._layout.page_tokens
-                pages = table[first_block : self._layout.blocks(record.end)]
+            if table is not None and stored.record.end <= node.kv_end[DEVICE]:
+                pages = self._rows_of(stored.record, table)
             self._transfers.want(stored, tier, pages)
         self._set_kv_end(node, tier, end)
+
+    def _rows_of(self, record: Record, table: Handles) -> Handles:
+        """Return the rows of a path's block table that hold a range of its full KV."""
+        return table[record.start // self._layout.page_tokens : self._layout.blocks(record.end)]
+
+    def _packed_ranges_past(self, node: Node, position: int) -> list[StoredObject]:
+        """Return the packed tier's ranges of a node's full KV that end after `position`."""
+        if self._packed_tier is None:
+            return []
+        first = bisect_right(node.kv_objects, position, key=lambda stored: stored.record.end)
+        return [stored for stored in node.kv_objects[first:] if self._packed_tier in stored.wanted]
 
     def _offload_snapshot(self, point: Point, tier: int) -> None:
         if not any(stored.wanted for stored in point.snapshot_objects):
@@ -321,6 +343,8 @@ class Residency:
     def _release_kv(self, node: Node, tier: int, end: int) -> None:
         """Release the pages or objects that hold only a node's KV after `end`."""
         if tier == DEVICE:
+            for stored in self._packed_ranges_past(node, end):
+                self._transfers.pack_if_shared(stored)
             kept = 0
             if end > node.start:
                 kept = self._layout.blocks(end) - node.start // self._layout.page_tokens

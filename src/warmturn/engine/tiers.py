@@ -1,0 +1,104 @@
+"""Opens the tiers below the device, describes them to the cache, and recovers what they hold."""
+
+import logging
+import time
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from warmturn.cache import CacheManager, TierConfig
+from warmturn.core.commands import Fault
+from warmturn.core.spec import StateClass
+from warmturn.models import Model
+from warmturn.runner.speculation.paired import Paired
+from warmturn.settings import Settings
+from warmturn.store.device_pool import DevicePool
+from warmturn.store.disk import open_disk
+from warmturn.store.executor import READERS, codec_of
+from warmturn.store.host import HostTier
+from warmturn.store.names import ModelName
+from warmturn.store.packing.calibration import unpack_rate
+from warmturn.store.packing.device_tier import PackedTier
+from warmturn.store.remote.tier import RemoteTier
+from warmturn.store.tier import DurableTier, Tier
+
+log = logging.getLogger(__name__)
+
+# First guesses, in bytes a second. The cache times its loads.
+_DEVICE_RATE = 1e12
+_HOST_RATE = 1e10
+
+# On a CPU all tiers have the same codec, which need be timed only once.
+_unpack_rate = cache(unpack_rate)
+
+
+class Tiers(NamedTuple):
+    stores: Sequence[Tier]  # the fastest first, which ends with the remote tier if there is one
+    local_configs: tuple[TierConfig, ...]
+    remote_config: TierConfig | None
+
+
+def open_tiers(
+    model: Model | Paired,
+    settings: Settings,
+    pool: DevicePool,
+    host: HostTier | None,
+    host_bytes: int,
+) -> Tiers:
+    stores: list[Tier] = []
+    # Most of a long history's bytes are full KV, so its type decides how fast state unpacks.
+    parts = model.spec.of(StateClass.FULL) or model.spec.parts
+    dtype = getattr(torch, parts[0].dtype)
+
+    def describe(store: Tier, config: TierConfig) -> TierConfig:
+        rate = _unpack_rate(codec_of(store, model.device), READERS, dtype)
+        return config.packing(settings.pack, rate)
+
+    local: list[tuple[Tier, TierConfig]] = [
+        (PackedTier(pool), TierConfig("packed", 0, _DEVICE_RATE, on_device=True))
+    ]
+    if host is not None:
+        local.append((host, TierConfig("host", host_bytes, _HOST_RATE)))
+    name = _name_of(model, settings)
+    disk, quota = open_disk(settings.cache_dir, settings.disk_cache, model.fingerprint, name)
+    if disk is not None:
+        local.append((disk, TierConfig("disk", quota, durable=True)))
+
+    local_configs = []
+    for store, config in local:
+        described = describe(store, config)
+        if described.is_in_use:
+            stores.append(store)
+            local_configs.append(described)
+    remote_config = None
+    if settings.remote_cache:
+        remote = RemoteTier(settings.remote_cache, pool.layout)
+        stores.append(remote)
+        remote_config = describe(remote, TierConfig("remote", 0))
+    return Tiers(stores, tuple(local_configs), remote_config)
+
+
+def recover(manager: CacheManager, tiers: Tiers) -> None:
+    """Have the cache index what earlier processes left in the durable tiers."""
+    for number in manager.config.durable_tiers:
+        tier = tiers.stores[number - 1]
+        assert isinstance(tier, DurableTier)
+        now = time.monotonic()
+        written = {record: now - age for record, age in tier.scan().items()}
+        packed_bytes = {record.key: tier.packed_bytes(record.key) for record in written}
+        manager.recover(number, written, tier.foreign_bytes, packed_bytes)
+        if tier.damaged:
+            name = manager.config.tier_names[number]
+            manager.ledger.faults[name, Fault.DAMAGED] += tier.damaged
+            log.warning("removed %d damaged files from the %s cache", tier.damaged, name)
+
+
+def _name_of(model: Model | Paired, settings: Settings) -> ModelName | None:
+    if not isinstance(model, Paired):
+        return model.name
+    if target := model.target.name:
+        drafter = settings.draft_model or settings.speculate
+        return ModelName(target.name, f"{target.variant}, drafts by {drafter}")
+    return None
