@@ -4,6 +4,9 @@
 
 It is the sessions' top-level requests, in order of arrival. The sessions start evenly over four
 hours, in order of file name. `warmturn simulate` replays it with `--spread 4h --no-subagents`.
+
+A half is every second session, over two hours, so that new sessions come at the same rate. Changes
+are tuned on the `tuning` half, and reported on the `held-out` one.
 """
 
 from dataclasses import dataclass
@@ -17,6 +20,7 @@ from warmturn.sim.traces.trace import Trace, merge
 
 SPREAD_SECONDS = 4 * 3600
 TRACES_HELP = "WEKA traces; the default is where `benchmarks.fetch` puts them"
+HALVES = ("tuning", "held-out")
 
 
 @dataclass(frozen=True)
@@ -25,12 +29,22 @@ class Workload:
     session_numbers: dict[str, int]  # by the salt that the session's turns carry
 
 
-def read_workload(path: Path) -> Workload:
+def read_sessions(path: Path, half: str | None = None) -> list[Trace]:
+    """Return each session, or those of one of the `HALVES`."""
     if not path.exists():
         raise SystemExit(f"{path} is missing: `python -m benchmarks.fetch` gets the traces")
     try:
         sessions = read_traces([path])
-        trace = merge(path.name, sessions, SPREAD_SECONDS, subagents=False)
+    except ConfigError as error:
+        raise SystemExit(str(error)) from None
+    return sessions if half is None else sessions[HALVES.index(half) :: 2]
+
+
+def read_workload(path: Path, half: str | None = None) -> Workload:
+    sessions = read_sessions(path, half)
+    spread = SPREAD_SECONDS if half is None else SPREAD_SECONDS / 2
+    try:
+        trace = merge(path.name, sessions, spread, subagents=False)
     except ConfigError as error:
         raise SystemExit(str(error)) from None
     numbers = {}

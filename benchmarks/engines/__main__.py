@@ -15,7 +15,7 @@ from typing import NamedTuple
 from benchmarks.common import paths
 from benchmarks.common.cli import argument_parser, table_head, table_row
 from benchmarks.engines.base import Replay, Settings, requests_of
-from benchmarks.workload import TRACES_HELP, Workload, read_workload
+from benchmarks.workload import HALVES, TRACES_HELP, Workload, read_workload
 
 # A + adds the plug-in. In SGLang the plug-in replaces the eviction policy, so it cannot be tuned.
 RUNS = {
@@ -57,6 +57,7 @@ def main() -> None:
     parser.add_argument("engine", choices=RUNS)
     parser.add_argument("traces", nargs="?", type=Path, default=paths.WEKA, help=TRACES_HELP)
     parser.add_argument("--gib", type=int, nargs="+", default=[256, 512], help="the tier's sizes")
+    parser.add_argument("--half", choices=HALVES, help="replay only this half of the sessions")
     parser.add_argument("--runs", nargs="+", help="default or tuned, with + for the plug-in")
     parser.add_argument(
         "--full-length",
@@ -71,7 +72,7 @@ def main() -> None:
     if args.full_length is not None and args.full_length < 1:
         parser.error("--full-length must be at least 1")
     full_length = args.full_length is not None
-    workload = read_workload(args.traces)
+    workload = read_workload(args.traces, args.half)
     print(table_head(["GiB", "Settings", "Plug-in", "Hit rate", "Avoidable", "ms a request"]))
     for gib in args.gib:
         for run in runs:
