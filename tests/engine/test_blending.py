@@ -14,6 +14,7 @@ from warmturn.core.request import Cause
 from warmturn.errors import WarmturnError
 from warmturn.models.blending import blend_refusal
 from warmturn.runner import blending
+from warmturn.scheduler.blending import longest_sequence
 
 A, B, C = words(45, 1), words(60, 2), words(37, 3)
 BLENDS = ["glm4_moe", "llama", "minimax_m2", "ministral3", "mixtral", "qwen2", "qwen3", "qwen3_moe"]
@@ -200,6 +201,25 @@ def test_a_long_blended_prompt_leaves_decodes_their_turns():
     assert max(sum(end - start for start, end in step) for step in rig.steps) <= 64
     assert len(decode.reply) == len(rig.steps) > 4
     rig.wait(decode, turn)
+
+
+def test_a_reply_ends_where_its_chunk_would_no_longer_fit():
+    rig = BlendRig(pages=50)
+    tokens, blend = arrange([B, A])
+    turn = rig.send(tokens, 100, blend=blend)
+    rig.wait(turn)
+    assert turn.outcome.reason == "length"
+    assert len(turn.history) == longest_sequence(blend, rig.cache) < rig.context
+
+
+def test_a_prompt_whose_beginning_is_cached_twice_still_finds_room_for_its_chunk():
+    rig = BlendRig(pages=115, step_tokens=64, near=1000)  # so that neither waits for the other
+    start = words(150, 8)
+    tokens, blend = arrange([words(130, 9)], start=start)
+    exact = rig.send(start, new=1)
+    turn = rig.send(tokens, blend=blend, marks=[100])
+    rig.wait(exact, turn)
+    rig.settle()
 
 
 def test_ngram_drafts_never_carry_tags():
