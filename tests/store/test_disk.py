@@ -19,8 +19,9 @@ from warmturn.store import format
 
 
 def kind_of(path):
+    version = format.PACKED if path.name.endswith(".v2.state") else format.RAW
     with path.open("rb") as file:
-        return format.read_header(file, path.stat().st_size).record.kind
+        return format.read_header(file, path.stat().st_size, version).record.kind
 
 
 def written(rig):
