@@ -9,9 +9,17 @@ from warmturn.cli.command import Config
 from warmturn.cli.options import option
 from warmturn.core.routing import ROUTINGS
 from warmturn.errors import ConfigError
-from warmturn.settings import POLICIES, SCHEDULINGS, Settings, naming, parse_size
+from warmturn.settings import (
+    POLICIES,
+    SCHEDULINGS,
+    Settings,
+    naming,
+    parse_kv_cache_dtype,
+    parse_size,
+)
 
 _MOST_OVERHEAD = 60  # seconds
+_LEAST_PACK_RATIO = 0.01
 
 
 def simulate(
@@ -22,11 +30,18 @@ def simulate(
     ] = None,
     revision: options.Revision = None,
     dtype: options.Dtype = Settings.dtype,
+    kv_cache_dtype: Annotated[str | None, option("Model", "auto, fp8 or int8.")] = None,
+    snapshot_dtype: Annotated[str | None, option("Model", "auto or int8.")] = None,
     device_cache: options.DeviceCache = None,
     host_cache: options.HostCache = None,
     kv_offloading_size: options.KvOffloadingSize = None,
     disk_cache: options.DiskCache = None,
     policy: Annotated[str | None, option("Cache", "default, lru, or oracle.")] = None,
+    pack: Annotated[str | None, options.PACK] = None,
+    pack_ratio: Annotated[
+        float | None,
+        option("Cache", "Packed over raw size.", show_default="as measured", metavar="RATIO"),
+    ] = None,
     spread: options.Spread = "0s",
     serial: Annotated[
         bool, option("Workload", "Serve each request alone and at once.", "--serial")
@@ -61,6 +76,12 @@ def simulate(
     disk_rate: Annotated[
         str, option("Machine", "Read or written on disk in a second.", metavar="SIZE")
     ] = "3GB",
+    unpack_rate: Annotated[
+        str, option("Machine", "Unpacked by the GPU in a second.", metavar="SIZE")
+    ] = "140GB",
+    cpu_unpack_rate: Annotated[
+        str, option("Machine", "Unpacked by the CPU in a second.", metavar="SIZE")
+    ] = "6GB",
     step_overhead: Annotated[
         float, option("Machine", "A fixed cost of each step.", metavar="SECONDS")
     ] = 0,
@@ -94,11 +115,21 @@ def simulate(
         raise ConfigError("--routing needs --workers of 2 or more")
     if model is None and not write_trace:
         raise ConfigError("--model is missing: give a Hugging Face id, a folder or a config.json")
-    sizes = {"memory_rate": memory_rate, "host_rate": host_rate, "disk_rate": disk_rate}
-    rates = [tflops * 1e12, *(options.size_of(name, text) or 0 for name, text in sizes.items())]
-    if not all(0 < rate < inf for rate in rates):
+    sizes = {
+        "memory_rate": memory_rate,
+        "host_rate": host_rate,
+        "disk_rate": disk_rate,
+        "unpack_rate": unpack_rate,
+        "cpu_unpack_rate": cpu_unpack_rate,
+    }
+    rates: dict[str, float] = {
+        name: options.size_of(name, size) or 0 for name, size in sizes.items()
+    }
+    rates["flops"] = tflops * 1e12
+    if not all(0 < rate < inf for rate in rates.values()):
         raise ConfigError("--tflops and the machine's rates must be above 0")
-    flops, memory, host, disk = rates
+    if pack_ratio is not None and not _LEAST_PACK_RATIO <= pack_ratio <= 1:
+        raise ConfigError(f"--pack-ratio must be from {_LEAST_PACK_RATIO} to 1, not {pack_ratio}")
     if not (0 <= step_overhead <= _MOST_OVERHEAD and 0 <= sequence_overhead <= _MOST_OVERHEAD):
         raise ConfigError(
             f"--step-overhead and --sequence-overhead must be from 0 to {_MOST_OVERHEAD} seconds"
@@ -117,11 +148,15 @@ def simulate(
         policies=[] if policy is None else _parse_names(policy, "policy", (*POLICIES, "oracle")),
         scheduling={name: value for name, value in limits.items() if value is not None},
         serial=serial,
-        machine=Machine(flops, memory, host, disk, step_overhead, sequence_overhead),
+        machine=Machine(**rates, step_overhead=step_overhead, sequence_overhead=sequence_overhead),
         target=None if target_hit_rate is None else _parse_hit_rate(target_hit_rate),
         workers=workers,
         routings=_parse_routings(routing, workers),
         schedulings=_parse_names(scheduling, "scheduling", SCHEDULINGS) if scheduling else [],
+        kv_cache_dtype=kv_cache_dtype and parse_kv_cache_dtype(kv_cache_dtype),
+        snapshot_dtype=snapshot_dtype,
+        pack=pack,
+        pack_ratio=pack_ratio,
         closed_loop=closed_loop.parse(is_closed, active_sessions, duration, max_think),
     )
     spread_seconds = options.seconds_of("spread", spread)

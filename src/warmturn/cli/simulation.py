@@ -51,10 +51,20 @@ class Sweep:
     routings: list[str]
     schedulings: Sequence[str] = ()
     closed_loop: ClosedLoop | None = None
+    kv_cache_dtype: str | None = None
+    snapshot_dtype: str | None = None
+    pack: str | None = None
+    pack_ratio: float | None = None
 
     def __post_init__(self) -> None:
         # `Settings` raises if any of these values is out of range.
-        Settings(device_cache=min(self.device, default=None), **self.scheduling)
+        Settings(
+            device_cache=min(self.device, default=None),
+            kv_cache_dtype=self.kv_cache_dtype or Settings.kv_cache_dtype,
+            snapshot_dtype=self.snapshot_dtype or Settings.snapshot_dtype,
+            pack=self.pack or Settings.pack,
+            **self.scheduling,
+        )
         if self.workers > 1 and "oracle" in self.policies:
             raise ConfigError("the oracle cannot know a router's choices: use it with one worker")
         if self.closed_loop and "oracle" in self.policies:
@@ -68,6 +78,7 @@ class Sweep:
         host = disk = 0
         policy = Settings.policy
         order = Settings.scheduling
+        pack = Settings.pack
         scheduling = self.scheduling
         if server := trace.server:
             device = server.device_cache
@@ -75,6 +86,7 @@ class Sweep:
             disk = server.disk_cache
             policy = server.policy
             order = server.scheduling
+            pack = server.pack
             recorded = {
                 "step_tokens": server.step_tokens,
                 "decode_interval": server.decode_interval,
@@ -92,6 +104,8 @@ class Sweep:
         common = {
             "serial": self.serial,
             "closed_loop": self.closed_loop,
+            "pack": self.pack or pack,
+            "pack_ratio": self.pack_ratio,
             "machine": self.machine,
             "workers": self.workers,
             **scheduling,
@@ -148,6 +162,10 @@ def run(
     if trace.server and dtype == "auto":
         dtype = trace.server.dtype
     shape = Shape(model, read_spec(model, dtype, revision), *read_cost(model, revision))
+    server = trace.server or Settings()
+    shape = shape.narrowed(
+        sweep.kv_cache_dtype or server.kv_cache_dtype, sweep.snapshot_dtype or server.snapshot_dtype
+    )
 
     def run_one(setup: Setup) -> Result:
         with progress(tables.label(setup), len(trace.turns)) as advance, _fewer_collections():

@@ -13,9 +13,9 @@ from math import inf
 from warmturn.core.layout import ceil_div
 from warmturn.core.spec import Tokens
 from warmturn.scheduler import Scheduled, Sequence
-from warmturn.sim.machine import Shape, TimedExecutor, Timer
+from warmturn.sim.machine import Shape, Timer
 from warmturn.sim.result import Served
-from warmturn.sim.setup import Setup, build, fits
+from warmturn.sim.setup import Setup, build, executor_for, fits
 from warmturn.sim.traces.trace import FILLER, Trace, Turn
 
 # All in seconds.
@@ -49,7 +49,7 @@ class Loop(ABC):
         self._unit = trace.unit
         self._scheduler = build(trace, shape, setup)
         self.cache = self._scheduler.cache
-        self._executor = TimedExecutor(self.cache.config.lower)
+        self._executor = executor_for(self.cache.config.lower, trace, shape, setup)
         self._timer = Timer(shape, setup.machine)
         self._now = 0.0
         self.ended: list[Turn] = []  # served or refused. A closed loop takes them from here.

@@ -8,8 +8,9 @@ from math import inf
 from typing import NamedTuple, Self
 
 from warmturn.cache import TierConfig
-from warmturn.core.commands import Command, Copied, Copy, Fault, Revoke
+from warmturn.core.commands import DEVICE, Command, Copied, Copy, Delete, Fault, Revoke
 from warmturn.core.spec import StateClass, StateSpec
+from warmturn.sim.packing import Codec
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,10 @@ class Machine:
     # Fixed costs in seconds, of each step and of each sequence in it. They matter on a CPU.
     step_overhead: float = 0.0
     sequence_overhead: float = 0.0
+    # The raw bytes that are unpacked by the GPU, for the device and host tiers, and by the four
+    # threads that read the disk.
+    unpack_rate: float = 140e9
+    cpu_unpack_rate: float = 6e9
 
     def faster(self, factor: int) -> Self:
         """Return a machine that does everything `factor` times as fast."""
@@ -32,6 +37,8 @@ class Machine:
             memory_rate=self.memory_rate * factor,
             host_rate=self.host_rate * factor,
             disk_rate=self.disk_rate * factor,
+            unpack_rate=self.unpack_rate * factor,
+            cpu_unpack_rate=self.cpu_unpack_rate * factor,
             step_overhead=self.step_overhead / factor,
             sequence_overhead=self.sequence_overhead / factor,
         )
@@ -45,6 +52,19 @@ class Shape:
     spec: StateSpec
     parameters: int  # that one token uses
     attention_flops: int  # for each token that a token attends to
+    # Whether the weights are float32. Without this, the types of the state say so.
+    is_float32: bool | None = None
+
+    @property
+    def parameter_bytes(self) -> int:
+        if self.is_float32 is None:
+            return 4 if all(part.dtype == "float32" for part in self.spec.parts) else 2
+        return 4 if self.is_float32 else 2
+
+    def narrowed(self, kv_cache_dtype: str, snapshot_dtype: str) -> Self:
+        """Return the same model, with its state kept as these settings ask."""
+        spec = self.spec.narrowed(kv_cache_dtype, snapshot_dtype)
+        return replace(self, spec=spec, is_float32=self.parameter_bytes == 4)
 
 
 class Timer:
@@ -59,8 +79,7 @@ class Timer:
         # the weights, and for reading one token's KV.
         self._token = 2 * shape.parameters / machine.flops
         self._pair = shape.attention_flops / machine.flops
-        is_float32 = all(part.dtype == "float32" for part in shape.spec.parts)
-        self._weights = shape.parameters * (4 if is_float32 else 2) / machine.memory_rate
+        self._weights = shape.parameters * shape.parameter_bytes / machine.memory_rate
         self._read = shape.spec.nbytes(StateClass.FULL) / machine.memory_rate
 
     def step(self, ranges: Iterable[tuple[int, int]]) -> float:
@@ -83,11 +102,15 @@ class _Channel(NamedTuple):
 class TimedExecutor:
     """Answers the cache's copies as the runner would. It owns the copies that are in flight.
 
-    Each lower tier reads one object at a time, and writes one at a time.
+    Each lower tier reads one object at a time, and writes one at a time. It packs or unpacks one
+    object while it moves another, so a packed object takes the longer of those two times.
     """
 
-    def __init__(self, lower: Sequence[TierConfig]) -> None:
-        self._rates = [inf, *(tier.rate for tier in lower)]
+    def __init__(self, lower: Sequence[TierConfig], codecs: Sequence[Codec]) -> None:
+        """`codecs` has one for each of the `lower` tiers."""
+        self._rates = dict(enumerate((tier.rate for tier in lower), 1))
+        self._codecs = dict(enumerate(codecs, 1))
+        self._packed_bytes: dict[tuple[int, bytes], int | None] = {}  # by tier and key
         self._busy_until: dict[_Channel, float] = {}
         self._serials = count()
         self._ends: list[tuple[float, int, int]] = []  # a heap of end times, with copies' ids
@@ -97,10 +120,12 @@ class TimedExecutor:
         for command in commands:
             if isinstance(command, Copy):
                 channel = _channel(command)
-                seconds = command.record.nbytes / self._rates[channel.tier]
-                end = max(now, self._busy_until.get(channel, now)) + seconds
+                answer = self._carry_out(command, channel)
+                end = max(now, self._busy_until.get(channel, now)) + answer.seconds
                 self._busy_until[channel] = end
-                self._answer_at(end, command, Copied(command.id, seconds))
+                self._answer_at(end, command, answer)
+            elif isinstance(command, Delete):
+                self._packed_bytes.pop((command.tier, command.key), None)
             elif isinstance(command, Revoke) and command.copy_id in self._in_flight:
                 copy, _ = self._in_flight[command.copy_id]
                 self.end_now(copy)
@@ -137,6 +162,21 @@ class TimedExecutor:
         _, answer = self._in_flight.pop(copy.id)
         self._busy_until[_channel(copy)] -= answer.seconds
         return answer
+
+    def _carry_out(self, copy: Copy, channel: _Channel) -> Copied:
+        """Note how the copy's target keeps the object, and return the answer with its time."""
+        record = copy.record
+        if copy.target == DEVICE:
+            packed_bytes = self._packed_bytes.get((copy.source, record.key))
+        else:
+            ratio = self._codecs[copy.target].ratios[record.kind] if copy.pack else 1
+            packed_bytes = int(ratio * record.nbytes) if ratio < 1 else None
+            self._packed_bytes[copy.target, record.key] = packed_bytes
+        seconds = (packed_bytes or record.nbytes) / self._rates[channel.tier]
+        if packed_bytes:
+            codec = self._codecs[channel.tier]
+            seconds = max(seconds, codec.seconds(record.nbytes, is_packing=channel.is_write))
+        return Copied(copy.id, seconds, packed_bytes=packed_bytes)
 
     def _answer_at(self, time: float, copy: Copy, answer: Copied) -> None:
         self._in_flight[copy.id] = (copy, answer)

@@ -108,7 +108,7 @@ def _cost(loop: Loop, turn: Turn, units: Tokens) -> float:
     credit = 0.0
     covered = 0  # by faster tiers
     for name, length in zip(
-        cache.config.tier_names, cache.kv_lengths(units, turn.salt), strict=True
+        cache.config.memory_names, cache.kv_lengths(units, turn.salt), strict=True
     ):
         if length > covered:
             credit += TIER_CREDITS[name] * (length - covered)

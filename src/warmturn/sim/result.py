@@ -64,6 +64,7 @@ class Result:
             "recorded_hit_rate": self.recorded_hit_rate,
             "policy": setup.policy,
             "scheduling": setup.scheduling,
+            "pack": setup.pack,
             "workers": setup.workers,
             "routing": setup.routing,
             "busiest": self.busiest,
@@ -109,7 +110,7 @@ def summarise(
     if not trace.server:
         # Each prompt's filler was computed last, and is no part of the trace.
         computed.subtract(_last_cause(reuse) for reuse, _, _ in served.values())
-    written = dict.fromkeys(config.tier_names[1:], 0)
+    written = {config.tier_names[tier]: 0 for tier in config.off_device_tiers}
     for (_, _, target), size in ledger.moved.items():
         if target in written:
             written[target] += size
@@ -126,7 +127,7 @@ def summarise(
         prompt_tokens=trace.total * unit,
         ceiling=trace.reusable / trace.total,
         recorded_hit_rate=recorded / trace.total if trace.server else None,
-        restored={tier: ledger.restored[tier] * unit for tier in config.tier_names},
+        restored={tier: ledger.restored[tier] * unit for tier in config.memory_names},
         computed={str(cause): computed[cause] * unit for cause in Cause if computed[cause]},
         refused=dict(refused),
         preemptions=ledger.preemptions,

@@ -1,5 +1,6 @@
 """Builds the server's scheduler and cache for a trace, with one token for each of its units."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from math import inf
 
@@ -10,7 +11,8 @@ from warmturn.errors import ConfigError
 from warmturn.scheduler import Scheduler, SchedulerConfig, divide
 from warmturn.settings import Settings, format_size
 from warmturn.sim.closed_loop import ClosedLoop
-from warmturn.sim.machine import Machine, Shape
+from warmturn.sim.machine import Machine, Shape, TimedExecutor
+from warmturn.sim.packing import Codec, codec_for
 from warmturn.sim.traces import limits
 from warmturn.sim.traces.trace import Trace, Turn
 
@@ -34,6 +36,8 @@ class Setup:
     queue_timeout: float = Settings.queue_timeout
     scheduling: str = Settings.scheduling
     closed_loop: ClosedLoop | None = None  # without it, requests come at their times in the trace
+    pack: str = Settings.pack
+    pack_ratio: float | None = None  # in place of the measured ratios
     machine: Machine = field(default_factory=Machine)
     workers: int = 1
     routing: str = "cache-aware"  # or "pooled": one machine with all the workers' memory and speed
@@ -61,10 +65,14 @@ def build(trace: Trace, shape: Shape, setup: Setup) -> Scheduler:
     capacity = scheduler_config.capacity
 
     tiers = (
+        TierConfig("packed", 0, setup.machine.memory_rate, on_device=True),
         TierConfig("host", host_bytes, setup.machine.host_rate),
         TierConfig("disk", setup.disk_cache, setup.machine.disk_rate, durable=True),
     )
-    lower = tuple(tier for tier in tiers if tier.capacity)
+    packing = (
+        tier.packing(setup.pack, _codec(tier, trace, shape, setup).unpack_rate) for tier in tiers
+    )
+    lower = tuple(tier for tier in packing if tier.is_in_use)
     depth = 2 * shape.parameters / shape.attention_flops if shape.attention_flops else inf
     config = CacheConfig(layout, "simulated", capacity.pages, lower, depth_scale=depth)
     if not trace.server:
@@ -75,6 +83,19 @@ def build(trace: Trace, shape: Shape, setup: Setup) -> Scheduler:
     else:
         cache = CacheManager(config, make_policy(setup.policy, config))
     return Scheduler(scheduler_config, cache)
+
+
+def executor_for(
+    lower: Sequence[TierConfig], trace: Trace, shape: Shape, setup: Setup
+) -> TimedExecutor:
+    return TimedExecutor(lower, [_codec(tier, trace, shape, setup) for tier in lower])
+
+
+def _codec(tier: TierConfig, trace: Trace, shape: Shape, setup: Setup) -> Codec:
+    """The CPU packs for the disk, and for every tier of a server that has no GPU."""
+    on_cpu = tier.durable or bool(trace.server and trace.server.unified)
+    rate = setup.machine.cpu_unpack_rate if on_cpu else setup.machine.unpack_rate
+    return codec_for(shape.spec, on_cpu, rate, setup.pack_ratio)
 
 
 def _scheduler_config(
