@@ -68,6 +68,7 @@ class Sample:
     cached_tokens: int | None = None
     reply_tokens: int | None = None
     delay: float = 0  # how long after its time in the trace the request was sent
+    ended: float = 0  # since the start of the run
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ def summarise(replay: Replay) -> Json:
         reusable += min(tokens - 1, tokens * prefix.shared / turn.length)
     counts = [sample.cached_tokens for sample in samples if sample.cached_tokens is not None]
     cached = sum(counts) if counts else None
+    ends = [sample.ended for sample in samples]
     return {
         "trace": workload.name,
         "model": replay.model or "",
@@ -43,7 +44,8 @@ def summarise(replay: Replay) -> Json:
         "requests": len(samples),
         "failed": len(replay.samples) - len(samples),
         "skipped": workload.skipped,
-        "unsent": len(workload.turns) - len(replay.samples),
+        "unsent": 0 if replay.is_complete else len(workload.turns) - len(replay.samples),
+        "turns_per_hour": replay.pacer.turns_per_hour(ends) if replay.pacer else None,
         "errors": _count_errors(errors),
         "prompt_tokens": total,
         "cached_tokens": cached,
@@ -75,6 +77,8 @@ def headline(figures: Json) -> list[str]:
     lines.append(
         f"{figures['prompt_tokens']:,} prompt and {figures['reply_tokens']:,} reply tokens"
     )
+    if figures["turns_per_hour"] is not None:
+        lines.append(f"{figures['turns_per_hour']:,.0f} turns per hour")
     if hit_rate is None:
         unknown = "unknown, since the server reports no cached tokens"
         return [*lines, f"Cross-turn hit rate: {unknown}. The ceiling is {ceiling:.1%}"]

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from warmturn.cli import options
+from warmturn.cli import closed_loop, options
 from warmturn.cli.command import Config
 from warmturn.cli.options import SECONDS_PER_DAY, option
 from warmturn.cli.output import plain_console, progress, table
@@ -58,6 +58,10 @@ def bench(
         str | None,
         option("Workload", "Runs with one salt send the same prompts.", show_default="random"),
     ] = None,
+    is_closed: closed_loop.IsClosed = False,
+    active_sessions: closed_loop.ActiveSessions = None,
+    duration: closed_loop.Duration = None,
+    max_think: closed_loop.MaxThink = None,
     concurrency: Annotated[int, _limit("The most requests in flight.")] = 64,
     block_tokens: Annotated[int | None, _limit("Tokens for each block of a trace.", 2**16)] = None,
     max_prompt: Annotated[int | None, _limit("Skip prompts of more tokens.")] = None,
@@ -71,12 +75,14 @@ def bench(
     from warmturn.bench.replay import Replay
     from warmturn.bench.workload import Limits, Workload
     from warmturn.cli.simulation import load_trace
+    from warmturn.sim.closed_loop import Pacer
 
     if bool(traces) == bool(generate):
         raise ConfigError("give either traces, or --generate with a number of sessions")
     if not (0 <= time_scale < inf and 0 < timeout < inf):
         raise ConfigError("--time-scale must be 0 or more, and --timeout above 0")
     target = Target(url, api_key, model, timeout, _parse_extra_body(extra_body))
+    loop = closed_loop.parse(is_closed, active_sessions, duration, max_think)
     spread_seconds = options.seconds_of("spread", spread)
     trace = load_trace(traces or [], generate, seed, spread_seconds, subagents)
     limits = Limits(block_tokens, max_prompt, max_reply, max_requests)
@@ -86,15 +92,20 @@ def bench(
     turns = workload.turns
     tokens = sum(turn.length for turn in turns) * workload.unit
     seconds = (turns[-1].time - turns[0].time) * time_scale
-    if seconds > _MAX_DAYS * SECONDS_PER_DAY:
+    if min(seconds, loop.duration if loop else inf) > _MAX_DAYS * SECONDS_PER_DAY:
         days = seconds / SECONDS_PER_DAY
         raise ConfigError(
             f"the requests are due over {days:,.4g} days, and the most is {_MAX_DAYS}: "
             "lower --time-scale"
         )
     plan = f"{len(turns):,} requests of {tokens:,} prompt tokens"
-    typer.echo(f"Sending {plan}, due over {seconds:,.0f} s", err=True)
-    replay = Replay(workload, target, time_scale, concurrency)
+    if loop is None:
+        pacer = None
+        typer.echo(f"Sending {plan}, due over {seconds:,.0f} s", err=True)
+    else:
+        pacer = Pacer(turns, loop, time_scale)
+        typer.echo(f"Sending up to {plan}, in a closed loop", err=True)
+    replay = Replay(workload, target, time_scale, concurrency, pacer)
     with progress("Requests", len(turns)) as advance:
         replay.run(advance)
     figures = summary.summarise(replay)

@@ -9,9 +9,10 @@ Nothing here has a clock. The simulator and `warmturn bench` both pass in the ti
 
 from bisect import bisect_right
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from heapq import heappop, heappush
+from itertools import pairwise
 from math import inf
 from typing import NamedTuple
 
@@ -43,6 +44,8 @@ class _Session:
 
     def __init__(self, turns: Sequence[Turn], indices: list[int]) -> None:
         self.start = turns[indices[0]].time
+        # When its history changed, with the new length in units. It is 0 once it has finished.
+        self.lengths: list[tuple[float, int]] = []
         ends = sorted((turns[index].time + (turns[index].took or 0), index) for index in indices)
         self._unfinished = deque(index for _, index in ends)  # in the trace's order of ending
         self._ended_early: set[int] = set()  # before the first of those
@@ -78,6 +81,7 @@ class Pacer:
 
     def __init__(self, turns: Sequence[Turn], limits: ClosedLoop, time_scale: float = 1) -> None:
         """`turns` are in order of arrival. `time_scale` multiplies the trace's times."""
+        self._turns = turns
         self._limits = limits
         self._time_scale = time_scale
         self._origin = turns[0].time
@@ -88,6 +92,7 @@ class Pacer:
             self._session_of.update(dict.fromkeys(indices, session))
             self._unstarted.append(session)
         self._due: list[tuple[float, int]] = []  # a heap of times, with the indices of turns
+        self._last_end = 0.0
         for _ in range(min(len(self._unstarted), limits.active_sessions or len(turns))):
             self._start_session(0.0)
 
@@ -100,25 +105,47 @@ class Pacer:
 
     def take(self) -> int:
         """Return the index of the turn that is due at `next_time`. The caller sends it."""
-        _, index = heappop(self._due)
+        time, index = heappop(self._due)
+        turn = self._turns[index]
+        if not turn.hints.subagent:
+            self._session_of[index].lengths.append((time, turn.length))
         return index
 
     def ended(self, index: int, now: float) -> None:
         """A turn has had its reply, or has failed. Either way its session goes on."""
         session = self._session_of[index]
         self._schedule(session.ended(index), now)
-        if session.is_finished and self._unstarted:
-            self._start_session(now)
+        self._last_end = max(self._last_end, now)
+        if session.is_finished:
+            session.lengths.append((now, 0))
+            if self._unstarted:
+                self._start_session(now)
 
     def turns_per_hour(self, ends: Sequence[float]) -> float:
         """After a run, return the rate of its replies, given when each of them ended.
 
         Those that ended after the duration do not count, since the load was falling by then.
         """
+        seconds = self._measured_seconds()
+        return sum(end <= seconds for end in ends) * _HOUR / seconds if seconds else 0.0
+
+    def working_set(self, size: Callable[[int], int]) -> int:
+        """After a run, return the mean over time of the bytes of all unfinished sessions.
+
+        A session counts for its latest prompt, without sub-agents. `size` turns units into bytes.
+        """
+        seconds = self._measured_seconds()
+        byte_seconds = 0.0
+        for session in dict.fromkeys(self._session_of.values()):
+            for (start, length), (end, _) in pairwise([*session.lengths, (inf, 0)]):
+                if length and start < seconds:
+                    byte_seconds += size(length) * (min(end, seconds) - start)
+        return round(byte_seconds / seconds) if seconds else 0
+
+    def _measured_seconds(self) -> float:
         duration = self._limits.duration
         was_cut_short = bool(self._due) and self._due[0][0] >= duration
-        seconds = duration if was_cut_short else min(duration, max(ends, default=0.0))
-        return sum(end <= seconds for end in ends) * _HOUR / seconds if seconds else 0.0
+        return duration if was_cut_short else min(duration, self._last_end)
 
     def _start_session(self, now: float) -> None:
         session = self._unstarted.popleft()

@@ -8,7 +8,7 @@ from itertools import cycle, zip_longest
 from math import inf
 
 from warmturn.core.routing import PREFILL_WEIGHT, TIER_CREDITS
-from warmturn.core.spec import Tokens
+from warmturn.core.spec import StateClass, Tokens
 from warmturn.sim.closed_loop import ClosedLoop, Pacer
 from warmturn.sim.loops import ConcurrentLoop, Loop, loop_for
 from warmturn.sim.machine import Shape
@@ -59,12 +59,18 @@ def _replay_closed(
                 pacer.ended(sent[turn], loop.now)
             loop.ended.clear()
     ends = [served.ended for loop in loops for served in loop.served.values()]
-    return _conclude(replace(trace, turns=list(sent)), setup, loops, pacer.turns_per_hour(ends))
+    layout = loops[0].cache.config.layout
+    token_bytes = layout.token_bytes[StateClass.FULL]
+    return replace(
+        _conclude(replace(trace, turns=list(sent)), setup, loops),
+        turns_per_hour=pacer.turns_per_hour(ends),
+        working_set=pacer.working_set(
+            lambda length: length * token_bytes + layout.snapshot_bytes(length)
+        ),
+    )
 
 
-def _conclude(
-    trace: Trace, setup: Setup, loops: Sequence[Loop], turns_per_hour: float | None = None
-) -> Result:
+def _conclude(trace: Trace, setup: Setup, loops: Sequence[Loop]) -> Result:
     """Let the workers finish, and add up their results."""
     for loop in loops:
         loop.run_until(inf)
@@ -72,7 +78,7 @@ def _conclude(
     refused = sum((loop.refused for loop in loops), Counter[str]())
     caches = [loop.cache for loop in loops]
     loads = [loop.work_seconds for loop in loops]
-    return summarise(trace, setup, caches, served, refused, loads, turns_per_hour)
+    return summarise(trace, setup, caches, served, refused, loads)
 
 
 class _Router:

@@ -45,7 +45,9 @@ class Result:
     every_turn_bytes: int
     ttft: dict[str, float]  # seconds: the mean, and percentiles
     busiest: float  # the most work that one worker did, over the mean
-    turns_per_hour: float | None  # only in a closed loop
+    # Only a closed loop has these.
+    turns_per_hour: float | None = None
+    working_set: int | None = None  # the mean bytes of the active sessions' histories
 
     @property
     def hit_rate(self) -> float:
@@ -84,6 +86,7 @@ class Result:
             "write_ratio": self.write_ratio,
             "ttft_seconds": self.ttft,
             "turns_per_hour": self.turns_per_hour,
+            "working_set": self.working_set,
         }
 
 
@@ -94,7 +97,6 @@ def summarise(
     served: dict[Turn, Served],
     refused: Counter[str],
     loads: list[float],
-    turns_per_hour: float | None,
 ) -> Result:
     """Add up the workers' ledgers, and turn units back into tokens."""
     config = caches[0].config
@@ -136,7 +138,6 @@ def summarise(
         every_turn_bytes=new * layout.token_bytes[StateClass.FULL] + snapshots,
         ttft=_spread(first_tokens),
         busiest=max(loads) * len(loads) / sum(loads) if sum(loads) else 1.0,
-        turns_per_hour=turns_per_hour,
     )
 
 

@@ -49,6 +49,8 @@ def _is_cheaper(setup: Setup, other: Setup) -> bool:
     """Return whether `setup` differs from `other` only by less of some tier, and more of none."""
     if setup.policy != other.policy or setup.routing != other.routing:
         return False
+    if setup.scheduling != other.scheduling:
+        return False
     pairs = zip(_budgets(setup), _budgets(other), strict=True)
     none_larger = all(size <= other_size for size, other_size in pairs)
     return none_larger and _budgets(setup) != _budgets(other)

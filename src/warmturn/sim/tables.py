@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from warmturn.settings import format_size
+from warmturn.settings import Settings, format_size
 from warmturn.sim.result import Result
 from warmturn.sim.setup import Setup
 from warmturn.sim.sizing import enough
@@ -11,6 +11,7 @@ from warmturn.sim.traces.trace import Trace
 
 _SETTING_COLUMNS = ("Policy", "Device", "Host", "Disk")
 _RESULT_COLUMNS = ("Hit rate", "TTFT p50", "p99", "Refused")
+_CLOSED_LOOP_COLUMNS = ("Turns/h", "Hit rate", "TTFT mean", "p50", "p99", "Refused")
 
 
 class Table(NamedTuple):
@@ -34,10 +35,17 @@ def label(setup: Setup, without_tier: str | None = None) -> str:
         for tier, size in tier_budgets(setup).items()
         if tier != without_tier
     ]
-    parts.append(setup.policy)
+    parts.append(_policy_name(setup))
     if setup.workers > 1:
         parts += [f"{setup.workers} workers", setup.routing]
     return ", ".join(parts)
+
+
+def _policy_name(setup: Setup) -> str:
+    """Name the policy, and the scheduling too unless that is the default."""
+    if setup.scheduling == Settings.scheduling:
+        return setup.policy
+    return f"{setup.policy}, {setup.scheduling}"
 
 
 def headline(trace: Trace, model: str, result: Result) -> list[str]:
@@ -51,6 +59,8 @@ def headline(trace: Trace, model: str, result: Result) -> list[str]:
         f"{machine.memory_rate / 1e9:g}, {machine.host_rate / 1e9:g} and "
         f"{machine.disk_rate / 1e9:g} GB/s from device, host and disk.",
     ]
+    if result.working_set is not None:
+        lines.append(f"The active sessions' state averaged {format_size(result.working_set)}.")
     if result.recorded_hit_rate is not None:
         lines.append(f"The server that recorded the trace hit {result.recorded_hit_rate:.2%}.")
     return lines
@@ -61,31 +71,38 @@ def overview(results: Sequence[Result]) -> Table:
     workers = results[0].setup.workers
     rows = [_overview_cells(result) for result in results]
     head: tuple[str, ...]
-    if workers == 1:
-        title = "Hit rate and time to first token"
-        head = (*_SETTING_COLUMNS, *_RESULT_COLUMNS)
-    else:
+    is_closed_loop = results[0].setup.closed_loop is not None
+    measures = _CLOSED_LOOP_COLUMNS if is_closed_loop else _RESULT_COLUMNS
+    # So that they fit a terminal, the wider tables leave out settings that are the same in all rows.
+    varying = [name for name in _SETTING_COLUMNS if len({row[name] for row in rows}) > 1]
+    if workers > 1:
         title = f"{workers} workers. The busiest one's load is over the mean"
-        # This table has two more columns. So that it fits a terminal, it leaves out the settings
-        # that are the same in every row.
-        varying = [name for name in _SETTING_COLUMNS if len({row[name] for row in rows}) > 1]
-        head = ("Routing", *varying, *_RESULT_COLUMNS, "Busiest")
+        head = ("Routing", *varying, *measures, "Busiest")
+    elif is_closed_loop:
+        title = "Turns per hour, hit rate and time to first token"
+        head = (*varying, *measures)
+    else:
+        title = "Hit rate and time to first token"
+        head = (*_SETTING_COLUMNS, *measures)
     return Table(title, head, [tuple(row[name] for name in head) for row in rows])
 
 
 def _overview_cells(result: Result) -> dict[str, str]:
     """Return the text of every column that the overview may show for one run."""
     setup = result.setup
-    ttft = result.ttft
+    ttft = {name: f"{seconds:,.3f} s" for name, seconds in result.ttft.items()}
     return {
         "Routing": setup.routing,
-        "Policy": setup.policy,
+        "Policy": _policy_name(setup),
         "Device": format_budget(setup.device_cache),
         "Host": format_budget(setup.host_cache),
         "Disk": format_budget(setup.disk_cache),
         "Hit rate": f"{result.hit_rate:.2%}",
-        "TTFT p50": f"{ttft['p50']:,.3f} s" if ttft else "",
-        "p99": f"{ttft['p99']:,.3f} s" if ttft else "",
+        "Turns/h": f"{result.turns_per_hour or 0:,.0f}",
+        "TTFT mean": ttft.get("mean", ""),
+        "TTFT p50": ttft.get("p50", ""),
+        "p50": ttft.get("p50", ""),
+        "p99": ttft.get("p99", ""),
         "Refused": f"{sum(result.refused.values()):,}",
         "Busiest": f"{result.busiest:.2f}",
     }
