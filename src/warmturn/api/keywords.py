@@ -11,7 +11,14 @@ from pydantic import TypeAdapter, ValidationError
 
 from warmturn.api.preflight import prepare_machine
 from warmturn.errors import ConfigError
-from warmturn.settings import SIZE_SETTINGS, Settings, naming, parse_dtype, parse_size
+from warmturn.settings import (
+    SIZE_SETTINGS,
+    Settings,
+    naming,
+    parse_dtype,
+    parse_kv_cache_dtype,
+    parse_size,
+)
 
 _VLLM_HOST_CACHE = "kv_offloading_size"  # vLLM's name for `host_cache`, given in GiB
 # Other keywords of vLLM's `LLM`, with the settings that an error suggests in their place.
@@ -56,6 +63,8 @@ def _validate(keywords: Mapping[str, Any]) -> Settings:
             given[name] = str(value).removeprefix("torch.")
         elif name == "dtype" and isinstance(value, str):
             given[name] = parse_dtype(value)
+        if name == "kv_cache_dtype" and isinstance(given[name], str):
+            given[name] = parse_kv_cache_dtype(given[name])
     try:
         return TypeAdapter(Settings).validate_python(given)
     except ValidationError as error:
