@@ -9,6 +9,7 @@ Other packages import only the names below, which `make lint` checks. Start at `
     allocation            one sequence's hold on the cache, with its block_tables and stats
     eviction, ranking     what goes when a tier is full
     snapshots             where snapshots are placed
+    working_set           the histories that the scheduler holds on the device
     pages                 the device's pages, and when one is freed
     sessions/             which earlier requests a new one follows
     tiers/                which tier holds what, and the copies between tiers
@@ -27,6 +28,7 @@ from warmturn.cache.lookup import Hit
 from warmturn.cache.manager import CacheManager
 from warmturn.cache.policy.oracle import OraclePolicy
 from warmturn.cache.policy.select import make_policy
+from warmturn.cache.working_set import Footprint, WorkingSet
 
 __all__ = [
     "AdmitResult",
@@ -34,6 +36,7 @@ __all__ = [
     "CacheConfig",
     "CacheManager",
     "ExternalCacheManager",
+    "Footprint",
     "Hit",
     "OraclePolicy",
     "Phase",
@@ -43,6 +46,7 @@ __all__ = [
     "TierConfig",
     "Units",
     "Visit",
+    "WorkingSet",
     "make_policy",
     "root_key",
 ]

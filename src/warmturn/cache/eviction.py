@@ -5,6 +5,8 @@ the one at the highest token position. `policy/value.py` has the default policy'
 the points of waiting and running requests normally go last. A victim is offloaded to a lower tier
 if `Placement` finds that worthwhile, and is then dropped.
 
+The end of a history that the scheduler holds goes after all else (`working_set.py`).
+
 Any point whose eviction would free bytes can be a victim. But a running sequence pins its latest
 point on the device, and a pinned point loses only its snapshot, never the KV before it.
 
@@ -35,6 +37,7 @@ from warmturn.cache.tiers.placement import Placement
 from warmturn.cache.tiers.prefetch import Prefetcher
 from warmturn.cache.tiers.residency import Residency
 from warmturn.cache.tiers.transfers import Transfers
+from warmturn.cache.working_set import WorkingSet
 from warmturn.core.commands import DEVICE
 
 # One device page in this many is kept free, by packing and offloading ahead of need.
@@ -67,6 +70,7 @@ class Evictor:
         policy: Policy,
         placement: Placement,
         packing: Packing,
+        working_set: WorkingSet,
     ) -> None:
         self._packed_tier = config.packed_tier
         self._off_device_tiers = config.off_device_tiers
@@ -78,7 +82,7 @@ class Evictor:
         self._placement = placement
         self._packing = packing
         self._rankings = [
-            Ranking(tier, dirty, policy, key=tier) for tier, dirty in enumerate(tree.dirty)
+            Ranking(tier, dirty, policy, tier, working_set) for tier, dirty in enumerate(tree.dirty)
         ]
 
     def free_soon(self, pages: int, now: float) -> None:

@@ -31,6 +31,7 @@ from warmturn.cache.tiers.remote import Remote
 from warmturn.cache.tiers.residency import Residency
 from warmturn.cache.tiers.transfers import PackedBytes, Transfers
 from warmturn.cache.tiers.writeback import Writeback
+from warmturn.cache.working_set import WorkingSet
 from warmturn.core.commands import DEVICE, Answer, Command, Copied, Fault, Find, Found, Record
 from warmturn.core.ledger import Ledger
 from warmturn.core.request import Cause, Handover, Prompt
@@ -75,8 +76,18 @@ class CacheManager:
         sessions = Sessions(config, tree, residency, policy, writebacks.values())
         prefetcher = Prefetcher(policy)
         placement = Placement(config, policy, costs)
+        self.working_set = WorkingSet(config, tree, costs)  # for the scheduler
         evictor = Evictor(
-            config, tree, pool, residency, transfers, prefetcher, policy, placement, packing
+            config,
+            tree,
+            pool,
+            residency,
+            transfers,
+            prefetcher,
+            policy,
+            placement,
+            packing,
+            self.working_set,
         )
         restorer = Restorer(config, pool, residency, transfers, commands)
         growth = Growth(layout, tree, pool, residency, evictor, sessions, ledger, commands)

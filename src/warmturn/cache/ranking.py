@@ -6,8 +6,11 @@ from math import inf
 
 from warmturn.cache.index.nodes import Node, Point
 from warmturn.cache.policy.base import Policy
+from warmturn.cache.working_set import WorkingSet
 
 _LEAST_HEAP_LIMIT = 256  # entries
+# The score that is reported for a held point. It is finite, so that it can be weighed by a cost.
+_HELD_SCORE = 1e30
 
 
 class Ranking:
@@ -17,14 +20,22 @@ class Ranking:
     its node has another serial number.
     """
 
-    def __init__(self, tier: int, dirty: dict[Node, None], policy: Policy, key: int) -> None:
+    def __init__(
+        self,
+        tier: int,
+        dirty: dict[Node, None],
+        policy: Policy,
+        key: int,
+        working_set: WorkingSet | None = None,
+    ) -> None:
         """`key` tells this ranking's entries in `Node.rank_serials` from those of others."""
         self._tier = tier
         self._dirty = dirty
         self._policy = policy
         self._key = key
+        self._working_set = working_set
         self._serials = count()
-        self._by_score: list[tuple[float, int, int, Point]] = []
+        self._by_score: list[tuple[bool, float, int, int, Point]] = []
         self._by_expiry: list[tuple[float, int, Node]] = []
         self._heap_limit = _LEAST_HEAP_LIMIT
 
@@ -40,9 +51,9 @@ class Ranking:
         if len(self._by_score) + len(self._by_expiry) > self._heap_limit:
             self._drop_outdated()
         while self._by_score:
-            score, _, serial, point = self._by_score[0]
+            is_held, score, _, serial, point = self._by_score[0]
             if point.node.rank_serials.get(self._key) == serial:
-                return point, score
+                return point, _HELD_SCORE if is_held else score
             heappop(self._by_score)
         return None
 
@@ -53,14 +64,19 @@ class Ranking:
             return
         serial = next(self._serials)
         node.rank_serials[self._key] = serial
-        heappush(self._by_score, (victim.score, -victim.point.position, serial, victim.point))
-        if victim.expires < inf:
-            heappush(self._by_expiry, (victim.expires, serial, node))
+        score, point, expires = victim
+        held_until = self._working_set.spared_until(point, self._tier) if self._working_set else now
+        is_held = held_until > now
+        heappush(self._by_score, (is_held, score, -point.position, serial, point))
+        if is_held:
+            expires = min(expires, held_until)
+        if expires < inf:
+            heappush(self._by_expiry, (expires, serial, node))
 
     def _drop_outdated(self) -> None:
         self._by_score = [
-            (score, tie_break, serial, point)
-            for score, tie_break, serial, point in self._by_score
+            (is_held, score, tie_break, serial, point)
+            for is_held, score, tie_break, serial, point in self._by_score
             if point.node.rank_serials.get(self._key) == serial
         ]
         self._by_expiry = [
