@@ -81,7 +81,7 @@ class SteppedEngine:
 
     def push_down(self, name: str) -> None:
         """Move all state into the tier of this name, and out of the faster ones."""
-        target = self.cache.config.tier_names.index(name)
+        target = (*self.cache.config.tier_names, "remote").index(name)
         for tier in range(target):
             for point in self._points(tier):
                 if name != "remote":  # which is sent each turn's state as the turn ends

@@ -20,7 +20,7 @@ from benchmarks.common.cli import table_head, table_row
 from benchmarks.common.servers import HOST, free_port
 from benchmarks.common.stepped import SteppedEngine, empty_page_cache
 from warmturn.core.request import Outcome
-from warmturn.core.spec import Tokens
+from warmturn.core.spec import StateClass, Tokens
 from warmturn.models import Model, load_model
 
 TYPICAL_SHARE = 0.04  # of a typical agent turn's tokens are new
@@ -49,15 +49,21 @@ class Resumer:
         engine = self._engine
         engine.push_down(self._source)
         empty_page_cache(self._folder)
+        loaded = self._bytes_loaded()
         seconds, _ = engine.ask(np.concatenate([self._history, new_tokens]), 1)
         assert isinstance(engine.outcome, Outcome)
         restored = engine.outcome.reuse.restored
-        assert restored == {self._source: len(self._history)}, restored
+        tier = "device" if self._source == "packed" else self._source
+        assert restored == {tier: len(self._history)}, restored
+        assert self._source == "device" or self._bytes_loaded() > loaded
         engine.finish_copies()
         return seconds
 
     def close(self) -> None:
         self._engine.loop.close()
+
+    def _bytes_loaded(self) -> int:
+        return self._engine.cache.ledger.moved[StateClass.FULL, self._source, "device"]
 
 
 @contextmanager

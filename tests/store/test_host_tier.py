@@ -10,6 +10,7 @@ from rig import Rig, words
 from warmturn.core.commands import Record
 from warmturn.core.spec import StateClass
 from warmturn.store.host import HostTier
+from warmturn.store.packing.codecs import Packed
 
 CPU = torch.device("cpu")
 
@@ -21,6 +22,7 @@ def record_of(name, nbytes):
 
 
 def parts_of(data):
+    data = data.data if isinstance(data, Packed) else data
     return [data] if isinstance(data, torch.Tensor) else data.parts
 
 

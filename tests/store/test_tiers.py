@@ -23,7 +23,7 @@ def delay_copies(rig):
 
 @pytest.mark.parametrize("tier", ["host", "disk"])
 def test_prompts_pushed_down_with_late_copies_answer_as_if_cold(tier, tmp_path):
-    rig = Rig(folder=tmp_path, host_cache=64 * MIB, separate_host=True, patience=60)
+    rig = Rig(folder=tmp_path, host_cache=64 * MIB, separate_host=True, patience=60, pack="none")
     delay_copies(rig)
     prompts = [words(40 + 7 * seed, seed) for seed in range(6)]
     rig.wait(*(rig.send(prompt) for prompt in prompts))
