@@ -114,3 +114,22 @@ def test_failures_are_named_and_never_counted_as_served():
     assert all(error.isprintable() for error in figures["errors"])
     with plain_server(lambda *_: (401, "no")) as url, pytest.raises(ConfigError, match="HTTP 401"):
         bench(url, *SMALL, "--model=m")
+
+
+def test_a_closed_loop_waits_for_replies_and_limits_the_sessions(tmp_path):
+    requests = [{"t": t, "api_time": 50, "hash_ids": [1], "out": 1} for t in (0, 50.05, 1000)]
+    (trace := tmp_path / "trace.jsonl").write_text((json.dumps({"requests": requests}) + "\n") * 2)
+    prompts = []
+
+    def answer(_, request):
+        prompts.append(request["prompt"])
+        return 200, REPLY
+
+    with plain_server(answer) as url:
+        flags = [str(trace), "--model=m", "--closed-loop", "--active-sessions=1"]
+        whole = bench(url, *flags, "--max-think=0.02", "--json")
+        assert prompts == [prompts[0]] * 3 + [prompts[-1]] * 3 and prompts[0] != prompts[-1]
+        cut = bench(url, *flags, "--duration=100", "--json")
+    assert whole["turns_per_hour"] == pytest.approx(6 * 3600 / whole["seconds"], rel=0.05)
+    assert whole["seconds"] >= 0.08
+    assert (cut["requests"], cut["unsent"], cut["turns_per_hour"]) == (2, 0, 72)

@@ -58,6 +58,7 @@ def simulate(path, model, serial):
     setup = Setup(
         *(server.device_cache, server.host_cache, server.disk_cache, server.policy, serial),
         *(server.step_tokens, server.decode_interval, server.max_running),
+        pack=server.pack,
     )
     return replay(trace, Shape("tiny", model.spec, *model.cost), setup)
 
@@ -71,7 +72,10 @@ def test_a_replay_hits_as_the_live_engine_did_under_eviction(tmp_path, family, p
     layout = Layout(model.spec)
     budget = (24 + 12 * layout.window_columns) * layout.page_bytes + 12 * layout.slot_bytes
     budgets = {"device_cache": budget // 2, "host_cache": budget // 2, "disk_cache": 0}
-    settings = Settings(device="cpu", **budgets, step_tokens=64, policy=policy, record_trace=path)
+    # What packed state takes depends on its values, which a trace does not have.
+    settings = Settings(
+        device="cpu", **budgets, step_tokens=64, policy=policy, pack="none", record_trace=path
+    )
     engine = Engine(model, settings)
     try:
         turns = play(engine, 36)

@@ -18,7 +18,7 @@ from warmturn.errors import ConfigError
 from warmturn.sim.closed_loop import Pacer
 from warmturn.sim.traces.prefixes import shared_prefixes
 
-# Sends the turn with this index, which is due at this many seconds into the run, and awaits its end.
+# Sends the turn with this index, due at this many seconds into the run, and awaits its end.
 _RunTurn = Callable[[int, float], Awaitable[None]]
 
 

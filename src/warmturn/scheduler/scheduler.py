@@ -1,6 +1,6 @@
 """The queue, admission and preemption.
 
-A request waits in the queue for one of these reasons, which `Scheduler._admit` checks in turn:
+A request waits in the queue for one of these reasons, which `Scheduler._admit` checks:
 
 1. Every slot is taken, and no other tenant has to give one up. Each running sequence has a slot,
    so their number is the limit on running sequences, also for a model with no recurrent state.
@@ -11,12 +11,16 @@ A request waits in the queue for one of these reasons, which `Scheduler._admit` 
 5. A request that was tried before it waits for pages, which ends this round of admission. The
    exception is a request that finds no room while its tenant is over its share of the pages. That
    one holds up only its own tenant's requests.
+6. Its history is not on the device, and would evict that of a session in use (`sessions.py`). It is
+   deferred, and holds up no other request.
 
 Requests are not tried strictly by arrival. The tenant with the fewest running sequences goes first.
 Within a tenant, the longer a request will take to load and prefill, the further back it is sorted
-(`Scheduler.add`). Admission is skipped while running sequences are short of pages, and for up to a
-second after it has found no room. A request that waits past the queue timeout is refused, unless it
-has already run or waits for reason 3.
+(`Scheduler.add`). With "fcfs" scheduling there is no such sorting, and no reason 6.
+
+Admission is skipped while running sequences are short of pages, and for up to a second after it has
+found no room. A request that waits past the queue timeout is refused, unless it has already run or
+waits for reason 3. A wait for reason 6 does not count.
 
 Before it is queued, an HTTP request may wait for a thread to prepare it (`server/preparation.py`).
 Once admitted, a sequence still waits while its hit loads from a lower tier, and while its grammar's
@@ -39,6 +43,7 @@ from warmturn.scheduler.batching import Batcher, Scheduled
 from warmturn.scheduler.config import SchedulerConfig
 from warmturn.scheduler.fairness import FairShare, by_tenant
 from warmturn.scheduler.sequence import Sequence, SequenceStatus
+from warmturn.scheduler.sessions import SessionGate
 
 # A request that must load or compute its history lets later ones with a cached history go first:
 # for this many times the seconds that its load and prefill will take, up to a limit in seconds.
@@ -70,6 +75,8 @@ class Scheduler:
         self._admission_paused_until: float | None = None
         self._fairness = FairShare(cache.config.layout, config.capacity.pages)
         self._batcher = Batcher(config, cache, self._fairness)
+        # Under "fcfs" it is told of no sequence, and so defers none.
+        self._gate = SessionGate(config, cache.working_set)
 
     def add(
         self,
@@ -81,12 +88,6 @@ class Scheduler:
         """Queue a prompt. With `idle_after`, it is the engine's own work for that ended request."""
         tokens = TokenBuffer(prompt.tokens)
         allocation = self.cache.arrive(prompt, tokens, now, idle_after)
-        queue_time = now
-        if self.running and self.config.scheduling == "sessions":
-            hit = self.cache.lookup(allocation, now)
-            seconds = hit.load_seconds + self.cache.prefill_seconds(hit.compute_from, tokens.length)
-            longest = min(_LONGEST_YIELD, self.config.queue_timeout / 4)
-            queue_time += min(_YIELD_FACTOR * seconds, longest)
         max_length = self.config.capacity.context
         if max_tokens is not None:
             max_length = min(max_length, tokens.length + max_tokens)
@@ -98,8 +99,13 @@ class Scheduler:
             max_length=max_length,
             is_idle_work=idle_after is not None,
             arrived_at=now,
-            queue_time=queue_time,
+            queue_time=now,
         )
+        if self.config.scheduling == "sessions" and not sequence.is_idle_work:
+            hit = self.cache.lookup(allocation, now)
+            self._gate.arrived(sequence, hit, now)
+            if self.running:
+                sequence.queue_time += self._yield_seconds(sequence, hit)
         self._fairness.arrived(sequence)
         insort(self.waiting, sequence, key=lambda waiting: waiting.queue_time)
         self._admission_paused_until = None
@@ -158,23 +164,34 @@ class Scheduler:
         self._admission_paused_until = None
         self._fairness.left(sequence)
         self.cache.release(sequence.allocation, stop, now, keep)
+        self._gate.ended(sequence, now)
 
     def move_to_front(self, sequence: Sequence) -> None:
         self.waiting.remove(sequence)
         self._queue_at_front(sequence)
 
     def timed_out(self, now: float) -> list[Sequence]:
-        """Return the requests that have waited too long for a first step. The caller ends them."""
+        """Return the requests that have waited too long for a first step. The caller ends them.
+
+        A deferral was the scheduler's own choice, so a request's wait counts from the end of that.
+        """
+        deadline = now - self.config.queue_timeout
         return [
             sequence
             for sequence in self.waiting
-            if now - sequence.arrived_at > self.config.queue_timeout
+            if sequence.arrived_at < deadline
+            and self._gate.last_deferred(sequence) < deadline
             and sequence.allocation.reuse is None
             and not sequence.is_idle_work
             and sequence not in self._leaders  # its prefix is being computed, so it is being served
         ]
 
     # Admission
+
+    def _yield_seconds(self, sequence: Sequence, hit: Hit) -> float:
+        """Return for how long a new request lets later ones go first."""
+        seconds = hit.load_seconds + self.cache.prefill_seconds(hit.compute_from, sequence.length)
+        return min(_YIELD_FACTOR * seconds, _LONGEST_YIELD, self.config.queue_timeout / 4)
 
     def _admit(self, now: float) -> None:
         """Start waiting sequences: the neediest tenant's first, and each tenant's in order."""
@@ -197,6 +214,8 @@ class Scheduler:
                 continue  # reason 2
             if self._still_follows_leader(sequence):
                 continue  # reason 3
+            if self._gate.defers(sequence, self.running, now):
+                continue  # reason 6
             hit = self.cache.lookup(sequence.allocation, now)
             if self._follow_leader(sequence, hit):
                 continue  # reason 3
@@ -228,6 +247,7 @@ class Scheduler:
             sequence.status = SequenceStatus.RUNNING
             sequence.slot = self._free_slots.pop()
             self._fairness.admitted(sequence)
+            self._gate.admitted(sequence)
         elif result is AdmitResult.NO_ROOM and self.running:
             self._admission_paused_until = now + _ADMISSION_PAUSE
         return result

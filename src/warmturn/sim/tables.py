@@ -73,7 +73,7 @@ def overview(results: Sequence[Result]) -> Table:
     head: tuple[str, ...]
     is_closed_loop = results[0].setup.closed_loop is not None
     measures = _CLOSED_LOOP_COLUMNS if is_closed_loop else _RESULT_COLUMNS
-    # So that they fit a terminal, the wider tables leave out settings that are the same in all rows.
+    # To fit a terminal, the wider tables leave out the settings that are the same in all rows.
     varying = [name for name in _SETTING_COLUMNS if len({row[name] for row in rows}) > 1]
     if workers > 1:
         title = f"{workers} workers. The busiest one's load is over the mean"
