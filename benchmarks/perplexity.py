@@ -58,8 +58,22 @@ class WarmturnScorer:
             next_tokens = torch.from_numpy(tokens[CHUNK // 2 + 1 :]).long()
             losses.append(-scores.gather(1, next_tokens[:, None]).mean().item())
             exact = self._unquantised.setdefault(index, scores)
-            divergences.append((exact.exp() * (exact - scores)).sum(-1).mean().item())
+            divergences.append(kl_divergence(exact, scores))
         return Quality(math.exp(fmean(losses)), fmean(divergences), model.weight_bytes)
+
+
+def kl_divergence(exact: torch.Tensor, scores: torch.Tensor) -> float:
+    """Return the mean KL divergence of rows of log-probabilities from the exact ones."""
+    return (exact.exp() * (exact - scores)).sum(-1).mean().item()
+
+
+def reference_text(folder: Path, count: int) -> tuple[str, Tokens]:
+    """Return the start of Python's reference, and its first `count` tokens if it has as many."""
+    # Line breaks and indents are dropped, because the two tokenizers split them differently.
+    text = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
+    text = text[: 8 * count]  # a token has fewer than eight characters, on average
+    tokens = AutoTokenizer.from_pretrained(folder)(text, verbose=False).input_ids
+    return text, np.array(tokens[:count], np.int32)
 
 
 def _second_half_logits(model: Any, tokens: Tokens) -> torch.Tensor:
@@ -141,13 +155,12 @@ def main() -> None:
     parser.add_argument("--chunks", type=int, default=8)
     args = parser.parse_args()
     folder = find_model(args.model)
-    # Line breaks and indents are dropped, because the two tokenizers split them differently.
-    text = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
-    text = text[: 8 * CHUNK * args.chunks]  # a token has fewer than eight characters, on average
-    tokens = AutoTokenizer.from_pretrained(folder)(text, verbose=False).input_ids
-    if not 2 <= args.chunks <= len(tokens) // CHUNK:
+    if args.chunks < 2:
+        parser.error("--chunks must be at least 2")
+    text, tokens = reference_text(folder, CHUNK * args.chunks)
+    if len(tokens) < CHUNK * args.chunks:
         parser.error(f"--chunks must be from 2 to {len(tokens) // CHUNK}")
-    chunks = np.array(tokens[: args.chunks * CHUNK], np.int32).reshape(-1, CHUNK)
+    chunks = tokens.reshape(-1, CHUNK)
     print(f"{chunks.size} tokens of Python {platform.python_version()}'s reference\n")
     print(table_head(["Weights", "Perplexity", "KL divergence", "MB"]))
     with tempfile.TemporaryDirectory() as scratch:
