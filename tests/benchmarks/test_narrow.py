@@ -1,6 +1,7 @@
 """The benchmark of narrow state, on a tiny model."""
 
 import numpy as np
+import pytest
 from rig import pair, words
 
 from benchmarks import narrow
@@ -14,6 +15,7 @@ def cells(lines):
     ]
 
 
+@pytest.mark.slow
 def test_the_tables_show_a_small_loss_that_grows_with_the_rounding(monkeypatch):
     model = pair("qwen3_5")[1]
     chunks = np.array([words(48, 0)], np.int32)

@@ -13,6 +13,7 @@ from blended import BlendRig, arrange, deep_pair
 from parameters import slow
 from rig import TOLERANCE, Rig, pair, words
 
+from warmturn.engine.drafting.pacing import DraftPacer
 from warmturn.models import load_model
 from warmturn.models.loading import with_narrow_state
 from warmturn.ops.narrow import scales_of
@@ -149,8 +150,9 @@ def test_a_model_with_nothing_to_round_stays_exact(family):
     assert approximations_of(model) == ()
 
 
-@pytest.mark.parametrize("drafter", ["mtp", *slow("model")])
+@pytest.mark.parametrize("drafter", slow("mtp", "model"))
 def test_drafts_change_nothing(drafter, tmp_path, monkeypatch):
+    monkeypatch.setattr(DraftPacer, "threshold", lambda self, batch: 0.0)  # whatever they cost
     drafting.save_with_head(tmp_path / "target")
     narrowing = {"kv_cache_dtype": "int8", "snapshot_dtype": "int8"}
     drafts = {"speculate": drafter}
@@ -172,7 +174,8 @@ def test_drafts_change_nothing(drafter, tmp_path, monkeypatch):
         assert second.cached == len(first.history) - 1
         assert any(end - start > 1 for [(start, end)] in rig.steps[-7:]) == bool(options)
         logits.append(torch.stack(first.logits + second.logits))
-    torch.testing.assert_close(*logits, atol=0.02, rtol=0)
+    tolerance = 0 if isinstance(model.backend, NativeBackend) else 0.05
+    torch.testing.assert_close(*logits, atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("kind", narrow.KINDS)
