@@ -24,6 +24,7 @@ from warmturn.cache.tiers.transfers import Transfers
 from warmturn.core.commands import Copied, Copy, Fault
 from warmturn.core.ledger import Ledger
 from warmturn.core.request import Cause, Handover, Loss
+from warmturn.core.spec import StateClass
 
 _PAUSE = 10.0  # seconds for which a tier is not read, after it has been late or has failed
 
@@ -243,19 +244,17 @@ class Admission:
         return AdmitResult.ADMITTED if pool.free >= needed else AdmitResult.NO_ROOM
 
     def _packed_pages_of(self, hit: Hit) -> int:
-        """Return how many device pages hold the packed state that a hit must load."""
+        """Estimate how many device pages hold the packed state that a hit must load."""
         tier = self._config.packed_tier
-        if tier is None or not hit.needs_load:
+        if tier is None:
             return 0
-        objects = {
-            stored
-            for node in hit.path
-            for stored in node.kv_objects
-            if stored.record.end > hit.on_device and stored.first < hit.kv_reused
-        }
-        if hit.point is not None and hit.snapshot_tier == tier:
-            objects.update(hit.point.snapshot_objects)
-        return sum(stored.sizes.get(tier, 0) for stored in objects) // self._layout.page_bytes
+        tokens = sum(
+            end - start for source, start, end in hit.kv_sources(hit.kv_reused) if source == tier
+        )
+        raw_bytes = self._layout.object_bytes(StateClass.FULL, tokens)
+        if hit.snapshot_tier == tier:
+            raw_bytes += self._layout.snapshot_bytes(hit.kv_reused)
+        return self._packing.pages_when_packed(raw_bytes)
 
     def _still_has_packed_state(self, allocation: Allocation, hit: Hit) -> bool:
         """Whether making room on the device has spared the packed state that a hit must load."""

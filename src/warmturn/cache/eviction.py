@@ -16,6 +16,8 @@ Raw and packed state share the device's pages. To free some, the evictor tries t
 2. Drop the packed form of an object that is also raw, which loses nothing either.
 3. Evict the point with the lowest score, whether it is raw or packed.
 
+It goes straight to the last if that point is worth less than the time that unpacking would take.
+
 Eviction runs when a sequence needs pages, or a lower tier is over its budget. It also runs ahead of
 need, to keep some of the device's pages free (`Evictor.keep_reserve`).
 
@@ -88,7 +90,7 @@ class Evictor:
     def free_soon(self, pages: int, now: float) -> None:
         """Evict until `pages` are free or will be once the pending copies end, if possible."""
         while self._transfers.pages_free_soon < pages:
-            if self._pack_lowest(now) or self._transfers.drop_duplicate():
+            if self._free_without_loss(now):
                 continue
             victim = self._lowest_on_device(now)
             if victim is None:
@@ -120,7 +122,7 @@ class Evictor:
         It stops at a point that a waiting or running request uses, or that scores over `max_score`.
         """
         while self._transfers.pages_free_soon < pages:
-            if self._pack_lowest(now, spare_in_use=True) or self._transfers.drop_duplicate():
+            if self._free_without_loss(now, spare_in_use=True):
                 continue
             victim = self._lowest_on_device(now)
             if victim is None or victim.is_in_use or victim.score > max_score:
@@ -137,7 +139,10 @@ class Evictor:
             return
         # Whatever left the device would be lost, so only pack.
         while self._transfers.pages_free_soon < reserve:
-            if not self._pack_lowest(now, spare_in_use=True):
+            raw = self._lowest(DEVICE, now)
+            if raw is None or raw.is_in_use or self._is_eviction_cheaper(raw, now):
+                return
+            if not self._pack(raw):
                 return
 
     def next_victim_score(self, now: float) -> float:
@@ -167,21 +172,34 @@ class Evictor:
             return raw or packed
         return raw if raw.score < packed.score else packed
 
-    def _pack_lowest(self, now: float, spare_in_use: bool = False) -> bool:
-        """Move the raw point with the lowest score to the packed tier. Return whether it did."""
+    def _free_without_loss(self, now: float, spare_in_use: bool = False) -> bool:
+        """Pack a point, or drop a duplicate. Return False if a point should be evicted instead."""
+        raw = self._lowest(DEVICE, now)
+        if raw is not None and not raw.is_in_use:
+            if self._is_eviction_cheaper(raw, now):
+                return False
+            return self._pack(raw) or self._transfers.drop_duplicate()
+        if self._transfers.drop_duplicate():
+            return True
+        if raw is None or spare_in_use or self._is_eviction_cheaper(raw, now):
+            return False
+        return self._pack(raw)
+
+    def _is_eviction_cheaper(self, raw: _Victim, now: float) -> bool:
+        """Whether packing would slow a busy session's turns, only to keep one that is long gone."""
+        packed = self._lowest(self._packed_tier, now) if self._packed_tier else None
+        if packed is None:
+            return False
+        overhead = self._packing.overhead(packed.point.position)
+        return not self._policy.prefers_packing(raw.score, packed.score, overhead)
+
+    def _pack(self, raw: _Victim) -> bool:
+        """Move a raw point to the packed tier, if that is possible."""
         tier = self._packed_tier
         if tier is None or not self._packing.is_on(tier) or not self._has_room_to_pack():
             return False
-        raw = self._lowest(DEVICE, now)
-        if raw is None or (spare_in_use and raw.is_in_use):
-            return False
         if not self._packing.could_unpack(raw.point.position):
             return False
-        # Do not make a busy session unpack at every turn, only to keep one that is long gone.
-        if packed := self._lowest(tier, now):
-            overhead = self._packing.overhead(packed.point.position)
-            if not self._policy.prefers_packing(raw.score, packed.score, overhead):
-                return False
         self._residency.offload(raw.point, tier)
         self._drop(raw)
         return True

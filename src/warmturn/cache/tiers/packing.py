@@ -5,7 +5,7 @@ turn's first token no more than a tenth later than reading raw bytes from the sa
 a typical turn is depends on the traffic: one that computes many new tokens hides a slower load.
 """
 
-from math import inf
+from math import ceil, inf
 
 from warmturn.cache.config import CacheConfig, TierConfig
 from warmturn.cache.policy.costs import Costs, UnitCost
@@ -69,10 +69,15 @@ class Packing:
 
     def could_unpack(self, position: int) -> bool:
         """Whether the device has room for a history both packed and raw, as a resume needs."""
+        raw_bytes = self._history_bytes(position)
+        pages = raw_bytes / self._config.layout.page_bytes + self.pages_when_packed(raw_bytes)
+        return pages <= _MOST_OF_POOL * self._config.pages
+
+    def pages_when_packed(self, raw_bytes: int) -> int:
+        """Estimate the device pages that so many bytes of a history take in the packed tier."""
         assert self._config.packed_tier
         ratio = self.ratio(self._config.packed_tier, self._main_class)
-        pool_bytes = self._config.pages * self._config.layout.page_bytes
-        return self._history_bytes(position) * (1 + ratio) <= _MOST_OF_POOL * pool_bytes
+        return ceil(raw_bytes * ratio / self._config.layout.page_bytes)
 
     def overhead(self, position: int) -> float:
         """Compare two ways to free a byte of the device, by the time that they add to a resume.

@@ -235,8 +235,11 @@ class Transfers:
     def start_ready(self) -> list[Copied]:
         """Start the queued copies that can start. Return failures for those that never will."""
         failures = []
+        blocked_tier = None
         for transfer in list(self._queued.values()):
             copy, stored = transfer
+            if copy.target == blocked_tier:
+                continue
             assert stored is not None
             if copy.id in self._revoked or _is_pointless(copy, stored):
                 failures.append(Copied(copy.id, 0.0, Fault.SLOW))
@@ -244,6 +247,8 @@ class Transfers:
             if copy.source != DEVICE and copy.source not in stored.present:
                 continue  # its source is still being written
             if copy.target != DEVICE and not self._reserve_room(copy, stored):
+                if copy.target == self._packed_tier:
+                    blocked_tier = copy.target  # many wait for it, and they start in order
                 continue
             del self._queued[copy.id]
             self._start(transfer)
