@@ -157,7 +157,7 @@ def test_fcfs_starts_requests_strictly_in_order():
 
 def test_a_request_that_finds_the_server_idle_is_not_deferred():
     server = Server(1.8)
-    first, other = contend(server)
+    _, other = contend(server)
     server.end(other, "cancelled")
     alone = server.turn(history(2))
     server.serve(alone)
@@ -166,7 +166,7 @@ def test_a_request_that_finds_the_server_idle_is_not_deferred():
 
 def test_a_parent_does_not_delay_its_subagent():
     server = Server(1.8)
-    first, other = contend(server)
+    _, other = contend(server)
     subagent = server.turn(history(2), hints=Hints("main", subagent=True))
     server.end(other, "cancelled")
     server.serve(subagent)
@@ -175,7 +175,7 @@ def test_a_parent_does_not_delay_its_subagent():
 
 def test_one_tenants_sessions_do_not_defer_another_tenant():
     server = Server(1.8)
-    first, other = contend(server, tenant="other")
+    _, other = contend(server, tenant="other")
     server.step()
     assert other in server.started
 

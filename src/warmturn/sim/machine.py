@@ -155,6 +155,9 @@ class TimedExecutor:
             return []
         _, _, copy_id = self._ends[0]
         copy, _ = self._in_flight[copy_id]
+        if copy.room is not None:
+            # Packing a history takes many small copies, and ending them one by one is slow.
+            return [other for other, _ in self._in_flight.values() if other.room is not None]
         return [copy]
 
     def end_now(self, copy: Copy) -> Copied:
