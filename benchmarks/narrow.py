@@ -34,7 +34,7 @@ from warmturn.store.device_pool import DevicePool
 TURN_TOKENS = (1024, 256, 32, 4, 1)
 PREFILL_TOKENS = 256
 DECODES = 16
-ROUNDS = 7
+ROUNDS = 5
 
 
 class Session:
