@@ -55,7 +55,7 @@ LEVERS = (
     BASELINE,
     Lever("+ eviction by value", "default", "fcfs", "none"),
     SESSIONS,
-    Lever("+ packing", "default", "sessions", "auto"),
+    Lever("+ packing", "default", "sessions", "all"),
 )
 
 
@@ -104,14 +104,16 @@ def main() -> None:
     parser.add_argument("--hours", type=float, default=2)
     parser.add_argument("--loads", type=float, nargs="+", default=[2.0])
     parser.add_argument("--host", type=parse_size, default=0, help="a host tier's budget")
-    parser.add_argument("--brief", action="store_true", help="only the first and the last lever")
+    parser.add_argument(
+        "--brief", action="store_true", help="only the baseline and session scheduling"
+    )
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         write_qwen3_next_config(folder)
         shape = Shape("Qwen3-Next", read_spec(folder, "bfloat16"), *read_cost(folder))
     trace = ramped(read_sessions(args.traces, args.half), args.sessions, _RAMP_SECONDS)
     setup = Setup(0, args.host, closed_loop=ClosedLoop(args.sessions, args.hours * _HOUR))
-    levers = (LEVERS[0], LEVERS[-1]) if args.brief else LEVERS
+    levers = (BASELINE, SESSIONS) if args.brief else LEVERS
     gc.freeze()  # so that collections during a replay do not walk the libraries
     print(table_head(_COLUMNS))
     for row in rows(trace, shape, setup, args.loads, levers):

@@ -173,6 +173,17 @@ def test_a_parent_does_not_delay_its_subagent():
     assert server.wait_of(subagent) < STEP
 
 
+def test_a_prompt_that_shares_a_running_prefix_is_not_deferred():
+    server = Server(2.15)
+    _, other = contend(server)
+    server.serve(other)
+    leader = server.turn(history(2))
+    twin = server.turn([*history(2), 5, 6])
+    server.serve(leader, twin)
+    assert cached(twin) >= LENGTH - 1
+    assert server.started[twin] < server.started[leader] + 8 * STEP
+
+
 def test_one_tenants_sessions_do_not_defer_another_tenant():
     server = Server(1.8)
     _, other = contend(server, tenant="other")

@@ -12,7 +12,6 @@ from warmturn.cache.allocation import Allocation
 from warmturn.cache.config import CacheConfig
 from warmturn.cache.index.nodes import Node, Point, Visit
 from warmturn.cache.index.tree import Tree
-from warmturn.cache.lookup import Hit
 from warmturn.cache.policy.costs import Costs
 from warmturn.core.commands import DEVICE
 from warmturn.core.spec import StateClass
@@ -28,7 +27,7 @@ class Footprint:
 
     def __init__(self, config: CacheConfig) -> None:
         self._layout = config.layout
-        self._packed_tier = config.packed_tier or DEVICE
+        self._config = config
         self._counted: dict[Node, int] = {}  # how many of each node's tokens are in the total
         self.pages = 0
 
@@ -42,14 +41,17 @@ class Footprint:
         """Add what the device has of an ended request's history."""
         tokens = 0
         for node in visit.node.path():
-            tokens += self._count(node, max(node.kv_end[DEVICE], node.kv_end[self._packed_tier]))
+            tokens += self._count(node, _end_on_device(node, self._config))
         if tokens:
             self.pages += self._pages(tokens)
 
     def pages_to_add(self, allocation: Allocation) -> int:
         """Return by how much `add_sequence` would raise the total."""
-        counted = sum(self._counted.get(node, 0) for node in allocation.node.path())
-        return self._pages(max(0, allocation.tokens.length - counted))
+        return self._pages(max(0, allocation.tokens.length - self.tokens_counted(allocation)))
+
+    def tokens_counted(self, allocation: Allocation) -> int:
+        """Return how many of a sequence's tokens are in the total already."""
+        return sum(self._counted.get(node, 0) for node in allocation.node.path())
 
     def _count(self, node: Node, end: int) -> int:
         """Count a node's tokens up to position `end`. Return how many were not counted yet."""
@@ -94,12 +96,10 @@ class WorkingSet:
             return -inf
         return until
 
-    def resident_tokens(self, hit: Hit) -> int:
-        """Return how many tokens a hit restores from the device's own pages, raw or packed."""
-        if hit.snapshot_tier not in self._device_tiers:
-            return 0
-        sources = hit.kv_sources(hit.compute_from)
-        return sum(end - start for tier, start, end in sources if tier in self._device_tiers)
+    def resident_tokens(self, allocation: Allocation) -> int:
+        """Return for how many of a sequence's tokens the device has full KV, raw or packed."""
+        path = allocation.node.path()
+        return sum(_end_on_device(node, self._config) - node.start for node in path)
 
     def footprint(self) -> Footprint:
         """Return an empty total."""
@@ -122,3 +122,8 @@ class WorkingSet:
             tiers.append(config.remote_tier)
         loads = [size * self._costs.load[tier].seconds for tier in tiers]
         return min([self._costs.compute(0, length), *loads])
+
+
+def _end_on_device(node: Node, config: CacheConfig) -> int:
+    """Return the position up to which the device has a node's full KV, raw or packed."""
+    return max(node.kv_end[DEVICE], node.kv_end[config.packed_tier or DEVICE])

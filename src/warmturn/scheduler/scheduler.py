@@ -101,11 +101,11 @@ class Scheduler:
             arrived_at=now,
             queue_time=now,
         )
-        if self.config.scheduling == "sessions" and not sequence.is_idle_work:
-            hit = self.cache.lookup(allocation, now)
-            self._gate.arrived(sequence, hit, now)
+        if self.config.scheduling == "sessions":
+            if not sequence.is_idle_work:
+                self._gate.arrived(sequence, now)
             if self.running:
-                sequence.queue_time += self._yield_seconds(sequence, hit)
+                sequence.queue_time += self._yield_seconds(sequence, now)
         self._fairness.arrived(sequence)
         insort(self.waiting, sequence, key=lambda waiting: waiting.queue_time)
         self._admission_paused_until = None
@@ -188,8 +188,9 @@ class Scheduler:
 
     # Admission
 
-    def _yield_seconds(self, sequence: Sequence, hit: Hit) -> float:
+    def _yield_seconds(self, sequence: Sequence, now: float) -> float:
         """Return for how long a new request lets later ones go first."""
+        hit = self.cache.lookup(sequence.allocation, now)
         seconds = hit.load_seconds + self.cache.prefill_seconds(hit.compute_from, sequence.length)
         return min(_YIELD_FACTOR * seconds, _LONGEST_YIELD, self.config.queue_timeout / 4)
 

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import NamedTuple
 
-from warmturn.cache import Footprint, Hit, Visit, WorkingSet
+from warmturn.cache import Footprint, Visit, WorkingSet
 from warmturn.scheduler.absences import Absences
 from warmturn.scheduler.config import SchedulerConfig
 from warmturn.scheduler.sequence import Sequence, SequenceStatus
@@ -71,14 +71,14 @@ class SessionGate:
         self._prompt_tokens = 0  # of those requests
         self._survey: _Survey | None = None
 
-    def arrived(self, sequence: Sequence, hit: Hit, now: float) -> None:
+    def arrived(self, sequence: Sequence, now: float) -> None:
         allocation = sequence.allocation
         if allocation.link.closest is not None:
             self._absences.end(allocation.link.closest.earlier, now)
             self._end_hold(allocation.link.closest.earlier)
         if sequence.prompt.hints.subagent:
             self._end_holds_of_parent(sequence)
-        is_cold = 2 * self._working_set.resident_tokens(hit) < sequence.length
+        is_cold = self._is_cold(sequence)
         if not is_cold:
             self._working_set.hold(allocation.visit, inf)
         # A request that finds the server idle may be what an absent session is waiting for.
@@ -117,7 +117,8 @@ class SessionGate:
             self._survey = self._make_survey(now)
         survey = self._survey
         if sequence not in survey.deferred:
-            if self._fits(sequence, survey.footprints):
+            # Another request may have computed or loaded its history since it came.
+            if self._fits(sequence, survey.footprints) or not self._is_cold(sequence):
                 return False
             survey.deferred[sequence] = min(self._worth_seconds(sequence), self._longest_deferral)
         waited = now - sequence.arrived_at
@@ -131,6 +132,9 @@ class SessionGate:
         """Return the latest time at which a sequence was deferred, or minus infinity."""
         request = self._requests.get(sequence)
         return request.last_deferred if request else -inf
+
+    def _is_cold(self, sequence: Sequence) -> bool:
+        return 2 * self._working_set.resident_tokens(sequence.allocation) < sequence.length
 
     def _worth_seconds(self, sequence: Sequence) -> float:
         """Return how much waiting it is worth to keep a history this long from being evicted."""
@@ -170,6 +174,8 @@ class SessionGate:
         own = footprints.get(sequence.prompt.tenant)
         if own is None or not own.pages:
             return True
+        if 2 * own.tokens_counted(sequence.allocation) >= sequence.length:
+            return True  # most of it stays anyway, for another request with the same beginning
         pages = own.pages_to_add(sequence.allocation)
         total = sum(footprint.pages for footprint in footprints.values())
         room = _FILL * self._pages
