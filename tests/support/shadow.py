@@ -40,8 +40,8 @@ def states(tokens, salt):
 
 
 def packed_size(record):
-    """Anything from half of the raw size up. Some objects do not shrink."""
-    size = int(record.nbytes * (0.5 + record.key[0] / 400))
+    """Anything from 0.4 of the raw size up. Some objects do not shrink."""
+    size = int(record.nbytes * (0.4 + record.key[0] / 400))
     return size if 0 < size < record.nbytes else None
 
 

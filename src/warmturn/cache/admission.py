@@ -31,8 +31,8 @@ _PAUSE = 10.0  # seconds for which a tier is not read, after it has been late or
 
 class AdmitResult(Enum):
     ADMITTED = auto()
-    # Enough has been evicted, but those pages come free only when their offloads end. After
-    # `CacheConfig.patience` seconds of this, the offloads are revoked.
+    # Its pages come free when some copies end, such as the offloads of what has been evicted.
+    # After `CacheConfig.patience` seconds of this, the offloads are revoked.
     AWAITS_OFFLOADS = auto()
     # The pages that it needs are held by running sequences.
     NO_ROOM = auto()
@@ -229,6 +229,8 @@ class Admission:
         waiting_since = self._awaiting_offloads_since.pop(allocation, now)
         target = needed + optional
         if pool.free < target:
+            if self._is_unpacking():
+                return AdmitResult.AWAITS_OFFLOADS  # soon the packed form of that hit can go
             evictable = pool.count - _count_pages([*self.admitted, allocation])
             # The hit's packed state is evicted only if no running sequence will free any pages.
             besides_hit = evictable - self._packed_pages_of(hit)
@@ -236,12 +238,23 @@ class Admission:
                 return AdmitResult.NO_ROOM
             target = max(needed, min(target, besides_hit))
             self._evictor.free_soon(target, now)
+        if self._config.packed_tier:
+            # Packing takes free pages, so it must be done before the last of them are given out.
+            with_room = target + self._transfers.packed_pages.working_room
+            self._evictor.pack_ahead(with_room, now)
+            if self._transfers.is_packing:
+                target = max(target, min(with_room, self._transfers.pages_free_soon))
         if pool.free < target and (pool.freeing or self._transfers.pages_free_soon > pool.free):
             if now - waiting_since < self._config.patience:
                 self._awaiting_offloads_since[allocation] = waiting_since
                 return AdmitResult.AWAITS_OFFLOADS
             self._transfers.revoke_offloads(target)
         return AdmitResult.ADMITTED if pool.free >= needed else AdmitResult.NO_ROOM
+
+    def _is_unpacking(self) -> bool:
+        loads = (allocation.load for allocation in self.admitted if allocation.load)
+        copies = (copy for load in loads for copy in load.copies.values())
+        return any(copy.source == self._config.packed_tier for copy in copies)
 
     def _packed_pages_of(self, hit: Hit) -> int:
         """Estimate how many device pages hold the packed state that a hit must load."""

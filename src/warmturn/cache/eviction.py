@@ -136,9 +136,14 @@ class Evictor:
             self._keep_room_to_pack(self._packed_tier, now)
         if self._off_device_tiers:
             self.free_ahead(reserve, now)
+        else:
+            self.pack_ahead(reserve, now)  # whatever left the device would be lost
+
+    def pack_ahead(self, pages: int, now: float) -> None:
+        """Pack idle state until `pages` will be free, as far as that is possible. Evict nothing."""
+        if not (self._packed_tier and self._packing.is_on(self._packed_tier)):
             return
-        # Whatever left the device would be lost, so only pack.
-        while self._transfers.pages_free_soon < reserve:
+        while self._transfers.pages_free_soon < pages:
             raw = self._lowest(DEVICE, now)
             if raw is None or raw.is_in_use or self._is_eviction_cheaper(raw, now):
                 return
@@ -208,8 +213,10 @@ class Evictor:
         return self._transfers.pages_free_for_packing >= self._transfers.packed_pages.working_room
 
     def _keep_room_to_pack(self, tier: int, now: float) -> None:
-        """Once the packed tier is in use, it gives up some of its own pages to go on packing."""
-        while not self._has_room_to_pack():
+        """Have the packed tier give up some of its own pages, if its writes cannot start."""
+        if self._transfers.packed_pages.being_written:
+            return
+        while not self._has_room_to_pack() and self._transfers.is_packing:
             if self._transfers.drop_duplicate():
                 continue
             victim = self._lowest(tier, now)

@@ -1,6 +1,7 @@
 """Copies between tiers: which objects each lower tier has, and which are on their way."""
 
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import NamedTuple
 
 from warmturn.cache.config import CacheConfig
@@ -83,6 +84,14 @@ class Transfers:
         """The device pages that are free, or that the packed tier is filling or letting go of."""
         leaving = sum(len(self.packed_pages.packed[stored]) for stored in self._leaving)
         return self._pool.free + self.packed_pages.being_written + leaving
+
+    @property
+    def is_packing(self) -> bool:
+        """Whether any object that the packed tier wants is being written there, or waits to be."""
+        return any(
+            copy.target == self._packed_tier and stored is not None and copy.target in stored.wanted
+            for copy, stored in chain(self._started.values(), self._queued.values())
+        )
 
     def spare_bytes(self, tier: int) -> int:
         """Return a tier's room that nothing has claimed, which is negative if it is over budget.
