@@ -213,7 +213,7 @@ def main() -> None:
         "--shares",
         type=float,
         nargs="+",
-        default=[0.15, 0, 0.3],
+        default=[0.15, 0, 0.5],
         help="to recompute. The first sight is timed with the first",
     )
     parser.add_argument("--serve", default=warmturn_command("--disk-cache", "0"), help=SERVE_HELP)

@@ -9,7 +9,6 @@ import torch
 from blended import HEAD, BlendRig, arrange, deep_pair, reusable
 from rig import pair, words
 
-from warmturn.core.blend import Blend
 from warmturn.core.request import Cause
 from warmturn.errors import WarmturnError
 from warmturn.models.blending import blend_refusal
@@ -66,6 +65,8 @@ ORIGINAL = {"factor": 8.0, "original_max_position_embeddings": 512}
     [
         ("llama", {"kernels": "torch"}),
         ("minimax_m2", {"kernels": "torch"}),
+        ("llama", {"layers": 20}),
+        ("llama", {"layers": 20, "kernels": "torch"}),
         ("mistral", {"sliding_window": None}),
         ("llama", rope("linear", factor=4.0)),
         ("llama", rope("dynamic", factor=4.0)),
@@ -80,10 +81,11 @@ def test_other_kernels_and_rotary_embeddings(family, overrides):
 
 def test_the_answer_is_the_same_whether_or_not_the_chunks_were_cached(monkeypatch):
     long = words(300, 4)  # two pieces
-    prompt = arrange([B, long, A, B], seed=2)
+    short = words(17, 5)  # a quarter of its one piece rounds to nothing
+    prompt = arrange([B, long, short, A, B], seed=2)
     cold = BlendRig(step_tokens=24).ask(*prompt)
     rig = BlendRig()
-    rig.ask(*arrange([A, B, long]))
+    rig.ask(*arrange([A, B, long, short]))
     monkeypatch.setattr(blending, "_POSITIONS_IN_A_PASS", 2000)
     warm = rig.ask(*prompt)
     assert_chunks_hit(warm)
@@ -120,7 +122,7 @@ def test_the_next_turn_hits_whole_even_if_it_marks_one_more_chunk():
     tokens, blend = arrange([A, B])
     first = rig.ask(tokens, blend)
     tokens, added = arrange([C], start=first.history)
-    turn = rig.ask(tokens, Blend(blend.chunks + added.chunks, blend.share))
+    turn = rig.ask(tokens, replace(blend, chunks=blend.chunks + added.chunks))
     assert turn.cached == len(first.history) - 1
     assert set(turn.reuse.computed) == {Cause.NEW}
 

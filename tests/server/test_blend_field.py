@@ -14,6 +14,7 @@ from warmturn import LLM
 from warmturn.api.blending import mark_chunks
 from warmturn.api.options import BlendOptions
 from warmturn.chat.pacing import UNPACED
+from warmturn.core.blend import Blend
 from warmturn.core.request import Prompt
 from warmturn.errors import RequestError
 
@@ -62,7 +63,7 @@ def test_a_tool_result_and_a_message_are_reused_in_every_dialect(api, live, mode
     assert reply.why["computed"]["blended"] == sum(round(0.2 * (len(c) - 16)) for c in chunks)
     assert reply.cached > reused - reply.why["computed"]["blended"]
     assert reply.cached + sum(reply.why["computed"].values()) == reply.prompt
-    wanted = reference(model.hf_model, seen.ids, chunks, 0.2)[-1]
+    wanted = reference(model.hf_model, seen.ids, Blend(chunks, 0.2))[-1]
     torch.testing.assert_close(seen.logits, wanted, atol=2e-4, rtol=0)
 
     exact = api.ask(messages, TOOLS)

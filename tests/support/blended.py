@@ -15,16 +15,16 @@ from warmturn.models import load_model
 
 HEAD = 16
 PIECE = 256
-LAYERS = 4  # tokens are chosen in the second, so two would show nothing of the choice
 
 
 @cache
-def deep_pair(family, kernels="auto", **overrides):
+def deep_pair(family, kernels="auto", layers=4, **overrides):
+    """Tokens are chosen in the second layer, so two layers would show nothing of the choice."""
     with tempfile.TemporaryDirectory() as folder:
         overrides = {name: dict(v) if isinstance(v, tuple) else v for name, v in overrides.items()}
         if "layer_types" in tiny.config(family).to_dict():
-            overrides["layer_types"] = ["full_attention"] * LAYERS
-        hf_model = tiny.save(family, folder, num_hidden_layers=LAYERS, **overrides)
+            overrides["layer_types"] = ["full_attention"] * layers
+        hf_model = tiny.save(family, folder, num_hidden_layers=layers, **overrides)
         return hf_model, load_model(Path(folder), "auto", "float32", kernels=kernels)
 
 
@@ -62,34 +62,36 @@ def _moved_kv(hf_model, tokens, distance):
     return found
 
 
-def reference(hf_model, tokens, chunks, share):
+def reference(hf_model, tokens, blend):
     """The logits after every token. Only those of the tokens that are computed mean anything."""
+    chunks, share = blend.chunks, blend.share
+    check_layer = max(1, hf_model.config.num_hidden_layers // 10)
     alone = [_moved_kv(hf_model, tokens[chunk.start : chunk.stop], chunk.start) for chunk in chunks]
-    stale = {}  # by chunk: its positions that keep the chunk's KV
+    # By chunk: its positions that keep the chunk's KV.
+    stale = {chunk: range(HEAD, len(chunk)) for chunk in chunks}
 
-    def choose(chunk, moved, k, v):
+    def choose(chunk, moved, v):
         here = slice(chunk.start, chunk.stop)
-        errors = (k[:, :, here] - moved[0]) ** 2 + (v[:, :, here] - moved[1]) ** 2
-        errors = errors.sum((0, 1, 3))
+        errors = ((v[:, :, here] - moved[1]) ** 2).sum((0, 1, 3))
         length = len(chunk) - HEAD
         count = -(-length // PIECE)
         stale[chunk] = []
         for number in range(count):
             first, last = (HEAD + length * each // count for each in (number, number + 1))
             worst_first = errors[first:last].argsort(descending=True) + first
-            stale[chunk] += worst_first[round(share * (last - first)) :].tolist()
+            stale[chunk] += worst_first[max(share > 0, round(share * (last - first))) :].tolist()
 
-    def blend(layer, k, v):
+    def mix(layer, k, v):
         for chunk, kv in zip(chunks, alone, strict=True):
-            if layer == 1:
-                choose(chunk, kv[layer], k, v)
-            if layer > 1 or (layer == 1 and share == 0):
+            if layer == check_layer:
+                choose(chunk, kv[layer], v)
+            if layer > check_layer or share == 0:
                 inside = torch.tensor(stale[chunk], dtype=torch.long)
                 k[:, :, inside + chunk.start] = kv[layer][0][:, :, inside]
                 v[:, :, inside + chunk.start] = kv[layer][1][:, :, inside]
         return k, v
 
-    return _forward(hf_model, tokens, blend)
+    return _forward(hf_model, tokens, mix)
 
 
 def arrange(documents, share=0.25, seed=0, start=()):
@@ -128,7 +130,7 @@ class BlendRig(Rig):
         blend = turn.request.prompt.blend
         if blend is None or blend.share == 1 or not turn.logits:
             return super().error(turn)
-        expected = reference(self.hf_model, turn.history[:-1], blend.chunks, blend.share)
+        expected = reference(self.hf_model, turn.history[:-1], blend)
         difference = torch.stack(turn.logits) - expected[len(turn.prompt) - 1 :]
         return difference.abs().nan_to_num(torch.inf).max().item()
 

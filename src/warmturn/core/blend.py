@@ -61,7 +61,10 @@ class Blend:
             count = ceil_div(length, _PIECE_TOKENS)
             cuts = [first + length * number // count for number in range(count + 1)]
             for start, end in pairwise(cuts):
-                pieces.append(Piece(index, start, end, round(self.share * (end - start))))
+                # With any share every piece has a token, so all get true KV in the first layers.
+                least = 1 if self.share else 0
+                recomputed = max(least, round(self.share * (end - start)))
+                pieces.append(Piece(index, start, end, recomputed))
         return pieces
 
     def pieces_after(self, position: int) -> list[Piece]:

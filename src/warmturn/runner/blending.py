@@ -22,8 +22,9 @@ from warmturn.ops.batch import Batch
 from warmturn.ops.memory import Memory
 from warmturn.ops.narrow import read_rows, write_rows
 
-# Tokens are chosen by their KV in this layer, the first whose KV depends on the tokens before.
-_CHECK_LAYER = 1
+# Tokens are chosen by their values in the layer that is this fraction of the way through the model.
+# A later one chooses better, but every token must be run that far.
+_CHECK_DEPTH = 0.1
 _CHECK_TOKENS = 512  # in one pass over the first layers
 # Attention takes memory for each span, in proportion to its position. So the positions of one
 # sequence's spans in a pass add up to no more than this.
@@ -37,7 +38,8 @@ class BlendRunner:
         self._model = model
         self._memory = memory
         self._layers = sorted({part.layer for part in model.spec.parts})
-        self._check_layer = min(_CHECK_LAYER, self._layers[-1])
+        # The first layer's KV does not depend on the tokens before, so it would show nothing.
+        self._check_layer = min(max(1, int(_CHECK_DEPTH * len(self._layers))), self._layers[-1])
 
     @cached_property
     def _frequencies(self) -> NDArray[np.float32]:
@@ -102,7 +104,7 @@ class BlendRunner:
             write_rows(value_pool, target, read_rows(value_pool, source, torch.float32))
 
     def _choose(self, span: Span, pieces: list[ReusedPiece]) -> list[NDArray[np.int64]]:
-        """Return each piece's positions whose KV in the check layer is furthest from the truth.
+        """Return each piece's positions whose values in the check layer have changed most.
 
         This leaves the true KV in the layers up to that one.
         """
@@ -111,7 +113,7 @@ class BlendRunner:
         rows = [
             self._rows(span.full, np.arange(each.piece.start, each.piece.end)) for each in pieces
         ]
-        copied = [self._checked_kv(each) for each in rows]
+        copied = [self._checked_values(each) for each in rows]
         last = pieces[-1].piece.end
         for start in range(span.start, last, _CHECK_TOKENS):
             part = _part_of(span, start, min(start + _CHECK_TOKENS, last))
@@ -119,15 +121,14 @@ class BlendRunner:
             store_kv_through(self._model, batch, self._check_layer)
         chosen = []
         for reused, own_rows, old in zip(pieces, rows, copied, strict=True):
-            deviation = (self._checked_kv(own_rows) - old).square().sum(1)
+            deviation = (self._checked_values(own_rows) - old).square().sum(1)
             order = deviation.argsort(descending=True, stable=True).cpu().numpy()
             chosen.append(reused.piece.start + order[: reused.piece.recomputed])
         return chosen
 
-    def _checked_kv(self, rows: Tensor) -> Tensor:
-        pools = [self._memory.tensors[self._check_layer, name] for name in ("k", "v")]
-        parts = [read_rows(pool, rows, torch.float32) for pool in pools]
-        return torch.cat(parts, 1).flatten(1).float()
+    def _checked_values(self, rows: Tensor) -> Tensor:
+        pool = self._memory.tensors[self._check_layer, "v"]
+        return read_rows(pool, rows, torch.float32).flatten(1)
 
     def _rows(self, table: PageTable, positions: NDArray[np.int64]) -> Tensor:
         """Return where positions lie in the pool. Full KV alone takes one column of a table."""

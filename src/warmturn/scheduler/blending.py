@@ -20,7 +20,7 @@ from warmturn.scheduler.sequence import Sequence
 # Gives the chunks of each salt a root of their own, where they look like no conversation's edits.
 _CHUNK_SALT = "\0chunks"
 # For this many tokens of a piece, copying their KV and choosing among them costs about one token.
-_TOKENS_FOR_ONE = 8
+_TOKENS_FOR_ONE = 7
 # The pages that a prompt and a chunk may need beyond their tokens: for the partly filled last page
 # of each, a copy of it, and the next page that admission keeps free.
 _SPARE_PAGES = 6
