@@ -3,11 +3,12 @@
 The names of the pydantic models, private ones included, are schema names in /openapi.json.
 """
 
+from functools import cached_property
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from warmturn.api.content import MAX_PARTS, Content, Part
+from warmturn.api.content import MAX_PARTS, Content, Part, adaptations_of
 from warmturn.api.options import Fields
 from warmturn.api.tools import (
     CUSTOM_INPUT,
@@ -89,7 +90,14 @@ class ChatMessage(Fields):
             parts.append(Part(type="audio"))
         return parts
 
-    def to_message(self) -> Message:
+    # These two are cached, because a history's next turn uses this object again: see `entries.py`.
+
+    @cached_property
+    def adaptations(self) -> tuple[str, ...]:
+        return adaptations_of(self.parts())
+
+    @cached_property
+    def message(self) -> Message:
         calls = [call.to_tool_call() for call in self.tool_calls]
         if self.function_call and not calls:
             calls.append(self.function_call.to_tool_call(None))

@@ -13,7 +13,6 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BaseModel, Discriminator, Field, Tag, field_validator
 
 from warmturn.api.chat_form import AllowedToolsChoice, ChatMessage, ChatTool
-from warmturn.api.content import adaptations_of
 from warmturn.api.extensions import Extensions
 from warmturn.api.guides import Guides
 from warmturn.api.options import Fields
@@ -154,16 +153,16 @@ class History(Extensions):
     def conversation(self) -> Conversation:
         """Return the conversation that these fields describe, or raise RequestError."""
         tools = [tool.details for tool in self.tools]
-        parts = (part for message in self.messages for part in message.parts())
+        adaptations = [sentence for entry in self.messages for sentence in entry.adaptations]
         variables = self.template_variables(self.reasoning.effort, self.reasoning.thinks)
         if self.verbosity:
             variables.setdefault("verbosity", self.verbosity)
         conversation = Conversation(
-            messages=tuple(message.to_message() for message in self.messages),
+            messages=tuple(entry.message for entry in self.messages),
             tools=tuple(tool.definition() for tool in tools),
             variables=variables,
             tools_marked=any(tool.cache_control for tool in self.tools),
-            adaptations=adaptations_of(parts),
+            adaptations=tuple(dict.fromkeys(adaptations)),
             strict_tools=frozenset(tool.name for tool in tools if tool.strict),
             parallel_tool_calls=self.parallel_tool_calls,
             reasoning_budget=self.reasoning.budget,

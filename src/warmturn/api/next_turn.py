@@ -13,7 +13,7 @@ from dataclasses import replace
 from threading import BoundedSemaphore
 
 from warmturn.api.caller import Caller
-from warmturn.api.prompts import RenderedPrompt, render
+from warmturn.api.prompts import RenderedPrompt, render, render_text
 from warmturn.api.results import Chunk
 from warmturn.chat.conversation import Message
 from warmturn.chat.pacing import GilShare, SharingPacer
@@ -90,13 +90,13 @@ class NextTurnPredictor:
         caller = self._caller
         pacer = SharingPacer(self._gil_account, caller.raise_if_hung_up, caller.hung_up.wait)
         this_text = rendered.encoded.text
-        next_text = self._template.render(self._template.adapt(next_turn, pacer), pacer)
+        next_text = render_text(self._template, next_turn, None, pacer, rendered.memo)
         keeps_prompt = next_text.startswith(this_text)
         if keeps_prompt and next_text.find(reasoning.strip(), len(this_text)) >= 0:
             return  # the template keeps the reasoning too, so the next turn will hit as it is
 
         limit = self._engine.context_length - 1
-        predicted = render(self._template, self._tokenizer, next_turn, limit, pacer)
+        predicted = render(self._template, self._tokenizer, next_turn, limit, pacer, rendered.memo)
         question_start = predicted.outline.starts.get(len(next_turn.messages) - 1)
         if question_start is None:
             return

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from warmturn.api.digests import Digests, digest_conversation
 from warmturn.chat.conversation import Conversation
 from warmturn.chat.memo import NO_MEMO, Memo
 from warmturn.chat.pacing import UNPACED, Pacer
@@ -22,6 +23,7 @@ class RenderedPrompt:
     encoded: Encoded  # the prompt's text and tokens
     outline: Outline  # where each of the client's messages lies in the text
     marks: tuple[Mark, ...]  # where later prompts are likely to branch off
+    digests: Digests
     dates: tuple[str, ...]  # each text that the template may have printed for today's date
     memo: Memo  # of the request's tenant and salt
 
@@ -35,18 +37,22 @@ def render(
     memo: Memo = NO_MEMO,
 ) -> RenderedPrompt:
     """Return the prompt for a conversation. Past `limit` tokens, raise ContextOverflowError."""
-    adapted = template.adapt(conversation, pacer, limit)
+    adapted = template.adapt(conversation, pacer, limit, memo)
     text = template.render(adapted, pacer, limit)
     encoded = tokenizer.encode(text, limit, pacer, memo)
     outline = find_outline(template, adapted, encoded.text, pacer)
     marks = find_marks(template, tokenizer, adapted, encoded, outline, pacer)
-    return RenderedPrompt(
-        conversation, adapted, encoded, outline, marks, template.clock.dates(), memo
-    )
+    digests = digest_conversation(adapted, pacer)
+    adapted.work.keep()
+    dates = template.clock.dates()
+    return RenderedPrompt(conversation, adapted, encoded, outline, marks, digests, dates, memo)
 
 
 def render_text(
-    template: Template, conversation: Conversation, limit: int, pacer: Pacer, memo: Memo
+    template: Template, conversation: Conversation, limit: int | None, pacer: Pacer, memo: Memo
 ) -> PromptText:
     """Return only the text of a conversation's prompt, for a request that generates nothing."""
-    return template.render(template.adapt(conversation, pacer), pacer, limit)
+    adapted = template.adapt(conversation, pacer, limit, memo)
+    text = template.render(adapted, pacer, limit)
+    adapted.work.keep()
+    return text

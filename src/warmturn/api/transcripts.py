@@ -4,13 +4,15 @@ The cache compares the transcripts of two prompts to explain a miss, such as "me
 """
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from itertools import chain, repeat
+from typing import NamedTuple
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
+from numpy.typing import NDArray
 
+from warmturn.api.digests import digest, reply_digests
 from warmturn.api.prompts import RenderedPrompt
 from warmturn.api.results import Chunk
 from warmturn.chat.conversation import Conversation, Message, ToolCall
@@ -28,8 +30,6 @@ _PROBE_CALL = Message(
     "assistant", ("",), _PROBE_REASONING, (ToolCall("probe", {}, _PROBE_CALL_ID),)
 )
 _PROBE_RESULT = Message("tool", ("Hello",), tool_call_id=_PROBE_CALL_ID)
-
-_DELETE_WHITE_SPACE = str.maketrans("", "", " \t\r\n")
 
 
 class _ReplyRendering(NamedTuple):
@@ -55,38 +55,32 @@ def transcribe(template: Template, rendered: RenderedPrompt, pacer: Pacer) -> Tr
     rendering = _ReplyRendering()
     if any(message.role == "assistant" for message in messages):
         rendering = _probe_template(template, conversation)
-    user_indices = (index for index, message in enumerate(messages) if message.role == "user")
-    last_user = max(user_indices, default=0)
+    pacer.pause()
+    roles = np.array([message.role for message in messages], object)
+    from_assistant = roles == "assistant"
+    last_user = max(np.flatnonzero(roles == "user")[-1:], default=0)
+    shows_reasoning = np.where(
+        np.arange(len(messages)) > last_user,
+        rendering.shows_reasoning_after_last_user,
+        rendering.shows_reasoning_before_last_user,
+    )
+    digests = chain.from_iterable(rendered.digests.messages[: len(messages)])
+    columns = np.fromiter(digests, np.uint64).reshape(len(messages), -1).T
 
-    rows = []  # with the fields of MESSAGE, in its order
-    for index, (start, end) in enumerate(_token_spans(rendered, messages)):
-        pacer.pause()
-        message = messages[index]
-        calls = [(call.name, call.arguments) for call in message.tool_calls]
-        call_ids = [message.tool_call_id, *(call.id for call in message.tool_calls)]
-        shown = [message.parts[0], calls, message.is_error, message.loaded_tools]
-        digest = _digest([message.role, message.name, call_ids, shown])
-        if message.role != "assistant":
-            rows.append((start, end, start, False, digest, 0, 0, False))
-            continue
-        reply = _reply_digests(message.parts[0], message.reasoning or "", calls)
-        text_start = _text_start(rendered, index, end)
-        if index > last_user:
-            shows_reasoning = rendering.shows_reasoning_after_last_user
-        else:
-            shows_reasoning = rendering.shows_reasoning_before_last_user
-        rows.append(
-            (start, end, text_start, True, digest, reply.words, reply.reasoning, shows_reasoning)
-        )
+    rows = np.empty(len(messages), MESSAGE)
+    rows["digest"], rows["words"], rows["reasoning"], text_lengths = columns
+    rows["from_assistant"] = from_assistant
+    rows["shows_reasoning"] = shows_reasoning & from_assistant
+    _set_spans(rows, rendered, text_lengths.astype(np.int64))
 
     opening = _first_input_message(messages)
-    tools = [] if rendered.outline.tools is None else list(map(_digest, conversation.shown_tools))
+    tools = [] if rendered.outline.tools is None else rendered.digests.tools
     return Transcript(
-        np.array(rows, MESSAGE),
+        rows,
         opening,
         rendering.rewrites_replies,
-        tools=_digest(tools) if tools else 0,
-        tool_set=_digest(sorted(tools)),
+        tools=digest(tools) if tools else 0,
+        tool_set=digest(sorted(tools)),
     )
 
 
@@ -97,7 +91,7 @@ def digest_reply(chunks: Sequence[Chunk]) -> ReplyDigests:
     calls = [
         (call.name, json.loads(call.arguments)) for chunk in chunks for call in chunk.tool_calls
     ]
-    return _reply_digests(text, reasoning, calls)
+    return reply_digests(text, reasoning, calls)
 
 
 def _probe_template(template: Template, conversation: Conversation) -> _ReplyRendering:
@@ -129,44 +123,30 @@ def _first_input_message(messages: Sequence[Message]) -> int:
     return len(messages) - 1
 
 
-def _token_spans(
-    rendered: RenderedPrompt, messages: Sequence[Message]
-) -> Iterable[tuple[int, int]]:
-    """Yield the start and the end of each message, in tokens.
+def _set_spans(
+    rows: NDArray[np.void], rendered: RenderedPrompt, text_lengths: NDArray[np.int64]
+) -> None:
+    """Set where each message starts and ends, and where an assistant's text starts, in tokens.
 
     The outline has no start for an assistant message, and no position at all for a message without
     content. Those are taken from the neighbouring messages.
     """
-    outline = rendered.outline
-    tokens_before = rendered.encoded.count
-    end = 0
-    for index, message in enumerate(messages):
-        start = tokens_before(outline.starts[index]) if index in outline.starts else end
-        if index in outline.ends and not message.tool_calls:
-            end = tokens_before(outline.ends[index])
-        elif message.role == "assistant" and index + 1 in outline.starts:
-            end = tokens_before(outline.starts[index + 1])
-        else:
-            end = start
-        yield start, end
+    count = len(rows)
+    tokens_before = rendered.encoded.counts
+    # In characters, with -1 for none. The last message's end may need the start after it.
+    starts = np.fromiter(map(rendered.outline.starts.get, range(count + 1), repeat(-1)), np.int64)
+    ends = np.fromiter(map(rendered.outline.ends.get, range(count), repeat(-1)), np.int64)
+    has_calls = np.array([bool(each.tool_calls) for each in rendered.conversation.sent[:count]])
+    from_assistant = rows["from_assistant"]
 
-
-def _text_start(rendered: RenderedPrompt, index: int, end: int) -> int:
-    """Return the token at which an assistant message's text begins, or `end` if it has none."""
-    if index not in rendered.outline.ends:
-        return end
-    text = rendered.conversation.sent[index].parts[0].strip()
-    return rendered.encoded.count(rendered.outline.ends[index] - len(text))
-
-
-def _reply_digests(text: str, reasoning: str, calls: list[tuple[str, Any]]) -> ReplyDigests:
-    """Digest a reply without the white space that may change on its way back from the client."""
-    # Text on both sides of a tool call comes back as several blocks, which the template joins in
-    # its own way. So with calls, white space inside the text is ignored too.
-    text = text.translate(_DELETE_WHITE_SPACE) if calls else text.strip()
-    reasoning = reasoning.translate(_DELETE_WHITE_SPACE)
-    return ReplyDigests(_digest([text, calls]), _digest(reasoning))
-
-
-def _digest(value: Any) -> int:
-    return xxh3_64_intdigest(json.dumps(value, default=str).encode())
+    # A message ends with its content, or else where the next starts, or else where it starts.
+    next_starts = np.where(from_assistant, starts[1:], -1)
+    known_ends = np.where((ends >= 0) & ~has_calls, ends, next_starts)
+    known_ends = np.where(known_ends >= 0, known_ends, starts[:-1])
+    # One that has none of those is empty, and lies at the end of the latest that has.
+    latest = np.maximum.accumulate(np.where(known_ends >= 0, np.arange(count), -1))
+    rows["end"] = np.where(latest >= 0, tokens_before(known_ends[latest]), 0)
+    previous_ends = np.concatenate([[0], rows["end"][:-1]])
+    rows["start"] = np.where(starts[:-1] >= 0, tokens_before(starts[:-1]), previous_ends)
+    text_starts = np.where(ends >= 0, tokens_before(ends - text_lengths), rows["end"])
+    rows["text_start"] = np.where(from_assistant, text_starts, rows["start"])

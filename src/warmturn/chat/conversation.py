@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from warmturn.chat.memo import NO_WORK, Work
+
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 SYSTEM_ROLES: tuple[Role, ...] = ("system", "developer")
 # The key of a schema that the prompt has in place of a tool's own, which calls must still fit.
@@ -56,6 +58,7 @@ class Size:
 
     values: int = 0  # messages, plus the keys and values in tools, calls and variables
     characters: int = 0
+    nbytes: int = field(default=0, compare=False)  # an estimate of the memory that it takes
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,8 @@ class Conversation:
     sent: tuple[Message, ...] = ()
     # `tools` as the template gets them. They may be in another order, or have simpler schemas.
     shown_tools: tuple[Mapping[str, Any], ...] = ()
+    # What was done for earlier turns of this history, and is being done for this one.
+    work: Work = field(default=NO_WORK, compare=False, repr=False)
 
     @property
     def all_tools(self) -> tuple[Mapping[str, Any], ...]:

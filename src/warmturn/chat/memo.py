@@ -13,7 +13,7 @@ import secrets
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain, compress, count
+from itertools import chain, compress, count, islice
 from operator import is_not
 from threading import Lock
 from typing import Any, TypeVar
@@ -28,6 +28,7 @@ MAX_RECORDS = 1024  # a search looks at every record
 # end is often rewritten, for example when a client moves its `cache_control`.
 _REWRITTEN_END = 4
 _RECORD_BYTES = 4096  # for its own objects, its salt and its small parts
+_MAPPED_BYTES = 64  # for an item's places in the lists of `Work.map`
 _MARSHAL_WITHOUT_REFERENCES = 2  # in later versions, equal values may give different bytes
 
 _Item = TypeVar("_Item")
@@ -44,7 +45,7 @@ class _Record:
 
 
 class MemoStore:
-    """Owns all the records, and forgets the oldest when they pass `max_bytes`. Thread-safe."""
+    """Owns one model's records, and forgets the oldest past `max_bytes`. Any thread may call it."""
 
     def __init__(self, max_bytes: int = MAX_BYTES) -> None:
         self.nbytes = 0
@@ -71,8 +72,12 @@ class MemoStore:
                 self._forget(earlier)
             self._records[record] = None
             self.nbytes += record.nbytes
-            while self.nbytes > self._max_bytes or len(self._records) > MAX_RECORDS:
+            while self.nbytes > self._max_bytes:
                 self._forget(next(iter(self._records)))
+            if len(self._records) > MAX_RECORDS:
+                # Many short prompts must not push out a long one, which costs far more to redo.
+                older = islice(self._records, MAX_RECORDS // 2)
+                self._forget(min(older, key=lambda each: each.nbytes))
 
     def _forget(self, record: _Record) -> None:
         if record in self._records:  # another thread may have replaced it already
@@ -130,18 +135,15 @@ class Work:
         name: str,
         function: Callable[[int, _Item], _Result],
         items: Sequence[_Item],
-        nbytes: int = 0,
+        size_of: Callable[[_Result], int],
+        like: str | None = None,
     ) -> list[_Result]:
         """Return `function` of each item's number and the item. It may depend on nothing else.
 
-        The leading items that are the very objects of last time get the very results of last time.
+        The leading items that are the very objects of last time get the very results of last time,
+        or those in the part named `like`, which has the same function.
         """
-        earlier_items, earlier_results = self.get(name) or ((), [])
-        same = count_identical(earlier_items, items)
-        results: list[_Result] = earlier_results[:same]
-        results += map(function, count(same), items[same:])
-        self.put(name, (tuple(items), results.copy()), nbytes)
-        return results
+        return list(map(function, count(), items))
 
 
 NO_WORK = Work()
@@ -179,14 +181,40 @@ class _RememberedWork(Work):
         self._parts[name] = part
         self._sizes[name] = nbytes
 
+    def map(
+        self,
+        name: str,
+        function: Callable[[int, _Item], _Result],
+        items: Sequence[_Item],
+        size_of: Callable[[_Result], int],
+        like: str | None = None,
+    ) -> list[_Result]:
+        results: list[_Result] = []
+        sizes: list[int] = []
+        shared = 0  # how many results are counted in the other part
+        for source in dict.fromkeys([like or name, name]):
+            earlier_items, earlier_results, earlier_sizes = self.get(source) or ((), (), ())
+            same = count_identical(earlier_items, items)
+            results += earlier_results[len(results) : same]
+            sizes += earlier_sizes[len(sizes) : same]
+            if source != name and source in self._parts:
+                shared = same
+        results += map(function, count(len(results)), items[len(results) :])
+        sizes += map(size_of, results[len(sizes) :])
+        nbytes = _MAPPED_BYTES * len(items) + sum(sizes[shared:])
+        self.put(name, (tuple(items), tuple(results), sizes), nbytes)
+        return results
+
     def keep(self) -> None:
+        # A request holds this until its reply ends, and must not keep old records alive so long.
+        matches, self._matches = self._matches, []
         if self._store is None:
             return
         nbytes = _RECORD_BYTES + self._hashes.nbytes + sum(self._sizes.values())
         record = _Record(self._scope, self._hashes, dict(self._parts), nbytes)
         replaced = [
             earlier
-            for common, earlier in self._matches
+            for common, earlier in matches
             if common >= len(earlier.hashes) - _REWRITTEN_END
             and earlier.parts.keys() <= record.parts.keys()
         ]

@@ -98,7 +98,7 @@ def parse_body(body: bytearray, takes_token_ids: bool) -> tuple[Any, int]:
     data = _parse(body)
     if takes_token_ids:
         return data, counts.values
-    _check_conversation_length(data)
+    _check_conversation_length(data, counts.values)
     values = counts.values
     for arguments in _tool_call_arguments(data):
         values += count_values(arguments.encode(errors="replace")).values
@@ -121,7 +121,7 @@ def _check_count(count: int, limit: int, what: str) -> None:
         raise HTTPException(413, f"the body holds more than the limit of {limit} {what}")
 
 
-def _check_conversation_length(data: Any) -> None:
+def _check_conversation_length(data: Any, value_count: int) -> None:
     """Refuse too many messages or parts before pydantic sees them.
 
     pydantic would validate every entry of a list, which is slow, before it checked the length.
@@ -130,6 +130,8 @@ def _check_conversation_length(data: Any) -> None:
         entries = _list_field(data, name)
         if len(entries) > max_entries:
             raise RequestError(f"{name}: must have at most {max_entries} entries", name)
+        if value_count <= MAX_ALL_PARTS:
+            continue  # each part is a value
         parts: list[Any] = []
         for entry in entries:
             for key in _PART_FIELDS:
@@ -150,14 +152,21 @@ def _tool_call_arguments(data: Any) -> Iterator[str]:
     Those strings are parsed later, so the values in them count towards the limit too.
     """
     calls = list(_list_field(data, "input"))
-    for message in _list_field(data, "messages"):
-        calls += (_field(call, "function") for call in _list_field(message, "tool_calls"))
-        calls.append(_field(message, "function_call"))
-        calls += _list_field(message, "content")  # Anthropic's calls are among these
-    for call in calls:
-        arguments = _field(call, "input" if _field(call, "type") == "tool_use" else "arguments")
+    for message in _objects(_list_field(data, "messages")):
+        if "tool_calls" in message:
+            calls += [call.get("function") for call in _objects(_list_field(message, "tool_calls"))]
+        if "function_call" in message:
+            calls.append(message["function_call"])
+        if isinstance(content := message.get("content"), list):
+            calls += content  # Anthropic's calls are among these
+    for call in _objects(calls):
+        arguments = call.get("input" if call.get("type") == "tool_use" else "arguments")
         if isinstance(arguments, str):
             yield arguments
+
+
+def _objects(values: list[Any]) -> list[dict[str, Any]]:
+    return [value for value in values if isinstance(value, dict)]
 
 
 def _field(data: Any, key: str) -> Any:

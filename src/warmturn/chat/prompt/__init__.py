@@ -11,6 +11,9 @@ guard.py              stops a rendering that is abandoned, cannot fit, or does n
 renderer.py           gives the template its variables, and stamps the markers that it writes
 fields.py             writes a message in the form that the template reads
 compiled.py           runs the template's Jinja in counted steps that can be interrupted
+runs.py               the state of one run of that
+loop_inputs.py        finds all that one of a template's outermost loops can depend on
+resuming.py           skips the passes of such a loop that an earlier turn has made
 loops.py              rewrites the Jinja loops that take quadratic time
 outline.py            finds where each message lies in the rendered text
 marks.py              finds the places where a later prompt may diverge, which are worth a snapshot

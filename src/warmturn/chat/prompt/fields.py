@@ -6,7 +6,7 @@ fails on the usual one, or leaves something out.
 
 import json
 import re
-import secrets
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,6 +23,7 @@ _HARMONY_REASONING = "<|channel|>analysis<|message|>"
 _HARMONY_PREAMBLE = "<|end|><|start|>assistant<|channel|>commentary<|message|>"
 
 _HELD_TEXT = "warmturn_text"  # the key of the text that the template would leave out
+_DICTIONARIES_BYTES = 512  # of a message, or of a call
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,16 @@ def message_fields(message: Message, form: Form, markers: Markers) -> Fields:
     return fields
 
 
+def fields_bytes(fields: Fields) -> int:
+    """Return an estimate of the memory that a message's fields take beyond the message's own."""
+    calls = fields.get("tool_calls", ())
+    texts = [fields["content"], fields.get("thinking"), fields.get(_HELD_TEXT)]
+    if type(texts[0]) is list:
+        texts += [block.get("text") for block in texts[0]]
+    texts += [call["function"]["arguments"] for call in calls]
+    return _DICTIONARIES_BYTES * (1 + len(calls)) + sum(map(sys.getsizeof, texts))
+
+
 def _call_fields(call: ToolCall, form: Form) -> Fields:
     arguments = call.arguments
     if form.arguments_as_json and not isinstance(arguments, str):
@@ -97,13 +108,13 @@ def _call_fields(call: ToolCall, form: Form) -> Fields:
 
 
 def insert_texts(
-    messages: list[Fields], opening: str, run_template: Callable[[list[Fields]], str]
+    messages: list[Fields], opening: str, run_template: Callable[[list[Fields]], str], secret: str
 ) -> str:
     """Render messages, and put the text that each holds back where the model wrote it.
 
     A tag before the name of the message's first call shows where its calls are.
     """
-    nonce = "c" + secrets.token_hex(8)
+    nonce = "c" + secret
     texts = {}
     tagged = list(messages)
     for index, message in enumerate(messages):

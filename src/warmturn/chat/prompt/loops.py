@@ -5,6 +5,7 @@ gpt-oss's templates take quadratic time. No rewrite here changes a template's ou
 """
 
 from copy import copy
+from itertools import takewhile
 from typing import NamedTuple
 
 from jinja2 import nodes
@@ -23,7 +24,8 @@ def add_early_break(loop: nodes.For) -> None:
 
     Nothing in the body runs after that, so no later pass could change the flag back.
     """
-    branch = _sole_if(loop)
+    counters = len(list(takewhile(lambda statement: _sets_a_counter(statement, loop), loop.body)))
+    branch = _sole_if(loop, skipped=counters)
     if branch is None:
         return
     if not branch.body and _is_flag(branch.test, loop):
@@ -35,7 +37,8 @@ def add_early_break(loop: nodes.For) -> None:
         while isinstance(first_condition, nodes.And):
             first_condition = first_condition.left
         if _is_flag(first_condition, loop):
-            loop.body.insert(0, nodes.If(nodes.Not(first_condition), [nodes.Break()], [], []))
+            early_break = nodes.If(nodes.Not(first_condition), [nodes.Break()], [], [])
+            loop.body.insert(counters, early_break)
 
 
 def as_search(loop: nodes.For) -> Search | None:
@@ -64,11 +67,33 @@ def as_search(loop: nodes.For) -> Search | None:
     return Search(nodes.Template([test_loop]), loop.iter.node, bounds.start)
 
 
-def _sole_if(loop: nodes.For) -> nodes.If | None:
-    """Return the `if` that is the whole body of a plain loop, or None."""
-    if loop.else_ or loop.recursive or len(loop.body) != 1:
+def _sole_if(loop: nodes.For, skipped: int = 0) -> nodes.If | None:
+    """Return the `if` that is all of a plain loop's body but `skipped` statements, or None."""
+    if loop.else_ or loop.recursive or len(loop.body) != skipped + 1:
         return None
-    return loop.body[0] if isinstance(loop.body[0], nodes.If) else None
+    last = loop.body[-1]
+    return last if isinstance(last, nodes.If) else None
+
+
+def _sets_a_counter(statement: nodes.Node, loop: nodes.For) -> bool:
+    """Return whether the statement is like `{% set index = messages|length - loop.index %}`.
+
+    It has no effect outside its pass, and if it can fail then it does so in the first pass.
+    """
+
+    def is_count(node: nodes.Node) -> bool:
+        if isinstance(node, nodes.Add | nodes.Sub):
+            return is_count(node.left) and is_count(node.right)
+        if isinstance(node, nodes.Filter):
+            is_length = node.name == "length" and isinstance(node.node, nodes.Name)
+            return is_length and _names_in(node).isdisjoint(_names_in(loop.target))
+        if isinstance(node, nodes.Getattr):
+            return node.node == nodes.Name("loop", "load") and node.attr in ("index", "index0")
+        return isinstance(node, nodes.Const)
+
+    if not (isinstance(statement, nodes.Assign) and isinstance(statement.target, nodes.Name)):
+        return False
+    return is_count(statement.node)
 
 
 def _is_flag(test: nodes.Node, loop: nodes.For) -> bool:
@@ -77,7 +102,9 @@ def _is_flag(test: nodes.Node, loop: nodes.For) -> bool:
         test = test.node
     if not (isinstance(test, nodes.Getattr) and isinstance(test.node, nodes.Name)):
         return False
-    return test.node.name not in {"loop", *_names_in(loop.target)}
+    assigned = [each.target for each in loop.body if isinstance(each, nodes.Assign)]
+    changing = {"loop"}.union(*map(_names_in, [loop.target, *assigned]))
+    return test.node.name not in changing
 
 
 def _sets_a_flag(statement: nodes.Node) -> bool:

@@ -6,12 +6,11 @@ content. The text between the tags is then lined up with the real text.
 
 import json
 import re
-import secrets
 from dataclasses import dataclass, field, replace
 
-from warmturn.chat.conversation import Conversation
+from warmturn.chat.conversation import Conversation, Message
 from warmturn.chat.pacing import UNPACED, Pacer
-from warmturn.chat.prompt.adapting.edits import with_stamps
+from warmturn.chat.prompt.adapting.edits import edited_bytes, with_stamps
 from warmturn.chat.prompt.template import Template
 from warmturn.chat.tokens.markers import Markers
 from warmturn.errors import RequestError
@@ -47,9 +46,10 @@ def find_outline(
     The outline is empty if the template refuses the conversation with tags in it.
     """
     outline = Outline()
-    nonce = "t" + secrets.token_hex(8)
+    nonce = "t" + conversation.work.nonce()
     try:
-        tagged = template.render(_with_tags(conversation, nonce, template.markers, pacer), pacer)
+        with_tags = _with_tags(conversation, nonce, template.markers, pacer)
+        tagged = template.markers.unstamp(template.render_stamped(with_tags, "outline", pacer))
     except RequestError:
         pacer.pause()  # this raises again if the cause was that the client has left
         return outline
@@ -78,8 +78,9 @@ def _with_tags(
     conversation: Conversation, nonce: str, markers: Markers, pacer: Pacer
 ) -> Conversation:
     """Return the conversation with tags around each content, and before the first tool's name."""
-    messages = []
-    for message in conversation.messages:
+
+    def tag(_: int, message: Message) -> Message:
+        # An adapted message is the same object only after the same history, so `sent` is too.
         pacer.pause()
         message = with_stamps(message, markers)
         content = message.parts[0]
@@ -97,7 +98,9 @@ def _with_tags(
             copied_until = start + len(body)
         if pieces:
             message = replace(message, parts=("".join([*pieces, content[copied_until:]]),))
-        messages.append(message)
+        return message
+
+    messages = conversation.work.map(f"tagged {nonce}", tag, conversation.messages, edited_bytes)
     tools = list(conversation.shown_tools)
     if tools:
         function = tools[0]["function"]
@@ -120,6 +123,8 @@ def _find_end(piece: str, text: str, position: int) -> int | None:
 
 def _leading_space(content: str, text: str, position: int) -> int:
     """Return how many characters before `position` may be the content's leading white space."""
+    if not content[:1].isspace():
+        return 0
     space = content[: len(content) - len(content.lstrip())]
     escaped = json.dumps(space)[1:-1]  # some templates write content as a JSON string
     for spelling in (space, escaped):

@@ -12,9 +12,18 @@ from jinja2 import TemplateSyntaxError
 
 from warmturn.chat import probes
 from warmturn.chat.conversation import Message
+from warmturn.chat.memo import NO_WORK, Work
 from warmturn.chat.pacing import UNPACED, Pacer
-from warmturn.chat.prompt.compiled import CompiledTemplate, Watch, strftime_now, strings_in
-from warmturn.chat.prompt.fields import Fields, Form, find_form, insert_texts, message_fields
+from warmturn.chat.prompt.compiled import MAIN_RENDERING, CompiledTemplate, strftime_now, strings_in
+from warmturn.chat.prompt.fields import (
+    Fields,
+    Form,
+    fields_bytes,
+    find_form,
+    insert_texts,
+    message_fields,
+)
+from warmturn.chat.prompt.runs import Watch
 from warmturn.chat.tokens.markers import NO_MARKERS, Markers, find_markers
 
 FIXED_DATE = date(2025, 1, 1)
@@ -59,13 +68,22 @@ class Renderer:
         with_tools = self.markers.unstamp(self.probe([probes.USER], [probes.TOOL]))
         self.prompt_with_tools = with_tools if "probe" in with_tools else ""
 
-    def fields(self, messages: Sequence[Message], pacer: Pacer = UNPACED) -> list[Fields]:
+    def fields(
+        self,
+        messages: Sequence[Message],
+        pacer: Pacer = UNPACED,
+        work: Work = NO_WORK,
+        rendering: str = MAIN_RENDERING,
+    ) -> list[Fields]:
         """Return the messages in the form that `render` takes."""
-        fields = []
-        for message in messages:
+
+        def convert(_: int, message: Message) -> Fields:
             pacer.pause()
-            fields.append(message_fields(message, self._form, self.markers))
-        return fields
+            return message_fields(message, self._form, self.markers)
+
+        return work.map(
+            f"fields of {rendering}", convert, messages, fields_bytes, f"fields of {MAIN_RENDERING}"
+        )
 
     def reads(self, variable: str) -> bool:
         """Return whether any of the templates may read the variable."""
@@ -82,6 +100,8 @@ class Renderer:
         variables: Fields,
         watch: Watch = lambda steps, pieces: None,
         add_generation_prompt: bool = True,
+        work: Work = NO_WORK,
+        rendering: str = MAIN_RENDERING,
     ) -> str:
         """Run the template. It is a program, so this may raise any exception."""
         name = "tool_use" if tools and "tool_use" in self._sources else "default"
@@ -101,10 +121,12 @@ class Renderer:
         }
 
         def run(shown: list[Fields]) -> str:
-            return self._compiled[name].run({**all_variables, "messages": shown}, watch)
+            return self._compiled[name].run(
+                {**all_variables, "messages": shown}, watch, work, rendering
+            )
 
         if self._form.calls_opening:
-            return insert_texts(messages, self._form.calls_opening, run)
+            return insert_texts(messages, self._form.calls_opening, run, work.nonce())
         return run(messages)
 
     def try_render(

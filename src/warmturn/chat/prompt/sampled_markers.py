@@ -14,6 +14,7 @@ arguments.
 """
 
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -55,6 +56,7 @@ _CONTEXT = 12
 _MIN_CONTEXT = 4
 # Only this many markers in one conversation are examined. Any after those stay text.
 _MAX_EXAMINED = 1 << 15
+_CONTEXT_BYTES = 128  # about the memory of one marker with its context
 
 
 class SampledMarkerFinder:
@@ -62,30 +64,12 @@ class SampledMarkerFinder:
         self.tags = tags
         self._pattern = any_of(tags.all.intersection(markers.spellings.values()))
 
-    def annotate(self, messages: Sequence[Message], pacer: Pacer) -> list[Message]:
-        """Return the messages with their `sampled_in_` fields set. Each must have only one part."""
-        seen = _SeenMarkers(self._pattern, self.tags, pacer)
-        annotated = []
-        for message in messages:
-            pacer.pause()
-            if message.role == "assistant":
-                in_reasoning = seen.sampled_in(message.reasoning or "", is_reasoning=True)
-                in_content: tuple[int, ...] = ()
-                if message.has_foreign_text:
-                    seen.add_from(message.parts[0])
-                else:
-                    in_content = seen.sampled_in(message.parts[0], is_reasoning=False)
-                if in_reasoning or in_content:
-                    message = replace(
-                        message, sampled_in_reasoning=in_reasoning, sampled_in_content=in_content
-                    )
-            else:
-                seen.add_from(message.parts[0])
-            annotated.append(message)
-        return annotated
+    def nothing_seen(self, pacer: Pacer) -> "SeenMarkers":
+        """Return what is known at the start of a conversation."""
+        return SeenMarkers(self._pattern, self.tags, pacer)
 
 
-class _SeenMarkers:
+class SeenMarkers:
     """Owns the markers that the model has seen as plain text so far, and the text beside each."""
 
     def __init__(self, pattern: re.Pattern[str], tags: ReplyMarkers, pacer: Pacer) -> None:
@@ -96,13 +80,45 @@ class _SeenMarkers:
         self._markers: set[str] = set()
         self._contexts: set[str] = set()
 
-    def add_from(self, text: str) -> None:
+    def copy(self, pacer: Pacer) -> "SeenMarkers":
+        other = SeenMarkers(self._pattern, self._tags, pacer)
+        other._left_to_examine = self._left_to_examine
+        other._markers = self._markers.copy()
+        other._contexts = self._contexts.copy()
+        return other
+
+    @property
+    def nbytes(self) -> int:
+        return sys.getsizeof(self._contexts) + _CONTEXT_BYTES * len(self._contexts)
+
+    def annotate(self, messages: Sequence[Message]) -> list[Message]:
+        """Return the next messages with their `sampled_in_` fields set. Each must have one part."""
+        annotated = []
+        for message in messages:
+            self._pacer.pause()
+            if message.role == "assistant":
+                in_reasoning = self._sampled_in(message.reasoning or "", is_reasoning=True)
+                in_content: tuple[int, ...] = ()
+                if message.has_foreign_text:
+                    self._add_from(message.parts[0])
+                else:
+                    in_content = self._sampled_in(message.parts[0], is_reasoning=False)
+                if in_reasoning or in_content:
+                    message = replace(
+                        message, sampled_in_reasoning=in_reasoning, sampled_in_content=in_content
+                    )
+            else:
+                self._add_from(message.parts[0])
+            annotated.append(message)
+        return annotated
+
+    def _add_from(self, text: str) -> None:
         """Note the markers in a text that the model was given."""
         for match in self._find(text):
             self._markers.add(match[0])
             self._contexts.update(_contexts(match, _CONTEXT))
 
-    def sampled_in(self, text: str, is_reasoning: bool) -> tuple[int, ...]:
+    def _sampled_in(self, text: str, is_reasoning: bool) -> tuple[int, ...]:
         """Return where the sampled markers begin in a text that the model wrote."""
         positions = []
         is_open = False  # whether a sampled opening marker has yet to be closed

@@ -9,14 +9,16 @@ All text here is stamped, so a marker that a client spells is not mistaken for t
 """
 
 import re
-import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import NamedTuple
 
 from warmturn.chat import probes
 from warmturn.chat.conversation import SYSTEM_ROLES, Message, Role
-from warmturn.chat.prompt.adapting.edits import with_stamps
+from warmturn.chat.memo import Work
+from warmturn.chat.prompt.adapting.edits import edited_bytes, with_stamps
+from warmturn.chat.prompt.compiled import MAIN_RENDERING
 from warmturn.chat.tokens.markers import Markers
 
 # Renders messages, with the generation prompt if its second argument is true. A probe's text is
@@ -52,22 +54,35 @@ class SystemMessagePlacer:
         self._frame = _system_frame(render_probe, probe_dates)
 
     def render(
-        self, messages: Sequence[Message], add_generation_prompt: bool, run_template: Render
+        self,
+        messages: Sequence[Message],
+        add_generation_prompt: bool,
+        run_template: Render,
+        work: Work,
+        rendering: str,
     ) -> str:
         """Render `messages` with `run_template`, and insert those that it would misplace."""
         kept, held_back = self._split(messages)
         if not held_back:
             return run_template(messages, add_generation_prompt)
         # A tag shows where each message ends that has a system message to follow it.
-        nonce = "a" + secrets.token_hex(8)
-        for index in held_back:
-            kept[index] = _with_end_tag(kept[index], f"{nonce}{index}x")
+        nonce = "a" + work.nonce()
+        followed = sorted(held_back)
+        tagged = work.map(
+            f"tagged {nonce} of {rendering}",
+            lambda number, message: _with_end_tag(message, f"{nonce}{number}x"),
+            [kept[index] for index in followed],
+            edited_bytes,
+            like=f"tagged {nonce} of {MAIN_RENDERING}",
+        )
+        for index, message in zip(followed, tagged, strict=True):
+            kept[index] = message
         head, *rest = re.split(nonce + r"(\d+)x", run_template(kept, add_generation_prompt))
         pieces = [head]
         turn_start, before, after = self._frame
         waiting: list[str] = []  # texts that go in before the next turn
         for digits, piece in zip(rest[::2], rest[1::2], strict=True):
-            waiting += held_back.pop(int(digits), ())
+            waiting += held_back.pop(followed[int(digits)], ())
             next_turn = 0 if turn_start is None else piece.find(turn_start)
             if next_turn >= 0:
                 framed = "".join(before + text + after for text in waiting)
@@ -89,6 +104,9 @@ class SystemMessagePlacer:
 
         The texts are keyed by the index, in the first list, of the message that they follow.
         """
+        first = next((i for i, each in enumerate(messages) if each.role not in SYSTEM_ROLES), 0)
+        if self._misplaced_roles.isdisjoint(map(attrgetter("role"), messages[first:])):
+            return list(messages), {}
         kept: list[Message] = []
         held_back: dict[int, list[str]] = {}
         past_system_prompt = False

@@ -9,15 +9,18 @@ from typing import Any
 
 from warmturn.chat.conversation import Conversation, Message
 from warmturn.chat.intake import check_and_measure
+from warmturn.chat.memo import NO_MEMO, NO_WORK, Memo
 from warmturn.chat.pacing import UNPACED, Pacer
 from warmturn.chat.prompt.adapting import notes
 from warmturn.chat.prompt.adapting.adapter import Adapter
 from warmturn.chat.prompt.adapting.effort import EffortAdapter
+from warmturn.chat.prompt.adapting.system_prompts import without_attribution
 from warmturn.chat.prompt.clock import Clock
-from warmturn.chat.prompt.compiled import Watch
+from warmturn.chat.prompt.compiled import MAIN_RENDERING
 from warmturn.chat.prompt.guard import Guard, StoppedError
 from warmturn.chat.prompt.prefill import render_open
 from warmturn.chat.prompt.renderer import Renderer
+from warmturn.chat.prompt.runs import Watch
 from warmturn.chat.prompt.sampled_markers import ReplyMarkers, SampledMarkerFinder
 from warmturn.chat.prompt.source import checkpoint_template, read_template_file
 from warmturn.chat.prompt.system_messages import SystemMessagePlacer
@@ -63,7 +66,8 @@ class Template:
                 self._try_messages, self.markers, self.clock.probe_dates
             )
         kept_roles = self._system_placer.kept_roles if self._system_placer else ()
-        self._adapter = Adapter(self._renderer, kept_roles, drop_attribution, stable_prompts)
+        self._adapter = Adapter(self._renderer, kept_roles, stable_prompts)
+        self._drop_attribution = drop_attribution
         self._effort = EffortAdapter(self._renderer)
 
     @property
@@ -76,12 +80,17 @@ class Template:
         self._adapter.sampled_markers = SampledMarkerFinder(self.markers, tags)
 
     def adapt(
-        self, conversation: Conversation, pacer: Pacer = UNPACED, limit: int | None = None
+        self,
+        conversation: Conversation,
+        pacer: Pacer = UNPACED,
+        limit: int | None = None,
+        memo: Memo = NO_MEMO,
     ) -> Conversation:
         """Return the conversation in a form that this template accepts, or raise RequestError.
 
         Every message of the result has exactly one part. It is not to be adapted again. This may
-        raise ContextOverflowError, if the prompt is sure to have twice `limit` tokens.
+        raise ContextOverflowError, if the prompt is sure to have twice `limit` tokens. To add to
+        `memo`, keep the result's `work` once it has been rendered.
         """
         if not self.source:
             raise RequestError(
@@ -92,13 +101,18 @@ class Template:
         _check_last_message(conversation)
         noted: set[str] = set()
         variables = self._used_variables(conversation.variables, noted)
-        checked, is_mended = check_and_measure(replace(conversation, variables=variables), pacer)
+        first, *later = conversation.messages
+        stripped = without_attribution(first) if self._drop_attribution else first
+        # The attribution line may be all that the first message has.
+        hides_first = bool(later and first.parts) and not (stripped.parts or first.loaded_tools)
+        unchecked = replace(conversation, messages=(stripped, *later), variables=variables)
+        checked, is_mended = check_and_measure(unchecked, pacer, memo)
         if is_mended:
             noted.add(notes.MENDED_UNICODE)
         Guard(checked, self._tokenizer, self.markers, limit, pacer).check_message_count()
         new_watch = partial(self._new_watch, checked, limit, pacer)
         try:
-            adapted = self._adapter.adapt(checked, noted, new_watch, pacer)
+            adapted = self._adapter.adapt(checked, hides_first, noted, new_watch, pacer)
         except StoppedError as stopped:
             raise stopped.reason from None
         adaptations = tuple(dict.fromkeys([*conversation.adaptations, *sorted(noted)]))
@@ -106,9 +120,13 @@ class Template:
 
     def adapt_probe(self, adapted: Conversation, messages: Sequence[Message]) -> Conversation:
         """Return an adapted conversation with made-up messages in place of its own."""
-        arranged = self._adapter.arrange(list(messages), bool(adapted.tools), False, set())
+        arranged = self._adapter.arrange(list(messages), bool(adapted.tools))
         return replace(
-            adapted, messages=arranged, continue_final_message=False, add_generation_prompt=True
+            adapted,
+            messages=arranged,
+            continue_final_message=False,
+            add_generation_prompt=True,
+            work=NO_WORK,
         )
 
     def render(
@@ -118,17 +136,29 @@ class Template:
 
         It may stop early with ContextOverflowError, once the text has twice `limit` tokens.
         """
+        stamped = self.render_stamped(conversation, MAIN_RENDERING, pacer, limit)
+        return PromptText(stamped, self.markers)
+
+    def render_stamped(
+        self, conversation: Conversation, name: str, pacer: Pacer, limit: int | None = None
+    ) -> str:
+        """As `render`, for a variation of a prompt. Each kind of variation has its own `name`."""
+        work = conversation.work
         tools = list(conversation.shown_tools or conversation.tools) if conversation.tools else []
         variables = {**conversation.variables, **self.clock.variables}
 
         def run_template(messages: Sequence[Message], add_generation_prompt: bool) -> str:
-            fields = self._renderer.fields(messages, pacer)
+            fields = self._renderer.fields(messages, pacer, work, name)
             watch = self._new_watch(conversation, limit, pacer)
-            return self._renderer.render(fields, tools, variables, watch, add_generation_prompt)
+            return self._renderer.render(
+                fields, tools, variables, watch, add_generation_prompt, work, name
+            )
 
         def render_messages(messages: Sequence[Message], add_generation_prompt: bool) -> str:
             if self._system_placer:
-                return self._system_placer.render(messages, add_generation_prompt, run_template)
+                return self._system_placer.render(
+                    messages, add_generation_prompt, run_template, work, name
+                )
             return run_template(messages, add_generation_prompt)
 
         pacer.pause()
@@ -141,11 +171,12 @@ class Template:
             raise stopped.reason from None
         except Exception as error:  # a template is a program, and can fail in any way
             pacer.pause()  # this raises again if the cause was that the client has left
-            cause = self.markers.unstamp(str(error))
+            # The error may quote a message with a tag in it, which the next turn will use again.
+            cause = self.markers.unstamp(str(error)).replace(work.nonce(), "")
             raise RequestError(
                 f"the model's chat template refused the conversation: {cause}", "messages"
             ) from None
-        return PromptText(stamped, self.markers)
+        return stamped
 
     def _used_variables(self, variables: Mapping[str, Any], noted: set[str]) -> dict[str, Any]:
         """Return the variables that the template reads. Raise if any has a reserved name."""

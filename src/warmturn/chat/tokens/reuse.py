@@ -9,10 +9,11 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
-from warmturn.chat.memo import Memo, common_length
+from warmturn.chat.memo import NO_MEMO, Memo, common_length
 from warmturn.chat.tokens.markers import PromptText
 from warmturn.chat.tokens.slices import TokenRun, continue_slice
 
+_MIN_CHARACTERS = 4096  # little of a shorter text would lie before a seam
 _HASHED_CHARACTERS = 1024  # in each of the pieces by which a like text is found
 _SLICE_BYTES = 1024  # for a slice's objects, beside its tokens
 
@@ -35,6 +36,8 @@ class SliceMemo:
         self._text = text.stamped
         self._markers = text.markers
         self._encode = encode
+        if len(text) < _MIN_CHARACTERS:
+            memo = NO_MEMO
         starts = range(0, len(text), _HASHED_CHARACTERS) if memo.store else ()
         hashes = [hash(text[start : start + _HASHED_CHARACTERS]) for start in starts]
         self._work = memo.open("stamped text" if text.markers.spellings else "text", hashes)
@@ -58,8 +61,8 @@ class SliceMemo:
         return encoded.run
 
     def keep(self) -> None:
-        """Offer the slices to later texts. A short text is encoded as quickly as it is found."""
-        if len(self._text) > _HASHED_CHARACTERS:
+        """Offer the slices to later texts."""
+        if self._work.remembers:
             runs = [encoded.run for encoded in self._slices.values()]
             nbytes = sum(run.tokens.nbytes + run.ends.nbytes + _SLICE_BYTES for run in runs)
             part = (self._text, self._markers, self._slices)

@@ -43,6 +43,10 @@ class Encoded(NamedTuple):
         """Return how many tokens lie wholly within the first `characters` of the text."""
         return int(self.ends.searchsorted(characters, side="right"))
 
+    def counts(self, characters: NDArray[np.int64]) -> NDArray[np.intp]:
+        """As `count`, for many positions at once."""
+        return self.ends.searchsorted(characters, side="right")
+
     def start(self, index: int) -> int:
         """Return the character position at which the token at `index` starts."""
         return int(self.ends[index - 1]) if index > 0 else 0

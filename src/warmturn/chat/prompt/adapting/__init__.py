@@ -4,6 +4,7 @@ What is done to a message depends on the messages before it, and not on later tu
 that grows keeps its prefix, and still hits.
 
 adapter.py         the entry: takes a conversation through the steps below
+progress.py        the state of those steps, from which the history's next turn goes on
 abilities.py       finds out with probes which histories the template accepts
 notes.py           the sentences that tell a client what was changed
 edits.py           joins and extends messages, and keeps track of the client's text in them

@@ -5,12 +5,14 @@ lies in it.
 """
 
 import re
+import sys
 from dataclasses import replace
 
 from warmturn.chat.conversation import Message, Span
 from warmturn.chat.tokens.markers import Markers
 
 PARAGRAPH = "\n\n"
+_MESSAGE_BYTES = 384
 _STAMP = re.compile("[\ud800-\udfff]")
 
 
@@ -44,6 +46,11 @@ def with_stamps(message: Message, markers: Markers) -> Message:
         return message
     stamped = markers.stamp_at(message.parts[0], message.sampled_in_content)
     return replace(message, parts=(stamped,), sampled_in_content=())
+
+
+def edited_bytes(message: Message) -> int:
+    """Return an estimate of the memory that a copy of a message with new content takes."""
+    return _MESSAGE_BYTES + sys.getsizeof(message.parts[0])
 
 
 def join(messages: list[Message]) -> Message:

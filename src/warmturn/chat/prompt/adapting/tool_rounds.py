@@ -1,6 +1,7 @@
 """Adapts tool rounds. A *round* is an assistant's message with calls, and the results after it."""
 
 import re
+import sys
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -40,8 +41,18 @@ class RoundAdapter:
         self._call_count = 0
         self._used_ids: set[str | None] = set()
 
+    def copy(self, noted: set[str], pacer: Pacer) -> "RoundAdapter":
+        other = RoundAdapter(self._abilities, self._writer, noted, pacer)
+        other._call_count = self._call_count
+        other._used_ids = self._used_ids.copy()
+        return other
+
+    @property
+    def nbytes(self) -> int:
+        return sys.getsizeof(self._used_ids)
+
     def adapt(self, messages: Sequence[Message], ends_open: bool) -> Iterator[Turn]:
-        """Yield the messages, with each round in a form that the template takes.
+        """Yield the next messages, with each round in a form that the template takes.
 
         With `ends_open`, calls in the last message are not given results.
         """

@@ -16,10 +16,10 @@ from warmturn.chat import probes
 from warmturn.chat.conversation import SHOWN_PARAMETERS
 from warmturn.chat.pacing import Pacer
 from warmturn.chat.prompt.adapting import notes
-from warmturn.chat.prompt.compiled import Watch
 from warmturn.chat.prompt.fields import Fields
 from warmturn.chat.prompt.guard import StoppedError
 from warmturn.chat.prompt.renderer import Renderer
+from warmturn.chat.prompt.runs import Watch
 
 _TYPES = ("string", "number", "integer", "boolean", "array", "object")
 _MAX_DEPTH = 8  # of a regular schema. Anything deeper is shown as JSON

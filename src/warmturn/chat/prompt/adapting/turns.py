@@ -5,6 +5,7 @@ it. If the template refuses it there or leaves it out, it is joined to the messa
 short message of the other role goes between the two.
 """
 
+import sys
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from itertools import takewhile
@@ -46,26 +47,41 @@ class TurnOrder:
         self._abilities = abilities
         self._kept_roles = kept_roles
         self._noted = noted
-        self._groups: list[list[Message]] = []  # each will be joined into one message
+        self._done: list[Message] = []
+        self._last: list[Message] = []  # these will be joined into the message after those
         self._shape = ""
         self._waiting: list[Turn] = []  # system messages, until it is known what follows them
 
-    def arrange(self, turns: Iterable[Turn], ends_open: bool) -> list[Message]:
-        """Return the messages in order. With `ends_open`, an assistant's last one stays last."""
+    def copy(self, noted: set[str]) -> "TurnOrder":
+        other = TurnOrder(self._abilities, self._kept_roles, noted)
+        other._done = self._done.copy()
+        other._last = self._last.copy()
+        other._shape = self._shape
+        other._waiting = self._waiting.copy()
+        return other
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(sys.getsizeof, (self._done, self._last, self._waiting)))
+
+    def extend(self, turns: Iterable[Turn]) -> None:
         for turn in turns:
             if turn.message.role not in SYSTEM_ROLES:
                 self._add(turn)
             elif self._shape in ("", "S"):
-                self._groups.append([turn.message])
+                self._begin_message(turn.message)
                 self._shape = "S"
             else:
                 self._waiting.append(turn)
+
+    def finish(self, ends_open: bool) -> list[Message]:
+        """Return the messages in order. With `ends_open`, an assistant's last one stays last."""
         self._place_waiting("" if ends_open else "AU")  # the reply is what follows them
         is_open = ends_open and self._shape.endswith(("A", "C"))
         if not is_open and not self._abilities.shows(self._shape):
             self._add_filler("")
-        *earlier, last = map(join, self._groups)
-        return [*map(self._filled, earlier), last if ends_open else self._filled(last)]
+        last = join(self._last)
+        return [*self._done, last if ends_open else self._filled(last)]
 
     def _add(self, turn: Turn) -> None:
         letter, message = turn
@@ -85,7 +101,7 @@ class TurnOrder:
             self._add(Turn("U", prepend(_RESULT_HEADER, message)))
         elif self._can_join(turn):
             self._noted.add(notes.MESSAGES_JOINED)
-            self._groups[-1].append(message)
+            self._last.append(message)
             self._shape = _extend(self._shape[:-1], letter)
         else:
             self._add_filler(following)
@@ -117,7 +133,8 @@ class TurnOrder:
         # The template does not see the others: see `system_messages.py`.
         kept = sorted({turn.letter for turn in waiting if turn.message.role in self._kept_roles})
         if self._abilities.shows(self._shape + "".join(kept) + following):
-            self._groups += [[turn.message] for turn in waiting]
+            for turn in waiting:
+                self._begin_message(turn.message)
             return True
         self._noted.add(notes.SYSTEM_AS_USER)
         for turn in waiting:
@@ -125,8 +142,13 @@ class TurnOrder:
         return False
 
     def _push(self, turn: Turn) -> None:
-        self._groups.append([turn.message])
+        self._begin_message(turn.message)
         self._shape = _extend(self._shape, turn.letter)
+
+    def _begin_message(self, message: Message) -> None:
+        if self._last:
+            self._done.append(self._filled(join(self._last)))
+        self._last = [message]
 
     def _filled(self, message: Message) -> Message:
         """Return the message, with a placeholder if it is blank and the template refuses that."""

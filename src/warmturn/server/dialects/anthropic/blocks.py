@@ -1,6 +1,8 @@
-"""The content blocks of a Messages request, and the turns that hold them."""
+"""The content blocks of a Messages request, the turns that hold them, and their messages."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
@@ -8,10 +10,15 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 from warmturn.api.content import MAX_PARTS, Part, Reading, string_or_list
 from warmturn.api.options import Fields
 from warmturn.api.surrogates import mend
-from warmturn.api.tools import Arguments
+from warmturn.api.tools import Arguments, read_arguments
+from warmturn.chat.conversation import Message, Role, ToolCall
 from warmturn.server.dialects.anthropic.hosted import is_hosted, read_hosted
 from warmturn.server.dialects.anthropic.tools import Definition
+from warmturn.server.dialects.base import Json, unpack_reasoning
 
+REDACTED_REASONING_OMITTED = "Redacted reasoning was left out."
+
+_STILL_RUNNING = "[This call is still running. Its output so far:]\n"
 _AT_MOST_MAX_PARTS = Field(max_length=MAX_PARTS, fail_fast=True)
 # This is mended as a tool's own name is, so that the two still match.
 _Name = Annotated[str, BeforeValidator(mend)]
@@ -172,3 +179,89 @@ class Turn(Fields):
             if isinstance(block, ToolResult) and self.role != "user":
                 raise ValueError("tool_result belongs in a user message")
         return self
+
+    def with_content(self, blocks: Sequence[Block]) -> "Turn":
+        # `model_copy` would copy the cached reading too.
+        values = {name: getattr(self, name) for name in Turn.model_fields}
+        return Turn.model_construct(**{**values, "content": blocks})
+
+    @cached_property
+    def reading(self) -> "BlockReader | None":
+        """The turn as it has been read, or None if that depends on the request's tools.
+
+        It is cached, because a history's next turn uses this object again: see `api/entries.py`.
+        """
+        results = [block for block in self.content if isinstance(block, ToolResult)]
+        blocks = [*self.content, *(block for result in results for block in result.content)]
+        if self.role == "system" or any(isinstance(block, ToolBlock) for block in blocks):
+            return None
+        reader = BlockReader()
+        reader.add_turn(self)
+        return reader
+
+
+ToolBlock = ToolReference | ToolChange | SearchedTools  # these load or change tools
+
+
+class BlockReader:
+    """Owns the messages that have been read, and the adaptations that they needed."""
+
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+        self.adaptations: list[str] = []
+
+    def change_tools(self, block: ToolBlock) -> tuple[str, list[Json]]:
+        """Make a block's change. Return what the model is told, and the definitions it is shown."""
+        raise AssertionError("only a reader that has the request's tools is given such a block")
+
+    def add_turn(self, turn: Turn) -> None:
+        """Add a message for each tool result, and then one for all the other blocks."""
+        results = [block for block in turn.content if isinstance(block, ToolResult)]
+        other_blocks = [block for block in turn.content if not isinstance(block, ToolResult)]
+        for result in results:
+            self.messages.append(self._read_result(result))
+        if other_blocks or not results:
+            self.messages.append(self.read(turn.role, other_blocks))
+
+    def read(self, role: Role, blocks: Sequence[Block]) -> Message:
+        texts = []
+        thoughts = []
+        calls = []
+        loaded: list[Json] = []
+        has_foreign_text = False
+        for block in blocks:
+            if isinstance(block, OtherBlock):
+                self.adaptations += block.adaptations
+                has_foreign_text |= bool(block.adaptations)
+            if isinstance(block, ToolBlock):
+                text, definitions = self.change_tools(block)
+                texts.append(text)
+                loaded += definitions
+            elif isinstance(block, OtherBlock):
+                texts.append(block.text)
+            elif isinstance(block, Thought):
+                thoughts.append(block.thinking or unpack_reasoning(block.signature))
+                if block.type == "redacted_thinking":
+                    self.adaptations.append(REDACTED_REASONING_OMITTED)
+            elif isinstance(block, ToolUse):
+                calls.append(ToolCall(block.name, read_arguments(block.input), block.id))
+        return Message(
+            role=role,
+            parts=tuple(texts),
+            reasoning="".join(thoughts) or None,
+            tool_calls=tuple(calls),
+            loaded_tools=tuple(loaded),
+            has_foreign_text=has_foreign_text,
+            marked=any(block.cache_control for block in blocks),
+        )
+
+    def _read_result(self, result: ToolResult) -> Message:
+        message = self.read("tool", result.content)
+        preface = (_STILL_RUNNING,) if result.status == "running" else ()
+        return replace(
+            message,
+            parts=(*preface, *message.parts),
+            tool_call_id=result.tool_use_id,
+            is_error=result.is_error or result.status == "failed",
+            marked=message.marked or bool(result.cache_control),
+        )

@@ -16,7 +16,6 @@ from warmturn.server.dialects.responses.items import (
     SpokenItem,
     ToolsItem,
     ToolUpdate,
-    UpdateItem,
 )
 from warmturn.server.dialects.responses.tools import ToolAdapter
 
@@ -42,19 +41,20 @@ class HistoryReader:
         self._answered = {result.call_id for result in results}
         self._answered.update(result.id for result in results if isinstance(result, ResultItem))
         for item in items:
-            if isinstance(item, ToolsItem):
+            if isinstance(item, SpokenItem):
+                self._add_spoken(item)
+            elif isinstance(item, ToolsItem):
                 self._add_tools(item)
-            elif isinstance(item, UpdateItem):
+            else:
                 self.effort = item.reasoning.effort or self.effort
                 self.format = item.text.format or self.format
                 if item.tools is not None:
                     self._update_tools(item.tools)
-            else:
-                self._add_spoken(item)
 
     def _add_spoken(self, item: SpokenItem) -> None:
-        self.adaptations.update(dict.fromkeys(item.adaptations()))
-        message = item.to_message()
+        message, adaptations = item.translation
+        if adaptations:
+            self.adaptations.update(dict.fromkeys(adaptations))
         if isinstance(item, CallItem):
             if item.status == "incomplete" and item.call_id not in self._answered:
                 self.adaptations[UNFINISHED_CALL_OMITTED] = None

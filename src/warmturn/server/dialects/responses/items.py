@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, GetCoreSchemaHandler, SkipValidation, model_validator
@@ -37,6 +38,11 @@ class SpokenItem(Fields):
 
     def adaptations(self) -> tuple[str, ...]:
         return ()
+
+    @cached_property
+    def translation(self) -> tuple[Message, tuple[str, ...]]:
+        """Both of those. A history's next turn uses this object again: see `api/entries.py`."""
+        return self.to_message(), self.adaptations()
 
 
 class _MessageItem(SpokenItem):
