@@ -3,10 +3,10 @@
 import logging
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
+from math import inf
 from typing import NamedTuple
-
-import torch
 
 from warmturn.cache import CacheManager, TierConfig
 from warmturn.core.commands import Fault
@@ -49,12 +49,15 @@ def open_tiers(
 ) -> Tiers:
     stores: list[Tier] = []
     # Most of a long history's bytes are full KV, so its type decides how fast state unpacks.
-    parts = model.spec.of(StateClass.FULL) or model.spec.parts
-    dtype = getattr(torch, parts[0].dtype)
+    part, *_ = model.spec.of(StateClass.FULL) or model.spec.parts
+    dtype = pool.tensors[part.layer, part.name].dtype
 
     def describe(store: Tier, config: TierConfig) -> TierConfig:
         rate = _unpack_rate(codec_of(store, model.device), READERS, dtype)
-        return config.packing(settings.pack, rate)
+        config = config.packing(settings.pack, rate)
+        if config.pack is None and rate == inf:
+            return replace(config, pack=False)  # the codec leaves this type raw
+        return config
 
     local: list[tuple[Tier, TierConfig]] = [
         (PackedTier(pool), TierConfig("packed", 0, _DEVICE_RATE, on_device=True))
