@@ -86,10 +86,10 @@ class StepLoop:
         sampling = request.sampling
         prompt = replace(request.prompt, scored=sampling.prompt_logprobs is not None)
         max_tokens = sampling.max_tokens
-        if prompt.blend is not None:
-            prompt = replace(prompt, tokens=prompt.blend.tag(prompt.tokens))
+        if blend := prompt.blend:
+            prompt = replace(prompt, tokens=blend.tag(prompt.tokens))
             # After a preemption it may need a chunk again, beside all of its reply.
-            room = longest_sequence(prompt.blend, self.cache) - len(prompt.tokens)
+            room = longest_sequence(blend, self.cache) - len(prompt.tokens)
             max_tokens = room if max_tokens is None else min(max_tokens, room)
         sequence = self.scheduler.add(prompt, time.monotonic(), max_tokens)
         announce_chunks(sequence, self.cache, time.monotonic())

@@ -32,7 +32,7 @@ _POSITIONS_IN_A_PASS = 1 << 21
 
 
 class BlendRunner:
-    """Owns nothing but the model's rotary frequencies."""
+    """Works on the device's pages for the spans that have pieces. It owns no state."""
 
     def __init__(self, model: Model, memory: Memory) -> None:
         self._model = model
