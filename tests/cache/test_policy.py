@@ -2,31 +2,13 @@
 
 import random
 
-import numpy as np
 import pytest
 from shadow import RECURRENT, Shadow
+from timeline import turn
 
 from warmturn.cache.index.keys import root_key
 from warmturn.cache.policy.return_model import ReturnModel
-from warmturn.core.request import Cause, Hints, Prompt
-
-
-def turn(shadow, tokens, at, stop="stop", hints=None):
-    """One request at a given time, after the background work that falls before it."""
-    while (wake := shadow.cache.wake_time()) < at:
-        shadow.now = max(shadow.now, wake)
-        shadow.settle()
-    shadow.now = max(shadow.now, at)
-    prompt = Prompt(np.array(tokens, np.int32), hints=hints or Hints())
-    sequence = shadow.scheduler.add(prompt, shadow.now)
-    shadow.requests[sequence] = ("", 10**6)
-    while sequence.length == len(tokens):
-        shadow.step()
-        while shadow.copies:
-            shadow.finish_copy(0)
-    shadow.end(sequence, stop)
-    shadow.settle()
-    return sequence.allocation.reuse
+from warmturn.core.request import Cause, Hints
 
 
 def test_the_hazard_is_learned_by_trait_and_from_sessions_that_never_return():

@@ -60,6 +60,10 @@ class Policy(ABC):
         """
         return True
 
+    def return_chance(self, point: Point, seconds: float, now: float) -> float:
+        """Return the chance that some prompt passes through `point` in the next `seconds`."""
+        return 1.0
+
     def expected_return(self, visit: Visit, now: float) -> ExpectedReturn | None:
         """Say when a session that is leaving the device will be back, if that can be predicted."""
         return None

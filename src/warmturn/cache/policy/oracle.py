@@ -55,6 +55,9 @@ class OraclePolicy(ValuePolicy):
     def expected_uses(self, point: Point, following: int | None, now: float) -> float:
         return 1.0 if self._next_use(point, following) < inf else 0.0
 
+    def return_chance(self, point: Point, seconds: float, now: float) -> float:
+        return 1.0 if self._next_use(point, None) < now + seconds else 0.0
+
     def expected_return(self, visit: Visit, now: float) -> ExpectedReturn | None:
         return None
 

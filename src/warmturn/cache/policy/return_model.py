@@ -85,10 +85,11 @@ class ReturnModel:
         expires = bucket_end if bucket_end > now else inf  # the last bucket never ends
         return self._forecast(absence, now).indices[bucket], expires
 
-    def chance(self, absence: Absence, now: float) -> float:
-        """Return the chance that the session comes back at all."""
+    def chance(self, absence: Absence, now: float, seconds: float) -> float:
+        """Return the chance that the session comes back within `seconds`, which may be infinite."""
         still_away = self._forecast(absence, now).still_away
-        return 1 - still_away[-1] / still_away[_bucket(now - absence.since)]
+        idle = now - absence.since
+        return 1 - still_away[_bucket(idle + seconds) + 1] / still_away[_bucket(idle)]
 
     def peak(self, absence: Absence, now: float, chance: float) -> tuple[float, float] | None:
         """Find the next time from which the session has this `chance` of returning soon.

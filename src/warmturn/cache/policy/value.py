@@ -80,10 +80,19 @@ class ValuePolicy(Policy):
         source = max(point.kv_tiers.faster_than(tier))
         for candidate, following, saved, size in self._stakes(point.node, source):
             if candidate is point:
+                if size == self._layout.snapshot_bytes(point.position):
+                    # Only the snapshot is at stake. Earlier ones may have left this tier already,
+                    # and a prompt would fall back on those wherever they are.
+                    saved = min(saved, point.position - _previous_resume_position(point))
                 seconds_saved = costs.compute(point.position - saved, point.position)
                 expected_gain = self.expected_uses(point, following, now) * seconds_saved
                 return expected_gain >= costs.write(size, tier)
         return False
+
+    def return_chance(self, point: Point, seconds: float, now: float) -> float:
+        visit = point.node.visit
+        assert visit is not None
+        return min(1.0, self._chance(visit, now, seconds) + point.popularity(now))
 
     def prefers_packing(self, raw_score: float, packed_score: float, overhead: float) -> bool:
         return raw_score * overhead <= packed_score
@@ -125,12 +134,15 @@ class ValuePolicy(Policy):
         """Return how often a point would be used if it were kept for good."""
         visit = point.node.visit
         assert visit is not None
-        if absence := self.model.absence(visit):
-            returns = self.model.returns.chance(absence, now)
-        else:
-            returns = 1.0 if visit.is_active else 0.0
+        returns = self._chance(visit, now, inf)
         by_rewind, by_anchor = self._landing_chances(visit, point.position, following)
         return returns * (by_rewind + by_anchor * _TURNS) + point.popularity(now)
+
+    def _chance(self, visit: Visit, now: float, seconds: float) -> float:
+        """Return the chance that a visit's session is back within `seconds`."""
+        if absence := self.model.absence(visit):
+            return self.model.returns.chance(absence, now, seconds)
+        return 1.0 if visit.is_active else 0.0
 
     def _landing_chances(
         self, visit: Visit, position: int, following: int | None
@@ -205,6 +217,17 @@ def _above(node: Node, tier: int) -> tuple[int, int]:
             if tier in point.resume_tiers:
                 return point.position, kv_kept or 0
     return 0, kv_kept or 0
+
+
+def _previous_resume_position(point: Point) -> int:
+    """Return the nearest position before `point` at which any tier can resume."""
+    node = point.node
+    while node.parent is not None:
+        for earlier in reversed(node.points):
+            if earlier.position < point.position and earlier.resume_tiers:
+                return earlier.position
+        node = node.parent
+    return 0
 
 
 def _next_resume_position(node: Node, tier: int) -> int | None:
