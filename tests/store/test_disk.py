@@ -159,7 +159,7 @@ def test_swapped_files_are_not_taken_for_each_other(tmp_path):
 @pytest.mark.slow
 def test_writes_grow_linearly_forks_share_and_a_full_disk_fails_no_request(tmp_path):
     quota = 1_200_000
-    rig, history, totals = Rig(folder=tmp_path, disk_cache=quota, save_delay=0), [], []
+    rig, history, totals = Rig(folder=tmp_path, disk_cache=quota, save_delay=0, pack="none"), [], []
     for seed in range(50):
         history = rig.ask(history + words(8, seed), new=2, marks=[len(history)]).history
         rig.settle()

@@ -116,7 +116,7 @@ def test_what_is_kept_for_having_room_counts_and_goes_before_another_models_sess
     theirs = saved(other, words(100, 1)).history
     other.close()
     rig, history = Rig(folder=tmp_path, disk_cache=1_200_000, save_delay=0), []
-    for seed in range(30):
+    for seed in range(36):
         history = saved(rig, history + words(4, seed), new=2, marks=[len(history)]).history
         assert sum(path.stat().st_size for path in rig.files()) <= 1_200_000
     assert sum(rig.ledger.moved.values()) > 1_200_000

@@ -19,10 +19,13 @@ from warmturn.core.request import Cause, Handover
 from warmturn.core.spec import StateClass
 from warmturn.errors import ConfigError
 from warmturn.models import load_model
+from warmturn.store import format
 from warmturn.store.remote.catalog import Catalog
 from warmturn.store.remote.objects import Objects, name
 
 CELL = 16
+# By the `pack` setting, the format in which a server writes.
+FORMATS = {"none": format.RAW, "all": format.PACKED}
 NO_TOKENS = np.empty(0, np.int32)
 
 
@@ -51,8 +54,9 @@ def shared(rig, prompt, **options):
     return turn
 
 
-def test_prompts_shared_with_late_copies_answer_as_if_cold(store, join):
-    first, second = join(store.url), join(store.url)
+@pytest.mark.parametrize("pack", FORMATS)
+def test_prompts_shared_with_late_copies_answer_as_if_cold(pack, store, join):
+    first, second = join(store.url, pack=pack), join(store.url)
     for tier in (first.executor.remote, second.executor.remote):
         for method in ("read", "write"):
             real = getattr(tier, method)
@@ -66,7 +70,8 @@ def test_prompts_shared_with_late_copies_answer_as_if_cold(store, join):
         assert [turn.reuse.restored for turn in turns] == [{source: len(p) - 1} for p in prompts]
     second.settle()
     moved = second.ledger.moved[StateClass.RECURRENT, "remote", "device"]
-    assert moved == 6 * second.layout.state_bytes
+    share = moved / (6 * second.layout.state_bytes)
+    assert share == 1 if pack == "none" else 0.8 < share < 0.9
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -79,7 +84,7 @@ def test_every_tensor_comes_back_byte_for_byte(family, store, join):
 
 
 def test_a_session_that_alternates_moves_only_what_each_side_lacks(store, join):
-    rigs, history = [join(store.url), join(store.url)], []
+    rigs, history = [join(store.url, pack=pack) for pack in FORMATS], []
     for number in range(6):
         rig = rigs[number % 2]
         turn = shared(rig, history + words(40, number))
@@ -119,10 +124,13 @@ def test_another_model_under_the_same_name_misses(change, store, join, tmp_path)
 
 @pytest.mark.parametrize("kind", StateClass)
 @pytest.mark.parametrize("damage", ["flip", "truncate"])
-def test_a_damaged_object_is_a_counted_miss_and_is_written_again(damage, kind, store, join):
-    first, second, third = (join(store.url) for _ in range(3))
+@pytest.mark.parametrize("pack", FORMATS)
+def test_a_damaged_object_is_a_counted_miss_and_is_written_again(pack, damage, kind, store, join):
+    first, second, third = (join(store.url, pack=pack) for _ in range(3))
     prompt = shared(first, words(30, 1), new=1).prompt
-    for key in (name(record.key) for record in first.written if record.kind is kind):
+    for key in (
+        name(record.key, 0, FORMATS[pack]) for record in first.written if record.kind is kind
+    ):
         value = store.get(key)
         store.replace(key, value[:-1] + (bytes([value[-1] ^ 1]) if damage == "flip" else b""))
     turn = shared(second, prompt, new=1)
@@ -132,12 +140,13 @@ def test_a_damaged_object_is_a_counted_miss_and_is_written_again(damage, kind, s
 
 
 @pytest.mark.parametrize("kind", StateClass)
-def test_a_point_that_has_lost_any_piece_is_not_seen(kind, store, join):
-    first, second = join(store.url, interval=1000), join(store.url)
+@pytest.mark.parametrize("pack", FORMATS)
+def test_a_point_that_has_lost_any_piece_is_not_seen(pack, kind, store, join):
+    first, second = join(store.url, interval=1000, pack=pack), join(store.url)
     prompt = shared(first, words(90, 1), new=1, marks=[40]).prompt
     for record in first.written:
         if record.kind is kind and (record.end == 4 * CELL or record.end >= 89):
-            store.remove(name(record.key, (record.nbytes - 1) // 5000))
+            store.remove(name(record.key, (record.nbytes - 1) // 5000, FORMATS[pack]))
     assert second.ask(prompt).reuse.restored == {"remote": 40}
     assert not second.ledger.faults
 
@@ -260,7 +269,7 @@ def test_a_full_store_evicts_and_answers_stay_right(tmp_path, join):
     small = Redis(tmp_path, ["--maxmemory", "4mb", "--maxmemory-policy", "volatile-ttl"])
     try:
         first, second = join(small.url), join(small.url)
-        prompts = [shared(first, words(80, seed)).prompt for seed in range(30)]
+        prompts = [shared(first, words(80, seed)).prompt for seed in range(45)]
         hits = [second.ask(prompt).cached for prompt in reversed(prompts)]
         assert small.client.info()["evicted_keys"] and 79 in hits and 0 in hits
     finally:

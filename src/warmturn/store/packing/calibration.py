@@ -12,17 +12,19 @@ from warmturn.store.packing.runs import Run
 _CHANNELS = 256
 # A GPU needs a large sample, or the time is all in launching its kernels.
 _CPU_SAMPLE_BYTES = 1 << 20
-_GPU_SAMPLE_BYTES = 32 << 20
+_GPU_SAMPLE_BYTES = 64 << 20
 _DISTINCT_LINES = 1024  # more than zstd can see repeating
 _ROUNDS = 5
 
 
-def unpack_rate(codec: Codec, threads: int, dtype: torch.dtype = torch.bfloat16) -> float:
+def unpack_rate(codec: Codec, threads: int, dtype: torch.dtype | str = "bfloat16") -> float:
     """Return the raw bytes a second that `threads` threads unpack together, from KV of `dtype`.
 
     It is infinite if the codec leaves that type raw. On a CPU, one thread is timed, and each
     further core is taken to add as much. Rounds are short, so the best had a core to itself.
     """
+    if isinstance(dtype, str):
+        return unpack_rate(codec, threads, getattr(torch, dtype))
     on_cpu = codec.device.type == "cpu"
     sample = _sample(dtype).to(codec.device)
     repeats = max(1, (_CPU_SAMPLE_BYTES if on_cpu else _GPU_SAMPLE_BYTES) // len(sample))

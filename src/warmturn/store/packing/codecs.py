@@ -1,17 +1,22 @@
 """The two codecs behind one interface, and the choice between them."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Hashable, Sequence
 from functools import cache
+from importlib.util import find_spec
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from warmturn.core.commands import Record
+from warmturn.errors import describe
 from warmturn.store import format
 from warmturn.store.extents import CPU, Extents, empty_bytes, joined_on
 from warmturn.store.packing import exponents
 from warmturn.store.packing.runs import Run
+
+log = logging.getLogger(__name__)
 
 
 class Packed(NamedTuple):
@@ -30,7 +35,7 @@ class Packed(NamedTuple):
 State = Tensor | Extents | Packed
 
 
-class Codec(Protocol):
+class Codec(Hashable, Protocol):
     """Packs and unpacks state. It is thread-safe, and moves its input to `device` if need be."""
 
     device: torch.device  # where it works, and where its results lie
@@ -68,8 +73,11 @@ class ZstdCodec:
 class ExponentCodec:
     """Implements `Codec` with `exponents`, on the calling thread's current stream."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(
+        self, device: torch.device, unpacker: exponents.BlockUnpacker = exponents.unpack_block
+    ) -> None:
         self.device = device
+        self._unpacker = unpacker
 
     def pack(self, raw: Tensor | Extents, runs: Sequence[Run]) -> Packed | None:
         result = exponents.pack(joined_on(self.device, raw), runs)
@@ -77,7 +85,7 @@ class ExponentCodec:
 
     def unpack(self, packed: Packed, nbytes: int) -> Tensor:
         raw = empty_bytes(nbytes, self.device)
-        exponents.unpack(joined_on(self.device, packed.data), packed.blocks, raw)
+        exponents.unpack(joined_on(self.device, packed.data), packed.blocks, raw, self._unpacker)
         return raw
 
 
@@ -91,7 +99,30 @@ def memory_codec(device: torch.device) -> Codec:
 
     A CPU unpacks far more slowly than a GPU's link carries raw bytes, so a GPU does its own.
     """
-    return ZSTD if device.type == "cpu" else ExponentCodec(device)
+    if device.type == "cpu":
+        return ZSTD
+    if device.type == "cuda" and find_spec("triton"):
+        return triton_codec(device)
+    return ExponentCodec(device)
+
+
+def triton_codec(device: torch.device) -> ExponentCodec:
+    """Return a codec that unpacks with Triton's kernels, if they pass a trial on this machine."""
+    run = Run(0, torch.bfloat16, 64, 128)
+    numbers = torch.randn(run.lines * run.channels, generator=torch.Generator().manual_seed(0))
+    raw = numbers.to(device, run.dtype).view(torch.uint8)
+    try:
+        from warmturn.store.packing import kernels
+
+        codec = ExponentCodec(device, kernels.unpack_block)
+        packed = codec.pack(raw, [run])
+        if packed is not None and torch.equal(codec.unpack(packed, len(raw)), raw):
+            return codec
+        problem = "the result is wrong"
+    except Exception as error:  # Triton needs a C compiler, and fails in many ways without one
+        problem = describe(error)
+    log.warning("unpacking with torch, which is slower, since Triton failed: %s", problem)
+    return ExponentCodec(device)
 
 
 def to_stored(state: State) -> format.Bytes:

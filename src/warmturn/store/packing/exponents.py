@@ -9,7 +9,7 @@ to gain from it. These bytes never outlive the process, so they have no version 
 what describes them is a list of `Block`s in host memory, which can be read without the device.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,7 +21,7 @@ from warmturn.store.packing.runs import Run
 _TYPES = (torch.bfloat16, torch.float32)
 # Each operation works on this much, which spreads the cost of launching it. The temporaries of a
 # block are about twice its size.
-_BLOCK_BYTES = 32 << 20
+_BLOCK_BYTES = 64 << 20
 # By the bits in a code: the fields that it is cut into, each of which divides a byte.
 _FIELDS = {3: (2, 1), 4: (4,)}
 # By the bits in a code: how far the base lies below the channel's mean exponent.
@@ -31,6 +31,7 @@ _SAMPLE_LINES = 64
 # fits, one number in every so many escapes whether it needs to or not.
 _MAX_GAP = 255
 _ESCAPE_BITS = 16
+_BLOCK_ALIGN = 16  # so that a GPU can read many bytes at once
 _SIGN_AND_MANTISSA = 0x807F - 2**16  # of a bfloat16, as an int16
 
 
@@ -40,6 +41,10 @@ class Block(NamedTuple):
     runs: Sequence[Run]
     bits: int  # in each exponent's code, or 0 if the block is raw
     sizes: Sequence[int]  # of the block's arrays, which lie one after another
+
+
+# Given a block's arrays, fills a tensor with its raw bytes.
+BlockUnpacker = Callable[[Sequence[Tensor], Block, Tensor], None]
 
 
 def pack(raw: Tensor, runs: Sequence[Run]) -> tuple[Tensor, list[Block]] | None:
@@ -58,20 +63,23 @@ def pack(raw: Tensor, runs: Sequence[Run]) -> tuple[Tensor, list[Block]] | None:
     return (packed[:size], blocks) if size < len(raw) else None
 
 
-def unpack(packed: Tensor, blocks: Sequence[Block], into: Tensor) -> None:
+def unpack(packed: Tensor, blocks: Sequence[Block], into: Tensor, unpacker: BlockUnpacker) -> None:
     """Fill `into` with the raw bytes. This never waits for the device."""
     start = 0
     for block in blocks:
-        arrays = packed[start : start + sum(block.sizes)].split(list(block.sizes))
-        start += sum(block.sizes)
+        stored = packed[start : start + sum(block.sizes)]
+        start += len(stored)
         in_place = _view(into, block.runs)
-        if in_place is not None:
-            _unpack_block(arrays, block, in_place)
-            continue
-        raw = into.new_empty(len(block.runs) * block.runs[0].nbytes)
-        _unpack_block(arrays, block, raw)
-        for run, piece in zip(block.runs, raw.view(len(block.runs), -1), strict=True):
-            into[run.offset : run.offset + run.nbytes].copy_(piece)
+        raw = in_place
+        if raw is None:
+            raw = into.new_empty(len(block.runs) * block.runs[0].nbytes)
+        if block.bits:
+            unpacker(stored.split(list(block.sizes)), block, raw)
+        else:
+            raw.copy_(stored)
+        if in_place is None:
+            for run, piece in zip(block.runs, raw.view(len(block.runs), -1), strict=True):
+                into[run.offset : run.offset + run.nbytes].copy_(piece)
 
 
 def _group(runs: Sequence[Run]) -> Iterator[list[Run]]:
@@ -119,11 +127,12 @@ def _pack_block(raw: Tensor, runs: Sequence[Run]) -> tuple[Block, list[Tensor]]:
     arrays = [
         (number_bytes[:, -1] & 0x80) | (number_bytes[:, -2] & 0x7F),
         number_bytes[:, :-2].reshape(-1),
+        *_pack_fields(codes, bits),
         bases.view(-1),
         positions.diff(prepend=positions[:1]).to(torch.uint8),
         exponents[positions],
-        *_pack_fields(codes, bits),
     ]
+    arrays.append(raw.new_zeros(-sum(map(len, arrays)) % _BLOCK_ALIGN))
     block = Block(runs, bits, [len(array) for array in arrays])
     return (block, arrays) if sum(block.sizes) < len(raw) else unpacked
 
@@ -169,11 +178,9 @@ def _shifts(width: int, device: torch.device) -> Tensor:
     return torch.arange(0, 8, width, dtype=torch.uint8, device=device)[:, None]
 
 
-def _unpack_block(arrays: Sequence[Tensor], block: Block, into: Tensor) -> None:
-    if not block.bits:
-        into.copy_(arrays[0])
-        return
-    signs_and_mantissas, low_bytes, bases, gaps, escaped_exponents, *fields = arrays
+def unpack_block(arrays: Sequence[Tensor], block: Block, into: Tensor) -> None:
+    """A `BlockUnpacker` for any device. `kernels` has a faster one for CUDA."""
+    signs_and_mantissas, low_bytes, *fields, bases, gaps, escaped_exponents, _ = arrays
     run = block.runs[0]
     count = len(signs_and_mantissas)
     exponents = _unpack_fields(fields, block.bits)[:count]
