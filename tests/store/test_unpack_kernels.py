@@ -48,7 +48,7 @@ def compile_for_h100():
         lambda *arguments, **constants: compile_only(kernel, grid, arguments, **constants)
     )
     codec = codecs.ExponentCodec(torch.device("cpu"), kernels.unpack_block)
-    for raw, runs in list(cases("cpu"))[1::2]:
+    for raw, runs in list(cases("cpu"))[1::6]:  # one of each type, and of each width of code
         codec.unpack(codec.pack(raw, runs), len(raw))
 
 
