@@ -17,6 +17,7 @@ A request passes through the modules in this order:
 - `service` owns the loaded model, and drives the next five steps.
 - `prompts` renders the conversation with the chat template and tokenises it.
 - `transcripts` records where each message lies in the prompt, so that the cache can explain a miss.
+  `digests` has the digests of messages and tools that it needs.
 - `blending` finds the chunks that the request marks, among the prompt's tokens.
 - `reply` prepares each reply. `enforcement` compiles a grammar if the request or its `guides` need
   one, and `output` has the processor that turns the reply's tokens into chunks.

@@ -48,7 +48,8 @@ def validate_history(model: type[_Model], data: Any, field: str, memo: Memo) -> 
         return validate(model, data)  # for an error that has the entry's place in the whole list
     validated = getattr(request, field)
     for entry in validated:
-        for name in _cached_properties(type(entry)):
+        entry_type: type = type(entry)
+        for name in _cached_properties(entry_type):
             getattr(entry, name)  # so that its value is measured too
     batch = _Batch(measure([*new, *validated]) + _ENTRY_BYTES * len(new))
     known.update((key, (entry, batch)) for key, entry in zip(new, validated, strict=True))

@@ -69,7 +69,7 @@ def check_and_measure(
 def _key(message: Message) -> Hashable:
     """Return a value that is equal only for messages that no template could tell apart."""
     if not (message.tool_calls or message.loaded_tools):
-        return _other_fields(message)  # type: ignore[no-any-return]
+        return _other_fields(message)
     data = exact_bytes([*map(_call_fields, message.tool_calls), message.loaded_tools])
     return (_other_fields(message), data or object())
 
@@ -135,7 +135,7 @@ class _Intake:
     def plain_tools(self, tools: Any, work: Work) -> Any:
         """Check and count the tools, unless `work` has the same ones."""
         key = exact_bytes(tools) if work.remembers else None
-        earlier_key, plain, counts = work.get("tools") or (None, None, None)
+        earlier_key, plain, counts = work.get("tools") or (None, None, _Counts())
         if key is None or key != earlier_key or counts.converted:
             intake = _Intake(self._pacer)
             plain = intake.plain_value(tools)

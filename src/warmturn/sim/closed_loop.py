@@ -35,7 +35,7 @@ class ClosedLoop:
 
 
 class _Follower(NamedTuple):
-    index: int  # of the turn
+    turn: int  # its index
     think: float
 
 

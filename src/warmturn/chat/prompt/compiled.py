@@ -131,6 +131,7 @@ def _make_resumable(tree: nodes.Template) -> list[LoopInputs]:
         show = nodes.Scope([nodes.ExprStmt(_call_run("show_variables", nodes.Dict(pairs)))])
         place = next(index for index, statement in enumerate(statements) if statement is loop)
         statements.insert(place, show)
+        assert isinstance(loop.iter, nodes.Expr)
         loop.iter = _call_run("begin_loop", nodes.Const(len(loops)), loop.iter)
         is_skipped = _call_run("begin_pass", nodes.Name("loop", "load"))
         loop.body.insert(0, nodes.If(is_skipped, [nodes.Continue()], [], []))

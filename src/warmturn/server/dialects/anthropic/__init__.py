@@ -1,8 +1,8 @@
 """Anthropic's Messages API.
 
 - `request` validates the body, and makes a `Conversation` of it.
-- `blocks` has the types of content block, and `history` makes messages of them. `hosted` reads the
-  blocks of Anthropic's hosted tools as text.
+- `blocks` has the types of content block and makes messages of them, and `history` puts those
+  together. `hosted` reads the blocks of Anthropic's hosted tools as text.
 - `tools` decides where each tool is shown, and `client_tools` describes the ones that Anthropic
   defines, such as bash.
 - `context_edits` applies `context_management`.
