@@ -78,7 +78,7 @@ def simulate(
     ] = "3GB",
     unpack_rate: Annotated[
         str, option("Machine", "Unpacked by the GPU in a second.", metavar="SIZE")
-    ] = "140GB",
+    ] = "250GB",
     cpu_unpack_rate: Annotated[
         str, option("Machine", "Unpacked by the CPU in a second.", metavar="SIZE")
     ] = "6GB",

@@ -26,7 +26,7 @@ class Machine:
     sequence_overhead: float = 0.0
     # The raw bytes that are unpacked by the GPU, for the device and host tiers, and by the four
     # threads that read the disk.
-    unpack_rate: float = 140e9
+    unpack_rate: float = 250e9
     cpu_unpack_rate: float = 6e9
 
     def faster(self, factor: int) -> Self:

@@ -18,8 +18,9 @@ _PRIOR_SECONDS = 0.1  # a guess of a rate counts as one measurement of this leng
 # Until turns have been seen, one is assumed to add this many tokens to a history of this many.
 _FIRST_NEW_TOKENS = 400
 _FIRST_HISTORY_TOKENS = 10_000
-# The weight that earlier turns keep at each new one. Turns differ a lot, so it is close to 1.
-_TURN_DECAY = 0.995
+# The weight that earlier turns keep at each new one. A few long turns have most of the new tokens,
+# so a mean over fewer than about a thousand would switch packing on and off by chance.
+_TURN_DECAY = 0.999
 _MOST_OF_POOL = 0.9  # that a resume may take, which leaves room for the new tokens
 
 
