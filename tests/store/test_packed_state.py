@@ -10,6 +10,7 @@ from rig import Rig, state_of, words
 
 from warmturn.core.commands import Fault
 from warmturn.core.request import Cause
+from warmturn.errors import ConfigError
 from warmturn.store import executor, inventory
 from warmturn.store.packing.codecs import ExponentCodec, Packed
 
@@ -117,6 +118,60 @@ def test_a_damaged_packed_file_is_a_counted_miss_and_is_written_again(damage, tm
     assert rig.ledger.faults["disk", Fault.DAMAGED]
     rig.restart()
     assert rig.ask(prompt).reuse.restored == {"disk": 29}
+
+
+@pytest.mark.parametrize("tier", ["packed", "host"])
+def test_a_flipped_byte_in_memory_is_a_counted_miss(tier):
+    rig, prompt = packing_rig("lara_mini", None), words(30, 1)
+    rig.ask(prompt, new=1)
+    push_down(rig, tier)
+    rig.settle()
+    # Only packed bytes have a checksum in memory.
+    if tier == "packed":
+        for entry in rig.executor.tiers[1]._objects.values():
+            if entry.packed:
+                rig.executor.pool.by_page[entry.pages[0], 0, 100] ^= 1
+    else:
+        for state, _ in rig.executor.tiers[2]._objects.values():
+            if isinstance(state, Packed):
+                state.data.parts[0][100] ^= 1
+    assert rig.ask(prompt, new=1).reuse.computed[Cause.DAMAGED] == 29
+    assert set(rig.ledger.faults) == {(tier, Fault.DAMAGED)}
+    rig.settle()
+    push_down(rig, tier)
+    assert rig.ask(prompt).reuse.restored == {TIERS[tier]: 29}
+    rig.close()
+
+
+class WrongCodec(ExponentCodec):
+    def unpack(self, packed, nbytes):
+        return super().unpack(packed, nbytes).flip(0)
+
+
+class UnsupportedCodec(ExponentCodec):
+    def pack(self, raw, runs):
+        raise NotImplementedError("this device lacks an operation")
+
+
+@pytest.mark.parametrize("codec", [WrongCodec, UnsupportedCodec])
+def test_a_codec_that_fails_its_trial_packs_nothing(codec, monkeypatch, caplog):
+    monkeypatch.setattr(executor, "memory_codec", cache(codec))
+    host = {"host_cache": 2**24, "separate_host": True}
+    rig = Rig(pack="auto", **host)
+    assert [(tier.name, tier.pack) for tier in rig.cache.config.lower] == [("host", False)]
+    assert "the host cache cannot pack" in caplog.text
+    rig.close()
+    with pytest.raises(ConfigError, match=r"the host cache cannot pack .* auto or none"):
+        Rig(pack="host", **host)
+
+
+def test_without_packing_no_codec_is_made(monkeypatch):
+    monkeypatch.setattr(executor, "memory_codec", None)
+    rig, prompt = Rig(pack="none", host_cache=2**24, separate_host=True), words(30, 1)
+    rig.ask(prompt, new=1)
+    push_down(rig, "host")
+    assert rig.ask(prompt, new=1).reuse.restored == {"host": 29}
+    rig.close()
 
 
 def test_one_history_mixes_raw_and_packed_files(tmp_path):

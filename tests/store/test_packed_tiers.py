@@ -2,12 +2,14 @@
 
 from itertools import product
 from queue import SimpleQueue
+from threading import Thread
 
 import numpy as np
 import pytest
 import torch
+from memory_store import MemoryStore
 
-from warmturn.core.commands import DEVICE, Copy, Delete, Fault, Record, Revoke
+from warmturn.core.commands import DEVICE, Copy, Delete, Fault, Poison, Record, Revoke
 from warmturn.core.layout import Layout, ceil_div
 from warmturn.core.spec import Part, StateClass, StateSpec
 from warmturn.store import executor, format
@@ -34,29 +36,6 @@ PARTS = (
 LAYOUT = Layout(StateSpec(PARTS, window=64), page_tokens=4)
 PAGES = 64
 CODECS = {"zstd": ZSTD, "exponents": ExponentCodec(CPU)}
-
-
-class MemoryStore:
-    """A remote store's client that keeps the values itself."""
-
-    def __init__(self):
-        self.values = {}
-
-    def present(self, keys):
-        return [key in self.values for key in keys]
-
-    def get(self, keys):
-        return [self.values.get(key) for key in keys]
-
-    def put(self, key, value):
-        self.values.setdefault(key, bytes(value))
-
-    def delete(self, keys):
-        for key in keys:
-            self.values.pop(key, None)
-
-    def close(self):
-        pass
 
 
 class Store:
@@ -211,6 +190,28 @@ def test_a_revoked_write_and_a_delete_leave_the_pages_alone(open_store):
     assert store.answers.get(timeout=60)[2:] == (Fault.SLOW, None)
     assert store.copy(PACKED, DEVICE).fault is Fault.DAMAGED
     assert torch.equal(store.pool.by_page, before)
+
+
+def test_pages_that_are_reused_after_a_revoke_never_reach_a_lower_tier(open_store):
+    store = open_store(noise=True)  # it stays raw, so no checksum would show the wrong bytes
+    store.copy(DEVICE, PACKED)
+    tier, copy = store.executor.tiers[PACKED], store.command(PACKED, HOST)
+    read = tier.read
+
+    def revoke_and_reuse():
+        store.executor.execute([Revoke(copy.id), Poison(store.room)])
+
+    def interrupted_read(record):
+        step_thread.start()
+        step_thread.join(0.05)  # a sound executor keeps it waiting until the read has ended
+        return read(record)
+
+    step_thread = Thread(target=revoke_and_reuse)
+    tier.read = interrupted_read
+    store.executor.execute([copy])
+    assert store.answers.get(timeout=60).fault is None
+    step_thread.join()
+    store.load(HOST)
 
 
 def test_the_throttle_does_not_hold_up_the_packed_tier(open_store, monkeypatch):

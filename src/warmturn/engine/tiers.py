@@ -8,9 +8,12 @@ from functools import cache
 from math import inf
 from typing import NamedTuple
 
+import torch
+
 from warmturn.cache import CacheManager, TierConfig
 from warmturn.core.commands import Fault
 from warmturn.core.spec import StateClass
+from warmturn.errors import ConfigError, describe
 from warmturn.models import Model
 from warmturn.runner.speculation.paired import Paired
 from warmturn.settings import Settings
@@ -52,12 +55,8 @@ def open_tiers(
     part, *_ = model.spec.of(StateClass.FULL) or model.spec.parts
     dtype = pool.tensors[part.layer, part.name].dtype
 
-    def describe(store: Tier, config: TierConfig) -> TierConfig:
-        rate = _unpack_rate(codec_of(store, model.device), READERS, dtype)
-        config = config.packing(settings.pack, rate)
-        if config.pack is None and rate == inf:
-            return replace(config, pack=False)  # the codec leaves this type raw
-        return config
+    def with_packing(store: Tier, config: TierConfig) -> TierConfig:
+        return _with_packing(store, config, settings.pack, model.device, dtype)
 
     local: list[tuple[Tier, TierConfig]] = [
         (PackedTier(pool), TierConfig("packed", 0, _DEVICE_RATE, on_device=True))
@@ -71,7 +70,7 @@ def open_tiers(
 
     local_configs = []
     for store, config in local:
-        described = describe(store, config)
+        described = with_packing(store, config)
         if described.is_in_use:
             stores.append(store)
             local_configs.append(described)
@@ -79,7 +78,7 @@ def open_tiers(
     if settings.remote_cache:
         remote = RemoteTier(settings.remote_cache, pool.layout)
         stores.append(remote)
-        remote_config = describe(remote, TierConfig("remote", 0))
+        remote_config = with_packing(remote, TierConfig("remote", 0))
     return Tiers(stores, tuple(local_configs), remote_config)
 
 
@@ -96,6 +95,26 @@ def recover(manager: CacheManager, tiers: Tiers) -> None:
             name = manager.config.tier_names[number]
             manager.ledger.faults[name, Fault.DAMAGED] += tier.damaged
             log.warning("removed %d damaged files from the %s cache", tier.damaged, name)
+
+
+def _with_packing(
+    store: Tier, config: TierConfig, pack: str, device: torch.device, dtype: torch.dtype
+) -> TierConfig:
+    """Return a tier's config, which packs if the `pack` setting allows it and the codec works."""
+    config = config.packing(pack, config.unpack_rate)
+    if config.pack is False:
+        return config
+    try:
+        rate = _unpack_rate(codec_of(store, device), READERS, dtype)
+    except Exception as error:  # a device may lack an operation, or the memory for the trial
+        problem = f"the {config.memory_name} cache cannot pack its state ({describe(error)})"
+        if config.pack:
+            raise ConfigError(f"{problem}: set pack to auto or none") from error
+        log.warning("%s, so it stays raw", problem)
+        return replace(config, pack=False)
+    if config.pack is None and rate == inf:
+        return replace(config, pack=False)  # the codec leaves this type raw
+    return replace(config, unpack_rate=rate)
 
 
 def _name_of(model: Model | Paired, settings: Settings) -> ModelName | None:

@@ -99,8 +99,8 @@ class DiskTier:
         self._make_folders()
         self._save_name()
         self._file_sizes: dict[bytes, int] = {}  # of this model's objects, by key
-        self._packed_sizes: dict[bytes, int] = {}  # of the state in those that are packed
         self._total_bytes = 0  # the sum of those sizes
+        self._packed_sizes: dict[bytes, int] = {}  # of the state in the objects that are packed
         self._foreign_files = self._list_foreign_files()
         self.foreign_bytes = 0  # in other models' files
         self._listed_at = time.monotonic()

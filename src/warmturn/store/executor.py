@@ -50,7 +50,7 @@ from warmturn.store.tier import DurableTier, Tier
 log = logging.getLogger(__name__)
 
 READERS = 4  # for each tier
-# A codec on a GPU holds an object there two or three times over, so few copies use it at once.
+# A codec on a GPU holds an object there several times over, so few copies use it at once.
 _DEVICE_CODEC_USERS = 2
 # While the model runs on the CPU and nothing waits for a write, writers get this much of one core.
 _THROTTLED_CPU = 0.02
@@ -84,7 +84,6 @@ class CommandExecutor:
         self.pool = pool
         self._report = report
         self.tiers = dict(enumerate(tiers, 1))
-        self._codecs = {number: codec_of(tier, pool.device) for number, tier in self.tiers.items()}
         self._device_codec_turns = BoundedSemaphore(_DEVICE_CODEC_USERS)
         self._readers = {tier: IoThreads("warmturn-read", READERS) for tier in self.tiers}
         self._writers = {tier: IoThreads("warmturn-write", 1) for tier in self.tiers}
@@ -195,7 +194,10 @@ class CommandExecutor:
                     data = self._buffer(copy)
                 else:
                     fault = Fault.DAMAGED
-                    data = self._read(job)
+                    stored = self._read(job)
+                    if stored is None:
+                        return Fault.SLOW
+                    data = self._unpacked(job, stored)
                     fault = Fault.UNWRITTEN
                 if copy.pages is not None:
                     assert not isinstance(data, Packed)
@@ -221,25 +223,38 @@ class CommandExecutor:
         """Return what a copy between the device and a tier holds if their codec is the device's."""
         if DEVICE not in (copy.source, copy.target):
             return nullcontext()
-        tier = copy.source if copy.target == DEVICE else copy.target
-        return nullcontext() if self._codecs[tier] is ZSTD else self._device_codec_turns
+        tier = self.tiers[copy.source if copy.target == DEVICE else copy.target]
+        if self.pool.device.type == "cpu" or not isinstance(tier, PackedTier | HostTier):
+            return nullcontext()
+        return self._device_codec_turns
+
+    def _codec(self, tier: int) -> Codec:
+        """Return a tier's codec. Making one may run kernels, so only a copy that packs asks."""
+        return codec_of(self.tiers[tier], self.pool.device)
 
     def _buffer(self, copy: Copy) -> Tensor | Extents:
         """Return the memory into which a copy from the device gathers its pages."""
         if copy.pack:
-            return empty_bytes(copy.record.nbytes, self._codecs[copy.target].device)
+            return empty_bytes(copy.record.nbytes, self._codec(copy.target).device)
         return self.tiers[copy.target].buffer(copy.record)
 
-    def _read(self, job: _Job) -> State:
-        """Read a copy's source, and unpack it unless the target is to keep these very bytes."""
+    def _read(self, job: _Job) -> State | None:
+        """Read a copy's source. Return None if that lies in device pages that were taken back."""
+        source = self.tiers[job.copy.source]
+        if not isinstance(source, PackedTier):
+            return source.read(job.copy.record)
+        with job.lock, self._stream.current(job.after):
+            return None if job.revoked else source.read(job.copy.record)
+
+    def _unpacked(self, job: _Job, data: State) -> State:
+        """Return what was read as raw bytes, unless the target is to keep it packed as it is."""
         copy = job.copy
         source = self.tiers[copy.source]
-        data = source.read(copy.record)
         if not isinstance(data, Packed):
             return data.joined() if isinstance(data, Extents) and copy.target != DEVICE else data
         if copy.target == DEVICE:
             job.packed_bytes = data.nbytes
-        elif copy.pack and data.codec is self._codecs[copy.target]:
+        elif copy.pack and data.codec is self._codec(copy.target):
             return data
         try:
             return data.codec.unpack(data, copy.record.nbytes)
@@ -253,7 +268,7 @@ class CommandExecutor:
         tier = self.tiers[copy.target]
         if copy.pack and not isinstance(data, Packed):
             runs = runs_of(self.pool.layout, copy.record)
-            data = self._codecs[copy.target].pack(data, runs) or data
+            data = self._codec(copy.target).pack(data, runs) or data
         if isinstance(data, Packed):
             job.packed_bytes = data.nbytes
         if isinstance(tier, PackedTier):

@@ -1,4 +1,7 @@
-"""Measures how fast this machine unpacks state, so that the cache can choose where to pack."""
+"""Measures how fast this machine unpacks state, so that the cache can choose where to pack.
+
+This is also the codec's trial on this machine, since a GPU's codec has no checksum.
+"""
 
 import os
 import time
@@ -22,6 +25,8 @@ def unpack_rate(codec: Codec, threads: int, dtype: torch.dtype | str = "bfloat16
 
     It is infinite if the codec leaves that type raw. On a CPU, one thread is timed, and each
     further core is taken to add as much. Rounds are short, so the best had a core to itself.
+
+    Raise RuntimeError if the codec does not give the same bytes back.
     """
     if isinstance(dtype, str):
         return unpack_rate(codec, threads, getattr(torch, dtype))
@@ -32,6 +37,8 @@ def unpack_rate(codec: Codec, threads: int, dtype: torch.dtype | str = "bfloat16
     packed = codec.pack(raw, [Run(0, dtype, repeats * _DISTINCT_LINES, _CHANNELS)])
     if packed is None:
         return float("inf")
+    if not torch.equal(codec.unpack(packed, len(raw)), raw):
+        raise RuntimeError("unpacking gave other bytes than were packed")
     times = []
     for _ in range(_ROUNDS):
         started = time.perf_counter()

@@ -24,8 +24,9 @@ class _Entry(NamedTuple):
 class PackedTier:
     """Implements `store.tier.Tier`. It owns the record of which pages hold which object.
 
-    The pages are the cache's. It lends them for each write, keeps them while the object is stored
-    or being read, and may reuse them before `delete` is called.
+    The pages are the cache's. It lends them for each write, until that is answered. It keeps them
+    while the object is stored, or a copy that has not been revoked reads it. It may reuse them
+    before `delete` is called.
     """
 
     def __init__(self, pool: DevicePool) -> None:
