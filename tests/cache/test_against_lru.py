@@ -101,6 +101,7 @@ def test_a_session_outlasts_the_one_off_calls_between_its_turns(family, pack):
         answered = rig.ask(history + words(20, seed=turn))
         assert answered.cached == len(history) - 1
         history = answered.history
+    assert any(source == "packed" for _, source, _ in rig.ledger.moved) == (pack == "all")
     # The calls did fill the cache: the first of them is gone.
     assert Cause.EVICTED in rig.ask(words(400, seed=10)).reuse.computed
     rig.close()

@@ -10,9 +10,11 @@ import pytest
 import tiny
 import torch
 from blended import BlendRig, arrange, deep_pair
+from memory_store import MemoryStore
 from parameters import slow
 from rig import TOLERANCE, Rig, pair, words
 
+from warmturn.engine.drafting.drafters import Guess
 from warmturn.engine.drafting.pacing import DraftPacer
 from warmturn.models import load_model
 from warmturn.models.loading import with_narrow_state
@@ -138,6 +140,26 @@ def test_each_setting_has_its_own_keys(tmp_path):
     assert len(names) == len(settings)
 
 
+def test_the_remote_tier_serves_narrow_state_only_to_the_same_settings(monkeypatch):
+    store = MemoryStore()
+    monkeypatch.setattr("warmturn.store.remote.tier.connect", lambda url: store)
+    options = {"remote_cache": "redis://unused", "patience": 60}
+    writer = NarrowRig("lara_mini", "int8", "int8", **options)
+    prompt = writer.ask(words(40, 1)).history + words(5, 2)
+    writer.settle()
+    from_device = writer.ask(prompt, 1, cacheable=False)
+    for kv, snapshots in [("int8", "int8"), ("int8", "auto"), ("fp8", "int8"), ("auto", "auto")]:
+        reader = NarrowRig("lara_mini", kv, snapshots, **options)
+        turn = reader.ask(prompt, 1, cacheable=False)
+        if (kv, snapshots) == ("int8", "int8"):
+            assert turn.reuse.restored == {"remote": 42}
+            assert torch.equal(turn.logits[0], from_device.logits[0])
+        else:
+            assert turn.cached == 0 and not reader.ledger.faults
+        reader.close()
+    writer.close()
+
+
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
 def test_a_model_with_nothing_to_round_stays_exact(family):
     exact = pair(family)[1]
@@ -176,6 +198,28 @@ def test_drafts_change_nothing(drafter, tmp_path, monkeypatch):
         logits.append(torch.stack(first.logits + second.logits))
     tolerance = 0 if isinstance(model.backend, NativeBackend) else 0.05
     torch.testing.assert_close(*logits, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["int8", *slow("fp8")])
+def test_ngram_drafts_change_nothing_whether_they_are_right_or_wrong(kind, monkeypatch):
+    monkeypatch.setattr(DraftPacer, "threshold", lambda self, batch: 0.0)
+    plain = NarrowRig("lara_mini", kind, "int8")
+    first = plain.ask(words(30, 1), 12, temperature=0)
+    second = plain.ask(first.history + words(3, 2), 12, temperature=0)
+
+    def two_right_and_two_wrong(tokens, most):
+        right = second.history[len(tokens) : len(tokens) + 2]
+        return Guess(2, [*right, 1, 1][:most])
+
+    monkeypatch.setattr("warmturn.engine.drafting.drafters.look_up", two_right_and_two_wrong)
+    rig = NarrowRig("lara_mini", kind, "int8", speculate="ngram", draft_tokens=4)
+    tolerance = 0 if isinstance(rig.model.backend, NativeBackend) else 0.05
+    for expected in (first, second):
+        turn = rig.ask(expected.prompt, 12, temperature=0)
+        assert turn.cached == expected.cached
+        logits = torch.stack(turn.logits), torch.stack(expected.logits)
+        torch.testing.assert_close(*logits, atol=tolerance, rtol=0)
+    assert 0 < rig.ledger.speculation.accepted < rig.ledger.speculation.drafted
 
 
 @pytest.mark.parametrize("kind", narrow.KINDS)
