@@ -159,6 +159,7 @@ def test_the_command_sweeps_schedulings_in_a_closed_loop(simulate):
     ("flags", "message"),
     [
         ("--active-sessions 2", "needs --closed-loop"),
+        ("--pack none --pack-ratio 0.5", "does nothing"),
         ("--closed-loop --duration 0", "above 0"),
         ("--closed-loop --max-think soon", "not a duration"),
         ("--closed-loop --serial", "not both"),

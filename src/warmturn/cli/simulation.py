@@ -14,7 +14,7 @@ from typing import Any
 
 from warmturn.cli.output import plain_console, progress, table
 from warmturn.errors import ConfigError
-from warmturn.settings import Settings
+from warmturn.settings import Settings, parse_pack
 from warmturn.sim import tables
 from warmturn.sim.closed_loop import ClosedLoop
 from warmturn.sim.machine import Machine, Shape
@@ -65,6 +65,8 @@ class Sweep:
             pack=self.pack or Settings.pack,
             **self.scheduling,
         )
+        if self.pack and self.pack_ratio is not None and parse_pack(self.pack) == frozenset():
+            raise ConfigError("--pack-ratio does nothing under --pack none: leave out one of them")
         if self.workers > 1 and "oracle" in self.policies:
             raise ConfigError("the oracle cannot know a router's choices: use it with one worker")
         if self.closed_loop and "oracle" in self.policies:

@@ -124,7 +124,8 @@ ADVICE = _each(
             "--device-cache SIZE sets its size"
         ),
         "-ctk --cache-type-k -ctv --cache-type-v": (
-            "give --kv-cache-dtype int8 or fp8, which covers both keys and values"
+            "leave it out to keep KV in the model's type. To round both keys and values to 8 bits, "
+            "give --kv-cache-dtype int8"
         ),
         "--context-shift --keep": (
             "leave it out. A prompt that is too long gets the error on which agents compact"
