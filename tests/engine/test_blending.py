@@ -273,3 +273,21 @@ def test_crowded_requests_are_right_through_preemptions_and_cancels(seed, tmp_pa
             assert turn.cached + sum(turn.reuse.computed.values()) == len(turn.prompt)
     rig.settle()
     rig.close()
+
+
+def test_a_packed_chunk_with_no_room_to_unpack_is_computed_again():
+    rig = BlendRig(pages=70, pack="all")
+    document = words(68, 9)
+    rig.ask(*arrange([document]))
+    rig.push_down(rig.cache.config.packed_tier)
+    rig.settle()
+    tokens, blend = arrange([document], start=words(110, 8))
+    turn = rig.send(tokens, blend=blend)
+    for _ in range(500):
+        if not turn.outcome:
+            rig.step()
+    assert turn.outcome
+    rig.wait(turn)
+    assert turn.reuse.computed[Cause.EVICTED] == reusable(blend)
+    rig.settle()
+    rig.close()

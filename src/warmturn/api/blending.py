@@ -109,6 +109,6 @@ class _PromptText:
     def _without_outer_words(self, start: int, end: int) -> tuple[int, int]:
         first_gap = _WHITE_SPACE.search(self.utf8, start, min(start + _LONGEST_WORD, end))
         last_gaps = list(_WHITE_SPACE.finditer(self.utf8, max(start, end - _LONGEST_WORD), end))
-        return first_gap.start() if first_gap else start, last_gaps[
-            -1
-        ].start() if last_gaps else end
+        inner_start = first_gap.start() if first_gap else start
+        inner_end = last_gaps[-1].start() if last_gaps else end
+        return inner_start, inner_end

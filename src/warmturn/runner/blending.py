@@ -43,9 +43,8 @@ class BlendRunner:
 
     @cached_property
     def _frequencies(self) -> NDArray[np.float32]:
-        return rotary_frequencies(
-            self._model
-        )  # not at once: a model that never blends may lack them
+        # These are not read at the start, because a model that cannot blend may lack them.
+        return rotary_frequencies(self._model)
 
     @torch.inference_mode()
     def expand(self, spans: Sequence[Span]) -> list[Span]:

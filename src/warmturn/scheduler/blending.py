@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from warmturn.cache import AdmitResult, CacheManager, Phase
+from warmturn.cache import AdmitResult, CacheManager, Hit, Phase
 from warmturn.core.blend import Blend, Piece
 from warmturn.core.request import Prompt
 from warmturn.core.step import ReusedPiece
@@ -125,7 +125,12 @@ class Blender:
         if self._admit(chunk, now) is not AdmitResult.NO_ROOM:
             return True
         self._suspend_chunks(chunk.owner, now)  # those that were taken ahead of need
-        return self._admit(chunk, now) is not AdmitResult.NO_ROOM
+        result = self._admit(chunk, now)
+        if result is AdmitResult.NO_ROOM and self._cache.admitted_count == 1:
+            # Only its owner holds pages, so none will come free. Unpacking a chunk on the device
+            # takes more room than computing it again, which is all that `longest_sequence` leaves.
+            result = self._admit(chunk, now, use_hit=False)
+        return result is not AdmitResult.NO_ROOM
 
     def _admit_if_cached(self, chunk: Sequence, now: float) -> None:
         """Take a chunk ahead of need, so that its load overlaps others and it joins their span."""
@@ -134,10 +139,12 @@ class Blender:
             if hit.kv_reused == chunk.length - 1:
                 self._admit(chunk, now)
 
-    def _admit(self, chunk: Sequence, now: float) -> AdmitResult:
+    def _admit(self, chunk: Sequence, now: float, use_hit: bool = True) -> AdmitResult:
         assert chunk.owner is not None and chunk.owner.slot is not None
         chunk.slot = chunk.owner.slot  # no model that blends keeps any state in it
         hit = self._cache.lookup(chunk.allocation, now)
+        if not use_hit:
+            hit = Hit.miss(instead_of=hit)
         return self._cache.admit(chunk.allocation, hit, chunk.slot, self._step_tokens, now)
 
     def _is_being_computed(self, chunk: Sequence) -> bool:
