@@ -42,7 +42,9 @@ class ServedModel:
 
     def memo(self, caller: Caller) -> Memo:
         """Return the work on earlier prompts that a request may reuse."""
-        return NO_MEMO if caller is DEFAULT_CALLER else self.service.memo(caller, caller.salt)
+        if caller is DEFAULT_CALLER:
+            return NO_MEMO  # no caller was given, so the tenant and the salt are not known
+        return self.service.memo(caller, caller.salt)
 
     def warn_of_skipped_tool(self, tool_type: str) -> None:
         """Log that a hosted tool, such as web search, is left out of the prompt.
