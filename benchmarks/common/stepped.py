@@ -75,7 +75,7 @@ class SteppedEngine:
             self.cache._residency.drop(point, disk)
         self.finish_copies()
         # Files that were dropped stay as orphans, which a save would reuse without writing.
-        while self.cache._transfers.delete_orphan(disk):
+        while self.cache._transfers.occupancy.delete_orphan(disk):
             pass
         self.finish_copies()
 

@@ -155,3 +155,64 @@ def test_a_tier_that_is_slower_than_the_codec_packs_however_short_the_turns():
     assert choice.turns(10**7, new=1)
     assert not choice.loads(was_packed=False, rate=5e9)
     assert choice.loads(was_packed=False, rate=1e8)
+
+
+@pytest.mark.parametrize("pack", ["none", "device"])
+def test_a_hung_disk_does_not_stall_a_request(pack):
+    shadow = Shadow("full", 600, lower=(10**5,), policy="lru", pack=pack, patience=0.01, **LARGE)
+    disk = shadow.config.tier_names.index("disk")
+    for seed in range(16):
+        sequence = shadow.send(words(240, seed))
+        for _ in range(500):
+            shadow.step()
+            while others := [at for at, copy in enumerate(shadow.copies) if copy.target != disk]:
+                shadow.finish_copy(others[0])
+            if sequence not in shadow.requests:
+                break
+        assert sequence not in shadow.requests
+    shadow.settle()
+
+
+def test_files_that_are_too_large_to_pack_stay_raw_and_lose_nothing():
+    options = {"lower": (10**5,), "policy": "lru", "object_bytes": 2**26, "save_delay": 1000}
+    earlier = Shadow("full", 600, pack="none", **options)
+    rotate(earlier, 8, 400, rounds=1)
+    earlier.cache.save_all()
+    earlier.settle()
+    shadow = Shadow("full", 600, pack="device", **options)
+    shadow.objects[-1].update(earlier.objects[-1])
+    shadow.start()
+    for turn in range(1, 4):
+        for seed in range(8):
+            reuse = shadow.ask(words(400, seed) + words(30 * turn, 99)).reuse
+            assert reuse.computed == {Cause.NEW: 30}
+
+
+def test_after_a_failure_to_pack_the_device_offloads_raw_state():
+    shadow = Shadow("full", 600, lower=(10**5, 1), policy="lru", pack="device", **LARGE)
+    for seed in range(16):
+        shadow.send(words(240, seed))
+        while shadow.requests or shadow.copies:
+            shadow.step()
+            while shadow.copies:
+                shadow.finish_copy(0, fail=shadow.copies[0].target == shadow.config.packed_tier)
+    assert shadow.ask([*words(240, 0), 5]).reuse.computed[Cause.DAMAGED] == 240
+    assert shadow.ask([*words(240, 4), 5]).reuse.restored == {"host": 240}
+
+
+def test_a_load_that_is_late_because_packing_is_slow_gets_a_second_try():
+    shadow = Shadow("full", 600, policy="lru", pack="device", **LARGE)
+    for seed in range(100):
+        shadow.send(words(240, seed))
+        while shadow.requests and not shadow.copies:
+            shadow.step()
+        if shadow.copies:
+            break
+    sequence = shadow.send([*words(240, 0), 5])
+    while sequence.allocation.load is None:
+        shadow.step()
+    shadow.now = sequence.allocation.load.deadline
+    shadow.step()
+    assert sequence.allocation.loss.cause is Cause.SLOW_TIER
+    shadow.settle()
+    assert sequence.allocation.reuse.restored == {"device": 240}

@@ -251,3 +251,13 @@ def test_replies_stay_right_and_hit_under_overload(monkeypatch, pack):
         rig.wait(*turns)
         assert all(turn.cached >= 300 for turn in turns[1:])
     rig.settle()
+
+
+def test_a_drain_ends_every_deferral():
+    server = Server(1.8)
+    _, other = contend(server)
+    server.step()
+    assert other not in server.started
+    server.scheduler.drain()
+    server.step()
+    assert other in server.started

@@ -261,7 +261,7 @@ def test_each_api_says_what_became_of_saved_sessions(cause, model, script, tmp_p
         if cause == "nothing":
             stranger(sessions[0])
         elif cause == "evicted":
-            cache._transfers.capacity[1] = 0  # as if other sessions had taken the room
+            cache._transfers.occupancy.capacity[1] = 0  # as if other sessions had taken the room
             chat(live, [write.say("user")], cache_salt="another")
         elif cause == "damaged":
             shutil.rmtree(tmp_path / "cache")

@@ -25,7 +25,8 @@ def check(cache):
         for tier in range(len(wanted)):
             wanted[tier] |= _check_tier(node, tier)
 
-    packed = transfers.packed_pages
+    occupancy = transfers.occupancy
+    packed = occupancy.packed_pages
     tables += [*packed.packed.values(), *packed.shared.values()]
     holders = np.zeros(pool.count, int)
     if handles := [table.ravel() for table in tables if table is not None]:
@@ -35,17 +36,17 @@ def check(cache):
     assert pool.freeing == ((holders == 0) & (pool.offload_counts > 0)).sum()
     for tier in range(1, len(wanted)):
         assert wanted[tier] == {b for b in transfers.objects.values() if tier in b.wanted}
-        assert transfers.wanted_bytes[tier] == sum(
+        assert occupancy.wanted_bytes[tier] == sum(
             stored.sizes.get(tier, 0) for stored in wanted[tier]
         )
-        orphans = transfers.orphans[tier]
+        orphans = occupancy.orphans[tier]
         assert orphans.size == sum(orphans.sizes[key] for key in orphans.records)
         assert all(tier in point.kv_tiers for point in cache._residency.expendable[tier])
         assert not any(stored.record.key in orphans.records for stored in wanted[tier])
-        assert transfers.used_bytes[tier] >= 0
+        assert occupancy.used_bytes[tier] >= 0
     if tier := cache.config.packed_tier:
         pages = sum(map(len, packed.packed.values()))
-        assert transfers.used_bytes[tier] == pages * layout.page_bytes
+        assert occupancy.used_bytes[tier] == pages * layout.page_bytes
         assert packed.shared.keys() <= wanted[tier]
         for stored in wanted[tier]:
             assert stored in packed.shared or tier in stored.present | stored.writing
@@ -61,12 +62,13 @@ def check_idle(cache):
     empty = {node for node in cache._tree if not (node.children or node.points)}
     assert empty <= cache._tree._ghosts.keys(), "an empty leaf would never be forgotten"
     transfers = cache._transfers
-    assert transfers.used_bytes == transfers.wanted_bytes
+    occupancy = transfers.occupancy
+    assert occupancy.used_bytes == occupancy.wanted_bytes
     for tier in cache.config.off_device_tiers:
-        assert transfers.used_bytes[tier] + transfers.orphans[tier].size <= transfers.capacity[tier]
+        assert occupancy.used_bytes[tier] + occupancy.orphans[tier].size <= occupancy.capacity[tier]
     for stored in transfers.objects.values():
         held = stored.present
-        if stored in transfers.packed_pages.shared:
+        if stored in occupancy.packed_pages.shared:
             held = held.plus(cache.config.packed_tier)
         assert held and held == stored.wanted
 

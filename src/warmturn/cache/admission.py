@@ -60,6 +60,7 @@ class Admission:
         self._tree = tree
         self._pool = pool
         self._transfers = transfers
+        self._occupancy = transfers.occupancy
         self._evictor = evictor
         self._restorer = restorer
         self._growth = growth
@@ -180,13 +181,18 @@ class Admission:
         return min(deadlines, default=inf)
 
     def expire(self, now: float) -> None:
-        """Stop waiting for the loads that are late, and pause their tiers."""
+        """Stop waiting for the loads that are late, and pause their tiers.
+
+        A pause of the packed tier would cost every idle session its state. So a load whose source
+        was still waiting for room to be packed gets a second try first.
+        """
         if not self._waiting_for_copy:
             return
         for allocation in list(self.admitted):
             if allocation.load is not None and allocation.load.deadline <= now:
                 for copy in allocation.load.copies.values():
-                    self.pause(copy.source, now)
+                    if allocation.loss is not None or not self._awaits_packing(copy):
+                        self.pause(copy.source, now)
                 self._abort_load(allocation, Cause.SLOW_TIER, now)
 
     def pause(self, tier: int, now: float) -> None:
@@ -195,6 +201,9 @@ class Admission:
 
     def is_paused(self, tier: int, now: float) -> bool:
         return tier not in self._readable_tiers(now)
+
+    def _awaits_packing(self, copy: Copy) -> bool:
+        return copy.source == self._config.packed_tier and not self._transfers.has_started(copy)
 
     def _readable_tiers(self, now: float) -> TierSet:
         tiers = self._all_tiers
@@ -240,11 +249,11 @@ class Admission:
             self._evictor.free_soon(target, now)
         if self._config.packed_tier:
             # Packing takes free pages, so it must be done before the last of them are given out.
-            with_room = target + self._transfers.packed_pages.working_room
+            with_room = target + self._occupancy.packed_pages.working_room
             self._evictor.pack_ahead(with_room, now)
             if self._transfers.is_packing:
-                target = max(target, min(with_room, self._transfers.pages_free_soon))
-        if pool.free < target and (pool.freeing or self._transfers.pages_free_soon > pool.free):
+                target = max(target, min(with_room, self._occupancy.pages_free_soon))
+        if pool.free < target and (pool.freeing or self._occupancy.pages_free_soon > pool.free):
             if now - waiting_since < self._config.patience:
                 self._awaiting_offloads_since[allocation] = waiting_since
                 return AdmitResult.AWAITS_OFFLOADS

@@ -79,6 +79,7 @@ class Evictor:
         self._pool = pool
         self._residency = residency
         self._transfers = transfers
+        self._occupancy = transfers.occupancy
         self._prefetcher = prefetcher
         self._policy = policy
         self._placement = placement
@@ -89,7 +90,7 @@ class Evictor:
 
     def free_soon(self, pages: int, now: float) -> None:
         """Evict until `pages` are free or will be once the pending copies end, if possible."""
-        while self._transfers.pages_free_soon < pages:
+        while self._occupancy.pages_free_soon < pages:
             if self._free_without_loss(now):
                 continue
             victim = self._lowest_on_device(now)
@@ -101,11 +102,11 @@ class Evictor:
         """Free `pages` at once, revoking offloads if need be. Return whether that was possible."""
         pool = self._pool
         while pool.free < pages:
-            if self._transfers.drop_duplicate():
+            if self._occupancy.drop_duplicate():
                 continue
             victim = self._lowest_on_device(now)
             if victim is not None and victim.tier == self._packed_tier:
-                # Copies that read packed pages cannot be revoked, so none is started.
+                # An offload would keep its pages in use, so none is started.
                 self._residency.drop(victim.point, victim.tier)
             elif pool.free + pool.freeing >= pages:
                 self._transfers.revoke_offloads(pages)
@@ -121,7 +122,7 @@ class Evictor:
 
         It stops at a point that a waiting or running request uses, or that scores over `max_score`.
         """
-        while self._transfers.pages_free_soon < pages:
+        while self._occupancy.pages_free_soon < pages:
             if self._free_without_loss(now, spare_in_use=True):
                 continue
             victim = self._lowest_on_device(now)
@@ -143,7 +144,7 @@ class Evictor:
         """Pack idle state until `pages` will be free, as far as that is possible. Evict nothing."""
         if not (self._packed_tier and self._packing.is_on(self._packed_tier)):
             return
-        while self._transfers.pages_free_soon < pages:
+        while self._occupancy.pages_free_soon < pages:
             raw = self._lowest(DEVICE, now)
             if raw is None or raw.is_in_use or self._is_eviction_cheaper(raw, now):
                 return
@@ -183,8 +184,8 @@ class Evictor:
         if raw is not None and not raw.is_in_use:
             if self._is_eviction_cheaper(raw, now):
                 return False
-            return self._pack(raw) or self._transfers.drop_duplicate()
-        if self._transfers.drop_duplicate():
+            return self._pack(raw) or self._occupancy.drop_duplicate()
+        if self._occupancy.drop_duplicate():
             return True
         if raw is None or spare_in_use or self._is_eviction_cheaper(raw, now):
             return False
@@ -201,23 +202,25 @@ class Evictor:
     def _pack(self, raw: _Victim) -> bool:
         """Move a raw point to the packed tier, if that is possible."""
         tier = self._packed_tier
-        if tier is None or not self._packing.is_on(tier) or not self._has_room_to_pack():
+        if tier is None or not self._packing.is_on(tier) or not self._occupancy.has_room_to_pack:
             return False
         if not self._packing.could_unpack(raw.point.position):
+            return False
+        # Files that an earlier run left may have divided the KV into larger objects.
+        largest = self._residency.largest_object_lacking(raw.point, tier)
+        packed_pages = self._occupancy.packed_pages
+        if packed_pages.pages_for(largest) > packed_pages.working_room:
             return False
         self._residency.offload(raw.point, tier)
         self._drop(raw)
         return True
 
-    def _has_room_to_pack(self) -> bool:
-        return self._transfers.pages_free_for_packing >= self._transfers.packed_pages.working_room
-
     def _keep_room_to_pack(self, tier: int, now: float) -> None:
         """Have the packed tier give up some of its own pages, if its writes cannot start."""
-        if self._transfers.packed_pages.being_written:
+        if self._occupancy.packed_pages.being_written:
             return
-        while not self._has_room_to_pack() and self._transfers.is_packing:
-            if self._transfers.drop_duplicate():
+        while not self._occupancy.has_room_to_pack and self._transfers.is_packing:
+            if self._occupancy.drop_duplicate():
                 continue
             victim = self._lowest(tier, now)
             if victim is None or victim.is_in_use:
@@ -229,11 +232,10 @@ class Evictor:
 
         Other models' files count towards being full here, so that those outlast worthless files.
         """
-        transfers = self._transfers
-        orphans = transfers.orphans[tier]
+        orphans = self._occupancy.orphans[tier]
         expendable = self._residency.expendable[tier]
-        while transfers.spare_bytes(tier) < orphans.size + orphans.foreign_bytes:
-            if transfers.delete_orphan(tier):
+        while self._transfers.spare_bytes(tier) < orphans.size + orphans.foreign_bytes:
+            if self._occupancy.delete_orphan(tier):
                 continue
             if not expendable:
                 return

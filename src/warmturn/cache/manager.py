@@ -23,13 +23,14 @@ from warmturn.cache.restore import Restorer
 from warmturn.cache.sessions.sessions import Link, Sessions
 from warmturn.cache.snapshots import round_down_to
 from warmturn.cache.tiers.census import count_bytes
+from warmturn.cache.tiers.occupancy import PackedBytes
 from warmturn.cache.tiers.packing import Packing
 from warmturn.cache.tiers.placement import Placement
 from warmturn.cache.tiers.prefetch import DuePrefetch, Prefetcher
 from warmturn.cache.tiers.recovery import Recovery
 from warmturn.cache.tiers.remote import Remote
 from warmturn.cache.tiers.residency import Residency
-from warmturn.cache.tiers.transfers import PackedBytes, Transfers
+from warmturn.cache.tiers.transfers import Transfers
 from warmturn.cache.tiers.writeback import Writeback
 from warmturn.cache.working_set import WorkingSet
 from warmturn.core.commands import DEVICE, Answer, Command, Copied, Fault, Find, Found, Record
@@ -233,7 +234,9 @@ class CacheManager:
     @property
     def awaits_copies(self) -> bool:
         """Whether any pages or loads are held up until copies end."""
-        frees_pages = self._pool.freeing or self._transfers.pages_free_soon > self._pool.free
+        frees_pages = (
+            self._pool.freeing or self._transfers.occupancy.pages_free_soon > self._pool.free
+        )
         return bool(frees_pages) or self._admission.next_deadline < inf
 
     def when_uploaded(self, visit: Visit, done: Callable[[], object]) -> None:
@@ -258,7 +261,7 @@ class CacheManager:
         recovery = Recovery(tier, packed_bytes, self.config.layout, self._tree, self._residency)
         recovered = recovery.run(written)
         self._sessions.add_recovered(recovered.leaves)
-        self._transfers.adopt_orphans(tier, recovered.unused, packed_bytes, foreign_bytes)
+        self._transfers.occupancy.adopt_orphans(tier, recovered.unused, packed_bytes, foreign_bytes)
 
     def save_all(self) -> None:
         """Start writing everything that the durable tier lacks."""

@@ -1,12 +1,13 @@
 """The device's pages, which are freed by reference counting.
 
 No caller frees a page directly. The pool does so when the last reference to it goes. There are
-three kinds of reference:
+four kinds of reference:
 
 - An allocation's block tables (`block_tables.py`). They release window pages as the window moves
   on, and all their pages when the sequence ends or is preempted.
 - The tree's cached KV and snapshots (`tiers/residency.py`). Their pages are released when the
   resume points that need them are evicted, thinned out, or rewritten by a next turn.
+- The packed tier's objects (`tiers/packed_pages.py`), until they are deleted.
 - An offload in flight (`tiers/transfers.py`), until it ends or is revoked.
 """
 

@@ -152,8 +152,10 @@ def simulate(
         target=None if target_hit_rate is None else _parse_hit_rate(target_hit_rate),
         workers=workers,
         routings=_parse_routings(routing, workers),
-        schedulings=_parse_names(scheduling, "scheduling", SCHEDULINGS) if scheduling else [],
-        kv_cache_dtype=kv_cache_dtype and parse_kv_cache_dtype(kv_cache_dtype),
+        schedulings=(
+            [] if scheduling is None else _parse_names(scheduling, "scheduling", SCHEDULINGS)
+        ),
+        kv_cache_dtype=None if kv_cache_dtype is None else parse_kv_cache_dtype(kv_cache_dtype),
         snapshot_dtype=snapshot_dtype,
         pack=pack,
         pack_ratio=pack_ratio,

@@ -58,13 +58,9 @@ class Sweep:
 
     def __post_init__(self) -> None:
         # `Settings` raises if any of these values is out of range.
-        Settings(
-            device_cache=min(self.device, default=None),
-            kv_cache_dtype=self.kv_cache_dtype or Settings.kv_cache_dtype,
-            snapshot_dtype=self.snapshot_dtype or Settings.snapshot_dtype,
-            pack=self.pack or Settings.pack,
-            **self.scheduling,
-        )
+        state = {name: getattr(self, name) for name in ("kv_cache_dtype", "snapshot_dtype", "pack")}
+        given = {name: value for name, value in state.items() if value is not None}
+        Settings(device_cache=min(self.device, default=None), **given, **self.scheduling)
         if self.pack and self.pack_ratio is not None and parse_pack(self.pack) == frozenset():
             raise ConfigError("--pack-ratio does nothing under --pack none: leave out one of them")
         if self.workers > 1 and "oracle" in self.policies:

@@ -125,6 +125,7 @@ class Engine:
     def drain(self, seconds: float) -> None:
         """Take no more requests, and wait for those that have been taken, or until closed."""
         self._draining = True
+        self._inbox.put(self._loop.scheduler.drain)
         deadline = time.monotonic() + seconds
         while (self._arriving or self._loop.sequences) and time.monotonic() < deadline:
             if self._closing:

@@ -166,6 +166,10 @@ class Scheduler:
         self.cache.release(sequence.allocation, stop, now, keep)
         self._gate.ended(sequence, now)
 
+    def drain(self) -> None:
+        """No more requests will be added. Those that were deferred start as soon as they can."""
+        self._gate.drain()
+
     def move_to_front(self, sequence: Sequence) -> None:
         self.waiting.remove(sequence)
         self._queue_at_front(sequence)

@@ -70,6 +70,11 @@ class SessionGate:
         self._requests: dict[Sequence, _Request] = {}  # waiting or running
         self._prompt_tokens = 0  # of those requests
         self._survey: _Survey | None = None
+        self._is_draining = False
+
+    def drain(self) -> None:
+        """No more requests will come, so no absent session is worth waiting for."""
+        self._is_draining = True
 
     def arrived(self, sequence: Sequence, now: float) -> None:
         allocation = sequence.allocation
@@ -111,7 +116,7 @@ class SessionGate:
     def defers(self, sequence: Sequence, running: list[Sequence], now: float) -> bool:
         """Whether a waiting sequence must not start yet, though the cache might find it pages."""
         request = self._requests.get(sequence)
-        if request is None or not request.may_be_deferred:
+        if request is None or not request.may_be_deferred or self._is_draining:
             return False
         if self._survey is None or now >= self._survey.expires:
             self._survey = self._make_survey(now)

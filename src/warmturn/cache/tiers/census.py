@@ -30,7 +30,7 @@ def count_bytes(
         if stored.record.root.startswith(key_prefix):
             for tier in stored.present:
                 held[names[tier], stored.record.kind] += stored.sizes[tier]
-    for name, orphans in zip(config.tier_names, transfers.orphans, strict=True):
+    for name, orphans in zip(config.tier_names, transfers.occupancy.orphans, strict=True):
         for record in orphans.records.values():
             if record.root.startswith(key_prefix):
                 held[name, record.kind] += orphans.sizes[record.key]

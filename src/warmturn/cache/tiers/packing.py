@@ -22,6 +22,7 @@ _FIRST_HISTORY_TOKENS = 10_000
 # so a mean over fewer than about a thousand would switch packing on and off by chance.
 _TURN_DECAY = 0.999
 _MOST_OF_POOL = 0.9  # that a resume may take, which leaves room for the new tokens
+_PAUSE_TURNS = 100  # for which a tier does not pack, after it has failed to
 
 
 class _Tier:
@@ -33,6 +34,7 @@ class _Tier:
         self.guessed_rate = min(config.rate / _FIRST_RATIO, config.unpack_rate)
         self.raw_load = UnitCost(config.rate * _PRIOR_SECONDS, _PRIOR_SECONDS)
         self.packed_load = UnitCost(self.guessed_rate * _PRIOR_SECONDS, _PRIOR_SECONDS)
+        self.paused_turns = 0
         # By class: the raw bytes that have been packed, and what they came to.
         self.raw_bytes = dict.fromkeys(StateClass, 1.0)
         self.packed_bytes = dict.fromkeys(StateClass, _FIRST_RATIO)
@@ -56,6 +58,8 @@ class Packing:
     def is_on(self, tier: int) -> bool:
         """Whether objects that are written to `tier` now should be packed."""
         measured = self._tiers[tier]
+        if measured.paused_turns:
+            return False
         if measured.config.pack is not None:
             return measured.config.pack
         # Raw state on the device needs no load at all.
@@ -102,6 +106,10 @@ class Packing:
         measured.raw_bytes[record.kind] += record.nbytes
         measured.packed_bytes[record.kind] += packed_bytes or record.nbytes
 
+    def write_failed(self, tier: int) -> None:
+        """Stop packing for a while. What the device fails to pack is lost, and not offloaded."""
+        self._tiers[tier].paused_turns = _PAUSE_TURNS
+
     def observe_load(self, tier: int, record: Record, was_packed: bool, seconds: float) -> None:
         measured = self._tiers[tier]
         load = measured.packed_load if was_packed else measured.raw_load
@@ -111,9 +119,10 @@ class Packing:
         """A prompt of `length` tokens has resumed at `hit`. It is new from `seen` on."""
         self._turn_work = self._turn_work * _TURN_DECAY + self._config.work(seen, length)
         self._turn_bytes = self._turn_bytes * _TURN_DECAY + self._history_bytes(hit)
-        # A tier that has stopped packing soon has no packed load to time. So that one slow spell
-        # does not stop it for good, its estimate drifts back towards the first guess.
         for tier, measured in self._tiers.items():
+            measured.paused_turns = max(0, measured.paused_turns - 1)
+            # A tier that has stopped packing soon has no packed load to time. So that one slow
+            # spell does not stop it for good, its estimate drifts back towards the first guess.
             if measured.packed_load.seconds * measured.guessed_rate > 1 and not self.is_on(tier):
                 measured.packed_load.observe(measured.guessed_rate * _PRIOR_SECONDS, _PRIOR_SECONDS)
 

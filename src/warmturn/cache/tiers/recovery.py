@@ -5,8 +5,8 @@ from typing import NamedTuple
 from warmturn.cache.index.keys import snapshot_records
 from warmturn.cache.index.nodes import Node, Point
 from warmturn.cache.index.tree import Tree
+from warmturn.cache.tiers.occupancy import PackedBytes
 from warmturn.cache.tiers.residency import Residency
-from warmturn.cache.tiers.transfers import PackedBytes
 from warmturn.core.ancestry import find_parents
 from warmturn.core.commands import Record
 from warmturn.core.layout import Layout

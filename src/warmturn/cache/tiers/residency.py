@@ -17,7 +17,8 @@ from warmturn.cache.index.tree import Tree, subtree
 from warmturn.cache.pages import Handles, PagePool
 from warmturn.cache.policy.costs import Costs
 from warmturn.cache.snapshots import thin
-from warmturn.cache.tiers.transfers import PackedBytes, Transfers
+from warmturn.cache.tiers.occupancy import PackedBytes
+from warmturn.cache.tiers.transfers import Transfers
 from warmturn.core.commands import DEVICE, Record
 from warmturn.core.request import Cause
 from warmturn.core.spec import StateClass
@@ -105,7 +106,7 @@ class Residency:
     ) -> Point:
         """Index a range that an earlier process left in `tier`. It ends where `node` does."""
         stored = self._transfers.object_for(record, node, first)
-        self._transfers.adopt(stored, tier, packed_bytes.get(record.key))
+        self._transfers.occupancy.adopt(stored, tier, packed_bytes.get(record.key))
         node.kv_objects.append(stored)
         node.computed_end = record.end
         point = self._tree.point(node, record.end)
@@ -120,7 +121,7 @@ class Residency:
         point = self._tree.point(node, records[0].end)
         point.snapshot_objects = tuple(self._transfers.object_for(part, point) for part in records)
         for stored in point.snapshot_objects:
-            self._transfers.adopt(stored, tier, packed_bytes.get(stored.record.key))
+            self._transfers.occupancy.adopt(stored, tier, packed_bytes.get(stored.record.key))
         self._offload_kv(point, tier)  # nothing is written, as the tier has all of it
         self._add(point, tier, has_snapshot=True)
         return point
@@ -137,6 +138,13 @@ class Residency:
             pages = node.pages[: blocks - first]
             table[first : first + len(pages)] = pages
         return table
+
+    def largest_object_lacking(self, point: Point, tier: int) -> int:
+        """Return the size of the largest existing object of KV that `tier` lacks for `point`."""
+        nodes = (node for node, _ in self._nodes_short_of(point, tier))
+        objects = (stored for node in nodes for stored in node.kv_objects)
+        sizes = (stored.record.nbytes for stored in objects if tier not in stored.wanted)
+        return max(sizes, default=0)
 
     # Dropping state
 

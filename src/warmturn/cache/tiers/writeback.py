@@ -108,7 +108,7 @@ class Writeback:
 
     def _save(self, visit: Visit, now: float) -> None:
         self._unsaved_since.pop(visit, None)
-        wanted_bytes = self._transfers.wanted_bytes
+        wanted_bytes = self._transfers.occupancy.wanted_bytes
         for node in reversed(visit.node.path()):
             for point in reversed(node.points):
                 if self._credit > 0 and self._is_worth_saving(point, now):
