@@ -10,7 +10,6 @@ The baseline serves requests in order of arrival, evicts by LRU, and stores raw 
 """
 
 import gc
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,10 +17,9 @@ from typing import NamedTuple
 
 from benchmarks.common import paths
 from benchmarks.common.cli import argument_parser, table_head, table_row
-from benchmarks.models.qwen import write_qwen3_next_config
+from benchmarks.levers import reference_shape
 from benchmarks.workload import HALVES, TRACES_HELP, read_sessions
 from warmturn.core.spec import StateClass
-from warmturn.models import read_cost, read_spec
 from warmturn.settings import format_size, parse_size
 from warmturn.sim.closed_loop import ClosedLoop
 from warmturn.sim.machine import Shape
@@ -55,7 +53,7 @@ LEVERS = (
     BASELINE,
     Lever("+ eviction by value", "default", "fcfs", "none"),
     SESSIONS,
-    Lever("+ packing", "default", "sessions", "all"),
+    Lever("+ packing", "default", "sessions", "auto"),
 )
 
 
@@ -108,9 +106,7 @@ def main() -> None:
         "--brief", action="store_true", help="only the baseline and session scheduling"
     )
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        write_qwen3_next_config(folder)
-        shape = Shape("Qwen3-Next", read_spec(folder, "bfloat16"), *read_cost(folder))
+    shape = reference_shape()
     trace = ramped(read_sessions(args.traces, args.half), args.sessions, _RAMP_SECONDS)
     setup = Setup(0, args.host, closed_loop=ClosedLoop(args.sessions, args.hours * _HOUR))
     levers = (BASELINE, SESSIONS) if args.brief else LEVERS

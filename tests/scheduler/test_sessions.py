@@ -261,3 +261,17 @@ def test_a_drain_ends_every_deferral():
     server.scheduler.drain()
     server.step()
     assert other in server.started
+
+
+@pytest.mark.parametrize("until", [0, inf], ids=["not held", "held"])
+def test_a_held_session_is_not_packed(until):
+    shadow = Shadow("full", 1000, policy="lru", pack="device", object_bytes=2**20)
+    for seed in range(11):
+        sequence = shadow.send(words(380, seed))
+        while shadow.requests:
+            while shadow.copies:
+                shadow.finish_copy(0)
+            shadow.step()
+        shadow.cache.working_set.hold(sequence.allocation.visit, until)
+    targets = {target for _, _, target in shadow.cache.ledger.moved}
+    assert ("packed" in targets) == (until == 0)

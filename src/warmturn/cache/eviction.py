@@ -12,7 +12,7 @@ point on the device, and a pinned point loses only its snapshot, never the KV be
 
 Raw and packed state share the device's pages. To free some, the evictor tries these in turn:
 
-1. Pack the raw point with the lowest score, which loses nothing.
+1. Pack the raw point with the lowest score, which loses nothing. A held point is not packed.
 2. Drop the packed form of an object that is also raw, which loses nothing either.
 3. Evict the point with the lowest score, whether it is raw or packed.
 
@@ -33,7 +33,7 @@ from warmturn.cache.index.nodes import Point
 from warmturn.cache.index.tree import Tree
 from warmturn.cache.pages import PagePool
 from warmturn.cache.policy.base import Policy
-from warmturn.cache.ranking import Ranking
+from warmturn.cache.ranking import HELD_SCORE, Ranking
 from warmturn.cache.tiers.packing import Packing
 from warmturn.cache.tiers.placement import Placement
 from warmturn.cache.tiers.prefetch import Prefetcher
@@ -203,6 +203,10 @@ class Evictor:
         """Move a raw point to the packed tier, if that is possible."""
         tier = self._packed_tier
         if tier is None or not self._packing.is_on(tier) or not self._occupancy.has_room_to_pack:
+            return False
+        if raw.score == HELD_SCORE:
+            # It is about to resume, in both forms at once. Under overload, waiting for that room
+            # costs more turns than packing saves.
             return False
         if not self._packing.could_unpack(raw.point.position):
             return False

@@ -10,7 +10,7 @@ from warmturn.cache.working_set import WorkingSet
 
 _LEAST_HEAP_LIMIT = 256  # entries
 # The score that is reported for a held point. It is finite, so that it can be weighed by a cost.
-_HELD_SCORE = 1e30
+HELD_SCORE = 1e30
 
 
 class Ranking:
@@ -53,7 +53,7 @@ class Ranking:
         while self._by_score:
             is_held, score, _, serial, point = self._by_score[0]
             if point.node.rank_serials.get(self._key) == serial:
-                return point, _HELD_SCORE if is_held else score
+                return point, HELD_SCORE if is_held else score
             heappop(self._by_score)
         return None
 

@@ -21,8 +21,8 @@ class Footprint:
     """Owns a running total of device pages, in which a prefix that histories share counts once.
 
     It is an estimate. Each history counts for its full KV and one snapshot, since its older
-    snapshots are not held. Packed state counts at its raw size: a resume needs room for both forms
-    at once, and that takes up what packing the other histories saves.
+    snapshots are not held. Packed state counts at its raw size, since it is unpacked when its
+    session resumes, and is not packed again while it is held.
     """
 
     def __init__(self, config: CacheConfig) -> None:
