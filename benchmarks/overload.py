@@ -99,7 +99,7 @@ def main() -> None:
     parser.add_argument("traces", nargs="?", type=Path, default=paths.WEKA, help=TRACES_HELP)
     parser.add_argument("--half", choices=HALVES, help="the default is all the sessions")
     parser.add_argument("--sessions", type=int, default=24, help="how many are active at once")
-    parser.add_argument("--hours", type=float, default=2)
+    parser.add_argument("--hours", type=float, default=8)
     parser.add_argument("--loads", type=float, nargs="+", default=[2.0])
     parser.add_argument("--host", type=parse_size, default=0, help="a host tier's budget")
     parser.add_argument(

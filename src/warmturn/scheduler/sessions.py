@@ -23,7 +23,7 @@ from warmturn.scheduler.sequence import Sequence, SequenceStatus
 
 # An eviction delays every request in the server by the time of one resume. Avoiding it is worth
 # this many times that delay, since the evicted session evicts another in turn when it comes back.
-_CHAIN_FACTOR = 8.0
+_CHAIN_FACTOR = 5.0
 # A cold request is overdue after this share of the queue timeout at the latest. A timeout counts
 # for at most this many seconds here.
 _OVERDUE_SHARE = 0.5
