@@ -3,7 +3,9 @@
 import json
 import random
 import threading
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from rig import Turn, pair, words
 
 from warmturn.core.layout import Layout
 from warmturn.core.tokens import common_length
-from warmturn.engine import Engine
+from warmturn.engine import Engine, loop
 from warmturn.errors import ConfigError
 from warmturn.settings import Settings
 from warmturn.sim.machine import Shape
@@ -19,6 +21,7 @@ from warmturn.sim.replay import replay
 from warmturn.sim.setup import Setup
 from warmturn.sim.traces.formats import read_traces
 from warmturn.sim.traces.trace import merge
+from warmturn.telemetry import recorder
 from warmturn.telemetry.recorder import Runs
 
 
@@ -38,11 +41,23 @@ def ask(engine, *turns):
     return turns
 
 
-def play(engine, count):
+class Clock:
+    """Time that passes only between turns. The default policy's scores change as it passes, and a
+    trace does not say when in a turn each eviction came."""
+
+    def __init__(self, monkeypatch):
+        self.now = time.monotonic()
+        stopped = SimpleNamespace(monotonic=lambda: self.now, time=time.time)
+        monkeypatch.setattr(loop, "time", stopped)
+        monkeypatch.setattr(recorder, "time", stopped)
+
+
+def play(engine, count, clock):
     """Sessions that go on, retry, and part from a prompt or a reply at any token."""
     rng, turns = random.Random(1), []
     histories = [words(50, 0) + words(90, seed) for seed in range(1, 6)]
     for number in range(count):
+        clock.now += 0.37  # no multiple of this lies on an edge of the policy's buckets of time
         session = rng.randrange(len(histories))
         tokens = histories[session]
         cut = rng.choice([0, 0, 0, 2, rng.randrange(len(tokens) // 2)])
@@ -67,7 +82,7 @@ def simulate(path, model, serial):
     ("family", "policy"), [("lara_mini", "default"), ("lara_mini", "lru"), ("gemma3", "default")]
 )
 @pytest.mark.slow
-def test_a_replay_hits_as_the_live_engine_did_under_eviction(tmp_path, family, policy):
+def test_a_replay_hits_as_the_live_engine_did_under_eviction(tmp_path, monkeypatch, family, policy):
     model, path = pair(family)[1], tmp_path / "trace.jsonl"
     layout = Layout(model.spec)
     budget = (24 + 12 * layout.window_columns) * layout.page_bytes + 12 * layout.slot_bytes
@@ -76,9 +91,10 @@ def test_a_replay_hits_as_the_live_engine_did_under_eviction(tmp_path, family, p
     settings = Settings(
         device="cpu", **budgets, step_tokens=64, policy=policy, pack="none", record_trace=path
     )
+    clock = Clock(monkeypatch)
     engine = Engine(model, settings)
     try:
-        turns = play(engine, 36)
+        turns = play(engine, 36, clock)
     finally:
         engine.close()
     assert any(turn.reuse.computed.get("evicted") for turn in turns)

@@ -8,7 +8,7 @@ tier has proved too small.
 """
 
 from math import inf
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 from warmturn.cache.config import CacheConfig
 from warmturn.cache.index.nodes import Node, Visit
@@ -26,7 +26,8 @@ class DefaultPolicy(ValuePolicy):
         # A prompt that misses in one tier has missed in all the faster ones too. So the tiers that
         # evict by value are always the first few, and this is their number.
         self._tiers_by_value = 0
-        self._ranked_by_age: WeakSet[Visit] = WeakSet()
+        # Unlike a set, this has an order, so that ties between scores break alike in every run.
+        self._ranked_by_age: WeakKeyDictionary[Visit, None] = WeakKeyDictionary()
 
     def request_arrived(
         self, visit: Visit, previous: Visit | None, matched: int, same_session: Visit | None
@@ -46,7 +47,7 @@ class DefaultPolicy(ValuePolicy):
         if tier < self._tiers_by_value:
             return victim
         assert node.visit is not None
-        self._ranked_by_age.add(node.visit)
+        self._ranked_by_age[node.visit] = None
         if victim is not None and victim.score == 0:
             # This needs no prediction: a branch that its next turn has left, for example.
             return victim._replace(score=-inf)
