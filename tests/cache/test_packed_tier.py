@@ -145,7 +145,6 @@ def test_the_device_packs_only_while_that_delays_a_turn_by_under_a_tenth():
     choice = Choice(TierConfig("packed", 0, 1e12, on_device=True), rate)
     assert choice.turns(100_000, new=1100)
     assert not choice.turns(100_000, new=900)
-    assert not choice.turns(0, new=100_000), "a prompt that is no resume has counted"
     assert choice.turns(100_000, new=1100)
     assert not choice.loads(was_packed=True, rate=rate / 2)
     assert choice.turns(100_000, new=1100), "one slow spell has stopped it for good"

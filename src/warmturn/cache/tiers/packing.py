@@ -117,9 +117,8 @@ class Packing:
 
     def observe_turn(self, hit: int, seen: int, length: int) -> None:
         """A prompt of `length` tokens has resumed at `hit`. It is new from `seen` on."""
-        if hit:  # the long prefill of a prompt that loads nothing hides no load
-            self._turn_work = self._turn_work * _TURN_DECAY + self._config.work(seen, length)
-            self._turn_bytes = self._turn_bytes * _TURN_DECAY + self._history_bytes(hit)
+        self._turn_work = self._turn_work * _TURN_DECAY + self._config.work(seen, length)
+        self._turn_bytes = self._turn_bytes * _TURN_DECAY + self._history_bytes(hit)
         for tier, measured in self._tiers.items():
             measured.paused_turns = max(0, measured.paused_turns - 1)
             # A tier that has stopped packing soon has no packed load to time. So that one slow
