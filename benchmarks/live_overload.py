@@ -1,6 +1,6 @@
 """Check the simulator against a live server, on an overload that is scaled down for a CPU.
 
-    python -m benchmarks.live_overload [--model data/models/qwen35-tiny] [--seconds 90]
+    python -m benchmarks.live_overload [--model data/models/qwen35-tiny] [--seconds 240]
 
 It first times the server's prefill and decode, and fits the simulator's machine to those alone. It
 then plays made-up sessions with `warmturn bench` and in the simulator, under the baseline and under
@@ -180,7 +180,7 @@ def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--model", type=Path, default=paths.MODELS / "qwen35-tiny")
     parser.add_argument("--sessions", type=int, default=16, help="how many are active at once")
-    parser.add_argument("--seconds", type=float, default=90, help="for each of the two live runs")
+    parser.add_argument("--seconds", type=float, default=240, help="for each of the live runs")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         compare(args.model, Path(folder, "sessions.jsonl"), args.sessions, args.seconds)
