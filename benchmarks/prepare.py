@@ -256,7 +256,7 @@ class Server:
 
         # After an answer, and off the request's path, the server prepares the likely next prompt.
         began = time.process_time()
-        answer = Chunk(0, "Done.", "Nothing is left.", finish_reason="stop")
+        answer = Chunk(0, "Done.", reasoning="Nothing is left.", finish_reason="stop")
         with patch.object(self.service._next_turn, "_worker", _AtOnce()):
             generation.call.completed(self._engine.last, [answer])
         return self._engine.last.prompt, seconds | {"next turn": time.process_time() - began}
