@@ -2,13 +2,11 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from math import inf
 from typing import NamedTuple
-
-import torch
 
 from warmturn.cache import CacheManager, TierConfig
 from warmturn.core.commands import Fault
@@ -56,7 +54,10 @@ def open_tiers(
     dtype = pool.tensors[part.layer, part.name].dtype
 
     def with_packing(store: Tier, config: TierConfig) -> TierConfig:
-        return _with_packing(store, config, settings.pack, model.device, dtype)
+        def try_codec() -> float:
+            return _unpack_rate(codec_of(store, model.device), READERS, dtype)
+
+        return _with_packing(config, settings.pack, try_codec)
 
     local: list[tuple[Tier, TierConfig]] = [
         (PackedTier(pool), TierConfig("packed", 0, _DEVICE_RATE, on_device=True))
@@ -97,15 +98,16 @@ def recover(manager: CacheManager, tiers: Tiers) -> None:
             log.warning("removed %d damaged files from the %s cache", tier.damaged, name)
 
 
-def _with_packing(
-    store: Tier, config: TierConfig, pack: str, device: torch.device, dtype: torch.dtype
-) -> TierConfig:
-    """Return a tier's config, which packs if the `pack` setting allows it and the codec works."""
+def _with_packing(config: TierConfig, pack: str, try_codec: Callable[[], float]) -> TierConfig:
+    """Return a tier's config, which packs if the `pack` setting allows it and the codec works.
+
+    `try_codec` returns the rate at which the tier's codec unpacks, or raises.
+    """
     config = config.packing(pack, config.unpack_rate)
     if config.pack is False:
         return config
     try:
-        rate = _unpack_rate(codec_of(store, device), READERS, dtype)
+        rate = try_codec()
     except Exception as error:  # a device may lack an operation, or the memory for the trial
         problem = f"the {config.memory_name} cache cannot pack its state ({describe(error)})"
         if config.pack:
