@@ -1,10 +1,12 @@
 import gc
 
+import pytest
 from serving import save_model
 
 from benchmarks import prepare
 
 
+@pytest.mark.slow
 def test_each_dialect_is_measured_in_stages(tmp_path, monkeypatch):
     monkeypatch.setitem(prepare.HISTORIES, "agent", 24)
     monkeypatch.setattr(gc, "freeze", lambda: None)

@@ -58,6 +58,7 @@ def losses(shadow, seed, turns=6):
 @pytest.mark.parametrize(
     ("shape", "room"), [("full", 1000), ("window", 1600), ("recurrent", 1400), ("three", 2400)]
 )
+@pytest.mark.slow
 def test_the_default_loses_nothing_before_lru_does(shape, room):
     compared = 0
     for seed in range(5):
@@ -70,6 +71,7 @@ def test_the_default_loses_nothing_before_lru_does(shape, room):
 
 
 @pytest.mark.parametrize("gap", GAPS)
+@pytest.mark.slow
 def test_after_a_miss_the_default_keeps_a_session_that_lru_goes_on_losing(gap):
     """The one-off calls between two turns need more room than the cache has."""
     lost = {}

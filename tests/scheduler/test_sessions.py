@@ -215,6 +215,7 @@ def test_a_hold_lasts_as_long_as_returns_are_worth_waiting_for():
     assert absences.best_hold("length", 10**6) == 0 and absences.tokens == 0
 
 
+@pytest.mark.slow
 def test_the_engine_wakes_when_a_hold_ends(monkeypatch):
     monkeypatch.setattr(Absences, "best_hold", lambda *_: 0.3)
     monkeypatch.setattr(WorkingSet, "resume_seconds", lambda *_: 100.0)

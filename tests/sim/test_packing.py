@@ -24,6 +24,7 @@ def trace():
     return replace(whole, turns=whole.turns[:150])
 
 
+@pytest.mark.slow
 def test_a_smaller_ratio_gives_more_hits_and_a_slower_codec_later_first_tokens(trace):
     raw = Setup(40 * MIB, serial=True, pack="none")
     packed = replace(raw, pack="all", pack_ratio=0.5)

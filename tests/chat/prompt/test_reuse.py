@@ -95,6 +95,7 @@ def test_changing_histories_get_what_a_fresh_pass_gives(tmp_path, template):
 
 
 @pytest.mark.parametrize("tokenizer", TOKENIZERS)
+@pytest.mark.slow
 def test_a_text_that_changes_near_any_seam_gets_the_same_tokens(tmp_path, tokenizer):
     chat = marked(tmp_path, "smollm2", tokenizer)
     backend = CountingBackend(chat.tokenizer)
