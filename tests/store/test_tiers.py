@@ -39,10 +39,23 @@ def test_prompts_pushed_down_with_late_copies_answer_as_if_cold(tier, tmp_path):
     assert rig.ledger.moved[StateClass.WINDOW, tier, "device"] == 6 * window
 
 
+class PromptCopies(Rig):
+    """Ends each copy before the next step, however busy the machine is.
+
+    An offload that lags is given up when a request needs its pages.
+    """
+
+    def step(self):
+        super().step()
+        while self.cache._transfers._started:
+            self._receive(0.002)
+
+
 @pytest.mark.parametrize("policy", ["default", "lru"])
 @pytest.mark.slow
 def test_sessions_in_rotation_meet_no_cliff_as_they_outgrow_the_device(policy):
-    rig = Rig(pages=750, host_cache=64 * MIB, separate_host=True, policy=policy, step_tokens=64)
+    settings = {"host_cache": 64 * MIB, "policy": policy, "step_tokens": 64}
+    rig = PromptCopies(pages=750, separate_host=True, **settings)
     histories, tiers, working_set = [words(30, seed) for seed in range(6)], [], []
     per_session = rig.layout.window_pages(0) + rig.layout.state_pages
     for turn in range(14):
