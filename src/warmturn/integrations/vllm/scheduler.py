@@ -115,6 +115,13 @@ class Scheduler(VllmScheduler):  # type: ignore[misc]
             self._tracked[request.request_id] = _RequestState(allocation)
         super().add_request(request)
 
+    def reset_prefix_cache(self, *args: Any, **kwargs: Any) -> bool:
+        was_reset: bool = super().reset_prefix_cache(*args, **kwargs)
+        # Otherwise the tree would still count on those blocks, and give later misses wrong causes.
+        while was_reset and self._external.evict():
+            pass
+        return was_reset
+
     def shutdown(self) -> None:
         self._exporter.close()
         super().shutdown()
