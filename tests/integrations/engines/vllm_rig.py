@@ -157,6 +157,8 @@ class Rig:
         for copy in step.kv_cache_block_copies or ():
             self.memory[copy[1]] = self.memory[copy[0]]
         ids = list(step.num_scheduled_tokens)
+        if not ids:
+            time.sleep(0.002)  # spinning would keep the interpreter lock from the storage's threads
         sampled = []
         for request in map(self.live.get, ids):
             end = request.num_computed_tokens
