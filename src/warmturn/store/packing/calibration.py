@@ -20,7 +20,7 @@ _DISTINCT_LINES = 1024  # more than zstd can see repeating
 _ROUNDS = 5
 
 
-def unpack_rate(codec: Codec, threads: int, dtype: torch.dtype | str = "bfloat16") -> float:
+def unpack_rate(codec: Codec, threads: int, dtype: torch.dtype = torch.bfloat16) -> float:
     """Return the raw bytes a second that `threads` threads unpack together, from KV of `dtype`.
 
     It is infinite if the codec leaves that type raw. On a CPU, one thread is timed, and each
@@ -28,8 +28,6 @@ def unpack_rate(codec: Codec, threads: int, dtype: torch.dtype | str = "bfloat16
 
     Raise RuntimeError if the codec does not give the same bytes back.
     """
-    if isinstance(dtype, str):
-        return unpack_rate(codec, threads, getattr(torch, dtype))
     on_cpu = codec.device.type == "cpu"
     sample = _sample(dtype).to(codec.device)
     repeats = max(1, (_CPU_SAMPLE_BYTES if on_cpu else _GPU_SAMPLE_BYTES) // len(sample))
