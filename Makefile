@@ -21,7 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: serve fleet test test-slow test-clients test-engines test-fleet test-page test-sglang test-vllm
 .PHONY: test-lm-eval test-arm test-arm-clang test-arm-gcc test-arm-plain
 .PHONY: test-vllm-live test-sglang-live vllm-specs vllm-plugins sglang-plugins
-.PHONY: bench-setup bench-sglang bench-specs bench-vllm endurance fuzz lint
+.PHONY: bench-setup bench-sglang bench-specs bench-vllm compile-kernels endurance fuzz lint
 
 serve: $(VENV)/installed
 	$(VENV)/bin/warmturn serve $(MODEL) $(FLAGS)
@@ -35,6 +35,10 @@ test: $(VENV)/installed-dev
 # Long runs, whole processes, real weights and the Triton kernels.
 test-slow: $(VENV)/installed-dev $(VENV)/llama.cpp/installed
 	$(PYTEST) -m slow $(FLAGS)
+
+# Compiles the Triton kernels at published models' shapes, for each chip. It needs no GPU.
+compile-kernels: $(VENV)/installed-dev
+	$(VENV)/bin/python tests/support/compiling.py --published $(FLAGS)
 
 # The native kernels, cross-compiled for Arm, under qemu. .ci/run names the packages that it needs.
 test-arm: $(VENV)/installed-dev

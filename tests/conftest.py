@@ -15,6 +15,16 @@ def frozen_libraries():
         gc.freeze()
 
 
+@pytest.fixture
+def interpreter(monkeypatch):
+    """Let Triton kernels run on the CPU, unless there is a GPU for them."""
+    import torch
+    from interpreter import interpret
+
+    if not torch.cuda.is_available():
+        interpret(monkeypatch)
+
+
 def pytest_unconfigure():
     # Otherwise the last collection passes over Triton's objects, and it reports them as leaks.
     gc.unfreeze()

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from ipaddress import ip_address
 from pathlib import Path
 
 from warmturn.errors import ConfigError
@@ -33,6 +34,7 @@ SIZE_SETTINGS = ("device_cache", "host_cache", "disk_cache", "packed_cache", "we
 _MAX_BYTES = 2**60
 _MAX_RUNNING = 2**20  # the engine lists a slot for each running request when it starts
 _MAX_THREADS = 1024
+_MAX_RANKS = 64  # they are all processes on one machine
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
@@ -162,6 +164,16 @@ class Settings:
     weight_offload_size: int = 0
     # Keep the experts in host memory, and run them on the CPU.
     cpu_experts: bool = False
+    # Each layer's weights and state are shared out among this many ranks.
+    tensor_parallel_size: int = 1
+    # This many ranks divide a prefill's tokens, and each keeps the state of its own layers.
+    layer_split: int = 1
+    # The address of this machine at which the ranks listen for each other.
+    rank_address: str = "127.0.0.1"
+    # In plain decode, keep a scan's recent inputs, and write its state only when they are flushed.
+    use_replayssm: bool = False
+    # Capture no CUDA graphs.
+    enforce_eager: bool = False
     # The budgets of three tiers, and the disk tier's folder.
     device_cache: int | None = None
     host_cache: int = 0
@@ -184,6 +196,8 @@ class Settings:
     step_tokens: int | None = None
     # Decode-only steps between two prefill steps, while any request is decoding.
     decode_interval: int = 4
+    # Schedule each step while the one before it runs. None means on a GPU, and not on a CPU.
+    async_scheduling: bool | None = None
     # The drafter for speculative decoding: "ngram" or "mtp". Or give `draft_model` instead.
     speculate: str | None = None
     draft_model: str | Path | None = None
@@ -214,6 +228,11 @@ class Settings:
     # Show tools in the order of their names, and give a template a date that does not change.
     stable_prompts: bool = False
 
+    @property
+    def world_size(self) -> int:
+        """How many ranks run the model."""
+        return self.tensor_parallel_size * self.layer_split
+
     def __post_init__(self) -> None:
         minimums = {
             "device_cache": 1,
@@ -222,6 +241,8 @@ class Settings:
             "packed_cache": 0,
             "weight_offload_size": 0,
             "threads": 1,
+            "tensor_parallel_size": 1,
+            "layer_split": 1,
             "max_context": 2,
             "step_tokens": 1,
             "decode_interval": 0,
@@ -239,6 +260,17 @@ class Settings:
             value = getattr(self, name)
             if value is not None and value > bound:
                 raise ConfigError(f"{name} must be at most {bound}, not {value}")
+        if self.world_size > _MAX_RANKS:
+            raise ConfigError(
+                f"tensor_parallel_size times layer_split must be at most {_MAX_RANKS}, not "
+                f"{self.world_size}"
+            )
+        try:
+            ip_address(self.rank_address)
+        except ValueError:
+            raise ConfigError(
+                f"rank_address must be an IP address such as 127.0.0.1, not {self.rank_address!r}"
+            ) from None
         _check_path("cache_dir", self.cache_dir)
         _check_path("record_trace", self.record_trace)
         _check_path("chat_template", self.chat_template)

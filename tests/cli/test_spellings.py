@@ -79,7 +79,7 @@ def test_a_value_is_never_taken_for_a_flag(given):
     [
         ("serve m -ngl 99", "--weight-offload-size"),
         ("serve m -ngl -1 --temp 0.6", "with each request"),  # all are explained at once
-        ("serve m -tp 2", "one device"),  # and not `-t p`
+        ("serve m -pp 2", "--tensor-parallel-size N"),  # and not `-t p`
         ("serve m -ctk q8_0", "--kv-cache-dtype"),
         ("serve m --gpu_memory_utilization=0.9", "--device-cache"),
         ("serve m --tool-call-parser hermes", "leave it out"),

@@ -1,7 +1,6 @@
 """The Triton back end against plain torch: on a GPU if there is one, else in the interpreter."""
 
 from dataclasses import replace
-from functools import cache
 
 import narrow
 import numpy as np
@@ -24,9 +23,9 @@ from warmturn.ops.select import choose_backend
 from warmturn.store.device_pool import DevicePool
 
 triton = pytest.importorskip("triton")
-from warmturn.ops.cuda import backend  # noqa: E402
+from warmturn.ops.cuda import attention, backend  # noqa: E402
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.gpu, pytest.mark.usefixtures("interpreter")]
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
@@ -35,18 +34,9 @@ PAGE, PAGES, SLOTS = 4, 256, 16
 
 
 @pytest.fixture(autouse=True)
-def interpreter(monkeypatch):
-    """torch may have imported Triton already, and TRITON_INTERPRET alone would come too late."""
-    if ON_GPU:
-        return
-    from triton.runtime.interpreter import InterpretedFunction
-
-    interpreted = cache(InterpretedFunction)
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setattr(backend, "SPLITS", 2)
-    jitted = triton.JITFunction
-    monkeypatch.setattr(jitted, "run", lambda f, *a, **k: interpreted(f.fn).run(*a, **k))
-    monkeypatch.setattr(jitted, "__call__", lambda f, *a, **k: interpreted(f.fn)(*a, **k))
+def few_splits(monkeypatch):
+    if not ON_GPU:
+        monkeypatch.setattr(attention, "SPLITS", 2)
 
 
 def poisoned(rows, *shape, dtype=torch.float32):
@@ -61,7 +51,7 @@ def noise(*shape, dtype=torch.float32):
 def agree(run, tolerance=2e-5):
     """`run` returns an operator's output and its pools, NaN and all."""
     results = []
-    for kernels in (backend.TritonBackend(), Backend()):
+    for kernels in (backend.GpuBackend(), Backend()):
         torch.manual_seed(0)
         results.append(run(kernels))
     assert results[0][0].isfinite().all()
@@ -208,7 +198,7 @@ def test_scan_at_a_published_shape():
 class Sequences:
     """Runs a tiny model on the Triton back end, and holds each logit against the oracle's."""
 
-    def __init__(self, family, folder, monkeypatch, kind=backend.TritonBackend, **config):
+    def __init__(self, family, folder, monkeypatch, kind=backend.GpuBackend, **config):
         self.captures, self.replays = 0, 0
         chosen = kind(graphs.DecodeGraphs(self.new_capturer))
         monkeypatch.setattr(loading, "choose_backend", lambda *_: chosen)
@@ -298,7 +288,7 @@ def test_every_family_matches_the_oracle_and_decodes_in_graphs_unless_it_has_exp
 
 
 def test_an_operator_that_plans_on_the_host_keeps_a_model_eager(tmp_path, monkeypatch):
-    class Partly(backend.TritonBackend):
+    class Partly(backend.GpuBackend):
         attention = Backend.attention
 
     run = Sequences("llama", tmp_path, monkeypatch, Partly)

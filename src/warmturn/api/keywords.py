@@ -59,7 +59,7 @@ def _validate(keywords: Mapping[str, Any]) -> Settings:
         given["host_cache"] = _size_in_bytes(_VLLM_HOST_CACHE, f"{gibibytes}GiB")
     for name, value in given.items():
         # pydantic would read True as 1, and an empty path as the working folder.
-        if value is True and known[name].type is not bool:
+        if value is True and known[name].type not in (bool, bool | None):
             raise ConfigError(f"{name} needs a value, not True")
         if name in ("cache_dir", "record_trace", "chat_template") and value == "":
             raise ConfigError(f"{name} is an empty path")

@@ -47,8 +47,11 @@ def flags_for(settings: Settings) -> list[str]:
         value = getattr(settings, name, None)
         if name == "remote_cache" or value == getattr(Settings, name, None):
             continue
-        flag = "--" + name.replace("_", "-")
-        flags.append(flag if value is True else f"{flag}={value}")
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            flags.append(f"--{flag}" if value else f"--no-{flag}")
+        else:
+            flags.append(f"--{flag}={value}")
     return flags
 
 
@@ -81,9 +84,25 @@ def _build_settings(
         bool,
         option("Model", "Keep the experts in host RAM, and run them on the CPU.", "--cpu-experts"),
     ] = Settings.cpu_experts,
+    use_replayssm: Annotated[
+        bool,
+        option("Model", "In decode, write recurrent state only now and then.", "--use-replayssm"),
+    ] = Settings.use_replayssm,
+    enforce_eager: Annotated[
+        bool, option("Model", "Capture no CUDA graphs.", "--enforce-eager")
+    ] = Settings.enforce_eager,
     max_context: Annotated[
         str | None, option("Model", "The most tokens in a prompt and its reply.", metavar="TOKENS")
     ] = None,
+    tensor_parallel_size: Annotated[
+        int, option("Ranks", "Share out each layer's weights and state among this many devices.")
+    ] = Settings.tensor_parallel_size,
+    layer_split: Annotated[
+        int, option("Ranks", "Divide prefill among this many devices, and the KV by layer.")
+    ] = Settings.layer_split,
+    rank_address: Annotated[
+        str, option("Ranks", "Where the ranks listen for each other.", metavar="IP")
+    ] = Settings.rank_address,
     device_cache: options.DeviceCache = None,
     host_cache: options.HostCache = None,
     kv_offloading_size: options.KvOffloadingSize = None,
@@ -127,6 +146,10 @@ def _build_settings(
     scheduling: Annotated[
         str, option("Scheduling", "Whose request starts next: by sessions, or fcfs.")
     ] = Settings.scheduling,
+    async_scheduling: Annotated[
+        bool | None,
+        option("Scheduling", "Schedule a step while the last one runs. It is on for a GPU."),
+    ] = Settings.async_scheduling,
     max_running: Annotated[int, options.MAX_RUNNING] = Settings.max_running,
     max_queue: options.MaxQueue = Settings.max_queue,
     queue_timeout: options.QueueTimeout = Settings.queue_timeout,
@@ -150,6 +173,11 @@ def _build_settings(
         weight_offload=weight_offload,
         weight_offload_size=size_of("weight_offload_size", weight_offload_size or None) or 0,
         cpu_experts=cpu_experts,
+        tensor_parallel_size=tensor_parallel_size,
+        layer_split=layer_split,
+        rank_address=rank_address,
+        use_replayssm=use_replayssm,
+        enforce_eager=enforce_eager,
         device_cache=size_of("device_cache", device_cache),
         host_cache=size_of("host_cache", host_cache or None) or 0,
         disk_cache=size_of("disk_cache", disk_cache),
@@ -167,6 +195,7 @@ def _build_settings(
         draft_model=draft_model,
         draft_tokens=draft_tokens,
         scheduling=scheduling,
+        async_scheduling=async_scheduling,
         max_running=max_running,
         max_queue=max_queue,
         queue_timeout=queue_timeout,

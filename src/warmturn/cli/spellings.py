@@ -61,6 +61,8 @@ ALIASES = _each(
         "--offload-backend": Alias("--weight-offload"),
         "--cpu-offload-gb": _in_unit("--weight-offload-size", "GiB"),
         "-cmoe --cpu-moe": Alias("--cpu-experts"),
+        "-tp --tp --tp-size": Alias("--tensor-parallel-size"),
+        "--disable-cuda-graph": Alias("--enforce-eager"),
         "--kv-cache-memory-bytes": Alias("--device-cache", _vllm_bytes),
         "-cram --cache-ram": _in_unit("--host-cache", "MiB"),
         "--spec-method": Alias("--speculate"),
@@ -80,7 +82,7 @@ TRUE_OF_ENGINE: dict[str, tuple[str, ...]] = _each(
         "--enable-prefix-caching --cache-prompt": (),
         "--enable-chunked-prefill -cb --cont-batching": (),
         "-kvu --kv-unified --no-context-shift --no-mmproj --language-model-only": (),
-        "-tp --tensor-parallel-size -pp --pipeline-parallel-size -dp --data-parallel-size": ("1",),
+        "-pp --pipeline-parallel-size -dp --data-parallel-size": ("1",),
         "-fa --flash-attn": ("auto",),
     }
 )
@@ -107,11 +109,11 @@ ADVICE = _each(
             "leave it out, and the cache takes most of the free GPU memory. "
             "To limit it, give --device-cache SIZE"
         ),
-        "-tp --tensor-parallel-size -pp --pipeline-parallel-size -ts --tensor-split -sm "
-        "--split-mode -ep --enable-expert-parallel": (
-            "a model runs on one device. If it does not fit, give --quantization, "
-            "--weight-offload-size or --cpu-experts"
+        "-pp --pipeline-parallel-size -ts --tensor-split -sm --split-mode -ep "
+        "--enable-expert-parallel": (
+            "give --tensor-parallel-size N, which shares out the layers and experts among N GPUs"
         ),
+        "--enable-dsa-cache-layer-split": "give --layer-split N, with the number of GPUs",
         "-dp --data-parallel-size": "for several copies of a model, run `warmturn fleet`",
         "--swap-space": "give --host-cache SIZE",
         "--slot-save-path": "state is saved without being asked. --cache-dir says where",
@@ -132,8 +134,8 @@ ADVICE = _each(
         ),
         "-b --batch-size": "give --step-tokens (-ub), the most tokens in one forward pass",
         "-tb --threads-batch": "give --threads, which covers both prefill and decode",
-        "-fa --flash-attn --attention-backend --enforce-eager -cc --compilation-config": (
-            "leave it out. --kernels chooses the kernels, and --kernels torch uses no CUDA graphs"
+        "-fa --flash-attn --attention-backend -cc --compilation-config": (
+            "leave it out. --kernels chooses the kernels, and --enforce-eager uses no CUDA graphs"
         ),
         "--mlock --no-mmap -lm --load-mode --load-format --no-warmup": (
             "leave it out, since there is only one way to load a model"

@@ -25,6 +25,7 @@ from warmturn.models.weights import attach_weights, is_text_weight
 from warmturn.ops.backend import Arithmetic
 from warmturn.ops.libc import release_workers
 from warmturn.ops.native.backend import NativeBackend
+from warmturn.ops.ranks import ALONE, Ranks
 from warmturn.ops.rounding import BITS
 from warmturn.ops.select import choose_backend
 from warmturn.settings import format_size
@@ -86,7 +87,9 @@ class UnreadModel:
         weight_offload: str | None = None,
         weight_offload_size: int = 0,
         cpu_experts: bool = False,
+        ranks: Ranks = ALONE,
     ) -> None:
+        self._ranks = ranks
         self._checkpoint = open_checkpoint(path)
         config = self._checkpoint.config
         self._device = resolve_device(device)
@@ -166,6 +169,7 @@ class UnreadModel:
             network=self._hf_model,
             packed_cache=cache,
             name=name,
+            ranks=self._ranks,
         )
 
     def require_unchanged(self) -> None:

@@ -14,6 +14,7 @@ from warmturn.models.shape import Cost
 from warmturn.ops.backend import Backend
 from warmturn.ops.batch import Batch, Redo
 from warmturn.ops.memory import Memory
+from warmturn.ops.ranks import ALONE, Ranks
 from warmturn.store.names import ModelName
 
 
@@ -35,6 +36,8 @@ class Model:
     network: nn.Module = field(repr=False)
     packed_cache: PackedCache | None = field(default=None, repr=False)
     name: ModelName | None = None  # for people, who cannot tell a model by its fingerprint
+    # With several ranks, this is one rank's share, and they must all call `forward` together.
+    ranks: Ranks = ALONE
 
     @property
     def mapped_bytes(self) -> int:

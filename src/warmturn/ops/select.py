@@ -49,9 +49,9 @@ def _new_backend(
 ) -> Backend:
     if kernels == "triton":
         # Imported here because triton is an optional dependency.
-        from warmturn.ops.cuda.backend import TritonBackend
+        from warmturn.ops.cuda.backend import GpuBackend
 
-        return TritonBackend()
+        return GpuBackend(libraries=False)
     if device.type != "cpu":
         return Backend()
     wants_native = kernels == "native" or (kernels == "auto" and not arithmetic)

@@ -9,6 +9,7 @@ from warmturn.models import Model, find_model
 from warmturn.models.loading import UnreadModel, resolve_device, with_narrow_state
 from warmturn.models.offload import require_offloading_device
 from warmturn.models.vocabulary import same_vocabulary
+from warmturn.ops.ranks import ALONE, Ranks
 from warmturn.runner.fit import packed_options, require_fit
 from warmturn.runner.speculation.mtp import PredictionHead, require_head
 from warmturn.runner.speculation.paired import DraftModel, Paired
@@ -24,7 +25,7 @@ def find(name: str, settings: Settings) -> Path:
     return find_model(name, settings.revision, dtype=settings.dtype, admit=admit)
 
 
-def load(path: Path, settings: Settings) -> Model | Paired:
+def load(path: Path, settings: Settings, ranks: Ranks = ALONE) -> Model | Paired:
     draft = None
     # A draft model runs several times in a step, so it stays whole on the device.
     for_draft = replace(
@@ -39,7 +40,7 @@ def load(path: Path, settings: Settings) -> Model | Paired:
             )
     if settings.speculate == "mtp":
         require_head(path)
-    unread = _open(path, settings)
+    unread = _open(path, settings, ranks)
     model = _read(unread, settings)
     if draft:
         return Paired(model, DraftModel(_read(_open(draft, for_draft), for_draft)))
@@ -50,7 +51,7 @@ def load(path: Path, settings: Settings) -> Model | Paired:
     return model
 
 
-def _open(path: Path, settings: Settings) -> UnreadModel:
+def _open(path: Path, settings: Settings, ranks: Ranks = ALONE) -> UnreadModel:
     return UnreadModel(
         path,
         settings.device,
@@ -60,6 +61,7 @@ def _open(path: Path, settings: Settings) -> UnreadModel:
         weight_offload=settings.weight_offload,
         weight_offload_size=settings.weight_offload_size,
         cpu_experts=settings.cpu_experts,
+        ranks=ranks,
     )
 
 
