@@ -1,12 +1,13 @@
-"""Builds the tensors from which the C and Triton kernels read a step's lengths and addresses."""
+"""Lays out the tables from which the C and Triton kernels read a step's lengths and addresses."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from warmturn.core.spec import PageTable
-from warmturn.ops.batch import Batch
+from warmturn.core.step import Span
 
 
 class SpanRow(NamedTuple):
@@ -42,12 +43,12 @@ class StepMetadata(NamedTuple):
     longest: int  # the most tokens in any span, used only to size the launch grid
 
 
-def build_metadata(batch: Batch) -> StepMetadata:
-    """Return the batch's metadata. Call it through `batch.shared`, so that it is built once."""
+def metadata_arrays(spans: Sequence[Span]) -> list[ArrayLike]:
+    """Return the values of the tensors of `StepMetadata`, in the order of its fields."""
     entries: list[SpanRow] = []
     stops: list[tuple[int, int]] = []
-    full_row = window_row = 0
-    for row, span in batch:
+    row = full_row = window_row = 0
+    for span in spans:
         first_stop = len(stops)
         tokens = len(span.tokens)
         stops += [(position - span.start, slot) for position, slot in span.captures]
@@ -66,16 +67,15 @@ def build_metadata(batch: Batch) -> StepMetadata:
                 len(stops),
             )
         )
+        row += tokens
         full_row += len(span.full)
         window_row += len(span.window)
+    full = np.concatenate([span.full for span in spans])
+    window = np.concatenate([span.window for span in spans])
+    return [entries, stops, full, window]
 
-    def concatenated(tables: list[PageTable]) -> Tensor:
-        return batch.indices(np.concatenate(tables)).contiguous()
 
-    return StepMetadata(
-        spans=batch.indices(entries),
-        stops=batch.indices(stops),
-        full=concatenated([span.full for span in batch.spans]),
-        window=concatenated([span.window for span in batch.spans]),
-        longest=max(entry.tokens for entry in entries),
-    )
+def build_metadata(batch: Any) -> StepMetadata:
+    """Return `batch.metadata`, for callers that go through `batch.shared`."""
+    metadata: StepMetadata = batch.metadata
+    return metadata

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from warmturn.ops.batch import Batch
-from warmturn.ops.metadata import build_metadata
 from warmturn.ops.native.library import DTYPES
 
 
@@ -116,7 +115,7 @@ def kernel_step(batch: Batch) -> KernelStep:
 
 
 def _build_kernel_step(batch: Batch) -> KernelStep:
-    metadata = batch.shared(build_metadata)  # the batch keeps these tensors alive
+    metadata = batch.metadata  # the batch keeps these tensors alive
     return KernelStep(
         spans=metadata.spans.data_ptr(),
         stops=metadata.stops.data_ptr(),
