@@ -72,6 +72,10 @@ class CommandError(WarmturnError):
     """The runner could not carry out a command of the cache. The engine cannot go on."""
 
 
+class RankError(CommandError):
+    """A rank has died, hung or failed alone. The message names it. The engine cannot go on."""
+
+
 def describe(error: Exception) -> str:
     """Return an error's type and message, as text that can cross a process boundary."""
     if isinstance(error, RunnerError):
