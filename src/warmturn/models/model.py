@@ -46,18 +46,23 @@ class Model:
 
     @torch.inference_mode()
     def forward(
-        self, spans: Sequence[Span], memory: Memory, tape: list[Redo] | None = None
+        self,
+        spans: Sequence[Span],
+        memory: Memory,
+        tape: list[Redo] | None = None,
+        fed: Tensor | None = None,
     ) -> Tensor:
         """Advance each span's state, and return float32 logits [sum(span.logits), vocab].
 
         If `tape` is a list, each update of recurrent state appends a function that redoes it.
+        A span's token -1 - i stands for `fed[i]`, which only the device knows yet.
         """
         if not spans:
             return torch.empty(0, self.vocab_size, dtype=torch.float32, device=self.device)
         # OpenMP counts threads for each calling thread. torch hands its own count on to a thread
         # only when that thread first asks for it, which the native kernels do not do.
         torch.get_num_threads()
-        return self.backend.step(Batch(spans, memory, self.device, tape), self.run)
+        return self.backend.step(Batch(spans, memory, self.device, tape, fed), self.run)
 
     def run(self, batch: Batch) -> Tensor:
         """Return the batch's logits, computed directly and never by replaying a captured graph."""

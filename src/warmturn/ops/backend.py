@@ -14,6 +14,7 @@ from warmturn.ops.batch import Batch
 from warmturn.ops.blocks import Decoder, Fused
 from warmturn.ops.quantized import Format
 from warmturn.ops.reference import attention, linear, recurrent
+from warmturn.ops.reference.experts import Activation, Mixture, mixture
 from warmturn.ops.reference.linear import EmbeddingTable, Grouped, Projection
 from warmturn.ops.reference.quantized import QuantizedMatrix, read_narrow
 from warmturn.ops.reference.recurrent import Gates
@@ -79,6 +80,11 @@ class Backend:
             for expert in range(weights.shape[0])
         ]
         return linear.one_by_one(projections)
+
+    def mixture(self, up: Grouped, activation: Activation, down: Grouped) -> Mixture:
+        """Return a layer's routed experts. `experts` made the two products."""
+        activate = self.batch_invariant(activation.function)
+        return mixture(up, activate, down, self.batch_invariant(Tensor.sum))
 
     def embedding(self, weight: Weight | Tensor) -> EmbeddingTable:
         """Return a table of the weight's rows. Float weights are never quantised here."""
