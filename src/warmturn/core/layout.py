@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from warmturn.core.scan_buffers import buffer_parts
 from warmturn.core.spec import NARROW_ALIGN, Part, StateClass, StateSpec
 
 _ALIGN = 64
@@ -38,6 +39,8 @@ class Layout:
     # For a model that is only simulated, and so has no kernels to suit: a row is one byte, and no
     # part has a place. Parts of any widths then take exactly their size.
     is_tight: bool = False
+    # Whether a slot also has a buffer for each scan, after its state. No snapshot holds those.
+    buffers_scans: bool = False
 
     @cached_property
     def planes(self) -> int:
@@ -89,13 +92,14 @@ class Layout:
 
     @cached_property
     def slot_offsets(self) -> dict[Part, int]:
-        """Where each recurrent part begins in a slot."""
-        return _end_to_end(self.spec.of(StateClass.RECURRENT))
+        """Where each recurrent part begins in a slot, and each part of a scan's buffer."""
+        buffers = buffer_parts(self.spec) if self.buffers_scans else []
+        return _end_to_end([*self.spec.of(StateClass.RECURRENT), *buffers])
 
     @cached_property
     def state_offsets(self) -> dict[Part, int]:
         """Where each recurrent part begins in a snapshot. The parts have their types there."""
-        return _end_to_end(part.in_snapshot for part in self.slot_offsets)
+        return _end_to_end(part.in_snapshot for part in self.spec.of(StateClass.RECURRENT))
 
     @cached_property
     def state_bytes(self) -> int:

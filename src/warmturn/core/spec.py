@@ -1,9 +1,9 @@
 """What state a model keeps, described without tensors or family names."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from math import prod
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ DType = Literal["float32", "bfloat16", "float16"]
 NarrowDType = Literal["int8", "float8_e4m3fn"]
 # Bytes in another engine's format, which is only simulated. Any scales are counted in the shape.
 OpaqueDType = Literal["uint8"]
+CountDType = Literal["int32"]
 
 # A narrow tensor's codes are followed by its scales, one bfloat16 for each vector along its last
 # dimension. Its whole size is a multiple of this.
@@ -25,7 +26,7 @@ NARROW_ALIGN = 8
 SCALE_BYTES = 2
 
 _NARROW_DTYPES = get_args(NarrowDType)
-_FLOAT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+_WIDE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int32": 4}
 # The types for the values of `Settings.kv_cache_dtype`.
 _KV_DTYPES: dict[str, NarrowDType] = {"fp8": "float8_e4m3fn", "int8": "int8"}
 
@@ -43,6 +44,13 @@ class StateClass(StrEnum):
     RECURRENT = "recurrent"  # a state of fixed size, which each token updates in place
 
 
+class ScanInputs(NamedTuple):
+    """What the shape of a scan's state does not tell about its inputs."""
+
+    key_heads: int  # several heads may share a key
+    by_channel: bool = False  # whether each channel of a key has a decay of its own
+
+
 @dataclass(frozen=True)
 class Part:
     """One tensor of one layer's state. `shape` is per token for KV, per sequence otherwise."""
@@ -51,9 +59,11 @@ class Part:
     name: str
     kind: StateClass
     shape: tuple[int, ...]
-    dtype: DType | NarrowDType | OpaqueDType
+    dtype: DType | NarrowDType | OpaqueDType | CountDType
     # The type of a recurrent part in a snapshot, if that is narrower than in a slot.
     snapshot_dtype: NarrowDType | None = None
+    # Only for the state of a scan. It sizes the scan's buffer, and is no property of stored state.
+    scan_inputs: ScanInputs | None = field(default=None, compare=False, repr=False)
 
     @property
     def is_narrow(self) -> bool:
@@ -62,7 +72,7 @@ class Part:
     @property
     def value_bytes(self) -> int:
         """Its size without any scales."""
-        return prod(self.shape) * _FLOAT_BYTES.get(self.dtype, 1)
+        return prod(self.shape) * _WIDE_BYTES.get(self.dtype, 1)
 
     @property
     def nbytes(self) -> int:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from warmturn.core.layout import Layout
-from warmturn.core.spec import SCALE_BYTES, Part, scales_offset
+from warmturn.core.spec import SCALE_BYTES, Part, StateClass, scales_offset
 
 _LARGEST_CODE = 127
 _LEAST_SCALE = 2.0**-100  # so that a row of zeros is not divided by zero
@@ -45,7 +45,8 @@ def _paired_parts(
     layout: Layout, slot: Tensor, snapshot: Tensor
 ) -> Iterator[tuple[Part, Tensor, Tensor]]:
     """Yield each part of a snapshot, with its bytes in the slot and those in the snapshot."""
-    for live, start in layout.slot_offsets.items():
+    for live in layout.spec.of(StateClass.RECURRENT):
+        start = layout.slot_offsets[live]
         part = live.in_snapshot
         offset = layout.state_offsets[part]
         yield part, slot[start : start + live.nbytes], snapshot[offset : offset + part.nbytes]

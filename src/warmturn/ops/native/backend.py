@@ -10,8 +10,8 @@ from torch import Tensor
 from warmturn.ops.backend import UNQUANTIZED, CpuBackend
 from warmturn.ops.batch import Batch
 from warmturn.ops.blocks import Decoder, Fused
-from warmturn.ops.memory import PartKey
-from warmturn.ops.native import calls
+from warmturn.ops.memory import PartKey, ScanBuffer
+from warmturn.ops.native import calls, scans
 from warmturn.ops.native.arena import Arena, PackedMemory
 from warmturn.ops.native.blocks import FusedBlocks
 from warmturn.ops.native.calls import address, as_pool, as_rows, kernel_step
@@ -36,6 +36,7 @@ class NativeBackend(CpuBackend):
         self.memory: PackedMemory = Arena()
         self._dtype = dtype
         calls.declare_signatures(library)
+        scans.declare_signatures(library)
 
     def projection(
         self,
@@ -127,7 +128,12 @@ class NativeBackend(CpuBackend):
         _, key_heads, key_dim = k.shape
         layer = calls.Scan(heads, key_heads, key_dim, value_dim, gates.by_channel)
         activations = map(as_rows, (q, k, v, gates.log_decay.exp(), gates.beta, out))
-        self.library.wt_scan(layer, kernel_step(batch), as_pool(states), *activations)
+        pools = scans.scan_pools(states, batch.memory.scan_buffers.get(states))
+        self.library.wt_scan(layer, kernel_step(batch), pools, *activations)
         return out
 
     channel_scan = scan  # the C kernel handles both kinds of decay
+
+    def flush_scan(self, buffer: ScanBuffer, slots: Tensor) -> None:
+        pools = scans.scan_pools(buffer.states, buffer)
+        self.library.wt_flush_scan(scans.shape_of(buffer), pools, address(slots), len(slots))

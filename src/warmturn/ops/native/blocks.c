@@ -324,8 +324,8 @@ int64_t wt_decoder_workspace(const Decoder *d, int64_t rows) {
 /* Turns the embeddings in `hidden`, which is contiguous, into the decoder's output. Only the
  * `outputs` rising rows in `wanted` are finished, and they end up first. NULL stands for all rows.
  *
- * `pools` has two entries for each block. If `kept` is not NULL, each delta block appends to it the
- * rows that `wt_recur` takes. Returns 0 or NO_MEMORY. */
+ * `pools` has 1 + SCAN_POOLS entries for each block. If `kept` is not NULL, each delta block appends
+ * to it the rows that `wt_recur` takes. Returns 0 or NO_MEMORY. */
 int wt_decoder(const Decoder *d, const Pool *pools, const Step *step, float *hidden,
                const int64_t *wanted, int64_t outputs, float *kept, char *workspace) {
     Work w = {.decoder = d, .step = step, .rows = step->rows};
@@ -339,7 +339,7 @@ int wt_decoder(const Decoder *d, const Pool *pools, const Step *step, float *hid
         if (i == d->count - 1) keep_rows(&w, wanted, outputs);
         if (!w.rows) return 0;
         const Block *b = w.block = d->blocks + i;
-        w.pools = pools + 2 * i;
+        w.pools = pools + (1 + SCAN_POOLS) * i;
         each_row(&w, w.rows, w.normed.stride, norm_row);
         if (b->kind == MLP) error = run_mlp(&w, b->in, b->out, NULL);
         else if (b->kind == EXPERTS) error = run_experts(&w);

@@ -16,12 +16,13 @@ from warmturn.ops.native import calls
 from warmturn.ops.native.arena import Arena
 from warmturn.ops.native.calls import address, as_pool, as_rows, kernel_step
 from warmturn.ops.native.linear import PackedMatrix
+from warmturn.ops.native.scans import SCAN_POOLS, scan_pools
 from warmturn.ops.reference.linear import Projection
 
 # The kinds of block, as blocks.c numbers them.
 _MLP, _ATTENTION, _DELTA, _EXPERTS = range(4)
-# Keys and values, or the convolution's and the scan's state. An MLP leaves its two empty.
-_POOLS_PER_BLOCK = 2
+# Keys and values, or the convolution's state and the scan's pools. The rest are left empty.
+_POOLS_PER_BLOCK = 1 + SCAN_POOLS
 
 
 class _Routing(ctypes.Structure):
@@ -156,10 +157,16 @@ class FusedBlocks:
             pools = (calls.Pool * (_POOLS_PER_BLOCK * len(self._structs)))()
             self._pools[memory] = pools
             for index, block in enumerate(self._decoder.blocks):
-                for offset, part in enumerate(block.parts):
-                    pool = as_pool(memory.tensors[part], memory.columns.get(part, 0))
+                for offset, pool in enumerate(_pools_of(block, memory)):
                     pools[_POOLS_PER_BLOCK * index + offset] = pool
         return self._pools[memory]
+
+
+def _pools_of(block: Block, memory: Memory) -> list[calls.Pool]:
+    if isinstance(block.mixer, DeltaMixer):
+        conv, scan = (memory.tensors[part] for part in block.parts)
+        return [as_pool(conv), *scan_pools(scan, memory.scan_buffers.get(scan))]
+    return [as_pool(memory.tensors[part], memory.columns.get(part, 0)) for part in block.parts]
 
 
 def _matrix_address(projection: Projection) -> int:

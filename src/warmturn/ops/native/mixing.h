@@ -25,6 +25,12 @@ int wt_attention(const Attention *attention, const Step *step, const Pool *pools
 
 void wt_conv(const Conv *conv, const Step *step, const Pool *states, Rows x, Rows out);
 
+/* A scan's pools, in the order of `ScanBuffer` in ops/memory.py. Without a buffer, the data of all
+ * but the first is NULL. */
+enum { SCAN_STATES, SCAN_KEYS, SCAN_UPDATES, SCAN_DECAYS, SCAN_COUNTS, SCAN_POOLS };
+
 /* `decay` is the factor itself, not its logarithm. `beta.data` is NULL without the delta rule. */
-void wt_scan(const Scan *scan, const Step *step, const Pool *states, Rows q, Rows k, Rows v,
+void wt_scan(const Scan *scan, const Step *step, const Pool *pools, Rows q, Rows k, Rows v,
              Rows decay, Rows beta, Rows out);
+
+void wt_flush_scan(const Scan *scan, const Pool *pools, const int64_t *slots, int64_t count);

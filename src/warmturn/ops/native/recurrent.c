@@ -6,7 +6,8 @@
  *     out      = the sum of q[i] * S[i]
  *
  * `one_token` and `advance_slab` go through the state in different orders, but they round each of
- * these operations alike. So where a sequence is cut changes no bit of an output or of the state. */
+ * these operations alike. So where a sequence is cut changes no bit of an output or of the state.
+ * Nor does a buffer (core/scan_buffers.py), since `replay` also rounds the third line alike. */
 #include "mixing.h"
 #include "threads.h"
 #include "vector.h"
@@ -24,6 +25,10 @@
 #define TOKENS_AHEAD 4
 /* Below this many products, another thread costs more than it saves. */
 #define SHARED_WORK 65536
+/* As in core/scan_buffers.py. */
+#define PERIOD 16
+#define ENTRIES (PERIOD - 1)
+#define COLUMNS_PER_COUNT 16
 
 /* One head's state and activations. */
 typedef struct {
@@ -96,19 +101,19 @@ INLINE void update_rows(const Scan *s, const Head *h, int64_t row, int64_t first
     }
 }
 
-/* Advances one head's state by the token in `row`, in the order in which the state is stored. */
-static void one_token(const Scan *s, const Head *h, int64_t row) {
+/* Advances one head's state by the token in `row`, in the order in which the state is stored.
+ * It leaves the token's update in `update`. */
+static void one_token(const Scan *s, const Head *h, int64_t row, float *restrict update) {
     const int64_t size = s->value_dim;
     const float *v = row_of(h->v, row);
-    float update[size] __attribute__((aligned(64)));
     if (h->beta.data) {
         recall(s, h, row, update);
         const float beta = *row_of(h->beta, row);
         for (int64_t j = 0; j < size; j++) update[j] = (v[j] - update[j]) * beta;
     } else {
-        memcpy(update, v, sizeof update);
+        memcpy(update, v, size * sizeof *update);
     }
-    memset(row_of(h->out, row), 0, sizeof update);
+    memset(row_of(h->out, row), 0, size * sizeof *update);
     int64_t i = 0;
     for (; i + STATE_ROWS <= s->key_dim; i += STATE_ROWS) update_rows(s, h, row, i, update, STATE_ROWS);
     for (; i < s->key_dim; i++) update_rows(s, h, row, i, update, 1);
@@ -204,7 +209,8 @@ INLINE void advance_slab(const Scan *s, const Head *h, const Chunk *c, int64_t c
 static void advance(const Scan *s, const Head *h, int64_t row, int64_t end) {
     const int delta = h->beta.data != NULL;
     if (end - row <= FEW_TOKENS || s->value_dim % SLAB_COLUMNS || (s->by_channel && !delta)) {
-        for (; row < end; row++) one_token(s, h, row);
+        float update[s->value_dim] __attribute__((aligned(64)));
+        for (; row < end; row++) one_token(s, h, row, update);
         return;
     }
     float recalled[s->value_dim], factors[CHUNK * FACTORS * s->key_dim] __attribute__((aligned(64)));
@@ -220,10 +226,98 @@ static void advance(const Scan *s, const Head *h, int64_t row, int64_t end) {
     }
 }
 
+/* One head's buffer in one slot. */
+typedef struct {
+    float *keys, *updates, *decays;
+    int32_t *counts;
+    int64_t count;
+} Buffer;
+
+INLINE int64_t decay_dim(const Scan *s) { return s->by_channel ? s->key_dim : 1; }
+INLINE int64_t counts_per_head(const Scan *s) {
+    return (s->value_dim + COLUMNS_PER_COUNT - 1) / COLUMNS_PER_COUNT;
+}
+
+static Buffer buffer_in(const Scan *s, const Pool *pools, int64_t slot, int64_t head) {
+    int32_t *counts = (int32_t *)state_in(pools + SCAN_COUNTS, slot) + head * counts_per_head(s);
+    const int64_t key_head = head / (s->heads / s->key_heads);
+    return (Buffer){
+        state_in(pools + SCAN_KEYS, slot) + key_head * ENTRIES * s->key_dim,
+        state_in(pools + SCAN_UPDATES, slot) + head * ENTRIES * s->value_dim,
+        state_in(pools + SCAN_DECAYS, slot) + head * ENTRIES * decay_dim(s),
+        counts,
+        *counts < 0 ? 0 : least(*counts, ENTRIES), /* a slot that was never filled holds anything */
+    };
+}
+
+static void set_count(const Scan *s, const Buffer *b, int64_t count) {
+    for (int64_t i = 0; i < counts_per_head(s); i++) b->counts[i] = count;
+}
+
+/* Applies the buffer's entries to `state`, which holds `width` columns of a state from `column`. */
+static void replay(const Scan *s, const Buffer *b, float *restrict state, int64_t column, int64_t width) {
+    for (int64_t entry = 0; entry < b->count; entry++) {
+        const float *update = b->updates + entry * s->value_dim + column;
+        for (int64_t i = 0; i < s->key_dim; i++) {
+            const float key = b->keys[entry * s->key_dim + i];
+            const float decay = b->decays[entry * decay_dim(s) + i * s->by_channel];
+            float *at = state + i * width;
+            int64_t j = 0;
+            for (; j + LANES <= width; j += LANES) {
+                Floats *lanes = (Floats *)(at + j);
+                *lanes = fused_lanes(spread(key), *(const Floats *)(update + j), *lanes * decay);
+            }
+            for (; j < width; j++) at[j] = fused(key, update[j], at[j] * decay);
+        }
+    }
+}
+
+static void flush(const Scan *s, const Buffer *b, float *state) {
+    replay(s, b, state, 0, s->value_dim);
+    set_count(s, b, 0);
+}
+
+/* Adds the token in `row` to the buffer. The true state exists only a slab at a time, in the cache. */
+static void buffer_token(const Scan *s, const Head *h, const Buffer *b, int64_t row, int owns_keys) {
+    float slab[s->key_dim * SLAB_COLUMNS] __attribute__((aligned(64)));
+    for (int64_t column = 0; column < s->value_dim; column += SLAB_COLUMNS) {
+        Scan narrow = *s;
+        const int64_t width = narrow.value_dim = least(SLAB_COLUMNS, s->value_dim - column);
+        for (int64_t i = 0; i < s->key_dim; i++)
+            memcpy(slab + i * width, h->state + i * s->value_dim + column, width * sizeof *slab);
+        replay(s, b, slab, column, width);
+        const Head part = {
+            slab, h->q, h->k, from_column(h->v, column), h->decay, h->beta, from_column(h->out, column),
+        };
+        one_token(&narrow, &part, row, b->updates + b->count * s->value_dim + column);
+    }
+    if (owns_keys) memcpy(b->keys + b->count * s->key_dim, row_of(h->k, row), s->key_dim * sizeof(float));
+    memcpy(b->decays + b->count * decay_dim(s), row_of(h->decay, row), decay_dim(s) * sizeof(float));
+    set_count(s, b, b->count + 1);
+}
+
+/* Returns whether the span's token went into the buffer. If not, it has flushed the buffer, and
+ * emptied those of the slots that the span's state is about to be copied to. */
+static int buffer_or_flush(const Scan *s, const Step *step, const Span *span, const Pool *pools,
+                           const Head *h, int64_t head) {
+    const Buffer b = buffer_in(s, pools, span->slot, head);
+    const int is_decode = span->tokens == 1 && span->end_stop - span->first_stop == 1;
+    if (is_decode && (span->start + 1) % PERIOD && b.count < ENTRIES) {
+        buffer_token(s, h, &b, span->row, head % (s->heads / s->key_heads) == 0);
+        return 1;
+    }
+    flush(s, &b, h->state);
+    for (int64_t at = span->first_stop; at < span->end_stop; at++) {
+        const Buffer target = buffer_in(s, pools, step->stops[at].slot, head);
+        set_count(s, &target, 0);
+    }
+    return 0;
+}
+
 typedef struct {
     const Scan *scan;
     const Step *step;
-    const Pool *states;
+    const Pool *pools;
     Rows q, k, v, decay, beta, out;
 } ScanCall;
 
@@ -235,7 +329,7 @@ static void scan_head(const void *context, int64_t index, int thread) {
     const int64_t head = index % s->heads, keys = head / (s->heads / s->key_heads) * s->key_dim;
     const int64_t size = s->key_dim * s->value_dim;
     const Head h = {
-        state_in(c->states, span->slot) + head * size,
+        state_in(c->pools, span->slot) + head * size,
         from_column(c->q, keys),
         from_column(c->k, keys),
         from_column(c->v, head * s->value_dim),
@@ -244,19 +338,42 @@ static void scan_head(const void *context, int64_t index, int thread) {
         from_column(c->out, head * s->value_dim),
     };
     const unsigned mode = flush_denormals();
-    for (int64_t at = span->first_stop, done = 0; at < span->end_stop; at++) {
+    const int is_buffered = c->pools[SCAN_KEYS].data && buffer_or_flush(s, c->step, span, c->pools, &h, head);
+    for (int64_t at = span->first_stop, done = 0; !is_buffered && at < span->end_stop; at++) {
         const Stop stop = c->step->stops[at];
         advance(s, &h, span->row + done, span->row + stop.tokens);
         if (stop.slot != span->slot)
-            memcpy(state_in(c->states, stop.slot) + head * size, h.state, size * sizeof(float));
+            memcpy(state_in(c->pools, stop.slot) + head * size, h.state, size * sizeof(float));
         done = stop.tokens;
     }
     restore_denormals(mode);
 }
 
-void wt_scan(const Scan *s, const Step *step, const Pool *states, Rows q, Rows k, Rows v,
+void wt_scan(const Scan *s, const Step *step, const Pool *pools, Rows q, Rows k, Rows v,
              Rows decay, Rows beta, Rows out) {
-    const ScanCall call = {s, step, states, q, k, v, decay, beta, out};
+    const ScanCall call = {s, step, pools, q, k, v, decay, beta, out};
     const int shared = step->rows * s->heads * s->key_dim * s->value_dim > SHARED_WORK;
     parallel_in_shares(step->count * s->heads, shared, scan_head, &call);
+}
+
+typedef struct {
+    const Scan *scan;
+    const Pool *pools;
+    const int64_t *slots;
+} FlushCall;
+
+static void flush_head(const void *context, int64_t index, int thread) {
+    const FlushCall *c = context;
+    const Scan *s = c->scan;
+    const int64_t slot = c->slots[index / s->heads], head = index % s->heads;
+    const Buffer b = buffer_in(s, c->pools, slot, head);
+    const unsigned mode = flush_denormals();
+    flush(s, &b, state_in(c->pools, slot) + head * s->key_dim * s->value_dim);
+    restore_denormals(mode);
+}
+
+void wt_flush_scan(const Scan *s, const Pool *pools, const int64_t *slots, int64_t count) {
+    const FlushCall call = {s, pools, slots};
+    const int shared = count * s->heads * s->key_dim * s->value_dim > SHARED_WORK;
+    parallel_in_shares(count * s->heads, shared, flush_head, &call);
 }

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from warmturn.core.step import Capture
+from warmturn.core.scan_buffers import ENTRIES, PERIOD
+from warmturn.core.step import Capture, Span
 from warmturn.ops.batch import Batch
+from warmturn.ops.memory import ScanBuffer
 
 # A prefill goes through the scan in chunks of at most this many tokens.
 CHUNK = 32
@@ -40,18 +42,36 @@ class _Decodes(NamedTuple):
     slots: slice | Tensor
 
 
-def _plan_decodes(batch: Batch, in_place: bool) -> list[_Decodes]:
-    decodes = [(row, span.slot) for row, span in batch if len(span.tokens) == 1]
+def _is_buffered(span: Span) -> bool:
+    """Return whether the span's token goes into the buffers. Any other span flushes them."""
+    return len(span.tokens) == 1 and not span.captures and span.end % PERIOD != 0
+
+
+def _plan_decodes(batch: Batch, in_place: bool, buffered: bool | None) -> list[_Decodes]:
+    decodes = [
+        (row, span.slot)
+        for row, span in batch
+        if len(span.tokens) == 1 and buffered in (None, _is_buffered(span))
+    ]
     if in_place or len(decodes) < 2:
         return [_Decodes(slice(row, row + 1), slice(slot, slot + 1)) for row, slot in decodes]
     rows, slots = zip(*decodes, strict=True)
     return [_Decodes(batch.indices(rows), batch.indices(slots))]
 
 
-def _decodes(batch: Batch, states: Tensor) -> list[_Decodes]:
-    """Return the batch's one-token spans: as one group, or singly if their states are large."""
+def _decodes(batch: Batch, states: Tensor, buffered: bool | None = None) -> list[_Decodes]:
+    """Return the batch's one-token spans: as one group, or singly if their states are large.
+
+    `buffered` keeps only those that go into a scan's buffer, or only those that do not.
+    """
     is_large = states.shape[1:].numel() * states.itemsize >= _IN_PLACE_BYTES
-    return batch.shared(_plan_decodes, is_large and states.is_cpu)
+    return batch.shared(_plan_decodes, is_large and states.is_cpu, buffered)
+
+
+def _written_slots(batch: Batch) -> Tensor:
+    """Return the slots whose state a scan with a buffer writes."""
+    own = [span.slot for span in batch.spans if not _is_buffered(span)]
+    return batch.indices(own + [slot for span in batch.spans for _, slot in span.captures])
 
 
 def causal_conv(
@@ -93,7 +113,13 @@ def linear_scan(
             queries, keys = queries.repeat_interleave(group, 1), keys.repeat_interleave(group, 1)
         return queries, keys, v[rows], gates.of(rows)
 
-    for rows, slots in _decodes(batch, states):
+    buffer = batch.memory.scan_buffers.get(states)
+    if buffer is not None:
+        flush_scan(buffer, batch.shared(_written_slots))
+        for decodes in _decodes(batch, states, buffered=True):
+            rows = decodes.rows
+            out[rows] = _scan_into_buffer(buffer, decodes.slots, *inputs(rows))
+    for rows, slots in _decodes(batch, states, buffered=None if buffer is None else False):
         state = states[slots]
         out[rows] = _scan_token(state, *inputs(rows))
         if isinstance(slots, Tensor):  # indexing by a tensor made a copy
@@ -127,6 +153,49 @@ def _scan_token(state: Tensor, q: Tensor, k: Tensor, v: Tensor, gates: Gates) ->
         update = (update - k @ state).mul_(gates.beta[..., None, None])
     state.addcmul_(k.mT, update)
     return (q.unsqueeze(2) @ state).squeeze(2)
+
+
+def flush_scan(buffer: ScanBuffer, slots: Tensor) -> None:
+    """Implement `Backend.flush_scan`."""
+    if not len(slots):
+        return
+    since_start, keys, updates = _buffered_terms(buffer, slots)
+    buffer.states[slots] = buffer.states[slots].mul_(since_start.mT).add_(keys.mT @ updates)
+    buffer.counts.index_fill_(0, slots, 0)
+
+
+def _buffered_terms(buffer: ScanBuffer, slots: slice | Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return (d, k, u), such that each head's true state is `d.T * S + k.T @ u`."""
+    entries = torch.arange(ENTRIES, device=buffer.counts.device)[:, None]
+    in_use = entries < buffer.counts[slots, :, :1, None]
+    # The decay from before each entry, and at last from after all of them, until now.
+    decays = F.pad(buffer.decays[slots].where(in_use, 1.0), (0, 0, 0, 1), value=1.0)
+    until_now = decays.flip(2).cumprod(2).flip(2)
+    group = buffer.updates.shape[1] // buffer.keys.shape[1]
+    keys = buffer.keys[slots].repeat_interleave(group, 1).where(in_use, 0.0)
+    updates = buffer.updates[slots].where(in_use, 0.0)
+    return until_now[:, :, :1], keys * until_now[:, :, 1:], updates
+
+
+def _scan_into_buffer(
+    buffer: ScanBuffer, slots: slice | Tensor, q: Tensor, k: Tensor, v: Tensor, gates: Gates
+) -> Tensor:
+    """Do what `_scan_token` does, but add the tokens to the buffers and only read the state."""
+    since_start, keys, updates = _buffered_terms(buffer, slots)
+    decay = gates.log_decay.exp().reshape(*v.shape[:2], -1)
+    probes = torch.stack([q, k], 2) * decay[:, :, None]
+    read = (probes * since_start) @ buffer.states[slots] + probes @ keys.mT @ updates
+    out, recalled = read.unbind(2)
+    update = v if gates.beta is None else (v - recalled) * gates.beta[..., None]
+
+    slot_numbers = torch.arange(len(buffer.counts), device=v.device)[slots]
+    entries = buffer.counts[slots, 0, 0].long().clamp_(0, ENTRIES - 1)
+    group = v.shape[1] // buffer.keys.shape[1]
+    buffer.keys[slot_numbers, :, entries] = k[:, ::group]
+    buffer.updates[slot_numbers, :, entries] = update
+    buffer.decays[slot_numbers, :, entries] = decay
+    buffer.counts[slots] = (entries + 1).int()[:, None, None]
+    return out + (q * k).sum(2, keepdim=True) * update
 
 
 def _decay(log_decay: Tensor) -> Tensor:
