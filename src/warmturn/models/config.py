@@ -4,6 +4,7 @@ import copy
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Lock
 from typing import Any, cast, get_args
 
 import torch
@@ -19,6 +20,10 @@ _DTYPES = get_args(DType)
 # With the last two, the frequencies change once a sequence passes some length. `_context_length`
 # ends the context there, since cached keys would no longer be valid.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional", "dynamic", "longrope")
+
+# transformers patches torch for the whole process while it builds or initialises a model, so two
+# threads must not do that at once.
+BUILDING = Lock()
 
 
 @dataclass(frozen=True)
@@ -91,7 +96,8 @@ def meta_model(config: Config, dtype: torch.dtype = torch.float32) -> Any:
     text._attn_implementation = "eager"
     text._experts_implementation = "eager"
     try:
-        with ContextManagers(config.hf_class.get_init_context(dtype, False, False, False)):
+        contexts = config.hf_class.get_init_context(dtype, False, False, False)
+        with BUILDING, ContextManagers(contexts):
             return config.hf_class(text)
     except Exception as error:  # sizes that do not fit together raise errors of many types
         raise unsupported(f"the config does not describe a valid model: {error}") from error

@@ -10,9 +10,12 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
 from threading import Event
 
+import torch
+
 from warmturn.core.spec import StateSpec
 from warmturn.models.checkpoint.progress import progress
 from warmturn.models.formats import Checkpoint
+from warmturn.ops.ranks import Group
 from warmturn.store.digests import file_digest
 
 # Increase this when the meaning or the layout of any part of the state changes.
@@ -25,16 +28,15 @@ _IGNORED_FIELDS = ("_name_or_path", "transformers_version")
 _HASHING_THREADS = 4
 
 
-def fingerprint(checkpoint: Checkpoint, dtype: str, arithmetic: str, digests: Path | None) -> str:
-    """Return the fingerprint of a checkpoint, when run in `dtype`.
+def fingerprint(checkpoint: Checkpoint, hashes: Sequence[str], dtype: str, arithmetic: str) -> str:
+    """Return the fingerprint of a checkpoint whose files have these `hashes`, when run in `dtype`.
 
-    `arithmetic` names the back end and any quantisation, since each rounds differently. `digests`
-    is a folder in which the files' hashes are cached.
+    `arithmetic` names the back end, any quantisation and any sharding, since each rounds
+    differently.
     """
     text = checkpoint.config.text.to_dict()
     fields = {key: value for key, value in text.items() if key not in _IGNORED_FIELDS}
-    weights = sorted(_file_digests(checkpoint.files(), digests))
-    identity = [_STATE_VERSION, fields, weights, dtype, arithmetic]
+    identity = [_STATE_VERSION, fields, sorted(hashes), dtype, arithmetic]
     if checkpoint.decoding:
         identity.append(checkpoint.decoding)
     return hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()
@@ -46,6 +48,23 @@ def narrow_fingerprint(exact: str, spec: StateSpec) -> str:
         return exact
     identity = [_NARROW_VERSION, exact, spec.approximations]
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+
+
+def hash_files(
+    files: Sequence[Path], digests: Path | None, group: Group, device: torch.device
+) -> list[str]:
+    """Return the files' hashes, which are cached in the folder `digests`.
+
+    The ranks of `group` divide the files, and exchange the hashes on `device`.
+    """
+    if group.size == 1:
+        return _file_digests(files, digests)
+    files = sorted(files)
+    own = range(group.rank, len(files), group.size)
+    table = torch.zeros(len(files), hashlib.sha256().digest_size, dtype=torch.int32)
+    for row, digest in zip(own, _file_digests([files[i] for i in own], digests), strict=True):
+        table[row] = torch.tensor(list(bytes.fromhex(digest)))
+    return [bytes(row).hex() for row in group.all_reduce(table.to(device)).tolist()]
 
 
 def _file_digests(files: Sequence[Path], digests: Path | None) -> list[str]:

@@ -15,12 +15,14 @@ from warmturn.models.checkpoint.hub import name_of
 from warmturn.models.checkpoint.packed import PackedCache, PackedOptions
 from warmturn.models.checkpoint.progress import progress
 from warmturn.models.config import meta_model
-from warmturn.models.fingerprint import fingerprint, narrow_fingerprint
+from warmturn.models.fingerprint import fingerprint, hash_files, narrow_fingerprint
 from warmturn.models.footprint import footprint_of
 from warmturn.models.formats import open_checkpoint
 from warmturn.models.fused import FusedDecoder
 from warmturn.models.model import Model
 from warmturn.models.shape import cost_of, spec_of
+from warmturn.models.sharding.model import Sharding
+from warmturn.models.sharding.sizes import require_tensor_parallel_size
 from warmturn.models.weights import attach_weights, is_text_weight
 from warmturn.ops.backend import Arithmetic
 from warmturn.ops.libc import release_workers
@@ -72,7 +74,7 @@ class UnreadModel:
     """A checkpoint that has been checked and measured, but whose matrices are still on disk.
 
     `arithmetic` overrides how a CPU multiplies 16-bit weights. The other options are those of
-    `Settings`.
+    `Settings`. With several `ranks`, it is one rank's share, and all must call `read` together.
     """
 
     def __init__(
@@ -92,6 +94,7 @@ class UnreadModel:
         self._ranks = ranks
         self._checkpoint = open_checkpoint(path)
         config = self._checkpoint.config
+        require_tensor_parallel_size(config, ranks.tensor.size)
         self._device = resolve_device(device)
         self._dtype_name = config.dtype(dtype)
         self._dtype = getattr(torch, self._dtype_name)
@@ -112,6 +115,9 @@ class UnreadModel:
             self._stamps = {file: stamp(file) for file in self._checkpoint.files()}
             weights = self._checkpoint.weights(lambda name: is_text_weight(name, config))
             attach_weights(self._hf_model, weights, config, self._device, path)
+            self._sharding = Sharding(self._hf_model, config.family, ranks.tensor, self._backend)
+            self._sharding.cut_layers()
+            self._sharding.cut_vocabulary()
         self.footprint = footprint_of(str(path), self._hf_model)
         if quantization and self.footprint.is_quantised:
             log.warning(
@@ -139,6 +145,8 @@ class UnreadModel:
         arithmetic = f"{backend.name}-{self._quantization}" if self._quantization else backend.name
         if self._experts_backend is not backend:
             arithmetic += f", experts {self._experts_backend.name}"
+        if self._ranks.tensor.size > 1:
+            arithmetic += f", tensor parallel {self._ranks.tensor.size}"
         small_bytes = layers.small_weight_bytes(self._hf_model)
         if self._fuses:
             small_bytes -= _router_bytes(self._hf_model)
@@ -146,7 +154,8 @@ class UnreadModel:
         spec = spec_of(self._hf_model, config, self._dtype_name)
         name = names.ModelName(name_of(self._checkpoint.path), f"{self._dtype_name}, {arithmetic}")
         with self._explaining_read_errors():
-            identity = fingerprint(self._checkpoint, self._dtype_name, arithmetic, digests)
+            hashes = hash_files(self._checkpoint.files(), digests, self._ranks.world, self._device)
+            identity = fingerprint(self._checkpoint, hashes, self._dtype_name, arithmetic)
             self.require_unchanged()
             cache = self._open_packed_cache(packed, identity) if packed else None
             if packed and cache:
@@ -182,7 +191,8 @@ class UnreadModel:
     def _fuses(self) -> bool:
         config = self._checkpoint.config
         is_fusable = config.family.norm_offset is not None and config.text.hidden_act == "silu"
-        return is_fusable and self._backend.fuses
+        # A fused decoder is one call, with no place for a collective between its blocks.
+        return is_fusable and self._backend.fuses and self._ranks.world.size == 1
 
     def _move_to_backend(self) -> None:
         hf_model, backend = self._hf_model, self._backend
@@ -196,6 +206,7 @@ class UnreadModel:
             offload.offload_weights(hf_model, backend, self._offload_mode, self._offload_size)
         layers.replace_stateless(hf_model, backend, self._dtype)
         layers.replace_attention(hf_model)
+        self._sharding.join()
 
     def _open_packed_cache(self, options: PackedOptions, identity: str) -> PackedCache | None:
         assert isinstance(self._experts_backend, NativeBackend)

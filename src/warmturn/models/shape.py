@@ -12,7 +12,10 @@ from warmturn.models.files import find_config
 from warmturn.models.kimi import latent_width
 from warmturn.models.layers import is_experts, kv_layer, replace_mixers
 from warmturn.models.mixers import StatefulLayer
+from warmturn.models.sharding.model import Sharding
+from warmturn.models.sharding.sizes import require_tensor_parallel_size
 from warmturn.ops.backend import Backend
+from warmturn.ops.ranks import Group
 
 # For each channel of each head and each earlier token: a multiply and an add for the score, and the
 # same for the weighted value.
@@ -38,9 +41,14 @@ def read_spec(name_or_folder: str, dtype: str = "auto", revision: str | None = N
     return spec_from(find_config(name_or_folder, revision), dtype)
 
 
-def spec_from(config: Config, dtype: str) -> StateSpec:
+def spec_from(config: Config, dtype: str, tensor_parallel_size: int = 1) -> StateSpec:
+    """Return the state that each rank needs. Raise ConfigError if there cannot be so many."""
+    require_tensor_parallel_size(config, tensor_parallel_size)
     hf_model = meta_model(config)
-    replace_mixers(hf_model, config.family, Backend())
+    backend = Backend()
+    sharding = Sharding(hf_model, config.family, Group(size=tensor_parallel_size), backend)
+    sharding.cut_layers(only_stateful=True)
+    replace_mixers(hf_model, config.family, backend)
     return spec_of(hf_model, config, config.dtype(dtype))
 
 
@@ -69,7 +77,7 @@ def cost_of(hf_model: Any, config: Config) -> Cost:
 
 
 def spec_of(hf_model: Any, config: Config, dtype: DType) -> StateSpec:
-    """Return the state that a model needs. `replace_mixers` must already have run on it."""
+    """Return the state that a model needs. Its mixers must be replaced, and nothing else."""
     parts: list[Part] = []
     for module in hf_model.modules():
         if isinstance(module, StatefulLayer):
@@ -83,7 +91,7 @@ def spec_of(hf_model: Any, config: Config, dtype: DType) -> StateSpec:
         if sliding_window(attention):
             kind = StateClass.WINDOW
             window = sliding_window(attention)
-        kv_heads = config.text.num_attention_heads // attention.num_key_value_groups
+        kv_heads = attention.k_proj.out_features // attention.head_dim
         shape = (kv_heads, attention.head_dim)
         parts += [Part(attention.layer_idx, name, kind, shape, dtype) for name in ("k", "v")]
     return StateSpec(tuple(sorted(parts, key=lambda part: part.layer)), window)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from warmturn.models.checkpoint.conversion import Candidate, Value, as_tensor, convert
 from warmturn.models.checkpoint.faults import refuse
 from warmturn.models.checkpoint.tensors import Weights
-from warmturn.models.config import Config
+from warmturn.models.config import BUILDING, Config
 from warmturn.models.layers import is_experts
 from warmturn.ops.weights import Weight
 
@@ -133,7 +133,8 @@ def _compute_buffers(hf_model: Any, slots: Mapping[str, Tensor]) -> None:
         setattr(*_owner(hf_model, key), torch.empty_like(buffer, device="cpu"))
     for slot in slots.values():
         slot._is_hf_initialized = True  # type: ignore[attr-defined]
-    hf_model.initialize_weights()
+    with BUILDING:
+        hf_model.initialize_weights()
 
 
 def _owner(hf_model: Any, key: str) -> tuple[Any, str]:

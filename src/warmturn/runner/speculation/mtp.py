@@ -26,6 +26,7 @@ from warmturn.models.fingerprint import narrow_fingerprint
 from warmturn.models.formats import Checkpoint, open_checkpoint
 from warmturn.models.model import Model
 from warmturn.models.shape import spec_of
+from warmturn.models.sharding.model import Sharding
 from warmturn.models.weights import attach_weights
 from warmturn.ops.batch import Batch
 from warmturn.ops.weights import Weight
@@ -85,12 +86,15 @@ class PredictionHead:
         weights["model.embed_tokens.weight"] = torch.zeros(1, width)
         hf_model = meta_model(config, target.dtype)
         attach_weights(hf_model, weights, config, target.device, path)
+        sharding = Sharding(hf_model, config.family, target.ranks.tensor, target.backend)
+        sharding.cut_layers()
+        spec = spec_of(hf_model, config, config.dtype(str(target.dtype).removeprefix("torch.")))
         small_bytes = layers.small_weight_bytes(hf_model)
         layers.replace_stateless(hf_model, target.backend, target.dtype)
         layers.replace_attention(hf_model)
+        sharding.join()
         self.weight_bytes = target.backend.weight_bytes - bytes_before + small_bytes
 
-        spec = spec_of(hf_model, config, config.dtype(str(target.dtype).removeprefix("torch.")))
         hidden = Part(*_HIDDEN, StateClass.RECURRENT, (1, width), "float32")
         self.spec = replace(spec, parts=(*spec.parts, hidden)).narrowed(kv_cache_dtype)
         self.fingerprint = narrow_fingerprint("mtp 1", self.spec)  # stored keys depend on it

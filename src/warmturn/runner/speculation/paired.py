@@ -87,6 +87,7 @@ class Paired:
         self.vocab_size = target.vocab_size
         self.context_length = target.context_length
         self.backend = target.backend
+        self.ranks = target.ranks
         self.drafter_seconds = 0.0  # the draft network's part of the last forward pass
         # The last memory that was passed in, and the draft network's view of it.
         self._memories: tuple[Memory, Memory] | None = None
@@ -130,7 +131,9 @@ class Paired:
             spans = spans[: sum(count > made for _, count in asked)]
             carried = None if carried is None else carried[: len(spans)]
             logits, carried = self.drafter.guess(self._batch(spans, memory), carried)
-            tokens = logits[:, : self.vocab_size].argmax(-1).tolist()
+            best = logits[:, : self.vocab_size].argmax(-1)
+            # Ranks that each compute the whole draft might round it differently, and then disagree.
+            tokens = self.ranks.world.broadcast(best, 0).tolist()
             for index, token in zip(order, tokens, strict=False):
                 drafts[index].append(token)
             spans = [
