@@ -33,7 +33,7 @@ test: $(VENV)/installed-dev
 	$(PYTEST) -m 'not slow' $(FLAGS)
 
 # Long runs, whole processes, real weights and the Triton kernels.
-test-slow: $(VENV)/installed-dev $(VENV)/llama.cpp/installed
+test-slow: $(VENV)/installed-dev $(VENV)/llama.cpp/installed $(VENV)/fla/installed
 	$(PYTEST) -m slow $(FLAGS)
 
 # Compiles the Triton kernels at published models' shapes, for each chip. It needs no GPU.
@@ -142,7 +142,7 @@ $(VENV)/installed: pyproject.toml constraints.txt
 
 # The tests read trl's chat templates, and need none of its code or dependencies.
 $(VENV)/installed-dev: $(VENV)/installed
-	$(PIP) --editable '.[dev,cuda]'
+	$(PIP) --editable '.[dev]'
 	$(PIP) --no-deps trl
 	touch $@
 
@@ -162,6 +162,11 @@ $(VENV)/installed-suites: $(VENV)/installed-dev
 $(VENV)/stores/installed: | $(VENV)/installed-dev
 	$(PIP) --no-deps --no-compile --upgrade --target $(@D)/lmcache lmcache==0.5.7.post1 blake3 cachetools llvmlite==0.50.0 numba==0.68.1 py-cpuinfo
 	$(PIP) --no-deps --no-compile --upgrade --target $(@D)/infinistore infinistore==0.2.35 uvloop==0.21.0
+	touch $@
+
+# In a folder of its own, since transformers spends seconds importing it wherever it finds it.
+$(VENV)/fla/installed: | $(VENV)/installed-dev
+	$(PIP) --no-deps --upgrade --target $(@D) fla-core==0.6.2 einops
 	touch $@
 
 # llama.cpp's converter and vocabularies, from llama-cpp-python's source release. Nothing is built.

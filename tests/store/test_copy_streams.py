@@ -9,7 +9,10 @@ from warmturn.ops.cuda.capture import cuda_capturer
 from warmturn.store.copy_streams import CudaCopyStream
 from warmturn.store.host import HostTier
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+]
 
 CUDA = torch.device("cuda:0")
 LONG_KERNEL = 2 * 10**9  # clock cycles, which is about a second
@@ -19,7 +22,7 @@ LONG_KERNEL = 2 * 10**9  # clock cycles, which is about a second
 def host():
     tier = HostTier(2**20, CUDA)
     assert tier._block.is_pinned()
-    yield tier._block.zero_().view(4, -1)
+    yield tier._block.zero_()
     tier.close()
     assert not tier._block.is_pinned()
 
@@ -31,7 +34,8 @@ def test_a_copy_waits_for_the_work_before_its_mark_and_for_no_later_work(host):
     pages.fill_(7)
     mark = stream.mark()
     torch.cuda._sleep(LONG_KERNEL)
-    stream.copy(host, pages, mark)
+    stream.wait_for(mark)
+    stream.transfer(host, pages)
     assert not torch.cuda.current_stream().query()
     assert (host == 7).all()
     torch.cuda.synchronize()
@@ -42,12 +46,12 @@ def test_another_thread_can_copy_while_a_graph_is_captured(host, pinned):
     stream = CudaCopyStream(CUDA)
     target = host if pinned else host.clone()
     pages = torch.full_like(host, 7, device=CUDA)
-    mark = stream.mark()
+    stream.wait_for(stream.mark())
 
     def forward():
         doubled = pages * 2
         if torch.cuda.is_current_stream_capturing():
-            thread = threading.Thread(target=stream.copy, args=(target, pages, mark))
+            thread = threading.Thread(target=stream.transfer, args=(target, pages))
             thread.start()
             thread.join()
         return doubled

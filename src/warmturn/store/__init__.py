@@ -2,6 +2,7 @@
 
 executor           carries out the cache's commands, on io_threads and copy_streams; start here
 device_pool        the device's pages and slots, as tensors
+gathering          cuts a copy to or from a GPU into a few large transfers
 rounded_snapshots  rounds a slot's state to an int8 snapshot, and back
 tier               what a lower tier must implement
 host, disk         the two local lower tiers

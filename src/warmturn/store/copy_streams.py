@@ -16,14 +16,17 @@ class CopyStream:
         """Return a marker of the device work issued so far. Call this on the step's thread."""
         return None
 
-    def copy(self, target: Tensor, source: Tensor, after: object) -> None:
-        """Copy once the work before the marker `after` has run, and return when that is done."""
-        copy_bytes(target, source)
+    def wait_for(self, mark: object) -> None:
+        """Return once the work before the marker has run."""
 
     @contextmanager
-    def current(self, after: object) -> Iterator[None]:
-        """Run this thread's torch operations as `copy` runs, and wait for them all at the end."""
+    def current(self) -> Iterator[None]:
+        """Run this thread's torch operations on the stream, and wait for them all at the end."""
         yield
+
+    def transfer(self, target: Tensor, source: Tensor) -> None:
+        """Copy flat bytes between the device and any memory, and return when that is done."""
+        copy_bytes(target, source)
 
 
 class CudaCopyStream(CopyStream):
@@ -31,41 +34,46 @@ class CudaCopyStream(CopyStream):
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device)
+        # With a high priority, its short kernels do not queue behind the blocks of a long product.
+        self._stream = torch.cuda.Stream(device, priority=-1)
 
     def mark(self) -> object:
         return torch.cuda.current_stream(self._device).record_event()
 
-    def copy(self, target: Tensor, source: Tensor, after: object) -> None:
-        assert isinstance(after, torch.cuda.Event)
-        self._stream.wait_event(after)
-        with torch.cuda.stream(self._stream):
-            if target.device == source.device:
-                target.copy_(source)
-            else:
-                _copy_planes(target, source)
-        self._stream.record_event().synchronize()
+    def wait_for(self, mark: object) -> None:
+        # The thread waits, and not the stream, which would hold up the other threads' copies.
+        assert isinstance(mark, torch.cuda.Event)
+        mark.synchronize()
 
     @contextmanager
-    def current(self, after: object) -> Iterator[None]:
-        assert isinstance(after, torch.cuda.Event)
-        self._stream.wait_event(after)
+    def current(self) -> Iterator[None]:
         try:
             with torch.cuda.stream(self._stream):
                 yield
         finally:
             self._stream.record_event().synchronize()
 
+    def transfer(self, target: Tensor, source: Tensor) -> None:
+        # The host tier is pinned, but the buffers of the disk and the remote store are not.
+        if source.is_cpu and not source.is_pinned():
+            pinned = _pinned_like(source)
+            copy_bytes(pinned, source)
+            self._copy(target, pinned)
+        elif target.is_cpu and not target.is_pinned():
+            pinned = _pinned_like(target)
+            self._copy(pinned, source)
+            copy_bytes(target, pinned)
+        else:
+            self._copy(target, source)
 
-def _copy_planes(target: Tensor, source: Tensor) -> None:
-    """Copy between the host and a GPU, one plane at a time.
+    def _copy(self, target: Tensor, source: Tensor) -> None:
+        with self.current():
+            target.copy_(source, non_blocking=True)
 
-    There are gaps between the planes, and torch would need a temporary to copy across them. A
-    single plane is contiguous on both sides.
-    """
-    planes = zip(torch.atleast_2d(target), torch.atleast_2d(source), strict=True)
-    for target_plane, source_plane in planes:
-        target_plane.copy_(source_plane, non_blocking=True)
+
+def _pinned_like(data: Tensor) -> Tensor:
+    """torch keeps pinned memory once it is freed, so only the first few of these are slow."""
+    return torch.empty(len(data), dtype=torch.uint8, pin_memory=True)
 
 
 def copy_stream_for(device: torch.device) -> CopyStream:
@@ -73,3 +81,9 @@ def copy_stream_for(device: torch.device) -> CopyStream:
     if device.type == "cuda":
         return CudaCopyStream(device)
     return CopyStream()
+
+
+def use_device(device: torch.device) -> None:
+    """Make `device` the calling thread's own. A new thread would otherwise use the first GPU."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)

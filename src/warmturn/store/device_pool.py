@@ -11,6 +11,7 @@ from warmturn.core.commands import Copy
 from warmturn.core.layout import Layout
 from warmturn.core.spec import PageTable, Part, StateClass
 from warmturn.store.extents import Extents
+from warmturn.store.gathering import Chunk, as_words, chunks_of, uploaded
 from warmturn.store.rounded_snapshots import round_state, widen_state
 
 _NAN = 0xFF  # repeated, this byte is NaN in every float type
@@ -27,6 +28,8 @@ class DevicePool:
     def __init__(self, layout: Layout, pages: int, slots: int, device: torch.device) -> None:
         self.layout = layout
         self.device = device
+        # A GPU moves scattered pages with one kernel. A CPU is faster with a copy for each piece.
+        self.gathers = device.type == "cuda"
         shape = (layout.planes, pages * layout.page_tokens, layout.row_bytes)
         self._rows = torch.empty(shape, dtype=torch.uint8, device=device)
         self._pages = self._rows.view(layout.planes, pages, -1)  # the same bytes, by page
@@ -58,6 +61,9 @@ class DevicePool:
         state = self._slots[slot]
         if self._rounds_snapshots:
             state = round_state(self.layout, state)
+        if self.gathers:
+            self._scatter_snapshot(state, pages)
+            return
         for piece, offset in self._snapshot_pieces(pages):
             piece.copy_(state[offset : offset + len(piece)])
 
@@ -66,8 +72,9 @@ class DevicePool:
         if pages is None:
             self._slots[slot].zero_()
         elif self._rounds_snapshots:
-            snapshot = torch.cat([piece for piece, _ in self._snapshot_pieces(pages)])
-            widen_state(self.layout, snapshot, self._slots[slot])
+            widen_state(self.layout, self._joined_snapshot(pages), self._slots[slot])
+        elif self.gathers:
+            self._slots[slot, : self.layout.state_bytes] = self._joined_snapshot(pages)
         else:
             for piece, offset in self._snapshot_pieces(pages):
                 self._slots[slot, offset : offset + len(piece)].copy_(piece)
@@ -95,6 +102,47 @@ class DevicePool:
                 yield from data.pair(piece[None], offset, len(piece))
         elif copy.record.nbytes:
             yield from self._kv_pieces(copy, copy.pages, data)
+
+    def chunks(self, copy: Copy) -> Iterator[Chunk]:
+        """Yield what `pieces` does, but as a few large parts of the object."""
+        assert copy.pages is not None
+        record = copy.record
+        if record.kind is StateClass.RECURRENT:
+            pages = copy.pages.ravel()
+            yield from chunks_of(
+                self._pages, pages, units=len(pages), first=0, offset=0, end=record.nbytes
+            )
+            return
+        if not record.nbytes:
+            return
+        page_tokens = self.layout.page_tokens
+        blocks, within = np.divmod(np.arange(copy.first, copy.last), page_tokens)
+        blocks -= copy.first // page_tokens
+        tokens = record.end - record.start
+        column_bytes = self.layout.planes * tokens * self.layout.row_bytes
+        for column, offset in enumerate(range(0, record.nbytes, column_bytes)):
+            yield from chunks_of(
+                self._rows,
+                copy.pages[blocks, column] * page_tokens + within,
+                units=tokens,
+                first=copy.first - record.start,
+                offset=offset,
+                end=min(offset + column_bytes, record.nbytes),
+            )
+
+    def _joined_snapshot(self, pages: PageTable) -> Tensor:
+        """Return a copy of a snapshot's bytes."""
+        if not self.gathers:
+            return torch.cat([piece for piece, _ in self._snapshot_pieces(pages)])
+        words = as_words(self._pages).index_select(1, uploaded(pages.ravel(), self.device))
+        return words.view(torch.uint8).view(-1)[: self.layout.state_bytes]
+
+    def _scatter_snapshot(self, state: Tensor, pages: PageTable) -> None:
+        size = pages.size * self.layout.page_bytes
+        if len(state) < size:
+            state = torch.nn.functional.pad(state, (0, size - len(state)))
+        by_plane = as_words(state[:size].view(self.layout.planes, pages.size, -1))
+        as_words(self._pages).index_copy_(1, uploaded(pages.ravel(), self.device), by_plane)
 
     def _kv_pieces(
         self, copy: Copy, pages: PageTable, data: Extents

@@ -36,9 +36,10 @@ from warmturn.core.commands import (
 )
 from warmturn.errors import UnavailableError, is_transient
 from warmturn.store import format
-from warmturn.store.copy_streams import copy_stream_for
+from warmturn.store.copy_streams import CopyStream, copy_stream_for, use_device
 from warmturn.store.device_pool import DevicePool
-from warmturn.store.extents import Extents, empty_bytes
+from warmturn.store.extents import Extents, copy_bytes, empty_bytes
+from warmturn.store.gathering import Chunk
 from warmturn.store.host import HostTier
 from warmturn.store.io_threads import IoThreads
 from warmturn.store.packing.codecs import ZSTD, Codec, Packed, State, memory_codec
@@ -62,6 +63,7 @@ class _Job:
     """A copy that has been handed to a thread."""
 
     copy: Copy
+    stream: CopyStream
     after: object  # marks the work on the device that the copy must wait for
     # Held while the job touches device pages, and never during I/O.
     lock: Lock = field(default_factory=Lock)
@@ -85,14 +87,17 @@ class CommandExecutor:
         self._report = report
         self.tiers = dict(enumerate(tiers, 1))
         self._device_codec_turns = BoundedSemaphore(_DEVICE_CODEC_USERS)
-        self._readers = {tier: IoThreads("warmturn-read", READERS) for tier in self.tiers}
-        self._writers = {tier: IoThreads("warmturn-write", 1) for tier in self.tiers}
+        threads = partial(IoThreads, prepare=partial(use_device, pool.device))
+        self._readers = {tier: threads("warmturn-read", READERS) for tier in self.tiers}
+        self._writers = {tier: threads("warmturn-write", 1) for tier in self.tiers}
         self.remote = next((tier for tier in tiers if isinstance(tier, RemoteTier)), None)
         self._queriers = IoThreads("warmturn-ask", READERS if self.remote else 0)
         self._jobs: dict[int, _Job] = {}  # by the copy's id
         self._wanted_queries: set[int] = set()  # those that are queued, and not cancelled
         self._warned = -_WARN_EVERY
-        self._stream = copy_stream_for(pool.device)
+        # The link carries both directions at once, and a load should not queue behind an offload.
+        self._load_stream = copy_stream_for(pool.device)
+        self._offload_stream = copy_stream_for(pool.device)
         self._last_load = dict.fromkeys(self.tiers, 0.0)  # by tier: when its latest load ended
         self._unthrottled = Event()
         self._unthrottled.set()
@@ -109,7 +114,8 @@ class CommandExecutor:
         for command in commands:
             match command:
                 case Copy(source=source, target=target):
-                    job = _Job(command, self._stream.mark())
+                    stream = self._load_stream if target == DEVICE else self._offload_stream
+                    job = _Job(command, stream, stream.mark())
                     self._jobs[command.id] = job
                     workers = self._readers[source] if target == DEVICE else self._writers[target]
                     workers.submit(partial(self._run, job))
@@ -188,7 +194,7 @@ class CommandExecutor:
             return Fault.SLOW
         fault = Fault.UNWRITTEN  # what an exception would mean at each point below
         try:
-            with self._turn(copy), self._stream.current(job.after):
+            with self._turn(copy), job.stream.current():
                 data: State
                 if copy.source == DEVICE:
                     data = self._buffer(copy)
@@ -243,7 +249,8 @@ class CommandExecutor:
         source = self.tiers[job.copy.source]
         if not isinstance(source, PackedTier):
             return source.read(job.copy.record)
-        with job.lock, self._stream.current(job.after):
+        job.stream.wait_for(job.after)
+        with job.lock, job.stream.current():
             return None if job.revoked else source.read(job.copy.record)
 
     def _unpacked(self, job: _Job, data: State) -> State:
@@ -273,6 +280,7 @@ class CommandExecutor:
             job.packed_bytes = data.nbytes
         if isinstance(tier, PackedTier):
             assert copy.room is not None
+            job.stream.wait_for(job.after)  # a step may still be using those pages
             tier.lend(copy.record, copy.room)
         if isinstance(tier, DurableTier) and (keys := tier.vanished(copy.record)):
             self._report(Vanished(copy.target, keys))
@@ -282,10 +290,36 @@ class CommandExecutor:
         """Copy between the device's pages and `data`, unless the job has been revoked."""
         is_load = job.copy.target == DEVICE
         extents = data if isinstance(data, Extents) else Extents([data])
+        job.stream.wait_for(job.after)
+        if self.pool.gathers:
+            move = _load_chunk if is_load else _offload_chunk
+            return all(move(job, chunk, extents) for chunk in self.pool.chunks(job.copy))
         for paged, flat in self.pool.pieces(job.copy, extents):
             with job.lock:
                 if job.revoked:
                     return False
                 target, source = (paged, flat) if is_load else (flat, paged)
-                self._stream.copy(target, source, job.after)
+                copy_bytes(target, source)
         return True
+
+
+def _load_chunk(job: _Job, chunk: Chunk, data: Extents) -> bool:
+    staging = chunk.new_staging()
+    for staged, stored in data.pair_flat(staging[: chunk.nbytes], chunk.offset):
+        job.stream.transfer(staged, stored)
+    with job.lock, job.stream.current():
+        if job.revoked:
+            return False
+        chunk.scatter(staging)
+    return True
+
+
+def _offload_chunk(job: _Job, chunk: Chunk, data: Extents) -> bool:
+    staging = chunk.new_staging()
+    with job.lock, job.stream.current():
+        if job.revoked:
+            return False
+        chunk.gather(staging)
+    for staged, stored in data.pair_flat(staging[: chunk.nbytes], chunk.offset):
+        job.stream.transfer(stored, staged)
+    return True

@@ -44,8 +44,7 @@ class Extents:
         """Yield pieces of `planes`, each with the view of the object that it is copied to or from.
 
         `planes` has the shape [plane, byte], and plane i belongs at byte `offset + i * stride` of
-        the object. Planes that lie in the same part are yielded as one pair, since copying each
-        pair costs a wait for the device.
+        the object. Planes that lie in the same part are yielded as one pair, to save calls.
         """
         plane_count, width = planes.shape
         index = 0
@@ -58,11 +57,11 @@ class Extents:
                 yield planes[index : index + count], rest.as_strided((count, width), (stride, 1))
                 index += count
             else:
-                yield from self._pair_across_parts(planes[index], start)
+                yield from self.pair_flat(planes[index], start)
                 index += 1
 
-    def _pair_across_parts(self, plane: Tensor, start: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield the pairs for one plane that crosses from one part into the next."""
+    def pair_flat(self, plane: Tensor, start: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the pairs for one plane that belongs at byte `start`, one for each part."""
         done = 0
         while done < len(plane):
             view = self._rest_of_part(start + done)[: len(plane) - done]

@@ -12,7 +12,9 @@ class IoThreads:
     process alive.
     """
 
-    def __init__(self, name: str, count: int) -> None:
+    def __init__(self, name: str, count: int, prepare: Callable[[], object] = lambda: None) -> None:
+        """Each thread calls `prepare` before its first job."""
+        self._prepare = prepare
         # None tells one thread to stop.
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._threads = [Thread(target=self._work, name=name, daemon=True) for _ in range(count)]
@@ -31,5 +33,6 @@ class IoThreads:
             thread.join(timeout)
 
     def _work(self) -> None:
+        self._prepare()
         while (job := self._jobs.get()) is not None:
             job()
