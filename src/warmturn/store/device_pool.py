@@ -82,6 +82,15 @@ class DevicePool:
     def copy_slot(self, source: int, target: int) -> None:
         self._slots[target] = self._slots[source]
 
+    def copy_slots(self, sources: Tensor, first_target: int) -> None:
+        """Copy slots to the consecutive ones from `first_target` on, which lie after them all.
+
+        It takes one launch, and no temporary.
+        """
+        words = self._slots.view(torch.int64)
+        targets = words[first_target : first_target + len(sources)]
+        torch.index_select(words[:first_target], 0, sources, out=targets)
+
     def poison(self, pages: PageTable | None = None) -> None:
         """Fill some pages, or all memory, with NaN."""
         if pages is None:
