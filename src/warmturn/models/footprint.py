@@ -1,7 +1,7 @@
 """Works out how much memory a model's weights will take, before any of them is read."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any, NamedTuple
 
@@ -29,6 +29,12 @@ class Footprint:
     is_quantised: bool  # whether the checkpoint itself is
     # Other names under which the same model can be had, each with its size.
     alternatives: Mapping[str, int] = field(default_factory=dict)
+
+    def times(self, ranks: int) -> "Footprint":
+        """Return the footprint of this many ranks together, if this is that of one."""
+        total = {choice: size * ranks for choice, size in self.total.items()}
+        experts = self.experts and {choice: size * ranks for choice, size in self.experts.items()}
+        return replace(self, total=total, experts=experts)
 
 
 class _Matrix(NamedTuple):

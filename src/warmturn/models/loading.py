@@ -120,13 +120,14 @@ class UnreadModel:
             self._sharding.cut_vocabulary()
         self.footprint = footprint_of(str(path), self._hf_model)
         if quantization and self.footprint.is_quantised:
+            sizes = self.footprint.times(ranks.tensor.size).total
             log.warning(
                 "%s is already quantised, and --quantization rounds only the matrices that it left "
                 "in floats: its weights take %s with %s, and %s without",
                 path,
-                format_size(self.footprint.total[quantization]),
+                format_size(sizes[quantization]),
                 quantization,
-                format_size(self.footprint.total[None]),
+                format_size(sizes[None]),
             )
 
     @property
@@ -192,7 +193,8 @@ class UnreadModel:
         config = self._checkpoint.config
         is_fusable = config.family.norm_offset is not None and config.text.hidden_act == "silu"
         # A fused decoder is one call, with no place for a collective between its blocks.
-        return is_fusable and self._backend.fuses and self._ranks.world.size == 1
+        is_alone = self._ranks.tensor.size == 1 and self._ranks.layers.size == 1
+        return is_fusable and self._backend.fuses and is_alone
 
     def _move_to_backend(self) -> None:
         hf_model, backend = self._hf_model, self._backend

@@ -36,7 +36,10 @@ class _Need(NamedTuple):
 
 
 def require_fit(footprint: Footprint, settings: Settings) -> None:
-    """Raise if the weights cannot fit, saying what would."""
+    """Raise if the weights cannot fit, saying what would.
+
+    Here and below, `footprint` is that of all the tensor-parallel ranks together.
+    """
     device = resolve_device(settings.device)
     if short := _shortage(footprint, settings, device):
         remedies = _remedies(footprint, settings, device) or ["a smaller model"]
@@ -92,26 +95,34 @@ def _needs(footprint: Footprint, settings: Settings, device: torch.device) -> li
         return _needs_with_gpu(footprint, settings, device)
     is_native = device.type == "cpu" and settings.kernels != "torch"
     is_mapped = is_native and size <= _packed_quota(footprint, settings)
-    return [_Need("memory", size, host_room_for_weights(is_mapped))]
+    return [_Need("memory", size * _copies(settings, is_mapped), host_room_for_weights(is_mapped))]
+
+
+def _copies(settings: Settings, is_mapped: bool) -> int:
+    """Return how many times the host holds a weight. Ranks that map one file share its memory."""
+    return 1 if is_mapped else settings.layer_split
 
 
 def _needs_with_gpu(footprint: Footprint, settings: Settings, device: torch.device) -> list[_Need]:
     size = footprint.total[settings.quantization]
-    pinned = min(settings.weight_offload_size, size)
-    on_device = size - pinned
+    ranks = settings.tensor_parallel_size
+    offloaded = min(settings.weight_offload_size, size // ranks)  # from each GPU
+    on_device = size // ranks - offloaded
+    pinned = offloaded * settings.world_size
     experts = 0
     if settings.cpu_experts and footprint.experts is None:
         on_device = 0  # it may be nearly all experts. It is checked again once that is known.
     elif settings.cpu_experts and footprint.experts:
         experts = footprint.experts[settings.quantization]
-        on_device -= experts
+        on_device -= experts // ranks
     free, _ = gpu_memory(device)
     needs = [_Need(f"memory on {device}", on_device, free)]
     if pinned:
         needs.append(_Need("pinned host memory", pinned, free_host_memory()))
     if experts:
         is_mapped = size <= _packed_quota(footprint, settings)
-        needs.append(_Need("host memory", experts + pinned, host_room_for_weights(is_mapped)))
+        on_host = experts * _copies(settings, is_mapped) + pinned
+        needs.append(_Need("host memory", on_host, host_room_for_weights(is_mapped)))
     return needs
 
 
@@ -131,6 +142,7 @@ def _remedies(footprint: Footprint, settings: Settings, device: torch.device) ->
     if not _shortage(footprint, replace(settings, packed_cache=gibibytes << 30), device):
         remedies.append(f"--packed-cache {gibibytes}GiB")
     if device.type == "cuda":
+        remedies += _more_gpus(footprint, settings, device)
         remedies += _offload_remedies(footprint, settings, device)
     fitting = []
     for name, size in sorted(footprint.alternatives.items(), key=lambda item: -item[1]):
@@ -138,6 +150,16 @@ def _remedies(footprint: Footprint, settings: Settings, device: torch.device) ->
         if not _shortage(other, settings, device):
             fitting.append(f"{name} ({format_size(size)})")
     return remedies + fitting[:_ALTERNATIVES_SHOWN]
+
+
+def _more_gpus(footprint: Footprint, settings: Settings, device: torch.device) -> list[str]:
+    """Suggest the fewest of this machine's GPUs that would do. Most models allow powers of two."""
+    size = 2 * settings.tensor_parallel_size
+    while size * settings.layer_split <= torch.cuda.device_count():
+        if not _shortage(footprint, replace(settings, tensor_parallel_size=size), device):
+            return [f"--tensor-parallel-size {size}"]
+        size *= 2
+    return []
 
 
 def _offload_remedies(footprint: Footprint, settings: Settings, device: torch.device) -> list[str]:

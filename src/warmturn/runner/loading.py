@@ -1,20 +1,25 @@
 """Finds and loads the model that the settings name, with its drafter if it has one."""
 
+import logging
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from warmturn.errors import ModelError
 from warmturn.models import Model, find_model
+from warmturn.models.formats import open_checkpoint
 from warmturn.models.loading import UnreadModel, resolve_device, with_narrow_state
 from warmturn.models.offload import require_offloading_device
+from warmturn.models.sharding.sizes import tensor_parallel_sizes
 from warmturn.models.vocabulary import same_vocabulary
-from warmturn.ops.ranks import ALONE, Ranks
+from warmturn.ops.ranks import ALONE, Group, Ranks
 from warmturn.runner.fit import packed_options, require_fit
 from warmturn.runner.speculation.mtp import PredictionHead, require_head
 from warmturn.runner.speculation.paired import DraftModel, Paired
 from warmturn.settings import Settings
 from warmturn.store.disk import cache_folder
+
+log = logging.getLogger(__name__)
 
 
 def find(name: str, settings: Settings) -> Path:
@@ -26,8 +31,9 @@ def find(name: str, settings: Settings) -> Path:
 
 
 def load(path: Path, settings: Settings, ranks: Ranks = ALONE) -> Model | Paired:
+    """Return one rank's model. All of `ranks` must call this together."""
     draft = None
-    # A draft model runs several times in a step, so it stays whole on the device.
+    # A draft model runs several times in a step, so none of it is offloaded.
     for_draft = replace(
         settings, revision=None, weight_offload=None, weight_offload_size=0, cpu_experts=False
     )
@@ -43,7 +49,8 @@ def load(path: Path, settings: Settings, ranks: Ranks = ALONE) -> Model | Paired
     unread = _open(path, settings, ranks)
     model = _read(unread, settings)
     if draft:
-        return Paired(model, DraftModel(_read(_open(draft, for_draft), for_draft)))
+        unread_draft = _open(draft, for_draft, _draft_ranks(draft, ranks))
+        return Paired(model, DraftModel(_read(unread_draft, for_draft)))
     if settings.speculate == "mtp":
         head = PredictionHead(path, model, settings.kv_cache_dtype)
         unread.require_unchanged()
@@ -51,7 +58,16 @@ def load(path: Path, settings: Settings, ranks: Ranks = ALONE) -> Model | Paired
     return model
 
 
-def _open(path: Path, settings: Settings, ranks: Ranks = ALONE) -> UnreadModel:
+def _draft_ranks(draft: Path, ranks: Ranks) -> Ranks:
+    """Return the ranks for a draft model. If they cannot divide its heads, each has all of them."""
+    size = ranks.tensor.size
+    if size == 1 or size in tensor_parallel_sizes(open_checkpoint(draft).config):
+        return ranks
+    log.info("%d ranks cannot divide the draft model's heads, so each runs all of it", size)
+    return replace(ranks, tensor=Group())
+
+
+def _open(path: Path, settings: Settings, ranks: Ranks) -> UnreadModel:
     return UnreadModel(
         path,
         settings.device,
@@ -68,8 +84,9 @@ def _open(path: Path, settings: Settings, ranks: Ranks = ALONE) -> UnreadModel:
 def _read(model: UnreadModel, settings: Settings) -> Model:
     if not model.packs:
         settings = replace(settings, kernels="torch")  # "auto" may have found no compiler
-    require_fit(model.footprint, settings)
-    packed = packed_options(model.footprint, settings) if model.packs else None
+    footprint = model.footprint.times(settings.tensor_parallel_size)
+    require_fit(footprint, settings)
+    packed = packed_options(footprint, settings) if model.packs else None
     uses_disk = settings.disk_cache != 0 or packed is not None
     digests = cache_folder(settings.cache_dir) / "digests" if uses_disk else None
     exact = model.read(digests, packed)
