@@ -147,7 +147,7 @@ def test_packed_bytes_pass_between_tiers_that_share_a_codec(open_store, monkeypa
         patch.setattr(type(ZSTD), "pack", None)
         patch.setattr(type(ZSTD), "unpack", None)
         for route in [(PACKED, HOST), (HOST, DISK), (DISK, REMOTE)]:
-            assert store.copy(*route)[2:] == (None, size)
+            assert store.copy(*route)[2:4] == (None, size)
     store.load(REMOTE)
 
 

@@ -56,7 +56,7 @@ class Table:
     def __init__(self, objects):
         self.objects, self.client, self.flags = objects, self, set()
 
-    def has_all_pieces(self, records):
+    def has_all_pieces(self, records, every_part=False):
         return [record.key in self.objects for record in records]
 
     def first_pieces(self, record):

@@ -161,7 +161,8 @@ class Admission:
         load = allocation.copy_ended(copy.id, done.fault)
         is_remote = copy.source == self._config.remote_tier
         if is_remote and done.fault is None and self._receives_handover(allocation):
-            self._ledger.handovers.add("received", copy.record.nbytes, done.seconds)
+            size = copy.record.nbytes * self._config.ranks
+            self._ledger.handovers.add("received", size, done.seconds)
         if done.fault in (Fault.UNREAD, Fault.UNWRITTEN):
             # The object is still in the tier, so without a pause it would be tried again at once.
             self.pause(copy.source, now)

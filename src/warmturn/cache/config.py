@@ -89,6 +89,8 @@ class CacheConfig:
     report_events: bool = False
     # Fill freed pages with NaN, so that a test notices any use of them.
     poison: bool = False
+    # The layout and the sizes here are one rank's. The bytes that the cache reports are sums.
+    ranks: int = 1
 
     @property
     def tier_names(self) -> tuple[str, ...]:

@@ -74,7 +74,7 @@ def verify(
         checks = [inventory.objects(folder, thorough=True) for folder in folders.state]
         checks += map(packed.verified, folders.packed)
         for file in chain.from_iterable(checks):
-            count += 1
+            count += len(file.files)
             size += file.size
             if file.damage:
                 damaged.append(file)
@@ -190,4 +190,5 @@ def _remove(files: Sequence["CacheFile"], dry_run: bool) -> None:
         inventory.remove(files)
     size = format_size(sum(file.size for file in files))
     verb = "Would remove" if dry_run else "Removed"
-    typer.echo(f"{verb} {len(files):,} files ({size})")
+    count = sum(len(stored.files) for stored in files)
+    typer.echo(f"{verb} {count:,} files ({size})")

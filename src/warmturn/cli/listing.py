@@ -105,7 +105,7 @@ def _summarise(files: Sequence[CacheFile]) -> Json:
     for kind in _STATE_CLASSES:
         bytes_by_class[kind] = sum(size for record, size in readable if record.kind == kind)
     return {
-        "files": len(files),
+        "files": sum(len(stored.files) for stored in files),
         "damaged": len(files) - len(readable),
         "tenants": len({record.root[:_TENANT_PREFIX] for record, _ in readable}),
         "tokens": sum(len(record.tokens) for record, _ in readable),

@@ -170,6 +170,8 @@ class Copied(NamedTuple):
     # If the object is packed: the bytes that its state takes in the target tier, or for a copy to
     # the device, in the source tier. That is always less than `Record.nbytes`.
     packed_bytes: int | None = None
+    # With several ranks, that is the largest part's. This is the sum of the parts as they moved.
+    moved_bytes: int | None = None
 
 
 class Found(NamedTuple):

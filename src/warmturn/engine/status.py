@@ -22,11 +22,11 @@ class Status:
 
 
 def capacities(scheduler: Scheduler) -> dict[str, int]:
-    """Return each local tier's size in bytes."""
+    """Return each local tier's size in bytes, over all ranks."""
     config = scheduler.cache.config
     sizes = {"device": scheduler.config.capacity.device_bytes(config.layout)}
     sizes.update((tier.name, tier.capacity) for tier in config.lower if not tier.on_device)
-    return sizes
+    return {name: size * config.ranks for name, size in sizes.items()}
 
 
 def status_of(scheduler: Scheduler, tenant: str | None) -> Status:

@@ -1,7 +1,7 @@
 """The ranks that run one model together, and the collectives between them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -116,14 +116,14 @@ def _wait(work: Any) -> None:
 class Ranks:
     """One rank's groups. The default is a model that runs alone."""
 
-    world: Group = Group()
+    world: Group = field(default_factory=Group)
     # The ranks that share out each layer's weights. They have consecutive numbers in the world.
-    tensor: Group = Group()
+    tensor: Group = field(default_factory=Group)
     # The ranks that hold the same weights, and share out the layers' state.
-    layers: Group = Group()
+    layers: Group = field(default_factory=Group)
     # The ranks of `layers` again. A process group runs its collectives in turn, so a long broadcast
     # of KV would hold up the short ones that it is meant to overlap.
-    histories: Group = Group()
+    histories: Group = field(default_factory=Group)
 
     @property
     def groups(self) -> list[Group]:

@@ -10,6 +10,7 @@ remote/            the remote tier, in Redis, Valkey, Mooncake, InfiniStore or L
 packing/           the codecs, and the packed tier on the device
 extents            an object's bytes in memory
 format             the bytes of a stored object
+parts              tells one rank's part of an object from another's
 inventory          reads a cache folder from outside, for `warmturn cache`
 names              the models' names, which that command shows
 keyed/             the disk and remote tiers as the vLLM and SGLang plug-ins use them

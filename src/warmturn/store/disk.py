@@ -1,4 +1,7 @@
-"""The disk tier: one immutable file for each stored object, under `v1/<model fingerprint>/`."""
+"""The disk tier: one immutable file for each stored object, under `v1/<model fingerprint>/`.
+
+Several ranks share that folder, and each has a file for its part of an object.
+"""
 
 import logging
 import os
@@ -6,7 +9,7 @@ import secrets
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,6 +21,7 @@ from warmturn.errors import ConfigError
 from warmturn.store import format, inventory, names
 from warmturn.store.extents import empty_bytes
 from warmturn.store.packing.codecs import State, from_stored, to_stored
+from warmturn.store.parts import WHOLE, Part
 
 _PARTIAL_SUFFIX = ".partial"
 _LISTING_INTERVAL = 30.0  # seconds between two listings of the folder, while it is being written to
@@ -55,9 +59,13 @@ def _unusable(folder: Path, error: OSError) -> ConfigError:
 
 
 def open_disk(
-    given: Path | None, quota: int | None, fingerprint: str, name: names.ModelName | None = None
+    given: Path | None,
+    quota: int | None,
+    fingerprint: str,
+    name: names.ModelName | None = None,
+    part: Part = WHOLE,
 ) -> "tuple[DiskTier | None, int]":
-    """Open the disk tier, and return it with its quota in bytes.
+    """Open the disk tier, and return it with its quota in bytes, which is for all ranks.
 
     The folder and the quota take their defaults if they are None. There is no tier if the quota is
     0, or if the default folder is unusable. An unusable folder that the user gave is an error.
@@ -71,7 +79,7 @@ def open_disk(
         used = sum(map(inventory.total_size, inventory.models(folder)))
         if quota is None:
             quota = min(_MAX_DEFAULT_QUOTA, (free + used) // _DEFAULT_QUOTA_DIVISOR)
-        return DiskTier(folder, fingerprint, quota, name), quota
+        return DiskTier(folder, fingerprint, quota, name, part), quota
     except OSError as error:
         if given:
             raise _unusable(folder, error) from error
@@ -87,45 +95,66 @@ class DiskTier:
 
     The quota covers the whole cache folder. The cache chooses which of this model's objects to
     evict. Other models' files are removed here, oldest history first, when a write needs the room.
+
+    With several ranks, it owns the files of one `part`. It takes every other rank to need as much
+    room as it does, so the rank that needs the most keeps the folder within the quota.
     """
 
     def __init__(
-        self, cache_dir: Path, fingerprint: str, quota: int, name: names.ModelName | None = None
+        self,
+        cache_dir: Path,
+        fingerprint: str,
+        quota: int,
+        name: names.ModelName | None = None,
+        part: Part = WHOLE,
     ) -> None:
         self._cache_dir = cache_dir
         self._folder = cache_dir / format.ROOT / fingerprint[:32]
         self._quota = quota
         self._name = name
+        self._part = part
         self._make_folders()
         self._save_name()
         self._file_sizes: dict[bytes, int] = {}  # of this model's objects, by key
         self._total_bytes = 0  # the sum of those sizes
         self._packed_sizes: dict[bytes, int] = {}  # of the state in the objects that are packed
-        self._foreign_files = self._list_foreign_files()
+        # Other models' files, in an order of removal that keeps the remaining ones usable.
+        self._foreign_files: deque[inventory.CacheFile] | None = None
         self.foreign_bytes = 0  # in other models' files
         self._listed_at = time.monotonic()
         self.damaged = 0  # the number of files that `scan` had to remove
 
     def scan(self) -> dict[Record, float]:
-        """Return this model's objects with their ages in seconds, and remove broken files."""
+        """Return this model's objects with their ages in seconds, and remove broken files.
+
+        Of several ranks, only the first calls this. It removes the objects that lack any part.
+        """
         now = time.time()
         ages = {}
         for folder in inventory.models(self._cache_dir):
             for file in inventory.abandoned(folder):
                 _remove(file.path)
-            if folder != self._folder:
-                self.foreign_bytes += inventory.total_size(folder)
+        self.foreign_bytes = sum(map(inventory.total_size, self._foreign_folders()))
         # Raw files come first. If two servers wrote an object in different formats, the raw one is
         # kept, since both can read it.
         files = inventory.objects(self._folder)
         for file in sorted(files, key=lambda file: file.packed_bytes is not None):
-            if file.record and file.record.key not in self._file_sizes:
+            is_own = len(file.files) == self._part.ranks
+            if file.record and is_own and file.record.key not in self._file_sizes:
                 ages[file.record] = max(0.0, now - file.written)
-                self._remember(file.record.key, file.size, file.packed_bytes)
+                own_size = file.files[self._part.rank].size
+                self._remember(file.record.key, own_size, file.packed_bytes)
             else:
                 self.damaged += file.record is None
-                _remove(file.path)
+                _remove_parts(file)
         return ages
+
+    def adopt(self) -> None:
+        """Count this rank's files. The other ranks call this once the first has called `scan`."""
+        self.foreign_bytes = sum(map(inventory.total_size, self._foreign_folders()))
+        for name, size in inventory.sizes(self._folder):
+            if name.part == self._part:
+                self._remember(name.key, size, None)
 
     def packed_bytes(self, key: bytes) -> int | None:
         return self._packed_sizes.get(key)
@@ -147,7 +176,7 @@ class DiskTier:
         keys = [
             key
             for key in self._file_sizes
-            if names.isdisjoint(inventory.file_name(key, version) for version in format.VERSIONS)
+            if names.isdisjoint(self._file_name(key, version) for version in format.VERSIONS)
         ]
         for key in keys:
             self._forget(key)
@@ -172,7 +201,7 @@ class DiskTier:
     def write(self, record: Record, data: State) -> None:
         state = to_stored(data)
         version = format.version_of(record, state)
-        header = format.encode_header(record, state)
+        header = format.encode_header(record, state, self._part)
         size = len(header) + len(state)
         self._evict_foreign_files(size)
         self._make_folders()  # the user may have cleared the cache by hand
@@ -204,7 +233,8 @@ class DiskTier:
     def _read(self, record: Record, version: int) -> State:
         with self._path(record.key, version).open("rb") as file:
             size = os.fstat(file.fileno()).st_size
-            return from_stored(record, format.read_stored(file, size, record, version))
+            stored = format.read_stored(file, size, record, version, self._part)
+        return from_stored(record, stored)
 
     def _remember(self, key: bytes, file_size: int, packed_bytes: int | None) -> None:
         self._forget(key)
@@ -219,29 +249,28 @@ class DiskTier:
 
     def _evict_foreign_files(self, size: int) -> None:
         """Remove other models' files until `size` more bytes fit in the quota, or none is left."""
-        while self.foreign_bytes > 0:
-            if self._total_bytes + self.foreign_bytes + size <= self._quota:
-                return
-            file = next(self._foreign_files, None)
-            if file is None:
-                self.foreign_bytes = 0  # the rest were removed by something else
-            else:
-                _remove(file.path)
-                self.foreign_bytes -= file.size
+        room = self._quota - (self._total_bytes + size) * self._part.ranks
+        if self.foreign_bytes <= max(0, room):
+            return
+        if self._foreign_files is None:
+            # Their headers are read only now. Another rank may have removed some already.
+            folders = self._foreign_folders()
+            files = [file for folder in folders for file in inventory.objects(folder)]
+            self._foreign_files = deque(inventory.to_prune(files, max_size=0, before=0))
+            self.foreign_bytes = sum(file.size for file in self._foreign_files)
+        while self._foreign_files and self.foreign_bytes > room:
+            file = self._foreign_files.popleft()
+            _remove_parts(file)
+            self.foreign_bytes -= file.size
 
-    def _list_foreign_files(self) -> Iterator[inventory.CacheFile]:
-        """Yield other models' files, in an order of removal that keeps the remaining ones usable.
-
-        This is a generator so that their headers are read only when the first file must go.
-        """
-        files: list[inventory.CacheFile] = []
-        for folder in inventory.models(self._cache_dir):
-            if folder != self._folder:
-                files += inventory.objects(folder)
-        yield from inventory.to_prune(files, max_size=0, before=0)
+    def _foreign_folders(self) -> list[Path]:
+        return [folder for folder in inventory.models(self._cache_dir) if folder != self._folder]
 
     def _path(self, key: bytes, version: int) -> Path:
-        return self._folder / inventory.file_name(key, version)
+        return self._folder / self._file_name(key, version)
+
+    def _file_name(self, key: bytes, version: int) -> str:
+        return inventory.file_name(key, version, self._part)
 
     def _save_name(self) -> None:
         if self._name:
@@ -255,6 +284,11 @@ class DiskTier:
 
 def _open_private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
+
+
+def _remove_parts(stored: inventory.CacheFile) -> None:
+    for file in stored.files:
+        _remove(file.path)
 
 
 def _remove(path: Path) -> None:

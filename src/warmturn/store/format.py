@@ -6,6 +6,8 @@ XXH3-128, and numbers are little-endian.
 
 In format 1 the state is raw. In format 2 it is packed by `packing.byte_planes`, and its packed size
 is one more fixed field. A raw object is always written in format 1, which every release can read.
+
+One rank's part of an object has the same bytes, but for the seed of its header's checksum.
 """
 
 import struct
@@ -13,10 +15,11 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_128, xxh3_128_digest
+from xxhash import xxh3_128_digest
 
 from warmturn.core.commands import Record
 from warmturn.core.spec import StateClass
+from warmturn.store.parts import WHOLE, Part
 
 RAW = 1
 PACKED = 2
@@ -52,7 +55,7 @@ def version_of(record: Record, state: Bytes) -> int:
     return PACKED if len(state) < record.nbytes else RAW
 
 
-def encode_header(record: Record, state: Bytes) -> bytes:
+def encode_header(record: Record, state: Bytes, part: Part = WHOLE) -> bytes:
     """Return all the bytes that precede `state`, raw or packed, in its stored object."""
     version = version_of(record, state)
     fields = _FIELDS.pack(
@@ -71,10 +74,12 @@ def encode_header(record: Record, state: Bytes) -> bytes:
     if version == PACKED:
         fields += _PACKED_SIZE.pack(len(state))
     content = fields + record.tokens.astype("<i4").tobytes()
-    return content + xxh3_128_digest(content)
+    return content + xxh3_128_digest(content, part.seed)
 
 
-def read_header(file: BinaryIO, size: int, expected_version: int = RAW) -> Header:
+def read_header(
+    file: BinaryIO, size: int, expected_version: int = RAW, part: Part = WHOLE
+) -> Header:
     """Read and check the header of an object of `size` bytes, leaving `file` at the state."""
     fields_size = _FIELDS.size + (_PACKED_SIZE.size if expected_version == PACKED else 0)
     fields = file.read(fields_size)
@@ -101,7 +106,7 @@ def read_header(file: BinaryIO, size: int, expected_version: int = RAW) -> Heade
     ):
         raise DamagedError("its header describes no possible object")
     token_bytes = file.read(_TOKEN_BYTES * token_count)
-    if file.read(_CHECKSUM_BYTES) != xxh3_128(fields + token_bytes).digest():
+    if file.read(_CHECKSUM_BYTES) != xxh3_128_digest(fields + token_bytes, part.seed):
         raise DamagedError("the header fails its checksum")
     tokens = np.frombuffer(token_bytes, "<i4").astype(np.int32)
     record = Record(key, root, parent, _KINDS[kind], start, end, tokens, nbytes)
@@ -113,9 +118,11 @@ def read_state(file: BinaryIO, size: int, expected: Record, into: Bytes) -> None
     _read_checked(file, read_header(file, size), expected, into)
 
 
-def read_stored(file: BinaryIO, size: int, expected: Record, version: int) -> Bytes:
+def read_stored(
+    file: BinaryIO, size: int, expected: Record, version: int, part: Part = WHOLE
+) -> Bytes:
     """Return an object's state as it is stored, raw or packed, with the checks of `read_state`."""
-    header = read_header(file, size, version)
+    header = read_header(file, size, version, part)
     # The header is not trusted with the size of an allocation.
     stored = np.empty(min(header.packed_bytes or expected.nbytes, expected.nbytes), np.uint8)
     _read_checked(file, header, expected, stored)

@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -25,12 +26,15 @@ from warmturn.errors import ConfigError, is_transient
 from warmturn.store import format, names
 from warmturn.store.format import DamagedError
 from warmturn.store.packing import byte_planes
+from warmturn.store.parts import WHOLE, Part, largest_packed
 
 _MODEL_NAME = re.compile(r"[0-9a-f]{32}")
 # A release that knows only format 1 removes any `<key>.state` that it cannot read, and leaves all
 # other names alone. So each format has its own suffix.
 _SUFFIXES = {format.RAW: ".state", format.PACKED: ".v2.state"}
-_OBJECT_NAME = re.compile(r"[0-9a-f]{64}(\.v2)?\.state")
+OBJECT_NAME = re.compile(
+    r"(?P<key>[0-9a-f]{64})(\.rank(?P<rank>\d{1,3})of(?P<ranks>[1-9]\d{0,2}))?(\.v2)?\.state"
+)
 # A file that is still being written. The second part of its name is the writer's process id.
 _PARTIAL_NAME = re.compile(r"[0-9a-f]{64}\.(\d{1,9})(\.[0-9a-f]{8})?\.partial")
 _DIGEST_NAME = re.compile(r"\d+(-\d+){4}")
@@ -42,26 +46,53 @@ _AS_OWNER = "Check the folder, and run as the user who owns it"
 
 @dataclass(frozen=True, eq=False)
 class CacheFile:
-    """A file in a cache folder. It has a record if it holds a stored object that is undamaged."""
+    """A file in a cache folder. It has a record if it holds a stored object that is undamaged.
+
+    An object that several ranks store is one `CacheFile`, whose size is that of all its `parts`.
+    """
 
     path: Path
     size: int
     written: float  # Unix time
     record: Record | None = None
     damage: str | None = None  # why an object's file has no record
-    packed_bytes: int | None = None  # of its state, if that is packed
+    packed_bytes: int | None = None  # of its state, if that is packed; of the largest part's
+    parts: tuple["CacheFile", ...] = ()
+
+    @property
+    def files(self) -> tuple["CacheFile", ...]:
+        """The single files that it stands for."""
+        return self.parts or (self,)
 
     @property
     def raw_size(self) -> int:
         """The size that the file would have if its state were not packed."""
+        if self.parts:
+            return sum(part.raw_size for part in self.parts)
         if self.record is None or self.packed_bytes is None:
             return self.size
         return self.size - self.packed_bytes + self.record.nbytes
 
 
-def file_name(key: bytes, version: int) -> str:
+class FileName(NamedTuple):
+    """What the name of an object's file says."""
+
+    key: bytes
+    version: int
+    part: Part
+
+
+def file_name(key: bytes, version: int, part: Part = WHOLE) -> str:
     """Return the name of an object's file in its model's folder."""
-    return key.hex() + _SUFFIXES[version]
+    return key.hex() + part.infix + _SUFFIXES[version]
+
+
+def _parse_name(path: Path) -> FileName:
+    found = OBJECT_NAME.fullmatch(path.name)
+    assert found
+    version = format.PACKED if path.name.endswith(_SUFFIXES[format.PACKED]) else format.RAW
+    part = Part(int(found["rank"]), int(found["ranks"])) if found["ranks"] else WHOLE
+    return FileName(bytes.fromhex(found["key"]), version, part)
 
 
 def models(cache_dir: Path) -> list[Path]:
@@ -72,7 +103,50 @@ def models(cache_dir: Path) -> list[Path]:
 
 def objects(model: Path, thorough: bool = False) -> Iterator[CacheFile]:
     """Yield the objects in a model's folder, checking each header, and each state if `thorough`."""
-    for path, info in _matching_files(model, _OBJECT_NAME):
+
+    def object_of(file: CacheFile) -> tuple[bytes, int]:
+        name = _parse_name(file.path)
+        return name.key, name.part.ranks
+
+    for (_, ranks), group in groupby(_inspect_all(model, thorough), object_of):
+        files = list(group)
+        yield from files if ranks == 1 else _join_parts(files, ranks)
+
+
+def sizes(model: Path) -> Iterator[tuple[FileName, int]]:
+    """Yield the name and the size of each object's file, without reading any."""
+    for path, info in _matching_files(model, OBJECT_NAME):
+        yield _parse_name(path), info.st_size
+
+
+def _join_parts(files: list[CacheFile], ranks: int) -> Iterator[CacheFile]:
+    """Yield the object that these files make up, which is damaged unless every rank's is sound."""
+    by_rank: dict[int, CacheFile] = {}
+    # If two servers wrote a part in different formats, the raw one is kept.
+    for file in sorted(files, key=lambda file: (not file.record, file.packed_bytes is not None)):
+        rank = _parse_name(file.path).part.rank
+        if rank in by_rank or rank >= ranks:
+            yield CacheFile(file.path, file.size, file.written, damage="no rank has a use for it")
+        else:
+            by_rank[rank] = file
+    parts = tuple(by_rank[rank] for rank in sorted(by_rank))
+    if not parts:
+        return
+    size = sum(part.size for part in parts)
+    written = max(part.written for part in parts)
+    if broken := next((part for part in parts if not part.record), None):
+        yield CacheFile(broken.path, size, written, damage=broken.damage, parts=parts)
+    elif missing := set(range(ranks)) - set(by_rank):
+        damage = f"the part of rank {min(missing)} is missing"
+        yield CacheFile(parts[0].path, size, written, damage=damage, parts=parts)
+    else:
+        packed_bytes = largest_packed([part.packed_bytes for part in parts])
+        yield CacheFile(parts[0].path, size, written, parts[0].record, None, packed_bytes, parts)
+
+
+def _inspect_all(model: Path, thorough: bool) -> Iterator[CacheFile]:
+    """Yield each file in the order of the names, in which an object's parts are neighbours."""
+    for path, info in _matching_files(model, OBJECT_NAME):
         try:
             yield _inspect(path, thorough)
         except FileNotFoundError:
@@ -86,7 +160,7 @@ def objects(model: Path, thorough: bool = False) -> Iterator[CacheFile]:
 
 def total_size(model: Path) -> int:
     """Return the bytes in the objects of a model's folder."""
-    return sum(info.st_size for _, info in _matching_files(model, _OBJECT_NAME))
+    return sum(info.st_size for _, info in _matching_files(model, OBJECT_NAME))
 
 
 def abandoned(model: Path) -> list[CacheFile]:
@@ -118,7 +192,7 @@ def saved_names(cache_dir: Path) -> list[CacheFile]:
 def remove(files: Iterable[CacheFile]) -> None:
     """Delete these files, and any folder that this leaves empty."""
     folders = set()
-    for file in files:
+    for file in (single for stored in files for single in stored.files):
         try:
             file.path.unlink(missing_ok=True)
         except OSError as error:
@@ -228,12 +302,12 @@ def _kv_before_snapshots(ranges: list[_Range], removed: set[CacheFile]) -> set[C
 
 def _inspect(path: Path, thorough: bool) -> CacheFile:
     """Check one object's file, and return it with its record or with the damage found."""
-    version = format.PACKED if path.name.endswith(_SUFFIXES[format.PACKED]) else format.RAW
+    _, version, part = _parse_name(path)
     with path.open("rb") as file:
         info = os.fstat(file.fileno())
         try:
-            header = format.read_header(file, info.st_size, version)
-            if path.name != file_name(header.record.key, version):
+            header = format.read_header(file, info.st_size, version, part)
+            if path.name != file_name(header.record.key, version, part):
                 raise DamagedError("it is another object")
             if thorough:
                 _check_state(file, header)

@@ -87,8 +87,9 @@ def header_of(scheduler: Scheduler, settings: Settings, on_cpu: bool) -> Header:
     """Describe the server, so that a simulation of its trace can default to the same one."""
     plan = scheduler.config
     layout = scheduler.cache.config.layout
-    lower = {tier.name: tier.capacity for tier in scheduler.cache.config.lower}
-    pool = plan.capacity.device_bytes(layout)
+    ranks = scheduler.cache.config.ranks
+    lower = {tier.name: tier.capacity * ranks for tier in scheduler.cache.config.lower}
+    pool = plan.capacity.device_bytes(layout) * ranks
     unified = on_cpu and "host" not in lower
     host = min(settings.host_cache, pool - 1) if unified else lower.get("host", 0)
     return Header(

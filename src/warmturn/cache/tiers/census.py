@@ -34,7 +34,7 @@ def count_bytes(
         for record in orphans.records.values():
             if record.root.startswith(key_prefix):
                 held[name, record.kind] += orphans.sizes[record.key]
-    return {key: size for key, size in held.items() if size}
+    return {key: size * config.ranks for key, size in held.items() if size}
 
 
 def _device_tables(tree: Tree, key_prefix: bytes) -> dict[StateClass, list[Handles]]:

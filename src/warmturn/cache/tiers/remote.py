@@ -166,7 +166,8 @@ class Remote:
                 upload.copy_ids.remove(copy.id)
                 is_handover = is_handover or upload.is_handover
         if is_handover and not done.fault:
-            self._ledger.handovers.add("sent", copy.record.nbytes, done.seconds)
+            size = copy.record.nbytes * self._config.ranks
+            self._ledger.handovers.add("sent", size, done.seconds)
         self._end_finished_uploads()
 
     def _start_copies(self, points: list[Point], lacking: list[Record]) -> set[int]:

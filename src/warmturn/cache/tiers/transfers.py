@@ -46,6 +46,7 @@ class Transfers:
         self._remote_tier = config.remote_tier
         self._packed_tier = config.packed_tier
         self._drafter_fraction = config.drafter_fraction
+        self._ranks = config.ranks
         self.objects: dict[bytes, StoredObject] = {}  # by key
         self.occupancy = Occupancy(config, pool, commands)
         self._packed_pages = self.occupancy.packed_pages
@@ -243,7 +244,7 @@ class Transfers:
 
     def _count_moved(self, copy: Copy, done: Copied) -> None:
         record = copy.record
-        moved = done.packed_bytes or record.nbytes
+        moved = done.moved_bytes or (done.packed_bytes or record.nbytes) * self._ranks
         route = (record.kind, self._tier_names[copy.source], self._tier_names[copy.target])
         self._ledger.moved[route] += moved
         if fraction := self._drafter_fraction.get(record.kind):

@@ -199,7 +199,7 @@ class SharedFolder:
                 # A live writer in another container has an unknown process id, but holds its lock.
                 if not _is_locked(partial.path):
                     _remove(partial.path)
-            for name in (_VALUE_NAME, _PARTIAL_NAME):
+            for name in (inventory.OBJECT_NAME, _PARTIAL_NAME):
                 total += sum(file.size for file in _list_files(folder, name))
         return total
 
@@ -213,7 +213,8 @@ class SharedFolder:
         for stored in inventory.to_prune(foreign, max_size=foreign_room, before=0):
             excess -= stored.size
             used_ns = int(stored.written * 1e9) + _ROUNDING_NS
-            yield ValueFile(used_ns, stored.size, str(stored.path))
+            for part in stored.files:
+                yield ValueFile(used_ns, part.size, str(part.path))
         for file in sorted(self._engine_files()):
             if excess <= 0:
                 return

@@ -7,6 +7,9 @@ the full KV from its cell's start up to the point, and its snapshot (window KV a
 A point may lie at any position, and asking for every position of a long prompt would be too slow.
 So a writer also sets a flag on the point's cell, and a search asks for the positions of flagged
 cells only. No value is ever updated.
+
+Of several ranks, one answers a search, for which an object needs every rank's part. Each answers a
+survey for its own part.
 """
 
 import hashlib
@@ -122,7 +125,7 @@ class Catalog:
                 continue
             for position in self._marked_points(keys, positions):
                 records = [*keys.earlier_cells(position), *keys.point(position)]
-                missing = self._missing(records)
+                missing = self._missing(records, every_part=True)
                 if not missing:
                     return records
                 if missing[0].end <= cell_start:
@@ -178,6 +181,6 @@ class Catalog:
         """Return the keys of the flags that lead a search to a point."""
         return [keys.flag(keys.cell_of(position))]
 
-    def _missing(self, records: list[Record]) -> list[Record]:
-        present = self._objects.has_all_pieces(records)
+    def _missing(self, records: list[Record], every_part: bool = False) -> list[Record]:
+        present = self._objects.has_all_pieces(records, every_part)
         return [record for record, found in zip(records, present, strict=True) if not found]

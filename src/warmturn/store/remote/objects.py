@@ -5,6 +5,8 @@ every store. Each piece is one value, and the first also carries the header.
 
 Each format has its own names, so a release that knows only format 1 never meets a packed object. A
 packed object has as many pieces as it would have raw, so their names follow from its record alone.
+
+Each rank's part of an object is stored as an object of its own, under a key of its own.
 """
 
 import secrets
@@ -18,6 +20,7 @@ from warmturn.core.commands import Record
 from warmturn.core.layout import ceil_div
 from warmturn.errors import UnavailableError
 from warmturn.store import format
+from warmturn.store.parts import WHOLE, Part
 from warmturn.store.remote.client import TIMEOUT, Client
 
 PIECE_BYTES = 4 << 20
@@ -30,31 +33,42 @@ def name(key: bytes, piece: int | str = 0, version: int = format.RAW) -> str:
 
 
 class Objects:
-    """The stored objects behind one client, in the formats `versions`. The store holds them all."""
+    """The stored objects behind one client, in the formats `versions`. The store holds them all.
+
+    It reads and writes one rank's `part` of each.
+    """
 
     def __init__(
         self,
         client: Client,
         piece_bytes: int = PIECE_BYTES,
         versions: Sequence[int] = format.VERSIONS,
+        part: Part = WHOLE,
     ) -> None:
         self.client = client
+        self.part = part
         self._piece_bytes = piece_bytes
         self._versions = list(versions)  # the one that was last read comes first
 
-    def has_all_pieces(self, records: Sequence[Record]) -> list[bool]:
-        """Return, for each object, whether the store has it whole in some format, in one call."""
+    def has_all_pieces(self, records: Sequence[Record], every_part: bool = False) -> list[bool]:
+        """Return, for each object, whether the store has it whole in some format, in one call.
+
+        With `every_part`, it must have the other ranks' parts too.
+        """
+        parts = self.part.all if every_part else [self.part]
         groups = [
-            (index, self._piece_names(record, version))
+            (index, part, self._names(part.remote_key(record.key), record.nbytes, version))
             for version in self._versions
             for index, record in enumerate(records)
+            for part in parts
         ]
-        present = iter(self.client.present([name for _, names in groups for name in names]))
-        whole = [False] * len(records)
-        for index, names in groups:
+        present = iter(self.client.present([name for *_, names in groups for name in names]))
+        whole_parts: list[set[Part]] = [set() for _ in records]
+        for index, part, names in groups:
             found = list(islice(present, len(names)))
-            whole[index] |= all(found)
-        return whole
+            if all(found):
+                whole_parts[index].add(part)
+        return [len(whole) == len(parts) for whole in whole_parts]
 
     def first_pieces(self, record: Record) -> list[str]:
         """Return the store's key, in each format, for the piece that is written last."""
@@ -70,7 +84,7 @@ class Objects:
             if (data := self._get(record, version)) is not None:
                 self._versions = [version, *(other for other in versions if other != version)]
                 with self._removing_damaged(record, version):
-                    return format.read_stored(BytesIO(data), len(data), record, version)
+                    return format.read_stored(BytesIO(data), len(data), record, version, self.part)
         raise format.DamagedError("the store has evicted it")
 
     def remove_damaged(self, record: Record, version: int) -> None:
@@ -88,7 +102,7 @@ class Objects:
         # Two servers may round the same state differently, so a mix of their pieces would fail the
         # checksum. A `put` never overwrites, so one key serves as a lock: the server whose random
         # value is read back from it writes the object.
-        lock = name(record.key, "writer", version)
+        lock = name(self.part.remote_key(record.key), "writer", version)
         writer_id = secrets.token_bytes(16)
         self.client.put(lock, writer_id)
         has_lock = self.client.get([lock]) == [writer_id]
@@ -127,7 +141,8 @@ class Objects:
         for index in reversed(range(len(names))):
             piece = state[bounds[index] : bounds[index + 1]].data
             if index == 0:
-                self.client.put(names[index], format.encode_header(record, state) + piece)
+                header = format.encode_header(record, state, self.part)
+                self.client.put(names[index], header + piece)
             else:
                 self.client.put(names[index], piece)
 
@@ -149,5 +164,8 @@ class Objects:
         return False
 
     def _piece_names(self, record: Record, version: int) -> list[str]:
-        count = max(1, ceil_div(record.nbytes, self._piece_bytes))
-        return [name(record.key, piece, version) for piece in range(count)]
+        return self._names(self.part.remote_key(record.key), record.nbytes, version)
+
+    def _names(self, key: bytes, nbytes: int, version: int) -> list[str]:
+        count = max(1, ceil_div(nbytes, self._piece_bytes))
+        return [name(key, piece, version) for piece in range(count)]

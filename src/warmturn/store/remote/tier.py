@@ -7,6 +7,7 @@ from warmturn.core.layout import Layout
 from warmturn.settings import is_lmcache
 from warmturn.store.extents import empty_bytes
 from warmturn.store.packing.codecs import State, from_stored, to_stored
+from warmturn.store.parts import WHOLE, Part
 from warmturn.store.remote.catalog import Catalog
 from warmturn.store.remote.client import connect
 from warmturn.store.remote.objects import Objects
@@ -21,15 +22,15 @@ class RemoteTier:
     them. So the cache asks `catalog` which ones are there.
     """
 
-    def __init__(self, url: str, layout: Layout) -> None:
+    def __init__(self, url: str, layout: Layout, part: Part = WHOLE) -> None:
         self.can_pack = not is_lmcache(url)
         self.objects: Objects
         self.catalog: Catalog
         if is_lmcache(url):
-            self.objects = WholeObjects(connect(url, sized_keys=True))
+            self.objects = WholeObjects(connect(url, sized_keys=True), part)
             self.catalog = SparingCatalog(self.objects, layout)
         else:
-            self.objects = Objects(connect(url))
+            self.objects = Objects(connect(url), part=part)
             self.catalog = Catalog(self.objects, layout)
 
     def buffer(self, record: Record) -> Tensor:

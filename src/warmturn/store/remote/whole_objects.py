@@ -6,6 +6,7 @@ could not know a packed size.
 
 from warmturn.core.commands import Record
 from warmturn.store import format
+from warmturn.store.parts import WHOLE, Part
 from warmturn.store.remote.client import Client
 from warmturn.store.remote.objects import Objects, name
 
@@ -18,8 +19,8 @@ def state_bytes_of(key: str) -> int:
 
 
 class WholeObjects(Objects):
-    def __init__(self, client: Client) -> None:
-        super().__init__(client, piece_bytes=_ANY_SIZE, versions=[format.RAW])
+    def __init__(self, client: Client, part: Part = WHOLE) -> None:
+        super().__init__(client, piece_bytes=_ANY_SIZE, versions=[format.RAW], part=part)
 
     def read_stored(self, record: Record) -> format.Bytes:
         """Read an object. If it is damaged, read the copy that a server has written since.
@@ -33,5 +34,5 @@ class WholeObjects(Objects):
                 raise
         return super().read_stored(record)
 
-    def _piece_names(self, record: Record, version: int) -> list[str]:
-        return [name(record.key, record.nbytes, version)]
+    def _names(self, key: bytes, nbytes: int, version: int) -> list[str]:
+        return [name(key, nbytes, version)]
