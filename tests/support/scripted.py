@@ -8,6 +8,7 @@ import tiny
 import torch
 from serving import END
 
+from warmturn.runner import model_runner
 from warmturn.runner.sampler import Sampler
 
 
@@ -59,4 +60,5 @@ def scripted(model, reply=""):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Sampler, "choose", follow)
+        patch.setattr(model_runner, "BATCHED_DEVICES", ())  # a GPU would not call `choose`
         yield script

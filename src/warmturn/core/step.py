@@ -35,6 +35,8 @@ class Span:
     """Consecutive tokens of one sequence: a prefill chunk, or a decode's token and its drafts."""
 
     start: int
+    # A decode that is planned while the step before it runs has a placeholder for its token:
+    # -1 - i stands for the token that is sampled from row i of that step's logits.
     tokens: Tokens
     # How many of the last tokens need logits.
     logits: int
@@ -56,6 +58,10 @@ class Span:
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def has_placeholder(self) -> bool:
+        return bool(self.tokens[0] < 0)
 
     @property
     def drafts(self) -> list[int]:
@@ -83,8 +89,8 @@ class BatchEntry(NamedTuple):
     sequence_id: int
     span: Span
     use: LogitsUse = LogitsUse.SAMPLE
-    # If the span has drafts and the model has recurrent state: a spare slot for the state from
-    # before the pass, which a rollback starts from.
+    # A slot for the recurrent state from before the pass, if the span has drafts or is planned
+    # ahead. In a deferred batch these slots are consecutive, and lie after all other slots.
     backup_slot: int | None = None
 
 
@@ -116,7 +122,7 @@ class StepInput:
     """One call's work. Every part is optional, and the parts are done in this order.
 
     A plain step is one call, with `commands` and `batch`. Speculation adds a call for drafts before
-    it, and one for rollbacks after it. A reply with a grammar adds a call for each mask.
+    it, and one for rollbacks after it. A grammar adds a call for each mask that was not ready then.
     """
 
     commands: Sequence[Command] = ()
@@ -127,6 +133,8 @@ class StepInput:
     # Have the draft network fill each of these.
     draft_requests: Sequence[DraftRoom] = ()
     batch: Sequence[BatchEntry] = ()
+    # Do not wait for the batch, which has no drafts. `ModelRunner.collect` returns what came of it.
+    defer: bool = False
     # By sequence id: the tokens that its grammar allows next, for its next row of held logits.
     masks: Mapping[int, bytes] = field(default_factory=dict)
     # By sequence id: what to keep of its span in the last batch, if that must be done again.

@@ -1,21 +1,33 @@
 """Does one step's work on the device."""
 
 import logging
-import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from warmturn.core.commands import Answer
-from warmturn.core.request import Token
-from warmturn.core.step import BatchEntry, DraftRoom, LogitsUse, NewSequence, StepInput, StepOutput
+from warmturn.core.step import (
+    BatchEntry,
+    DraftRoom,
+    LogitsUse,
+    NewSequence,
+    Span,
+    StepInput,
+    StepOutput,
+)
 from warmturn.errors import CommandError, WarmturnError, describe
 from warmturn.models import Model
 from warmturn.ops.memory import Memory
+from warmturn.ops.uploads import upload
 from warmturn.runner.blending import BlendRunner
+from warmturn.runner.readback import Moment
 from warmturn.runner.sampler import NOT_FINITE, Sampler
-from warmturn.runner.scoring import score
+from warmturn.runner.sampling.batched import BatchSamples
+from warmturn.runner.sampling.by_row import RowSamples
+from warmturn.runner.sampling.work import Choice, Samples, Scoring, Work
 from warmturn.runner.speculation.paired import Paired
 from warmturn.runner.speculation.rollback import Rollback
 from warmturn.store.device_pool import DevicePool
@@ -24,11 +36,27 @@ from warmturn.store.tier import Tier
 
 log = logging.getLogger(__name__)
 
+# The types of device that sample a whole batch at once. "meta" stands in for a GPU when launches
+# are counted. The batched sampler needs float64, which "mps" lacks.
+BATCHED_DEVICES = ("cuda", "meta")
+
+
+class _Running(NamedTuple):
+    """A batch that the device has been given, and whose results have not been read."""
+
+    started: Moment
+    samples: Samples
+
+    def read(self, output: StepOutput) -> None:
+        self.samples.read(output)
+        output.seconds = self.samples.ended.seconds_since(self.started)
+
 
 class ModelRunner:
     """Owns the model, its draft network, the device pool, the lower tiers and the samplers.
 
-    It knows sequences only by id, and decides nothing about what runs or what is cached.
+    It knows sequences only by id, and decides nothing about what runs or what is cached. With
+    several ranks, each has a runner that gets the same calls of `execute`, and only rank 0 samples.
     """
 
     def __init__(
@@ -44,15 +72,19 @@ class ModelRunner:
         """
         self._model = model
         self._paired = model if isinstance(model, Paired) else None
+        self._world = (model.target if isinstance(model, Paired) else model).ranks.world
         self._pool = pool
-        self._memory = Memory(pool.layout.page_tokens, pool.tensors, pool.columns)
+        self.memory = Memory(pool.layout.page_tokens, pool.tensors, pool.columns)
         self._executor = CommandExecutor(pool, tiers, report)
-        self._rollback = Rollback(pool, self._memory)
-        self._blender = None if isinstance(model, Paired) else BlendRunner(model, self._memory)
+        self._rollback = Rollback(pool, self.memory)
+        self._blender = None if isinstance(model, Paired) else BlendRunner(model, self.memory)
         self._sequences: dict[int, NewSequence] = {}  # by id
         self._samplers: dict[int, Sampler] = {}  # by sequence id
         # By sequence id: the rows of logits that wait for a grammar's masks.
         self._held_logits: dict[int, deque[Tensor]] = {}
+        self._deferred: deque[_Running] = deque()  # oldest first
+        # The last deferred batch's token for each row of logits, which placeholders refer to.
+        self._sampled_ids: Tensor | None = None
 
     def execute(self, step: StepInput) -> StepOutput:
         """Do the parts of `step`, in order.
@@ -60,10 +92,12 @@ class ModelRunner:
         An error from the model is returned, since the engine can retry the spans. An error from a
         command raises CommandError, since the cache and the device then no longer agree.
         """
-        if not step.masks and not step.rollbacks:
+        if step.batch or not (step.masks or step.rollbacks):
             self._rollback.forget()  # the step that the last batch belonged to is over
         try:
             self._executor.execute(step.commands)
+            if step.defer:
+                self._back_up(step.batch)
         except Exception as error:
             raise CommandError(describe(error)) from error
         self._executor.throttle_writes(step.throttle_writes)
@@ -81,13 +115,27 @@ class ModelRunner:
             if step.draft_requests:
                 output.drafts = self._draft(step.draft_requests)
             if step.batch:
-                self._run_batch(step.batch, output)
-            self._sample_held(step.masks, output)
+                self._run_batch(step, output)
+            self._sample_held(step, output)
             if step.rollbacks:
                 self._rollback.roll_back(step.rollbacks)
         except Exception as error:
             log.exception("a forward pass failed")
             self._rollback.forget()  # the tape holds tensors, and memory may be what ran out
+            return StepOutput(failure=describe(error))
+        return output
+
+    def collect(self) -> StepOutput:
+        """Wait for the oldest deferred batch, and return what came of it. Only rank 0 may call it.
+
+        If that batch has failed, the one after it is dropped too, and must not be collected.
+        """
+        output = StepOutput()
+        try:
+            self._deferred.popleft().read(output)
+        except Exception as error:
+            log.exception("a forward pass failed")
+            self._deferred.clear()
             return StepOutput(failure=describe(error))
         return output
 
@@ -98,70 +146,105 @@ class ModelRunner:
         assert self._paired is not None
         asked = [(request.span, request.drafts) for request in requests]
         if not self._paired.drafter.disturbs_state:
-            return self._paired.draft(asked, self._memory)
+            return self._paired.draft(asked, self.memory)
         with self._rollback.preserving_state(requests):
-            return self._paired.draft(asked, self._memory)
+            return self._paired.draft(asked, self.memory)
 
-    def _run_batch(self, batch: Sequence[BatchEntry], output: StepOutput) -> None:
-        started = time.monotonic()
-        spans = [entry.span for entry in batch]
+    def _back_up(self, batch: Sequence[BatchEntry]) -> None:
+        """Keep the recurrent state from before a deferred batch, for the entries that ask."""
+        slots = {e.backup_slot: e.span.slot for e in batch if e.backup_slot is not None}
+        if slots:
+            [sources] = upload([list(slots.values())], self._pool.device)
+            self._pool.copy_slots(sources, first_target=min(slots))
+
+    def _run_batch(self, step: StepInput, output: StepOutput) -> None:
+        started = Moment(self._pool.device)
+        spans = [entry.span for entry in step.batch]
         if any(span.pieces for span in spans):
             assert self._blender is not None
             spans = self._blender.expand(spans)
-        tape = self._rollback.prepare(batch)
-        logits = self._model.forward(spans, self._memory, tape)
-        first = 0
-        for entry in batch:
-            if not entry.span.logits:
-                continue
-            rows = logits[first : first + entry.span.logits]
-            first += entry.span.logits
-            if entry.use is LogitsUse.SAMPLE:
-                self._sample(entry, rows, output)
-            elif entry.use is LogitsUse.SCORE:
-                self._score(entry, rows, output)
-            elif entry.use is LogitsUse.HOLD:
-                # A copy, or these rows would keep the whole batch's logits in memory.
-                self._held_logits[entry.sequence_id] = deque(rows.clone())
-                rows[0, 0].item()  # wait for the device as sampling does, so that `seconds` is true
-            elif not rows.max().isfinite():
-                # Reading the logits also brings out any error that the device has not reported yet.
-                raise WarmturnError(NOT_FINITE)
-        output.seconds = time.monotonic() - started
+        fed = self._tokens_to_feed(spans)
+        if fed is not None:
+            assert not isinstance(self._model, Paired)
+            logits = self._model.forward(spans, self.memory, fed=fed)
+        else:
+            tape = None if step.defer else self._rollback.prepare(step.batch)
+            logits = self._model.forward(spans, self.memory, tape)
         if self._paired is not None:
             output.drafter_seconds = self._paired.drafter_seconds
+        if self._world.rank != 0:
+            self._sampled_ids = logits.new_empty(len(logits), dtype=torch.int64)
+            return
 
-    def _sample(self, entry: BatchEntry, rows: Tensor, output: StepOutput) -> None:
-        """Choose a token from each row, up to the first one that differs from its draft."""
-        for row, draft in enumerate([*entry.span.drafts, None]):
-            token = self._choose(entry.sequence_id, rows[row], None, output)
-            if token is None or token.id != draft:
-                return
+        running = _Running(started, _sample(self._sort_rows(step, Work(logits, fed))))
+        if step.defer:
+            self._sampled_ids = running.samples.ids
+            self._deferred.append(running)
+        else:
+            running.read(output)
 
-    def _score(self, entry: BatchEntry, rows: Tensor, output: StepOutput) -> None:
-        """Score the prompt's token after each row. An error here fails that sequence alone."""
-        sequence_id, sampling, prompt = self._sequences[entry.sequence_id]
-        end = entry.span.end + 1
-        tokens = prompt[end - len(rows) : end]
-        try:
-            output.tokens[sequence_id] = score(rows, tokens, sampling.prompt_logprobs or 0)
-        except Exception as error:
-            log.exception("scoring failed")
-            output.sampling_errors[sequence_id] = describe(error)
-
-    def _sample_held(self, masks: Mapping[int, bytes], output: StepOutput) -> None:
-        for sequence_id, mask in masks.items():
-            self._choose(sequence_id, self._held_logits[sequence_id].popleft(), mask, output)
-
-    def _choose(
-        self, sequence_id: int, logits: Tensor, mask: bytes | None, output: StepOutput
-    ) -> Token | None:
-        """Add a sequence's next token to `output`. An error here fails that sequence alone."""
-        try:
-            token = self._samplers[sequence_id].choose(logits, mask)
-        except Exception as error:
-            log.exception("sampling failed")
-            output.sampling_errors[sequence_id] = describe(error)
+    def _tokens_to_feed(self, spans: Sequence[Span]) -> Tensor | None:
+        """Return the tokens that the spans' placeholders refer to, on every rank."""
+        if not any(span.has_placeholder for span in spans):
             return None
-        output.tokens.setdefault(sequence_id, []).append(token)
-        return token
+        assert self._sampled_ids is not None
+        return self._world.broadcast(self._sampled_ids, source=0)
+
+    def _sort_rows(self, step: StepInput, work: Work) -> Work:
+        """Add to `work` what each entry wants from its rows, and keep those that await a mask."""
+        held: dict[int, range] = {}
+        end = 0
+        for sequence_id, span, use, _ in step.batch:
+            if not span.logits:
+                continue
+            row = end
+            end += span.logits
+            if use is LogitsUse.SAMPLE:
+                placeholder = int(span.tokens[0]) if span.has_placeholder else None
+                sampler = self._samplers[sequence_id]
+                choice = Choice(sequence_id, sampler, row, span.drafts, placeholder=placeholder)
+                work.choices.append(choice)
+            elif use is LogitsUse.SCORE:
+                _, sampling, prompt = self._sequences[sequence_id]
+                tokens = prompt[span.end + 1 - span.logits : span.end + 1]
+                alternatives = sampling.prompt_logprobs or 0
+                work.scorings.append(Scoring(sequence_id, row, tokens, alternatives))
+            elif use is LogitsUse.HOLD:
+                if sequence_id in step.masks:
+                    work.choices.append(self._masked_choice(sequence_id, row, step.masks))
+                    row += 1
+                held[sequence_id] = range(row, end)
+            elif not work.logits[row:end].max().isfinite():
+                # Reading the logits also brings out any error that the device has not reported yet.
+                raise WarmturnError(NOT_FINITE)
+        self._hold(held, work.logits)
+        return work
+
+    def _hold(self, held: Mapping[int, range], logits: Tensor) -> None:
+        """Keep these sequences' rows. A copy, or they would keep all the logits in memory."""
+        numbers = [number for rows in held.values() for number in rows]
+        if not numbers:
+            return
+        copies = iter(logits.index_select(0, upload([numbers], logits.device)[0]))
+        for sequence_id, rows in held.items():
+            self._held_logits[sequence_id] = deque(next(copies) for _ in rows)
+
+    def _sample_held(self, step: StepInput, output: StepOutput) -> None:
+        """Sample for the masks that have come after their batch."""
+        in_batch = {entry.sequence_id for entry in step.batch}
+        late = [sequence_id for sequence_id in step.masks if sequence_id not in in_batch]
+        if not late or self._world.rank != 0:
+            return
+        work = Work(torch.stack([self._held_logits[sequence_id].popleft() for sequence_id in late]))
+        for row, sequence_id in enumerate(late):
+            work.choices.append(self._masked_choice(sequence_id, row, step.masks))
+        _sample(work).read(output)
+
+    def _masked_choice(self, sequence_id: int, row: int, masks: Mapping[int, bytes]) -> Choice:
+        return Choice(sequence_id, self._samplers[sequence_id], row, mask=masks[sequence_id])
+
+
+def _sample(work: Work) -> Samples:
+    if work.logits.device.type in BATCHED_DEVICES:
+        return BatchSamples(work)
+    return RowSamples(work)

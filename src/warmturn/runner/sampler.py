@@ -1,7 +1,9 @@
-"""Chooses each token of one reply from the model's logits."""
+"""Chooses each token of one reply from the model's logits, a row at a time.
+
+This is the definition of sampling, and what a CPU runs. `sampling/batched.py` is a GPU's form.
+"""
 
 import math
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -10,36 +12,30 @@ from torch import Tensor
 from warmturn.core.request import Sampling, Token
 from warmturn.core.spec import Tokens
 from warmturn.errors import WarmturnError
+from warmturn.runner.history import History
 
-# Below this temperature the choice is greedy.
-_COLDEST = 1e-5
 # top_p looks at this many tokens first, which usually saves sorting the whole vocabulary.
 _SHORTLIST = 256
 
 NOT_FINITE = "the model's logits are not finite: try --dtype float32"
+NO_NEXT_TOKEN = "the reply's grammar allows no next token"
 
 
 class Sampler:
-    """Owns one reply's random numbers and penalties. Its draws depend only on seed and logits.
+    """Owns one reply's history and penalties. Its draws depend only on seed and logits.
 
     The repetition penalty covers the prompt and the reply, as in transformers. The presence and
     frequency penalties cover the reply alone.
     """
 
     def __init__(self, sampling: Sampling, prompt: Tokens, device: torch.device) -> None:
+        self.history = History(sampling, prompt)
         self._sampling = sampling
         self._prompt = prompt
         self._device = device
         # These two are as long as the vocabulary, so they are made only if a setting needs them.
         self._offsets: Tensor | None = None  # biases, less presence and frequency penalties
         self._seen: Tensor | None = None  # the tokens of the prompt and the reply
-        self._chosen: set[int] = set()
-        self._reply_length = 0
-
-    @cached_property
-    def _random(self) -> np.random.Generator:
-        seed = self._sampling.seed
-        return np.random.default_rng(None if seed is None else seed % 2**64)
 
     def choose(self, logits: Tensor, mask: bytes | None = None) -> Token:
         """Choose the next token from float32 logits of shape `[vocab]`, which stay unchanged.
@@ -51,13 +47,12 @@ class Sampler:
         if mask is not None:
             scores = self._constrain(scores, mask)
         scores = self._put_off_ending(scores, has_grammar=mask is not None)
-        greedy = sampling.temperature < _COLDEST or sampling.top_k == 1 or sampling.top_p == 0
         best, index = _best(scores)
         if not math.isfinite(best):
             raise WarmturnError(NOT_FINITE)
-        token = index if greedy else self._draw(scores - best)
+        token = index if self.history.is_greedy else self._draw(scores - best)
         self._update_penalties(token)
-        self._reply_length += 1
+        self.history.append(token)
         if sampling.logprobs is None:
             return Token(token)
         logprobs = logits.log_softmax(-1)
@@ -85,16 +80,12 @@ class Sampler:
         bits = np.frombuffer(mask, np.uint8)
         banned = np.unpackbits(bits, count=len(scores), bitorder="little") == 0
         if banned.all():
-            raise WarmturnError("the reply's grammar allows no next token")
+            raise WarmturnError(NO_NEXT_TOKEN)
         return scores.masked_fill(torch.from_numpy(banned).to(self._device), -math.inf)
 
     def _put_off_ending(self, scores: Tensor, has_grammar: bool) -> Tensor:
         """Ban the tokens that would end the reply too soon, unless that would leave no token."""
-        sampling = self._sampling
-        ending = sampling.ignored_end_tokens if has_grammar else frozenset()
-        if self._reply_length < sampling.min_tokens:
-            ending |= sampling.stop_tokens
-        banned = [token for token in ending if token < len(scores)]
+        banned = [token for token in self.history.early_ends(has_grammar) if token < len(scores)]
         if not banned:
             return scores
         others = scores.index_fill(0, torch.tensor(banned, device=self._device), -math.inf)
@@ -104,12 +95,10 @@ class Sampler:
     def _update_penalties(self, token: int) -> None:
         if self._seen is not None:
             self._seen[token] = True
-        presence = 0.0 if token in self._chosen else self._sampling.presence_penalty
+        presence = 0.0 if self.history.has(token) else self._sampling.presence_penalty
         if penalty := self._sampling.frequency_penalty + presence:
             assert self._offsets is not None
             self._offsets[token] -= penalty
-        if presence:
-            self._chosen.add(token)
 
     def _draw(self, scores: Tensor) -> int:
         """Sample from scores whose largest is 0, after top_k, top_p and min_p in that order."""
@@ -133,7 +122,7 @@ class Sampler:
             weights = weights * (weights >= sampling.min_p)
         # Summed on the host in float64: not every device has it, and float32 loses the tail.
         sums = weights.cpu().double().cumsum(0)
-        index = int(torch.searchsorted(sums, sums[-1] * (1 - self._random.random())))
+        index = int(torch.searchsorted(sums, sums[-1] * self.history.fraction()))
         if ids is not None:
             return int(ids[index])
         return index if ranked is by_token else _token_at(index, ranked, by_token)
