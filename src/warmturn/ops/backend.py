@@ -4,14 +4,17 @@ To support another chip or kernel library, subclass `Backend` and return it from
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any, Literal
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from warmturn.ops.batch import Batch
 from warmturn.ops.blocks import Decoder, Fused
+from warmturn.ops.elementwise import Elementwise
 from warmturn.ops.quantized import Format
 from warmturn.ops.reference import attention, linear, recurrent
 from warmturn.ops.reference.experts import Activation, Mixture, mixture
@@ -34,6 +37,38 @@ UNQUANTIZED = 16
 _MIN_PACKED_ELEMENTS = 1 << 16
 
 
+class GraphLimits(NamedTuple):
+    """The largest decodes that graphs are to hold."""
+
+    sizes: tuple[int, ...]  # the batch sizes that get a graph, rising
+    # The most rows in one sequence's block tables.
+    full_blocks: int
+    window_blocks: int
+
+    def size_for(self, sequences: int) -> int:
+        """Return the size to which a batch is padded, or 0 if it is too large for a graph."""
+        return next((size for size in self.sizes if size >= sequences), 0)
+
+
+class Graphs(Protocol):
+    """A back end's captured decode steps. It captures only when it is told to."""
+
+    failure: str | None  # why it has given up
+
+    @property
+    def sizes(self) -> list[int]:
+        """The batch sizes that have a graph."""
+
+    def capturing(self, limits: GraphLimits) -> AbstractContextManager[None]:
+        """Within this, a decode first captures the graph of its size. A failure gives up."""
+
+    def clear(self) -> None:
+        """Free the graphs. They run only in the `Memory` in which the first one was captured."""
+
+    def give_up(self, reason: str) -> None:
+        """Free the graphs, log the reason, and never capture again."""
+
+
 class Backend:
     """Runs every operator in plain torch, on any device. A subclass overrides what it does faster.
 
@@ -48,10 +83,22 @@ class Backend:
     weight_bytes = 0  # of all the matrices that it has been given, as it holds them
     device = torch.device("cpu")  # where it puts them
     fuses = False  # whether it implements `fuse`
+    # Whether its `elementwise` is faster than transformers' modules, and should replace them.
+    fuses_elementwise = False
+    graphs: Graphs | None = None
     may_capture = True  # whether `step` may replay a graph
 
     def __init__(self) -> None:
         self._kernel = attention.in_float32_tiles(attention.plain)
+
+    @cached_property
+    def elementwise(self) -> Elementwise:
+        """Its norms, rotations, gates and routers."""
+        return Elementwise(self.batch_invariant)
+
+    def chosen_kernels(self) -> dict[str, set[str]]:
+        """Return the names of each operator's kernels, if it has chosen among several."""
+        return {}
 
     def step(self, batch: Batch, network: Network) -> Tensor:
         """Return `network(batch)`. A back end may replay a captured graph of it instead."""

@@ -14,6 +14,8 @@ from warmturn.ops.cuda.recurrent import GpuRecurrent
 class GpuBackend(GpuAttention, GpuRecurrent, GpuProducts):
     """Owns one model's choice of kernels, and its decode graphs. Its bases have the operators."""
 
+    graphs: DecodeGraphs
+
     def __init__(
         self, graphs: DecodeGraphs | None = None, *, libraries: bool = True, checks: bool = True
     ) -> None:
@@ -23,8 +25,11 @@ class GpuBackend(GpuAttention, GpuRecurrent, GpuProducts):
         # default it shares torch's keys: every kernel has been checked to compute the same values.
         self.name = Backend.name if libraries else "triton"
         self.chooser = Chooser(libraries, checks)
-        self._graphs = graphs or DecodeGraphs()
+        self.graphs = graphs or DecodeGraphs()
+
+    def chosen_kernels(self) -> dict[str, set[str]]:
+        return self.chooser.chosen
 
     def step(self, batch: Batch, network: Network) -> Tensor:
-        logits = self._graphs.run(batch, network) if self.may_capture else None
+        logits = self.graphs.run(batch, network) if self.may_capture else None
         return network(batch) if logits is None else logits
