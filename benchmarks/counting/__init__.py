@@ -1,0 +1,1 @@
+"""Counts a step's launches and syncs on torch's meta device, for `benchmarks/launches.py`."""
