@@ -20,7 +20,7 @@ from warmturn.core.step import (
 )
 from warmturn.errors import CommandError, WarmturnError, describe
 from warmturn.models import Model
-from warmturn.ops.memory import Memory
+from warmturn.ops.memory import Memory, scan_buffers_in
 from warmturn.ops.uploads import upload
 from warmturn.runner.blending import BlendRunner
 from warmturn.runner.readback import Moment
@@ -28,6 +28,7 @@ from warmturn.runner.sampler import NOT_FINITE, Sampler
 from warmturn.runner.sampling.batched import BatchSamples
 from warmturn.runner.sampling.by_row import RowSamples
 from warmturn.runner.sampling.work import Choice, Samples, Scoring, Work
+from warmturn.runner.scan_buffers import ScanBuffers
 from warmturn.runner.speculation.paired import Paired
 from warmturn.runner.speculation.rollback import Rollback
 from warmturn.store.device_pool import DevicePool
@@ -74,7 +75,9 @@ class ModelRunner:
         self._paired = model if isinstance(model, Paired) else None
         self._world = (model.target if isinstance(model, Paired) else model).ranks.world
         self._pool = pool
-        self.memory = Memory(pool.layout.page_tokens, pool.tensors, pool.columns)
+        buffers = scan_buffers_in(pool.tensors)
+        self.memory = Memory(pool.layout.page_tokens, pool.tensors, pool.columns, buffers)
+        self._scan_buffers = ScanBuffers(model.backend, self.memory, pool.device)
         self._executor = CommandExecutor(pool, tiers, report)
         self._rollback = Rollback(pool, self.memory)
         self._blender = None if isinstance(model, Paired) else BlendRunner(model, self.memory)
@@ -95,6 +98,7 @@ class ModelRunner:
         if step.batch or not (step.masks or step.rollbacks):
             self._rollback.forget()  # the step that the last batch belonged to is over
         try:
+            self._scan_buffers.prepare_for(step.commands)
             self._executor.execute(step.commands)
             if step.defer:
                 self._back_up(step.batch)
