@@ -155,7 +155,7 @@ def test_packed_bytes_pass_between_tiers_that_share_a_codec(open_store, monkeypa
 def test_an_object_that_does_not_shrink_stays_raw(open_store, codec):
     store = open_store(codec=codec, noise=True)
     for tier in (PACKED, HOST, DISK, REMOTE):
-        assert store.copy(DEVICE, tier)[2:] == (None, None)
+        assert store.copy(DEVICE, tier)[2:4] == (None, None)
         assert store.load(tier).packed_bytes is None
     assert all(name.startswith("warmturn/1/") for name in store.values)
 
@@ -187,7 +187,7 @@ def test_a_revoked_write_and_a_delete_leave_the_pages_alone(open_store):
     copy = store.command(DEVICE, PACKED)
     store.executor.execute([Delete(PACKED, store.record.key), copy, Revoke(copy.id)])
     resume.put(None)
-    assert store.answers.get(timeout=60)[2:] == (Fault.SLOW, None)
+    assert store.answers.get(timeout=60)[2:4] == (Fault.SLOW, None)
     assert store.copy(PACKED, DEVICE).fault is Fault.DAMAGED
     assert torch.equal(store.pool.by_page, before)
 
@@ -256,6 +256,6 @@ def test_a_damaged_packed_object_is_a_fault_and_touches_no_page(open_store, tmp_
         store.values[name] = bytes([byte])
     before = store.pool.by_page.clone()
     for tier in (DISK, REMOTE):
-        assert store.copy(tier, DEVICE)[2:] == (Fault.DAMAGED, None)
+        assert store.copy(tier, DEVICE)[2:4] == (Fault.DAMAGED, None)
     assert torch.equal(store.pool.by_page, before)
     assert not store.values, "it would never be written again"
