@@ -19,6 +19,7 @@ from warmturn.models.config import Config
 from warmturn.models.shape import spec_from
 from warmturn.runner.free_memory import free_host_memory, free_mps_memory, gpu_memory
 from warmturn.runner.model_runner import ModelRunner
+from warmturn.runner.scan_buffers import layout_for, require_scans
 from warmturn.runner.speculation.paired import Paired
 from warmturn.scheduler import Scheduler, SchedulerConfig, divide
 from warmturn.scheduler.budget import Capacity, budget_for
@@ -57,7 +58,7 @@ def build_loop(
     `report` is as for `ModelRunner`, and `wake` as for `StepLoop`. The rest is for tests:
     `separate_host` keeps a host tier on a CPU, and `tuning` overrides fields of `CacheConfig`.
     """
-    layout = Layout(model.spec, page_tokens)
+    layout = layout_for(model.spec, page_tokens, settings)
     budgets = _choose_budgets(model, layout, settings, separate_host)
     capacity = budgets.scheduler.capacity
     try:
@@ -102,10 +103,12 @@ def build_loop(
 def check_budgets(config: Config, device_type: str, settings: Settings) -> None:
     """Raise the errors of `build_loop` that the model's config alone decides."""
     context = _context(config.context_length, settings)
+    if settings.use_replayssm:
+        require_scans(spec_from(config, settings.dtype))
     if settings.device_cache is not None:
         exact = spec_from(config, settings.dtype)
         spec = exact.narrowed(settings.kv_cache_dtype, settings.snapshot_dtype)
-        layout = Layout(spec, _PAGE_TOKENS)
+        layout = layout_for(spec, _PAGE_TOKENS, settings)
         on_cpu = device_type == "cpu"
         device_bytes = settings.device_cache + (settings.host_cache if on_cpu else 0)
         _capacity(layout, device_bytes, _step_tokens(on_cpu, settings), context, settings)
