@@ -130,8 +130,8 @@ class Layout:
         """
         if self.state_bytes:
             return None
-        layers = {part.layer for part in self.spec.of(StateClass.WINDOW)}
-        return len(layers) * (self.spec.window - 1)
+        layers = {part.layer: part.layers for part in self.spec.of(StateClass.WINDOW)}
+        return sum(layers.values()) * (self.spec.window - 1)
 
     def blocks(self, tokens: int) -> int:
         """The rows of a block table that hold this many tokens."""

@@ -49,6 +49,9 @@ class Ledger:
     restored: Counter[str] = field(default_factory=Counter)  # tokens, by tier
     computed: Counter[Cause] = field(default_factory=Counter)  # tokens
     moved: Counter[tuple[StateClass, str, str]] = field(default_factory=Counter)  # bytes, from, to
+    # The bytes of KV that layers' owners broadcast under `--layer-split`, summed over the ranks.
+    # A broadcast counts once, however many ranks receive it.
+    broadcast: Counter[StateClass] = field(default_factory=Counter)
     faults: Counter[tuple[str, Fault]] = field(default_factory=Counter)  # objects, by tier
     speculation: Speculation = field(default_factory=Speculation)
     handovers: Handovers = field(default_factory=Handovers)

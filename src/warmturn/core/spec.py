@@ -64,6 +64,8 @@ class Part:
     snapshot_dtype: NarrowDType | None = None
     # Only for the state of a scan. It sizes the scan's buffer, and is no property of stored state.
     scan_inputs: ScanInputs | None = field(default=None, compare=False, repr=False)
+    # With `--layer-split`, each rank keeps another layer here. This is how many layers that makes.
+    layers: int = 1
 
     @property
     def is_narrow(self) -> bool:

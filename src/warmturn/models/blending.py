@@ -1,4 +1,4 @@
-"""What blending needs of a model: its rotary frequencies, and a pass over its first layers."""
+"""What blending needs of a model: its rotary frequencies, and its first layers' KV."""
 
 from contextlib import suppress
 from typing import Any, NoReturn
@@ -6,12 +6,16 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from warmturn.core.blend import MAX_VOCABULARY
 from warmturn.core.spec import StateClass
 from warmturn.models.fused import FusedDecoder
+from warmturn.models.layer_split import SplitModel
 from warmturn.models.model import Model
 from warmturn.ops.batch import Batch
+from warmturn.ops.memory import Memory
+from warmturn.ops.narrow import read_rows
 
 # In every layer of these, the last thing done to a key is one and the same rotation: channel i of
 # its first n turns with channel i + n / 2. No context is served at which the angles would depend on
@@ -53,6 +57,20 @@ def rotary_frequencies(model: Model) -> NDArray[np.float32]:
     network: Any = model.network
     frequencies: NDArray[np.float32] = network.base_model.rotary_emb.inv_freq.float().cpu().numpy()
     return frequencies
+
+
+def attention_layers(model: Model) -> list[int]:
+    """Return the numbers of all the layers that keep KV, on any rank."""
+    if isinstance(model, SplitModel):
+        return sorted(model.split.homes)
+    return sorted({part.layer for part in model.spec.parts})
+
+
+def read_values(model: Model, memory: Memory, layer: int, rows: Tensor) -> Tensor:
+    """Return some rows of a layer's values, [rows, channels], from the rank that keeps them."""
+    owner, kept_as = model.split.homes[layer] if isinstance(model, SplitModel) else (0, layer)
+    values = read_rows(memory.tensors[kept_as, "v"], rows, torch.float32).flatten(1)
+    return model.ranks.layers.broadcast(values, owner)
 
 
 @torch.inference_mode()

@@ -19,6 +19,7 @@ from warmturn.models.fingerprint import fingerprint, hash_files, narrow_fingerpr
 from warmturn.models.footprint import footprint_of
 from warmturn.models.formats import open_checkpoint
 from warmturn.models.fused import FusedDecoder
+from warmturn.models.layer_split import split_layers
 from warmturn.models.model import Model
 from warmturn.models.shape import cost_of, spec_of
 from warmturn.models.sharding.model import Sharding
@@ -166,7 +167,7 @@ class UnreadModel:
                 self._move_to_backend()
             self.require_unchanged()
         release_workers()  # the model will run on another thread
-        return Model(
+        model = Model(
             spec=spec,
             device=self._device,
             dtype=self._dtype,
@@ -181,6 +182,7 @@ class UnreadModel:
             name=name,
             ranks=self._ranks,
         )
+        return split_layers(model)
 
     def require_unchanged(self) -> None:
         """The files are read twice, to hash and to load. Their stamps show a change in between."""

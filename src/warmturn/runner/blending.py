@@ -16,7 +16,12 @@ from torch import Tensor
 
 from warmturn.core.spec import PageTable
 from warmturn.core.step import ReusedPiece, Span
-from warmturn.models.blending import rotary_frequencies, store_kv_through
+from warmturn.models.blending import (
+    attention_layers,
+    read_values,
+    rotary_frequencies,
+    store_kv_through,
+)
 from warmturn.models.model import Model
 from warmturn.ops.batch import Batch
 from warmturn.ops.memory import Memory
@@ -37,9 +42,10 @@ class BlendRunner:
     def __init__(self, model: Model, memory: Memory) -> None:
         self._model = model
         self._memory = memory
-        self._layers = sorted({part.layer for part in model.spec.parts})
+        self._layers = sorted({part.layer for part in model.spec.parts})  # in this rank's memory
+        layers = attention_layers(model)
         # The first layer's KV does not depend on the tokens before, so it would show nothing.
-        self._check_layer = min(max(1, int(_CHECK_DEPTH * len(self._layers))), self._layers[-1])
+        self._check_layer = min(max(1, int(_CHECK_DEPTH * len(layers))), layers[-1])
 
     @cached_property
     def _frequencies(self) -> NDArray[np.float32]:
@@ -121,13 +127,14 @@ class BlendRunner:
         chosen = []
         for reused, own_rows, old in zip(pieces, rows, copied, strict=True):
             deviation = (self._checked_values(own_rows) - old).square().sum(1)
+            # Each tensor-parallel rank has some of the heads, and all must choose the same tokens.
+            deviation = self._model.ranks.tensor.all_reduce(deviation)
             order = deviation.argsort(descending=True, stable=True).cpu().numpy()
             chosen.append(reused.piece.start + order[: reused.piece.recomputed])
         return chosen
 
     def _checked_values(self, rows: Tensor) -> Tensor:
-        pool = self._memory.tensors[self._check_layer, "v"]
-        return read_rows(pool, rows, torch.float32).flatten(1)
+        return read_values(self._model, self._memory, self._check_layer, rows)
 
     def _rows(self, table: PageTable, positions: NDArray[np.int64]) -> Tensor:
         """Return where positions lie in the pool. Full KV alone takes one column of a table."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from warmturn.errors import ModelError
 from warmturn.models import Model, find_model
 from warmturn.models.formats import open_checkpoint
+from warmturn.models.layer_split import reserve_scratch
 from warmturn.models.loading import UnreadModel, resolve_device, with_narrow_state
 from warmturn.models.offload import require_offloading_device
 from warmturn.models.sharding.sizes import tensor_parallel_sizes
@@ -90,4 +91,6 @@ def _read(model: UnreadModel, settings: Settings) -> Model:
     uses_disk = settings.disk_cache != 0 or packed is not None
     digests = cache_folder(settings.cache_dir) / "digests" if uses_disk else None
     exact = model.read(digests, packed)
-    return with_narrow_state(exact, settings.kv_cache_dtype, settings.snapshot_dtype)
+    narrowed = with_narrow_state(exact, settings.kv_cache_dtype, settings.snapshot_dtype)
+    reserve_scratch(narrowed, settings.max_context)
+    return narrowed

@@ -53,6 +53,9 @@ def counters(ledger: Ledger, tiers: Sequence[str]) -> Iterator[Metric]:
         if source != target
     ]
     yield counter("moved_bytes", "State copied between tiers.", ["class", "from", "to"], moved)
+    kv_classes = (StateClass.FULL, StateClass.WINDOW)
+    broadcast = [([kind.value], ledger.broadcast[kind]) for kind in kv_classes]
+    yield counter("broadcast_bytes", "KV sent to other ranks for prefills.", ["class"], broadcast)
     faults = [
         ([tier, fault.value], ledger.faults[tier, fault]) for tier in tiers[1:] for fault in Fault
     ]
