@@ -120,15 +120,19 @@ class Rig:
 
     def _open(self):
         self.answers = SimpleQueue()
+        team = self._start_team()
         self.loop = build_loop(
-            self.model, self.settings, self.answers.put, page_tokens=PAGE, **self.tuning
+            self.model, self.settings, self.answers.put, page_tokens=PAGE, team=team, **self.tuning
         )
-        self.runner = self.loop._runner._runner
+        self.runner = team.leader.runner if team else self.loop._runner._runner
         self.runner._model = self  # so that `forward` sees every step
         self.context = self.loop.scheduler.config.capacity.context
         self.cache, self.scheduler = self.loop.cache, self.loop.scheduler
         self.executor, self.ledger = self.runner._executor, self.cache.ledger
         self.device, self.steps = self.model.device, []
+
+    def _start_team(self):
+        """`ranked.RankedRig` has several ranks."""
 
     def forward(self, spans, memory, tape=None):
         logits = self.model.forward(spans, memory, tape)

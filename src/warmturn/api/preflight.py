@@ -12,7 +12,10 @@ from warmturn.models.config import meta_model
 from warmturn.models.files import peek_config
 from warmturn.models.loading import require_experts, resolve_device
 from warmturn.models.offload import require_offloading_device
+from warmturn.models.sharding.sizes import require_tensor_parallel_size
 from warmturn.ops.select import require_kernels
+from warmturn.runner.devices import rank_devices
+from warmturn.runner.meeting import require_ranks
 from warmturn.settings import Settings, format_size, naming
 from warmturn.store.disk import require_usable
 from warmturn.store.remote.client import check_url
@@ -27,6 +30,7 @@ def prepare_machine(settings: Settings) -> None:
     with naming("device"):
         device = resolve_device(settings.device)
     require_kernels(device, settings.kernels)
+    require_ranks(settings)
     if settings.kv_cache_dtype == "fp8" and device.type == "mps":
         raise ConfigError("kv_cache_dtype is fp8, which torch lacks on Apple's GPU: give int8")
     if settings.weight_offload_size:
@@ -61,9 +65,13 @@ def check_model(name: str, settings: Settings) -> None:
             peek_config(str(settings.draft_model))
         except ModelError as error:
             raise ModelError(f"draft_model: {error}") from error
-    if not (settings.max_context or settings.device_cache or settings.cpu_experts):
+    has_limits = settings.max_context or settings.device_cache
+    if not (
+        has_limits or settings.cpu_experts or settings.use_replayssm or settings.world_size > 1
+    ):
         return  # which saves a request to the hub
     if config := peek_config(name, settings.revision):
+        require_tensor_parallel_size(config, settings.tensor_parallel_size)
         if settings.cpu_experts:
             require_experts(meta_model(config), name)
         check_budgets(config, resolve_device(settings.device).type, settings)
@@ -74,11 +82,11 @@ def _check_memory(settings: Settings, device: torch.device) -> None:
     if device.type == "cpu":
         on_host["device_cache"] = settings.device_cache or 0
     elif device.type == "cuda" and settings.device_cache:
-        total = torch.cuda.get_device_properties(device).total_memory
+        gpus = rank_devices(settings)
+        total = min(torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus) * len(gpus)
         if settings.device_cache > total:
-            raise ConfigError(
-                f"device_cache exceeds the {format_size(total)} of {device}: lower it"
-            )
+            names = " and ".join(map(str, gpus))
+            raise ConfigError(f"device_cache exceeds the {format_size(total)} of {names}: lower it")
     size = sum(on_host.values())
     try:
         torch.empty(size, dtype=torch.uint8)  # memory that is never touched costs nothing

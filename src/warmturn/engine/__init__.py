@@ -8,6 +8,7 @@ drafting/       decides which tokens to draft for speculative decoding
 failures        finds out whether one request or the model made a forward pass fail
 progress        logs how far a long prefill has come
 build           turns settings into a cache, a scheduler and a runner
+ranks/          runs the model on several ranks, each with a runner
 tiers           opens the tiers below the device, and recovers what they hold
 """
 

@@ -17,10 +17,12 @@ from warmturn.core.request import Prompt, Request
 from warmturn.engine.build import build_loop
 from warmturn.engine.checks import blend_refusal_of, check_request, check_room_to_blend
 from warmturn.engine.failures import BrokenModelError
+from warmturn.engine.ranks.team import Team
 from warmturn.engine.status import Status, capacities, status_of
 from warmturn.engine.watchdog import Watchdog
-from warmturn.errors import OverloadedError, RequestError, WarmturnError
+from warmturn.errors import OverloadedError, RankError, RequestError, WarmturnError
 from warmturn.models import Model
+from warmturn.runner.devices import on_device, rank_devices
 from warmturn.runner.loading import load
 from warmturn.runner.speculation.paired import Paired, approximations_of
 from warmturn.scheduler import Scheduler
@@ -35,6 +37,8 @@ _IDLE = 3600.0
 # At shutdown, saving the cache may take this many seconds, and this many without any progress.
 _FLUSH_SECONDS = 45.0
 _FLUSH_STALL = 10.0
+# After a rank is lost, the engine's thread has this long to notice. It may be stuck on a GPU.
+_NOTICE_SECONDS = 3.0
 
 
 class Engine:
@@ -44,10 +48,14 @@ class Engine:
     function in the inbox, which the engine's thread calls between two steps.
     """
 
-    def __init__(self, model: Model | Paired, settings: Settings, **tuning: Any) -> None:
-        """`tuning` is for tests: see `build_loop`."""
+    def __init__(
+        self, model: Model | Paired, settings: Settings, team: Team | None = None, **tuning: Any
+    ) -> None:
+        """For `team`, and for `tuning`, which is for tests, see `build_loop`."""
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        self._loop = build_loop(model, settings, self._answered, self._wake, **tuning)
+        self._loop = build_loop(model, settings, self._answered, self._wake, team=team, **tuning)
+        self._team = team
+        self._device = model.device
         self.scheduler_config = self._loop.scheduler.config
         self.layout = self._loop.cache.config.layout
         self.events = self._loop.events  # the publisher of KV events, if the settings ask for one
@@ -63,13 +71,24 @@ class Engine:
         self._status_requests: set[Future[Status]] = set()
         self._draining = False
         self._closing = False
+        self._has_abandoned = False
         self._stopped = Event()  # set when its thread has ended, or has hung
         self._watchdog = Watchdog(settings.step_timeout, partial(self._hung, settings.step_timeout))
+        if team:
+            team.watch(self._rank_lost, self._rank_terminated)
         Thread(target=self._run, name="warmturn-engine", daemon=True).start()
 
     @classmethod
     def open(cls, folder: Path, settings: Settings) -> Self:
-        return cls(load(folder, settings), settings)
+        if settings.world_size == 1:
+            with on_device(rank_devices(settings)[0]):
+                return cls(load(folder, settings), settings)
+        team = Team(folder, settings)
+        try:
+            return cls(team.leader.model, settings, team)
+        except BaseException:
+            team.close(at_once=True)
+            raise
 
     @property
     def healthy(self) -> bool:
@@ -160,13 +179,16 @@ class Engine:
 
     def _run(self) -> None:
         try:
-            failure = self._serve()
-            if not self._stopped.is_set():
-                self._receive(0)
-                self._loop.end_all(failure)
-                # A forward pass never writes to a resume point, so even a broken model leaves
-                # the cache sound.
-                self._flush()
+            with on_device(self._device):
+                failure = self._serve()
+                if not self._stopped.is_set():
+                    self._receive(0)
+                    self._loop.end_all(failure)
+                    # A forward pass never writes to a resume point, so even a broken model leaves
+                    # the cache sound.
+                    self._flush()
+        except RankError as error:
+            self._give_up(str(error))
         except BaseException as error:  # a panic in a Rust library is not an Exception
             # The cache may now be inconsistent, so nothing more is served or saved.
             log.exception("the engine has stopped")
@@ -187,14 +209,39 @@ class Engine:
         except BrokenModelError as error:
             log.error("the engine has stopped: %s", error)
             return self._fail(str(error))
-        return None
+        return self._fail(self.failure) if self.failure else None
 
     def _hung(self, seconds: float) -> None:
         """Called on the watchdog's thread. The hung thread owns the cache, so nothing is saved."""
-        error = self._fail(f"a step has not ended after {seconds:g} seconds (--step-timeout)")
-        log.error("%s", error)
-        self._abandon(error)
-        self._stopped.set()
+        cause = f"a step has not ended after {seconds:g} seconds (--step-timeout)"
+        if self._team:
+            self._team.hung(cause)  # which leads to `_rank_lost`
+        else:
+            self._give_up(cause)
+            self._stopped.set()
+
+    def _rank_lost(self, error: WarmturnError) -> None:
+        """Called on another thread. No object can be whole any more, so nothing is saved."""
+
+        def stop() -> None:
+            raise error
+
+        self._inbox.put(stop)
+        if not self._stopped.wait(_NOTICE_SECONDS):
+            self._give_up(str(error))
+            self._stopped.set()
+
+    def _rank_terminated(self, error: RankError) -> None:
+        """Called on another thread. Stop and save, unless the server has had the signal too."""
+        if self.healthy:
+            log.error("%s", self._fail(str(error)))
+            self._wake()
+
+    def _give_up(self, cause: str) -> None:
+        if not self._has_abandoned:
+            error = self._fail(cause)
+            log.error("%s", error)
+            self._abandon(error)
 
     def _fail(self, cause: str) -> WarmturnError:
         """Take no more requests. Return the error for those that have been taken."""
@@ -233,12 +280,25 @@ class Engine:
 
     def _abandon(self, error: WarmturnError) -> None:
         """Fail every request and status request, without touching the scheduler or the cache."""
+        with self._lock:
+            if self._has_abandoned:
+                return
+            self._has_abandoned = True
         for request in self._arriving | self._loop.sequences:
             with suppress(Exception):
                 request.listener.finish(error)
         for future in list(self._status_requests):
             if future.set_running_or_notify_cancel():
                 future.set_exception(OverloadedError(str(error)))
+
+
+def _place(model: Model | Paired) -> str:
+    ranks = model.ranks
+    if ranks.world.size == 1:
+        return str(model.device)
+    sizes = {"tensor parallel": ranks.tensor.size, "layer split": ranks.layers.size}
+    ways = ", ".join(f"{way} {size}" for way, size in sizes.items() if size > 1)
+    return f"{ranks.world.size} {model.device.type} ranks ({ways})"
 
 
 def _summary(model: Model | Paired, scheduler: Scheduler) -> str:
@@ -248,7 +308,7 @@ def _summary(model: Model | Paired, scheduler: Scheduler) -> str:
         dtype += f" with float weights rounded to int{model.backend.bits}"
     if approximations := approximations_of(model):
         dtype += f" (approximate: {', '.join(approximations)})"
-    parts = [f"{dtype} on {model.device}", f"context {scheduler.config.capacity.context}"]
+    parts = [f"{dtype} on {_place(model)}", f"context {scheduler.config.capacity.context}"]
     parts += [f"{name} cache {format_size(size)}" for name, size in capacities(scheduler).items()]
     if scheduler.cache.config.remote:
         parts.append("and a remote cache")

@@ -16,12 +16,13 @@ from warmturn.models import Model
 from warmturn.runner.speculation.paired import Paired
 from warmturn.settings import Settings
 from warmturn.store.device_pool import DevicePool
-from warmturn.store.disk import open_disk
+from warmturn.store.disk import DiskTier, cache_folder, open_disk
 from warmturn.store.executor import READERS, codec_of
 from warmturn.store.host import HostTier
 from warmturn.store.names import ModelName
 from warmturn.store.packing.calibration import unpack_rate
 from warmturn.store.packing.device_tier import PackedTier
+from warmturn.store.parts import WHOLE, Part
 from warmturn.store.remote.tier import RemoteTier
 from warmturn.store.tier import DurableTier, Tier
 
@@ -35,10 +36,18 @@ _HOST_RATE = 1e10
 _unpack_rate = cache(unpack_rate)
 
 
+class TierPlan(NamedTuple):
+    """The tiers that rank 0 has chosen. The other ranks open the same, so all number them alike."""
+
+    names: tuple[str, ...]
+    disk_quota: int  # for all ranks
+
+
 class Tiers(NamedTuple):
     stores: Sequence[Tier]  # the fastest first, which ends with the remote tier if there is one
     local_configs: tuple[TierConfig, ...]
     remote_config: TierConfig | None
+    plan: TierPlan
 
 
 def open_tiers(
@@ -47,11 +56,13 @@ def open_tiers(
     pool: DevicePool,
     host: HostTier | None,
     host_bytes: int,
+    part: Part = WHOLE,
 ) -> Tiers:
+    """Choose the tiers, and open them for the first rank. The configs have one rank's sizes."""
     stores: list[Tier] = []
     # Most of a long history's bytes are full KV, so its type decides how fast state unpacks.
-    part, *_ = model.spec.of(StateClass.FULL) or model.spec.parts
-    dtype = pool.tensors[part.layer, part.name].dtype
+    main, *_ = model.spec.of(StateClass.FULL) or model.spec.parts
+    dtype = pool.tensors[main.layer, main.name].dtype
 
     def with_packing(store: Tier, config: TierConfig) -> TierConfig:
         def try_codec() -> float:
@@ -65,9 +76,9 @@ def open_tiers(
     if host is not None:
         local.append((host, TierConfig("host", host_bytes, _HOST_RATE)))
     name = _name_of(model, settings)
-    disk, quota = open_disk(settings.cache_dir, settings.disk_cache, model.fingerprint, name)
+    disk, quota = open_disk(settings.cache_dir, settings.disk_cache, model.fingerprint, name, part)
     if disk is not None:
-        local.append((disk, TierConfig("disk", quota, durable=True)))
+        local.append((disk, TierConfig("disk", quota // part.ranks, durable=True)))
 
     local_configs = []
     for store, config in local:
@@ -77,12 +88,37 @@ def open_tiers(
             local_configs.append(described)
     remote_config = None
     if settings.remote_cache:
-        remote = RemoteTier(settings.remote_cache, pool.layout)
+        remote = RemoteTier(settings.remote_cache, pool.layout, part)
         stores.append(remote)
         remote_config = TierConfig("remote", 0)
         if remote.can_pack:
             remote_config = with_packing(remote, remote_config)
-    return Tiers(stores, tuple(local_configs), remote_config)
+    plan = TierPlan(tuple(config.name for config in local_configs), quota)
+    return Tiers(stores, tuple(local_configs), remote_config, plan)
+
+
+def open_planned_tiers(
+    plan: TierPlan,
+    model: Model | Paired,
+    settings: Settings,
+    pool: DevicePool,
+    host: HostTier | None,
+    part: Part,
+) -> list[Tier]:
+    """Open the tiers for any rank but the first, once that one has scanned the disk."""
+    stores: list[Tier] = []
+    if "packed" in plan.names:
+        stores.append(PackedTier(pool))
+    if host is not None:
+        stores.append(host)
+    if "disk" in plan.names:
+        folder = cache_folder(settings.cache_dir)
+        disk = DiskTier(folder, model.fingerprint, plan.disk_quota, part=part)
+        disk.adopt()
+        stores.append(disk)
+    if settings.remote_cache:
+        stores.append(RemoteTier(settings.remote_cache, pool.layout, part))
+    return stores
 
 
 def recover(manager: CacheManager, tiers: Tiers) -> None:
@@ -93,7 +129,8 @@ def recover(manager: CacheManager, tiers: Tiers) -> None:
         now = time.monotonic()
         written = {record: now - age for record, age in tier.scan().items()}
         packed_bytes = {record.key: tier.packed_bytes(record.key) for record in written}
-        manager.recover(number, written, tier.foreign_bytes, packed_bytes)
+        foreign_bytes = tier.foreign_bytes // manager.config.ranks
+        manager.recover(number, written, foreign_bytes, packed_bytes)
         if tier.damaged:
             name = manager.config.tier_names[number]
             manager.ledger.faults[name, Fault.DAMAGED] += tier.damaged
