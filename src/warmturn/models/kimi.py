@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warmturn.core.spec import DType, Part, StateClass
+from warmturn.core.spec import DType, Part, ScanInputs, StateClass
 from warmturn.models.mixers import L2_NORM_EPSILON, RecurrentLayer, StatefulLayer, sum_of_squares
 from warmturn.ops.backend import Backend
 from warmturn.ops.batch import Batch
@@ -19,6 +19,9 @@ class KimiDelta(RecurrentLayer):
         hf_layer = self.hf_layer
         scan_shape = (hf_layer.num_heads, hf_layer.head_dim, hf_layer.head_dim)
         return super().state_shapes() | {"scan": scan_shape}
+
+    def scan_inputs(self) -> ScanInputs:
+        return ScanInputs(self.hf_layer.num_heads, by_channel=True)
 
     def mix(self, batch: Batch, x: Tensor) -> Tensor:
         hf_layer = self.hf_layer

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from warmturn.core.spec import DType, Part, StateClass
+from warmturn.core.spec import DType, Part, ScanInputs, StateClass
 from warmturn.models.advice import unsupported
 from warmturn.ops.backend import Backend
 from warmturn.ops.batch import Batch
@@ -38,7 +38,7 @@ class RecurrentLayer(StatefulLayer):
     """A recurrent layer with a causal convolution.
 
     A subclass implements `mix` with `convolve` and `scan`. If it scans, it also adds the shape of
-    that state to `state_shapes`.
+    that state to `state_shapes`, and implements `scan_inputs`.
     """
 
     conv_name: ClassVar[str] = "conv1d"  # the attribute of `hf_layer` that holds the convolution
@@ -60,9 +60,14 @@ class RecurrentLayer(StatefulLayer):
         width, channels = self.taps.shape
         return {"conv": (width - 1, channels)}
 
+    def scan_inputs(self) -> ScanInputs | None:
+        return None
+
     def parts(self, dtype: DType) -> list[Part]:
+        kind = StateClass.RECURRENT
+        inputs = {"scan": self.scan_inputs()}
         return [
-            Part(self.layer, name, StateClass.RECURRENT, shape, "float32")
+            Part(self.layer, name, kind, shape, "float32", scan_inputs=inputs.get(name))
             for name, shape in self.state_shapes().items()
         ]
 
@@ -116,6 +121,9 @@ class DeltaNet(RecurrentLayer):
         hf_layer = self.hf_layer
         scan_shape = (hf_layer.num_v_heads, hf_layer.head_k_dim, hf_layer.head_v_dim)
         return super().state_shapes() | {"scan": scan_shape}
+
+    def scan_inputs(self) -> ScanInputs:
+        return ScanInputs(self.hf_layer.num_k_heads)
 
     def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return the convolution's input, and the logits of the output gate, beta and the decay."""
@@ -171,6 +179,9 @@ class Mamba2(RecurrentLayer):
         hf_layer = self.hf_layer
         scan_shape = (hf_layer.num_heads, hf_layer.ssm_state_size, hf_layer.head_dim)
         return super().state_shapes() | {"scan": scan_shape}
+
+    def scan_inputs(self) -> ScanInputs:
+        return ScanInputs(self.hf_layer.n_groups)
 
     def project(self, x: Tensor) -> Tensor:
         """Return the output gate, the convolution's input and the logits of dt, side by side."""

@@ -15,6 +15,7 @@ from torch import Tensor
 from warmturn.ops.batch import Batch
 from warmturn.ops.blocks import Decoder, Fused
 from warmturn.ops.elementwise import Elementwise
+from warmturn.ops.memory import ScanBuffer
 from warmturn.ops.quantized import Format
 from warmturn.ops.reference import attention, linear, recurrent
 from warmturn.ops.reference.experts import Activation, Mixture, mixture
@@ -259,6 +260,13 @@ class Backend:
         `gates.log_decay` is [tokens, heads, key dim].
         """
         return recurrent.linear_scan(batch, states, q, k, v, gates)
+
+    def flush_scan(self, buffer: ScanBuffer, slots: Tensor) -> None:
+        """Apply the tokens in these slots' buffers to their states, and empty the buffers.
+
+        If `batch.memory.scan_buffers` has its state, a scan leaves most decodes' tokens there.
+        """
+        recurrent.flush_scan(buffer, slots)
 
 
 class CpuBackend(Backend):
