@@ -24,6 +24,11 @@ class ScanBuffer(NamedTuple):
     decays: Tensor  # [slots, heads, entries, key dim or 1]: the factors, not their logarithms
     counts: Tensor  # [slots, heads, groups of columns]: the entries in use, the same in each
 
+    @property
+    def by_channel(self) -> bool:
+        """Whether each channel of a key has a decay of its own."""
+        return self.decays.shape[3] > 1
+
 
 def scan_buffers_in(tensors: Mapping[PartKey, Tensor]) -> dict[Tensor, ScanBuffer]:
     """Return `Memory.scan_buffers` for a device pool's tensors."""

@@ -1,19 +1,27 @@
-import numpy as np
+from functools import partial
+
 import torch
 
-from warmturn.core.step import Span
-from warmturn.ops.batch import Batch
-from warmturn.ops.memory import Memory
-from warmturn.ops.reference.recurrent import Gates
+from warmturn.core.spec import ScanInputs
+from warmturn.ops.cuda.recurrent_trials import ConvShape, ScanShape, try_conv, try_flush, try_scan
+
+CPU = torch.device("cpu")
+SMALL = [((2, 16, 16), ScanInputs(1), True)]
+# The state, the inputs and whether it follows the delta rule.
+PUBLISHED = [
+    ((32, 128, 128), ScanInputs(16), True),  # Qwen3.5-9B
+    ((32, 128, 128), ScanInputs(32, by_channel=True), True),  # Kimi Linear
+    ((48, 128, 64), ScanInputs(1), False),  # Granite 4.0 H Tiny
+    ((128, 128, 80), ScanInputs(8), False),  # Nemotron Nano 9B v2
+    ((32, 256, 128), ScanInputs(2), False),  # Falcon-H1 34B
+]
 
 
 def launch_all(backend, published):
-    heads, dim = (16, 128) if published else (2, 16)
-    table = np.zeros((2, 1), np.int64)
-    span = Span(0, np.zeros(40, np.int32), 1, 0, table, table, 0)
-    batch = Batch([span], Memory(32, {}, {}), torch.device("cpu"))
-    channels = 3 * heads * dim
-    x = torch.empty(40, channels, dtype=torch.bfloat16)
-    backend.conv(batch, torch.empty(1, 3, channels), x, torch.empty(4, channels), None)
-    x = torch.empty(40, heads, dim)
-    backend.scan(batch, torch.empty(1, heads, dim, dim), x, x, x, Gates(x[..., 0], x[..., 0]))
+    try_conv(ConvShape(4, 8192 if published else 96, True, torch.bfloat16), CPU, backend.conv)
+    for state, inputs, has_beta in PUBLISHED if published else SMALL:
+        shape = partial(ScanShape, state, inputs, has_beta)
+        # The scan with a buffer has all the code of the one without.
+        for has_buffer in (False, True) if published else (True,):
+            try_scan(shape(has_buffer), 6, CPU, backend.scan)
+        try_flush(shape(True), CPU, backend.flush_scan)

@@ -24,4 +24,4 @@ def scan_pools(states: Tensor, buffer: ScanBuffer | None) -> "ctypes.Array[Pool]
 
 def shape_of(buffer: ScanBuffer) -> Scan:
     _, heads, key_dim, value_dim = buffer.states.shape
-    return Scan(heads, buffer.keys.shape[1], key_dim, value_dim, buffer.decays.shape[3] > 1)
+    return Scan(heads, buffer.keys.shape[1], key_dim, value_dim, buffer.by_channel)

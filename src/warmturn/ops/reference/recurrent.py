@@ -14,7 +14,7 @@ from warmturn.ops.memory import ScanBuffer
 # A prefill goes through the scan in chunks of at most this many tokens.
 CHUNK = 32
 # A decay below exp(-30) becomes zero, because CPUs multiply denormal numbers slowly.
-_LEAST_LOG_DECAY = -30.0
+LEAST_LOG_DECAY = -30.0
 # On a CPU, a state this large is cheaper to update in place than to gather and scatter in a batch.
 _IN_PLACE_BYTES = 128 * 1024
 
@@ -199,8 +199,8 @@ def _scan_into_buffer(
 
 
 def _decay(log_decay: Tensor) -> Tensor:
-    """Exponentiate in place, with zero for anything below `_LEAST_LOG_DECAY`."""
-    return torch.threshold_(log_decay, _LEAST_LOG_DECAY, -torch.inf).exp_()
+    """Exponentiate in place, with zero for anything below `LEAST_LOG_DECAY`."""
+    return torch.threshold_(log_decay, LEAST_LOG_DECAY, -torch.inf).exp_()
 
 
 def _scan_chunk(state: Tensor, q: Tensor, k: Tensor, v: Tensor, gates: Gates) -> Tensor:
