@@ -26,17 +26,35 @@ def long_history(scanned, tokens):
     return [*outputs, scanned.states]
 
 
-def main():
+def suit_the_interpreter():
+    """Make up for what the interpreter does otherwise than a GPU."""
+    import triton.language as tl
+    from fla.ops.common import chunk_delta_h, chunk_h
     from triton.runtime.autotuner import Autotuner
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
     from warmturn.ops.cuda import recurrent_fla
 
-    # The interpreter can neither time a kernel nor multiply in bfloat16.
+    # It can neither time a kernel nor multiply in bfloat16.
     prune = Autotuner.prune_configs
     Autotuner.prune_configs = lambda self, keywords: prune(self, keywords)[:1]
     Autotuner._bench = lambda *_, **__: [0.0]
     recurrent_fla.PRODUCT_DTYPE = torch.float32
+    # Its loops count in Python's integers.
+    for module in (chunk_delta_h, chunk_h):
+        module.range = lambda *bounds: (tl.full([], index, tl.int32) for index in range(*bounds))
+    # It gives a comparison the type of its operands, so a scalar one does not spread to a mask.
+    binary_op = InterpreterBuilder.binary_op
 
+    def with_boolean_results(*arguments):
+        result = binary_op(*arguments)
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+    InterpreterBuilder.binary_op = with_boolean_results
+
+
+def main():
+    suit_the_interpreter()
     backend = GpuBackend(checks=False)
     backend._may_use_fla = lambda device: True
     for rule in RULES:

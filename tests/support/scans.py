@@ -49,7 +49,8 @@ class Scanned:
 
     def step(self, *spans, rate=0.1):
         """Return the outputs. The inputs are views with gaps, and one token forgets everything."""
-        tokens, (_, heads, key_dim, value_dim) = sum(len(s.tokens) for s in spans), self.states.shape
+        tokens = sum(len(span.tokens) for span in spans)
+        _, heads, key_dim, value_dim = self.states.shape
         qk = self._noise(tokens, 2, self.key_heads, key_dim)
         q, k = torch.nn.functional.normalize(qk, dim=-1).unbind(1)
         v = self._noise(tokens, heads + 1, value_dim)[:, 1:]

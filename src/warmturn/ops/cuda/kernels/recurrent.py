@@ -161,8 +161,8 @@ def _load_decay(log_decay, head, k_dims, K: tl.constexpr, DECAY_BY_KEY: tl.const
     return tl.exp(logs)
 
 
-# A token's inputs are a few short vectors. Their strides and alignment depend on the caller, and are
-# not worth a second compilation.
+# A token's inputs are a few short vectors. Their strides and alignment depend on the caller, and
+# are not worth a second compilation.
 _SCAN_INPUTS = ["queries", "keys", "values", "log_decay", "beta"]
 
 
