@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from transformers import AttentionInterface
 
 from warmturn.models.advice import unsupported
@@ -13,6 +14,7 @@ from warmturn.models.invariance import make_batch_invariant
 from warmturn.ops.backend import AT_LEAST_INT8, UNQUANTIZED, Backend
 from warmturn.ops.batch import Batch
 from warmturn.ops.libc import release_freed_memory
+from warmturn.ops.reference.experts import Activation, Formula
 from warmturn.ops.reference.linear import EmbeddingTable, Grouped, Projection, direct
 
 # Arguments that transformers passes down to attention, and that do not affect its result.
@@ -21,6 +23,13 @@ _IGNORED_ARGUMENTS = frozenset({"position_ids", "use_cache", "cache"})
 NEVER_QUANTISED = re.compile(
     r"(^|\.)(gate|router|shared_expert_gate|in_proj_(a|b|ba)|b_proj|[fg]_[ab]_proj)(\.|$)"
 )
+# By the name of an activation's class: the formula that a kernel can use in its place.
+_FORMULAS: dict[str, Formula] = {
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "GELUTanh": "gelu tanh",
+    "ReLUSquaredActivation": "relu squared",
+}
 
 
 def kv_layer(attention: Any) -> int:
@@ -93,22 +102,20 @@ class Embedding(nn.Module):
 
 
 class Experts(nn.Module):
-    """Replaces a layer's experts. It sorts the tokens by expert, and runs grouped products."""
+    """Replaces a layer's routed experts with a back end's mixture."""
 
     def __init__(self, hf_experts: Any, backend: Backend) -> None:
         super().__init__()
-        activate = hf_experts._apply_gate if hf_experts.has_gate else hf_experts.act_fn
-        self.activate = backend.batch_invariant(activate)
-        self.sum = backend.batch_invariant(Tensor.sum)
         up_name = "gate_up_proj" if hf_experts.has_gate else "up_proj"
-        self.up = self._take_weights(hf_experts, up_name, backend)
-        self.down = self._take_weights(hf_experts, "down_proj", backend)
+        up = self._take_weights(hf_experts, up_name, backend)
+        down = self._take_weights(hf_experts, "down_proj", backend)
+        self.mix = backend.mixture(up, _activation_of(hf_experts), down)
 
     @staticmethod
     def _take_weights(hf_experts: Any, name: str, backend: Backend) -> Grouped:
         weights = getattr(hf_experts, name)
-        # The back end may repack the weights. `activate` can keep transformers' module alive, so
-        # remove them from it, or they would be in memory twice.
+        # The back end may repack the weights. The activation can keep transformers' module alive,
+        # so remove them from it, or they would be in memory twice.
         delattr(hf_experts, name)
         biases = getattr(hf_experts, f"{name}_bias") if hf_experts.has_bias else None
         if isinstance(weights, Tensor) and hf_experts.is_transposed:
@@ -117,12 +124,17 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor, chosen: Tensor, routing_weights: Tensor) -> Tensor:
         """Return the weighted sum of each token's experts. The last two are [tokens, top k]."""
-        experts, order = chosen.flatten().sort(stable=True)
-        token_rows = order // chosen.shape[1]
-        inner = self.activate(self.up(x[token_rows], experts))
-        by_token: Tensor = self.down(inner, experts)[order.argsort()].unflatten(0, chosen.shape)
-        total: Tensor = self.sum(by_token * routing_weights[..., None], 1)
-        return total.to(x.dtype)
+        return self.mix(x, chosen, routing_weights)
+
+
+def _activation_of(hf_experts: Any) -> Activation:
+    if type(hf_experts).__name__ == "GptOssExperts":
+        alpha, limit = hf_experts.alpha, hf_experts.limit
+        return Activation(hf_experts._apply_gate, True, "clamped swiglu", alpha, limit)
+    act_fn = hf_experts.act_fn
+    formula = "silu" if act_fn is F.silu else _FORMULAS.get(type(act_fn).__name__)
+    function = hf_experts._apply_gate if hf_experts.has_gate else act_fn
+    return Activation(function, hf_experts.has_gate, formula)
 
 
 def is_experts(module: nn.Module) -> bool:

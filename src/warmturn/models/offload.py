@@ -15,7 +15,7 @@ from warmturn.models.layers import NEVER_QUANTISED, Experts, Linear, is_empty_li
 from warmturn.ops.backend import Backend
 from warmturn.ops.native import library
 from warmturn.ops.native.backend import NativeBackend
-from warmturn.ops.offload.backend import OffloadedBackend, room_for
+from warmturn.ops.offload.backend import offloaded_backend, room_for
 from warmturn.ops.offload.link import CudaLink, Link
 from warmturn.ops.offload.prefetch import BUFFERS, Prefetcher
 from warmturn.ops.weights import Weight
@@ -91,6 +91,7 @@ def cpu_backend_for(backend: Backend, dtype: torch.dtype) -> NativeBackend:
 
 def keep_experts_on_cpu(hf_model: nn.Module, backend: Backend, cpu_backend: Backend) -> None:
     """Replace the experts with ones that run on `cpu_backend`. `backend` counts their bytes."""
+    backend.may_capture = False  # a graph would not run the CPU's part
     for name, module in list(hf_model.named_modules()):
         if is_experts(module):
             counted = cpu_backend.weight_bytes
@@ -113,7 +114,7 @@ def offload_weights(hf_model: nn.Module, backend: Backend, mode: str, size: int)
         backend.may_capture = False  # a graph would not issue the copies
     for index, (group, block) in enumerate(zip(groups, blocks, strict=True)):
         on_device = prefetcher.place_of(index) if prefetcher else link.mapped(block)
-        offloaded = OffloadedBackend(backend, block, on_device)
+        offloaded = offloaded_backend(backend, block, on_device)
         for name, *_ in group:
             module = _replacement(hf_model.get_submodule(name), offloaded)
             if prefetcher:

@@ -2,18 +2,20 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from math import prod
 
 import torch
 from torch import Tensor
 
 from warmturn.ops.backend import Backend, read_matrix
+from warmturn.ops.cuda.products import GpuProducts
 from warmturn.ops.quantized import Format
 from warmturn.ops.weights import Rows, Source, Weight
 
 # Each tensor starts where one from torch's allocator could, so cuBLAS chooses the same kernels.
 _ALIGNMENT = 512
-_MOST_TENSORS = 7  # of a `Quantized`
-_CODES_AT_ONCE = 8  # `read_narrow` pads each row to a multiple of this many codes
+_MOST_TENSORS = 8  # of a `Quantized`, if its codes are in two planes
+_CODES_AT_ONCE = 8  # each row is padded to a multiple of this many codes
 
 
 def room_for(weights: Iterable[Weight]) -> int:
@@ -57,7 +59,28 @@ class OffloadedBackend(Backend):
 
     def _keep(self, tensor: Tensor) -> Tensor:
         """Copy a tensor to the host memory, and return the view of it that products read."""
-        place = slice(self._used, self._used + tensor.nbytes)
+        on_host, on_device = self._allocate(tuple(tensor.shape), tensor.dtype)
+        on_host.copy_(tensor)
+        return on_device
+
+    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Return the next free bytes as a tensor of the host, and as one of the device."""
+        place = slice(self._used, self._used + prod(shape) * dtype.itemsize)
         self._used = place.stop + -place.stop % _ALIGNMENT
-        self._host[place].view(tensor.dtype).view(tensor.shape).copy_(tensor)
-        return self._on_device[place].view(tensor.dtype).view(tensor.shape)
+        on_host = self._host[place].view(dtype).view(shape)
+        return on_host, self._on_device[place].view(dtype).view(shape)
+
+
+class _OffloadedGpuBackend(OffloadedBackend, GpuProducts):
+    """The same, with the layouts and the kernels of a GPU's back end."""
+
+    def __init__(self, model_backend: GpuProducts, host: Tensor, on_device: Tensor) -> None:
+        super().__init__(model_backend, host, on_device)
+        self.chooser = model_backend.chooser
+
+
+def offloaded_backend(model_backend: Backend, host: Tensor, on_device: Tensor) -> OffloadedBackend:
+    """Return a back end whose products have the same bits as those of `model_backend`."""
+    if isinstance(model_backend, GpuProducts):
+        return _OffloadedGpuBackend(model_backend, host, on_device)
+    return OffloadedBackend(model_backend, host, on_device)

@@ -13,7 +13,7 @@ from warmturn.ops.weights import Source
 _CPU_TILE_ELEMENTS = 1 << 18
 _TILE_ELEMENTS = 1 << 24
 # By a code's bits: the widths of the planes that hold them, each of which divides a byte.
-_PLANES = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
+PLANES = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
 
 
 def row_tiles(outputs: int, inputs: int, device: torch.device) -> list[slice]:
@@ -73,7 +73,7 @@ def _pack_bits(codes: Tensor, bits: int) -> Tensor:
     """
     codes = F.pad(codes, (0, -codes.shape[1] % 8))
     planes = []
-    for width in _PLANES[bits]:
+    for width in PLANES[bits]:
         pieces = (codes & (2**width - 1)).chunk(8 // width, 1)
         plane = torch.zeros_like(pieces[0])
         for index, piece in enumerate(pieces):
@@ -86,7 +86,7 @@ def _pack_bits(codes: Tensor, bits: int) -> Tensor:
 def _unpack_bits(packed: Tensor, bits: int) -> Tensor:
     if bits == 8:
         return packed
-    widths = _PLANES[bits]
+    widths = PLANES[bits]
     planes = packed.split([packed.shape[1] // bits * width for width in widths], 1)
     parts = []
     for plane, width in zip(planes, widths, strict=True):
