@@ -20,7 +20,7 @@ _LEAST_PACK_RATIO = 0.01
 # Without traces, only these parameters have an effect.
 _FOR_A_PLAN = (
     *("config", "as_json", "model", "revision", "dtype", "kv_cache_dtype", "snapshot_dtype"),
-    *("gpu", "tensor_parallel_size", "gpu_memory_utilization"),
+    *("gpu", "tensor_parallel_size", "layer_split", "gpu_memory_utilization"),
 )
 
 
@@ -102,7 +102,7 @@ def simulate(
         int,
         option(
             "Machine",
-            "The GPUs of each worker.",
+            "The GPUs that share each layer's weights.",
             "--tensor-parallel-size",
             "--tp-size",
             "--tp",
@@ -110,6 +110,9 @@ def simulate(
             min=1,
             max=1024,
         ),
+    ] = 1,
+    layer_split: Annotated[
+        int, option("Machine", "Copies of those GPUs, with 1/N of the layers' KV.", min=1, max=64)
     ] = 1,
     gpu_memory_utilization: Annotated[
         float | None,
@@ -220,7 +223,7 @@ def simulate(
         policies=[] if policy is None else _parse_names(policy, "policy", policies),
         scheduling={name: value for name, value in limits.items() if value is not None},
         serial=serial,
-        machine=one_gpu.with_gpus(tensor_parallel_size),
+        machine=one_gpu.with_gpus(tensor_parallel_size * layer_split),
         target=None if target_hit_rate is None else _parse_hit_rate(target_hit_rate),
         workers=workers,
         routings=_parse_routings(routing, workers),
@@ -261,6 +264,7 @@ def simulate(
         tensor_parallel_size,
         card,
         gpu_memory_utilization,
+        layer_split,
     )
     plan = flags.plan()  # a model that cannot be planned is refused before any trace is read
     if not has_workload:

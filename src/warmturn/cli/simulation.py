@@ -56,6 +56,7 @@ class ModelFlags:
     tensor_parallel_size: int
     gpu: Gpu | None
     utilization: float | None
+    layer_split: int = 1
 
     def plan(self, server: Header | None = None) -> Plan:
         """A type that the flags leave out is that of the `server` that recorded the trace."""
@@ -69,6 +70,7 @@ class ModelFlags:
             self.tensor_parallel_size,
             self.gpu,
             self.utilization,
+            self.layer_split,
         )
 
 
@@ -246,7 +248,7 @@ def _notes_on_room(plan: Plan, budgets: Sequence[int]) -> list[str]:
     room = format_size(left) if left else "no room"
     return [
         f"Warning: a GPU cache of {' or '.join(too_large)} does not fit on "
-        f"{plan.storage.ranks} x {plan.gpu.name}, where the weights leave {room}."
+        f"{plan.gpus} x {plan.gpu.name}, where the weights leave {room}."
     ]
 
 

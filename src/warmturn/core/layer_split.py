@@ -32,7 +32,7 @@ class Home(NamedTuple):
 def homes(spec: StateSpec, ranks: int) -> dict[int, Home]:
     """Return the home of each layer that has state."""
     alike: dict[tuple[Part, ...], list[int]] = defaultdict(list)
-    for layer, parts in sorted(parts_by_layer(spec).items()):
+    for layer, parts in sorted(_parts_by_layer(spec).items()):
         alike[tuple(replace(part, layer=0) for part in parts)].append(layer)
     found = {}
     for layers in alike.values():
@@ -56,7 +56,7 @@ def rank_share(spec: StateSpec, ranks: int) -> StateSpec:
     return replace(spec, parts=tuple(parts))
 
 
-def parts_by_layer(spec: StateSpec) -> dict[int, list[Part]]:
+def _parts_by_layer(spec: StateSpec) -> dict[int, list[Part]]:
     parts = defaultdict(list)
     for part in spec.parts:
         parts[part.layer].append(part)
@@ -65,7 +65,7 @@ def parts_by_layer(spec: StateSpec) -> dict[int, list[Part]]:
 
 def widest_layer(spec: StateSpec, kind: StateClass) -> int:
     """Return the most bytes that one layer keeps for a token, in one class of KV."""
-    layers = parts_by_layer(StateSpec(spec.of(kind))).values()
+    layers = _parts_by_layer(StateSpec(spec.of(kind))).values()
     return max((sum(part.nbytes for part in parts) for parts in layers), default=0)
 
 
@@ -85,8 +85,3 @@ def is_worth_dividing(tokens: int, logits: int, ranks: int) -> bool:
         return False
     # Each rank takes two pieces, and no piece may be empty.
     return tokens >= max(_LEAST_DIVIDED_TOKENS, 2 * ranks)
-
-
-def all_layers_bytes(share: StateSpec, kind: StateClass) -> int:
-    """Return a token's bytes in all the layers that a `rank_share` stands for, without padding."""
-    return sum(part.nbytes * part.layers for part in share.of(kind))

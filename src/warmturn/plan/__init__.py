@@ -5,6 +5,7 @@ Start at `planner.plan_model`. No checkpoint's code is run, and no weights are r
 - planner.py: puts the model, its types and its GPUs together
 - source.py: finds and reads the files
 - plan.py: the result, with the device budget and its description
+- split.py: the state on each GPU, and the scratch buffers of `--layer-split`
 - gpus.py: the presets of `--gpu`
 - architecture.py: a whole model: its state and its weights
 - config.py: finds the text model's fields and family, and refuses fields that are not understood

@@ -10,13 +10,21 @@ from warmturn.plan.architecture import Architecture, Weights
 from warmturn.plan.gpus import Gpu
 from warmturn.plan.kv_types import AUTO
 from warmturn.plan.mixer import Storage
+from warmturn.plan.split import Placement
 from warmturn.settings import format_size
+from warmturn.sim.broadcasts import Broadcasts
 from warmturn.sim.machine import Shape
+from warmturn.sim.setup import Setup
 
 # What each GPU needs for activations, graphs and buffers: this share of its memory, up to a limit.
 _ACTIVATION_SHARE = 0.05
 _MOST_ACTIVATIONS = 4 * 2**30
 _LEAST_CACHE = 2**30  # on each GPU, or the model does not count as fitting
+# The turn whose broadcasts a plan gives: so many new tokens, after so many that hit.
+_EXAMPLE_TOKENS = 4096
+_EXAMPLE_HISTORY = 100_000
+# Another division of the same GPUs is mentioned if it holds this many times the history.
+_WORTH_MENTIONING = 1.1
 
 
 class StateSizes(NamedTuple):
@@ -41,10 +49,16 @@ class Plan:
     shape: Shape
     architecture: Architecture
     storage: Storage
+    placement: Placement
     weights: Weights | None  # None if the way they are quantised is not known
     gpu: Gpu | None
     utilization: float
     notes: tuple[str, ...] = ()
+
+    @property
+    def gpus(self) -> int:
+        """How many a worker has."""
+        return self.storage.ranks * self.placement.layer_split
 
     def device_cache(self) -> int | None:
         """Return what the GPUs have left for the cache, or None if no GPU was named."""
@@ -65,34 +79,69 @@ class Plan:
         if self._in_warmturn != self._in_engine:
             lines.append(f"In warmturn's, {_describe(self._in_warmturn)}.")
         ranks = self.storage.ranks
-        if ranks > 1:
+        gpus = self.gpus
+        if gpus > 1:
             lines.append(self._describe_ranks())
+        if self._is_split:
+            lines += self._describe_split()
         if self.gpu and (left := self._left(ranks)):
+            weights = "the weights, the scratch buffers" if self._is_split else "the weights"
             lines.append(
-                f"{ranks} x {self.gpu.name} at {self.utilization:.0%} leaves {format_size(left)} "
-                f"for the cache, after the weights and {format_size(self._activations * ranks)} "
+                f"{gpus} x {self.gpu.name} at {self.utilization:.0%} leaves {format_size(left)} "
+                f"for the cache, after {weights} and {format_size(self._activations * gpus)} "
                 "for activations."
             )
+            lines += self._describe_history()
         return [*lines, *self.notes]
 
     def to_json(self) -> dict[str, Any]:
         ranks = self.storage.ranks
+        broadcast = self._broadcasts.token_bytes[StateClass.FULL] if self._is_split else 0
         return {
             "family": self.architecture.config.family_name,
             "served": self.shape.is_served,
             "dtype": self.storage.dtype,
             "kv_cache_dtype": self._kv_name,
             "tensor_parallel_size": ranks,
+            "layer_split": self.placement.layer_split,
+            "gpus": self.gpus,
             **self._in_engine._asdict(),
             "in_warmturn": self._in_warmturn._asdict(),
             "parameters": self.architecture.parameters,
             "active_parameters": self.shape.parameters,
             "quantization": self.architecture.quantization.name or None,
-            "weight_bytes": self.weights.on(ranks) if self.weights else None,
+            "weight_bytes": self._weight_bytes,
             "gpu": self.gpu.name if self.gpu else None,
             "device_cache": self._left(ranks),
+            "history_tokens": self._history_tokens,
+            "each_gpu": {
+                "weight_bytes": self._weight_bytes and self._weight_bytes // self.gpus,
+                "bytes_per_token": self.placement.token_bytes // self.gpus,
+                "scratch_bytes": self.placement.scratch_bytes // self.gpus,
+            },
+            "broadcast_bytes_per_token": broadcast,
             "notes": list(self.notes),
         }
+
+    @property
+    def _is_split(self) -> bool:
+        return self.placement.layer_split > 1
+
+    @property
+    def _weight_bytes(self) -> int | None:
+        """The sum over the GPUs. Each rank of a layer split has its own copy."""
+        if self.weights is None:
+            return None
+        return self.weights.on(self.storage.ranks) * self.placement.layer_split
+
+    @property
+    def _history_tokens(self) -> int | None:
+        left = self._left(self.storage.ranks)
+        return None if left is None else self.placement.history_tokens(left)
+
+    @property
+    def _broadcasts(self) -> Broadcasts:
+        return Broadcasts(self.shape, Setup.step_tokens)
 
     @property
     def _in_engine(self) -> StateSizes:
@@ -115,23 +164,32 @@ class Plan:
 
     def _room(self, gpu: Gpu) -> int:
         """Return what one GPU has for weights and the cache."""
-        return int(gpu.memory * self.utilization) - self._activations
+        scratch = self.placement.scratch_bytes // self.gpus
+        return int(gpu.memory * self.utilization) - self._activations - scratch
 
     def _left(self, ranks: int) -> int | None:
+        """Return the cache's budget at this tensor-parallel size, or None if it is too small."""
         if self.gpu is None or self.weights is None:
             return None
         left = ranks * self._room(self.gpu) - self.weights.on(ranks)
-        return left if left >= ranks * _LEAST_CACHE else None
+        return left * self.placement.layer_split if left >= ranks * _LEAST_CACHE else None
 
     def _does_not_fit(self, gpu: Gpu, weights: Weights) -> str:
         problem = (
             f"{format_size(weights.total)} of weights leave no room for a cache on "
-            f"{self.storage.ranks} x {gpu.name}, at {self.utilization:.0%} of "
+            f"{self.gpus} x {gpu.name}, at {self.utilization:.0%} of "
             f"{format_size(gpu.memory)} each"
         )
+        if self._is_split:
+            scratch = format_size(self.placement.scratch_bytes // self.gpus)
+            problem += (
+                f". --layer-split does not divide the weights, and takes {scratch} of scratch "
+                "buffers on each GPU"
+            )
         for ranks in self.architecture.rank_counts():
             if self._left(ranks):
-                return f"{problem}. It needs {ranks} GPUs: give --tensor-parallel-size {ranks}"
+                gpus = ranks * self.placement.layer_split
+                return f"{problem}. It needs {gpus} GPUs: give --tensor-parallel-size {ranks}"
         room = self._room(gpu) - _LEAST_CACHE
         if room <= 0:
             return f"{problem}. Give a higher --gpu-memory-utilization"
@@ -152,18 +210,69 @@ class Plan:
 
     def _describe_ranks(self) -> str:
         ranks = self.storage.ranks
-        text = f"Sizes and budgets are sums over {ranks} GPUs."
-        here = self._in_engine
+        text = f"Sizes and budgets are sums over {self.gpus} GPUs."
+        here = state_sizes(self.architecture.state(self.storage))
         alone = state_sizes(self.architecture.state(replace(self.storage, ranks=1)))
         if here.bytes_per_token > alone.bytes_per_token:
             copies = here.bytes_per_token / alone.bytes_per_token
             text += f" Each simulated tier holds {copies:.3g} copies of a token's KV."
-        if all(mixer.is_replicated for mixer in self.architecture.mixers):
+        if not self._is_split and all(mixer.is_replicated for mixer in self.architecture.mixers):
             text += (
                 " vLLM's offloading keeps only one on NVIDIA's GPUs, as does SGLang's storage, "
                 f"so those need 1/{ranks} of the RAM or disk that is simulated."
             )
         return text
+
+    def _describe_split(self) -> list[str]:
+        placement = self.placement
+        holdings = [f"{placement.token_bytes // self.gpus:,} bytes of a token's full KV"]
+        if self._weight_bytes:
+            holdings.insert(0, f"{format_size(self._weight_bytes // self.gpus)} of weights")
+        text = (
+            f"With the layers split {placement.layer_split} ways, each GPU has "
+            f"{', '.join(holdings)}, and {format_size(placement.scratch_bytes // self.gpus)} of "
+            f"scratch buffers for a context of {placement.context:,} tokens."
+        )
+        if placement.padding >= 0.005:
+            text += f" The layers do not divide evenly, so {placement.padding:.0%} of the KV is padding."
+        history = min(_EXAMPLE_HISTORY, placement.context // 2)
+        tokens = min(_EXAMPLE_TOKENS, history)
+        sent = self._broadcasts.of_prefill(history, history + tokens).total()
+        traffic = (
+            f"A prefill of {tokens:,} tokens after {history:,} broadcasts {format_size(sent)}."
+        )
+        return [text, traffic]
+
+    def _describe_history(self) -> list[str]:
+        """Say what the cache holds, and whether the same GPUs could be divided better."""
+        if self.gpus == 1 or not (self._is_split or self.shape.is_served):
+            return []
+        held = self._history_tokens
+        if not held:
+            return []
+        text = f"That holds {held:,} tokens of history."
+        sizes = [ranks for ranks in self.architecture.rank_counts() if self.gpus % ranks == 0]
+        estimates = {ranks: self._estimate_history(ranks) for ranks in sizes}
+        best = max(sizes, key=estimates.__getitem__)
+        gain = estimates[best] / max(1, estimates[self.storage.ranks])
+        if gain >= _WORTH_MENTIONING:
+            text += (
+                f" The same GPUs hold about {gain:.1f} times as many with "
+                f"--tensor-parallel-size {best} --layer-split {self.gpus // best}."
+            )
+        return [text]
+
+    def _estimate_history(self, ranks: int) -> int:
+        """Return what the same GPUs hold at another tensor-parallel size, in vLLM's types."""
+        storage = replace(self.storage, ranks=ranks)
+        placement = replace(
+            self.placement,
+            unsplit=self.architecture.state(storage),
+            copies=1,
+            layer_split=self.gpus // ranks,
+            is_served=False,
+        )
+        return replace(self, storage=storage, placement=placement)._history_tokens or 0
 
 
 def _describe(sizes: StateSizes) -> str:

@@ -8,16 +8,19 @@ from warmturn.core.spec import DType, StateClass, StateSpec
 from warmturn.errors import ConfigError, ModelError
 from warmturn.models.config import Config, meta_model, parse_config
 from warmturn.models.shape import Cost, cost_of, spec_from
+from warmturn.models.sharding.sizes import tensor_parallel_sizes
 from warmturn.plan.architecture import Architecture, Weights, read_architecture
 from warmturn.plan.gpus import Gpu
 from warmturn.plan.kv_types import AUTO, FP8, INT8, KvType, find_kv_type
 from warmturn.plan.mixer import Storage
 from warmturn.plan.plan import Plan
 from warmturn.plan.source import Source, read_source
+from warmturn.plan.split import Placement, summed_split
 from warmturn.settings import Settings, parse_dtype
 from warmturn.sim.machine import Shape, SparseCost
 
 _DEFAULT_UTILIZATION = 0.92  # vLLM's
+_ASSUMED_CONTEXT = 2**17  # if a config does not give its own
 _MAIN_SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "kv_lora_rank")
 _QUANTIZED_NAME = re.compile(r"(nv|mx)?fp[48]|awq|gptq|int[48]", re.IGNORECASE)
 
@@ -36,6 +39,7 @@ def plan_model(
     tensor_parallel_size: int = 1,
     gpu: Gpu | None = None,
     utilization: float | None = None,
+    layer_split: int = 1,
 ) -> Plan:
     """Return the plan for a hub id, a folder, a GGUF file or a config.json."""
     dtype = parse_dtype(dtype)
@@ -51,6 +55,8 @@ def plan_model(
     except ModelError as error:
         raise ModelError(f"cannot plan {source.path}: {error}") from None
     _check_ranks(architecture, tensor_parallel_size)
+    if layer_split < 1:
+        raise ConfigError(f"--layer-split must be at least 1, not {layer_split}")
     notes = _notes(source, architecture)
     if dtype == "auto":
         dtype = served.config.dtype(dtype) if served else architecture.saved_dtype
@@ -61,24 +67,30 @@ def plan_model(
     )
     weights = architecture.weights(storage.dtype)
     if served:
-        spec = _own_state(served.config, architecture, storage, find_kv_type(kv_cache_dtype))
+        requested = find_kv_type(kv_cache_dtype)
+        spec, copies = _own_state(served.config, architecture, storage, requested)
         shape = Shape(model, spec, *served.cost)
+        context = served.config.context_length
     else:
         shape = _unserved_shape(model, architecture, storage)
+        copies = 1
+        context = architecture.config.fields.count("max_position_embeddings") or _ASSUMED_CONTEXT
+    unsplit = shape.spec.narrowed(snapshot_dtype=snapshot_dtype)
+    placement = Placement(unsplit, copies, layer_split, context, shape.is_served)
     shape = replace(
         shape,
-        spec=shape.spec.narrowed(snapshot_dtype=snapshot_dtype),
+        spec=placement.summed,
         is_float32=storage.dtype == "float32",
-        engine_spec=architecture.state(storage),
+        engine_spec=summed_split(architecture.state(storage), layer_split),
         ranks=storage.ranks,
+        layer_split=layer_split,
     )
     if weights and architecture.quantization.name:
         shape = replace(shape, weight_bytes=weights.active)
     if source.weight_bytes:
         weights = Weights(source.weight_bytes, 0, 0)
-    return Plan(
-        shape, architecture, storage, weights, gpu, utilization or _DEFAULT_UTILIZATION, notes
-    )
+    utilization = utilization or _DEFAULT_UTILIZATION
+    return Plan(shape, architecture, storage, placement, weights, gpu, utilization, notes)
 
 
 def _check_settings(
@@ -130,14 +142,16 @@ def _unserved_shape(name: str, architecture: Architecture, storage: Storage) -> 
 
 def _own_state(
     config: Config, architecture: Architecture, storage: Storage, requested: KvType
-) -> StateSpec:
-    """Return the state as `warmturn serve` keeps it, so that a replay has the server's layout.
+) -> tuple[StateSpec, int]:
+    """Return the state as `warmturn serve` keeps it, and how many ranks have that much.
 
-    Unlike vLLM, the server does not take the type of KV from the checkpoint.
+    So a replay has the server's layout. Unlike vLLM, the server does not take the type of KV from
+    the checkpoint.
     """
     is_own_type = requested in (AUTO, FP8, INT8)
-    if is_own_type and storage.ranks == 1:
-        return spec_from(config, storage.dtype).narrowed(requested.name)
+    if is_own_type and (storage.ranks == 1 or storage.ranks in tensor_parallel_sizes(config)):
+        spec = spec_from(config, storage.dtype, storage.ranks)
+        return spec.narrowed(requested.name), storage.ranks
     # The server has no such mode, so this is what it would keep.
     if is_own_type:
         spec = architecture.state(replace(storage, kv_type=AUTO)).narrowed(requested.name)
@@ -147,7 +161,7 @@ def _own_state(
         replace(part, dtype="float32") if part.kind is StateClass.RECURRENT else part
         for part in spec.parts
     )
-    return replace(spec, parts=tuple(parts))
+    return replace(spec, parts=tuple(parts)), 1
 
 
 def _sparse_cost(architecture: Architecture, storage: Storage) -> SparseCost | None:

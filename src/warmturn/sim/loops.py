@@ -15,6 +15,7 @@ from warmturn.core.layout import ceil_div
 from warmturn.core.routing import Activity, Reach
 from warmturn.core.spec import Tokens
 from warmturn.scheduler import Scheduled, Sequence
+from warmturn.sim.broadcasts import Broadcasts
 from warmturn.sim.idle import RecordedIdlePrefill
 from warmturn.sim.machine import Shape, Timer
 from warmturn.sim.result import Served
@@ -61,6 +62,7 @@ class Loop(ABC):
         self._executor = executor_for(self.cache.config.lower, trace, shape, setup)
         self.load_seconds = self._executor.load_seconds
         self._timer = Timer(shape, setup.machine)
+        self._broadcasts = Broadcasts(shape, setup.step_tokens)
         self._now = 0.0
         self.ended: list[Turn] = []  # served or refused. A closed loop takes them from here.
         self._replies: dict[Sequence, _Reply] = {}
@@ -184,6 +186,9 @@ class Loop(ABC):
         ranges = [(item.span.start, item.span.end) for item in step]
         seconds = self._timer.step((start * self._unit, end * self._unit) for start, end in ranges)
         self.cache.observe_prefill(ranges, seconds)
+        for start, end in ranges:
+            sent = self._broadcasts.of_prefill(start * self._unit, end * self._unit)
+            self.cache.ledger.broadcast.update(sent)
         return seconds
 
     def _generate(self, sequence: Sequence, tokens: int) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 
 from warmturn.cache import TierConfig
 from warmturn.core.commands import DEVICE, Command, Copied, Copy, Delete, Fault, Revoke
+from warmturn.core.layer_split import is_worth_dividing
 from warmturn.core.spec import StateClass, StateSpec
 from warmturn.sim.packing import Codec
 
@@ -80,6 +81,7 @@ class Shape:
     is_served: bool = True  # whether warmturn itself runs the model, with its state as in `spec`
     weight_bytes: int | None = None  # that one token reads, if the weights are quantised
     sparse: SparseCost | None = None
+    layer_split: int = 1  # a worker has this many times `ranks` GPUs
 
     @property
     def parameter_bytes(self) -> int:
@@ -96,11 +98,13 @@ class Shape:
 class Timer:
     """A step takes as long as its FLOPs or its reads of memory, whichever is slower.
 
-    The machine's overheads are added to that.
+    The machine's overheads are added to that. A layer split divides only a prefill's FLOPs: all its
+    ranks read the same weights and run the same decodes, and they wait while one reads its layer.
     """
 
     def __init__(self, shape: Shape, machine: Machine) -> None:
         self._machine = machine
+        self._split = shape.layer_split
         # The seconds for a token's projections, for its attention to one other token, for reading
         # the weights, and for reading one token's KV.
         dense = SparseCost(shape.spec.nbytes(StateClass.FULL), 0)
@@ -117,10 +121,13 @@ class Timer:
         memory = self._weights
         overhead = self._machine.step_overhead
         for start, end in ranges:
-            compute += (end - start) * (self._token + self._pair * (start + end) / 2)
+            seconds = (end - start) * (self._token + self._pair * (start + end) / 2)
+            if self._split > 1 and not is_worth_dividing(end - start, 1, self._split):
+                seconds *= self._split
+            compute += seconds
             memory += end * self._read
             overhead += self._machine.sequence_overhead
-        return max(compute, memory) + overhead
+        return max(compute, memory * self._split) + overhead
 
 
 class _Channel(NamedTuple):

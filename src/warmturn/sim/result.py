@@ -41,6 +41,7 @@ class Result:
     refused: dict[str, int]  # requests, by reason
     preemptions: int
     moved: list[Moved]
+    broadcast: dict[str, int]  # bytes, by class, under a layer split
     written: dict[str, int]  # bytes, by lower tier
     # What one tier is written if it gets all new KV, and a snapshot at every turn.
     every_turn_bytes: int
@@ -83,6 +84,7 @@ class Result:
             "restored_tokens": self.restored,
             "computed_tokens": self.computed,
             "moved": [asdict(moved) for moved in self.moved],
+            "broadcast_bytes": self.broadcast,
             "written_bytes": self.written,
             "every_turn_bytes": self.every_turn_bytes,
             "write_ratio": self.write_ratio,
@@ -112,6 +114,7 @@ def summarise(
         ledger.restored.update(part.restored)
         ledger.computed.update(part.computed)
         ledger.moved.update(part.moved)
+        ledger.broadcast.update(part.broadcast)
     unit = trace.unit
     _, host, disk = setup.budgets(trace)
     lower = [tier for tier, budget in (("host", host), ("disk", disk)) if budget]
@@ -140,6 +143,7 @@ def summarise(
         refused=dict(refused),
         preemptions=ledger.preemptions,
         moved=[Moved(*key, size) for key, size in sorted(ledger.moved.items())],
+        broadcast={str(kind): size for kind, size in sorted(ledger.broadcast.items())},
         written=written,
         every_turn_bytes=new * layout.token_bytes[StateClass.FULL] + snapshots,
         ttft=_spread(first_tokens),

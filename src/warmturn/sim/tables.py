@@ -151,6 +151,8 @@ def _bytes_moved(result: Result) -> Table:
     for moved in result.moved:
         tiers = (tier_name(moved.source), tier_name(moved.target))
         table.rows.append((str(moved.state), *tiers, format_size(moved.bytes)))
+    for state, size in result.broadcast.items():
+        table.rows.append((state, tier_name("device"), "other GPUs", format_size(size)))
     return table
 
 

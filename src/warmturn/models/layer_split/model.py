@@ -211,7 +211,8 @@ def take_broadcast_bytes(model: Model) -> Counter[StateClass]:
         return Counter()
     counts = model.split.broadcast_bytes
     # Each tensor-parallel rank has its own group, in which it broadcasts its share of the heads.
-    taken = Counter({kind: size * model.ranks.tensor.size for kind, size in counts.items()})
+    groups = model.ranks.world.size // model.ranks.layers.size
+    taken = Counter({kind: size * groups for kind, size in counts.items()})
     counts.clear()
     return taken
 

@@ -17,6 +17,10 @@ _OPTION_OWNERS = {
     "swa_full_tokens_ratio": ("sglang",),
     "mamba_ssm_dtype": ("vllm", "sglang"),
 }
+_NO_LAYER_SPLIT = {
+    "vllm": "vLLM does not split layers in this way",
+    "sglang": "SGLang splits layers only on workers that never decode",
+}
 
 
 def check_flags(policies: Sequence[str], options: EngineOptions, ours: Mapping[str, Any]) -> None:
@@ -43,6 +47,12 @@ def check_setup(setup: Setup, shape: Shape) -> None:
         raise ConfigError(
             f"{ENGINES[setup.policy]} reaches its disk only through RAM: "
             "give --host-cache too, or --disk-cache 0"
+        )
+    if setup.policy in ENGINES and shape.layer_split > 1:
+        raise ConfigError(
+            f"{_NO_LAYER_SPLIT[setup.policy]}, so --policy {setup.policy} cannot have "
+            "--layer-split: simulate it in a run of its own, with --tensor-parallel-size "
+            f"{shape.ranks * shape.layer_split} for the same GPUs"
         )
     if setup.policy == "sglang" and "kv_cache_int8" in shape.spec.approximations:
         raise ConfigError("SGLang has no int8 KV: give --kv-cache-dtype fp8 or auto")
