@@ -21,7 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: serve fleet test test-slow test-clients test-engines test-fleet test-page test-sglang test-vllm
 .PHONY: test-lm-eval test-arm test-arm-clang test-arm-gcc test-arm-plain
 .PHONY: test-vllm-live test-sglang-live vllm-specs vllm-plugins sglang-plugins
-.PHONY: bench-setup bench-sglang bench-specs bench-vllm compile-kernels endurance fuzz lint
+.PHONY: bench-setup bench-sglang bench-specs bench-vllm check-gpu compile-kernels endurance fuzz lint
 
 serve: $(VENV)/installed
 	$(VENV)/bin/warmturn serve $(MODEL) $(FLAGS)
@@ -35,6 +35,12 @@ test: $(VENV)/installed-dev
 # Long runs, whole processes, real weights and the Triton kernels.
 test-slow: $(VENV)/installed-dev $(VENV)/llama.cpp/installed $(VENV)/fla/installed
 	$(PYTEST) -m slow $(FLAGS)
+
+# The oracle and tier tests on this machine's GPU, and its rates. It installs nothing: it uses the
+# PYTHON that you give, or else .venv if that exists, or else python3.
+GPU_PYTHON = $(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(VENV)/bin/python),$(PYTHON)),$(PYTHON))
+check-gpu:
+	@$(GPU_PYTHON) -m benchmarks.gpu.check $(FLAGS)
 
 # Compiles the Triton kernels at published models' shapes, for each chip. It needs no GPU.
 compile-kernels: $(VENV)/installed-dev

@@ -6,6 +6,8 @@ from rig import PAGE, Rig, pair, words
 
 from warmturn.core.request import Cause, Mark
 
+pytestmark = pytest.mark.gpu
+
 
 @pytest.mark.parametrize("length", [100, 333, 1000])
 def test_a_next_turn_computes_its_new_tokens_and_one_old_one(length):

@@ -6,6 +6,8 @@ import torch
 from warmturn.core.spec import StateClass
 from warmturn.models import load_model, read_spec
 
+pytestmark = pytest.mark.gpu
+
 
 def gap(a, b):
     assert a.shape == b.shape

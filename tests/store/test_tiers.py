@@ -10,6 +10,8 @@ from warmturn.core.request import Cause
 from warmturn.core.spec import StateClass
 from warmturn.errors import OverloadedError
 
+pytestmark = pytest.mark.gpu
+
 MIB = 2**20
 
 

@@ -11,7 +11,7 @@ from warmturn.store.packing import codecs
 from warmturn.store.packing.runs import Run
 
 triton = pytest.importorskip("triton")
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 
 
 def cases(device):
