@@ -51,6 +51,11 @@ class DevicePool:
         """All the pages' bytes, as a view of the shape [page, plane, byte]."""
         return self._pages.transpose(0, 1)
 
+    @property
+    def slots(self) -> Tensor:
+        """All the slots' bytes, of the shape [slot, byte]."""
+        return self._slots
+
     def clone(self, source: PageTable, target: PageTable) -> None:
         """Copy each page of `source` to the matching page of `target`."""
         for old, new in zip(source.ravel().tolist(), target.ravel().tolist(), strict=True):
@@ -81,15 +86,6 @@ class DevicePool:
 
     def copy_slot(self, source: int, target: int) -> None:
         self._slots[target] = self._slots[source]
-
-    def copy_slots(self, sources: Tensor, first_target: int) -> None:
-        """Copy slots to the consecutive ones from `first_target` on, which lie after them all.
-
-        It takes one launch, and no temporary.
-        """
-        words = self._slots.view(torch.int64)
-        targets = words[first_target : first_target + len(sources)]
-        torch.index_select(words[:first_target], 0, sources, out=targets)
 
     def poison(self, pages: PageTable | None = None) -> None:
         """Fill some pages, or all memory, with NaN."""
