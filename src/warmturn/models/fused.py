@@ -142,7 +142,7 @@ class _BlockBuilder:
         if hasattr(hf_layer, "in_proj_qkvz"):
             input_linears = [hf_layer.in_proj_qkvz]
             gate_linears = [hf_layer.in_proj_ba]
-            input_order, gate_order = _deinterleaved_rows(hf_layer)
+            input_order, gate_order = deinterleaved_rows(hf_layer)
         else:
             input_linears = [hf_layer.in_proj_qkv, hf_layer.in_proj_z]
             gate_linears = [hf_layer.in_proj_b, hf_layer.in_proj_a]
@@ -207,7 +207,7 @@ def _check_routing(routing: Routing) -> None:
         )
 
 
-def _deinterleaved_rows(hf_layer: Any) -> tuple[Tensor, Tensor]:
+def deinterleaved_rows(hf_layer: Any) -> tuple[Tensor, Tensor]:
     """Return the orders that sort Qwen3-Next's two projections into (q, k, v, z) and (b, a).
 
     Their rows are interleaved by key head. transformers has a method that sorts the outputs, and

@@ -34,7 +34,7 @@ def make_batch_invariant(module: nn.Module, backend: Backend) -> None:
     kind = type(module)
     if kind.__module__ in _ACTIVATION_PACKAGES or kind.__name__.endswith(_CLASS_NAME_ENDINGS):
         module.forward = backend.batch_invariant(module.forward)
-    elif kind.__name__ in ("Lfm2MLP", "Lfm2MoeMLP"):
+    elif kind.__name__ in ("Lfm2MLP", "Lfm2MoeMLP") and not backend.fuses_elementwise:
         module.forward = partial(_run_lfm2_mlp, module, backend.batch_invariant(F.silu))
     else:
         for child in module.children():

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from warmturn.core.spec import DType, Part, ScanInputs, StateClass
-from warmturn.models.mixers import L2_NORM_EPSILON, RecurrentLayer, StatefulLayer, sum_of_squares
+from warmturn.models.mixers import RecurrentLayer, StatefulLayer
 from warmturn.ops.backend import Backend
 from warmturn.ops.batch import Batch
+from warmturn.ops.elementwise import L2_NORM_EPSILON, ScanArguments, sum_of_squares
 from warmturn.ops.reference.recurrent import Gates
 
 
@@ -23,16 +24,25 @@ class KimiDelta(RecurrentLayer):
     def scan_inputs(self) -> ScanInputs:
         return ScanInputs(self.hf_layer.num_heads, by_channel=True)
 
-    def mix(self, batch: Batch, x: Tensor) -> Tensor:
+    def project(self, x: Tensor) -> Tensor:
+        """Return the convolution's input: q, k and v, side by side."""
         hf_layer = self.hf_layer
-        qkv = torch.cat([hf_layer.q_proj(x), hf_layer.k_proj(x), hf_layer.v_proj(x)], 1)
-        qkv = self.silu(self.convolve(batch, qkv), inplace=True)
-        qkv = qkv.unflatten(1, (3, hf_layer.num_heads, -1))
+        return torch.cat([hf_layer.q_proj(x), hf_layer.k_proj(x), hf_layer.v_proj(x)], 1)
+
+    def scan_arguments(self, x: Tensor, mixed: Tensor) -> ScanArguments:
+        """Return the scan's arguments, from the layer's input and the convolution's output."""
+        hf_layer = self.hf_layer
+        qkv = self.silu(mixed, inplace=True).unflatten(1, (3, hf_layer.num_heads, -1))
         qk = qkv[:, :2]
         qk.mul_(sum_of_squares(qk).add_(L2_NORM_EPSILON).rsqrt_())
         q, k, v = qkv.unbind(1)
         gates = Gates(hf_layer.forget_gate(x[None])[0], self.sigmoid(hf_layer.b_proj(x).float()))
-        y = self.scan(batch, q.mul_(hf_layer.head_dim**-0.5), k, v, gates)
+        return ScanArguments(q.mul_(hf_layer.head_dim**-0.5), k, v, gates)
+
+    def mix(self, batch: Batch, x: Tensor) -> Tensor:
+        hf_layer = self.hf_layer
+        mixed = self.convolve(batch, self.project(x))
+        y = self.scan(batch, *self.scan_arguments(x, mixed))
         gate = hf_layer.g_b_proj(hf_layer.g_a_proj(x)).view(y.shape)
         out: Tensor = hf_layer.o_proj(hf_layer.o_norm(y, gate).flatten(1).to(x.dtype))
         return out

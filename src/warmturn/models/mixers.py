@@ -14,10 +14,8 @@ from warmturn.core.spec import DType, Part, ScanInputs, StateClass
 from warmturn.models.advice import unsupported
 from warmturn.ops.backend import Backend
 from warmturn.ops.batch import Batch
+from warmturn.ops.elementwise import Decay, Norm
 from warmturn.ops.reference.recurrent import Gates
-
-# Added under the square root when a delta net scales its queries and keys to unit length.
-L2_NORM_EPSILON = 1e-6
 
 
 class StatefulLayer(nn.Module):
@@ -53,7 +51,7 @@ class RecurrentLayer(StatefulLayer):
         self.conv_bias: Tensor | None = None if conv.bias is None else conv.bias.float()
         self.silu = backend.batch_invariant(F.silu)
         self.sigmoid = backend.batch_invariant(torch.sigmoid)
-        self.softplus = backend.batch_invariant(F.softplus)
+        self.elementwise = backend.elementwise
 
     def state_shapes(self) -> dict[str, tuple[int, ...]]:
         """Return the shape of each part of one sequence's state, by the part's name."""
@@ -138,21 +136,13 @@ class DeltaNet(RecurrentLayer):
     def mix(self, batch: Batch, x: Tensor) -> Tensor:
         hf_layer = self.hf_layer
         qkv, gate, beta_logits, dt_logits = self.project(x)
-        qkv = self.silu(self.convolve(batch, qkv), inplace=True)
-        qk = qkv[:, : 2 * hf_layer.key_dim].unflatten(1, (2, -1, hf_layer.head_k_dim))
-        v = qkv[:, 2 * hf_layer.key_dim :].unflatten(1, (-1, hf_layer.head_v_dim))
-
-        # Scale q and k to unit length, and q also by 1 / sqrt(dim).
-        scale = sum_of_squares(qk).add_(L2_NORM_EPSILON).rsqrt_()
-        scale[:, 0].mul_(hf_layer.head_k_dim**-0.5)
-        q, k = qk.mul_(scale).unbind(1)
-        log_decay = self.decay_rate * self.softplus(dt_logits.float() + hf_layer.dt_bias)
-        y = self.scan(batch, q, k, v, Gates(log_decay, self.sigmoid(beta_logits.float())))
-
-        # An RMS norm of each head, in place.
-        mean_square = sum_of_squares(y).div_(hf_layer.head_v_dim)
-        y.mul_(mean_square.add_(hf_layer.norm.variance_epsilon).rsqrt_()).mul_(self.norm_weight)
-        out: Tensor = hf_layer.out_proj(y.flatten(1).to(x.dtype).mul_(self.silu(gate)))
+        decay = Decay(self.decay_rate, hf_layer.dt_bias)
+        key_shape = (hf_layer.num_k_heads, hf_layer.head_k_dim)
+        mixed = self.convolve(batch, qkv)
+        arguments = self.elementwise.delta_inputs(mixed, beta_logits, dt_logits, decay, key_shape)
+        y = self.scan(batch, *arguments)
+        norm = Norm(self.norm_weight, hf_layer.norm.variance_epsilon)
+        out: Tensor = hf_layer.out_proj(self.elementwise.delta_output(y, gate, norm))
         return out
 
 
@@ -197,12 +187,15 @@ class Mamba2(RecurrentLayer):
         width = hf_layer.intermediate_size
         sizes = [width, hf_layer.conv_dim, hf_layer.num_heads]
         gate, inner, dt_logits = self.project(x).split(sizes, 1)
-        inner = self.silu(self.convolve(batch, inner), inplace=True)
-        v = inner[:, :width].unflatten(1, (hf_layer.num_heads, -1))
-        k, q = inner[:, width:].unflatten(1, (2, hf_layer.n_groups, -1)).unbind(1)
-        dt = self.softplus(dt_logits.float() + hf_layer.dt_bias).clamp_(*hf_layer.time_step_limit)
-        y = self.scan(batch, q, k, v * dt[..., None], Gates(self.decay_rate * dt))
-        y.add_(v * hf_layer.D[:, None])  # addcmul_ may round some elements once and others twice
+        arguments, v = self.elementwise.mamba_inputs(
+            self.convolve(batch, inner),
+            dt_logits,
+            Decay(self.decay_rate, hf_layer.dt_bias),
+            (hf_layer.n_groups, hf_layer.ssm_state_size),
+            hf_layer.time_step_limit,
+        )
+        y = self.scan(batch, *arguments)
+        self.elementwise.add_product(y, v, hf_layer.D[:, None])
         out: Tensor = hf_layer.out_proj(self.apply_gate(y.flatten(1), gate).to(x.dtype))
         return out
 
@@ -219,9 +212,3 @@ class ScaledMamba2(Mamba2):
             return super().apply_gate(y, gate)
         out: Tensor = y * self.silu(gate)
         return out
-
-
-def sum_of_squares(x: Tensor) -> Tensor:
-    """Return the sum of squares over the last dimension, which is kept with size 1."""
-    norm: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-    return norm.square_()

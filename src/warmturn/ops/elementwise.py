@@ -102,8 +102,8 @@ class Elementwise:
             turned.append(torch.cat(pieces, 2).to(x.dtype))
         return turned[0], turned[1]
 
-    def route(self, logits: Tensor, routing: Routing, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Return each token's weights in `dtype`, and its experts, both [tokens, top k]."""
+    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        """Return each token's weights in float32, and its experts, both [tokens, top k]."""
         scores = logits.float().sigmoid() if routing.uses_sigmoid else logits.float().softmax(1)
         ranks = scores if routing.bias is None else scores + routing.bias
         if routing.top_groups < routing.groups:
@@ -116,7 +116,7 @@ class Elementwise:
         weights = scores.gather(1, chosen)
         if routing.normalises:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-        return (weights * routing.scale).to(dtype), chosen
+        return weights * routing.scale, chosen
 
     def delta_inputs(
         self,

@@ -6,6 +6,7 @@ from warmturn.ops.backend import Backend, Network
 from warmturn.ops.batch import Batch
 from warmturn.ops.cuda.attention import GpuAttention
 from warmturn.ops.cuda.choice import Chooser
+from warmturn.ops.cuda.elementwise import GpuElementwise
 from warmturn.ops.cuda.graphs import DecodeGraphs
 from warmturn.ops.cuda.products import GpuProducts
 from warmturn.ops.cuda.recurrent import GpuRecurrent
@@ -14,6 +15,7 @@ from warmturn.ops.cuda.recurrent import GpuRecurrent
 class GpuBackend(GpuAttention, GpuRecurrent, GpuProducts):
     """Owns one model's choice of kernels, and its decode graphs. Its bases have the operators."""
 
+    fuses_elementwise = True
     graphs: DecodeGraphs
 
     def __init__(
@@ -25,6 +27,7 @@ class GpuBackend(GpuAttention, GpuRecurrent, GpuProducts):
         # default it shares torch's keys: every kernel has been checked to compute the same values.
         self.name = Backend.name if libraries else "triton"
         self.chooser = Chooser(libraries, checks)
+        self.elementwise = GpuElementwise(self.chooser)
         self.graphs = graphs or DecodeGraphs()
 
     def chosen_kernels(self) -> dict[str, set[str]]:
