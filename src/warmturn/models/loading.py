@@ -23,7 +23,6 @@ from warmturn.models.layer_split import split_layers
 from warmturn.models.model import Model
 from warmturn.models.shape import cost_of, spec_of
 from warmturn.models.sharding.model import Sharding
-from warmturn.models.sharding.sizes import require_tensor_parallel_size
 from warmturn.models.weights import attach_weights, is_text_weight
 from warmturn.ops.backend import Arithmetic
 from warmturn.ops.libc import release_workers
@@ -95,7 +94,6 @@ class UnreadModel:
         self._ranks = ranks
         self._checkpoint = open_checkpoint(path)
         config = self._checkpoint.config
-        require_tensor_parallel_size(config, ranks.tensor.size)
         self._device = resolve_device(device)
         self._dtype_name = config.dtype(dtype)
         self._dtype = getattr(torch, self._dtype_name)
@@ -103,6 +101,7 @@ class UnreadModel:
         self._backend = choose_backend(self._device, self._dtype, arithmetic, kernels)
         self._backend.bits = BITS[quantization] if quantization else None
         self._hf_model = meta_model(config, self._dtype)
+        self._sharding = Sharding(self._hf_model, config.family, ranks.tensor, self._backend)
         self._offload_mode = weight_offload or "auto"
         self._offload_size = weight_offload_size
         if weight_offload_size:
@@ -116,7 +115,6 @@ class UnreadModel:
             self._stamps = {file: stamp(file) for file in self._checkpoint.files()}
             weights = self._checkpoint.weights(lambda name: is_text_weight(name, config))
             attach_weights(self._hf_model, weights, config, self._device, path)
-            self._sharding = Sharding(self._hf_model, config.family, ranks.tensor, self._backend)
             self._sharding.cut_layers()
             self._sharding.cut_vocabulary()
         self.footprint = footprint_of(str(path), self._hf_model)

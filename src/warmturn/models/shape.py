@@ -13,7 +13,6 @@ from warmturn.models.kimi import latent_width
 from warmturn.models.layers import is_experts, kv_layer, replace_mixers
 from warmturn.models.mixers import StatefulLayer
 from warmturn.models.sharding.model import Sharding
-from warmturn.models.sharding.sizes import require_tensor_parallel_size
 from warmturn.ops.backend import Backend
 from warmturn.ops.ranks import Group
 
@@ -43,7 +42,6 @@ def read_spec(name_or_folder: str, dtype: str = "auto", revision: str | None = N
 
 def spec_from(config: Config, dtype: str, tensor_parallel_size: int = 1) -> StateSpec:
     """Return the state that each rank needs. Raise ConfigError if there cannot be so many."""
-    require_tensor_parallel_size(config, tensor_parallel_size)
     hf_model = meta_model(config)
     backend = Backend()
     sharding = Sharding(hf_model, config.family, Group(size=tensor_parallel_size), backend)

@@ -19,6 +19,7 @@ from warmturn.models.sharding.recurrent import (
     cut_short_conv,
 )
 from warmturn.models.sharding.share import Share
+from warmturn.models.sharding.sizes import require_divisible
 from warmturn.ops.backend import Backend
 from warmturn.ops.ranks import Group
 
@@ -33,6 +34,9 @@ class Sharding:
     """
 
     def __init__(self, hf_model: Any, family: Family, group: Group, backend: Backend) -> None:
+        """Raise ConfigError if the group cannot divide the model. This needs no weights yet."""
+        if group.size > 1:
+            require_divisible(hf_model, family, group.size)
         self._hf_model = hf_model
         self._family = family
         self._share = Share(group, backend)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from warmturn.errors import ConfigError
 from warmturn.models.config import Config, meta_model
+from warmturn.models.families import Family
 from warmturn.models.sharding.parts import Kind, LayerPart, layer_parts
 
 
@@ -25,14 +26,18 @@ class _Count(NamedTuple):
 
 def tensor_parallel_sizes(config: Config) -> list[int]:
     """Return every tensor-parallel size that works for the model, from 1 up."""
-    return _allowed(_counts(config))
+    return _allowed(_counts(meta_model(config), config.family))
 
 
 def require_tensor_parallel_size(config: Config, size: int) -> None:
     """Raise ConfigError unless the model can be divided among `size` ranks."""
-    if size == 1:
-        return
-    counts = _counts(config)
+    if size > 1:
+        require_divisible(meta_model(config), config.family, size)
+
+
+def require_divisible(hf_model: Any, family: Family, size: int) -> None:
+    """The same check, for a model that is as `meta_model` made it."""
+    counts = _counts(hf_model, family)
     for count in counts:
         if not count.allows(size):
             *smaller, largest = _allowed(counts)
@@ -48,9 +53,8 @@ def _allowed(counts: list[_Count]) -> list[int]:
     return [size for size in range(1, most + 1) if all(count.allows(size) for count in counts)]
 
 
-def _counts(config: Config) -> list[_Count]:
-    parts = layer_parts(meta_model(config), config.family)
-    return list(dict.fromkeys(count for part in parts for count in _counts_in(part)))
+def _counts(hf_model: Any, family: Family) -> list[_Count]:
+    return [count for part in layer_parts(hf_model, family) for count in _counts_in(part)]
 
 
 def _counts_in(part: LayerPart) -> list[_Count]:
