@@ -1,7 +1,7 @@
 """The two codecs behind one interface, and the choice between them."""
 
 import logging
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cache
 from importlib.util import find_spec
 from typing import NamedTuple, Protocol
@@ -101,21 +101,30 @@ def memory_codec(device: torch.device) -> Codec:
 
 def triton_codec(device: torch.device) -> ExponentCodec:
     """Return a codec that unpacks with Triton's kernels, if they pass a trial on this machine."""
-    run = Run(0, torch.bfloat16, 64, 128)
-    numbers = torch.randn(run.lines * run.channels, generator=torch.Generator().manual_seed(0))
-    raw = numbers.to(device, run.dtype).view(torch.uint8)
     try:
         from warmturn.store.packing import kernels
 
         codec = ExponentCodec(device, kernels.unpack_block)
-        packed = codec.pack(raw, [run])
-        if packed is not None and torch.equal(codec.unpack(packed, len(raw)), raw):
+        if all(_round_trips(codec, raw, run) for raw, run in _trials(device)):
             return codec
         problem = "the result is wrong"
     except Exception as error:  # Triton needs a C compiler, and fails in many ways without one
         problem = describe(error)
     log.warning("unpacking with torch, which is slower, since Triton failed: %s", problem)
     return ExponentCodec(device)
+
+
+def _trials(device: torch.device) -> Iterator[tuple[Tensor, Run]]:
+    """Yield state for each type and each width of code, so that all the kernels are compiled."""
+    normal, spread = torch.randn(2, 64, 128, generator=torch.Generator().manual_seed(0))
+    for dtype in (torch.bfloat16, torch.float32):
+        for numbers in (normal, normal * (2 * spread).exp()):
+            yield numbers.to(device, dtype).view(torch.uint8).view(-1), Run(0, dtype, 64, 128)
+
+
+def _round_trips(codec: Codec, raw: Tensor, run: Run) -> bool:
+    packed = codec.pack(raw, [run])
+    return packed is not None and torch.equal(codec.unpack(packed, len(raw)), raw)
 
 
 def to_stored(state: State) -> format.Bytes:

@@ -11,9 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from warmturn.core.layout import ceil_div
+from warmturn.store.packing import exponents as reference
 from warmturn.store.packing.exponents import Block
 
 _TILE = 1024
+_ALIGN = 16  # Triton compiles a kernel anew for each mix of arguments that this does not divide
 
 
 @triton.jit
@@ -80,6 +82,10 @@ def unpack_block(arrays: Sequence[Tensor], block: Block, into: Tensor) -> None:
     is_float32 = run.dtype is torch.float32
     count = len(signs_and_mantissas)
     eighth = ceil_div(count, 8)
+    if count % (8 * _ALIGN) or signs_and_mantissas.data_ptr() % _ALIGN or into.data_ptr() % _ALIGN:
+        # Only unusual shapes get here. They must not make a request wait for the compiler.
+        reference.unpack_block(arrays, block, into)
+        return
     with torch.cuda.device_of(into):
         unpack_numbers[(ceil_div(eighth, _TILE),)](
             into.view(torch.int32 if is_float32 else torch.int16),
