@@ -1,5 +1,7 @@
 """Chooses the back end for a device. Only this module knows all of the back ends."""
 
+import logging
+from importlib import import_module
 from importlib.util import find_spec
 
 import torch
@@ -8,6 +10,10 @@ from warmturn.errors import ConfigError
 from warmturn.ops.backend import Arithmetic, Backend, CpuBackend
 from warmturn.ops.native import library
 from warmturn.ops.native.backend import NativeBackend
+
+log = logging.getLogger(__name__)
+
+_INSTALL = "pip install triton"
 
 
 def choose_backend(
@@ -47,14 +53,32 @@ def require_kernels(device: torch.device, kernels: str) -> None:
 def _new_backend(
     device: torch.device, dtype: torch.dtype, arithmetic: Arithmetic | None, kernels: str
 ) -> Backend:
-    if kernels == "triton":
-        # Imported here because triton is an optional dependency.
-        from warmturn.ops.cuda.backend import GpuBackend
-
-        return GpuBackend(libraries=False)
+    if device.type == "cuda" and kernels != "torch":  # torch calls a ROCm device "cuda" too
+        return _gpu_backend(dtype, kernels)
     if device.type != "cpu":
         return Backend()
     wants_native = kernels == "native" or (kernels == "auto" and not arithmetic)
     if wants_native and (compiled := library.load()):
         return NativeBackend(dtype, compiled)
     return CpuBackend(dtype, arithmetic)
+
+
+def _gpu_backend(dtype: torch.dtype, kernels: str) -> Backend:
+    """Return the back end for a GPU. It needs Triton, so without that "auto" gives torch's."""
+    try:
+        import_module("triton")
+    except ImportError as error:
+        if kernels == "triton":
+            raise ConfigError(f"Triton cannot be imported ({error}): {_INSTALL}") from error
+        log.warning(
+            "The GPU kernels fall back to torch, which is many times slower: Triton is missing "
+            "(%s). To use them: %s",
+            error,
+            _INSTALL,
+        )
+        return Backend()
+    from warmturn.ops.cuda.backend import GpuBackend  # here, because it imports Triton
+
+    backend = GpuBackend(libraries=kernels == "auto")
+    backend.activation_dtype = dtype
+    return backend

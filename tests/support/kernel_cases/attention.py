@@ -1,24 +1,26 @@
-import narrow
-import numpy as np
 import torch
+from attending import PUBLISHED_LAYERS, Layer, Sequence, Step
 
-from warmturn.core.step import Span
-from warmturn.ops.batch import Batch
-from warmturn.ops.memory import Memory
+from warmturn.ops.cuda.attention_call import runs_of
+from warmturn.ops.cuda.attention_triton import add_sinks, write_page_list
+
+CPU = torch.device("cpu")
+DECODE = Sequence(40, 1)
+PREFILL = Sequence(0, 40)
 
 
 def launch_all(backend, published):
-    dim = 256 if published else 32
-    table = np.zeros((2, 1), np.int64)
-    pools = {(0, name): torch.empty(64, 2, dim, dtype=torch.bfloat16) for name in "kv"}
-    int8, fp8 = (narrow.poisoned_pool(kind, (2, dim), 32, 2).tensors for kind in narrow.KINDS)
-    decode, prefill = (1, {"window": 128, "sinks": torch.empty(8)}), (40, {})
-    cases = [(pools, prefill), (fp8, decode)]
+    # Between them, these two take every branch that is decided when a kernel compiles.
+    latent = Layer(dim=48, dtype=torch.bfloat16, latent=True)
+    narrow = Layer(dim=48, dtype=torch.bfloat16, narrow="fp8", window=128, sinks=True)
+    cases = [(latent, [PREFILL]), (narrow, [DECODE])]
     if published:
-        cases += [(pools, decode), (int8, decode), (fp8, prefill)]
-    for tensors, (count, options) in cases:
-        memory = Memory(32, tensors, dict.fromkeys(tensors, 0))
-        span = Span(0, np.zeros(count, np.int32), 1, 0, table, table, 0)
-        batch = Batch([span], memory, torch.device("cpu"))
-        qkv = (torch.empty(count, heads, dim, dtype=torch.bfloat16) for heads in (8, 2, 2))
-        backend.attention(batch, 0, *qkv, scale=0.1, **options)
+        cases = [(layer, [DECODE, PREFILL]) for layer in PUBLISHED_LAYERS.values()]
+    for layer, sequences in cases:
+        Step(layer, sequences, device=CPU).attend(backend)
+
+    # The two kernels that serve FlashInfer.
+    batch = Step(Layer(), [DECODE], device=CPU).batch
+    write_page_list(batch, *runs_of(batch), 0, torch.empty(2, dtype=torch.int32))
+    out = torch.empty(1, 64, 64, dtype=torch.bfloat16)
+    add_sinks(out, torch.empty(1, 64), out[0, 0])

@@ -1,47 +1,42 @@
-"""Paged attention on a GPU."""
+"""Paged attention on a GPU: chooses a kernel for each kind of layer and of work, and runs it.
 
-from typing import NamedTuple
+Our Triton kernel always writes the new KV. FlashInfer or Triton then reads the pages.
+"""
 
-import torch
+from collections.abc import Callable, Hashable
+from functools import cached_property, partial
+
 from torch import Tensor
-from triton import cdiv
 
 from warmturn.ops.backend import Backend
 from warmturn.ops.batch import Batch
-from warmturn.ops.cuda.choice import Chooser
-from warmturn.ops.cuda.graphs import step_of
-from warmturn.ops.cuda.kernels.attention import (
-    attend,
-    merge_splits,
-    write_narrow_pages,
-    write_pages,
-)
-from warmturn.ops.cuda.launch import MIN_TILE, block_size, launch
-from warmturn.ops.narrow import is_narrow
+from warmturn.ops.cuda.attention_call import Call, Kind, Reader, Run, readable, runs_of
+from warmturn.ops.cuda.attention_flashinfer import FlashInfer, FlashInferReader
+from warmturn.ops.cuda.attention_trial import Trial
+from warmturn.ops.cuda.attention_triton import SMALLEST_TILES, TritonReader, tiles_for, write_kv
+from warmturn.ops.cuda.chip import chip_of
+from warmturn.ops.cuda.choice import Candidate, Chooser
 
-# A decode has too few queries to fill a GPU, so its keys are split among this many programs.
-SPLITS = 16
-_MAX_DECODE_TOKENS = 8  # spans up to this length count as a decode, which may have drafts
-_WIDTH_TILE = 256  # of a row of KV that is being written
-# Tiles of queries, keys and values have to fit in shared memory together, so each has limits.
-_MAX_TILE_KEYS = 64
-_MAX_TILE_BYTES = 16384
-# With wider heads even the smallest tiles overflow shared memory, so torch's attention is used.
-_MAX_HEAD_BYTES = 2048
+# A long prefill has at least this many queries, counting each head, for each processor. Its spans
+# are at least this long on average too, since a kernel for it has tiles of twice as many.
+_LONG_PREFILL_QUERIES = 64
 
-
-class _Pool(NamedTuple):
-    """Where a layer's keys or values are stored, in the order of the kernels' arguments."""
-
-    column: int  # of the block table
-    rows: Tensor  # [token, head, dim]
-    stride: int  # between rows
+# The kernel for each kind of work. None stands for torch.
+_Readers = dict[Kind, Reader | None]
 
 
 class GpuAttention(Backend):
     """The attention operators of `GpuBackend`."""
 
     chooser: Chooser
+
+    @cached_property
+    def _flashinfer(self) -> FlashInfer:
+        return FlashInfer()
+
+    @cached_property
+    def _readers(self) -> dict[Hashable, _Readers]:
+        return {}  # by signature
 
     def attention(
         self,
@@ -55,95 +50,107 @@ class GpuAttention(Backend):
         window: int = 0,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        if _head_bytes(k) > _MAX_HEAD_BYTES:
-            return super().attention(batch, layer, q, k, v, scale=scale, window=window, sinks=sinks)
-        return _paged_attention(batch, layer, q, {"k": k, "v": v}, scale, window, sinks)
+        new_kv = {"k": readable(k), "v": readable(v)}
+        return self._attend(Call(batch, layer, readable(q), new_kv, scale, window, sinks))
 
     def latent_attention(
         self, batch: Batch, layer: int, q: Tensor, latent: Tensor, *, scale: float
     ) -> Tensor:
-        if _head_bytes(latent) > _MAX_HEAD_BYTES:
-            return super().latent_attention(batch, layer, q, latent, scale=scale)
-        return _paged_attention(batch, layer, q, {"latent": latent}, scale, 0, None)
+        return self._attend(Call(batch, layer, readable(q), {"latent": readable(latent)}, scale))
+
+    def _attend(self, call: Call) -> Tensor:
+        signature = _signature(call)
+        if signature not in self._readers:
+            self._readers[signature] = self._choose_readers(call, signature)
+        readers = self._readers[signature]
+        return self._attend_with(lambda run: readers[_kind_of(call, run)], call)
+
+    def _attend_with(self, reader_of: Callable[[Run], Reader | None], call: Call) -> Tensor:
+        work = []
+        for run in call.batch.shared(runs_of):
+            reader = reader_of(run)
+            if reader is None:
+                return self._attend_in_torch(call)
+            work.append((reader, run))
+        # All KV is written before any is read, since spans may be pieces of one sequence.
+        write_kv(call)
+        _, values = call.pools()
+        out = call.q.new_empty(*call.q.shape[:2], values.rows.shape[2])
+        for reader, run in work:
+            reader(call, run, out)
+        return out
+
+    def _attend_in_torch(self, call: Call) -> Tensor:
+        batch, layer, q, new_kv, scale, window, sinks = call
+        if call.is_latent:
+            return super().latent_attention(batch, layer, q, new_kv["latent"], scale=scale)
+        k, v = new_kv.values()
+        return super().attention(batch, layer, q, k, v, scale=scale, window=window, sinks=sinks)
+
+    def _choose_readers(self, call: Call, signature: Hashable) -> _Readers:
+        """Choose for all kinds of work at once, so that no later step has anything to compile."""
+        chip = chip_of(call.q.device)
+
+        def flashinfer(backend: str) -> Candidate[Reader | None]:
+            load = partial(self._flashinfer.reader, call, chip, backend)
+            return Candidate("FlashInfer" if backend == "fa2" else "FlashInfer FA3", load, True)
+
+        def triton(is_decode: bool) -> list[Candidate[Reader | None]]:
+            usual = partial(TritonReader, chip, tiles_for(call, chip, is_decode), is_decode)
+            small = partial(TritonReader, chip, SMALLEST_TILES, is_decode)
+            return [Candidate("Triton", usual), Candidate("Triton with small tiles", small)]
+
+        def choose(kind: Kind, *candidates: Candidate[Reader | None]) -> Reader | None:
+            trial = partial(self._try, call, kind)
+            return self.chooser.choose(kind.value, signature, candidates, None, trial, call.q.dtype)
+
+        decode = graph = choose(Kind.DECODE, flashinfer("fa2"), *triton(is_decode=True))
+        prefill = long = choose(Kind.PREFILL, flashinfer("fa2"), *triton(is_decode=False))
+        # Our own kernels run in the same way in a graph, and at any length. The library's do not.
+        if isinstance(decode, FlashInferReader):
+            graph = choose(Kind.GRAPH, flashinfer("fa2"), *triton(is_decode=True))
+        if isinstance(prefill, FlashInferReader):
+            long = choose(Kind.LONG_PREFILL, flashinfer("fa3"), flashinfer("fa2"))
+        return {
+            Kind.DECODE: decode,
+            Kind.GRAPH: graph,
+            Kind.PREFILL: prefill,
+            Kind.LONG_PREFILL: long,
+        }
+
+    def _try(self, call: Call, kind: Kind, reader: Reader | None) -> list[Tensor]:
+        trial = Trial(call, kind)
+        attend = partial(self._attend_with, lambda _: reader)
+        if kind is Kind.GRAPH and reader is not None:
+            return trial.run_in_graph(attend)
+        return trial.run(attend)
 
 
-def _paged_attention(
-    batch: Batch,
-    layer: int,
-    q: Tensor,
-    new_kv: dict[str, Tensor],
-    scale: float,
-    window: int,
-    sinks: Tensor | None,
-) -> Tensor:
-    """Write `new_kv` to the layer's pages, and attend over the pages.
-
-    `new_kv` has, by name, the keys and then the values, or one latent that serves as both.
-    """
-    step = step_of(batch)
-    memory = batch.memory
-    table = step.window if window else step.full
-    table_arguments = (step.spans, table, table.shape[1])
-    paging = {"WINDOW": window, "PAGE": memory.page_tokens}
-    pools: list[_Pool] = []
-    for name, new in new_kv.items():
-        rows = memory.tensors[layer, name]
-        if rows.dtype == torch.float8_e4m3fn:
-            rows = rows.view(torch.uint8)  # Triton has this type only on the newest GPUs
-        pool = _Pool(memory.columns[layer, name], rows, rows.stride(0))
-        pools.append(pool)
-        _, kv_heads, dim = new.shape
-        if is_narrow(memory.tensors[layer, name]):
-            kernel, row_tiles = write_narrow_pages, kv_heads
-            row_shape = {"KV_HEADS": kv_heads, "DIM": dim, "DIM_BLOCK": block_size(dim)}
-        else:
-            kernel, row_tiles = write_pages, cdiv(kv_heads * dim, _WIDTH_TILE)
-            row_shape = {"WIDTH": kv_heads * dim, "WIDTH_BLOCK": _WIDTH_TILE}
-        launch(
-            kernel,
-            (len(step.spans), cdiv(step.longest, MIN_TILE), row_tiles),
-            (*table_arguments, *pool, new.contiguous()),
-            **paging,
-            **row_shape,
-            TOKEN_BLOCK=MIN_TILE,
-        )
-
-    keys, values = pools[0], pools[-1]
-    tokens, heads, k_dim = q.shape
-    _, kv_heads, v_dim = values.rows.shape
-    group = heads // kv_heads
-    is_decode = step.longest <= _MAX_DECODE_TOKENS
-    splits = SPLITS if is_decode else 1
-    key_block = min(_MAX_TILE_KEYS, max(MIN_TILE, _MAX_TILE_BYTES // _head_bytes(q)))
-    query_block = MIN_TILE if is_decode else key_block
-    logsumexps = q.new_zeros(tokens, heads, splits, dtype=torch.float32)
-    partials = logsumexps.new_zeros(tokens, heads, splits, v_dim)
-    shapes = {"HEADS": heads, "SPLITS": splits, "V": v_dim, "V_BLOCK": block_size(v_dim)}
-    launch(
-        attend,
-        (len(step.spans), cdiv(step.longest * group, query_block), kv_heads * splits),
-        (*table_arguments, *keys, *values, q.contiguous(), partials, logsumexps, float(scale)),
-        **paging,
-        **shapes,
-        GROUP=group,
-        K=k_dim,
-        K_BLOCK=block_size(k_dim),
-        QUERY_BLOCK=query_block,
-        KEY_BLOCK=key_block,
-        LATENT=len(new_kv) == 1,
-        num_stages=2,
+def _signature(call: Call) -> Hashable:
+    """Return all that decides which kernels can run, and how they are compiled."""
+    keys, values = call.pools()
+    pools = [
+        (rows.dtype, rows.shape[1:], rows.stride(), int(rows.storage_offset()) * rows.itemsize % 16)
+        for rows in (keys.rows, values.rows)
+    ]
+    return (
+        *pools,
+        keys.column == values.column,
+        call.batch.memory.page_tokens,
+        call.q.shape[1],
+        call.q.dtype,
+        call.is_latent,
+        call.window > 0,
+        None if call.sinks is None else call.sinks.dtype,
     )
-    out = q.new_empty(tokens, heads, v_dim)
-    launch(
-        merge_splits,
-        (cdiv(tokens * heads, MIN_TILE),),
-        (partials, logsumexps, sinks, out, tokens * heads),
-        **shapes,
-        ROW_BLOCK=MIN_TILE,
-    )
-    return out
 
 
-def _head_bytes(x: Tensor) -> int:
-    """Return the bytes that one head of one token takes in a tile."""
-    return block_size(x.shape[-1]) * x.itemsize
+def _kind_of(call: Call, run: Run) -> Kind:
+    if call.batch.host_plans is not None:
+        return Kind.GRAPH
+    if run.is_decode:
+        return Kind.DECODE
+    processors = chip_of(call.q.device).processors
+    fills_gpu = run.rows * call.q.shape[1] >= _LONG_PREFILL_QUERIES * processors
+    has_long_spans = run.rows >= _LONG_PREFILL_QUERIES * run.spans
+    return Kind.LONG_PREFILL if fills_gpu and has_long_spans else Kind.PREFILL

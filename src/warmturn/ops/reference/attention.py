@@ -117,7 +117,7 @@ def _attend(
     tokens, heads, dim = q.shape
     kv_heads = keys.shape[1]
     group = config.group
-    out = q.new_empty(tokens, heads, dim)
+    out = q.new_empty(tokens, heads, values.shape[2])
     for tile in batch.shared(paging.plan_reads, config):
         # Treat a group's query heads as more queries of their KV head, so that it is read once.
         folded = q[tile.queries].transpose(0, 1).contiguous().view(1, kv_heads, -1, dim)
