@@ -19,6 +19,7 @@ from warmturn.models.fingerprint import fingerprint, hash_files, narrow_fingerpr
 from warmturn.models.footprint import footprint_of
 from warmturn.models.formats import open_checkpoint
 from warmturn.models.fused import FusedDecoder
+from warmturn.models.fusing import fuse_layers
 from warmturn.models.layer_split import split_layers
 from warmturn.models.model import Model
 from warmturn.models.shape import cost_of, spec_of
@@ -198,6 +199,7 @@ class UnreadModel:
 
     def _move_to_backend(self) -> None:
         hf_model, backend = self._hf_model, self._backend
+        fuse_layers(hf_model, backend)
         if self._fuses:
             norm_offset = self._checkpoint.config.family.norm_offset
             assert norm_offset is not None

@@ -24,6 +24,7 @@ from warmturn.models.checkpoint.faults import refuse
 from warmturn.models.config import meta_model
 from warmturn.models.fingerprint import narrow_fingerprint
 from warmturn.models.formats import Checkpoint, open_checkpoint
+from warmturn.models.fusing import fuse_layers
 from warmturn.models.model import Model
 from warmturn.models.shape import spec_of
 from warmturn.models.sharding.model import Sharding
@@ -90,6 +91,7 @@ class PredictionHead:
         sharding.cut_layers()
         spec = spec_of(hf_model, config, config.dtype(str(target.dtype).removeprefix("torch.")))
         small_bytes = layers.small_weight_bytes(hf_model)
+        fuse_layers(hf_model, target.backend)
         layers.replace_stateless(hf_model, target.backend, target.dtype)
         layers.replace_attention(hf_model)
         sharding.join()

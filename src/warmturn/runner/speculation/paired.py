@@ -46,6 +46,7 @@ class DraftModel:
 
     def __init__(self, model: Model) -> None:
         self._model = model
+        self.backend = model.backend
         self.spec = model.spec
         self.fingerprint = model.fingerprint
         self.weight_bytes = model.weight_bytes
@@ -87,6 +88,9 @@ class Paired:
         self.vocab_size = target.vocab_size
         self.context_length = target.context_length
         self.backend = target.backend
+        self.backends = [target.backend]  # a prediction head shares the target's
+        if isinstance(drafter, DraftModel):
+            self.backends.append(drafter.backend)
         self.ranks = target.ranks
         self.drafter_seconds = 0.0  # the draft network's part of the last forward pass
         # The last memory that was passed in, and the draft network's view of it.
@@ -103,7 +107,7 @@ class Paired:
         self, spans: Sequence[Span], memory: Memory, tape: list[Redo] | None = None
     ) -> Tensor:
         batch = Batch(spans, memory, self.device, tape)
-        logits = self.target.run(batch)
+        logits = self.backend.step(batch, self.target.run)
         started = time.monotonic()
         drafter_tape: list[Redo] = []
         drafter_batch = self._batch(spans, memory, None if tape is None else drafter_tape)
