@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
+from warmturn.ops.cuda import chip as chips
 from warmturn.ops.cuda.backend import GpuBackend
 
 # Each chip's target, and the shared memory that a block may have. sm_80's code also runs on
@@ -51,13 +52,17 @@ def main():
     given = parser.parse_args()
 
     def run(kernel, *arguments, grid, warmup, **keywords):
-        for chip in given.chips:
-            compile_launch(chip, kernel, arguments, keywords)
+        compile_launch(chip, kernel, arguments, keywords)
 
     triton.JITFunction.run = run
-    for name in given.cases:
-        module = importlib.import_module(f"kernel_cases.{name}")
-        module.launch_all(GpuBackend(libraries=False, checks=False), given.published)
+    for chip in given.chips:
+        # Operators choose their tiles for the chip, and take a CPU tensor to be on this one.
+        target, shared_memory = CHIPS[chip]
+        capability = divmod(target.arch, 10) if target.backend == "cuda" else None
+        chips.least_chip = chips.Chip(132, shared_memory, capability)
+        for name in given.cases:
+            module = importlib.import_module(f"kernel_cases.{name}")
+            module.launch_all(GpuBackend(libraries=False, checks=False), given.published)
 
 
 if __name__ == "__main__":
