@@ -27,6 +27,7 @@ from warmturn.scheduler.budget import Capacity
 from warmturn.store.device_pool import DevicePool
 
 _SAMPLING = Sampling(temperature=0.7, top_k=20, top_p=0.8)
+_KERNELS = ["auto", "triton", "torch"]
 _QWEN3_5 = {
     "vocab_size": 248320,
     "max_position_embeddings": 262144,
@@ -115,7 +116,7 @@ def count_step(model: Model, step: Step, experts: int = 1) -> Counts:
 def report(name: str, config: Config, quantization: str | None, given: argparse.Namespace) -> None:
     for kernels in given.kernels:
         model = load_on_meta(config, kernels, quantization)
-        steps = given.steps or (_BASELINE_STEPS if kernels == "torch" else _STEPS)
+        steps = given.steps or (_STEPS if kernels == "auto" else _BASELINE_STEPS)
         for step in steps:
             counts = count_step(model, step, _experts(config))
             cells = [name, quantization or "bf16", kernels, step]
@@ -140,7 +141,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("models", nargs="*", help=f"a config.json, or one of {', '.join(LAYOUTS)}")
     parser.add_argument("--quantization", choices=["int8", "int4"])
     parser.add_argument(
-        "--kernels", nargs="+", choices=["auto", "torch"], default=["auto", "torch"]
+        "--kernels", nargs="+", choices=_KERNELS, default=_KERNELS
     )
     parser.add_argument("--steps", nargs="+", type=_step, metavar="SEQUENCES,DEPTH[,TOKENS]")
     parser.add_argument("--list", action="store_true", help="also print each operation's count")

@@ -1,18 +1,20 @@
 """Counts what would reach a GPU, from what reaches the meta device."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 from unittest.mock import patch
 
 import torch
-import triton
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from triton.runtime import KernelInterface
+
+from benchmarks.counting.libraries import with_libraries
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 # These only describe memory anew, though torch does not mark them as views.
@@ -38,10 +40,12 @@ def counting(experts: int = 1) -> Iterator[Counts]:
     """
     counts = Counts()
 
-    def launch(kernel: Any, *arguments: object, **options: object) -> None:
-        counts.launches[f"Triton {kernel.__name__}"] += 1
+    def launcher(kernel: Any, grid: object) -> Callable[..., None]:
+        while not hasattr(kernel, "__name__"):  # a library's kernel may be wrapped in a tuner
+            kernel = kernel.fn
+        return lambda *arguments, **options: counts.launches.update([f"Triton {kernel.__name__}"])
 
-    with patch.object(triton.JITFunction, "run", launch):
+    with patch.object(KernelInterface, "__getitem__", launcher), with_libraries(counts.launches):
         with _Literals(), _Operations(counts, experts):
             yield counts
 

@@ -12,8 +12,9 @@ from warmturn.models import Model, loading
 from warmturn.models.config import Config, meta_model
 from warmturn.models.layers import is_experts
 from warmturn.ops import weights
-from warmturn.ops.backend import Backend
-from warmturn.ops.cuda.backend import GpuBackend
+from warmturn.ops.cuda import backend as gpu_backend
+from warmturn.ops.cuda.choice import Chooser
+from warmturn.ops.select import choose_backend
 from warmturn.ops.weights import Source, Weight
 
 META = torch.device("meta")
@@ -58,7 +59,9 @@ def _empty_weight(like: Tensor) -> Weight:
 
 def load_on_meta(config: Config, kernels: str, quantization: str | None = None) -> Model:
     """Return the model in bfloat16, on the back end that a GPU gets with `--kernels`."""
-    backend = Backend() if kernels == "torch" else GpuBackend(checks=False)
+    # No kernel can be checked without values, so the first choice for each operator is taken.
+    with patch.object(gpu_backend, "Chooser", lambda libraries, checks: Chooser(libraries, False)):
+        backend = choose_backend(torch.device("cuda"), torch.bfloat16, kernels=kernels)
     backend.device = META
     checkpoint = _EmptyCheckpoint(config)
     stand_ins: dict[str, Any] = {

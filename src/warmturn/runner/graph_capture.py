@@ -72,12 +72,20 @@ def capture_graphs(
 def _obstacle(model: Model | Paired) -> str | None:
     """Return why the ranks cannot capture together, if they cannot."""
     world = model.ranks.world
+    if world.size == 1:
+        return None
     if not world.capturable:
         return "the ranks do not use NCCL"
-    # An operator that runs in torch may stop the pass half way. If it did so on only some ranks,
-    # the others would wait in a collective.
-    chosen = model.backend.chosen_kernels()
-    in_torch = sorted(operator for operator, names in chosen.items() if "torch" in names)
+    # An operator that runs in torch may stop a graph's pass half way. If it did so on only some
+    # ranks, the others would wait in a collective. Under LayerSplit only a layer's owner runs it.
+    in_torch = sorted(
+        operator
+        for backend in _backends(model)
+        for operator, names in backend.chosen_kernels().items()
+        if "torch" in names
+    )
+    if model.ranks.layers.size > 1:
+        return None if world.all_agree(not in_torch) else "some operators have no kernel"
     own = torch.tensor([zlib.crc32(repr(in_torch).encode())], device=model.device)
     return None if (world.all_gather(own) == own).all() else "the ranks have different kernels"
 

@@ -120,7 +120,6 @@ def profiled_budget(
         return least_free  # whoever divides it says how much more is needed
     pages = MadeUpSteps(layout, most, step_tokens, model.vocab_size).pages
     needed = free - _free_at_peak(model, layout, replace(most, pages=pages), settings, step_tokens)
-    free_graphs(model)
     gc.collect()
     torch.accelerator.empty_cache()
     log.info("steps need %s of the GPU's memory, besides weights and cache", format_size(needed))
@@ -146,6 +145,10 @@ def _free_at_peak(
         free, _ = torch.accelerator.get_memory_info(device)
     finally:
         runner.close()
+        free_graphs(model)
+        # The model may still have views of the pool, which it will never use again.
+        for tensor in (pool.by_page, *pool.tensors.values()):
+            tensor.untyped_storage().resize_(0)
     if failure and _OUT_OF_MEMORY in failure:
         raise ConfigError(
             f"beside the weights, the GPU has no room for a step of {step_tokens} tokens and "

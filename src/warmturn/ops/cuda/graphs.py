@@ -19,13 +19,8 @@ from warmturn.ops.cuda.capture import (
     cuda_capturer,
 )
 from warmturn.ops.cuda.graph_inputs import GraphInputs
-from warmturn.ops.metadata import StepMetadata
 
 log = logging.getLogger(__name__)
-
-
-def step_of(batch: Batch) -> StepMetadata:
-    return batch.metadata
 
 
 @dataclass
