@@ -158,7 +158,7 @@ def test_the_trial_catches_a_wrong_library(wrapper, kind, interpreter, monkeypat
 @pytest.mark.parametrize(
     ("wrapper", "version", "cause"),
     [
-        (None, "", "is missing"),
+        (None, "", "pip install flashinfer-python"),
         (stand_in.Wrapper, "0.6.12", "is missing (found 0.6.12, and 0.7.8 or later is needed)"),
         (Raises, stand_in.VERSION, "nvcc was not found"),
         (HasNoMask, stand_in.VERSION, "is wrong"),

@@ -33,7 +33,7 @@ def noise(*shape, dtype=torch.float32):
 def agree(run, tolerance=2e-5):
     """`run` returns an operator's output and its pools, NaN and all."""
     results = []
-    for kernels in (backend.GpuBackend(), Backend()):
+    for kernels in (backend.GpuBackend(checks=False), Backend()):
         torch.manual_seed(0)
         results.append(run(kernels))
     assert results[0][0].isfinite().all()

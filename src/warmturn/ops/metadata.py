@@ -1,7 +1,7 @@
 """Lays out the tables from which the C and Triton kernels read a step's lengths and addresses."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -73,9 +73,3 @@ def metadata_arrays(spans: Sequence[Span]) -> list[ArrayLike]:
     full = np.concatenate([span.full for span in spans])
     window = np.concatenate([span.window for span in spans])
     return [entries, stops, full, window]
-
-
-def build_metadata(batch: Any) -> StepMetadata:
-    """Return `batch.metadata`, for callers that go through `batch.shared`."""
-    metadata: StepMetadata = batch.metadata
-    return metadata

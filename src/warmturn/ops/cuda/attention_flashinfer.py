@@ -266,7 +266,10 @@ def _require_support(call: Call, chip: Chip, backend: str) -> None:
 
 
 def _import_wrapper() -> Any:
-    import flashinfer  # here, because it is optional and takes seconds
+    try:
+        import flashinfer  # here, because it is optional and takes seconds
+    except ModuleNotFoundError as error:
+        raise ImportError(f"{error}: pip install flashinfer-python") from error
 
     version = tuple(map(int, re.findall(r"\d+", flashinfer.__version__)[:3]))
     if version < _LEAST_VERSION:
