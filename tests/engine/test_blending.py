@@ -236,10 +236,10 @@ def test_a_chunk_that_makes_the_model_fail_ends_only_its_request(monkeypatch):
     rig = BlendRig()
     forward = rig.forward
 
-    def fail_on_b(spans, memory, tape=None):
+    def fail_on_b(spans, memory, tape=None, **fed):
         if any(span.start == 0 and span.tokens[:8].tolist() == B[:8] for span in spans):
             raise RuntimeError("no memory")
-        return forward(spans, memory, tape)
+        return forward(spans, memory, tape, **fed)
 
     monkeypatch.setattr(rig, "forward", fail_on_b)
     bad, good = (rig.send(t, blend=b) for t, b in (arrange([B]), arrange([A, C], seed=1)))

@@ -19,10 +19,10 @@ def fail_when(rig, is_bad):
     """Have a pass raise only once it has advanced every span's state. Return the failed passes."""
     forward, failed = rig.forward, []
 
-    def half_done(spans, memory, tape=None):
+    def half_done(spans, memory, tape=None, **fed):
         if not any(map(is_bad, spans)):
-            return forward(spans, memory, tape)
-        rig.model.forward(spans, memory)
+            return forward(spans, memory, tape, **fed)
+        rig.model.forward(spans, memory, **fed)
         failed.append(spans)
         raise torch.OutOfMemoryError("out of memory")
 
@@ -57,8 +57,8 @@ def test_a_batch_that_is_only_too_large_as_a_whole_fails_nobody():
     rig = Rig()
     forward = rig.forward
 
-    def one_prefill_at_most(spans, memory, tape=None):
-        logits = forward(spans, memory, tape)
+    def one_prefill_at_most(spans, memory, tape=None, **fed):
+        logits = forward(spans, memory, tape, **fed)
         if sum(len(span.tokens) for span in spans) > 40:
             raise MemoryError
         return logits
@@ -93,11 +93,11 @@ def test_sequences_whose_drafts_failed_together_run_alone_until_they_are_past_th
     rig = rig_with("model")
     forward, failures = rig.forward, []
 
-    def no_room_for_drafts_in_a_batch(spans, memory, tape=None):
+    def no_room_for_drafts_in_a_batch(spans, memory, tape=None, **fed):
         if len(spans) > 1 and any(span.logits > 1 for span in spans):
             failures.append(spans)
             raise MemoryError
-        return forward(spans, memory, tape)
+        return forward(spans, memory, tape, **fed)
 
     rig.forward = no_room_for_drafts_in_a_batch
     turns = [rig.send(words(12, seed), new=30) for seed in range(2)]
@@ -128,10 +128,10 @@ def ask(engine, tokens):
 def test_one_clients_failing_requests_do_not_stop_the_engine(monkeypatch):
     forward = Model.forward
 
-    def choosy(model, spans, memory, tape=None):
+    def choosy(model, spans, memory, tape=None, **fed):
         if any(map(poisoned, spans)):
             raise RuntimeError("not this one")
-        return forward(model, spans, memory, tape)
+        return forward(model, spans, memory, tape, **fed)
 
     monkeypatch.setattr(Model, "forward", choosy)
     engine = open_engine()
@@ -141,24 +141,24 @@ def test_one_clients_failing_requests_do_not_stop_the_engine(monkeypatch):
     engine.close()
 
 
-def raises(model, spans, memory, tape=None):
+def raises(model, spans, memory, tape=None, **fed):
     raise RuntimeError("the device is lost")
 
 
-def gives_nan(model, spans, memory, tape=None):
+def gives_nan(model, spans, memory, tape=None, **fed):
     return torch.full((sum(span.logits for span in spans), model.vocab_size), torch.nan)
 
 
-def cannot_decode(model, spans, memory, tape=None, forward=Model.forward):
+def cannot_decode(model, spans, memory, tape=None, forward=Model.forward, **fed):
     if any(len(span.tokens) == 1 for span in spans):
         raise RuntimeError("a bad decode kernel")
-    return forward(model, spans, memory, tape)
+    return forward(model, spans, memory, tape, **fed)
 
 
-def cannot_prefill(model, spans, memory, tape=None, forward=Model.forward):
+def cannot_prefill(model, spans, memory, tape=None, forward=Model.forward, **fed):
     if any(len(span.tokens) > 4 for span in spans):
         raise RuntimeError("a bad prefill kernel")
-    return forward(model, spans, memory, tape)
+    return forward(model, spans, memory, tape, **fed)
 
 
 BREAKAGES = [(raises, "device is lost"), (gives_nan, "finite")]

@@ -116,13 +116,13 @@ class BlendRig(Rig):
         super().__init__("llama", folder, model=model, **options)
         self.hf_model = hf_model
 
-    def forward(self, spans, memory, tape=None):
-        logits = self.model.forward(spans, memory, tape)
+    def forward(self, spans, memory, tape=None, **fed):
+        logits = self.model.forward(spans, memory, tape, **fed)
         by_slot = {sequence.slot: request for request, sequence in self.loop.sequences.items()}
         rows = iter(logits.cpu())
         for span in spans:
             if span.logits and span.slot in by_slot:
-                self.turns[by_slot[span.slot]].offered = [next(rows) for _ in range(span.logits)]
+                self.turns[by_slot[span.slot]].offer(span, [next(rows) for _ in range(span.logits)])
         self.steps.append([(span.start, span.end) for span in spans])
         return logits
 

@@ -35,6 +35,10 @@ class OutputProcessor(Protocol):
     # pushed. That is so where a tool call, or the white space before one, may be beginning.
     at_call_boundary: bool
 
+    @property
+    def is_eventful(self) -> bool:
+        """Whether a next token that is no stop token could set `done` or `at_call_boundary`."""
+
     def push(self, token: Token) -> Chunk | None:
         """Take the next token, and return a chunk if there is anything new to send."""
 
@@ -165,7 +169,7 @@ class _ReplyListener:
         self._generation = generation
         self._index = index
         self.processor = processor
-        self.request = Request(prompt, sampling, self)
+        self.request = Request(prompt, sampling, self, lambda: processor.is_eventful)
         self.token_times: list[float] = []  # on the monotonic clock
         self.explanation: Explanation | None = None  # set when the reply ends without an error
         self._chunks: list[Chunk] = []

@@ -74,6 +74,12 @@ class TextOutputProcessor:
     def thinking(self) -> bool:
         return self._parser.thinking
 
+    @property
+    def is_eventful(self) -> bool:
+        """Whether the next token could complete a stop string, or be a call boundary."""
+        may_begin_call = self._may_call and not self.calls_tools and self._was_plain
+        return may_begin_call or self._stops.has_any
+
     def push(self, token: Token) -> Chunk | None:
         """Take the next token, and return a chunk if there is anything new to send."""
         self.at_call_boundary = False

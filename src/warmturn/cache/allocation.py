@@ -47,7 +47,7 @@ class Allocation:
     """Owns a sequence's path in the tree, its hit, pages and position, and its miss's explanation.
 
     Only the methods of this class write its fields, and only the cache calls them, apart from
-    `use_chunk`. The scheduler, the engine and the simulator read them.
+    `use_chunk` and `use_backup`. The scheduler, the engine and the simulator read them.
     """
 
     def __init__(
@@ -159,6 +159,10 @@ class Allocation:
         """Its next span takes KV from this chunk of its prompt."""
         assert self.stats is not None and chunk.reuse is not None
         self.stats.use_chunk(index, chunk.reuse)
+
+    def use_backup(self, slot: int) -> None:
+        """It is about to end, and a later step has overwritten its slot. This one has its state."""
+        self.slot = slot
 
     def add_capture(self, position: int) -> None:
         if position not in self.captures:

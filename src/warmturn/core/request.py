@@ -204,3 +204,6 @@ class Request:
     prompt: Prompt
     sampling: Sampling
     listener: Listener
+    # Whether a next token that is no stop token could still end the reply, or be a call boundary.
+    # If not, an overlapped step is spared a copy of the recurrent state.
+    is_eventful: Callable[[], bool] = lambda: True

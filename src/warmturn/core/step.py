@@ -4,6 +4,7 @@ All of it is plain data that can be pickled, so the runner could live in another
 are named by id. Nothing here is changed once it has been sent.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -12,7 +13,7 @@ from typing import NamedTuple
 from warmturn.core.blend import Piece
 from warmturn.core.commands import Command
 from warmturn.core.request import Sampling, Token
-from warmturn.core.spec import PageTable, Tokens
+from warmturn.core.spec import PageTable, StateClass, Tokens
 
 
 class Capture(NamedTuple):
@@ -135,6 +136,9 @@ class StepInput:
     batch: Sequence[BatchEntry] = ()
     # Do not wait for the batch, which has no drafts. `ModelRunner.collect` returns what came of it.
     defer: bool = False
+    # The sequences in a deferred batch whose backups are wanted only if their placeholders turn out
+    # to be stop tokens.
+    back_up_at_stop: frozenset[int] = frozenset()
     # By sequence id: the tokens that its grammar allows next, for its next row of held logits.
     masks: Mapping[int, bytes] = field(default_factory=dict)
     # By sequence id: what to keep of its span in the last batch, if that must be done again.
@@ -154,3 +158,5 @@ class StepOutput:
     # How long the batch took, and the part of that in which the draft network read its tokens.
     seconds: float = 0.0
     drafter_seconds: float = 0.0
+    # The state that `layer_split` has broadcast for this call's batch, in bytes.
+    broadcast_bytes: Counter[StateClass] = field(default_factory=Counter)

@@ -2,6 +2,8 @@
 
 engine          the engine's thread, and the thread-safe way in; start here
 loop            one step: schedule, run, update
+passes          runs one forward pass, and hands out its tokens
+overlap         gives the device the next step before this one's tokens are read
 replies         hands each sampled token to its request's listener
 runner_client   the loop's side of `ModelRunner.execute`
 drafting/       decides which tokens to draft for speculative decoding

@@ -10,7 +10,7 @@ from warmturn.cache import Visit
 from warmturn.core.request import Prompt
 from warmturn.core.step import BatchEntry, LogitsUse, Span
 from warmturn.errors import WarmturnError, describe
-from warmturn.scheduler import Scheduled, Scheduler, Sequence
+from warmturn.scheduler import Scheduled, Scheduler, Sequence, SequenceStatus
 
 # For this long after a batch has failed, each prefill gets a forward pass of its own. If the client
 # at fault sends its request again, that then costs the others nothing.
@@ -38,9 +38,16 @@ class Suspects:
         self._failed_spans: WeakKeyDictionary[Sequence, _FailedSpan] = WeakKeyDictionary()
         self._isolating_until: float | None = None
 
+    def may_split(self, now: float) -> bool:
+        """Whether a recent failure could make `split` give a request a pass of its own."""
+        return self._is_isolating(now) or any(
+            sequence.allocation.position < failed.end
+            for sequence, failed in self._failed_spans.items()
+        )
+
     def split(self, step: list[Scheduled], now: float) -> list[list[Scheduled]]:
         """Split a step into forward passes."""
-        isolating = self._isolating_until is not None and now < self._isolating_until
+        isolating = self._is_isolating(now)
         together: list[Scheduled] = []
         alone: list[list[Scheduled]] = []
         for item in step:
@@ -58,10 +65,14 @@ class Suspects:
         if len(batch) > 1:
             self._isolating_until = now + _ISOLATION_SECONDS
             for sequence, span, _ in reversed(batch):
+                if sequence.status is SequenceStatus.FINISHED:
+                    continue  # its reply had ended in the step before, which was read only now
                 self._failed_spans[sequence] = _FailedSpan(span.start, span.end)
                 self._scheduler.retry(sequence, now)
             return True
         sequence, span, _ = batch[0]
+        if sequence.status is SequenceStatus.FINISHED:
+            return True
         failed = self._failed_spans.get(sequence)
         can_shrink = len(span.tokens) > 1 and (sequence.max_span or 2) > 1  # a piece is never cut
         if failed is not None and can_shrink and span.end <= failed.start + 1:
@@ -73,6 +84,9 @@ class Suspects:
 
     def forget(self, sequence: Sequence) -> None:
         self._failed_spans.pop(sequence, None)
+
+    def _is_isolating(self, now: float) -> bool:
+        return self._isolating_until is not None and now < self._isolating_until
 
 
 class HealthProbe:

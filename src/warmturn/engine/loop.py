@@ -4,18 +4,18 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from warmturn.cache import Visit
 from warmturn.core.request import FinishReason, Outcome, Prompt, Request, Reuse
-from warmturn.core.step import BatchEntry, Capture, LogitsUse, StepOutput
 from warmturn.engine.drafting.speculator import Speculator
 from warmturn.engine.failures import HealthProbe, Suspects
+from warmturn.engine.overlap import Overlap
+from warmturn.engine.passes import Pass, Passes
 from warmturn.engine.progress import PrefillProgress
 from warmturn.engine.replies import Ending, Replies
 from warmturn.engine.runner_client import RunnerClient
-from warmturn.errors import CommandError, OverloadedError, RequestError, WarmturnError, describe
+from warmturn.errors import OverloadedError, RequestError, WarmturnError, describe
 from warmturn.scheduler import Scheduled, Scheduler, Sequence
 from warmturn.scheduler.blending import announce_chunks, longest_sequence, release_chunks
 from warmturn.scheduler.idle import IdlePrefill
@@ -23,13 +23,6 @@ from warmturn.telemetry.kv_events import Publisher
 from warmturn.telemetry.recorder import Recorder
 
 log = logging.getLogger(__name__)
-
-
-class _Pass(NamedTuple):
-    """One forward pass of a step."""
-
-    batch: list[Scheduled]  # with the drafts that stand, or if it failed, with all that it tried
-    error: Exception | None = None
 
 
 class StepLoop:
@@ -47,8 +40,12 @@ class StepLoop:
         speculator: Speculator | None = None,
         events: Publisher | None = None,
         recorder: Recorder | None = None,
+        overlap: bool = False,
     ) -> None:
-        """`wake` is called, from any thread, when `step` has work that it did not have before."""
+        """`wake` is called, from any thread, when `step` has work that it did not have before.
+
+        With `overlap`, each step is planned while the one before it runs, unless there are drafts.
+        """
         self.scheduler = scheduler
         self.cache = scheduler.cache
         self._runner = runner
@@ -62,23 +59,36 @@ class StepLoop:
         self._suspects = Suspects(scheduler)
         self._probe = HealthProbe(scheduler, vocab_size)
         self._progress = PrefillProgress(self.cache.config.work)
+        self._passes = Passes(self.cache, runner, self._replies, self._probe, speculator)
+        self._overlaps = overlap and speculator is None
+        self._overlap = Overlap(scheduler, self._passes, self._replies)
 
     @property
     def busy(self) -> bool:
-        return bool(self.sequences) or self._idle.sequence is not None or self._probe.is_pending
+        has_own_work = self._idle.sequence is not None or self._probe.is_pending
+        return bool(self.sequences) or has_own_work or self._overlap.is_in_flight
 
     def step(self) -> bool:
         """Run the model if anything is ready, and return whether it ran.
 
+        Each such call delivers one step's tokens. With overlap, the next step is by then in flight.
         Raise BrokenModelError once the model can finish no reply.
         """
-        batches = self._schedule()
-        self._progress.observe(self.scheduler.running, time.monotonic())
-        if not batches:
-            self._runner.execute()  # the cache may have commands even so
-            return False
-        passes = [self._run(batch) for batch in batches]
-        self._update(passes)
+        if self._overlap.is_in_flight:
+            self._progress.observe(self.scheduler.running, time.monotonic())
+        else:
+            batches = self._schedule()
+            self._progress.observe(self.scheduler.running, time.monotonic())
+            if not batches:
+                self._runner.execute()  # the cache may have commands even so
+                return False
+            if len(batches) > 1 or not self._may_overlap():
+                self._update([self._passes.run(batch) for batch in batches])
+                return True
+            self._overlap.launch(batches[0])
+        if batch := self._schedule_ahead():
+            self._overlap.launch(batch)
+        self._land()
         return True
 
     def add(self, request: Request) -> None:
@@ -99,27 +109,14 @@ class StepLoop:
         self, request: Request, reason: FinishReason | WarmturnError, keep: bool = True
     ) -> None:
         """End a request, if it has not ended yet. Without `keep`, its latest state is dropped."""
-        sequence = self._replies.remove(request)
-        if sequence is None:
-            return
-        self._suspects.forget(sequence)
-        if self._speculator:
-            self._speculator.forget(sequence)
-        stop = "cancelled" if isinstance(reason, WarmturnError) else str(reason)
-        if stop == "stop" and request.listener.calls_tools:
-            stop = "tool_use"
-        if self._recorder and request.prompt.cacheable:
-            self._recorder.record(sequence, stop, keep, time.monotonic())
-        release_chunks(sequence, self.cache, time.monotonic(), before=sequence.length)
-        self.scheduler.finish(sequence, stop, time.monotonic(), keep)
-        self._ended_visits[request] = sequence.allocation.visit
-        try:
-            request.listener.finish(_outcome(sequence, reason))
-        except Exception:
-            log.exception("a listener failed")
+        if request in self.sequences and self._overlap.has(self.sequences[request]):
+            self._land()  # until then, the cache and the slot are a step apart
+        self._end(request, reason, keep)
 
     def end_all(self, failure: WarmturnError | None) -> None:
         """End everything. After a `failure`, the state of what was running is not cached."""
+        if self._overlap.is_in_flight:
+            self._land()
         keep = failure is None
         self._probe.stop(time.monotonic())
         self._idle.stop(time.monotonic(), keep)
@@ -155,84 +152,65 @@ class StepLoop:
 
         The result is one batch, unless idle work or a recent failure calls for separate passes.
         """
-        for sequence in self.scheduler.timed_out(time.monotonic()):
-            waited = f"{self.scheduler.config.queue_timeout:g} seconds"
-            error = OverloadedError(f"the server is too busy: the request waited over {waited}")
-            self.end(self._replies.request_of(sequence), error)
+        self._refuse_timed_out()
         self._replies.resume_masked()
-        self._save_call_boundaries(self._replies.take_call_boundaries(), {})
+        self._passes.save_call_boundaries(self._replies.take_call_boundaries(), {})
         self._end_sequences(self._take_endings())
         self._probe.start_if_due(time.monotonic())
         if not self.busy:
             self._idle.start(time.monotonic())
 
-        step = [
-            item
-            for item in self.scheduler.schedule(time.monotonic())
-            if item.sequence.is_idle_work
-            or self._replies.start(item.sequence.owner or item.sequence)
-        ]
-        self._end_sequences(self._take_endings())
+        step = self._start_replies(self.scheduler.schedule(time.monotonic()))
         batches = self._suspects.split(step, time.monotonic())
         if self._speculator:
             self._speculator.plan(batches)
         self._queue_commands(is_stepping=bool(batches))
         return batches
 
-    def _run(self, batch: list[Scheduled]) -> _Pass:
-        """Run one forward pass, and hand out its tokens."""
-        speculator = self._speculator
-        boundaries: dict[Sequence, int] = {}
-        captures: dict[Sequence, Capture] = {}
-        try:
-            if batch[0].sequence is self._probe.sequence:
-                self._runner.execute(batch=[self._probe.entry(batch[0].span)])
-                self._probe.passed(batch[0].span.end)
-            elif speculator is not None and speculator.is_planned:
-                batch = speculator.add_drafts(batch)
-                output = self._forward(batch)
-                accepted = self._replies.deliver(batch, output)
-                boundaries = self._replies.take_call_boundaries()
-                batch, captures = speculator.drop_rejected(
-                    batch, accepted, boundaries, output.drafter_seconds
-                )
-            else:
-                output = self._forward(batch)
-                self._replies.deliver(batch, output)
-                boundaries = self._replies.take_call_boundaries()
-                self.cache.ledger.speculation.spent_seconds += output.drafter_seconds
-                if not any(item.span.pieces for item in batch):
-                    ranges = [(item.span.start, item.span.end) for item in batch]
-                    self.cache.observe_prefill(ranges, output.seconds)
-        except CommandError:
-            raise  # the cache and the device no longer agree, so the engine must stop
-        except Exception as error:
-            self._replies.take_call_boundaries()  # the state at those is not reliable
-            return _Pass(batch, error)
-        self._save_call_boundaries(boundaries, captures)
-        return _Pass(batch)
+    def _schedule_ahead(self) -> list[Scheduled]:
+        """Plan the step after the one in flight, or return nothing if that must be read first."""
+        if not self._may_overlap():
+            return []
+        self._refuse_timed_out()
+        step = self._start_replies(self._overlap.plan(time.monotonic()))
+        if step:
+            self._queue_commands(is_stepping=True)
+        return step
 
-    def _save_call_boundaries(
-        self, boundaries: dict[Sequence, int], captures: dict[Sequence, Capture]
-    ) -> None:
-        """Have the cache keep the state before these tokens, which have just been sampled.
+    def _may_overlap(self) -> bool:
+        """Whether the next step is sure to be one pass, whose tokens need nothing from the host."""
+        return (
+            self._overlaps
+            and self._idle.sequence is None
+            and not self._probe.is_pending
+            and not self._suspects.may_split(time.monotonic())
+            and not any(map(self._replies.has_grammar, self.scheduler.running))
+        )
 
-        That recurrent state is in the sequence's own slot, unless it has one of the `captures`.
-        """
-        for sequence, position in boundaries.items():
-            assert sequence.slot is not None
-            capture = captures.get(sequence, Capture(position, sequence.slot))
-            self.cache.save_call_boundary(sequence.allocation, capture, time.monotonic())
+    def _land(self) -> None:
+        """Read the oldest step in flight, and also the next if the runner has refused that."""
+        self._update([self._overlap.land()])
+        if self._overlap.has_failed:
+            self._update([self._overlap.land()])
 
-    def _forward(self, batch: list[Scheduled]) -> StepOutput:
-        entries = []
-        for sequence, span, _ in batch:
-            use = self._replies.expect_logits(sequence, span) if span.logits else LogitsUse.SAMPLE
-            backup_slot = self._speculator.backup_slot(sequence) if self._speculator else None
-            entries.append(BatchEntry(sequence.id, span, use, backup_slot))
-        return self._runner.execute(batch=entries)
+    def _refuse_timed_out(self) -> None:
+        for sequence in self.scheduler.timed_out(time.monotonic()):
+            waited = f"{self.scheduler.config.queue_timeout:g} seconds"
+            error = OverloadedError(f"the server is too busy: the request waited over {waited}")
+            self._end(self._replies.request_of(sequence), error, keep=True)
 
-    def _update(self, passes: list[_Pass]) -> None:
+    def _start_replies(self, step: list[Scheduled]) -> list[Scheduled]:
+        """Set up sampling for the replies that are new in a step. Drop those for which it fails."""
+        started = [
+            item
+            for item in step
+            if item.sequence.is_idle_work
+            or self._replies.start(item.sequence.owner or item.sequence)
+        ]
+        self._end_sequences(self._take_endings())
+        return started
+
+    def _update(self, passes: list[Pass]) -> None:
         """Advance what was computed, retry what failed, and end the replies that are over."""
         for batch, error in passes:
             if error is None:
@@ -258,6 +236,27 @@ class StepLoop:
             self._probe.model_works()  # a reply has been through both a prefill and a decode
         return self._replies.take_endings()
 
+    def _end(self, request: Request, reason: FinishReason | WarmturnError, keep: bool) -> None:
+        sequence = self._replies.remove(request)
+        if sequence is None:
+            return
+        keep = keep and self._overlap.settle_state(sequence, time.monotonic())
+        self._suspects.forget(sequence)
+        if self._speculator:
+            self._speculator.forget(sequence)
+        stop = "cancelled" if isinstance(reason, WarmturnError) else str(reason)
+        if stop == "stop" and request.listener.calls_tools:
+            stop = "tool_use"
+        if self._recorder and request.prompt.cacheable:
+            self._recorder.record(sequence, stop, keep, time.monotonic())
+        release_chunks(sequence, self.cache, time.monotonic(), before=sequence.length)
+        self.scheduler.finish(sequence, stop, time.monotonic(), keep)
+        self._ended_visits[request] = sequence.allocation.visit
+        try:
+            request.listener.finish(_outcome(sequence, reason))
+        except Exception:
+            log.exception("a listener failed")
+
     def _end_sequences(self, endings: dict[Sequence, Ending]) -> None:
         if not endings:
             return
@@ -267,7 +266,7 @@ class StepLoop:
             if isinstance(ending, Exception):
                 self._fail(sequence, ending)
             else:
-                self.end(self._replies.request_of(sequence), ending)
+                self._end(self._replies.request_of(sequence), ending, keep=True)
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
         if sequence is self._probe.sequence:
@@ -277,11 +276,11 @@ class StepLoop:
             self._probe.request(after=sequence)
         elif isinstance(error, RequestError | OverloadedError):
             # Such as a grammar that proves too costly. That says nothing about the model.
-            self.end(self._replies.request_of(sequence), error, keep=False)
+            self._end(self._replies.request_of(sequence), error, keep=False)
         else:
             log.error("a request failed", exc_info=error)
             failure = WarmturnError(f"generation failed: {describe(error)}")
-            self.end(self._replies.request_of(sequence), failure, keep=False)
+            self._end(self._replies.request_of(sequence), failure, keep=False)
             self._probe.request(after=sequence)
 
 

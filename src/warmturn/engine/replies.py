@@ -1,6 +1,7 @@
 """Hands each sampled token to its request's listener, and notices when a reply ends."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from warmturn.core.ledger import Ledger
@@ -113,6 +114,25 @@ class Replies:
             )  # their masks are computed during the forward pass
         return LogitsUse.HOLD
 
+    def ready_masks(self, batch: list[Scheduled]) -> dict[int, bytes]:
+        """Return the masks that can go with a batch, which saves a call and a wait for the device.
+
+        A span with drafts gets none, since each of its rows needs a call anyway.
+        """
+        masks = {}
+        for sequence, span, _ in batch:
+            if span.logits != 1 or sequence.is_scoring:
+                continue
+            constraint = self._replies[sequence].constraint
+            if constraint is not None and constraint.ready():
+                with suppress(Exception):  # `deliver` asks again, and ends only this reply
+                    masks[sequence.id] = constraint.mask()
+        return masks
+
+    def has_grammar(self, sequence: Sequence) -> bool:
+        reply = self._replies.get(sequence)
+        return reply is not None and reply.constraint is not None
+
     def deliver(self, batch: list[Scheduled], output: StepOutput) -> dict[Sequence, int]:
         """Hand out the tokens of a forward pass. Return how many drafts of each span stand.
 
@@ -128,7 +148,7 @@ class Replies:
             reply = self._replies[sequence]
             if sequence.is_scoring:
                 self._deliver_scores(reply, output)
-            elif reply.constraint is None:
+            elif reply.constraint is None or _was_sampled(sequence, output):
                 accepted[sequence] = self._deliver_tokens(reply, output) - 1
             else:
                 constrained[reply] = span.drafts
@@ -235,3 +255,7 @@ class Replies:
         if reply.constraint is not None and token.id in request.sampling.ignored_end_tokens:
             return "stop"
         return "length" if sequence.is_full else None
+
+
+def _was_sampled(sequence: Sequence, output: StepOutput) -> bool:
+    return sequence.id in output.tokens or sequence.id in output.sampling_errors

@@ -1,17 +1,27 @@
 """The step loop's side of `ModelRunner.execute`."""
 
 from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 from warmturn.core.commands import Command
 from warmturn.core.step import BatchEntry, DraftRoom, KeptTokens, NewSequence, StepInput, StepOutput
 from warmturn.errors import RunnerError
-from warmturn.runner.model_runner import ModelRunner
+
+
+class Runner(Protocol):
+    """A `ModelRunner`, or what stands for those of several ranks."""
+
+    def execute(self, step: StepInput) -> StepOutput: ...
+
+    def collect(self) -> StepOutput: ...
+
+    def close(self) -> None: ...
 
 
 class RunnerClient:
     """Owns what the runner has not been told yet. That goes along with the next call."""
 
-    def __init__(self, runner: ModelRunner) -> None:
+    def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._commands: list[Command] = []
         self._throttle_writes = False
@@ -35,6 +45,8 @@ class RunnerClient:
         batch: Sequence[BatchEntry] = (),
         masks: Mapping[int, bytes] | None = None,
         rollbacks: Mapping[int, KeptTokens] | None = None,
+        defer: bool = False,
+        back_up_at_stop: frozenset[int] = frozenset(),
     ) -> StepOutput:
         """Call the runner. Raise RunnerError if the model fails."""
         step = StepInput(
@@ -44,16 +56,25 @@ class RunnerClient:
             removed=self._removed,
             draft_requests=draft_requests,
             batch=batch,
+            defer=defer,
+            back_up_at_stop=back_up_at_stop,
             masks=masks or {},
             rollbacks=rollbacks or {},
         )
         self._commands = []
         self._added = []
         self._removed = []
-        output = self._runner.execute(step)
-        if output.failure is not None:
-            raise RunnerError(output.failure)
-        return output
+        return _unless_failed(self._runner.execute(step))
+
+    def collect(self) -> StepOutput:
+        """Wait for the oldest deferred batch. Raise RunnerError if it has failed."""
+        return _unless_failed(self._runner.collect())
 
     def close(self) -> None:
         self._runner.close()
+
+
+def _unless_failed(output: StepOutput) -> StepOutput:
+    if output.failure is not None:
+        raise RunnerError(output.failure)
+    return output

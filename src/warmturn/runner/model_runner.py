@@ -14,15 +14,17 @@ from warmturn.core.step import (
     DraftRoom,
     LogitsUse,
     NewSequence,
-    Span,
     StepInput,
     StepOutput,
 )
 from warmturn.errors import CommandError, WarmturnError, describe
 from warmturn.models import Model
+from warmturn.models.layer_split import take_broadcast_bytes
 from warmturn.ops.memory import Memory, scan_buffers_in
 from warmturn.ops.uploads import upload
+from warmturn.runner.backups import Backups
 from warmturn.runner.blending import BlendRunner
+from warmturn.runner.graph_capture import free_graphs
 from warmturn.runner.readback import Moment
 from warmturn.runner.sampler import NOT_FINITE, Sampler
 from warmturn.runner.sampling.batched import BatchSamples
@@ -73,13 +75,15 @@ class ModelRunner:
         """
         self._model = model
         self._paired = model if isinstance(model, Paired) else None
-        self._world = (model.target if isinstance(model, Paired) else model).ranks.world
+        self._target = model.target if isinstance(model, Paired) else model
+        self._world = self._target.ranks.world
         self._pool = pool
         buffers = scan_buffers_in(pool.tensors)
         self.memory = Memory(pool.layout.page_tokens, pool.tensors, pool.columns, buffers)
         self._scan_buffers = ScanBuffers(model.backend, self.memory, pool.device)
         self._executor = CommandExecutor(pool, tiers, report)
         self._rollback = Rollback(pool, self.memory)
+        self._backups = Backups(pool, model.backend)
         self._blender = None if isinstance(model, Paired) else BlendRunner(model, self.memory)
         self._sequences: dict[int, NewSequence] = {}  # by id
         self._samplers: dict[int, Sampler] = {}  # by sequence id
@@ -100,8 +104,9 @@ class ModelRunner:
         try:
             self._scan_buffers.prepare_for(step.commands)
             self._executor.execute(step.commands)
+            fed = self._tokens_to_feed(step.batch)
             if step.defer:
-                self._back_up(step.batch)
+                self._backups.take(step, self._sequences, fed)
         except Exception as error:
             raise CommandError(describe(error)) from error
         self._executor.throttle_writes(step.throttle_writes)
@@ -119,7 +124,7 @@ class ModelRunner:
             if step.draft_requests:
                 output.drafts = self._draft(step.draft_requests)
             if step.batch:
-                self._run_batch(step, output)
+                self._run_batch(step, fed, output)
             self._sample_held(step, output)
             if step.rollbacks:
                 self._rollback.roll_back(step.rollbacks)
@@ -145,6 +150,7 @@ class ModelRunner:
 
     def close(self) -> None:
         self._executor.close()
+        free_graphs(self._paired or self._target)
 
     def _draft(self, requests: Sequence[DraftRoom]) -> list[list[int]]:
         assert self._paired is not None
@@ -154,26 +160,19 @@ class ModelRunner:
         with self._rollback.preserving_state(requests):
             return self._paired.draft(asked, self.memory)
 
-    def _back_up(self, batch: Sequence[BatchEntry]) -> None:
-        """Keep the recurrent state from before a deferred batch, for the entries that ask."""
-        slots = {e.backup_slot: e.span.slot for e in batch if e.backup_slot is not None}
-        if slots:
-            [sources] = upload([list(slots.values())], self._pool.device)
-            self._pool.copy_slots(sources, first_target=min(slots))
-
-    def _run_batch(self, step: StepInput, output: StepOutput) -> None:
+    def _run_batch(self, step: StepInput, fed: Tensor | None, output: StepOutput) -> None:
         started = Moment(self._pool.device)
         spans = [entry.span for entry in step.batch]
         if any(span.pieces for span in spans):
             assert self._blender is not None
             spans = self._blender.expand(spans)
-        fed = self._tokens_to_feed(spans)
         if fed is not None:
             assert not isinstance(self._model, Paired)
             logits = self._model.forward(spans, self.memory, fed=fed)
         else:
             tape = None if step.defer else self._rollback.prepare(step.batch)
             logits = self._model.forward(spans, self.memory, tape)
+        output.broadcast_bytes = take_broadcast_bytes(self._target)
         if self._paired is not None:
             output.drafter_seconds = self._paired.drafter_seconds
         if self._world.rank != 0:
@@ -187,9 +186,9 @@ class ModelRunner:
         else:
             running.read(output)
 
-    def _tokens_to_feed(self, spans: Sequence[Span]) -> Tensor | None:
-        """Return the tokens that the spans' placeholders refer to, on every rank."""
-        if not any(span.has_placeholder for span in spans):
+    def _tokens_to_feed(self, batch: Sequence[BatchEntry]) -> Tensor | None:
+        """Return the tokens that a batch's placeholders refer to, on every rank."""
+        if not any(entry.span.has_placeholder for entry in batch):
             return None
         assert self._sampled_ids is not None
         return self._world.broadcast(self._sampled_ids, source=0)

@@ -4,6 +4,7 @@ Each decode gets one token, and the prefills share the rest. While anything deco
 a prefill is followed by `decode_interval` steps of decodes alone, to keep the replies flowing.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -46,14 +47,19 @@ class Batcher:
         self._scored_rows = _SCORED_ROWS  # for each sequence that is scored in this step
         self.lacked_pages = False  # in the last plan, some sequence got no pages for its span
 
-    def plan(self, running: list[Sequence], now: float) -> list[Scheduled]:
+    def plan(
+        self, running: list[Sequence], now: float, taken_slots: Collection[int] = ()
+    ) -> list[Scheduled]:
+        """Plan a step that uses none of the `taken_slots` for its snapshots."""
         self._spare_slots = self._config.capacity.spare_slots()
+        if taken_slots:
+            self._spare_slots = [slot for slot in self._spare_slots if slot not in taken_slots]
         self.lacked_pages = False
         self._blender.free_pages(now)
-        ready = [sequence for sequence in running if sequence.uncomputed and sequence.is_ready]
+        ready = [sequence for sequence in running if sequence.unplanned and sequence.is_ready]
         scoring = sum(sequence.is_scoring for sequence in ready)
         self._scored_rows = ceil_div(_SCORED_ROWS, max(1, scoring))
-        decodes = [sequence for sequence in ready if sequence.uncomputed == 1]
+        decodes = [sequence for sequence in ready if sequence.unplanned == 1]
         if decodes and self._decode_only_steps < self._config.decode_interval:
             self._decode_only_steps += 1
             ready = decodes
@@ -69,7 +75,8 @@ class Batcher:
             planned = self._plan_tenant(sequences, offered, now)
             budget -= min(offered, sum(_work(item.span) for item in planned))
             step += planned
-        if self.lacked_pages and not step and len(running) == 1 and running[0].chunks:
+        is_alone = len(running) == 1 and running[0].in_flight is None
+        if self.lacked_pages and not step and is_alone and running[0].chunks:
             # There is nobody to preempt. The tree may hold its own copy of this sequence's KV,
             # which leaves no room for a chunk. Once it is admitted again, the two share one copy.
             self._cache.suspend(running[0].allocation, now)
@@ -102,7 +109,7 @@ class Batcher:
         step: list[Scheduled] = []
         prefills = []
         for sequence in ready:
-            if sequence.uncomputed > 1:
+            if sequence.unplanned > 1:
                 prefills.append(sequence)
             elif len(step) < budget and (item := self._next_span(sequence, 1, now)):
                 step.append(item)
@@ -111,8 +118,8 @@ class Batcher:
         # Short prefills go first, but half of the tokens are reserved for the oldest.
         budget -= len(step)
         oldest = prefills[0]
-        reserved = min(oldest.uncomputed, ceil_div(budget, 2))
-        for sequence in sorted(prefills, key=lambda sequence: sequence.uncomputed):
+        reserved = min(oldest.unplanned, ceil_div(budget, 2))
+        for sequence in sorted(prefills, key=lambda sequence: sequence.unplanned):
             if sequence is oldest:
                 reserved = 0
             if budget > reserved and (item := self._next_span(sequence, budget - reserved, now)):
@@ -122,10 +129,11 @@ class Batcher:
 
     def _next_span(self, sequence: Sequence, most_tokens: int, now: float) -> Scheduled | None:
         """Return a sequence's next span, or None if it must wait for pages or for a chunk."""
-        start = sequence.allocation.position
+        start = sequence.planned
         most_tokens = self._limit_span(sequence, most_tokens)
-        if sequence.prompt.blend is None:
-            return self._span_to(sequence, min(sequence.length, start + most_tokens), now)
+        # No step is planned ahead of a blended prompt's spans, so one in flight is past its pieces.
+        if sequence.prompt.blend is None or sequence.in_flight is not None:
+            return self._span_to(sequence, start + min(sequence.unplanned, most_tokens), now)
         plan = self._blender.plan(sequence, most_tokens, now)
         if plan.missing is not None:
             return self._next_span(plan.missing, min(most_tokens, plan.missing.uncomputed - 1), now)
@@ -139,11 +147,11 @@ class Batcher:
         allocation = sequence.allocation
         slot = sequence.slot
         assert slot is not None and allocation.hit is not None
-        start = allocation.position
+        start = sequence.planned
         if allocation.unscored is not None:
             # The last token gets a span of its own, since its logits are for the reply.
             end = min(end, allocation.unscored + self._scored_rows, sequence.length - 1)
-        inside = [position for position in allocation.captures if position < end]
+        inside = [position for position in allocation.captures if start < position < end]
         spare = len(self._spare_slots)
         if self._is_recurrent and len(inside) > spare:
             # Each snapshot inside a span needs a spare slot, but one at the span's end does not.
@@ -197,4 +205,4 @@ def _rows_of_logits(sequence: Sequence, end: int) -> int:
         return max(0, end - unscored)  # after a preemption, it may recompute scored tokens
     if sequence.is_idle_work or sequence.is_full:
         return 0
-    return 1 if end == sequence.length else 0
+    return 1 if end >= sequence.length else 0  # a placeholder lies past its length

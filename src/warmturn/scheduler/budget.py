@@ -1,6 +1,6 @@
 """Divides the device's budget between the page pool and the slots of running requests."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from warmturn.core.layout import Layout, ceil_div
 from warmturn.errors import ConfigError
@@ -17,7 +17,8 @@ class Capacity:
 
     pages: int
     running: int  # the sequences that can run at once, each with a slot
-    # Further slots, for the snapshots that one step takes inside its spans, or for draft backups.
+    # Further slots, for the snapshots that one step takes inside its spans, and for backups of
+    # the state from before drafts, or from before a step that is planned ahead.
     spare: int
     context: int  # the longest sequence that is sure to fit
 
@@ -55,13 +56,36 @@ def divide(
     return Capacity(pages, running, slots - running, context)
 
 
+def with_backups(capacity: Capacity, layout: Layout, step_tokens: int) -> Capacity:
+    """Turn pages into spare slots, so that overlapped steps can back up every running sequence.
+
+    There are fewer if the slots would pass their share, or the context would no longer fit.
+    """
+    if not layout.slot_bytes:
+        return capacity
+    slot_pages = layout.slot_bytes // layout.page_bytes
+    within_share = capacity.device_bytes(layout) // _SLOT_SHARE // layout.slot_bytes
+    unneeded_pages = capacity.pages - _pages_for(layout, step_tokens, capacity.context)
+    added = min(capacity.running, within_share - capacity.slots, unneeded_pages // slot_pages)
+    if added <= 0:
+        return capacity
+    return replace(
+        capacity, pages=capacity.pages - added * slot_pages, spare=capacity.spare + added
+    )
+
+
 def budget_for(layout: Layout, max_running: int, step_tokens: int, context: int) -> int:
     """Return about the least budget from which `divide` gets the whole of `context`."""
-    full_pages = layout.blocks(context) if layout.full_columns else 1
-    pool = (_fixed_pages(layout, step_tokens) + full_pages) * layout.page_bytes
+    pool = _pages_for(layout, step_tokens, context) * layout.page_bytes
     # Slots take their share of the whole budget, within their least and greatest numbers.
     slots = max(2 * layout.slot_bytes, ceil_div(pool, _SLOT_SHARE - 1))
     return pool + min(slots, (max_running + _SPARE_SLOTS) * layout.slot_bytes)
+
+
+def _pages_for(layout: Layout, step_tokens: int, context: int) -> int:
+    """The pages that one sequence of `context` tokens needs."""
+    full_pages = layout.blocks(context) if layout.full_columns else 1
+    return _fixed_pages(layout, step_tokens) + full_pages
 
 
 def _fixed_pages(layout: Layout, step_tokens: int) -> int:

@@ -128,7 +128,7 @@ class FairShare:
             # There is not even a token for each tenant, so they go round in rotation.
             first = self._steps * step_tokens % len(groups)
             return (groups[first:] + groups[:first])[:step_tokens]
-        return sorted(groups, key=lambda group: sum(sequence.uncomputed for sequence in group))
+        return sorted(groups, key=lambda group: sum(sequence.unplanned for sequence in group))
 
     @property
     def _page_share(self) -> float:

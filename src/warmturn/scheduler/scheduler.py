@@ -30,6 +30,7 @@ that come between two prefill steps (`batching.py`).
 
 from bisect import insort
 from collections import deque
+from collections.abc import Collection
 from itertools import count
 from math import inf
 from typing import NamedTuple
@@ -42,7 +43,7 @@ from warmturn.core.tokens import TokenBuffer, common_length
 from warmturn.scheduler.batching import Batcher, Scheduled
 from warmturn.scheduler.config import SchedulerConfig
 from warmturn.scheduler.fairness import FairShare, by_tenant
-from warmturn.scheduler.sequence import Sequence, SequenceStatus
+from warmturn.scheduler.sequence import InFlight, Sequence, SequenceStatus
 from warmturn.scheduler.sessions import SessionGate
 
 # A request that must load or compute its history lets later ones with a cached history go first:
@@ -116,9 +117,7 @@ class Scheduler:
 
         The result is empty if nothing can run now.
         """
-        for sequence in self.running[::-1]:
-            if sequence.allocation.phase is Phase.QUEUED:
-                self._requeue(sequence)  # its load has failed
+        self._requeue_failed_loads()
         preempted = self._grow_decodes(now)
         if not preempted and not self._batcher.lacked_pages:
             self._admit(now)
@@ -129,6 +128,26 @@ class Scheduler:
         if step:
             self._fairness.stepped()
         return step
+
+    def schedule_ahead(
+        self, in_flight: list[Scheduled], taken_slots: Collection[int], now: float
+    ) -> list[Scheduled]:
+        """Plan the step after one that is still running, as if none of its replies will end.
+
+        The cache still stands before that step. So nothing is preempted: if that is called for,
+        the result is empty, and the caller uses `schedule` once it has called `update`.
+        """
+        if not all(map(self._can_plan_past, in_flight)):
+            return []
+        rows = 0
+        for sequence, span, _ in in_flight:
+            sequence.in_flight = InFlight(span.end, -1 - rows if span.logits else None)
+            rows += span.logits
+        try:
+            return self._plan_ahead(taken_slots, now)
+        finally:
+            for item in in_flight:
+                item.sequence.in_flight = None
 
     def reserve_drafts(
         self, step: list[Scheduled], wanted: list[int], now: float
@@ -190,7 +209,36 @@ class Scheduler:
             and sequence not in self._leaders  # its prefix is being computed, so it is being served
         ]
 
+    # Planning ahead
+
+    def _can_plan_past(self, item: Scheduled) -> bool:
+        sequence, span, _ = item
+        if sequence.is_scoring or sequence.owner is not None:
+            return False
+        if sequence.prompt.blend is not None and span.start < len(sequence.prompt.tokens):
+            return False
+        # Two long spans of window KV at once would evict for pages that the first is about to free.
+        goes_on_prefilling = sequence.length - span.end > 1
+        return not (goes_on_prefilling and self.cache.config.layout.window_columns)
+
+    def _plan_ahead(self, taken_slots: Collection[int], now: float) -> list[Scheduled]:
+        self._requeue_failed_loads()
+        for sequence in self.running:
+            if sequence.is_decoding and not self._grow_decode(sequence, now):
+                return []
+        if self._batcher.lacked_pages or not self._admit(now, may_preempt=False):
+            return []
+        step = self._batcher.plan(self.running, now, taken_slots)
+        if step:
+            self._fairness.stepped()
+        return step
+
     # Admission
+
+    def _requeue_failed_loads(self) -> None:
+        for sequence in self.running[::-1]:
+            if sequence.allocation.phase is Phase.QUEUED:
+                self._requeue(sequence)
 
     def _yield_seconds(self, sequence: Sequence, now: float) -> float:
         """Return for how long a new request lets later ones go first."""
@@ -198,12 +246,15 @@ class Scheduler:
         seconds = hit.load_seconds + self.cache.prefill_seconds(hit.compute_from, sequence.length)
         return min(_YIELD_FACTOR * seconds, _LONGEST_YIELD, self.config.queue_timeout / 4)
 
-    def _admit(self, now: float) -> None:
-        """Start waiting sequences: the neediest tenant's first, and each tenant's in order."""
+    def _admit(self, now: float, may_preempt: bool = True) -> bool:
+        """Start waiting sequences: the neediest tenant's first, and each tenant's in order.
+
+        Return False if it had to stop because it may not preempt.
+        """
         if self._admission_paused_until is not None and now < self._admission_paused_until:
-            return
+            return True
         if not self.waiting or not (self._free_slots or self._fairness.is_contested):
-            return
+            return True
         queues = {tenant: deque(queue) for tenant, queue in by_tenant(self.waiting).items()}
         while queues:
             tenant = self._fairness.neediest(queues, self.running)
@@ -211,7 +262,7 @@ class Scheduler:
             if not self._free_slots:
                 slot_victim = self._fairness.victim_for_slot(tenant, self.running)
                 if slot_victim is None:
-                    return  # reason 1
+                    return True  # reason 1
             sequence = queues[tenant].popleft()
             if not queues[tenant]:
                 del queues[tenant]
@@ -226,21 +277,26 @@ class Scheduler:
                 continue  # reason 3
 
             if slot_victim is not None:
-                self._start_in_place_of(slot_victim, sequence, now)
-                return  # the victim has joined the queue, so `queues` is out of date
+                if may_preempt:
+                    self._start_in_place_of(slot_victim, sequence, now)
+                return may_preempt  # the victim has joined the queue, so `queues` is out of date
             result = self._start(sequence, hit, now)
             if result is AdmitResult.ADMITTED:
                 continue
 
             # It waits for pages: reason 4 for this sequence, and reason 5 for those behind it.
             if result is AdmitResult.AWAITS_OFFLOADS:
-                return
+                return True
             if page_victim := self._fairness.victim_for_pages(sequence, self.running):
-                self._start_in_place_of(page_victim, sequence, now)
-                return
+                if may_preempt:
+                    self._start_in_place_of(page_victim, sequence, now)
+                else:
+                    self._admission_paused_until = None  # so that `schedule` tries again at once
+                return may_preempt
             if self._fairness.is_owed_pages(sequence, self.running):
-                return
+                return True
             queues.pop(tenant, None)  # its tenant is over its share, so go on with the others
+        return True
 
     def _start(self, sequence: Sequence, hit: Hit, now: float) -> AdmitResult:
         """Give a waiting sequence a free slot, if the cache has pages for it."""
@@ -277,7 +333,8 @@ class Scheduler:
         reusable = sequence.tokens.ids[: min(allocation.inserted, allocation.reusable)]
         for leader in self.running:
             leading = leader.allocation
-            if leading.hit is None or leader.is_decoding or not leader.prompt.cacheable:
+            is_decoding = leader.is_ready and leader.uncomputed == 1
+            if leading.hit is None or is_decoding or not leader.prompt.cacheable:
                 continue
             if leading.node.root != allocation.node.root:
                 continue  # another tenant's or salt's state is never shared
@@ -285,7 +342,10 @@ class Scheduler:
             # The leader can take a snapshot only at a position that it has not passed yet.
             is_still_ahead = shared > max(leading.position, leading.hit.kv_reused)
             if is_still_ahead and shared - hit.compute_from >= near:
-                position = self.cache.request_snapshot(leading, shared)
+                if shared > leader.planned:
+                    position = self.cache.request_snapshot(leading, shared)
+                else:
+                    position = leader.planned  # too late for that: use those of the step in flight
                 self._leaders[sequence] = _Leader(leader, position)
                 return True
             both_load = min(shared, hit.kv_reused) - hit.kv_end[DEVICE]
@@ -314,10 +374,13 @@ class Scheduler:
         for sequence in self.running.copy():
             # The sequence itself may be preempted, and then it is no longer decoding.
             while sequence.is_decoding:
-                if self.cache.grow(sequence.allocation, sequence.length, now):
+                if self._grow_decode(sequence, now):
                     break
                 self._preempt(self._next_to_preempt(), now)
         return len(self.running) < running_before
+
+    def _grow_decode(self, sequence: Sequence, now: float) -> bool:
+        return self.cache.grow(sequence.allocation, sequence.planned + 1, now)
 
     def _next_to_preempt(self) -> Sequence:
         """Return the youngest sequence of a tenant that is over its share, or else of all."""

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
 
 from warmturn.cache import Allocation, Phase
 from warmturn.core.blend import without_tags
@@ -14,6 +17,13 @@ class SequenceStatus(Enum):
     WAITING = auto()  # in the queue: it is new, or has been preempted
     RUNNING = auto()  # it has a slot and pages, though its hit may still be loading
     FINISHED = auto()
+
+
+class InFlight(NamedTuple):
+    """A sequence's part of the step that is running while the next one is planned."""
+
+    end: int  # the position that it reaches
+    placeholder: int | None  # for the token that it samples, if it samples one
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
@@ -35,6 +45,7 @@ class Sequence:
     status: SequenceStatus = SequenceStatus.WAITING
     slot: int | None = None  # for its recurrent state, while it is RUNNING
     max_span: int | None = None  # set once a longer span of it has made a forward pass fail
+    in_flight: InFlight | None = None  # set only within `Scheduler.schedule_ahead`
     # `blending.py` writes these. If its prompt is blended: by index, the chunks that it waits for
     # or holds. If it is such a chunk: the sequence that needs it.
     chunks: dict[int, "Sequence"] = field(default_factory=dict)
@@ -48,6 +59,20 @@ class Sequence:
     def uncomputed(self) -> int:
         """How many of its tokens the model has not seen. It is 0 until the next one is sampled."""
         return self.tokens.length - self.allocation.position
+
+    @property
+    def planned(self) -> int:
+        """The position at which its next span starts."""
+        return self.allocation.position if self.in_flight is None else self.in_flight.end
+
+    @property
+    def unplanned(self) -> int:
+        """Like `uncomputed`, but as it will be after the step in flight, if the reply goes on."""
+        if self.in_flight is None:
+            return self.tokens.length - self.allocation.position
+        if self.in_flight.placeholder is None:
+            return self.tokens.length - self.in_flight.end
+        return 1 if self.tokens.length + 1 < self.max_length else 0
 
     @property
     def is_full(self) -> bool:
@@ -66,10 +91,12 @@ class Sequence:
 
     @property
     def is_decoding(self) -> bool:
-        return self.uncomputed == 1 and self.is_ready
+        return self.unplanned == 1 and self.is_ready
 
     def model_tokens(self, start: int, end: int) -> Tokens:
         """Return some of its tokens as the model reads them. The cache's may have tags."""
+        if self.in_flight is not None and self.in_flight.placeholder is not None:
+            return np.array([self.in_flight.placeholder], np.int32)
         tokens = self.tokens.ids[start:end]
         return tokens if self.prompt.blend is None else without_tags(tokens)
 

@@ -58,6 +58,7 @@ class Stops:
         self._marked = StopStrings([stop for stop in stops if has_marker(stop)], keeps_stop)
         self._plain = StopStrings([stop for stop in stops if not has_marker(stop)], keeps_stop)
         self._hidden: list[str] = []  # the special tokens in what the first matcher holds back
+        self.has_any = bool(stops)
         self.is_active = True  # until it is, the text goes through unmatched
 
     @property

@@ -58,9 +58,10 @@ class Speculator:
             wanted.append(len([chance for chance in chances if chance > threshold]))
         self._plan = _Plan(self._scheduler.reserve_drafts(step, wanted, started), started)
 
-    def backup_slot(self, sequence: Sequence) -> int | None:
-        room = self._plan.rooms.get(sequence) if self._plan else None
-        return room.backup_slot if room else None
+    @property
+    def backup_slots(self) -> dict[Sequence, int]:
+        rooms = self._plan.rooms.items() if self._plan else ()
+        return {key: room.backup_slot for key, room in rooms if room.backup_slot is not None}
 
     def add_drafts(self, batch: list[Scheduled]) -> list[Scheduled]:
         """Return the batch with each span followed by its drafts."""
@@ -94,12 +95,13 @@ class Speculator:
         shortened = []
         rollbacks = {}
         captures = {}
+        backup_slots = self.backup_slots
         for item in batch:
             sequence, span, _ = item
             kept = 1 + accepted[sequence]
             if kept < len(span.tokens):
                 item = item._replace(span=replace(span, tokens=span.tokens[:kept], logits=kept))
-            backup_slot = self.backup_slot(sequence)
+            backup_slot = backup_slots.get(sequence)
             if backup_slot is not None:
                 if sequence in snapshots and snapshots[sequence] < span.start + kept:
                     captures[sequence] = Capture(snapshots[sequence], backup_slot)

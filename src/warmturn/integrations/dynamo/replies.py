@@ -57,6 +57,10 @@ class TokenIdOutputProcessor:
         self.calls_tools = False
         self.at_call_boundary = False
 
+    @property
+    def is_eventful(self) -> bool:
+        return bool(self._call_tokens) and not self.calls_tools
+
     def push(self, token: Token) -> Chunk:
         if self._reasoning:
             self._reasoning.push(self._token_bytes(token.id))
