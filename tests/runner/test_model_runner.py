@@ -68,7 +68,7 @@ def test_every_kind_of_call_works_on_copies_of_its_data(tmp_path, monkeypatch):
     for turn in (plain, constrained):
         assert rig.ask(turn.history).reuse.restored == {"disk": len(turn.history) - 1}
     for part in fields(StepInput):
-        if part.name != "defer":  # speculation and overlap exclude each other
+        if part.name not in ("defer", "back_up_at_stop"):  # steps with drafts never overlap
             assert any(getattr(call, part.name) for call in calls), f"no call had {part.name}"
 
 
