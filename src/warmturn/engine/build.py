@@ -8,6 +8,7 @@ from typing import Any
 
 from warmturn.cache import CacheConfig, CacheManager, make_policy
 from warmturn.core.commands import Answer
+from warmturn.core.layer_split import rank_share
 from warmturn.core.layout import Layout, ceil_div
 from warmturn.engine.drafting.drafters import Drafter, NetworkDrafter, NgramDrafter
 from warmturn.engine.drafting.speculator import Speculator
@@ -105,10 +106,10 @@ def check_budgets(config: Config, device_type: str, settings: Settings) -> None:
     context = _context(config.context_length, settings)
     if settings.use_replayssm:
         require_scans(spec_from(config, settings.dtype))
-    if settings.device_cache is not None and settings.layer_split == 1:
+    if settings.device_cache is not None:
         exact = spec_from(config, settings.dtype, settings.tensor_parallel_size)
         spec = exact.narrowed(settings.kv_cache_dtype, settings.snapshot_dtype)
-        layout = layout_for(spec, _PAGE_TOKENS, settings)
+        layout = layout_for(rank_share(spec, settings.layer_split), _PAGE_TOKENS, settings)
         on_cpu = device_type == "cpu"
         device_bytes = settings.device_cache + (settings.host_cache if on_cpu else 0)
         step_tokens = _step_tokens(on_cpu, settings)

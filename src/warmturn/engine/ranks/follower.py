@@ -1,10 +1,11 @@
 """What each rank but the first does: whatever rank 0 sends it, in order."""
 
 import logging
+import shutil
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
+from pathlib import Path
 from threading import Event, Lock, Thread
 
 from warmturn.core.commands import CancelFind, Find
@@ -25,6 +26,7 @@ class Follower:
         self._connection = connection
         self._send_lock = Lock()
         self._member: Member | None = None
+        self._folder: Path | None = None
         self._has_failed = False  # in a step, which the engine may yet retry on all ranks
         self._is_broken = False  # it has missed some work, so it only waits to be ended
         self._ended = Event()
@@ -40,8 +42,9 @@ class Follower:
         )
         watcher.start()
         try:
-            with suppress(EOFError, OSError):
-                self._follow()
+            self._follow()
+        except (EOFError, OSError):
+            self._tidy_up()
         finally:
             self._ended.set()
             watcher.join()
@@ -73,6 +76,7 @@ class Follower:
 
     def _handle(self, message: Begin | Call | StepInput) -> None:
         if isinstance(message, Begin):
+            self._folder = message.folder
             self._member = Member(message.settings, message.rank)
             self._member.report = self._report
         elif self._is_broken or self._member is None:
@@ -89,6 +93,11 @@ class Follower:
                 self._has_failed = True
                 self.send(Failed(RankError, output.failure))
 
+    def _tidy_up(self) -> None:
+        """Rank 0 may have been killed, and so cannot."""
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
     def _report(self, answer: object) -> None:
         self.send(answer)
 
@@ -96,6 +105,7 @@ class Follower:
         while not self._ended.wait(_HEARTBEAT_SECONDS):
             collectives = self._member.collectives if self._member else ()
             if is_orphan() or not self.send(Heartbeat(collectives, self.is_terminated)):
+                self._tidy_up()
                 orphaned()
                 return
 

@@ -4,6 +4,7 @@ Messages are pickled. They travel on a socket pair that the follower inherits, w
 and so no third party.
 """
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from warmturn.engine.ranks.member import Stage
@@ -18,6 +19,7 @@ class Begin(NamedTuple):
 
     settings: Settings
     rank: int
+    folder: Path  # where the ranks meet
 
 
 class Call(NamedTuple):

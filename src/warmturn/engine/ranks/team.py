@@ -51,7 +51,7 @@ class Team:
         self.followers = Followers(self._lost)
         try:
             for rank in range(1, self.size):
-                self.followers.add(launch, Begin(settings, rank))
+                self.followers.add(launch, Begin(settings, rank, self._folder))
             # This also waits for the followers' imports, so that all come to the meeting at once.
             self.each(partial(Member.share_cpu, threads=max(1, self._whole_threads // self.size)))
             self.each(partial(Member.meet, folder=self._folder), MEETING_SECONDS)
