@@ -50,6 +50,10 @@ class Turn:
         sent = Prompt(np.array(tokens, np.int32), marks, salt, **prompt)
         self.request = Request(sent, Sampling(new, temperature, seed=seed), self)
 
+    def offer(self, span, rows):
+        """A span with a placeholder runs before the last step's token has come."""
+        self.offered = self.offered + rows if span.has_placeholder else rows
+
     def token(self, token):
         self.reply.append(token.id)
         if self.offered:
@@ -109,6 +113,7 @@ class Rig:
                 "step_tokens": 128,
                 "decode_interval": 0,
                 "max_running": 8,
+                "async_scheduling": False,  # on a GPU too, since many tests count on single steps
                 # Not by measurement, and with no packed tier to shift the numbers of the others.
                 "pack": "host,disk,remote",
             }
@@ -134,8 +139,8 @@ class Rig:
     def _start_team(self):
         """`ranked.RankedRig` has several ranks."""
 
-    def forward(self, spans, memory, tape=None):
-        logits = self.model.forward(spans, memory, tape)
+    def forward(self, spans, memory, tape=None, **fed):
+        logits = self.model.forward(spans, memory, tape, **fed)
         by_slot = {sequence.slot: r for r, sequence in self.loop.sequences.items()}
         rows = iter(logits.cpu())
         for span in spans:
@@ -143,7 +148,7 @@ class Rig:
                 continue  # idle prefill and the probe are no request's, and run alone
             turn = self.turns[by_slot[span.slot]]
             turn.computed += max(0, min(span.end, len(turn.prompt)) - span.start)
-            turn.offered = [next(rows) for _ in range(span.logits)]
+            turn.offer(span, [next(rows) for _ in range(span.logits)])
         self.steps.append([(span.start, span.end) for span in spans])
         return logits
 

@@ -13,6 +13,7 @@ from warmturn.core.layout import Layout, ceil_div
 from warmturn.engine.drafting.drafters import Drafter, NetworkDrafter, NgramDrafter
 from warmturn.engine.drafting.speculator import Speculator
 from warmturn.engine.loop import StepLoop
+from warmturn.engine.overlap import wants_overlap
 from warmturn.engine.ranks.member import Budgets, Member, Stage
 from warmturn.engine.ranks.team import Team
 from warmturn.engine.ranks.team_runner import TeamRunner
@@ -25,7 +26,7 @@ from warmturn.models.shape import spec_from
 from warmturn.runner.scan_buffers import layout_for, require_scans
 from warmturn.runner.speculation.paired import Paired
 from warmturn.scheduler import Scheduler, SchedulerConfig, divide
-from warmturn.scheduler.budget import Capacity, budget_for
+from warmturn.scheduler.budget import Capacity, budget_for, with_backups
 from warmturn.settings import Settings, format_size
 from warmturn.telemetry.kv_events import Publisher
 from warmturn.telemetry.recorder import Recorder, header_of
@@ -61,7 +62,8 @@ def build_loop(
     member = team.leader if team else Member(settings, 0, model)
     ranks = team.size if team else 1
     each: _Each = team.each if team else lambda stage: [member.run(stage)]
-    budgets = _choose_budgets(model, layout, settings, separate_host, each, ranks)
+    overlap = wants_overlap(settings, model.device.type)
+    budgets = _choose_budgets(model, layout, settings, separate_host, each, ranks, overlap)
     capacity = budgets.scheduler.capacity
     each(partial(Member.allocate, layout=layout, budgets=budgets))
     tiers = member.tiers
@@ -98,7 +100,9 @@ def build_loop(
     if settings.record_trace:
         header = header_of(scheduler, settings, on_cpu=model.device.type == "cpu")
         recorder = Recorder(settings.record_trace.expanduser(), header)
-    return StepLoop(scheduler, runner, model.vocab_size, wake, speculator, events, recorder)
+    return StepLoop(
+        scheduler, runner, model.vocab_size, wake, speculator, events, recorder, overlap
+    )
 
 
 def check_budgets(config: Config, device_type: str, settings: Settings) -> None:
@@ -131,6 +135,7 @@ def _choose_budgets(
     separate_host: bool,
     each: _Each,
     ranks: int,
+    overlap: bool,
 ) -> Budgets:
     """The settings' budgets are sums over the ranks, of which each gets an equal share."""
     on_cpu = model.device.type == "cpu"
@@ -156,6 +161,8 @@ def _choose_budgets(
             capacity.context,
             context,
         )
+    if overlap:
+        capacity = with_backups(capacity, layout, step_tokens)
     config = SchedulerConfig(
         capacity, step_tokens, settings.decode_interval, settings.queue_timeout, settings.scheduling
     )
