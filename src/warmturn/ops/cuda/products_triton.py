@@ -22,10 +22,11 @@ from warmturn.ops.reference.experts import Activation
 # GPU's multiprocessors. Each split keeps enough inputs to fill its pipeline of loads.
 _WANTED_PROGRAMS = 384
 _MIN_SPLIT_INPUTS = 512
-_ROW_BLOCK = 1024  # of the kernels that take one row at a time
-_PAIR_BLOCK = 2048
-_WIDEN_ROWS = 16
-_WIDEN_INPUTS = 256
+_PAIR_BLOCK = 2048  # of the sort
+# The tiles of the element-wise kernels. Those that take one row at a time have a longer one.
+_ROW_BLOCK = 16
+_WIDTH_BLOCK = 128
+_LONG_BLOCK = 1024
 
 
 class Routing(NamedTuple):
@@ -60,9 +61,9 @@ def multiply(x: Tensor, stacks: Sequence[Stack], bias: Tensor | None, token_tile
     if splits > 1:
         launch(
             products.add_splits,
-            (tokens, cdiv(outputs, _ROW_BLOCK)),
+            (tokens, cdiv(outputs, _LONG_BLOCK)),
             (partials, bias, out, tokens, splits, outputs),
-            OUTPUT_BLOCK=_ROW_BLOCK,
+            OUTPUT_BLOCK=_LONG_BLOCK,
         )
     return out
 
@@ -109,11 +110,11 @@ def widen(stack: Stack, rows: Tensor | slice, dtype: torch.dtype) -> Tensor:
     out = torch.empty(count, stack.inputs, dtype=dtype, device=stack.codes.device)
     launch(
         products.widen,
-        (cdiv(count, _WIDEN_ROWS), cdiv(stack.inputs, _WIDEN_INPUTS)),
+        (cdiv(count, _ROW_BLOCK), cdiv(stack.inputs, _WIDTH_BLOCK)),
         (out, indices, first, count, len(stack.codes), *stack.tensors()),
         **_layout(stack.format, stack.inputs),
-        ROW_BLOCK=_WIDEN_ROWS,
-        INPUT_BLOCK=_WIDEN_INPUTS,
+        ROW_BLOCK=_ROW_BLOCK,
+        INPUT_BLOCK=_WIDTH_BLOCK,
     )
     return out
 
@@ -142,12 +143,13 @@ def activate(x: Tensor, activation: Activation) -> Tensor:
     out = x.new_empty(len(x), width)
     launch(
         experts.activate,
-        (len(x), cdiv(width, _ROW_BLOCK)),
-        (x, out, float(activation.alpha), float(activation.limit)),
+        (cdiv(len(x), _ROW_BLOCK), cdiv(width, _WIDTH_BLOCK)),
+        (x, out, len(x), float(activation.alpha), float(activation.limit)),
         WIDTH=width,
         FORMULA=activation.formula,
         IS_GATED=activation.is_gated,
-        WIDTH_BLOCK=_ROW_BLOCK,
+        ROW_BLOCK=_ROW_BLOCK,
+        WIDTH_BLOCK=_WIDTH_BLOCK,
     )
     return out
 
@@ -159,11 +161,12 @@ def add_experts(x: Tensor, routing: Routing, weights: Tensor) -> Tensor:
     out = x.new_empty(tokens, width)
     launch(
         experts.add_experts,
-        (tokens, cdiv(width, _ROW_BLOCK)),
-        (x, routing.pair_rows, weights.contiguous(), out),
+        (cdiv(tokens, _ROW_BLOCK), cdiv(width, _WIDTH_BLOCK)),
+        (x, routing.pair_rows, weights.contiguous(), out, tokens),
         WIDTH=width,
         TOP_K=top_k,
-        WIDTH_BLOCK=_ROW_BLOCK,
+        ROW_BLOCK=_ROW_BLOCK,
+        WIDTH_BLOCK=_WIDTH_BLOCK,
     )
     return out
 
@@ -173,10 +176,10 @@ def _reordered(x: Tensor, x_rows: Tensor | None, routing: Routing, columns: Tens
     out = x.new_empty(rows, inputs)
     launch(
         experts.reorder_inputs,
-        (rows, cdiv(inputs, _ROW_BLOCK)),
+        (rows, cdiv(inputs, _LONG_BLOCK)),
         (x, x_rows, routing.row_experts, columns, out),
         INPUTS=inputs,
-        INPUT_BLOCK=_ROW_BLOCK,
+        INPUT_BLOCK=_LONG_BLOCK,
     )
     return out
 

@@ -62,33 +62,35 @@ def reorder_inputs(
     tl.store(out + row * INPUTS + own, tl.load(x + source * INPUTS + wanted), mask=is_own)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def activate(
     x,
     out,
+    count,
     alpha,
     limit,
     WIDTH: tl.constexpr,
     FORMULA: tl.constexpr,
     IS_GATED: tl.constexpr,
+    ROW_BLOCK: tl.constexpr,
     WIDTH_BLOCK: tl.constexpr,
 ):
-    """Write the activation of x [rows, WIDTH], or of x [rows, 2 * WIDTH] if it has gates."""
-    row = tl.program_id(0).to(tl.int64)
+    """Write the activation of x [count, WIDTH], or of x [count, 2 * WIDTH] if it has gates."""
+    rows = (tl.program_id(0) * ROW_BLOCK + tl.arange(0, ROW_BLOCK)).to(tl.int64)[:, None]
     first = tl.program_id(1) * WIDTH_BLOCK
     own = first + tl.arange(0, WIDTH_BLOCK)
-    is_own = own < WIDTH
-    x += row * (2 * WIDTH if IS_GATED else WIDTH)
+    mask = (rows < count) & (own < WIDTH)
+    starts = x + rows * (2 * WIDTH if IS_GATED else WIDTH)
     if FORMULA == "clamped swiglu":
         both = 2 * first + tl.arange(0, 2 * WIDTH_BLOCK)
-        pairs = tl.load(x + both, mask=both < 2 * WIDTH, other=0.0).to(tl.float32)
-        gate, up = tl.split(tl.reshape(pairs, (WIDTH_BLOCK, 2)))
+        mixed = tl.load(starts + both, mask=(rows < count) & (both < 2 * WIDTH), other=0.0)
+        gate, up = tl.split(tl.reshape(mixed.to(tl.float32), (ROW_BLOCK, WIDTH_BLOCK, 2)))
         # Unlike a minimum, a comparison lets NaN through, as torch does.
         gate = tl.where(gate > limit, limit, gate)
         up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
         result = gate * tl.sigmoid(gate * alpha) * (up + 1)
     else:
-        gate = tl.load(x + own, mask=is_own, other=0.0).to(tl.float32)
+        gate = tl.load(starts + own, mask=mask, other=0.0).to(tl.float32)
         if FORMULA == "silu":
             result = gate * tl.sigmoid(gate)
         elif FORMULA == "gelu tanh":
@@ -98,21 +100,31 @@ def activate(
             tl.static_assert(FORMULA == "relu squared")
             result = tl.where(gate < 0, 0.0, gate * gate)
         if IS_GATED:
-            result *= tl.load(x + WIDTH + own, mask=is_own, other=0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + own, result.to(out.dtype.element_ty), mask=is_own)
+            result *= tl.load(starts + WIDTH + own, mask=mask, other=0.0).to(tl.float32)
+    tl.store(out + rows * WIDTH + own, result.to(out.dtype.element_ty), mask=mask)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def add_experts(
-    x, pair_rows, weights, out, WIDTH: tl.constexpr, TOP_K: tl.constexpr, WIDTH_BLOCK: tl.constexpr
+    x,
+    pair_rows,
+    weights,
+    out,
+    count,
+    WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    ROW_BLOCK: tl.constexpr,
+    WIDTH_BLOCK: tl.constexpr,
 ):
     """Write the weighted sum of each token's rows of x, added in the router's order."""
-    token = tl.program_id(0).to(tl.int64)
+    tokens = (tl.program_id(0) * ROW_BLOCK + tl.arange(0, ROW_BLOCK)).to(tl.int64)[:, None]
     own = tl.program_id(1) * WIDTH_BLOCK + tl.arange(0, WIDTH_BLOCK)
-    is_own = own < WIDTH
-    total = tl.zeros((WIDTH_BLOCK,), tl.float32)
+    is_token = tokens < count
+    mask = is_token & (own < WIDTH)
+    total = tl.zeros((ROW_BLOCK, WIDTH_BLOCK), tl.float32)
     for index in tl.static_range(TOP_K):
-        row = tl.load(pair_rows + token * TOP_K + index).to(tl.int64)
-        weight = tl.load(weights + token * TOP_K + index).to(tl.float32)
-        total += weight * tl.load(x + row * WIDTH + own, mask=is_own, other=0.0).to(tl.float32)
-    tl.store(out + token * WIDTH + own, total.to(out.dtype.element_ty), mask=is_own)
+        pairs = tokens * TOP_K + index
+        rows = tl.load(pair_rows + pairs, mask=is_token, other=0).to(tl.int64)
+        weight = tl.load(weights + pairs, mask=is_token, other=0.0).to(tl.float32)
+        total += weight * tl.load(x + rows * WIDTH + own, mask=mask, other=0.0).to(tl.float32)
+    tl.store(out + tokens * WIDTH + own, total.to(out.dtype.element_ty), mask=mask)
