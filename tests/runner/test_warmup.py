@@ -1,0 +1,238 @@
+"""The warm-up, the capture's check and the profiled budget."""
+
+import logging
+import random
+import re
+from types import SimpleNamespace
+
+import drafting
+import pytest
+import tiny
+import torch
+from rig import Turn, pair, words
+from threaded_ranks import connected, together
+
+from warmturn.core.layout import Layout
+from warmturn.engine.build import build_loop
+from warmturn.engine.ranks import member
+from warmturn.errors import ConfigError
+from warmturn.models import load_model
+from warmturn.ops.ranks import Group
+from warmturn.runner import graph_capture, warmup
+from warmturn.runner.loading import load
+from warmturn.runner.model_runner import ModelRunner
+from warmturn.scheduler.budget import Capacity
+from warmturn.scheduler.default_budget import gpu_budget
+from warmturn.settings import Settings
+from warmturn.store.device_pool import DevicePool
+
+triton = pytest.importorskip("triton")
+from graphed import DEVICE, ON_GPU, Captures, use_gpu_backend
+from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
+from triton.runtime import KernelInterface
+from triton.runtime.jit import create_function_from_signature
+
+from benchmarks.counting.counter import counting
+from benchmarks.counting.meta_model import load_on_meta
+from benchmarks.launches import layout_config
+from warmturn.ops.cuda import graphs, recurrent
+
+GIB = 2**30
+CAPACITY = Capacity(pages=40, running=3, spare=2, context=64)
+
+
+def rehearse(model, capacity=CAPACITY, step_tokens=8, **settings):
+    pool = DevicePool(Layout(model.spec, 4), capacity.pages, capacity.slots, model.device)
+    pool.poison()
+    runner = ModelRunner(model, pool, (), lambda answer: None)
+    outputs = []
+    execute = runner.execute
+    runner.execute = lambda step: outputs.append(execute(step)) or outputs[-1]
+    failure = warmup.rehearse(runner, model, pool, capacity, Settings(**settings), step_tokens)
+    runner.close()
+    assert failure is None
+    assert not any(output.sampling_errors for output in outputs)  # no step read the poison
+    assert not runner._sequences
+    return outputs
+
+
+@pytest.mark.parametrize("capacity", [CAPACITY, Capacity(12, 1, 1, 4)], ids=["usual", "least"])
+def test_the_made_up_steps_are_sound(capacity):
+    outputs = rehearse(pair("lara_mini")[1], capacity, speculate="ngram")
+    assert max(len(output.tokens) for output in outputs) == capacity.running
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("drafter", ["model", "mtp"])
+def test_a_draft_network_is_rehearsed(drafter):
+    outputs = rehearse(drafting.rig_with(drafter).model, draft_tokens=3)
+    assert {len(output.drafts[0]) for output in outputs if output.drafts} == {1, 3}
+
+
+class Compilations:
+    """Notes each kernel with all that Triton would compile it for."""
+
+    def __init__(self, monkeypatch):
+        self.seen = set()
+        self._binders = {}
+        self._backend = make_backend(GPUTarget("cuda", 90, 32))
+        monkeypatch.setattr(KernelInterface, "__getitem__", lambda kernel, _: self._launcher(kernel))
+
+    def _launcher(self, kernel):
+        if kernel.fn not in self._binders:
+            bind = create_function_from_signature(kernel.signature, kernel.params, self._backend)
+            self._binders[kernel.fn] = bind
+
+        def launch(*arguments, **keywords):
+            _, specialisation, options = self._binders[kernel.fn](*arguments, **keywords)
+            self.seen.add((kernel.__name__, repr(specialisation), repr(options)))
+
+        return launch
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"use_replayssm": True}, {"speculate": "ngram"}], ids=str)
+def test_no_request_compiles_or_captures_after_the_warm_up(options, monkeypatch):
+    """The real scheduler plans the requests' steps, which run on the meta device."""
+    layers = {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2}
+    config = layout_config("Qwen3.5-35B-A3B", num_experts=16, vocab_size=256, **layers)
+    monkeypatch.setattr(recurrent, "_FLA_SCAN", recurrent._TRITON_SCAN)
+    monkeypatch.setattr(member, "warm_up", warmup.rehearse)
+    monkeypatch.setattr(graph_capture, "_differ", lambda found, expected: False)
+    model = load_on_meta(config, "triton")
+    captures = Captures()
+    model.backend.graphs = graphs.DecodeGraphs(captures)
+    sizes = {"max_running": 3, "step_tokens": 150, "max_context": 700, "device_cache": GIB}
+    settings = Settings(disk_cache=0, host_cache=0, pack="none", **sizes, **options)
+    with counting(), monkeypatch.context() as patch:
+        compilations = Compilations(patch)
+        loop = build_loop(model, settings, lambda answer: None)
+        at_start = set(compilations.seen)
+        assert model.backend.graphs.sizes == [1, 2, 3]
+        captures.replayed = 0
+        rng = random.Random(0)
+        lengths = [1, 16, 690, *(rng.randint(2, 200) for _ in range(3))]
+        turns = [Turn(words(n, n), rng.randint(2, 8), [n // 2], "", 0) for n in lengths]
+        for turn in turns:
+            loop.add(turn.request)
+        while not all(turn.outcome for turn in turns):
+            loop.step()
+        loop.close()
+    assert not any(isinstance(turn.outcome, Exception) for turn in turns)
+    assert len(at_start) > 12
+    assert compilations.seen == at_start
+    assert captures.captured == 3
+    assert captures.replayed
+
+
+def conv_model(folder, monkeypatch, captures):
+    use_gpu_backend(monkeypatch, captures)
+    tiny.save("lfm2", folder, layer_types=["conv"], num_hidden_layers=1)
+    return load_model(folder, str(DEVICE), "float32")
+
+
+def capture(model, sizes=(1, 2)):
+    pool = DevicePool(Layout(model.spec, 4), CAPACITY.pages, CAPACITY.slots, model.device)
+    memory = ModelRunner(model, pool, (), lambda answer: None).memory
+    steps = warmup.MadeUpSteps(pool.layout, CAPACITY, 8, model.vocab_size)
+    limits = graph_capture.graph_limits(pool.layout, sizes[-1], CAPACITY.context, 8)
+    graph_capture.capture_graphs(model, pool, memory, steps, limits)
+    return model.backend.graphs
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+@pytest.mark.usefixtures("interpreter")
+def test_a_replay_that_differs_from_a_plain_step_is_given_up(tmp_path, monkeypatch, caplog):
+    captures = Captures()
+    model = conv_model(tmp_path, monkeypatch, captures)
+    assert capture(model).sizes == [1, 2]
+    line = "Kernels: Triton for .*convolution.*. Decode graphs: 2, for up to 2 sequences"
+    assert re.fullmatch(line, warmup.describe_kernels(model))
+    model.backend.graphs.clear()
+    captures.spoil = lambda forward: lambda: torch.zeros(1, device=DEVICE)
+    assert capture(model).sizes == []
+    assert "a replay of 2 sequences gave other logits" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(ON_GPU, reason="its ranks are threads on a CPU")
+@pytest.mark.parametrize("nccl", [False, True])
+def test_ranks_give_up_their_graphs_together(nccl, monkeypatch, caplog):
+    """Stand-ins for the back ends capture nothing, and rank 1's fails."""
+    monkeypatch.setattr(Group, "capturable", nccl)
+    monkeypatch.setattr(graph_capture, "_two_decodes", lambda *_: torch.eye(2))
+
+    def run(ranks):
+        own = graphs.DecodeGraphs()
+        own.failure = "it was refused" if ranks.world.rank and nccl else None
+        backend = SimpleNamespace(graphs=own, may_capture=True, chosen_kernels=dict)
+        model = SimpleNamespace(backend=backend, ranks=ranks, device=DEVICE)
+        limits = graph_capture.graph_limits(Layout(pair("llama")[1].spec), 2, 64, 8)
+        graph_capture.capture_graphs(model, None, None, None, limits)
+        return own.failure
+
+    expected = ["the capture failed on another rank", "it was refused"]
+    assert together(run, connected(2)) == (expected if nccl else ["the ranks do not use NCCL"] * 2)
+
+
+def test_graph_sizes_follow_max_running_and_tables_hold_the_context():
+    layout = Layout(pair("lara_mini")[1].spec)
+    limits = graph_capture.graph_limits(layout, 20, 100_000, 64)
+    assert limits.sizes == (1, 2, 4, 8, 16, 20)
+    assert [limits.size_for(count) for count in (1, 3, 17, 21)] == [1, 4, 20, 0]
+    assert limits.full_blocks * layout.page_tokens >= 100_000
+
+
+class FakeGpu:
+    """A device of 80 GiB whose steps take 3, and give 1 of those back."""
+
+    def __init__(self, monkeypatch, failure=None):
+        self.used = 20 * GIB
+        fakes = {
+            "empty_cache": lambda: None,
+            "reset_peak_memory_stats": lambda device: None,
+            "max_memory_reserved": lambda device: self.used + GIB,
+            "memory_reserved": lambda device: self.used,
+            "get_memory_info": lambda device: (80 * GIB - self.used, 80 * GIB),
+        }
+        for name, fake in fakes.items():
+            monkeypatch.setattr(torch.accelerator, name, fake)
+
+        def rehearse(runner, model, pool, capacity, *_):
+            self.pool = pool
+            self.used += capacity.device_bytes(pool.layout) + 2 * GIB
+            return failure
+
+        monkeypatch.setattr(warmup, "rehearse", rehearse)
+
+
+def test_the_budget_is_what_the_profiled_peak_and_the_copies_leave(monkeypatch):
+    model = pair("lara_mini")[1]
+    gpu = FakeGpu(monkeypatch)
+    budget = warmup.profiled_budget(model, Layout(model.spec), Settings(), 4096, 4096)
+    assert budget == gpu_budget(60 * GIB, 80 * GIB, steps=3 * GIB)
+    assert 53 * GIB < budget < 56 * GIB
+    assert not any(tensor.untyped_storage().nbytes() for tensor in gpu.pool.tensors.values())
+
+
+def test_a_step_that_cannot_fit_is_refused_with_advice(monkeypatch):
+    model = pair("lara_mini")[1]
+    FakeGpu(monkeypatch, "OutOfMemoryError: CUDA out of memory.")
+    with pytest.raises(ConfigError, match="lower step_tokens or max_running"):
+        warmup.profiled_budget(model, Layout(model.spec), Settings(), 4096, 4096)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+@pytest.mark.parametrize("options", [{}, {"enforce_eager": True}, {"speculate": "mtp"}], ids=str)
+def test_a_gpu_starts_with_its_graphs_and_a_profiled_budget(options, tmp_path, caplog):
+    drafting.save_with_head(tmp_path)
+    settings = Settings(dtype="bfloat16", disk_cache=0, host_cache=0, max_running=5, **options)
+    model = load(tmp_path, settings)
+    with caplog.at_level(logging.INFO):
+        build_loop(model, settings, lambda answer: None).close()
+    assert "steps need" in caplog.text
+    graphs = "none" if settings.enforce_eager else "4, for up to 5 sequences"
+    assert f"Decode graphs: {graphs}" in caplog.text
