@@ -181,7 +181,7 @@ class Backend:
         """Return the projection of one of a weight's matrices."""
         projections = []
         for part in parts:
-            own_bias = None if bias is None else bias.cpu()[part.outputs].to(self.device)
+            own_bias = None if bias is None else bias[part.outputs].to(self.device)
             projections.append(self._part(part.source, expert, own_bias, tied))
         if len(parts) == 1:
             return projections[0]
