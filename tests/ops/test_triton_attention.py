@@ -1,9 +1,20 @@
 """Our Triton attention against torch: on a GPU if there is one, and otherwise in the interpreter."""
 
+from random import Random
+
 import numpy as np
 import pytest
 import torch
-from attending import DEVICE, ON_GPU, PUBLISHED_LAYERS, Layer, Sequence, Step, assert_equals_torch, kernels_of
+from attending import (
+    DEVICE,
+    ON_GPU,
+    PUBLISHED_LAYERS,
+    Layer,
+    Sequence,
+    Step,
+    assert_equals_torch,
+    kernels_of,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from warmturn.core.step import Span
@@ -35,7 +46,10 @@ CASES = {
     "plain": (Layer(heads=6, dim=24, page=4, columns=(1, 0)), MIXED),
     "window and sinks": (Layer(kv_heads=1, window=265, sinks=True, dtype=torch.float16), MIXED),
     "short window": (Layer(heads=2, kv_heads=1, window=5, columns=(0, 1)), MIXED[1:4]),
-    "unequal widths": (Layer(heads=2, kv_heads=1, dim=80, v_dim=48, dtype=torch.float16), MIXED[:3]),
+    "unequal widths": (
+        Layer(heads=2, kv_heads=1, dim=80, v_dim=48, dtype=torch.float16),
+        MIXED[:3],
+    ),
     "wide latent": (Layer(heads=3, dim=576, latent=True, dtype=torch.float16), MIXED[1::2]),
     "blended": (Layer(heads=2, kv_heads=1), BLENDED),
     "int8": (Layer(dim=24, narrow="int8", window=9, sinks=True), MIXED[1::2]),
@@ -62,7 +76,9 @@ def launches(monkeypatch):
     def run(kernel, *arguments, grid, warmup, **keywords):
         name = kernel.__name__
         if name not in binders:
-            binders[name] = create_function_from_signature(kernel.signature, kernel.params, compiler)
+            binders[name] = create_function_from_signature(
+                kernel.signature, kernel.params, compiler
+            )
         _, specialisation, options = binders[name](*arguments, **keywords)
         assert max(grid[1:], default=0) < 2**16  # CUDA's limit
         seen.append((name, repr(specialisation), repr(options)))
@@ -78,6 +94,37 @@ def launches(monkeypatch):
 def test_it_equals_torch(case, interpreter, monkeypatch):
     monkeypatch.setattr(chip, "least_chip", chip.least_chip._replace(processors=8))
     assert_equals_torch(unchecked(), *CASES[case])
+
+
+def random_case(seed):
+    random = Random(seed)
+    kv_heads = random.choice([1, 2])
+    layer = Layer(
+        heads=kv_heads * random.choice([1, 3, 5]),
+        kv_heads=kv_heads,
+        dim=random.choice([8, 16, 40, 80]),
+        v_dim=random.choice([0, 0, 48]),
+        dtype=random.choice([torch.float32, torch.float16]),
+        narrow=random.choice(["auto", "auto", "int8", "fp8"]),
+        window=random.choice([0, 0, 1, 33, 300]),
+        sinks=random.random() < 0.3,
+        page=random.choice([4, 32]),
+        columns=random.choice([(0, 0), (1, 0)]),
+    )
+    sequences = []
+    for _ in range(random.randint(1, 3)):
+        start = random.choice([0, 31, 63, 64, 255, 256, random.randrange(600)])
+        count = random.choice([1, 1, 8, 9, random.randint(1, 70)])
+        kept = random.choice([0, random.randint(0, start + count)])
+        sequences.append(Sequence(start, count, kept, random.choice([0, random.randint(0, start)])))
+    return layer, sequences
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_random_batches_equal_torch(seed, interpreter, monkeypatch):
+    monkeypatch.setattr(chip, "least_chip", chip.least_chip._replace(processors=8))
+    assert_equals_torch(unchecked(), *random_case(seed), seed)
 
 
 @pytest.mark.slow

@@ -71,7 +71,7 @@ def tiles_for(call: Call, chip: Chip, is_decode: bool) -> Tiles:
     queries = _largest_tile(query_room // query_bytes, most_queries)
     key_count = _largest_tile(key_room // key_bytes, most_keys)
     # A warp takes 16 queries, or a part of a head too wide for its registers.
-    warps = 8 if queries == 128 or v_width > 256 else 4
+    warps = 8 if queries == 128 or (v_width > 256 and queries > MIN_TILE) else 4
     if chip.capability is None:
         stages = 2
     elif is_decode and 2 * (queries * query_bytes + 2 * key_count * key_bytes) < chip.shared_memory:
