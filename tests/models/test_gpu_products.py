@@ -55,6 +55,7 @@ def kernels_of(model):
     return set().union(*model.backend.chooser.chosen.values())
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")
 @pytest.mark.parametrize("family", WITH_EXPERTS)
 def test_each_family_s_activation_has_a_kernel(family):
     hf_model = tiny.build(family, **CHANGES.get(family, {}))
@@ -68,8 +69,8 @@ def test_each_family_s_activation_has_a_kernel(family):
 
 @pytest.mark.parametrize("family", WITH_EXPERTS if ON_GPU else ["gpt_oss"])
 def test_a_model_with_experts_equals_transformers(tmp_path, load, logits, tokens, family):
-    shallow = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
-    hf_model = tiny.save(family, tmp_path, **CHANGES.get(family, {}) if ON_GPU else shallow)
+    small = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "intermediate_size": 24}
+    hf_model = tiny.save(family, tmp_path, **CHANGES.get(family, {}) if ON_GPU else small)
     model = load(tmp_path, checks=True)
     torch.testing.assert_close(logits(model), tiny.oracle(hf_model, tokens[:4]), atol=1e-4, rtol=0)
     assert kernels_of(model) == {"Triton"}
@@ -83,7 +84,7 @@ def test_quantised_experts_equal_torch_and_keep_their_bits_when_offloaded(
     if not ON_GPU:
         monkeypatch.setattr(offload, "open_link", lambda device: link)
         monkeypatch.setattr(offload, "require_offloading_device", lambda device: None)
-    tiny.save("mixtral", tmp_path, num_hidden_layers=4 if ON_GPU else 1)
+    tiny.save("mixtral", tmp_path, num_hidden_layers=4 if ON_GPU else 1, intermediate_size=32)
     options = {"quantization": "int4"}
     in_torch = UnreadModel(tmp_path, DEVICE.type, "float32", kernels="torch", **options).read()
     resident = logits(load(tmp_path, **options))

@@ -40,7 +40,7 @@ def test_a_graph_can_capture_the_products_of_every_format(form):
     exact = weight.floats()
     matrix = Backend().projection(weight.to(torch.float32), None, tied=True)
     x, indices = torch.randn(2, weight.shape[1]), torch.tensor([8, 0])
-    with HostSyncDetector():
+    with HostSyncDetector(x.device):
         product, rows = matrix(x), matrix.rows(indices)
     torch.testing.assert_close(product, x @ exact.T)
     assert rows.equal(exact[indices])
