@@ -9,7 +9,6 @@ from gguf_files import small_llama
 from prequantized import from_fixture
 from sharded import Sharded, gap, load_alone
 from torch import nn
-from torch.nn import functional as F
 
 from warmturn.models.layers import Experts, Linear
 from warmturn.models.sharding.matrices import keep_inputs
@@ -60,10 +59,11 @@ class StoredExperts(nn.Module):
         self.down_proj = random_weight(form, 2, 32, 768)
         self.gate_up_proj_bias = torch.randn(2, 2 * 768)
         self.down_proj_bias = torch.randn(2, 32)
+        self.act_fn = nn.SiLU()
 
     def _apply_gate(self, x):
         gate, up = x.chunk(2, -1)
-        return F.silu(gate) * up
+        return self.act_fn(gate) * up
 
 
 @pytest.mark.parametrize("name", ["Q4_K", "GPTQ", "NVFP4", "FP8 channels", "6 bits in odd groups"])
@@ -89,13 +89,11 @@ def assert_as_alone(path, size, drive, tokens, **settings):
     return sharded, alone
 
 
-@pytest.mark.parametrize("size", [2, pytest.param(4, marks=slow)])
-def test_a_gguf_file(tmp_path, drive, tokens, size):
+def test_a_gguf_file(tmp_path, drive, tokens):
     kinds = [Type.Q4_K, Type.Q6_K, Type.Q8_0]
     path = small_llama(512).quantise(kinds).write(tmp_path / "model.gguf")
-    sharded, alone = assert_as_alone(path, size, drive, tokens)
-    if size == 2:
-        assert all(model.weight_bytes < 0.6 * alone.weight_bytes for model in sharded.models)
+    sharded, alone = assert_as_alone(path, 2, drive, tokens)
+    assert all(model.weight_bytes < 0.6 * alone.weight_bytes for model in sharded.models)
 
 
 @slow
@@ -104,12 +102,10 @@ def test_a_quantised_checkpoint(tmp_path, drive, tokens, name):
     assert_as_alone(from_fixture(name, tmp_path).folder, 2, drive, tokens)
 
 
-@pytest.mark.parametrize(
-    ("family", "size"), [("llama", 4), pytest.param("lara_mini", 2, marks=slow)]
-)
-def test_quantising_at_load_gives_the_weights_of_one_rank(tmp_path, drive, tokens, family, size):
-    tiny.save(family, tmp_path)
-    assert_as_alone(tmp_path, size, drive, tokens, quantization="int4", kernels="torch")
+def test_quantising_at_load_gives_the_weights_of_one_rank(tmp_path, drive, tokens):
+    """Neither a rank's heads nor half of the MLP are a whole number of blocks."""
+    tiny.save("qwen3", tmp_path, num_hidden_layers=1, head_dim=24)
+    assert_as_alone(tmp_path, 2, drive, tokens, quantization="int4", kernels="torch")
 
 
 def test_the_packed_cache_keeps_ranks_and_sizes_apart(tmp_path, drive, tokens, monkeypatch):

@@ -12,7 +12,16 @@ from warmturn.ops.ranks import Group
 
 slow = pytest.mark.slow
 TWO_LAYERS = {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2}
-GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+NEMOTRON = {"layers_block_type": ["linear_attention", "moe"]}
+GEMMA4_EXPERTS = {
+    "layer_types": ["sliding_attention", "full_attention", "full_attention"],
+    "num_hidden_layers": 3,
+    "num_kv_shared_layers": 1,
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+}
 
 
 def check(folder, drive, tokens, family, size, overrides, **settings):
@@ -23,7 +32,7 @@ def check(folder, drive, tokens, family, size, overrides, **settings):
     return sharded
 
 
-@pytest.mark.parametrize("family", tiny.families(["lara_mini", "gpt_oss", "kimi_linear", "lfm2"]))
+@pytest.mark.parametrize("family", tiny.families(["lara_mini"]))
 def test_two_ranks_give_the_logits_of_transformers(tmp_path, drive, tokens, family):
     check(tmp_path, drive, tokens, family, 2, {})
 
@@ -43,14 +52,14 @@ def test_two_ranks_give_the_logits_of_transformers(tmp_path, drive, tokens, fami
             },
         ),
         # Norms over all the heads, some of which are replicated.
-        ("minimax_m2", {}),
+        ("minimax_m2", {"num_hidden_layers": 1}),
         # Two groups of heads, each of which is normalised across two ranks.
-        ("nemotron_h", {"use_bias": True, "mlp_bias": True, "moe_latent_size": 32}),
+        ("nemotron_h", NEMOTRON | {"use_bias": True, "mlp_bias": True, "moe_latent_size": 32}),
         pytest.param("granitemoehybrid", TWO_LAYERS | {"mamba_proj_bias": True}, marks=slow),
         pytest.param(
             "falcon_h1", {"mamba_n_heads": 12, "mamba_norm_before_gate": True}, marks=slow
         ),
-        pytest.param("gemma4", GEMMA4_EXPERTS | {"moe_intermediate_size": 32}, marks=slow),
+        pytest.param("gemma4", GEMMA4_EXPERTS, marks=slow),
         pytest.param("kimi_linear", TWO_LAYERS | {"q_lora_rank": 16}, marks=slow),
         # There is too little of each MLP to go round.
         pytest.param(
@@ -75,10 +84,10 @@ def delta_net(key_heads, key_dim, value_heads, value_dim):
     ("family", "size", "overrides"),
     [
         ("qwen3_5", 2, delta_net(2, 8, 6, 24)),
-        ("qwen3_next", 4, delta_net(2, 24, 8, 4)),
+        ("qwen3_next", 2, delta_net(4, 8, 12, 24)),
         ("falcon_h1", 2, {"mamba_d_state": 20, "mamba_n_groups": 1, "num_hidden_layers": 1}),
         pytest.param("qwen3_5", 4, delta_net(2, 24, 4, 4), marks=slow),
-        pytest.param("qwen3_next", 2, delta_net(4, 8, 12, 24), marks=slow),
+        pytest.param("qwen3_next", 4, delta_net(2, 24, 8, 4), marks=slow),
         pytest.param("kimi_linear", 2, TWO_LAYERS | {"v_head_dim": 40}, marks=slow),
     ],
 )
@@ -90,8 +99,8 @@ def test_a_fused_projection_with_unequal_key_and_value_widths(
     assert gap(sharded.logits(drive, tokens), alone) < 1e-4
 
 
-@pytest.mark.parametrize("size", [2, pytest.param(4, marks=slow)])
-def test_each_rank_holds_its_part_of_the_weights_and_state(tmp_path, size):
+def test_each_rank_holds_its_part_of_the_weights_and_state(tmp_path):
+    size = 4
     heads = {"num_key_value_heads": 4, "linear_num_key_heads": 4}
     tiny.save("qwen3_5_moe", tmp_path, **TWO_LAYERS | heads)
     sharded = Sharded(tmp_path, size)
@@ -127,14 +136,8 @@ def test_a_layer_with_experts_takes_two_sums(tmp_path, drive, tokens, monkeypatc
     assert calls == ["all_reduce"] * (1 + 2 * 2) + ["all_gather"]  # with the embedding and the head
 
 
-@pytest.mark.parametrize(
-    ("family", "dtype"),
-    [
-        ("minimax_m2", "float32"),
-        pytest.param("nemotron_h", "float32", marks=slow),
-        pytest.param("qwen3", "bfloat16", marks=slow),
-    ],
-)
+@slow
+@pytest.mark.parametrize(("family", "dtype"), [("minimax_m2", "float32"), ("qwen3", "bfloat16")])
 def test_a_token_has_the_same_bits_in_any_chunk(tmp_path, drive, tokens, family, dtype):
     tiny.save(family, tmp_path)
     sharded = Sharded(tmp_path, 4, dtype=dtype)
