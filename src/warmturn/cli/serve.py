@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import signal
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -20,6 +21,8 @@ from warmturn.server.sites import AllowedSites
 from warmturn.settings import Settings
 
 log = logging.getLogger(__name__)
+
+_EXIT_SECONDS = 20
 
 
 @with_settings
@@ -126,6 +129,9 @@ def serve(
         server = Server(service, name, access, drain_seconds, sites)
         server.run_until_stopped(listener, lambda: typer.echo(ready, err=True))
     if service.failure:
+        if settings.world_size > 1:
+            # At exit, NCCL may wait for ever for a rank that has gone. This ends the process then.
+            signal.alarm(_EXIT_SECONDS)
         raise WarmturnError(
             f"the engine has failed, so the server has stopped: {service.failure}. "
             "See the log above, and start it again"

@@ -55,7 +55,6 @@ class Engine:
         self._inbox: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._loop = build_loop(model, settings, self._answered, self._wake, team=team, **tuning)
         self._team = team
-        self._device = model.device
         self.scheduler_config = self._loop.scheduler.config
         self.layout = self._loop.cache.config.layout
         self.events = self._loop.events  # the publisher of KV events, if the settings ask for one
@@ -76,7 +75,8 @@ class Engine:
         self._watchdog = Watchdog(settings.step_timeout, partial(self._hung, settings.step_timeout))
         if team:
             team.watch(self._rank_lost, self._rank_terminated)
-        Thread(target=self._run, name="warmturn-engine", daemon=True).start()
+        run = on_device(model.device)(self._run)
+        Thread(target=run, name="warmturn-engine", daemon=True).start()
 
     @classmethod
     def open(cls, folder: Path, settings: Settings) -> Self:
@@ -179,14 +179,13 @@ class Engine:
 
     def _run(self) -> None:
         try:
-            with on_device(self._device):
-                failure = self._serve()
-                if not self._stopped.is_set():
-                    self._receive(0)
-                    self._loop.end_all(failure)
-                    # A forward pass never writes to a resume point, so even a broken model leaves
-                    # the cache sound.
-                    self._flush()
+            failure = self._serve()
+            if not self._stopped.is_set():
+                self._receive(0)
+                self._loop.end_all(failure)
+                # A forward pass never writes to a resume point, so even a broken model leaves
+                # the cache sound.
+                self._flush()
         except RankError as error:
             self._give_up(str(error))
         except BaseException as error:  # a panic in a Rust library is not an Exception
@@ -215,10 +214,9 @@ class Engine:
         """Called on the watchdog's thread. The hung thread owns the cache, so nothing is saved."""
         cause = f"a step has not ended after {seconds:g} seconds (--step-timeout)"
         if self._team:
-            self._team.hung(cause)  # which leads to `_rank_lost`
-        else:
-            self._give_up(cause)
-            self._stopped.set()
+            self._team.hung(cause)  # which calls `_rank_lost` with a cause that names the rank
+        self._give_up(cause)
+        self._stopped.set()
 
     def _rank_lost(self, error: WarmturnError) -> None:
         """Called on another thread. No object can be whole any more, so nothing is saved."""

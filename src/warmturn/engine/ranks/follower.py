@@ -72,7 +72,7 @@ class Follower:
                 self._is_broken = True
                 self.send(Failed.of(error))
         if self._member:
-            self._member.close()
+            self._member.run(Member.close)
 
     def _handle(self, message: Begin | Call | StepInput) -> None:
         if isinstance(message, Begin):

@@ -117,10 +117,9 @@ class Team:
         """End every rank. The followers first close their tiers, unless that is `at_once`."""
         self.followers.close(at_once)
         try:
-            self.leader.close()
+            self.leader.run(Member.close)
         finally:
-            self.leader.leave()
-            shutil.rmtree(self._folder, ignore_errors=True)
+            self._disconnect()
             set_cpu_threads(self._whole_threads)
 
     def _lead(self, stage: Stage[T], result: Future[T]) -> None:
@@ -144,8 +143,12 @@ class Team:
 
     def _lost(self, error: WarmturnError) -> None:
         # Leaving frees a thread that waits in a collective, and the engine waits for that thread.
-        Thread(target=self.leader.leave, name="warmturn-leave", daemon=True).start()
+        Thread(target=self._disconnect, name="warmturn-leave", daemon=True).start()
         self._on_loss(error)
+
+    def _disconnect(self) -> None:
+        self.leader.leave()
+        shutil.rmtree(self._folder, ignore_errors=True)
 
 
 def _named(ranks: list[int]) -> str:

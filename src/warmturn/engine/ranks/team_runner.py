@@ -11,7 +11,7 @@ from warmturn.engine.ranks.answers import AnswerJoiner
 from warmturn.engine.ranks.member import Member
 from warmturn.engine.ranks.messages import Call
 from warmturn.engine.ranks.team import Team
-from warmturn.errors import RankError
+from warmturn.errors import RankError, describe
 
 
 class TeamRunner:
@@ -51,8 +51,11 @@ class TeamRunner:
         self._followers.require_all()
         try:
             yield
-        finally:
-            self._followers.require_all()
+        except Exception as error:
+            # A runner returns the model's errors, so this one has left the ranks out of step.
+            self._followers.lose(RankError(f"rank 0 has failed: {describe(error)}"))
+            raise self._followers.loss or error from error
+        self._followers.require_all()
 
     def _require_in_step(self, failure: str) -> None:
         """Rank 0 has failed. The engine may retry only if no rank is left inside a collective.
@@ -62,10 +65,7 @@ class TeamRunner:
         alone = RankError(f"rank 0 has failed, and the other ranks have not: {failure}")
         with self._followers.within(followers.GRACE_SECONDS, lambda: alone):
             self._followers.send(Call(Member.settle))
-            try:
-                own = self._team.leader.settle()
-            except RuntimeError as error:  # its GPU is beyond use
-                raise RankError(f"rank 0 has failed: {failure}") from error
+            own = self._team.leader.settle()
             others = self._followers.take_results()
         if any(other != own for other in others):
             self._followers.lose(alone)
