@@ -140,9 +140,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", help=f"a config.json, or one of {', '.join(LAYOUTS)}")
     parser.add_argument("--quantization", choices=["int8", "int4"])
-    parser.add_argument(
-        "--kernels", nargs="+", choices=_KERNELS, default=_KERNELS
-    )
+    parser.add_argument("--kernels", nargs="+", choices=_KERNELS, default=_KERNELS)
     parser.add_argument("--steps", nargs="+", type=_step, metavar="SEQUENCES,DEPTH[,TOKENS]")
     parser.add_argument("--list", action="store_true", help="also print each operation's count")
     given = parser.parse_args(arguments)

@@ -57,7 +57,7 @@ def test_published_models_get_a_context_for_an_agent(name, machine_gib, least_co
 def test_published_models_get_their_whole_context_on_a_gpu(name, gpu_gib):
     layout, context, weights = published(name)
     free = gpu_gib * GIB - weights
-    budget = gpu_budget(free, gpu_gib * GIB)
+    budget = gpu_budget(free, gpu_gib * GIB, 2 * GIB, layout.state_bytes)
     assert divide(layout, budget, 32, 4096, context).context == context
     assert budget <= free - 3 * GIB
 

@@ -77,7 +77,9 @@ class Compilations:
         self.seen = set()
         self._binders = {}
         self._backend = make_backend(GPUTarget("cuda", 90, 32))
-        monkeypatch.setattr(KernelInterface, "__getitem__", lambda kernel, _: self._launcher(kernel))
+        monkeypatch.setattr(
+            KernelInterface, "__getitem__", lambda kernel, _: self._launcher(kernel)
+        )
 
     def _launcher(self, kernel):
         if kernel.fn not in self._binders:
@@ -157,6 +159,14 @@ def test_a_replay_that_differs_from_a_plain_step_is_given_up(tmp_path, monkeypat
 
 
 @pytest.mark.slow
+@pytest.mark.gpu
+@pytest.mark.usefixtures("interpreter")
+def test_a_replay_that_raises_is_given_up(tmp_path, monkeypatch):
+    model = conv_model(tmp_path, monkeypatch, lambda device: lambda forward: lambda: 1 / 0)
+    assert "ZeroDivisionError" in capture(model).failure
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(ON_GPU, reason="its ranks are threads on a CPU")
 @pytest.mark.parametrize("nccl", [False, True])
 def test_ranks_give_up_their_graphs_together(nccl, monkeypatch, caplog):
@@ -212,7 +222,7 @@ def test_the_budget_is_what_the_profiled_peak_and_the_copies_leave(monkeypatch):
     model = pair("lara_mini")[1]
     gpu = FakeGpu(monkeypatch)
     budget = warmup.profiled_budget(model, Layout(model.spec), Settings(), 4096, 4096)
-    assert budget == gpu_budget(60 * GIB, 80 * GIB, steps=3 * GIB)
+    assert budget == gpu_budget(60 * GIB, 80 * GIB, steps=3 * GIB, snapshot_bytes=0)
     assert 53 * GIB < budget < 56 * GIB
     assert not any(tensor.untyped_storage().nbytes() for tensor in gpu.pool.tensors.values())
 

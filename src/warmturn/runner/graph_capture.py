@@ -1,14 +1,17 @@
 """Captures a model's decode graphs at the start, and checks each against a step without it."""
 
 import zlib
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from warmturn.core.layout import Layout
+from warmturn.errors import describe
 from warmturn.models import Model
-from warmturn.ops.backend import Backend, GraphLimits
+from warmturn.ops.backend import Backend, GraphLimits, Graphs
 from warmturn.ops.memory import Memory
 from warmturn.runner.made_up_steps import MadeUpSteps
 from warmturn.runner.speculation.paired import Paired
@@ -49,24 +52,37 @@ def capture_graphs(
     all_graphs = [backend.graphs for backend in backends if backend.graphs is not None]
     if not all_graphs:
         return
+    decode = partial(_two_decodes, model, pool, memory, steps)
     problem = _obstacle(model)
     # The largest goes first, so that the others fit in the memory that it has taken.
     for size in reversed(limits.sizes):
         if problem:
             break
-        expected = _two_decodes(model, pool, memory, steps, size)
-        with ExitStack() as stack:
-            for graphs in all_graphs:
-                stack.enter_context(graphs.capturing(limits))
-            found = _two_decodes(model, pool, memory, steps, size)
-        problem = next((graphs.failure for graphs in all_graphs if graphs.failure), None)
-        if not problem and _differ(found, expected):
-            problem = f"a replay of {size} sequences gave other logits than a plain step"
+        problem = _capture_and_check(all_graphs, limits, partial(decode, size), size)
         if not model.ranks.world.all_agree(not problem):
             problem = problem or "the capture failed on another rank"
     if problem:
         for graphs in all_graphs:
             graphs.give_up(problem)
+
+
+def _capture_and_check(
+    all_graphs: Sequence[Graphs], limits: GraphLimits, decode: Callable[[], Tensor], size: int
+) -> str | None:
+    """Capture the graphs of one size, and return what went wrong, if anything."""
+    try:
+        expected = decode()
+        with ExitStack() as stack:
+            for graphs in all_graphs:
+                stack.enter_context(graphs.capturing(limits))
+            found = decode()
+        differs = _differ(found, expected)
+    except Exception as error:  # CUDA, torch and the libraries each have errors of their own
+        return f"the check of a replay failed ({describe(error)})"
+    for graphs in all_graphs:
+        if graphs.failure:
+            return graphs.failure
+    return f"a replay of {size} sequences gave other logits than a plain step" if differs else None
 
 
 def _obstacle(model: Model | Paired) -> str | None:

@@ -16,7 +16,6 @@ _CODEC_OBJECTS = 2 * 5  # the codec works on two objects at once, in five times 
 # GPU is kept for that, and also this part of what the profile took.
 _GAPS_OF_TOTAL = 0.02
 _GAPS_OF_STEPS = 0.25
-_UNPROFILED_STEPS = 2 * _GIB
 
 
 def shared_memory_budget(free: int, whole_context: int, mapped: int = 0) -> int:
@@ -32,9 +31,7 @@ def shared_memory_budget(free: int, whole_context: int, mapped: int = 0) -> int:
     return max(budget, min(_LEAST, free // 2))
 
 
-def gpu_budget(
-    free: int, total: int, steps: int = _UNPROFILED_STEPS, snapshot_bytes: int = 0
-) -> int:
+def gpu_budget(free: int, total: int, steps: int, snapshot_bytes: int) -> int:
     """Return the budget on a GPU with its own memory, which the server has to itself.
 
     `steps` is the most memory that steps took, with their graphs and the libraries' workspaces.

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from warmturn.models.fusing.norms import norm_of
+from warmturn.models.fusing.norms import known_norm
 from warmturn.ops.backend import Backend
 from warmturn.ops.elementwise import Elementwise, Norm
 
@@ -47,8 +47,8 @@ class _DecoderLayer:
         self._layer = layer
         self._ops = ops
         self._mixer_name = "linear_attn" if hasattr(layer, "linear_attn") else "self_attn"
-        self._mixer_norm = _known_norm(layer.input_layernorm)
-        self._mlp_norm = _known_norm(layer.post_attention_layernorm)
+        self._mixer_norm = known_norm(layer.input_layernorm)
+        self._mlp_norm = known_norm(layer.post_attention_layernorm)
         self.following: _DecoderLayer | None = None
         # Between two calls: the output of the layer before, and this layer's norm of it.
         self._handed: tuple[Tensor, Tensor] | None = None
@@ -72,12 +72,6 @@ class _DecoderLayer:
         """transformers' tensors are [1, tokens, width], and the operator's [tokens, 1, width]."""
         total, normed = self._ops.add_and_norm(x[0, :, None], residual[0, :, None], norm)
         return total.view(x.shape), normed.view(x.shape)
-
-
-def _known_norm(module: Any) -> Norm:
-    norm = norm_of(module)
-    assert norm is not None
-    return norm
 
 
 def _output(result: Tensor | tuple[Tensor, ...]) -> Tensor:

@@ -42,6 +42,12 @@ def norm_of(module: Any) -> Norm | None:
     return Norm(module.weight.float() + offset if has_weight else None, epsilon)
 
 
+def known_norm(module: Any) -> Norm:
+    norm = norm_of(module)
+    assert norm is not None, type(module)
+    return norm
+
+
 def fuse_norm(module: Any, backend: Backend) -> None:
     if norm := norm_of(module):
         module.forward = partial(_run_norm, backend.elementwise, norm)

@@ -90,6 +90,13 @@ class _GraphBatch(Batch):
         raise NotCapturable(_PLANS_ON_HOST)
 
 
+class _Changes(NamedTuple):
+    """Some rows of a block table."""
+
+    rows: NDArray[np.int64]
+    pages: PageTable
+
+
 class _BlockTables:
     """Owns the device's block tables of one class of KV, with `blocks` rows for each sequence.
 
@@ -105,22 +112,24 @@ class _BlockTables:
     def can_hold(self, table: PageTable) -> bool:
         return len(table) <= self.blocks or not self._columns
 
-    def changes(self, tables: Sequence[PageTable]) -> tuple[NDArray[np.int64], PageTable]:
-        """Return the rows that differ from those last sent, and their pages, for `write`."""
-        changed = [np.empty(0, np.int64)]
+    def changes(self, tables: Sequence[PageTable]) -> _Changes:
+        """Return the rows in which these tables, one for each sequence, differ from the device's."""
+        rows = [np.empty(0, np.int64)]
+        pages = [self._host_copy[:0]]
         for sequence, table in enumerate(tables if self._columns else ()):
             first_row = sequence * self.blocks
-            previous = self._host_copy[first_row : first_row + len(table)]
-            differs = previous != table
+            differs = self._host_copy[first_row : first_row + len(table)] != table
             if differs.any():
-                changed.append(first_row + np.flatnonzero(differs.any(1)))
-                previous[:] = table
-        rows = np.concatenate(changed)
-        return rows, self._host_copy[rows]
+                changed = np.flatnonzero(differs.any(1))
+                rows.append(first_row + changed)
+                pages.append(table[changed])
+        return _Changes(np.concatenate(rows), np.concatenate(pages))
 
-    def write(self, rows: Tensor, pages: Tensor) -> None:
+    def write(self, changes: _Changes, rows: Tensor, pages: Tensor) -> None:
+        """Make the changes, which the device has as `rows` and `pages`."""
         if len(rows):
             self.tensor.index_copy_(0, rows, pages)
+            self._host_copy[changes.rows] = changes.pages  # last, since an upload may fail
 
 
 class GraphInputs:
@@ -154,17 +163,14 @@ class GraphInputs:
             sequences[index] = _Sequence(
                 int(span.tokens[0]), span.start, slot, span.full_kept, span.window_start
             )
-        arrays = [
-            np.transpose(sequences),
-            *self._full.changes([span.full for span in spans]),
-            *self._window.changes([span.window for span in spans]),
-        ]
-        fields, full_rows, full_pages, window_rows, window_pages = upload(arrays, self._device)
+        full = self._full.changes([span.full for span in spans])
+        window = self._window.changes([span.window for span in spans])
+        fields, *tables = upload([np.transpose(sequences), *full, *window], self._device)
         if fed is not None:
             fields[0] = fill_in(fields[0], fed)
         self._fields[:, :size] = fields
-        self._full.write(full_rows, full_pages)
-        self._window.write(window_rows, window_pages)
+        self._full.write(full, *tables[:2])
+        self._window.write(window, *tables[2:])
 
     def batch(self, size: int, host_plans: dict[Hashable, HostPlan]) -> Batch:
         """Build a batch from the buffers alone, with operations that a graph can hold."""
