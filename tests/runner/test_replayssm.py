@@ -66,7 +66,7 @@ def test_preemption_call_boundaries_and_a_cancelled_reply_in_the_slot(overlapped
         calls_tools = True
 
         def token(self, token):
-            self.at_call_boundary = len(self.reply) == 7
+            self.at_call_boundary = len(self.reply) == 21
             return super().token(token)
 
     rig = Rig("qwen3_5", use_replayssm=True, async_scheduling=overlapped, max_running=1)
@@ -75,17 +75,17 @@ def test_preemption_call_boundaries_and_a_cancelled_reply_in_the_slot(overlapped
     assert buffered_tokens(rig, cancelled)
     rig.cancel(cancelled)
 
-    calling = Calling(words(18, 0), 12, (), "", seed=0)
+    calling = Calling(words(18, 0), 42, (), "", seed=0)
     rig.add(calling)
     rig.wait(calling)
 
-    respelled = 3 if calling.reply[8] != 3 else 4
-    turn = rig.send([*calling.history[: 18 + 8], respelled, *words(6, 1)], new=12)
+    respelled = 3 if calling.reply[22] != 3 else 4
+    turn = rig.send([*calling.history[: 18 + 22], respelled, *words(9, 1)], new=12)
     rig.until(lambda: len(turn.reply) == 5)
     assert buffered_tokens(rig, turn)
     rig.scheduler._preempt(rig.loop.sequences[turn.request], 0.0)
     rig.wait(turn)
-    assert turn.cached == 18 + 7
+    assert turn.cached == 18 + 21
     assert rig.ledger.preemptions == 1 and turn.computed == len(turn.prompt) - turn.cached
 
 
@@ -116,7 +116,7 @@ def test_drafts_are_rolled_back_over_a_buffer_that_holds_tokens(drafter, monkeyp
         if len(turn.reply) % 3:
             return [[] for _ in rooms]
         held_before_drafts.append(buffered_tokens(rig, turn))
-        return [[7] * room for room in rooms.values()]
+        return [[7] * room.drafts for room in rooms.values()]
 
     source.propose = sometimes
     source.learn = lambda *_: None

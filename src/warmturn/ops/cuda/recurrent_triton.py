@@ -10,7 +10,9 @@ from warmturn.ops.cuda.launch import block_size, launch
 from warmturn.ops.memory import ScanBuffer
 from warmturn.ops.reference.recurrent import Gates
 
-_CHANNEL_TILE = 256  # of the convolution
+# The convolution's tiles of channels, for one token and for several.
+_DECODE_CHANNELS = 512
+_PREFILL_CHANNELS = 128
 # The columns of a head's state that one program holds. In float32 they fill a line of the cache.
 _COLUMN_TILE = 32
 _NO_BUFFER = (None,) * (len(ScanBuffer._fields) - 1)
@@ -21,22 +23,22 @@ def conv(batch: Batch, states: Tensor, x: Tensor, taps: Tensor, bias: Tensor | N
     step = batch.metadata
     width, channels = taps.shape
     if step.longest == 1:
-        token_block, tiles = 1, None
+        token_block, channel_block, tiles = 1, _DECODE_CHANNELS, None
     else:
-        token_block = block_size(width)
+        token_block, channel_block = block_size(width), _PREFILL_CHANNELS
         tiles = batch.shared(_token_tiles, token_block)
     x = _with_whole_rows(x)
     out = x.new_empty(x.shape, dtype=torch.float32)
     state_arguments = (step.spans, step.stops, tiles, states, states.stride(0))
     launch(
         convolve,
-        (len(step.spans if tiles is None else tiles), cdiv(channels, _CHANNEL_TILE)),
+        (len(step.spans if tiles is None else tiles), cdiv(channels, channel_block)),
         (*state_arguments, x, x.stride(0), taps.contiguous(), bias, out),
         CHANNELS=channels,
         HISTORY=width - 1,
         HISTORY_BLOCK=next_power_of_2(width),
         TOKEN_BLOCK=token_block,
-        CHANNEL_BLOCK=_CHANNEL_TILE,
+        CHANNEL_BLOCK=channel_block,
     )
     return out
 

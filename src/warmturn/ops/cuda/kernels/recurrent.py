@@ -140,13 +140,34 @@ def _buffered_terms(
 
 
 @triton.jit
-def _true_state(state, since_start, keys, updates):
-    return state * since_start[:, None] + tl.dot(tl.trans(keys), updates, input_precision="ieee")
+def _true_state(
+    state,
+    keys,
+    updates,
+    decays,
+    count,
+    k_dims,
+    v_dims,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    DECAY_BY_KEY: tl.constexpr,
+):
+    """Apply a buffer's entries one by one. A `tl.dot` would take twice the registers."""
+    in_k = k_dims < K
+    for entry in range(count):
+        if DECAY_BY_KEY:
+            state *= tl.load(decays + entry * K + k_dims, mask=in_k, other=0.0)[:, None]
+        else:
+            state *= tl.load(decays + entry)
+        key = tl.load(keys + entry * K + k_dims, mask=in_k, other=0.0)
+        update = tl.load(updates + entry * V + v_dims, mask=v_dims < V, other=0.0)
+        state += key[:, None] * update[None, :]
+    return state
 
 
 @triton.jit
 def _read_true_state(x, state, since_start, keys, updates):
-    """Return `x @ _true_state(...)`, without computing that state."""
+    """Return the product of x and the true state, from the results of `_buffered_terms`."""
     weights = tl.sum(keys * x[None, :], 1)
     return tl.sum((x * since_start)[:, None] * state, 0) + tl.sum(weights[:, None] * updates, 0)
 
@@ -227,11 +248,11 @@ def linear_scan(
         own_updates = buffered_updates + slot_offset + head * ENTRIES * V
         own_decays = buffered_decays + slot_offset + head * ENTRIES * DECAYS
         count = _load_count(counts + slot_offset, head, column, V)
-        since_start, old_keys, old_updates = _buffered_terms(
-            own_keys, own_updates, own_decays, count, k_dims, v_dims, K, V, DECAY_BY_KEY
-        )
         is_decode = (tl.load(span + TOKENS) == 1) & (end_stop - first_stop == 1)
         if is_decode & ((tl.load(span + START) + 1) % PERIOD != 0) & (count < ENTRIES):
+            since_start, old_keys, old_updates = _buffered_terms(
+                own_keys, own_updates, own_decays, count, k_dims, v_dims, K, V, DECAY_BY_KEY
+            )
             query = tl.load(queries + row * q_stride + key_offsets, mask=in_k, other=0.0)
             key = tl.load(keys + row * k_stride + key_offsets, mask=in_k, other=0.0)
             entry = tl.load(values + row * v_stride + value_offsets, mask=in_v, other=0.0)
@@ -255,7 +276,9 @@ def linear_scan(
             tl.debug_barrier()  # every thread has read the old count before any replaces it
             _store_count(counts + slot_offset, count + 1, head, v_dims, V)
             return
-        state = _true_state(state, since_start, old_keys, old_updates)
+        state = _true_state(
+            state, own_keys, own_updates, own_decays, count, k_dims, v_dims, K, V, DECAY_BY_KEY
+        )
 
     first = row
     for stop in range(first_stop, end_stop):
@@ -306,13 +329,12 @@ def flush_buffers(
         own_keys = keys + slot_offset + head // GROUP * ENTRIES * K
         own_updates = updates + slot_offset + head * ENTRIES * V
         own_decays = decays + slot_offset + head * ENTRIES * DECAYS
-        since_start, old_keys, old_updates = _buffered_terms(
-            own_keys, own_updates, own_decays, count, k_dims, v_dims, K, V, DECAY_BY_KEY
-        )
         tile = states + slot_offset + (head * K + k_dims[:, None]) * V + v_dims[None, :]
         mask = (k_dims < K)[:, None] & (v_dims < V)[None, :]
         state = tl.load(tile, mask=mask, other=0.0)
-        state = _true_state(state, since_start, old_keys, old_updates)
+        state = _true_state(
+            state, own_keys, own_updates, own_decays, count, k_dims, v_dims, K, V, DECAY_BY_KEY
+        )
         tl.debug_barrier()  # every thread has read the old state before any replaces it
         tl.store(tile, state, mask=mask)
     tl.debug_barrier()  # and the old count
