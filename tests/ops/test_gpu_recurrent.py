@@ -26,10 +26,12 @@ slow = pytest.mark.slow
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="too large for the interpreter")
-# A rule, its state and its key heads: of Granite 4.0 H Tiny, Qwen3.5-9B and Kimi Linear.
-PUBLISHED = list(
-    zip(RULES, [(48, 128, 64), (32, 128, 128), (32, 128, 128)], [1, 16, 32], strict=True)
-)
+# A rule, its state and its key heads.
+PUBLISHED = [
+    ("plain decay", (64, 128, 64), 8),  # Nemotron 3 Nano
+    ("delta", (32, 128, 128), 16),  # Qwen3.5-9B
+    ("delta by channel", (24, 128, 128), 24),  # Kimi K3 on four ranks
+]
 
 
 def triton_backend():
@@ -107,14 +109,17 @@ def test_a_missing_library_and_a_wrong_kernel_fall_back_with_a_line(monkeypatch,
 @slow
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="a GPU runs it at published shapes")
 def test_the_real_fla_in_the_interpreter():
-    """In a process of its own: once fla is imported, transformers would use it too."""
-    paths = os.pathsep.join([*sys.path, f"{sys.prefix}/fla"])
-    env = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": paths}
+    """In a process of its own: once fla is imported, transformers would use it too.
+
+    Kimi's rule takes longer than the others together. Run `fla_scans.py` by itself for all three.
+    """
+    rules = ["plain decay", "delta"]
+    env = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run(
-        [sys.executable, fla_scans.__file__], env=env, capture_output=True, text=True
+        [sys.executable, fla_scans.__file__, *rules], env=env, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stdout.splitlines() == [f"{rule}: right" for rule in RULES]
+    assert done.stdout.splitlines() == [f"{rule}: right" for rule in rules]
 
 
 @needs_gpu

@@ -67,7 +67,8 @@ def test_preemption_call_boundaries_and_a_cancelled_reply_in_the_slot(overlapped
 
         def token(self, token):
             self.at_call_boundary = len(self.reply) == 21
-            return super().token(token)
+            super().token(token)
+            return len(self.reply) == 41
 
     rig = Rig("qwen3_5", use_replayssm=True, async_scheduling=overlapped, max_running=1)
     cancelled = rig.send(words(17, 3), new=50)

@@ -1,7 +1,9 @@
 """Runs the real flash-linear-attention in Triton's interpreter, against torch.
 
-It runs as a program, with TRITON_INTERPRET=1. It prints a line for each rule.
+It runs as a program, with TRITON_INTERPRET=1. Its arguments are the rules to try, by default all.
 """
+
+import sys
 
 import torch
 from scans import RULES, Scanned, assert_all_close, span
@@ -54,10 +56,11 @@ def suit_the_interpreter():
 
 
 def main():
+    sys.path.append(f"{sys.prefix}/fla")  # where `make test-slow` installs it
     suit_the_interpreter()
     backend = GpuBackend(checks=False)
     backend._may_use_fla = lambda device: True
-    for rule in RULES:
+    for rule in sys.argv[1:] or RULES:
         shape, key_heads = ((1, 16, 16) if "channel" in rule else (2, 16, 12)), 1
         found = Scanned(backend, rule, shape, key_heads, [5, 2, 3], buffered=True)
         expected = Scanned(Backend(), rule, shape, key_heads, [5, 2, 3])

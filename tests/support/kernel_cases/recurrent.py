@@ -10,10 +10,9 @@ SMALL = [((2, 16, 16), ScanInputs(1), True)]
 # The state, the inputs and whether it follows the delta rule.
 PUBLISHED = [
     ((32, 128, 128), ScanInputs(16), True),  # Qwen3.5-9B
-    ((32, 128, 128), ScanInputs(32, by_channel=True), True),  # Kimi Linear
-    ((48, 128, 64), ScanInputs(1), False),  # Granite 4.0 H Tiny
-    ((128, 128, 80), ScanInputs(8), False),  # Nemotron Nano 9B v2
-    ((32, 256, 128), ScanInputs(2), False),  # Falcon-H1 34B
+    ((96, 128, 128), ScanInputs(96, by_channel=True), True),  # Kimi K3
+    ((64, 128, 64), ScanInputs(8), False),  # Nemotron 3 Nano
+    ((32, 256, 80), ScanInputs(2), False),  # longer keys, and columns that leave a tile part empty
 ]
 
 
