@@ -95,6 +95,8 @@ def run_part(title: str, arguments: list[str], seconds: float) -> str | None:
     print(f"\n### {title}\n", flush=True)
     paths = [str(_ROOT / "src"), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": os.pathsep.join(paths)}
+    # NVIDIA's containers set this. It rounds float32 products, which the tests hold to 1e-4.
+    environment.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         process = subprocess.Popen(
             [sys.executable, "-u", *arguments],

@@ -1,7 +1,8 @@
 """Chooses each operator's kernel, by checking the candidates against torch on the user's device."""
 
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
@@ -62,7 +63,8 @@ class Chooser:
         """
         key = (operator, signature)
         if key not in self._kernels:
-            name, kernel = self._first_sound(operator, candidates, reference, trial, dtype)
+            with _without_tf32():
+                name, kernel = self._first_sound(operator, candidates, reference, trial, dtype)
             self._kernels[key] = kernel
             self.chosen.setdefault(operator, set()).add(name)
         return cast(K, self._kernels[key])
@@ -103,6 +105,21 @@ class Chooser:
         if line not in self._warned:
             self._warned.add(line)
             log.warning("%s", line)
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """NVIDIA's containers have torch round float32 products, which would spoil the reference."""
+    products: Any = torch.backends.cuda.matmul
+    if products.fp32_precision != "tf32":
+        yield
+        return
+    # torch has two settings for this, and raises if they disagree. This one sets both.
+    products.allow_tf32 = False
+    try:
+        yield
+    finally:
+        products.allow_tf32 = True
 
 
 def mismatch(found: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype) -> str | None:
