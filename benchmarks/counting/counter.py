@@ -45,9 +45,13 @@ def counting(experts: int = 1) -> Iterator[Counts]:
             kernel = kernel.fn
         return lambda *arguments, **options: counts.launches.update([f"Triton {kernel.__name__}"])
 
-    with patch.object(KernelInterface, "__getitem__", launcher), with_libraries(counts.launches):
-        with _Literals(), _Operations(counts, experts):
-            yield counts
+    with (
+        patch.object(KernelInterface, "__getitem__", launcher),
+        with_libraries(counts.launches),
+        _Literals(),
+        _Operations(counts, experts),
+    ):
+        yield counts
 
 
 class _Literals(TorchFunctionMode):

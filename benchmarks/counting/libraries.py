@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 from unittest.mock import patch
 
 import torch
@@ -22,7 +22,7 @@ _RUN_KERNELS = 2
 class _PagedAttention:
     """Stands for FlashInfer's wrapper, which cannot be built without a GPU."""
 
-    launches: Counter[str] = Counter()  # where its wrappers count, which outlive one step
+    launches: ClassVar[Counter[str]] = Counter()  # the step's, which a wrapper outlives
 
     def __init__(self, *buffers: object, **options: object) -> None:
         pass

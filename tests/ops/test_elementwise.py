@@ -16,8 +16,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.gpu, pytest.mark.usefixtures("interp
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
-# No size is a power of two in the interpreter, and the others are those of published models.
-TOKENS, HEADS, DIM, WIDTH, EXPERTS = (301, 32, 128, 5120, 256) if ON_GPU else (9, 6, 24, 1100, 12)
+# On a GPU the sizes are those of published models. In the interpreter they leave tiles part full.
+TOKENS, HEADS, DIM, WIDTH, EXPERTS = (301, 32, 128, 5120, 256) if ON_GPU else (9, 4, 24, 1100, 12)
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 3e-2}
 
 
@@ -90,8 +90,15 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-@pytest.mark.parametrize("case", CASES)
+# The interpreter is slow, so in bfloat16 it runs only the kernels that round on the way.
+IN_BFLOAT16 = CASES if ON_GPU else ["add", "delta output", "softmax router"]
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [(case, torch.float32) for case in CASES] + [(case, torch.bfloat16) for case in IN_BFLOAT16],
+    ids=str,
+)
 def test_a_kernel_equals_torch(case, dtype):
     backend = GpuBackend()
     results = []

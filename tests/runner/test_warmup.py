@@ -26,7 +26,7 @@ from warmturn.scheduler.default_budget import gpu_budget
 from warmturn.settings import Settings
 from warmturn.store.device_pool import DevicePool
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
 from graphed import DEVICE, ON_GPU, Captures, use_gpu_backend
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend

@@ -35,7 +35,7 @@ class Captures:
 
 
 def use_gpu_backend(monkeypatch, captures, kind=GpuBackend):
-    """Give each model that is loaded a GPU back end. The interpreter runs only its stateful part."""
+    """Load models on a GPU back end. To spare the interpreter, torch does their norms."""
 
     def choose(device, dtype, *_):
         backend = kind(graphs.DecodeGraphs(captures), checks=ON_GPU)

@@ -105,7 +105,7 @@ class MadeUpSteps:
         yield from self._steps([prefill, *decodes], _HEAVIEST)
 
     def decodes(self) -> Iterator[StepInput]:
-        """Yield decodes of doubling batch sizes and at the context's end, and each way to sample."""
+        """Yield decodes of doubling sizes, one at the context's end, and each way to sample."""
         spans = [self._deep_span(sequence, 1) for sequence in range(self.sequences)]
         for power in range(len(spans).bit_length()):
             yield from self._steps(spans[: 2**power], GREEDY)
@@ -148,7 +148,7 @@ class MadeUpSteps:
         backups: Sequence[int | None] = (),
         then: Sequence[StepInput] = (),
     ) -> Iterator[StepInput]:
-        """Yield a step that starts a sequence for each span, then `then`, and one that ends them."""
+        """Yield a step with a new sequence for each span, `then`, and one that ends them."""
         added = []
         batch = []
         for index, span in enumerate(spans):

@@ -55,7 +55,7 @@ def _alone_on(stream: torch.cuda.Stream) -> Iterator[None]:
 
 
 def _record(graph: torch.cuda.CUDAGraph, pool: Any, forward: Forward) -> None:
-    """Capture on the current stream. `torch.cuda.graph` would stay on that stream after an error."""
+    """Capture on the current stream. `torch.cuda.graph` would stay on it after an error."""
     # The mode lets other threads go on copying state between tiers during the capture.
     graph.capture_begin(pool, capture_error_mode="thread_local")
     try:

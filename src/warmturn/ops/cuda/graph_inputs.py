@@ -113,7 +113,7 @@ class _BlockTables:
         return len(table) <= self.blocks or not self._columns
 
     def changes(self, tables: Sequence[PageTable]) -> _Changes:
-        """Return the rows in which these tables, one for each sequence, differ from the device's."""
+        """Return the rows in which the sequences' tables differ from the device's."""
         rows = [np.empty(0, np.int64)]
         pages = [self._host_copy[:0]]
         for sequence, table in enumerate(tables if self._columns else ()):
