@@ -1,4 +1,4 @@
-"""Our Triton attention against torch: on a GPU if there is one, and otherwise in the interpreter."""
+"""Our Triton attention against torch: on a GPU if there is one, or else in the interpreter."""
 
 from random import Random
 
@@ -89,7 +89,6 @@ def launches(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
 def test_it_equals_torch(case, interpreter, monkeypatch):
     monkeypatch.setattr(chip, "least_chip", chip.least_chip._replace(processors=8))
@@ -121,14 +120,13 @@ def random_case(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_batches_equal_torch(seed, interpreter, monkeypatch):
     monkeypatch.setattr(chip, "least_chip", chip.least_chip._replace(processors=8))
     assert_equals_torch(unchecked(), *random_case(seed), seed)
 
 
 @pytest.mark.slow
-@pytest.mark.gpu
 def test_it_passes_its_trials_and_smaller_tiles_stand_in_for_those_that_do_not_fit(
     interpreter, monkeypatch, caplog
 ):
@@ -141,7 +139,7 @@ def test_it_passes_its_trials_and_smaller_tiles_stand_in_for_those_that_do_not_f
 
     monkeypatch.setattr(attention_triton, "launch", launch_if_it_fits)
     backend = GpuBackend(libraries=False)
-    assert_equals_torch(backend, Layer(heads=1, kv_heads=1, sinks=True), MIXED[3:])
+    assert_equals_torch(backend, Layer(heads=1, kv_heads=1, narrow="fp8", sinks=True), MIXED[3:])
     assert kernels_of(backend) == TRITON | {"decode attention": {"Triton with small tiles"}}
     (line,) = caplog.messages
     assert line.startswith("decode attention falls back to Triton with small tiles: Triton failed")

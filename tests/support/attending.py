@@ -1,4 +1,4 @@
-"""Batches over poisoned pools for the tests of attention on a GPU, and the comparison with torch."""
+"""Batches over poisoned pools for the tests of GPU attention, and the comparison with torch."""
 
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -104,7 +104,9 @@ class Step:
         """Another layer's wider part leaves a gap after each of this one's rows."""
         dtype = str(self.layer.dtype).removeprefix("torch.")
         widest = max(heads * dim for heads, dim in self.layer.shapes.values())
-        parts = [Part(0, n, StateClass.FULL, shape, dtype) for n, shape in self.layer.shapes.items()]
+        parts = [
+            Part(0, n, StateClass.FULL, shape, dtype) for n, shape in self.layer.shapes.items()
+        ]
         parts.append(Part(1, "k", StateClass.FULL, (1, widest + 16), dtype))
         layout = Layout(StateSpec(tuple(parts)).narrowed(self.layer.narrow), self.layer.page)
         pool = DevicePool(layout, pages, 0, self.device)
@@ -119,7 +121,9 @@ class Step:
             rows = table[stored // page, self.memory.columns[part]] * page + stored % page
             history = self._noise(len(rows), *pool.shape[1:])
             write_rows(pool, torch.from_numpy(rows).to(self.device), history)
-        full, window = (table[:0], table[oldest // page :]) if self.layer.window else (table, table[:0])
+        full, window = (
+            (table[:0], table[oldest // page :]) if self.layer.window else (table, table[:0])
+        )
         return Span(start, np.zeros(count, np.int32), 1, 0, full, window, oldest, full_kept=kept)
 
     def _noise(self, *shape):

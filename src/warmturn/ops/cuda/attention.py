@@ -93,7 +93,8 @@ class GpuAttention(Backend):
 
         def flashinfer(backend: str) -> Candidate[Reader | None]:
             load = partial(self._flashinfer.reader, call, chip, backend)
-            return Candidate("FlashInfer" if backend == "fa2" else "FlashInfer FA3", load, True)
+            name = "FlashInfer" if backend == "fa2" else "FlashInfer FA3"
+            return Candidate(name, load, is_library=True)
 
         def triton(is_decode: bool) -> list[Candidate[Reader | None]]:
             usual = partial(TritonReader, chip, tiles_for(call, chip, is_decode), is_decode)
@@ -110,7 +111,8 @@ class GpuAttention(Backend):
         if isinstance(decode, FlashInferReader):
             graph = choose(Kind.GRAPH, flashinfer("fa2"), *triton(is_decode=True))
         if isinstance(prefill, FlashInferReader):
-            long = choose(Kind.LONG_PREFILL, flashinfer("fa3"), flashinfer("fa2"))
+            libraries = (flashinfer("fa3"), flashinfer("fa2"))
+            long = choose(Kind.LONG_PREFILL, *libraries, *triton(is_decode=False))
         return {
             Kind.DECODE: decode,
             Kind.GRAPH: graph,

@@ -5,7 +5,7 @@ queries and split the keys, and are what its own decode wrapper runs on tensor c
 kernels, for Hopper, do neither, and are faster in a long prefill.
 
 The library plans each batch on the host, from the lengths alone. The list of pages is built on the
-device. It never reads past a sequence's length, so NaN in the rest of a page does no harm.
+device. Its kernels never read past a sequence's length, so NaN in the rest of a page does no harm.
 """
 
 import logging

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from warmturn.core.layout import ceil_div
+from warmturn.core.spec import PageTable
 from warmturn.core.step import Span
 from warmturn.ops.batch import Batch, HostPlan
 from warmturn.ops.cuda.attention_call import Call, Kind, readable
 from warmturn.ops.cuda.capture import cuda_capturer
 from warmturn.ops.memory import Memory
 from warmturn.ops.metadata import SpanRow, StepMetadata
-from warmturn.ops.narrow import read_rows, write_rows
+from warmturn.ops.narrow import is_narrow, read_rows, write_rows
 
 _NAN = 0xFF  # repeated, this byte is NaN in every float type
 _SHARPNESS = 3  # the standard deviation of the scores
@@ -110,7 +111,7 @@ class Trial:
         self._bytes.append(data)
         return data.view(pool.dtype).as_strided((rows, *pool.shape[1:]), pool.stride(), offset)
 
-    def _span(self, sequence: _Sequence, table: np.ndarray) -> Span:
+    def _span(self, sequence: _Sequence, table: PageTable) -> Span:
         """Return the sequence's span, after storing its history."""
         start, count, full_kept, window_start = sequence
         page_tokens = self._memory.page_tokens
@@ -145,7 +146,12 @@ class Trial:
 
     def _noise(self, *shape: int) -> Tensor:
         values = self._random.standard_normal(shape, np.float32)
-        return torch.from_numpy(values).to(self._device, self._like.q.dtype)
+        noise = torch.from_numpy(values)
+        if is_narrow(self._like.pools()[0].rows):
+            # On a GPU torch divides by a constant less exactly than our kernel does. With so few
+            # digits, no narrow scale is near enough to a tie for the two to round it differently.
+            noise = noise.bfloat16()
+        return noise.to(self._device, self._like.q.dtype)
 
 
 class _StaticBatch(Batch):
