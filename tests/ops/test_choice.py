@@ -53,9 +53,10 @@ def test_a_kernel_for_other_shapes_or_a_library_that_is_turned_off_gets_no_warni
     assert chooser.chosen == {"doubling": {"Triton"}} and not caplog.messages
 
 
-def test_trials_run_without_tf32_and_leave_it_on(monkeypatch):
+def test_trials_run_without_tf32_and_leave_it_on(request):
     products = torch.backends.cuda.matmul
-    monkeypatch.setattr(products, "allow_tf32", True)
+    products.allow_tf32 = True
+    request.addfinalizer(lambda: setattr(products, "allow_tf32", False))
     seen = []
     choose(Chooser(), Candidate("Triton", lambda: seen.append(products.allow_tf32) or double))
     assert seen == [False] and products.allow_tf32
