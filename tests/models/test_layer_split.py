@@ -1,6 +1,11 @@
 """Ranks that split the layers give one rank's logits, with a share of its work and of its state."""
 
+import random
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache
+from itertools import chain
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -8,14 +13,24 @@ import tiny
 import torch
 from split_ranks import PAGE, SplitDriver, load, saved
 
+from warmturn.core.layer_split import homes, rank_share
+from warmturn.core.layout import Layout
+from warmturn.core.spec import Part, StateClass, StateSpec
 from warmturn.core.step import Capture
+from warmturn.models.layer_split import reserve_scratch, take_broadcast_bytes
+from warmturn.models.layer_split.division import balanced_shares
+from warmturn.models.layer_split.histories import plan_reads
+from warmturn.scheduler import divide
 
 TOLERANCE = 1e-4
+FULL, WINDOW, RECURRENT = StateClass
+LAYER_BYTES = 2 * 2 * 16 * 4  # of a token: K and V, with two heads of 16 channels in float32
+slow = pytest.mark.slow
 
 
 @cache
-def split(family, ranks, kernels="auto", **options):
-    return load(saved(family)[1], ranks, kernels=kernels, **options)
+def split(family, ranks, **options):
+    return load(saved(family)[1], ranks, **options)
 
 
 def words(count, seed):
@@ -56,7 +71,181 @@ def assert_matches_transformers(family, models):
         torch.testing.assert_close(logits, wanted, atol=TOLERANCE, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["lara_mini"])
-@pytest.mark.parametrize("ranks,kernels", [(2, "auto"), (4, "torch")])
-def test_ranks_give_the_logits_of_transformers(family, ranks, kernels):
-    assert_matches_transformers(family, split(family, ranks, kernels))
+@pytest.mark.parametrize(
+    ("family", "ranks", "options"),
+    [
+        ("lara_mini", 2, {}),  # every class of state
+        ("gemma4", 2, {"kernels": "torch"}),  # layers that share KV
+        pytest.param("kimi_linear", 4, {}, marks=slow),  # latents, and ranks that own no layer
+        pytest.param("gpt_oss", 3, {"kernels": "torch"}, marks=slow),  # sinks
+        pytest.param("falcon_h1", 2, {"tensor_size": 2}, marks=slow),  # two classes in a layer
+    ],
+)
+def test_ranks_give_the_logits_of_transformers(family, ranks, options):
+    assert_matches_transformers(family, split(family, ranks, **options))
+
+
+@slow
+def test_narrow_kv_gives_the_bits_of_one_rank():
+    found, expected = (
+        [logits for *_, logits in mixed_steps(SplitDriver(split("gemma3", ranks, kv="fp8")))]
+        for ranks in (2, 1)
+    )
+    if "compiled" not in split("gemma3", 1, kv="fp8")[0].backend.name:
+        pytest.skip("only the native kernels round a token alike in any batch")
+    assert torch.equal(torch.cat(found), torch.cat(expected))
+
+
+def test_a_prefill_that_the_scratch_cannot_hold_is_run_by_every_rank(monkeypatch):
+    monkeypatch.setattr("warmturn.core.layer_split._SCRATCH_SPARE_TOKENS", 2 * PAGE)
+    hf_model, folder = saved("llama")
+    models = load(folder, 2)
+    for model in models:
+        reserve_scratch(model, 60)
+    driver = SplitDriver(models)
+    texts = [driver.open(words(60, seed)) for seed in range(2)]
+    driver.run(texts[0].span(0, 20), texts[1].span(0, 40))
+    take_broadcast_bytes(models[0])
+
+    found = driver.run(texts[0].span(20, 60), texts[1].span(40, 60))
+    for text, logits in zip(texts, found, strict=True):
+        expected = tiny.oracle(hf_model, text.tokens)[-1:]
+        torch.testing.assert_close(logits, expected, atol=TOLERANCE, rtol=0)
+    assert take_broadcast_bytes(models[0]) == {FULL: 20 * 2 * LAYER_BYTES}
+
+
+@contextmanager
+def watched(model):
+    """Note the rows that enter each MLP, and each broadcast of KV, as they happen."""
+    events = []
+    group = model.ranks.histories
+    start_broadcast = group.start_broadcast
+
+    def broadcast(x, source):
+        events.append(("broadcast", source, x.nbytes))
+        wait = start_broadcast(x, source)
+        return lambda: (events.append(("wait", source, x.nbytes)), wait())
+
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(group, "start_broadcast", broadcast))
+        for number, layer in enumerate(model.network.base_model.layers):
+            hook = layer.mlp.register_forward_pre_hook(
+                lambda _, inputs, number=number: events.append(("mlp", number, inputs[0].shape[1]))
+            )
+            stack.enter_context(hook)
+        yield events
+
+
+def test_a_rank_computes_its_share_while_the_next_layer_arrives():
+    models = split("lara_mini", 2)  # its layers 1 and 4 have windows, and layer 3 has full KV
+    driver = SplitDriver(models)
+    text, decoding = driver.open(words(100, 0)), driver.open(words(9, 1))
+    driver.run(text.span(0, 38), decoding.span(0, 8))
+    with watched(models[1]) as events:
+        driver.run(decoding.span(8, 9), text.span(38, 98))
+    assert [rows for name, _, rows in events if name == "mlp"] == [1 + 30] * 5
+
+    # Each attention layer broadcasts its keys, and then its values.
+    order = [name if name != "mlp" else layer for name, layer, _ in events]
+    start, wait = ["broadcast"] * 2, ["wait"] * 2
+    assert order == [*start, 0, *start, *wait, 1, 2, *start, *wait, 3, *wait, 4]
+    assert [owner for name, owner, _ in events if name == "broadcast"] == [0, 0, 0, 0, 1, 1]
+
+
+def test_only_the_pages_that_prefills_read_are_broadcast_and_counted():
+    models = split("lara_mini", 2)
+    driver = SplitDriver(models)
+    text, decoding = driver.open(words(100, 0)), driver.open(words(60, 1))
+    take_broadcast_bytes(models[0])
+    with watched(models[0]) as events:
+        driver.run(text.span(0, 38), decoding.span(0, 50))  # no history yet
+        driver.run(decoding.span(50, 51))
+        driver.run(decoding.span(51, 59, logits=8))  # with drafts
+        assert not take_broadcast_bytes(models[0])
+        driver.run(decoding.span(59, 60), text.span(38, 98))
+    # Positions 0 to 37 lie in ten pages, and the window's, from 23 on, in five of them.
+    expected = {FULL: 10 * PAGE * LAYER_BYTES, WINDOW: 5 * PAGE * 2 * LAYER_BYTES}
+    assert take_broadcast_bytes(models[0]) == expected
+    assert sum(size for name, _, size in events if name == "broadcast") == sum(expected.values())
+
+
+def test_cached_full_kv_is_read_and_never_overwritten():
+    models = split("gemma4", 2, kernels="torch")
+    driver = SplitDriver(models)
+    text = driver.open(words(60, 0))
+    driver.run(text.span(0, 40))
+    pages = torch.from_numpy(text.full[:10, 0])
+    before = [pool.by_page[pages] for pool in driver.pools]
+    # With other tokens, any KV that was written again would differ.
+    text.tokens = words(60, 1)
+    [found] = driver.run(text.span(0, 60, full_kept=40))
+    assert all(map(torch.equal, before, (pool.by_page[pages] for pool in driver.pools)))
+
+    alone = SplitDriver(split("gemma4", 1, kernels="torch"))
+    text = alone.open(words(60, 0))
+    alone.run(text.span(0, 40))
+    text.tokens = words(60, 1)
+    [expected] = alone.run(text.span(0, 60, full_kept=40))
+    torch.testing.assert_close(found, expected, atol=TOLERANCE, rtol=0)
+
+
+def test_stored_state_is_keyed_by_the_split():
+    models = [*split("gemma4", 2, kernels="torch"), *split("gemma4", 1, kernels="torch")]
+    assert models[0].fingerprint == models[1].fingerprint != models[2].fingerprint
+    assert models[0].spec == models[1].spec
+
+
+def spec_with(kinds):
+    """A model whose layers have these classes of state."""
+    parts = [
+        Part(layer, name, kind, (64, 64) if kind is RECURRENT else (2, 16), "float32")
+        for layer, kind in enumerate(kinds)
+        for name in (["scan"] if kind is RECURRENT else ["k", "v"])
+    ]
+    return StateSpec(tuple(parts), window=64 if WINDOW in kinds else 0)
+
+
+@pytest.mark.parametrize("other", [FULL, WINDOW, RECURRENT])
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_the_same_budget_on_each_rank_holds_that_many_times_the_history(other, ranks):
+    spec = spec_with([other, other, other, FULL] * 8)
+    whole, share = Layout(spec), Layout(rank_share(spec, ranks))
+    for kind in StateClass:
+        assert share.object_bytes(kind, 100) * ranks == whole.object_bytes(kind, 100)
+    assert share.replay_tokens == whole.replay_tokens
+    before, after = (divide(layout, 2**30, 8, 512, 2**31).context for layout in (whole, share))
+    assert ranks <= after / before < ranks * 1.02
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_no_two_layers_have_one_home(seed):
+    rng = random.Random(seed)
+    spec = spec_with(rng.choices(list(StateClass), k=rng.randint(1, 20)))
+    ranks = rng.randint(2, 6)
+    found, share = homes(spec, ranks), rank_share(spec, ranks)
+    assert len(set(found.values())) == len({part.layer for part in spec.parts})
+    room = {replace(part, layers=1) for part in share.parts}
+    assert all(replace(part, layer=found[part.layer].kept_as) in room for part in spec.parts)
+    for kind in StateClass:
+        assert sum(part.layers for part in share.of(kind)) == len(spec.of(kind))
+
+
+@pytest.mark.parametrize(("tokens", "ranks"), [(8, 4), (37, 2), (4096, 8), (4099, 3)])
+def test_ranks_have_equal_tokens_and_equal_attention(tokens, ranks):
+    shares = [list(chain(*balanced_shares(tokens, rank, ranks))) for rank in range(ranks)]
+    assert sorted(chain(*shares)) == list(range(tokens))
+    assert max(map(len, shares)) - min(map(len, shares)) <= 2
+    keys_seen = [sum(share) for share in shares]
+    assert max(keys_seen) - min(keys_seen) <= 2 * tokens
+
+
+@pytest.mark.parametrize("layers", [[0, 1, 2, 3, 2, 2, 3], [0, 1, 2, 3, 3, 1, 3, 1, 1]])
+def test_a_broadcast_never_lands_in_the_buffer_that_is_being_read(layers):
+    reads = plan_reads(layers, dict.fromkeys(layers, 0))
+    held = {}
+    for before, read in zip([None, *reads], reads, strict=False):
+        if not read.is_held:
+            assert before is None or before.buffer != read.buffer
+            held[read.buffer] = read.layer
+        assert held[read.buffer] == read.layer
+    assert any(read.is_held for read in reads)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
@@ -26,26 +27,29 @@ from warmturn.models.model import Model
 from warmturn.ops.backend import Network
 from warmturn.ops.batch import Batch, Redo
 from warmturn.ops.memory import Memory, PartKey
+from warmturn.ops.ranks import Group
 from warmturn.ops.reference.recurrent import Gates
 from warmturn.store.names import ModelName
 
 # Increase this when `homes` changes, since stored state is then that of other layers.
 _SPLIT_VERSION = 1
+# The bytes that each group has broadcast, until they are taken. A draft model adds to its target's.
+_SENT: WeakKeyDictionary[Group, Counter[StateClass]] = WeakKeyDictionary()
 
 
 class LayerSplit:
-    """Owns a rank's scratch buffers, its count of broadcast bytes, and the pass that is running."""
+    """Owns a rank's scratch buffers, and the pass that is running."""
 
     def __init__(self, model: Model) -> None:
         """Wrap the operators of a model that has all of its layers' state."""
         self.homes = homes(model.spec, model.ranks.layers.size)
-        self.broadcast_bytes: Counter[StateClass] = Counter()
         self._ranks = model.ranks
         self._device = model.device
         self._owners = {layer: home.owner for layer, home in self.homes.items()}
         self._reads = plan_reads(_kv_layers_in_order(model), self._owners)
         self._scratch: tuple[StateSpec, Scratch] | None = None  # with the share that it suits
-        self._views: tuple[Memory, Memory] | None = None  # the last memory, and `by_layer` of it
+        # The results of `by_layer`. They must not keep a pool alive that its runner has let go.
+        self._views: WeakKeyDictionary[Memory, Memory] = WeakKeyDictionary()
         self._pass: WholePass | None = None
 
         backend: Any = model.backend
@@ -71,7 +75,7 @@ class LayerSplit:
 
     def by_layer(self, memory: Memory) -> Memory:
         """Return a rank's memory under every layer's number. Only its own layers are there."""
-        if self._views is None or self._views[0] is not memory:
+        if memory not in self._views:
             kept: dict[PartKey, PartKey] = {
                 (layer, name): (kept_as, name)
                 for layer, home in self.homes.items()
@@ -80,8 +84,8 @@ class LayerSplit:
             }
             tensors = {key: memory.tensors[at] for key, at in kept.items()}
             columns = {key: memory.columns[at] for key, at in kept.items() if at in memory.columns}
-            self._views = memory, replace(memory, tensors=tensors, columns=columns)
-        return self._views[1]
+            self._views[memory] = replace(memory, tensors=tensors, columns=columns)
+        return self._views[memory]
 
     def run(self, batch: Batch, network: Network, scratch: Scratch) -> Tensor:
         """Run the network on this rank's tokens, and return the whole batch's logits."""
@@ -107,7 +111,7 @@ class LayerSplit:
             return WholePass(whole, self._owners, group)
         division = Division(whole, divided, group)
         prefills = [whole.spans[index] for index in sorted(divided)]
-        sent = self.broadcast_bytes
+        sent = _SENT.setdefault(self._ranks.histories, Counter())
         histories = Histories(
             whole, prefills, division, scratch, self._reads, self._ranks.histories, sent
         )
@@ -207,14 +211,10 @@ def reserve_scratch(model: Model, max_context: int | None) -> None:
 
 def take_broadcast_bytes(model: Model) -> Counter[StateClass]:
     """Return the bytes of KV that all the ranks have broadcast since the last call."""
-    if not isinstance(model, SplitModel):
-        return Counter()
-    counts = model.split.broadcast_bytes
+    counts = _SENT.pop(model.ranks.histories, Counter())
     # Each tensor-parallel rank has its own group, in which it broadcasts its share of the heads.
     groups = model.ranks.world.size // model.ranks.layers.size
-    taken = Counter({kind: size * groups for kind, size in counts.items()})
-    counts.clear()
-    return taken
+    return Counter({kind: size * groups for kind, size in counts.items()})
 
 
 def _kv_layers_in_order(model: Model) -> list[int]:
