@@ -42,8 +42,9 @@ def test_the_plan_tells_of_padding_and_of_a_better_division(plan):
 
 
 def test_a_split_does_not_make_weights_fit(plan):
-    weights = plan("latent").weights.total
-    small = Gpu("small", (2**30 + 0.8 * weights) / 0.95 / 2**30, 1, 1, 1)
+    each = plan("latent", layer_split=4).to_json()["each_gpu"]
+    room = 2**30 + each["scratch_bytes"] + 0.8 * each["weight_bytes"]
+    small = Gpu("small", room / 0.95 / 2**30, 1, 1, 1)
     with pytest.raises(ConfigError, match=r"not divide the weights.*--tensor-parallel-size"):
         plan("latent", gpu=small, utilization=1, layer_split=4).device_cache()
 
