@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
 from itertools import chain
+from threading import Lock
 from unittest.mock import patch
 
 import numpy as np
@@ -20,6 +21,7 @@ from warmturn.core.step import Capture
 from warmturn.models.layer_split import reserve_scratch, take_broadcast_bytes
 from warmturn.models.layer_split.division import balanced_shares
 from warmturn.models.layer_split.histories import plan_reads
+from warmturn.ops.backend import GraphLimits
 from warmturn.scheduler import divide
 
 TOLERANCE = 1e-4
@@ -249,3 +251,38 @@ def test_a_broadcast_never_lands_in_the_buffer_that_is_being_read(layers):
             held[read.buffer] = read.layer
         assert held[read.buffer] == read.layer
     assert any(read.is_held for read in reads)
+
+
+@slow
+def test_the_gpu_kernels_read_the_scratch_and_a_graph_holds_a_decode(interpreter, monkeypatch):
+    """On the CPU, in Triton's interpreter, with each replay of a graph run as a plain call."""
+    from triton.runtime.interpreter import GridExecutor
+
+    from warmturn.ops.cuda.backend import GpuBackend
+    from warmturn.ops.cuda.graphs import DecodeGraphs
+
+    if torch.cuda.is_available():
+        pytest.skip("these ranks are on the CPU, so they need the interpreter")
+    one_at_a_time, run = Lock(), GridExecutor.__call__  # the interpreter's state is global
+
+    def run_alone(*arguments, **constants):
+        with one_at_a_time:
+            return run(*arguments, **constants)
+
+    def new_backend(*_):
+        graphs = DecodeGraphs(lambda device: lambda forward: forward)
+        return GpuBackend(graphs, libraries=False, checks=False)
+
+    monkeypatch.setattr(GridExecutor, "__call__", run_alone)
+    monkeypatch.setattr("warmturn.models.loading.choose_backend", new_backend)
+    hf_model, folder = saved("lara_mini")
+    driver = SplitDriver(load(folder, 2))
+    text, other = driver.open(words(22, 0)), driver.open(words(2, 1))
+    found = [*driver.run(text.span(0, 9)), driver.run(other.span(0, 1), text.span(9, 21))[1]]
+    with ExitStack() as stack:
+        for model in driver.models:
+            stack.enter_context(model.backend.graphs.capturing(GraphLimits((1,), 8, 8)))
+        found += driver.run(text.span(21, 22))
+    assert all(model.backend.graphs.sizes == [1] for model in driver.models)
+    expected = tiny.oracle(hf_model, text.tokens)[[8, 20, 21]]
+    torch.testing.assert_close(torch.cat(found), expected, atol=TOLERANCE, rtol=0)
