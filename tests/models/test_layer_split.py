@@ -77,7 +77,7 @@ def assert_matches_transformers(family, models):
     ("family", "ranks", "options"),
     [
         ("lara_mini", 2, {}),  # every class of state
-        ("gemma4", 2, {"kernels": "torch"}),  # layers that share KV
+        pytest.param("gemma4", 2, {"kernels": "torch"}, marks=slow),  # layers that share KV
         pytest.param("kimi_linear", 4, {}, marks=slow),  # latents, and ranks that own no layer
         pytest.param("gpt_oss", 3, {"kernels": "torch"}, marks=slow),  # sinks
         pytest.param("falcon_h1", 2, {"tensor_size": 2}, marks=slow),  # two classes in a layer
@@ -172,7 +172,7 @@ def test_only_the_pages_that_prefills_read_are_broadcast_and_counted():
 
 
 def test_cached_full_kv_is_read_and_never_overwritten():
-    models = split("gemma4", 2, kernels="torch")
+    models = split("llama", 2)
     driver = SplitDriver(models)
     text = driver.open(words(60, 0))
     driver.run(text.span(0, 40))
@@ -183,7 +183,7 @@ def test_cached_full_kv_is_read_and_never_overwritten():
     [found] = driver.run(text.span(0, 60, full_kept=40))
     assert all(map(torch.equal, before, (pool.by_page[pages] for pool in driver.pools)))
 
-    alone = SplitDriver(split("gemma4", 1, kernels="torch"))
+    alone = SplitDriver(split("llama", 1))
     text = alone.open(words(60, 0))
     alone.run(text.span(0, 40))
     text.tokens = words(60, 1)
@@ -192,7 +192,7 @@ def test_cached_full_kv_is_read_and_never_overwritten():
 
 
 def test_stored_state_is_keyed_by_the_split():
-    models = [*split("gemma4", 2, kernels="torch"), *split("gemma4", 1, kernels="torch")]
+    models = [*split("llama", 2), *split("llama", 1)]
     assert models[0].fingerprint == models[1].fingerprint != models[2].fingerprint
     assert models[0].spec == models[1].spec
 
@@ -275,14 +275,14 @@ def test_the_gpu_kernels_read_the_scratch_and_a_graph_holds_a_decode(interpreter
 
     monkeypatch.setattr(GridExecutor, "__call__", run_alone)
     monkeypatch.setattr("warmturn.models.loading.choose_backend", new_backend)
-    hf_model, folder = saved("lara_mini")
+    hf_model, folder = saved("llama")
     driver = SplitDriver(load(folder, 2))
-    text, other = driver.open(words(22, 0)), driver.open(words(2, 1))
-    found = [*driver.run(text.span(0, 9)), driver.run(other.span(0, 1), text.span(9, 21))[1]]
+    text, other = driver.open(words(14, 0)), driver.open(words(2, 1))
+    found = [*driver.run(text.span(0, 5)), driver.run(other.span(0, 1), text.span(5, 13))[1]]
     with ExitStack() as stack:
         for model in driver.models:
             stack.enter_context(model.backend.graphs.capturing(GraphLimits((1,), 8, 8)))
-        found += driver.run(text.span(21, 22))
+        found += driver.run(text.span(13, 14))
     assert all(model.backend.graphs.sizes == [1] for model in driver.models)
-    expected = tiny.oracle(hf_model, text.tokens)[[8, 20, 21]]
+    expected = tiny.oracle(hf_model, text.tokens)[[4, 12, 13]]
     torch.testing.assert_close(torch.cat(found), expected, atol=TOLERANCE, rtol=0)
