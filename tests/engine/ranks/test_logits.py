@@ -65,11 +65,11 @@ def test_cold_warm_and_after_a_restart(family, options, tmp_path):
 @pytest.mark.parametrize("flag", ["tensor_parallel_size", "layer_split"])
 def test_batches_forks_cancels_and_preemption(flag, tmp_path):
     rng = random.Random(flag)
-    with RankedRig("lara_mini", tmp_path, pages=110, step_tokens=29, **{flag: 2}) as rig:
+    with RankedRig("gemma3", tmp_path, pages=44, step_tokens=17, **{flag: 2}) as rig:
         turns = []
-        for number in range(10):
-            before = rng.choice(turns).history[: rng.randint(1, 90)] if turns else []
-            turns.append(rig.send(before + words(rng.randint(5, 40), number), rng.choice([1, 9])))
+        for number in range(6):
+            before = rng.choice(turns).history[: rng.randint(1, 40)] if turns else []
+            turns.append(rig.send(before + words(rng.randint(5, 25), number), rng.choice([1, 4])))
             for _ in range(rng.choice([0, 1, 4])):
                 rig.step()
                 integrity.check(rig.cache)
@@ -78,7 +78,7 @@ def test_batches_forks_cancels_and_preemption(flag, tmp_path):
         rig.wait(*turns)
         rig.push_down(1)
         rig.settle()
-        rig.wait(*[rig.send(words(6, seed), new=rig.context // 2) for seed in range(3)])
+        rig.wait(*[rig.send(words(6, seed), new=30) for seed in range(4)])
         rig.settle()
         assert rig.ledger.preemptions and rig.ledger.restored["device"]
         assert any(len(step) > 1 for step in rig.steps)

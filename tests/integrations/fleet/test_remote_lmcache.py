@@ -7,6 +7,7 @@ import os
 import pytest
 import tiny
 import torch
+from ranked import RankedRig
 from rig import pair, state_of, words
 from serving import save_model
 from sharing import check_outage, shared
@@ -155,3 +156,10 @@ def test_a_server_with_its_default_flags_is_refused_before_any_model_is_read(tmp
             warmturn.LLM("unread", kv_offloading_backend="lmcache", remote_cache=server.url)
     finally:
         server.close()
+
+
+def test_each_rank_stores_its_own_part(store):
+    with RankedRig("lara_mini", remote_cache=store.url, tensor_parallel_size=2, **RAW) as rig:
+        prompt = rig.ask(words(60, 1), new=1).prompt
+        rig.restart()
+        assert rig.ask([*prompt, 5], new=1).reuse.restored == {"remote": 60}
