@@ -98,18 +98,21 @@ def test_narrow_kv_gives_the_bits_of_one_rank():
     assert torch.equal(torch.cat(found), torch.cat(expected))
 
 
-def test_a_prefill_that_the_scratch_cannot_hold_is_run_by_every_rank(monkeypatch):
+def test_the_owner_attends_for_prefills_that_the_scratch_cannot_hold(monkeypatch):
     monkeypatch.setattr("warmturn.core.layer_split._SCRATCH_SPARE_TOKENS", 2 * PAGE)
     hf_model, folder = saved("llama")
     models = load(folder, 2)
     for model in models:
         reserve_scratch(model, 60)
     driver = SplitDriver(models)
-    texts = [driver.open(words(60, seed)) for seed in range(2)]
-    driver.run(texts[0].span(0, 20), texts[1].span(0, 40))
+    texts = [driver.open(words(60, seed)) for seed in range(4)]
+    starts = [40, 20, 59, 35]
+    driver.run(*(text.span(0, start) for text, start in zip(texts, starts, strict=True)))
     take_broadcast_bytes(models[0])
 
-    found = driver.run(texts[0].span(20, 60), texts[1].span(40, 60))
+    with watched(models[0]) as events:
+        found = driver.run(*(text.span(at, 60) for text, at in zip(texts, starts, strict=True)))
+    assert [rows for name, _, rows in events if name == "mlp"] == [10 + 20 + 1 + 13] * 2
     for text, logits in zip(texts, found, strict=True):
         expected = tiny.oracle(hf_model, text.tokens)[-1:]
         torch.testing.assert_close(logits, expected, atol=TOLERANCE, rtol=0)

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from warmturn.core.spec import Part, StateClass, StateSpec
 
+# A rank computes an early piece of a prefill and a late one, which evens out causal attention.
+PIECES_PER_RANK = 2
 # One buffer is read by a layer's attention, while the next layer's history arrives in the other.
 SCRATCH_BUFFERS = 2
 # A buffer has room for the longest history, and for this many more tokens of other prefills.
@@ -83,5 +85,4 @@ def is_worth_dividing(tokens: int, logits: int, ranks: int) -> bool:
     """Return whether ranks divide a span of this many tokens, of which `logits` need logits."""
     if logits == tokens and tokens <= _MOST_DECODE_TOKENS:
         return False
-    # Each rank takes two pieces, and no piece may be empty.
-    return tokens >= max(_LEAST_DIVIDED_TOKENS, 2 * ranks)
+    return tokens >= max(_LEAST_DIVIDED_TOKENS, PIECES_PER_RANK * ranks)  # no piece may be empty

@@ -25,6 +25,7 @@ _EXAMPLE_TOKENS = 4096
 _EXAMPLE_HISTORY = 100_000
 # Another division of the same GPUs is mentioned if it holds this many times the history.
 _WORTH_MENTIONING = 1.1
+_LEAST_PADDING_SHOWN = 0.01
 
 
 class StateSizes(NamedTuple):
@@ -233,8 +234,8 @@ class Plan:
             f"{', '.join(holdings)}, and {format_size(placement.scratch_bytes // self.gpus)} of "
             f"scratch buffers for a context of {placement.context:,} tokens."
         )
-        if placement.padding >= 0.005:
-            text += f" The layers do not divide evenly, so {placement.padding:.0%} of the KV is padding."
+        if (padding := placement.padding) >= _LEAST_PADDING_SHOWN:
+            text += f" The layers do not divide evenly, so {padding:.0%} of the KV is padding."
         history = min(_EXAMPLE_HISTORY, placement.context // 2)
         tokens = min(_EXAMPLE_TOKENS, history)
         sent = self._broadcasts.of_prefill(history, history + tokens).total()

@@ -1,13 +1,15 @@
 """Divides a step's tokens among the ranks, and gathers their rows again."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from warmturn.core.layer_split import PIECES_PER_RANK
 from warmturn.core.step import Span
 from warmturn.ops.batch import Batch
 from warmturn.ops.ranks import Group
@@ -32,29 +34,34 @@ class RowExchange:
     ) -> None:
         """`own_rows` has each rank's."""
         self._group = group
-        self.common = len(common)
-        self.total = len(common) + sum(map(len, own_rows))
-        self.local = batch.indices(common + own_rows[group.rank])  # this rank's rows
+        self._common = len(common)
+        self._local = batch.indices(common + own_rows[group.rank])
         self._most = max(map(len, own_rows))
         # Where each row lies among the common rows and, after them, each rank's padded rows.
-        places = np.empty(self.total, np.int64)
-        places[common] = np.arange(self.common)
+        places = np.empty(len(common) + sum(map(len, own_rows)), np.int64)
+        places[common] = np.arange(self._common)
         for rank, rows in enumerate(own_rows):
-            places[rows] = self.common + rank * self._most + np.arange(len(rows))
+            places[rows] = self._common + rank * self._most + np.arange(len(rows))
         self._places = batch.indices(places)
+
+    def select(self, x: Tensor) -> Tensor:
+        """Return this rank's rows, given all the batch's."""
+        return x[self._local] if self._most else x
 
     def gather(self, x: Tensor) -> Tensor:
         """Return all the batch's rows in order, given this rank's."""
         if not self._most:
             return x
-        own = x[self.common :]
+        own = x[self._common :]
         padded = x.new_empty(self._most, *x.shape[1:])
         padded[: len(own)] = own
         gathered = self._group.all_gather(padded).flatten(0, 1)
-        return torch.cat([x[: self.common], gathered])[self._places]
+        return torch.cat([x[: self._common], gathered])[self._places]
 
     def gather_together(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Do `gather` for several tensors in one collective."""
+        if not self._most:
+            return list(tensors)
         flat = [x.flatten(1) for x in tensors]
         gathered = self.gather(torch.cat(flat, 1)).split([x.shape[1] for x in flat], 1)
         return [
@@ -66,21 +73,29 @@ class RowExchange:
 class Division:
     """One rank's view of a batch in which some spans are divided. Every rank runs the others."""
 
-    def __init__(self, batch: Batch, divided: Collection[int], group: Group) -> None:
-        """`divided` has the indices of the spans to divide."""
-        common: list[_Piece] = []
-        by_rank: list[list[_Piece]] = [[] for _ in range(group.size)]
-        logits_end = 0
-        for index, (row, span) in enumerate(batch):
-            logits_end += span.logits
-            if index not in divided:
-                common.append(_piece(span, row, logits_end, range(len(span.tokens))))
-                continue
-            for rank, pieces in enumerate(by_rank):
-                for tokens in balanced_shares(len(span.tokens), rank, group.size):
-                    pieces.append(_piece(span, row, logits_end, tokens))
-        self.common_spans = [piece.span for piece in common]
-        self.own_spans = [piece.span for piece in by_rank[group.rank]]
+    def __init__(self, batch: Batch, divided: Sequence[int], group: Group) -> None:
+        """`divided` has the indices of the spans to divide, in the order of a rank's pieces."""
+        rows = [row for row, _ in batch]
+        logits_ends = list(accumulate(span.logits for span in batch.spans))
+
+        def piece(index: int, tokens: range) -> _Piece:
+            return _piece(batch.spans[index], rows[index], logits_ends[index], tokens)
+
+        def pieces_of(rank: int) -> list[_Piece]:
+            return [
+                piece(index, tokens)
+                for index in divided
+                for tokens in balanced_shares(len(batch.spans[index].tokens), rank, group.size)
+            ]
+
+        common = [
+            piece(index, range(len(span.tokens)))
+            for index, span in enumerate(batch.spans)
+            if index not in divided
+        ]
+        by_rank = [pieces_of(rank) for rank in range(group.size)]
+        # This rank's spans: those that every rank runs, and then its two pieces of each other one.
+        self.spans = [piece.span for piece in (*common, *by_rank[group.rank])]
         self.tokens = RowExchange(
             batch,
             group,
@@ -101,7 +116,7 @@ def balanced_shares(tokens: int, rank: int, ranks: int) -> tuple[range, range]:
     A later token attends to more keys. So the span is cut in twice as many runs as there are ranks,
     and the rank with the first run also has the last, and so on inwards.
     """
-    runs = 2 * ranks
+    runs = PIECES_PER_RANK * ranks
 
     def run(index: int) -> range:
         return range(tokens * index // runs, tokens * (index + 1) // runs)

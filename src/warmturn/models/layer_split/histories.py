@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -10,12 +11,16 @@ from torch import Tensor
 from warmturn.core.layer_split import SCRATCH_BUFFERS
 from warmturn.core.spec import Part, StateClass
 from warmturn.core.step import Span
-from warmturn.models.layer_split.division import Division
+from warmturn.models.layer_split.division import RowExchange
 from warmturn.models.layer_split.scratch import PageMap, Scratch
 from warmturn.ops.batch import Batch
 from warmturn.ops.narrow import write_rows
 from warmturn.ops.ranks import Group
 from warmturn.ops.reference.paging import AttentionConfig, plan_writes
+
+# The bytes that each group has broadcast, from any of its ranks, and that the ledger does not have
+# yet. A draft model has its target's group, so it adds to the same count.
+SENT: WeakKeyDictionary[Group, Counter[StateClass]] = WeakKeyDictionary()
 
 
 class Read(NamedTuple):
@@ -47,50 +52,46 @@ class Histories:
         self,
         whole: Batch,
         prefills: Sequence[Span],
-        division: Division,
+        pieces: Sequence[Span],
         scratch: Scratch,
         reads: Sequence[Read],
         group: Group,
-        sent: Counter[StateClass],
     ) -> None:
-        """`whole` has all the step's tokens, and `prefills` are those of its spans to divide.
-
-        The bytes of each broadcast are added to `sent`, whichever rank sends them.
-        """
+        """`prefills` are the spans of `whole` whose history to send, and `pieces` this rank's."""
         self._whole = whole
-        self._rows = division.tokens
         self._scratch = scratch
         self._reads = reads
         self._group = group
         self._next = 0  # among the reads
-        self._sent = sent
+        self._sent = SENT.setdefault(group, Counter())
         page_tokens = whole.memory.page_tokens
         self._maps = {kind: PageMap(prefills, kind, page_tokens) for kind in scratch.kinds}
-        all_spans = self._in_scratch(whole.spans)
-        own_spans = self._in_scratch(division.own_spans)
         # For each buffer: a batch to write the step's KV with, and one to attend with.
         memories = scratch.memories(page_tokens)
+        all_spans = self._in_scratch(whole.spans)
+        own_spans = self._in_scratch(pieces)
         self._writers = [Batch(all_spans, memory, whole.device) for memory in memories]
         self._readers = [Batch(own_spans, memory, whole.device) for memory in memories]
+        self._pool_reader = Batch(pieces, whole.memory, whole.device)
         self._start_next()
 
-    def arrive(self, layer: int, new_kv: Sequence[Tensor]) -> Batch:
+    def arrive(self, layer: int, new_kv: Sequence[Tensor], rows: RowExchange) -> Batch:
         """Complete a layer's KV, given this rank's rows of it, and start on the next layer's.
 
-        The owner then has all of it in its pool. Any other rank has it in the memory of the batch
-        that is returned, which has that rank's own pieces of the prefills.
+        Return a batch of this rank's pieces, in the memory that now has all that they attend to:
+        the owner's pool, or another rank's scratch.
         """
         read = self._reads[self._next]
         assert read.layer == layer, f"attention read layer {layer} in place of {read.layer}"
         self._next += 1
         self._start_next()
+        is_owner = read.owner == self._group.rank
         if not read.is_held:
-            gathered = self._rows.gather_together(new_kv)
+            gathered = rows.gather_together(new_kv)
             self._scratch.buffers[read.buffer].wait()
-            is_owner = read.owner == self._group.rank
-            batch = self._whole if is_owner else self._writers[read.buffer]
-            _store(batch, self._scratch.parts[layer], gathered)
-        return self._readers[read.buffer]
+            writer = self._whole if is_owner else self._writers[read.buffer]
+            _store(writer, self._scratch.parts[layer], gathered)
+        return self._pool_reader if is_owner else self._readers[read.buffer]
 
     def _start_next(self) -> None:
         if self._next == len(self._reads):

@@ -15,10 +15,9 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from warmturn.core.layer_split import homes, rank_share
+from warmturn.core.layer_split import homes, is_worth_dividing, rank_share
 from warmturn.core.spec import StateClass, StateSpec
-from warmturn.models.layer_split.division import Division
-from warmturn.models.layer_split.histories import Histories, plan_reads
+from warmturn.models.layer_split.histories import SENT, Histories, plan_reads
 from warmturn.models.layer_split.passes import DividedPass, WholePass
 from warmturn.models.layer_split.scratch import Scratch
 from warmturn.models.layers import kv_layer
@@ -27,14 +26,11 @@ from warmturn.models.model import Model
 from warmturn.ops.backend import Network
 from warmturn.ops.batch import Batch, Redo
 from warmturn.ops.memory import Memory, PartKey
-from warmturn.ops.ranks import Group
 from warmturn.ops.reference.recurrent import Gates
 from warmturn.store.names import ModelName
 
 # Increase this when `homes` changes, since stored state is then that of other layers.
 _SPLIT_VERSION = 1
-# The bytes that each group has broadcast, until they are taken. A draft model adds to its target's.
-_SENT: WeakKeyDictionary[Group, Counter[StateClass]] = WeakKeyDictionary()
 
 
 class LayerSplit:
@@ -48,7 +44,7 @@ class LayerSplit:
         self._owners = {layer: home.owner for layer, home in self.homes.items()}
         self._reads = plan_reads(_kv_layers_in_order(model), self._owners)
         self._scratch: tuple[StateSpec, Scratch] | None = None  # with the share that it suits
-        # The results of `by_layer`. They must not keep a pool alive that its runner has let go.
+        # The results of `_memory_by_layer`. They must not keep a closed runner's pool alive.
         self._views: WeakKeyDictionary[Memory, Memory] = WeakKeyDictionary()
         self._pass: WholePass | None = None
 
@@ -73,7 +69,7 @@ class LayerSplit:
             self._scratch = share, Scratch(replace(share, parts=parts), context, self._device)
         return self._scratch[1]
 
-    def by_layer(self, memory: Memory) -> Memory:
+    def _memory_by_layer(self, memory: Memory) -> Memory:
         """Return a rank's memory under every layer's number. Only its own layers are there."""
         if memory not in self._views:
             kept: dict[PartKey, PartKey] = {
@@ -104,22 +100,21 @@ class LayerSplit:
 
     def _plan(self, whole: Batch, scratch: Scratch) -> WholePass:
         group = self._ranks.layers
-        divided: set[int] = set()
-        if isinstance(whole.spans, Sequence):  # a graph's batch, which is a decode, has no spans
-            divided = scratch.choose_divided(whole.spans, whole.memory.page_tokens, group.size)
-        if not divided:
+        spans = whole.spans if whole.host_plans is None else ()  # a graph holds only decodes
+        prefills = {
+            index: span
+            for index, span in enumerate(spans)
+            if is_worth_dividing(len(span.tokens), span.logits, group.size)
+        }
+        in_scratch = scratch.fitting(prefills, whole.memory.page_tokens)
+        if not in_scratch:
             return WholePass(whole, self._owners, group)
-        division = Division(whole, divided, group)
-        prefills = [whole.spans[index] for index in sorted(divided)]
-        sent = _SENT.setdefault(self._ranks.histories, Counter())
-        histories = Histories(
-            whole, prefills, division, scratch, self._reads, self._ranks.histories, sent
-        )
-        return DividedPass(whole, self._owners, group, division, histories)
+        start = partial(Histories, scratch=scratch, reads=self._reads, group=self._ranks.histories)
+        return DividedPass(whole, self._owners, group, prefills, in_scratch, start)
 
     def _by_layer(self, batch: Batch) -> Batch:
         renamed = copy.copy(batch)
-        renamed.memory = self.by_layer(batch.memory)
+        renamed.memory = self._memory_by_layer(batch.memory)
         return renamed
 
     def _redo(self, tape: list[Redo], accepted: Batch, rows: Tensor) -> None:
@@ -211,7 +206,7 @@ def reserve_scratch(model: Model, max_context: int | None) -> None:
 
 def take_broadcast_bytes(model: Model) -> Counter[StateClass]:
     """Return the bytes of KV that all the ranks have broadcast since the last call."""
-    counts = _SENT.pop(model.ranks.histories, Counter())
+    counts = SENT.pop(model.ranks.histories, Counter())
     # Each tensor-parallel rank has its own group, in which it broadcasts its share of the heads.
     groups = model.ranks.world.size // model.ranks.layers.size
     return Counter({kind: size * groups for kind, size in counts.items()})

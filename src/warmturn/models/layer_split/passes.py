@@ -4,11 +4,13 @@ Only a layer's owner can touch it. The other ranks get the owner's result, excep
 attention, which is too much work for one rank: for that they get the KV.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from warmturn.core.layer_split import PIECES_PER_RANK
+from warmturn.core.step import Span
 from warmturn.models.layer_split.division import Division
 from warmturn.models.layer_split.histories import Histories
 from warmturn.ops.batch import Batch
@@ -30,13 +32,14 @@ class WholePass:
     def attend(self, layer: int, operator: Operator, inputs: Sequence[Tensor]) -> Tensor:
         """Return a layer's attention. `inputs` are the queries, and then the new KV."""
         queries = inputs[0]
-        return self._from_owner(layer, operator, inputs, queries.shape, queries.dtype)
+        return self._from_owner(layer, operator, self._whole, inputs, queries.shape, queries.dtype)
 
     def recur(
         self, layer: int, operator: Operator, inputs: Sequence[Tensor], shape: Sequence[int]
     ) -> Tensor:
         """Return a layer's convolution or scan, which has this `shape` for each token."""
-        return self._from_owner(layer, operator, inputs, (len(inputs[0]), *shape), torch.float32)
+        shape = (len(inputs[0]), *shape)
+        return self._from_owner(layer, operator, self._whole, inputs, shape, torch.float32)
 
     def whole_logits(self, logits: Tensor) -> Tensor:
         return logits
@@ -49,13 +52,14 @@ class WholePass:
         self,
         layer: int,
         operator: Operator,
+        batch: Batch,
         inputs: Sequence[Tensor],
         shape: Sequence[int],
         dtype: torch.dtype,
     ) -> Tensor:
         owner = self._owners[layer]
         if owner == self._group.rank:
-            out = operator(self._whole, inputs).to(dtype).contiguous()
+            out = operator(batch, inputs).to(dtype).contiguous()
             assert out.shape == tuple(shape)  # ranks that disagree on a size hang
         else:
             out = inputs[0].new_empty(shape, dtype=dtype)
@@ -63,43 +67,55 @@ class WholePass:
 
 
 class DividedPass(WholePass):
-    """A pass in which each rank runs the decodes, and its own pieces of the prefills."""
+    """A pass in which each rank runs the decodes, and its own pieces of the prefills.
+
+    The scratch may lack room for some prefills' history. Their tokens are divided all the same, but
+    the owner attends for them, as it does for the decodes.
+    """
 
     def __init__(
         self,
         whole: Batch,
         owners: Mapping[int, int],
         group: Group,
-        division: Division,
-        histories: Histories,
+        prefills: Collection[int],
+        in_scratch: Sequence[int],
+        start_histories: Callable[[Batch, Sequence[Span], Sequence[Span]], Histories],
     ) -> None:
+        """`prefills` has the indices of the spans to divide, and `in_scratch` some of those."""
         super().__init__(whole, owners, group)
+        left_out = [index for index in sorted(prefills) if index not in in_scratch]
+        division = Division(whole, [*left_out, *in_scratch], group)
         self._rows = division.tokens
         self._logit_rows = division.logits
-        self._histories = histories
-        spans = [*division.common_spans, *division.own_spans]
-        self.local = Batch(spans, whole.memory, whole.device, fed=whole.fed)
+        self.local = Batch(division.spans, whole.memory, whole.device, fed=whole.fed)
+
+        # This rank's last rows are its pieces of the prefills in the scratch. The rows before them
+        # are its part of the batch for which the owner attends.
+        pieces = division.spans[-PIECES_PER_RANK * len(in_scratch) :]
+        self._own_rows = sum(len(piece.tokens) for piece in pieces)
+        others = [index for index in range(len(whole.spans)) if index not in in_scratch]
+        self._for_owner = Batch([whole.spans[i] for i in others], whole.memory, whole.device)
+        divided = [others.index(index) for index in left_out]
+        self._owner_rows = Division(self._for_owner, divided, group).tokens if others else None
+        self._histories = start_histories(whole, [whole.spans[i] for i in in_scratch], pieces)
 
     def attend(self, layer: int, operator: Operator, inputs: Sequence[Tensor]) -> Tensor:
         queries, *new_kv = inputs
-        in_scratch = self._histories.arrive(layer, new_kv)
-        owner = self._owners[layer]
-        common = self._rows.common
-        if owner == self._group.rank:
-            out = operator(self.local, inputs).contiguous()
-        else:
-            out = operator(in_scratch, [x[common:] for x in inputs])
-            if common:
-                out = torch.cat([out.new_empty(common, *queries.shape[1:]), out]).contiguous()
-        if common:
-            self._group.broadcast(out[:common], owner)
-        return out
+        pieces = self._histories.arrive(layer, new_kv, self._rows)
+        own = operator(pieces, [x[-self._own_rows :] for x in inputs])
+        if self._owner_rows is None:
+            return own
+        gathered = self._owner_rows.gather_together([x[: -self._own_rows] for x in inputs])
+        shape = gathered[0].shape
+        out = self._from_owner(layer, operator, self._for_owner, gathered, shape, queries.dtype)
+        return torch.cat([self._owner_rows.select(out), own])
 
     def recur(
         self, layer: int, operator: Operator, inputs: Sequence[Tensor], shape: Sequence[int]
     ) -> Tensor:
         gathered = self._rows.gather_together(inputs)
-        return super().recur(layer, operator, gathered, shape)[self._rows.local]
+        return self._rows.select(super().recur(layer, operator, gathered, shape))
 
     def whole_logits(self, logits: Tensor) -> Tensor:
         return self._logit_rows.gather(logits)

@@ -1,6 +1,6 @@
 """The buffers into which a rank receives other ranks' KV, and the pages of a step in them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,12 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from warmturn.core.layer_split import (
-    SCRATCH_BUFFERS,
-    is_worth_dividing,
-    scratch_buffer_bytes,
-    widest_layer,
-)
+from warmturn.core.layer_split import SCRATCH_BUFFERS, scratch_buffer_bytes, widest_layer
 from warmturn.core.layout import ceil_div
 from warmturn.core.spec import PageTable, Part, StateClass, StateSpec
 from warmturn.core.step import Span
@@ -76,17 +71,15 @@ class Scratch:
             self._memories[page_tokens] = [self._memory(each, page_tokens) for each in buffers]
         return self._memories[page_tokens]
 
-    def choose_divided(self, spans: Sequence[Span], page_tokens: int, ranks: int) -> set[int]:
-        """Return the indices of the spans to divide: the prefills, as far as their pages fit."""
+    def fitting(self, prefills: Mapping[int, Span], page_tokens: int) -> list[int]:
+        """Return the keys of as many prefills as a buffer has pages for. Longer ones go first."""
         # One page takes the writes that no prefill reads. See `PageMap`.
         room = {kind: self.pages(kind, page_tokens) - 1 for kind in self.kinds}
-        chosen = set()
-        for index, span in sorted(enumerate(spans), key=lambda item: -len(item[1].tokens)):
-            if not is_worth_dividing(len(span.tokens), span.logits, ranks):
-                continue
+        chosen = []
+        for key, span in sorted(prefills.items(), key=lambda item: -len(item[1].tokens)):
             needed = {kind: len(_blocks(span, kind, span.end, page_tokens)) for kind in room}
             if all(needed[kind] <= room[kind] for kind in room):
-                chosen.add(index)
+                chosen.append(key)
                 room = {kind: room[kind] - needed[kind] for kind in room}
         return chosen
 
