@@ -88,6 +88,8 @@ class StepLoop:
             self._overlap.launch(batches[0])
         if batch := self._schedule_ahead():
             self._overlap.launch(batch)
+        else:
+            self.flush_commands()
         self._land()
         return True
 
