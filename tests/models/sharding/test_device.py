@@ -52,6 +52,18 @@ def test_a_share_is_all_on_its_device(tmp_path, drive, tokens, monkeypatch):
         assert gap(logits(), expected) < 1e-4
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "minimax_m2", "granitemoehybrid"])
+def test_one_gpu_computes_a_share_as_the_cpu_does(tmp_path, drive, tokens, family, quantization):
+    tiny.save(family, tmp_path)
+    options = {"quantization": quantization, "ranks": Ranks(tensor=Twins(rank=1, size=2))}
+    on_gpu = UnreadModel(tmp_path, "cuda", **options).read()
+    on_cpu = UnreadModel(tmp_path, "cpu", kernels="torch", **options).read()
+    assert gap(drive(on_gpu).logits(tokens), drive(on_cpu).logits(tokens)) < 1e-3
+
+
 def test_the_modules_between_ranks_never_wait_for_the_host():
     """Nothing can be read from a tensor on the meta device."""
     group = Twins(rank=1, size=4)

@@ -112,6 +112,14 @@ def test_each_rank_holds_its_part_of_the_weights_and_state(tmp_path):
     assert sharded.fingerprint != alone.fingerprint
 
 
+@slow
+def test_uneven_parts_even_out_when_every_second_layer_has_experts(tmp_path):
+    layers = NEMOTRON["layers_block_type"] * 2
+    tiny.save("nemotron_h", tmp_path, layers_block_type=layers, moe_intermediate_size=24)
+    first, second = Sharded(tmp_path, 2).models
+    assert first.weight_bytes == second.weight_bytes
+
+
 def test_a_layer_with_experts_takes_two_sums(tmp_path, drive, tokens, monkeypatch):
     tiny.save("qwen3_5_moe", tmp_path, **TWO_LAYERS)
     sharded = Sharded(tmp_path, 2)

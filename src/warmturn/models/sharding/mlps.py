@@ -34,7 +34,7 @@ def cut_mixture(mixture: Any, share: Share, turn: int) -> None:
         clear_bias(mixture.fc2_latent_proj, "bias")
 
 
-def cut_mlp(mlp: Any, share: Share, turn: int) -> nn.Module:
+def cut_mlp(mlp: nn.Module, share: Share, turn: int) -> nn.Module:
     """Return the module that computes the rank's part of an MLP's output."""
     linears: dict[str, Any] = {
         name: child for name, child in mlp.named_children() if isinstance(child, nn.Linear)
@@ -64,7 +64,7 @@ def cut_mlp(mlp: Any, share: Share, turn: int) -> nn.Module:
     return mlp
 
 
-def cut_experts(experts: Any, share: Share, turn: int) -> nn.Module:
+def cut_experts(experts: Any, share: Share, turn: int) -> Any:
     """Return the module that computes the rank's part of the routed experts' output."""
     down: Weight = experts.down_proj
     count, _, width = down.shape

@@ -1,5 +1,6 @@
 """The two steps that make transformers' model into one rank's share."""
 
+from collections import Counter
 from functools import partial
 from typing import Any, assert_never
 
@@ -49,10 +50,13 @@ class Sharding:
         """Cut the decoder layers. The parts with state can be cut without any weights attached."""
         if self._is_alone:
             return
+        # Counted by kind, since a family may have its experts in only every second layer.
+        turns: Counter[Kind] = Counter()
         for part in list(layer_parts(self._hf_model, self._family)):
             if not (only_stateful and part.kind in _STATELESS):
                 layer = self._hf_model.base_model.layers[part.layer]
-                setattr(layer, part.name, _cut(part, self._share))
+                setattr(layer, part.name, _cut(part, self._share, turns[part.kind]))
+                turns[part.kind] += 1
                 self._partial_outputs.append((part.layer, part.name))
 
     def cut_vocabulary(self) -> None:
@@ -89,16 +93,16 @@ class Sharding:
         return torch.arange(tokens.start, tokens.stop).clamp_(max=vocab_size - 1)
 
 
-def _cut(part: LayerPart, share: Share) -> Any:
+def _cut(part: LayerPart, share: Share, turn: int) -> Any:
     """Return the module that computes the rank's part of this one's output."""
     module = part.module
     match part.kind:
         case Kind.MLP:
-            return cut_mlp(module, share, turn=part.layer)
+            return cut_mlp(module, share, turn)
         case Kind.EXPERTS:
-            return cut_experts(module, share, turn=part.layer)
+            return cut_experts(module, share, turn)
         case Kind.MIXTURE:
-            cut_mixture(module, share, turn=part.layer)
+            cut_mixture(module, share, turn)
         case Kind.ATTENTION:
             cut_attention(module, share)
         case Kind.LATENT_ATTENTION:

@@ -17,7 +17,7 @@ def add_up(group: Group, x: Tensor) -> Tensor:
     # gloo adds the ranks in an order that depends on an element's place in the tensor. A token's
     # bits would then depend on its batch, and a hit would differ from a cold run.
     first, *others = group.all_gather(x)
-    total = first.float()
+    total: Tensor = first.float()
     for other in others:
         total += other
     return total.to(x.dtype)
