@@ -97,8 +97,8 @@ def test_a_sole_mamba_group_is_replicated():
     ("name", "ranks", "message"),
     [
         ("dense", 3, "8 attention heads cannot be divided among 3 GPUs: .* can be 1, 2, 4, 8$"),
-        ("delta_net", 8, "4 key heads"),
-        ("mamba2", 8, "4 Mamba groups"),
+        ("delta_net", 8, "4 key heads.*warmturn serve replicates them"),
+        ("mamba2", 8, "4 Mamba groups.*does run on 8"),
         ("compressed", 8, "4 groups of attention heads"),
     ],
 )

@@ -54,7 +54,7 @@ def plan_model(
             architecture.config.refuse_unread_fields()
     except ModelError as error:
         raise ModelError(f"cannot plan {source.path}: {error}") from None
-    _check_ranks(architecture, tensor_parallel_size)
+    _check_ranks(architecture, served, tensor_parallel_size)
     if layer_split < 1:
         raise ConfigError(f"--layer-split must be at least 1, not {layer_split}")
     notes = _notes(source, architecture)
@@ -110,14 +110,20 @@ def _check_settings(
         )
 
 
-def _check_ranks(architecture: Architecture, ranks: int) -> None:
+def _check_ranks(architecture: Architecture, served: _Served | None, ranks: int) -> None:
     if ranks < 1:
         raise ConfigError(f"--tensor-parallel-size must be at least 1, not {ranks}")
     try:
         architecture.state(Storage("bfloat16", AUTO, ranks))
     except ConfigError as error:
         counts = ", ".join(map(str, architecture.rank_counts()))
-        raise ConfigError(f"{error}: --tensor-parallel-size can be {counts}") from None
+        message = f"{error}: --tensor-parallel-size can be {counts}"
+        if served and ranks in tensor_parallel_sizes(served.config):
+            message += (
+                ". That is the limit of vLLM, which a plan compares with. warmturn serve "
+                f"replicates them, and does run on {ranks}"
+            )
+        raise ConfigError(message) from None
 
 
 def _as_served(source: Source) -> _Served | None:
