@@ -18,9 +18,11 @@ from warmturn.core.layer_split import homes, rank_share
 from warmturn.core.layout import Layout
 from warmturn.core.spec import Part, StateClass, StateSpec
 from warmturn.core.step import Capture
+from warmturn.errors import ConfigError
 from warmturn.models.layer_split import reserve_scratch, take_broadcast_bytes
 from warmturn.models.layer_split.division import balanced_shares
 from warmturn.models.layer_split.histories import plan_reads
+from warmturn.models.layer_split.scratch import Scratch
 from warmturn.ops.backend import GraphLimits
 from warmturn.scheduler import divide
 
@@ -208,6 +210,11 @@ def spec_with(kinds):
         for name in (["scan"] if kind is RECURRENT else ["k", "v"])
     ]
     return StateSpec(tuple(parts), window=64 if WINDOW in kinds else 0)
+
+
+def test_scratch_that_cannot_be_had_is_refused_with_advice():
+    with pytest.raises(ConfigError, match=r"scratch buffers.*lower max_context"):
+        Scratch(spec_with([FULL]), 2**50, torch.device("cpu"))
 
 
 @pytest.mark.parametrize("other", [FULL, WINDOW, RECURRENT])

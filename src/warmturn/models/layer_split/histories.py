@@ -1,5 +1,6 @@
 """Brings each layer's KV to the ranks that do not own it, for one step's prefills."""
 
+import copy
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from warmturn.core.step import Span
 from warmturn.models.layer_split.division import RowExchange
 from warmturn.models.layer_split.scratch import PageMap, Scratch
 from warmturn.ops.batch import Batch
+from warmturn.ops.memory import Memory
 from warmturn.ops.narrow import write_rows
 from warmturn.ops.ranks import Group
 from warmturn.ops.reference.paging import AttentionConfig, plan_writes
@@ -68,10 +70,10 @@ class Histories:
         self._maps = {kind: PageMap(prefills, kind, page_tokens) for kind in scratch.kinds}
         # For each buffer: a batch to write the step's KV with, and one to attend with.
         memories = scratch.memories(page_tokens)
-        all_spans = self._in_scratch(whole.spans)
-        own_spans = self._in_scratch(pieces)
-        self._writers = [Batch(all_spans, memory, whole.device) for memory in memories]
-        self._readers = [Batch(own_spans, memory, whole.device) for memory in memories]
+        writer = Batch(self._in_scratch(whole.spans), memories[0], whole.device)
+        reader = Batch(self._in_scratch(pieces), memories[0], whole.device)
+        self._writers = [in_memory(writer, memory) for memory in memories]
+        self._readers = [in_memory(reader, memory) for memory in memories]
         self._pool_reader = Batch(pieces, whole.memory, whole.device)
         self._start_next()
 
@@ -118,6 +120,13 @@ class Histories:
         for pages in self._maps.values():
             spans = [pages.moved(span) for span in spans]
         return spans
+
+
+def in_memory(batch: Batch, memory: Memory) -> Batch:
+    """Return the batch in a memory with the same pages. The two share their operators' plans."""
+    moved = copy.copy(batch)
+    moved.memory = memory
+    return moved
 
 
 def _store(batch: Batch, parts: Sequence[Part], new_kv: Sequence[Tensor]) -> None:

@@ -4,7 +4,6 @@ The network is the usual one, and runs on this rank's tokens. Its operators that
 wrapped, so that no family and no back end needs to know of the split.
 """
 
-import copy
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -17,7 +16,7 @@ from torch import Tensor
 
 from warmturn.core.layer_split import homes, is_worth_dividing, rank_share
 from warmturn.core.spec import StateClass, StateSpec
-from warmturn.models.layer_split.histories import SENT, Histories, plan_reads
+from warmturn.models.layer_split.histories import SENT, Histories, in_memory, plan_reads
 from warmturn.models.layer_split.passes import DividedPass, WholePass
 from warmturn.models.layer_split.scratch import Scratch
 from warmturn.models.layers import kv_layer
@@ -113,9 +112,7 @@ class LayerSplit:
         return DividedPass(whole, self._owners, group, prefills, in_scratch, start)
 
     def _by_layer(self, batch: Batch) -> Batch:
-        renamed = copy.copy(batch)
-        renamed.memory = self._memory_by_layer(batch.memory)
-        return renamed
+        return in_memory(batch, self._memory_by_layer(batch.memory))
 
     def _redo(self, tape: list[Redo], accepted: Batch, rows: Tensor) -> None:
         """Each owner has recorded its own layers' inputs, so a rollback needs no other rank."""

@@ -12,7 +12,9 @@ from warmturn.core.layer_split import SCRATCH_BUFFERS, scratch_buffer_bytes, wid
 from warmturn.core.layout import ceil_div
 from warmturn.core.spec import PageTable, Part, StateClass, StateSpec
 from warmturn.core.step import Span
+from warmturn.errors import ConfigError
 from warmturn.ops.memory import Memory, PartKey
+from warmturn.settings import format_size
 
 
 class ScratchBuffer:
@@ -42,7 +44,13 @@ class Scratch:
     def __init__(self, spec: StateSpec, context: int, device: torch.device) -> None:
         """`spec` has all the layers."""
         self._size = scratch_buffer_bytes(spec, context)
-        self.buffers = [ScratchBuffer(self._size, device) for _ in range(SCRATCH_BUFFERS)]
+        try:
+            self.buffers = [ScratchBuffer(self._size, device) for _ in range(SCRATCH_BUFFERS)]
+        except RuntimeError as error:
+            raise ConfigError(
+                f"layer_split needs {format_size(self.nbytes)} of scratch buffers on each rank for "
+                f"a context of {context} tokens, and there is no room: lower max_context ({error})"
+            ) from error
         self.parts: dict[int, list[Part]] = {}  # each attention layer's KV
         for part in spec.parts:
             if part.kind is not StateClass.RECURRENT:
@@ -53,7 +61,7 @@ class Scratch:
 
     @property
     def nbytes(self) -> int:
-        return self._size * len(self.buffers)
+        return self._size * SCRATCH_BUFFERS
 
     def pages(self, kind: StateClass, page_tokens: int) -> int:
         """Return how many pages a buffer has, for any layer of this class."""
