@@ -11,9 +11,9 @@ from warmturn.ops.native.backend import NativeBackend
 
 @pytest.mark.parametrize("rule", RULES)
 def test_a_buffer_changes_no_output_and_no_flushed_state(backend, rule):
-    # 86 columns are whole slabs and vectors of the C kernel, and a few more.
+    # These rows and columns are some whole tiles of the C kernel, and a few more.
     plain, buffered = (
-        mixed_history(Scanned(backend, rule, (4, 6, 86), 2, [5, 2], buffered), decodes=21)
+        mixed_history(Scanned(backend, rule, (4, 7, 86), 2, [5, 2], buffered), decodes=21)
         for buffered in (False, True)
     )
     assert_all_close(buffered, plain, 0 if isinstance(backend, NativeBackend) else 2e-5)

@@ -25,6 +25,8 @@
 #define TOKENS_AHEAD 4
 /* Below this many products, another thread costs more than it saves. */
 #define SHARED_WORK 65536
+/* A buffer is applied to this many rows of a slab at a time, which is eight vectors. */
+#define REPLAY_ROWS (8 / VECTORS)
 /* As in core/scan_buffers.py. */
 #define PERIOD 16
 #define ENTRIES (PERIOD - 1)
@@ -254,26 +256,44 @@ static void set_count(const Scan *s, const Buffer *b, int64_t count) {
     for (int64_t i = 0; i < counts_per_head(s); i++) b->counts[i] = count;
 }
 
-/* Applies the buffer's entries to `state`, which holds `width` columns of a state from `column`. */
-static void replay(const Scan *s, const Buffer *b, float *restrict state, int64_t column, int64_t width) {
+/* Does `replay` for REPLAY_ROWS rows from row `first`, of a whole slab. They stay in registers. */
+INLINE void replay_rows(const Scan *s, const Buffer *b, const float *state, int64_t column, int64_t first,
+                        float *to, int64_t pitch) {
+    Floats rows[REPLAY_ROWS][VECTORS];
+    const float *from = state + first * s->value_dim + column;
+    copy_slab((float *)rows, SLAB_COLUMNS, from, s->value_dim, REPLAY_ROWS);
     for (int64_t entry = 0; entry < b->count; entry++) {
-        const float *update = b->updates + entry * s->value_dim + column;
-        for (int64_t i = 0; i < s->key_dim; i++) {
+        const Floats *update = (const Floats *)(b->updates + entry * s->value_dim + column);
+        UNROLLED for (int i = 0; i < REPLAY_ROWS; i++) {
+            const Floats key = spread(b->keys[entry * s->key_dim + first + i]);
+            const float decay = b->decays[entry * decay_dim(s) + (first + i) * s->by_channel];
+            UNROLLED for (int n = 0; n < VECTORS; n++) rows[i][n] = fused_lanes(key, update[n], rows[i][n] * decay);
+        }
+    }
+    copy_slab(to + first * pitch, pitch, (float *)rows, SLAB_COLUMNS, REPLAY_ROWS);
+}
+
+/* Applies the buffer's entries to `width` columns of the state, from `column`, which are at most a
+ * slab. The result's rows go to `to`, `pitch` floats apart. That may be where they came from. */
+static void replay(const Scan *s, const Buffer *b, const float *state, int64_t column, int64_t width,
+                   float *to, int64_t pitch) {
+    int64_t i = 0;
+    for (; width == SLAB_COLUMNS && i + REPLAY_ROWS <= s->key_dim; i += REPLAY_ROWS)
+        replay_rows(s, b, state, column, i, to, pitch);
+    for (; i < s->key_dim; i++) {
+        float *row = memmove(to + i * pitch, state + i * s->value_dim + column, width * sizeof *to);
+        for (int64_t entry = 0; entry < b->count; entry++) {
+            const float *update = b->updates + entry * s->value_dim + column;
             const float key = b->keys[entry * s->key_dim + i];
             const float decay = b->decays[entry * decay_dim(s) + i * s->by_channel];
-            float *at = state + i * width;
-            int64_t j = 0;
-            for (; j + LANES <= width; j += LANES) {
-                Floats *lanes = (Floats *)(at + j);
-                *lanes = fused_lanes(spread(key), *(const Floats *)(update + j), *lanes * decay);
-            }
-            for (; j < width; j++) at[j] = fused(key, update[j], at[j] * decay);
+            for (int64_t j = 0; j < width; j++) row[j] = fused(key, update[j], row[j] * decay);
         }
     }
 }
 
 static void flush(const Scan *s, const Buffer *b, float *state) {
-    replay(s, b, state, 0, s->value_dim);
+    for (int64_t column = 0; b->count && column < s->value_dim; column += SLAB_COLUMNS)
+        replay(s, b, state, column, least(SLAB_COLUMNS, s->value_dim - column), state + column, s->value_dim);
     set_count(s, b, 0);
 }
 
@@ -283,9 +303,7 @@ static void buffer_token(const Scan *s, const Head *h, const Buffer *b, int64_t 
     for (int64_t column = 0; column < s->value_dim; column += SLAB_COLUMNS) {
         Scan narrow = *s;
         const int64_t width = narrow.value_dim = least(SLAB_COLUMNS, s->value_dim - column);
-        for (int64_t i = 0; i < s->key_dim; i++)
-            memcpy(slab + i * width, h->state + i * s->value_dim + column, width * sizeof *slab);
-        replay(s, b, slab, column, width);
+        replay(s, b, h->state, column, width, slab, width);
         const Head part = {
             slab, h->q, h->k, from_column(h->v, column), h->decay, h->beta, from_column(h->out, column),
         };

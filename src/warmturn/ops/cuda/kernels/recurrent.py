@@ -120,22 +120,22 @@ def _buffered_terms(
     DECAY_BY_KEY: tl.constexpr,
 ):
     """Return (d, k, u) for one head's buffer, such that its true state is `d * S + k.T @ u`."""
-    ages = tl.arange(0, PERIOD)[:, None]
-    entries = count - 1 - ages  # the newest comes first
-    in_k = k_dims[None, :] < K
-    # Each row gets the decay of the entry after its own.
-    has_next = (ages > 0) & (entries >= -1)
-    if DECAY_BY_KEY:
-        offsets = (entries + 1) * K + k_dims[None, :]
-        next_decays = tl.load(decays + offsets, mask=has_next & in_k, other=1.0)
-    else:
-        next_decays = tl.load(decays + entries + 1, mask=has_next, other=1.0)
-    until_now = tl.cumprod(next_decays, 0)
-    # There is a row more than there are entries, so the last has the product of all the decays.
-    since_start = tl.sum(tl.where(ages == ENTRIES, until_now, 0.0), 0)
-    k = tl.load(keys + entries * K + k_dims[None, :], mask=(entries >= 0) & in_k, other=0.0)
-    in_v = v_dims[None, :] < V
-    u = tl.load(updates + entries * V + v_dims[None, :], mask=(entries >= 0) & in_v, other=0.0)
+    entries = tl.arange(0, PERIOD)[:, None]
+    in_k = (entries < count) & (k_dims[None, :] < K)
+    in_v = (entries < count) & (v_dims[None, :] < V)
+    k = tl.load(keys + entries * K + k_dims[None, :], mask=in_k, other=0.0)
+    u = tl.load(updates + entries * V + v_dims[None, :], mask=in_v, other=0.0)
+    DECAYS: tl.constexpr = K if DECAY_BY_KEY else 1
+    decay_dims = k_dims if DECAY_BY_KEY else tl.arange(0, 1)
+    since_start = tl.full(decay_dims.shape, 1.0, tl.float32)
+    until_now = tl.full([PERIOD, decay_dims.shape[0]], 1.0, tl.float32)
+    # Triton 3.6 cannot compile a `tl.cumprod` of so small a tile. Unrolled, the loads overlap.
+    for entry in tl.static_range(ENTRIES):
+        offsets = entry * DECAYS + decay_dims
+        in_use = (offsets < count * DECAYS) & (decay_dims < DECAYS)
+        decay = tl.load(decays + offsets, mask=in_use, other=1.0)
+        since_start *= decay
+        until_now *= tl.where(entries < entry, decay[None, :], 1.0)
     return since_start, k * until_now, u
 
 
