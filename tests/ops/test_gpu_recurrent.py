@@ -132,6 +132,19 @@ def test_triton_at_published_shapes(rule, shape, key_heads, buffered):
 
 
 @needs_gpu
+def test_a_slot_past_two_to_the_31_values():
+    if torch.cuda.mem_get_info(DEVICE)[0] < 10 * 2**30:
+        pytest.skip("needs 10 GiB")
+    far = torch.empty(9, 2**28, device=DEVICE)[:, :1024].unflatten(1, (1, 32, 32))
+    outputs = []
+    for backend, states in [(triton_backend(), far), (Backend(), torch.empty_like(far))]:
+        scanned = Scanned(backend, "delta", (1, 32, 32), 1, [], device=DEVICE)
+        scanned.states = states.fill_(1)
+        outputs.append([scanned.step(span(0, 5, 8)), states])
+    assert_all_close(*outputs)
+
+
+@needs_gpu
 @pytest.mark.parametrize(("rule", "shape", "key_heads"), PUBLISHED)
 def test_fla_at_published_shapes_neither_waits_nor_compiles(rule, shape, key_heads, monkeypatch):
     pytest.importorskip("fla")
