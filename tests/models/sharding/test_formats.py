@@ -108,6 +108,7 @@ def test_quantising_at_load_gives_the_weights_of_one_rank(tmp_path, drive, token
     assert_as_alone(tmp_path, 2, drive, tokens, quantization="int4", kernels="torch")
 
 
+@slow
 def test_the_packed_cache_keeps_ranks_and_sizes_apart(tmp_path, drive, tokens, monkeypatch):
     monkeypatch.setattr("warmturn.runner.fit._LEAST_PACKED_BYTES", 0)
     monkeypatch.setattr("warmturn.models.checkpoint.packed._LEAST_BYTES", 0)
