@@ -18,19 +18,21 @@ from attending import (
 )
 
 from warmturn.core.step import Span
-from warmturn.ops.backend import Backend
+from warmturn.ops.backend import Backend, GraphLimits
 from warmturn.ops.batch import Batch
 from warmturn.ops.memory import Memory
 
 triton = pytest.importorskip("triton")
 import flashinfer_stand_in as stand_in  # noqa: E402
 
-from warmturn.ops.cuda import attention, chip  # noqa: E402
+from warmturn.ops.cuda import attention, attention_triton, chip  # noqa: E402
 from warmturn.ops.cuda.attention_call import Call, Kind  # noqa: E402
 from warmturn.ops.cuda.attention_flashinfer import FlashInfer  # noqa: E402
 from warmturn.ops.cuda.attention_trial import Trial  # noqa: E402
 from warmturn.ops.cuda.backend import GpuBackend  # noqa: E402
 from warmturn.ops.cuda.choice import Unsupported, mismatch  # noqa: E402
+from warmturn.ops.cuda.graphs import DecodeGraphs  # noqa: E402
+from warmturn.ops.cuda.launch import launch  # noqa: E402
 
 on_cpu = pytest.mark.skipif(ON_GPU, reason="the stand-in computes on the CPU")
 LAYER = Layer(heads=2, kv_heads=1, dim=64, dtype=torch.float16)
@@ -87,6 +89,51 @@ def test_batches_that_alternate_keep_their_own_plans(interpreter, monkeypatch):
                 steps[index].attend(backend), expected[index], atol=4e-3, rtol=0
             )
         assert len(plans) == planned
+
+
+@on_cpu
+@pytest.mark.slow
+def test_the_decode_graphs_plan_before_each_replay_and_never_in_it(interpreter, monkeypatch):
+    events = []
+
+    class Recording(stand_in.Wrapper):
+        def plan(self, **arguments):
+            events.append("plan")
+            super().plan(**arguments)
+
+        def run(self, *arguments, **options):
+            events.append("run")
+            with torch._C.DisableTorchFunction():  # only the stand-in reads values on the host
+                return super().run(*arguments, **options)
+
+    stand_in.install(monkeypatch, Recording)
+    graphs = DecodeGraphs(lambda device: lambda forward: forward)
+    backend = GpuBackend(graphs, checks=False)
+    own, right = (Step(LAYER, [Sequence(at, 1) for at in (70, 31, 32)]) for _ in range(2))
+    expected = right.attend(Backend()).flatten(1)
+
+    def network(batch):
+        """A span's token says which of the step's queries, keys and values it has."""
+        q, k, v = (x[batch.tokens] for x in (own.q, *own.new))
+        return backend.attention(batch, 0, q, k, v, scale=3 / 8).flatten(1)
+
+    def unwatched_launch(*arguments, **constants):
+        with torch._C.DisableTorchFunction():  # the interpreter reads values on the host too
+            launch(*arguments, **constants)
+
+    def decode(rows):
+        spans = [replace(own.spans[row], tokens=np.array([row], np.int32)) for row in rows]
+        out = backend.step(Batch(spans, own.memory, own.device), network)
+        torch.testing.assert_close(out, expected[rows], atol=4e-3, rtol=0)
+
+    monkeypatch.setattr(attention_triton, "launch", unwatched_launch)
+    with graphs.capturing(GraphLimits((3,), 4, 1)):
+        decode([0, 1, 2])
+    assert graphs.sizes == [3]
+    events.clear()
+    decode([2, 0])
+    decode([1])
+    assert events == ["plan", "run"] * 2
 
 
 class Raises(stand_in.Wrapper):
