@@ -100,7 +100,7 @@ def count_step(model: Model, step: Step, experts: int = 1) -> Counts:
     made_up = MadeUpSteps(layout, capacity, step.sequences, model.vocab_size)
     ids = range(step.sequences)
     added = [NewSequence(index, _SAMPLING, made_up.span(index, 0, 1).tokens) for index in ids]
-    first = [BatchEntry(index, made_up.span(index, 0, min(step.tokens, 64))) for index in ids]
+    first = [BatchEntry(index, made_up.span(index, 0, min(step.tokens, 2))) for index in ids]
     batch = [BatchEntry(index, made_up.span(index, step.depth, step.tokens)) for index in ids]
     try:
         for each in (StepInput(added=added, batch=first), StepInput(batch=batch)):

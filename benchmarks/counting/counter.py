@@ -1,7 +1,7 @@
 """Counts what would reach a GPU, from what reaches the meta device."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from triton.runtime import KernelInterface
 
 from benchmarks.counting.libraries import with_libraries
@@ -22,6 +21,9 @@ _VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsqueeze_
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 # The host waits for these, to learn the size of the result or to check the input.
 _DATA_DEPENDENT = {"nonzero", "masked_select", "bincount", "_unique2", "unique_dim"}
+
+# By an operation and its arguments' shapes: a tensor like its result, or None if it works in place.
+_known_results: dict[Hashable, Tensor | None] = {}
 
 
 @dataclass
@@ -82,12 +84,12 @@ class _Operations(TorchDispatchMode):
             with self:
                 return func.decompose(*args, **kwargs)
         name = func.overloadpacket.__name__
-        inputs = _tensors((args, kwargs))
+        inputs = _tensors([args, *kwargs.values()])
         if any(tensor.is_meta for tensor in inputs):
             read = self._read(name, args, kwargs)
             if read is not None:
                 return read
-        result = func(*args, **kwargs)
+        result = func(*args, **kwargs) if func.is_view else _run(func, args, kwargs)
         outputs = _tensors(result)
         is_on_device = any(tensor.is_meta for tensor in inputs + outputs)
         is_work = not (func.is_view or name in _VIEWS or name in _ALLOCATIONS)
@@ -133,9 +135,34 @@ class _Operations(TorchDispatchMode):
             self._counts.launches["upload"] += uploads
 
 
+def _run(func: Any, args: Any, kwargs: Any) -> Any:
+    """Run an operation. torch takes long to find a meta result's shape, so that is remembered."""
+    key = (func, _described(args), _described(list(kwargs.items())))
+    if key in _known_results:
+        known = _known_results[key]
+        return args[0] if known is None else known.new_empty_strided(known.shape, known.stride())
+    result = func(*args, **kwargs)
+    if isinstance(result, Tensor) and result.is_meta:
+        if not func._schema.is_mutable:
+            _known_results[key] = result.new_empty_strided(result.shape, result.stride())
+        elif result is args[0] and torch.Tag.inplace_view not in func.tags:
+            _known_results[key] = None
+    return result
+
+
+def _described(value: object) -> Hashable:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.is_meta
+    if isinstance(value, list | tuple):
+        return tuple(map(_described, value))
+    return type(value), value
+
+
 def _is_non_blocking(name: str, args: Any, kwargs: Any) -> bool:
     return bool(kwargs.get("non_blocking") or (name == "copy_" and len(args) > 2 and args[2]))
 
 
 def _tensors(values: object) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+    if isinstance(values, list | tuple):
+        return [tensor for value in values for tensor in _tensors(value)]
+    return [values] if isinstance(values, Tensor) else []
