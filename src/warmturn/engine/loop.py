@@ -28,7 +28,8 @@ log = logging.getLogger(__name__)
 class StepLoop:
     """All of the engine but its thread. One thread at a time may use it.
 
-    It owns the engine's own work: idle prefill and the probe. `Replies` has the listeners.
+    It owns the engine's own work: idle prefill and the probe. `Replies` has the listeners, and
+    `Overlap` the steps in flight.
     """
 
     def __init__(
@@ -138,7 +139,7 @@ class StepLoop:
             done()
 
     def flush_commands(self) -> None:
-        """Carry out the cache's commands without running a step."""
+        """Carry out the cache's commands without starting a step."""
         self._queue_commands(is_stepping=False)
         self._runner.execute()
 

@@ -1,5 +1,6 @@
 """What sampling remembers of one reply. All of it is on the host."""
 
+from array import array
 from collections import deque
 from functools import cached_property
 
@@ -32,8 +33,8 @@ class History:
             or sampling.repetition_penalty != 1
         )
         # With penalties: the reply's distinct tokens, and how often it has each.
-        self.tokens = np.empty(0, np.int64)
-        self.counts = np.empty(0, np.int64)
+        self.tokens = array("q")
+        self.counts = array("q")
         self._places: dict[int, int] = {}  # by token: its index in those two
         self._prompt = prompt
         self._fractions: deque[float] = deque()  # drawn for the tokens from `length` on
@@ -76,8 +77,8 @@ class History:
             return
         if token not in self._places:
             self._places[token] = len(self.tokens)
-            self.tokens = np.append(self.tokens, token)
-            self.counts = np.append(self.counts, 0)
+            self.tokens.append(token)
+            self.counts.append(0)
         self.counts[self._places[token]] += 1
 
     @cached_property

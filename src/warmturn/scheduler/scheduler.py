@@ -132,10 +132,11 @@ class Scheduler:
     def schedule_ahead(
         self, in_flight: list[Scheduled], taken_slots: Collection[int], now: float
     ) -> list[Scheduled]:
-        """Plan the step after one that is still running, as if none of its replies will end.
+        """Plan the step after one that is still running, as if none of its replies will stop.
 
         The cache still stands before that step. So nothing is preempted: if that is called for,
-        the result is empty, and the caller uses `schedule` once it has called `update`.
+        the result is empty, and the caller uses `schedule` once it has called `update`. The
+        new step's snapshots use none of the `taken_slots`.
         """
         if not all(map(self._can_plan_past, in_flight)):
             return []
@@ -333,8 +334,9 @@ class Scheduler:
         reusable = sequence.tokens.ids[: min(allocation.inserted, allocation.reusable)]
         for leader in self.running:
             leading = leader.allocation
-            is_decoding = leader.is_ready and leader.uncomputed == 1
-            if leading.hit is None or is_decoding or not leader.prompt.cacheable:
+            # Not `is_decoding`, which would count a last prefill span that is still in flight.
+            has_prefilled = leader.is_ready and leader.uncomputed == 1
+            if leading.hit is None or has_prefilled or not leader.prompt.cacheable:
                 continue
             if leading.node.root != allocation.node.root:
                 continue  # another tenant's or salt's state is never shared

@@ -65,8 +65,8 @@ def _counts(logits: Tensor, rows: Sequence[Row], fed: Tensor | None) -> Tensor:
     tokens: list[ArrayLike] = []
     times: list[ArrayLike] = []
     for row in rows:
-        tokens += [row.history.tokens, np.array(row.unread, np.int64)]
-        times += [row.history.counts, np.ones(len(row.unread), np.int64)]
+        tokens += [np.array(row.history.tokens), np.array(row.unread, np.int64)]
+        times += [np.array(row.history.counts), np.ones(len(row.unread), np.int64)]
     starts = np.repeat(
         [row.number * logits.shape[1] for row in rows],
         [len(row.history.tokens) + len(row.unread) for row in rows],
