@@ -143,7 +143,8 @@ def join(store: Any, rank: int, tensor_size: int, layer_split: int, connect: Con
     def group(name: str, own_rank: int, own_size: int) -> Group:
         if own_size == 1:
             return Group()
-        return Group(own_rank, own_size, connect(dist.PrefixStore(name, store), own_rank, own_size))
+        own_store = dist.PrefixStore(name, store)  # type: ignore[attr-defined]
+        return Group(own_rank, own_size, connect(own_store, own_rank, own_size))
 
     world = group("world", rank, size)
     if layer_split == 1:

@@ -48,7 +48,8 @@ def require_ranks(settings: Settings) -> None:
 
 def meet(folder: Path, rank: int, device: torch.device, settings: Settings) -> Ranks:
     """Connect to the other ranks, which must all be given the same empty folder."""
-    store = dist.FileStore(str(folder / "addresses"), settings.world_size)
+    path = str(folder / "addresses")
+    store = dist.FileStore(path, settings.world_size)  # type: ignore[attr-defined]
     store.set_timeout(timedelta(seconds=MEETING_SECONDS))
     sizes = (settings.tensor_parallel_size, settings.layer_split)
     if device.type == "cpu":

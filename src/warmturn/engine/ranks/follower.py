@@ -72,6 +72,7 @@ class Follower:
                 self._is_broken = True
                 self.send(Failed.of(error))
         if self._member:
+            self._member.run(Member.settle)  # rank 0's last collectives may still need this one's
             self._member.run(Member.close)
 
     def _handle(self, message: Begin | Call | StepInput) -> None:

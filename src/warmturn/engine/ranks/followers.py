@@ -146,26 +146,28 @@ class Followers:
             _kill(peer)
         self._lost(error)
 
-    def close(self, at_once: bool = False) -> None:
-        """End the followers. Unless that is `at_once`, they first close their runners."""
+    def close(self, at_once: bool = False) -> bool:
+        """End the followers. Return whether they finished their work, and needed no killing."""
         with self._changed:
             if self._is_closing:
-                return
+                return False
             self._is_closing = True
-        if not at_once and self.loss is None:
-            self._stop()
+        has_stopped = not at_once and self.loss is None and self._stop()
         for peer in self._peers:
             _kill(peer)
         for peer in self._peers:
             peer.launched.ending(_EXIT_STATUS_SECONDS)
             peer.socket.close()
+        return has_stopped
 
-    def _stop(self) -> None:
+    def _stop(self) -> bool:
         # A follower that has hung may have let its socket fill up, and the send would then wait.
         Thread(target=self.send, args=[Stop()], name="warmturn-stop", daemon=True).start()
         deadline = time.monotonic() + _STOP_SECONDS
-        for peer in self._peers:
-            peer.launched.ending(max(0.0, deadline - time.monotonic()))
+        endings = (
+            peer.launched.ending(max(0.0, deadline - time.monotonic())) for peer in self._peers
+        )
+        return all(endings)
 
     def _set_alarm(self, seconds: float, ring: Callable[[], object]) -> _Alarm:
         alarm = _Alarm(seconds, ring)

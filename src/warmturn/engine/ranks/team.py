@@ -115,7 +115,8 @@ class Team:
 
     def close(self, at_once: bool = False) -> None:
         """End every rank. The followers first close their tiers, unless that is `at_once`."""
-        self.followers.close(at_once)
+        if not self.followers.close(at_once):
+            self.leader.leave()  # or closing could wait behind a collective that cannot end
         try:
             self.leader.run(Member.close)
         finally:
