@@ -1,4 +1,4 @@
-"""`use_replayssm` through the whole engine: right answers, real hits, and a state left unwritten."""
+"""`use_replayssm` through the whole engine: right answers, real hits, and unwritten state."""
 
 import pytest
 import torch

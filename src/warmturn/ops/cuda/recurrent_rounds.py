@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from warmturn.core.step import Span
@@ -97,7 +98,7 @@ def _chunked(segments: list[_Segment], device: torch.device) -> Chunked:
     capture_slots = [slot for *_, slot in segments if slot is not None]
     token_counts = [segment.tokens for segment in segments]
     chunk_counts = [-(-tokens // CHUNK) for tokens in token_counts]
-    arrays = [
+    arrays: list[ArrayLike] = [
         rows,
         slots,
         capture_slots,
