@@ -1,4 +1,8 @@
-"""Products with experts' weights and with narrow weights on a GPU."""
+"""Products with experts' weights and with narrow weights on a GPU.
+
+`stacks.py` holds the weights. `products_matrix.py` and `products_experts.py` choose the kernels of
+a projection and of a layer's experts, and `products_triton.py` launches ours.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -86,11 +86,12 @@ class GpuMatrix:
             return [product(x, self._stacks, self._bias, tile) for tile in (*_TOKEN_TILES, None)]
 
         bias_type = None if self._bias is None else self._bias.dtype
+        triton = Candidate[_Product]("Triton", lambda: partial(_in_triton, triton_kernels()))
         return self._chooser.choose(
             "narrow product",
             (*(stack.signature for stack in self._stacks), bias_type, dtype),
-            [Candidate("Triton", lambda: partial(_product_in_triton, triton_kernels()))],
-            _product_in_torch,
+            [triton],
+            _in_torch,
             trial,
             dtype,
         )
@@ -134,13 +135,13 @@ def _widen_in_torch(stack: Stack, rows: Tensor | slice, dtype: torch.dtype) -> T
     return stack.floats(rows).to(dtype)
 
 
-def _product_in_torch(
+def _in_torch(
     x: Tensor, stacks: Sequence[Stack], bias: Tensor | None, token_tile: int | None
 ) -> Tensor:
     return widened_product(x, stacks, bias)
 
 
-def _product_in_triton(
+def _in_triton(
     kernels: Any, x: Tensor, stacks: Sequence[Stack], bias: Tensor | None, token_tile: int | None
 ) -> Tensor:
     if token_tile is None:

@@ -185,7 +185,7 @@ def _reordered(x: Tensor, x_rows: Tensor | None, routing: Routing, columns: Tens
 
 
 def _tiles(token_tile: int, dtype: torch.dtype) -> dict[str, int]:
-    """Return the sizes of a product's tiles, which have to fit in 64 KiB of shared memory."""
+    """Return the sizes of a product's tiles, which fit in every chip's shared memory."""
     if dtype == torch.float32:  # it does not use the tensor cores, which would round it
         return {"TOKEN_BLOCK": min(token_tile, 64), "OUTPUT_BLOCK": 64, "INPUT_BLOCK": 64}
     if token_tile <= 64:

@@ -112,7 +112,7 @@ def _packed(rows: Quantized, device: torch.device) -> dict[str, Tensor]:
 def _pack(codes: Tensor, width: int) -> Tensor:
     """Return the words [rows, octets] that hold the lowest `width` bits of the codes."""
     by_byte = (codes & (2**width - 1)).reshape(len(codes), -1, 8 // width)
-    packed = by_byte[..., 0].clone(memory_format=torch.contiguous_format)
+    packed: Tensor = by_byte[..., 0].clone(memory_format=torch.contiguous_format)
     for index in range(1, 8 // width):
         packed |= by_byte[..., index] << (index * width)
     return packed.view(_WORDS[width])
