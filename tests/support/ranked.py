@@ -15,6 +15,7 @@ from warmturn.engine import Engine
 from warmturn.engine.ranks.follower import Follower
 from warmturn.engine.ranks.team import Team
 from warmturn.runner.loading import load
+from warmturn.settings import Settings
 
 
 @cache
@@ -50,6 +51,11 @@ class FollowerThread:
         with self._connection:
             self.follower.run(is_orphan=lambda: False, orphaned=self.follower.leave)
         self.follower.leave()
+
+
+def settings(**fields):
+    defaults = {"device": "cpu", "device_cache": 2**22, "disk_cache": 0, "tensor_parallel_size": 2}
+    return Settings(**defaults | fields)
 
 
 def threaded_team(path, settings, loader=load):

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from ranked import RankedRig, checkpoint, members, threaded_engine, threaded_team
+from ranked import RankedRig, checkpoint, members, settings, threaded_engine, threaded_team
 from rig import Waited, words
 
 from warmturn.api.preflight import check_model, prepare_machine
@@ -13,14 +13,8 @@ from warmturn.engine.ranks import followers
 from warmturn.errors import ConfigError, ModelError, OverloadedError, RankError
 from warmturn.runner.devices import rank_devices
 from warmturn.runner.loading import load
-from warmturn.settings import Settings
 
 slow = pytest.mark.slow
-
-
-def settings(**fields):
-    defaults = {"device": "cpu", "device_cache": 2**22, "disk_cache": 0, "tensor_parallel_size": 2}
-    return Settings(**defaults | fields)
 
 
 @contextmanager
@@ -77,8 +71,9 @@ def test_a_rank_that_hangs(rank):
 
 
 @slow
-def test_a_batch_that_is_too_large_for_every_rank_is_retried():
-    with RankedRig("llama", tensor_parallel_size=2) as rig:
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_batch_that_is_too_large_for_every_rank_is_retried(overlap):
+    with RankedRig("llama", tensor_parallel_size=2, async_scheduling=overlap) as rig:
         for member in members(rig.team):
             in_last_layer(member, lambda x: out_of_memory(x) if x.shape[-2] > 40 else None)
         turns = [rig.send(words(30, seed)) for seed in range(2)]
@@ -97,6 +92,21 @@ def test_a_command_that_fails_on_a_follower(monkeypatch):
         members(rig.team)[1]._pool.restore_state = lambda slot, pages: 1 / 0
         with pytest.raises(RankError, match=r"rank 1 has failed.*ZeroDivisionError"):
             rig.ask(words(20, 1))
+
+
+@slow
+def test_the_ranks_share_the_cpu_threads():
+    before = torch.get_num_threads()
+    seen = []
+    try:
+        with engine_whose_rank(
+            0, lambda _: seen.append(torch.get_num_threads()), threads=4
+        ) as engine:
+            turn = Waited(words(5, 1), 1)
+            engine.submit([turn.request])
+            assert turn.ended.wait(60) and seen == [2]
+    finally:
+        torch.set_num_threads(before)
 
 
 def refused_by_rank_1(path, settings, ranks):

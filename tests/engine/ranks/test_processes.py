@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 from forked_ranks import ForkedFollower, die_in_mid_pass, die_while_loading
-from ranked import RankedRig, checkpoint
+from ranked import RankedRig, checkpoint, settings
 from rig import Waited, words
 from serving import GREEDY, greedy, save_model, wait_for
 
@@ -22,16 +22,10 @@ from warmturn.engine.ranks import followers
 from warmturn.engine.ranks.processes import FollowerProcess
 from warmturn.engine.ranks.team import Team
 from warmturn.errors import RankError
-from warmturn.settings import Settings
 
 pytestmark = pytest.mark.slow
 PROMPT = list(range(20, 220))
 KILLED = "has died: it was killed by SIGKILL"
-
-
-def settings(**fields):
-    defaults = {"device": "cpu", "device_cache": 2**22, "disk_cache": 0, "tensor_parallel_size": 2}
-    return Settings(**defaults | fields)
 
 
 @contextmanager
@@ -103,6 +97,15 @@ def test_a_collective_that_never_ends_does_not_keep_the_engine(monkeypatch):
         finally:
             released.set()
     assert f"rank 1 {KILLED}" in str(turn.outcome) and not turn.reply
+
+
+def test_a_rank_that_is_killed_while_idle_stops_only_its_own_engine():
+    with forked_engine() as (engine, [follower]), forked_engine() as (other, _):
+        reply = ask(engine, words(20, 1)).reply
+        follower.kill()
+        wait_for(lambda: engine.failure)
+        assert f"rank 1 {KILLED}" in engine.failure
+        assert len(reply) == 3 and ask(other, words(20, 1)).reply == reply
 
 
 def test_a_rank_that_is_paused_while_idle():
