@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import drafting
 import pytest
+import split_ranks
 import tiny
 import torch
 from rig import Turn, pair, words
@@ -17,6 +18,7 @@ from warmturn.engine.build import build_loop
 from warmturn.engine.ranks import member
 from warmturn.errors import ConfigError
 from warmturn.models import load_model
+from warmturn.ops.backend import Backend
 from warmturn.ops.ranks import Group
 from warmturn.runner import graph_capture, warmup
 from warmturn.runner.loading import load
@@ -68,6 +70,18 @@ def test_the_made_up_steps_are_sound(capacity):
 def test_a_draft_network_is_rehearsed(drafter):
     outputs = rehearse(drafting.rig_with(drafter).model, draft_tokens=3)
     assert {len(output.drafts[0]) for output in outputs if output.drafts} == {1, 3}
+
+
+@pytest.mark.slow
+def test_ranks_with_fused_layers_rehearse_together_and_then_give_right_logits(monkeypatch):
+    monkeypatch.setattr(Backend, "fuses_elementwise", True)
+    oracle, folder = split_ranks.saved("qwen3_5")
+    models = split_ranks.load(folder, layer_split=2, tensor_size=2, kernels="torch")
+    together(lambda model: rehearse(model, speculate="ngram", draft_tokens=2), models)
+    driver = split_ranks.SplitDriver(models)
+    text = driver.open(words(20, 0))
+    [logits] = driver.run(text.span(0, 20, logits=20))
+    torch.testing.assert_close(logits, tiny.oracle(oracle, text.tokens), atol=1e-4, rtol=0)
 
 
 class Compilations:

@@ -1,7 +1,8 @@
 """Finds, loads and runs checkpoints. Nothing outside this package knows a model family.
 
 A model is transformers' own (`hf_model`), with its attention, recurrent layers and matrix products
-replaced by calls to a back end from `ops`. Start at `loading.load_model`.
+replaced by calls to a back end from `ops`. Start at `loading.load_model`. `fusing/` makes the
+other layers take few launches on a GPU.
 """
 
 from warmturn.models.files import find_model
