@@ -10,6 +10,7 @@ from parameters import slow
 from ranked import RankedRig
 from rig import Rig, Turn, words
 
+from warmturn.core.request import Mark
 from warmturn.errors import OverloadedError
 from warmturn.runner import model_runner
 from warmturn.scheduler.budget import budget_for, divide, with_backups
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.gpu
 PENALTIES = {"presence_penalty": 1.5, "repetition_penalty": 1.3, "top_p": 0.9}
 
 
-@pytest.fixture(params=["as on this device", "as on a GPU"])
+@pytest.fixture(params=["as on a GPU", *slow("as on this device")])
 def any_sampler(request, monkeypatch):
     if request.param == "as on a GPU":
         monkeypatch.setattr(model_runner, "BATCHED_DEVICES", ("cpu", "cuda"))
@@ -141,6 +142,24 @@ def test_replies_and_hits_are_those_without_overlap(family, any_sampler):
     ends = [len(turn.history) - 1 for turn in turns]
     assert next_hits(rig, turns) == next_hits(plain, wanted) == ends
     assert next_hits(rig, turns, last_boundary) == next_hits(plain, wanted, last_boundary)
+
+
+@pytest.mark.parametrize("family", ["lara_mini", *slow("gemma3")])
+def test_a_call_boundary_keeps_the_state_from_before_its_token(family):
+    rig = overlapped(family)
+    turns = [Ending(words(9, seed), length=10, boundaries=[5, 5 + seed]) for seed in (1, 2)]
+    run(rig, *turns)
+    assert len(rig.ahead) == len(rig.steps) - 1
+    assert next_hits(rig, turns, last_boundary) == [9 + 6, 9 + 7]
+
+
+def test_snapshots_at_a_spans_end_and_inside_it_survive_the_next_span():
+    rig, prompt = overlapped("qwen3_5", step_tokens=16), words(50, 1)
+    marks = [Mark(position, anchor=True) for position in (10, 16, 27, 40)]
+    rig.ask(prompt, new=1, marks=marks)
+    assert len(rig.ahead) == len(rig.steps) - 1
+    for mark in marks:
+        assert rig.ask([*prompt[: mark.position], 1], new=1).cached == mark.position
 
 
 def test_state_is_copied_only_for_a_token_that_may_matter():

@@ -184,6 +184,7 @@ def test_the_operations_do_not_grow_with_the_batch_and_none_reads_a_value(monkey
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 def test_a_published_vocabulary_is_sampled_without_a_sync():
     logits = any_logits(np.random.default_rng(0), 65, vocab=248_320)
+    logits[:, 6:60] += 16  # in the flat tail, the two devices' rounding could decide a draw
     work = every_variant(logits.to(DEVICE))
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from warmturn.core.request import Sampling
@@ -58,7 +59,7 @@ def _draw_group(scores: Tensor, best: Tensor, rows: list[Row], order: _Order, id
         [row.history.fraction(ahead=len(row.unread)) for row in rows],
     ]
     lightest = [[int(sampling.min_p * _ONE)] for sampling in settings]
-    arrays = [[row.number for row in rows], last_ranks, lightest, as_words(floats)]
+    arrays: list[ArrayLike] = [[row.number for row in rows], last_ranks, lightest, as_words(floats)]
     numbers, last_rank, least_weight, words = upload(arrays, scores.device)
     temperature, top_p, fraction = words.view(torch.float64)[:, :, None]
 
