@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from threading import Event, Lock, Thread
+from threading import Event, Lock, Thread, current_thread
 from typing import Any, Self
 
 from warmturn.core.commands import Answer
@@ -73,10 +73,11 @@ class Engine:
         self._has_abandoned = False
         self._stopped = Event()  # set when its thread has ended, or has hung
         self._watchdog = Watchdog(settings.step_timeout, partial(self._hung, settings.step_timeout))
+        run = on_device(model.device)(self._run)
+        self._thread = Thread(target=run, name="warmturn-engine", daemon=True)
         if team:
             team.watch(self._rank_lost, self._rank_terminated)
-        run = on_device(model.device)(self._run)
-        Thread(target=run, name="warmturn-engine", daemon=True).start()
+        self._thread.start()
 
     @classmethod
     def open(cls, folder: Path, settings: Settings) -> Self:
@@ -219,7 +220,9 @@ class Engine:
         self._stopped.set()
 
     def _rank_lost(self, error: WarmturnError) -> None:
-        """Called on another thread. No object can be whole any more, so nothing is saved."""
+        """Called on any thread. No object can be whole any more, so nothing is saved."""
+        if current_thread() is self._thread:
+            return  # it is about to raise the error
 
         def stop() -> None:
             raise error

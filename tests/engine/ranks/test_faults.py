@@ -10,7 +10,7 @@ from rig import Waited, words
 
 from warmturn.api.preflight import check_model, prepare_machine
 from warmturn.engine.ranks import followers
-from warmturn.errors import ConfigError, ModelError, OverloadedError, RankError
+from warmturn.errors import ConfigError, ModelError, OverloadedError
 from warmturn.runner.devices import rank_devices
 from warmturn.runner.loading import load
 
@@ -86,12 +86,14 @@ def test_a_batch_that_is_too_large_for_every_rank_is_retried(overlap):
 
 
 @slow
-def test_a_command_that_fails_on_a_follower(monkeypatch):
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_command_that_fails_on_one_rank(rank, monkeypatch):
     monkeypatch.setattr(followers, "GRACE_SECONDS", 0.3)
-    with RankedRig("qwen3_5", tensor_parallel_size=2) as rig:
-        members(rig.team)[1]._pool.restore_state = lambda slot, pages: 1 / 0
-        with pytest.raises(RankError, match=r"rank 1 has failed.*ZeroDivisionError"):
-            rig.ask(words(20, 1))
+    engine = threaded_engine("qwen3_5", settings())
+    members(engine._team)[rank]._pool.restore_state = lambda slot, pages: 1 / 0
+    failure = failure_of_a_request(engine)
+    engine.close()
+    assert failure.startswith(f"rank {rank} has failed") and "ZeroDivisionError" in failure
 
 
 @slow

@@ -97,7 +97,7 @@ class Team:
     def watch(
         self, lost: Callable[[WarmturnError], object], terminated: Callable[[RankError], object]
     ) -> None:
-        """The start is over. From now on, call these from another thread.
+        """The start is over. From now on, call these, from any thread.
 
         After `lost`, nothing can run or be saved. After `terminated`, all ranks still work.
         """
