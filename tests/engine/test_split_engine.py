@@ -69,11 +69,19 @@ class RankedBlendRig(BlendRig):
         return self.team
 
 
+def rank_tokens_differently(group):
+    """As another order of summing would at a near tie. Only a blend adds up vectors."""
+    all_reduce = group.all_reduce
+    group.all_reduce = lambda x: all_reduce(x.flip(0) if x.ndim == 1 else x)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("tensor_size", [1, 2])
 def test_a_blend_chooses_and_computes_what_one_rank_would(tensor_size, tmp_path):
     rig = RankedBlendRig(tmp_path, layer_split=2, tensor_parallel_size=tensor_size, pages=4000)
     try:
+        for member in members(rig.team)[tensor_size:]:
+            rank_tokens_differently(member.model.ranks.tensor)
         tokens, blend = arrange([words(70, 1), words(90, 2)])
         turn = rig.ask(tokens + words(30, 3), blend)
         assert rig.is_inexact(turn)

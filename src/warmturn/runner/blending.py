@@ -129,8 +129,10 @@ class BlendRunner:
             deviation = (self._checked_values(own_rows) - old).square().sum(1)
             # Each tensor-parallel rank has some of the heads, and all must choose the same tokens.
             deviation = self._model.ranks.tensor.all_reduce(deviation)
-            order = deviation.argsort(descending=True, stable=True).cpu().numpy()
-            chosen.append(reused.piece.start + order[: reused.piece.recomputed])
+            order = deviation.argsort(descending=True, stable=True)
+            # Under LayerSplit several groups make that sum, and NCCL may round each differently.
+            order = self._model.ranks.layers.broadcast(order, 0)
+            chosen.append(reused.piece.start + order[: reused.piece.recomputed].cpu().numpy())
         return chosen
 
     def _checked_values(self, rows: Tensor) -> Tensor:
