@@ -90,6 +90,8 @@ def _nccl_variables(address: str) -> dict[str, str]:
         # On an error torch would kill the process before any request had been told why. Or it would
         # end the collectives without the engine knowing that their results are garbage.
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+        # Its watchdog would also kill it for a fault in any kernel, such as a bad address.
+        "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
     }
 
 
