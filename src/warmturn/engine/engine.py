@@ -143,6 +143,14 @@ class Engine:
                 self._inbox.put(partial(self._report_status, future, tenant))
         return future
 
+    def allow_late_drain(self, seconds: float) -> None:
+        """Say that this process may take so long from a SIGTERM to `drain`.
+
+        The other ranks often get the signal too, and until then that must not count as a failure.
+        """
+        if self._team:
+            self._team.followers.termination_seconds = seconds
+
     def drain(self, seconds: float) -> None:
         """Take no more requests, and wait for those that have been taken, or until closed."""
         self._draining = True

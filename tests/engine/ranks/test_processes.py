@@ -127,6 +127,20 @@ def test_a_sigterm_to_one_rank_stops_the_engine_and_keeps_the_cache(tmp_path, mo
         assert ask(engine, [*history, 5]).reuse.restored == {"disk": len(history) - 1}
 
 
+def test_a_worker_that_drains_late_serves_on_after_a_rank_has_had_its_sigterm(monkeypatch):
+    monkeypatch.setattr(followers, "_TERMINATION_SECONDS", 0)
+    with forked_engine() as (engine, [follower]):
+        engine.allow_late_drain(60)
+        ask(engine, words(20, 1))
+        follower.terminate()
+        [peer] = engine._team.followers._peers
+        wait_for(lambda: peer.heartbeat.is_terminated)
+        first = peer.heartbeat
+        wait_for(lambda: peer.heartbeat is not first)
+        assert len(ask(engine, words(20, 2)).reply) == 3
+    assert engine.failure is None
+
+
 @contextmanager
 def started(command, **options):
     """Yield a process, and a list for its followers. None of them outlives the block."""

@@ -61,6 +61,7 @@ class Followers:
         # The owner may replace these. They are called from the threads here.
         self.answered: Callable[[Answer], object] = lambda answer: None
         self.terminated: Callable[[RankError], object] = self.lose
+        self.termination_seconds = _TERMINATION_SECONDS
         self.longest_silence = _STARTING_SILENCE
         self._peers: list[_Peer] = []
         self._alarms: set[_Alarm] = set()
@@ -191,7 +192,7 @@ class Followers:
         if isinstance(message, Heartbeat):
             if message.is_terminated and not peer.heartbeat.is_terminated:
                 error = RankError(f"rank {peer.rank} was told to stop, by a SIGTERM")
-                self._set_alarm(_TERMINATION_SECONDS, lambda: self.terminated(error))
+                self._set_alarm(self.termination_seconds, lambda: self.terminated(error))
             peer.heartbeat = message
         elif isinstance(message, Logged):
             log.log(message.level, "rank %d: %s", peer.rank, message.text)

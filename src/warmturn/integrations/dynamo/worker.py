@@ -82,6 +82,8 @@ def run(path: Path, settings: Settings, membership: Membership) -> None:
     with tempfile.TemporaryDirectory(prefix="warmturn-") as scratch:
         settings = replace(settings, kv_events=settings.kv_events or f"ipc://{scratch}/events")
         engine = Engine.open(path, settings)
+        # After a signal, Dynamo leaves discovery and waits for the routers before it drains.
+        engine.allow_late_drain(shutdown_seconds)
         try:
             worker = WarmturnWorker(path, engine, settings, membership)
             gc.freeze()
