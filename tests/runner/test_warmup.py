@@ -1,6 +1,8 @@
 """The warm-up, the capture's check and the profiled budget."""
 
+import importlib
 import logging
+import pkgutil
 import random
 import re
 from types import SimpleNamespace
@@ -38,7 +40,11 @@ from triton.runtime.jit import create_function_from_signature
 from benchmarks.counting.counter import counting
 from benchmarks.counting.meta_model import load_on_meta
 from benchmarks.launches import layout_config
-from warmturn.ops.cuda import graphs, recurrent
+from warmturn.ops.cuda import graphs, kernels, recurrent
+
+# A kernel that is first imported during a test in the interpreter stays one of the interpreter's.
+for module in pkgutil.iter_modules(kernels.__path__):
+    importlib.import_module(f"{kernels.__name__}.{module.name}")
 
 GIB = 2**30
 CAPACITY = Capacity(pages=40, running=3, spare=2, context=64)
@@ -108,7 +114,9 @@ class Compilations:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{"use_replayssm": True}, {"speculate": "ngram"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"use_replayssm": True, "async_scheduling": True}, {"speculate": "ngram"}], ids=str
+)
 def test_no_request_compiles_or_captures_after_the_warm_up(options, monkeypatch):
     """The real scheduler plans the requests' steps, which run on the meta device."""
     layers = {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2}
