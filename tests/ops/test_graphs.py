@@ -20,7 +20,12 @@ from graphed import DEVICE, ON_GPU, Captures, use_gpu_backend
 
 from warmturn.ops.cuda.backend import GpuBackend
 
-pytestmark = [pytest.mark.slow, pytest.mark.gpu, pytest.mark.usefixtures("interpreter")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.gpu,
+    pytest.mark.usefixtures("interpreter"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # a padding row may hold NaN
+]
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
 PAGE, BLOCKS = 4, 6
@@ -83,7 +88,6 @@ class Sequences:
             assert self.memory.tensors[part.layer, part.name][:rows].isnan().all()
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the padding row is NaN
 @pytest.mark.parametrize(
     ("family", "layers", "config"),
     [

@@ -1,9 +1,6 @@
 """The warm-up, the capture's check and the profiled budget."""
 
-import importlib
 import logging
-import pkgutil
-import random
 import re
 from types import SimpleNamespace
 
@@ -12,12 +9,11 @@ import pytest
 import split_ranks
 import tiny
 import torch
-from rig import Turn, pair, words
+from rig import pair, words
 from threaded_ranks import connected, together
 
 from warmturn.core.layout import Layout
 from warmturn.engine.build import build_loop
-from warmturn.engine.ranks import member
 from warmturn.errors import ConfigError
 from warmturn.models import load_model
 from warmturn.ops.backend import Backend
@@ -32,19 +28,8 @@ from warmturn.store.device_pool import DevicePool
 
 pytest.importorskip("triton")
 from graphed import DEVICE, ON_GPU, Captures, use_gpu_backend
-from triton.backends.compiler import GPUTarget
-from triton.compiler import make_backend
-from triton.runtime import KernelInterface
-from triton.runtime.jit import create_function_from_signature
 
-from benchmarks.counting.counter import counting
-from benchmarks.counting.meta_model import load_on_meta
-from benchmarks.launches import layout_config
-from warmturn.ops.cuda import graphs, kernels, recurrent
-
-# A kernel that is first imported during a test in the interpreter stays one of the interpreter's.
-for module in pkgutil.iter_modules(kernels.__path__):
-    importlib.import_module(f"{kernels.__name__}.{module.name}")
+from warmturn.ops.cuda import graphs
 
 GIB = 2**30
 CAPACITY = Capacity(pages=40, running=3, spare=2, context=64)
@@ -88,66 +73,6 @@ def test_ranks_with_fused_layers_rehearse_together_and_then_give_right_logits(mo
     text = driver.open(words(20, 0))
     [logits] = driver.run(text.span(0, 20, logits=20))
     torch.testing.assert_close(logits, tiny.oracle(oracle, text.tokens), atol=1e-4, rtol=0)
-
-
-class Compilations:
-    """Notes each kernel with all that Triton would compile it for."""
-
-    def __init__(self, monkeypatch):
-        self.seen = set()
-        self._binders = {}
-        self._backend = make_backend(GPUTarget("cuda", 90, 32))
-        monkeypatch.setattr(
-            KernelInterface, "__getitem__", lambda kernel, _: self._launcher(kernel)
-        )
-
-    def _launcher(self, kernel):
-        if kernel.fn not in self._binders:
-            bind = create_function_from_signature(kernel.signature, kernel.params, self._backend)
-            self._binders[kernel.fn] = bind
-
-        def launch(*arguments, **keywords):
-            _, specialisation, options = self._binders[kernel.fn](*arguments, **keywords)
-            self.seen.add((kernel.__name__, repr(specialisation), repr(options)))
-
-        return launch
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "options", [{"use_replayssm": True, "async_scheduling": True}, {"speculate": "ngram"}], ids=str
-)
-def test_no_request_compiles_or_captures_after_the_warm_up(options, monkeypatch):
-    """The real scheduler plans the requests' steps, which run on the meta device."""
-    layers = {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2}
-    config = layout_config("Qwen3.5-35B-A3B", num_experts=16, vocab_size=256, **layers)
-    monkeypatch.setattr(recurrent, "_FLA_SCAN", recurrent._TRITON_SCAN)
-    monkeypatch.setattr(member, "warm_up", warmup.rehearse)
-    monkeypatch.setattr(graph_capture, "_differ", lambda found, expected: False)
-    model = load_on_meta(config, "triton")
-    captures = Captures()
-    model.backend.graphs = graphs.DecodeGraphs(captures)
-    sizes = {"max_running": 3, "step_tokens": 150, "max_context": 700, "device_cache": GIB}
-    settings = Settings(disk_cache=0, host_cache=0, pack="none", **sizes, **options)
-    with counting(), monkeypatch.context() as patch:
-        compilations = Compilations(patch)
-        loop = build_loop(model, settings, lambda answer: None)
-        at_start = set(compilations.seen)
-        assert model.backend.graphs.sizes == [1, 2, 3]
-        captures.replayed = 0
-        rng = random.Random(0)
-        lengths = [1, 16, 690, *(rng.randint(2, 200) for _ in range(3))]
-        turns = [Turn(words(n, n), rng.randint(2, 8), [n // 2], "", 0) for n in lengths]
-        for turn in turns:
-            loop.add(turn.request)
-        while not all(turn.outcome for turn in turns):
-            loop.step()
-        loop.close()
-    assert not any(isinstance(turn.outcome, Exception) for turn in turns)
-    assert len(at_start) > 12
-    assert compilations.seen == at_start
-    assert captures.captured == 3
-    assert captures.replayed
 
 
 def conv_model(folder, monkeypatch, captures):

@@ -116,6 +116,16 @@ class MadeUpSteps:
         masks = StepInput(masks=dict.fromkeys(range(len(spans)), every_token))
         yield from self._steps(spans, _HEAVIEST, LogitsUse.HOLD, then=[masks])
 
+    def overlapped(self) -> Iterator[StepInput]:
+        """Yield a deferred decode, and then one that takes its token on the device."""
+        first, last = self._steps([self._deep_span(0, 1)], GREEDY)
+        yield replace(first, defer=True)
+        entry = first.batch[0]
+        span = replace(entry.span, tokens=np.array([-1], np.int32))
+        backup = self._capacity.spare_slots()[0] if self._layout.slot_bytes else None
+        yield StepInput(batch=[entry._replace(span=span, backup_slot=backup)], defer=True)
+        yield last
+
     def scoring(self) -> Iterator[StepInput]:
         rows = min(_SCORED_ROWS, self._step_tokens, self._capacity.context - 1)
         if rows:

@@ -71,6 +71,8 @@ def rehearse(
     for slot in range(steps.sequences):
         pool.restore_state(slot, None)
     kinds = [steps.prefills(), steps.decodes(), steps.scoring()]
+    if not isinstance(model, Paired):
+        kinds.append(steps.overlapped())
     if isinstance(model, Paired) or settings.speculate:
         kinds.append(steps.drafts(settings.draft_tokens, has_network=isinstance(model, Paired)))
     failure = None
@@ -78,6 +80,8 @@ def rehearse(
         if failure and not step.removed:
             continue
         failure = runner.execute(step).failure or failure
+        if step.defer and not failure and model.ranks.world.rank == 0:
+            failure = runner.collect().failure
         if failure and model.ranks.world.size > 1:
             # The other ranks are no longer at the same collective.
             raise ConfigError(
