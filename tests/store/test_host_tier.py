@@ -1,6 +1,7 @@
 """The host tier keeps every byte in its one block, however the free room is cut up."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -88,3 +89,21 @@ def test_state_that_is_spread_over_many_gaps_comes_back_exactly(family, source, 
     assert second.reuse.restored == {source: len(first.history) - 1}
     assert not rig.ledger.faults
     rig.close()
+
+
+@pytest.mark.parametrize("closes", [0, 1, 2])
+def test_the_block_is_unpinned_once_however_often_the_tier_is_closed(closes, monkeypatch):
+    pinned = []
+    unpinned = []
+    runtime = SimpleNamespace(
+        cudaHostRegister=lambda address, size, flags: pinned.append(address),
+        cudaHostUnregister=unpinned.append,
+    )
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    monkeypatch.setattr(torch.cuda, "check_error", lambda status: None)
+    tier = HostTier(4096, torch.device("cuda"))
+    for _ in range(closes):
+        tier.close()
+    assert len(unpinned) == min(1, closes)
+    del tier
+    assert unpinned == pinned != []

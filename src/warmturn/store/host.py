@@ -1,5 +1,6 @@
 """The host tier: stored objects in one allocation of RAM, which is pinned for a CUDA device."""
 
+import weakref
 from bisect import bisect_left
 
 import torch
@@ -26,10 +27,14 @@ class HostTier:
 
     def __init__(self, capacity: int, device: torch.device) -> None:
         self._block = torch.empty(capacity, dtype=torch.uint8)
-        self._pinned = device.type == "cuda"
-        if self._pinned:
+        self._unpin = None
+        if device.type == "cuda":
             runtime = torch.cuda.cudart()
             torch.cuda.check_error(runtime.cudaHostRegister(self._block.data_ptr(), capacity, 0))
+            # Also for a tier that is never closed. If its memory were freed while still pinned,
+            # CUDA would take whatever is next allocated at that address for the old pages.
+            self._unpin = weakref.finalize(self, _unpin, self._block)
+            self._unpin.atexit = False  # CUDA may be gone by then
         self._free_list = _FreeList(capacity - capacity % _ALIGN)
         self._objects: dict[bytes, tuple[Extents | Packed, list[_Range]]] = {}
 
@@ -63,9 +68,8 @@ class HostTier:
                 self._free_list.free(start, end)
 
     def close(self) -> None:
-        if self._pinned:
-            self._pinned = False
-            torch.cuda.cudart().cudaHostUnregister(self._block.data_ptr())
+        if self._unpin:
+            self._unpin()  # it runs only once
 
     def _allocate(self, key: bytes, nbytes: int) -> tuple[Extents, list[_Range]]:
         """Return a place for `nbytes`, after freeing any that this key already has."""
@@ -78,6 +82,10 @@ class HostTier:
             parts.append(self._block[start : min(end, start + remaining)])
             remaining -= end - start
         return Extents(parts), ranges
+
+
+def _unpin(block: Tensor) -> None:
+    torch.cuda.cudart().cudaHostUnregister(block.data_ptr())
 
 
 class _FreeList:
