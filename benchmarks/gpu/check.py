@@ -23,6 +23,9 @@ from benchmarks.gpu.machine import describe_machine
 
 _ROOT = Path(__file__).parents[2]
 _GPU_MARK = "pytest.mark.gpu"
+# The oracle and tier tests go first, so that a run that is cut short has done them. The others have
+# far more to compile.
+_FIRST_TESTS = ("cache", "store", "engine")
 _TESTS_SHARE = 0.6  # of the time. The rates get the rest, and whatever the tests leave.
 _GRACE_SECONDS = 10  # for a part that is stopped to print what it has
 _LARGE_MODEL_BYTES = 20 * 2**30  # the least memory on which the larger model is measured
@@ -67,6 +70,7 @@ def gpu_test_files() -> list[str]:
     """Collecting the other files would take time, and need libraries that a user may lack."""
     files = sorted(_ROOT.glob("tests/**/test_*.py"))
     marked = [path for path in files if _GPU_MARK in path.read_text()]
+    marked.sort(key=lambda path: path.parent.name not in _FIRST_TESTS)
     return [str(path.relative_to(_ROOT)) for path in marked]
 
 

@@ -42,9 +42,10 @@ def test_without_a_gpu_the_check_fails_and_says_why(monkeypatch, capsys):
     assert "torch " in capsys.readouterr().out
 
 
-def test_the_check_has_the_oracle_and_tier_tests():
-    files = {Path(name).name for name in check.gpu_test_files()}
-    assert {"test_forward.py", "test_tiers.py", "test_reuse.py", "test_gathering.py"} <= files
+def test_the_check_has_the_oracle_and_tier_tests_and_begins_with_the_tiers():
+    files = [Path(name).name for name in check.gpu_test_files()]
+    assert {"test_forward.py", "test_tiers.py", "test_reuse.py", "test_gathering.py"} <= set(files)
+    assert files.index("test_tiers.py") < files.index("test_forward.py")
 
 
 def test_a_part_that_fails_is_reported_without_the_users_folders(capsys):

@@ -219,10 +219,11 @@ def test_published_shapes(layer):
 @pytest.mark.gpu
 @pytest.mark.parametrize("libraries", [False, True])
 def test_it_reaches_pages_past_four_billion_elements(libraries):
+    """Its heads are as wide as in the other tests of the library, which compiles for each width."""
     first_row = 2**22
     if torch.cuda.mem_get_info()[0] < 9 * 2**30:
         pytest.skip("needs 9 GiB")
-    rows = torch.empty(first_row + 2048, 2, 4, 128, dtype=torch.bfloat16, device=DEVICE)
+    rows = torch.empty(first_row + 2048, 2, 2, 256, dtype=torch.bfloat16, device=DEVICE)
     pools = {(0, "k"): rows[:, 0], (0, "v"): rows[:, 1]}
     table = np.arange(first_row // 32, len(rows) // 32)[:, None]
     results = []
@@ -232,6 +233,6 @@ def test_it_reaches_pages_past_four_billion_elements(libraries):
         places = [(500, 1), (501, 1500)]
         spans = [Span(at, np.zeros(n, np.int32), 0, 0, table, table, 0) for at, n in places]
         batch = Batch(spans, Memory(32, pools, dict.fromkeys(pools, 0)), DEVICE)
-        q, k, v = rows.new_empty(1501, 16, 128).normal_().split([8, 4, 4], 1)
-        results.append((backend.attention(batch, 0, q, k, v, scale=0.3), rows[first_row:].clone()))
+        q, k, v = rows.new_empty(1501, 12, 256).normal_().split([8, 2, 2], 1)
+        results.append((backend.attention(batch, 0, q, k, v, scale=0.2), rows[first_row:].clone()))
     torch.testing.assert_close(*results, atol=3e-2, rtol=3e-2)

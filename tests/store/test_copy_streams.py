@@ -46,17 +46,18 @@ def test_another_thread_can_copy_while_a_graph_is_captured(host, pinned):
     stream = CudaCopyStream(CUDA)
     target = host if pinned else host.clone()
     pages = torch.full_like(host, 7, device=CUDA)
+    doubled = torch.empty_like(pages)
     stream.wait_for(stream.mark())
 
     def forward():
-        doubled = pages * 2
+        doubled.copy_(pages * 2)
         if torch.cuda.is_current_stream_capturing():
             thread = threading.Thread(target=stream.transfer, args=(target, pages))
             thread.start()
             thread.join()
-        return doubled
 
     replay = cuda_capturer(CUDA)(forward)
     assert (target == 7).all()
     pages.fill_(3)
-    assert (replay() == 6).all()
+    replay()
+    assert (doubled == 6).all()
