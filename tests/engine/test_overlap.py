@@ -179,6 +179,13 @@ def test_state_is_copied_only_for_a_token_that_may_matter():
     assert rig.ask(turn.history).cached == len(turn.history) - 1
 
 
+def test_a_stop_token_that_no_model_has_is_ignored():
+    rig = overlapped()
+    turn = Ending(words(9, 1), max_tokens=3, stop_tokens=frozenset({2**63, 10**30}))
+    run(rig, turn)
+    assert len(turn.reply) == 3 and rig.ahead
+
+
 def test_an_end_without_warning_keeps_the_state_after_its_last_token():
     rig, turn = overlapped(), Ending(words(9, 1), length=9, boundaries=[6], warns=False)
     run(rig, turn)

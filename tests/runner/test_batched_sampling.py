@@ -149,6 +149,17 @@ def test_a_bad_row_fails_only_its_own_sequence(fields):
     assert all(0 <= token < VOCAB for token in samples.ids.tolist())
 
 
+@pytest.mark.parametrize("samples", [BatchSamples, RowSamples])
+def test_a_stop_token_outside_the_vocabulary_bans_nothing_in_any_row(samples):
+    work = Work(torch.arange(4.0, device=DEVICE).repeat(2, 1))
+    for row, stop_tokens in enumerate([(), (-1, 7, 2**63)]):
+        sampling = Sampling(temperature=0, min_tokens=1, stop_tokens=frozenset(stop_tokens))
+        work.choices.append(Choice(row, Sampler(sampling, np.array([1]), DEVICE), row))
+    output = StepOutput()
+    samples(work).read(output)
+    assert [output.tokens[row][0].id for row in (0, 1)] == [3, 3]
+
+
 def test_a_step_without_logits_has_nothing_to_read():
     assert read(BatchSamples(Work(torch.empty(0, VOCAB, device=DEVICE)))) == StepOutput()
 

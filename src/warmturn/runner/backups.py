@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,11 +39,14 @@ class Backups:
         for sequence_id, span, _, _ in entries:
             token = int(span.tokens[0])
             if sequence_id in step.back_up_at_stop:
-                rows.append([token, *sequences[sequence_id].sampling.stop_tokens])
+                # A request may name any number as a stop token, even one that no tensor can hold.
+                stops = sequences[sequence_id].sampling.stop_tokens
+                rows.append([token, *(stop for stop in stops if 0 <= stop < _NO_TOKEN)])
             else:
                 rows.append([token, token])
-        width = max(map(len, rows))
-        table = [row + [_NO_TOKEN] * (width - len(row)) for row in rows]
+        table = np.full((len(rows), max(map(len, rows))), _NO_TOKEN, np.int64)
+        for index, row in enumerate(rows):
+            table[index, : len(row)] = row
         slots = [entry.span.slot for entry in entries]
         sources, on_device = upload([slots, table], self._slots.device)
         if fed is not None:

@@ -85,7 +85,8 @@ class Sampler:
 
     def _put_off_ending(self, scores: Tensor, has_grammar: bool) -> Tensor:
         """Ban the tokens that would end the reply too soon, unless that would leave no token."""
-        banned = [token for token in self.history.early_ends(has_grammar) if token < len(scores)]
+        ends = self.history.early_ends(has_grammar)
+        banned = [token for token in ends if 0 <= token < len(scores)]
         if not banned:
             return scores
         others = scores.index_fill(0, torch.tensor(banned, device=self._device), -math.inf)

@@ -109,7 +109,7 @@ def _put_off_endings(scores: Tensor, rows: Sequence[Row]) -> Tensor:
         row.number * vocab + token
         for row in rows
         for token in row.history.early_ends(row.mask is not None, ahead=len(row.unread))
-        if token < vocab
+        if 0 <= token < vocab
     ]
     if not places:
         return scores
