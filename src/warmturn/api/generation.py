@@ -37,7 +37,7 @@ class OutputProcessor(Protocol):
 
     @property
     def is_eventful(self) -> bool:
-        """Whether a next token that is no stop token could set `done` or `at_call_boundary`."""
+        """Whether a next token could complete a stop string, or set `at_call_boundary`."""
 
     def push(self, token: Token) -> Chunk | None:
         """Take the next token, and return a chunk if there is anything new to send."""

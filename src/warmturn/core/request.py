@@ -205,5 +205,6 @@ class Request:
     sampling: Sampling
     listener: Listener
     # Whether a next token that is no stop token could still end the reply, or be a call boundary.
-    # If not, an overlapped step is spared a copy of the recurrent state.
+    # If not, an overlapped step is spared a copy of the recurrent state. If the reply ends there
+    # even so, its resume point is after that token.
     is_eventful: Callable[[], bool] = lambda: True
