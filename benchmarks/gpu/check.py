@@ -37,6 +37,9 @@ _MOST_LINES = 120  # of one part's output
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--minutes", type=float, default=9.5, help="the limit for the whole check")
+    parser.add_argument(
+        "--all", action="store_true", help="the slow tests too: give more --minutes"
+    )
     parser.add_argument("--only", choices=["tests", "rates"])
     parser.add_argument("--cpu", action="store_true", help="try the check itself, without a GPU")
     parser.add_argument("--folder", type=Path, help="on the drive to measure, with 15 GiB free")
@@ -55,7 +58,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         if arguments.only != "rates":
             share = 1 if arguments.only else _TESTS_SHARE
-            verdicts["Tests"] = run_part("Tests", _tests(memory, folder), share * seconds)
+            command = _tests(memory, folder, arguments.all)
+            verdicts["Tests"] = run_part("Tests", command, share * seconds)
         if arguments.only != "tests":
             left = started + seconds - time.monotonic()
             verdicts["Rates"] = run_part("Rates", _rates(memory, folder), left)
@@ -74,8 +78,10 @@ def gpu_test_files() -> list[str]:
     return [str(path.relative_to(_ROOT)) for path in marked]
 
 
-def _tests(memory: int, folder: str) -> list[str]:
-    command = ["-m", "pytest", "-m", "gpu", "--quiet", "--tb=line", "--disable-warnings"]
+def _tests(memory: int, folder: str, with_slow: bool) -> list[str]:
+    # The slow ones have every family and format, which takes hundreds of compiles.
+    marks = "gpu" if with_slow else "gpu and not slow"
+    command = ["-m", "pytest", "-m", marks, "--quiet", "--tb=line", "--disable-warnings"]
     command += ["-p", "no:cacheprovider", f"--basetemp={folder}/tests"]
     # Most of the time goes to compiling kernels, on the CPU.
     workers = min(_MOST_WORKERS, os.cpu_count() or 1, memory // _WORKER_BYTES)

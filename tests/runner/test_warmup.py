@@ -183,11 +183,20 @@ def test_a_step_that_cannot_fit_is_refused_with_advice(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
-@pytest.mark.parametrize("options", [{}, {"enforce_eager": True}, {"speculate": "mtp"}], ids=str)
-def test_a_gpu_starts_with_its_graphs_and_a_profiled_budget(options, tmp_path, caplog, monkeypatch):
+@pytest.mark.parametrize(
+    ("experts", "options"),
+    [(False, {}), (True, {}), (False, {"enforce_eager": True}), (False, {"speculate": "mtp"})],
+    ids=str,
+)
+def test_a_gpu_starts_with_its_graphs_and_a_profiled_budget(
+    experts, options, tmp_path, caplog, monkeypatch
+):
     # The whole budget would leave no memory for the tests that run beside this one.
     monkeypatch.setattr(warmup, "gpu_budget", lambda *sizes: min(GIB, gpu_budget(*sizes)))
-    drafting.save_with_head(tmp_path)
+    if experts:
+        tiny.save("qwen3_5_moe", tmp_path)
+    else:
+        drafting.save_with_head(tmp_path)
     settings = Settings(dtype="bfloat16", disk_cache=0, host_cache=0, max_running=5, **options)
     model = load(tmp_path, settings)
     with caplog.at_level(logging.INFO):

@@ -125,4 +125,5 @@ def fill_in(tokens: Tensor, fed: Tensor) -> Tensor:
 def _ranges(ends: list[int], lengths: list[int]) -> ArrayLike:
     """Return the ranges with these ends and lengths, one after another."""
     shifts = [end - total for end, total in zip(ends, accumulate(lengths), strict=True)]
-    return np.arange(sum(lengths)) + np.repeat(shifts, lengths)
+    ranges: ArrayLike = np.arange(sum(lengths)) + np.repeat(shifts, lengths)
+    return ranges

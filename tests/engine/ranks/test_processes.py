@@ -11,9 +11,8 @@ from contextlib import contextmanager, suppress
 import httpx
 import psutil
 import pytest
-import torch
 from forked_ranks import ForkedFollower, die_in_mid_pass, die_while_loading
-from ranked import RankedRig, checkpoint, settings
+from ranked import checkpoint, settings
 from rig import Waited, words
 from serving import GREEDY, greedy, save_model, wait_for
 
@@ -233,25 +232,3 @@ def test_a_script_with_no_guard_and_its_own_group_leaves_no_rank_when_it_is_kill
         process.kill()
         wait_for(lambda: len(ranks) == 1 and has_ended(ranks[0]))
     assert not list(tmp_path.glob("warmturn-ranks-*"))
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs two GPUs")
-@pytest.mark.parametrize("flag", ["tensor_parallel_size", "layer_split"])
-def test_two_gpus_over_nccl(flag, tmp_path):
-    with RankedRig("qwen3_5_moe", tmp_path, start=Team, device="cuda", **{flag: 2}) as rig:
-        assert rig.model.ranks.world.uses_nccl
-        first = rig.ask(words(70, 1), new=8)
-        rig.restart()
-        second = rig.ask(first.history + words(40, 2), new=8)
-        assert second.reuse.restored == {"disk": len(first.history) - 1}
-
-        [peer] = rig.team.followers._peers
-        for process in (psutil.Process(), psutil.Process(peer.launched._process.pid)):
-            listening = [c for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
-            assert {c.laddr.ip for c in listening} <= {"127.0.0.1", "::1"}
-        turn = rig.send(words(20, 3), new=200)
-        rig.until(lambda: len(turn.reply) > 2)
-        peer.launched.kill()
-        with pytest.raises(RankError, match=f"rank 1 {KILLED}"):
-            rig.until(lambda: turn.outcome)

@@ -61,7 +61,8 @@ class _Attention:
         self._repeats = 1 if name == "GptOssAttention" else 2
         suffix = "layernorm" if hasattr(module, "q_layernorm") else "norm"
         q_norm, k_norm = (getattr(module, f"{of}_{suffix}", None) for of in "qk")
-        self._head_norms = self._whole_norms = None
+        self._head_norms = None
+        self._whole_norms: tuple[Any, Any] | None = None
         if name == "MiniMaxM2Attention":
             self._whole_norms = q_norm, k_norm
         elif q_norm is not None:

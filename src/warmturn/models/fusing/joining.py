@@ -37,7 +37,7 @@ class Joined:
 
     def __call__(self, x: Tensor) -> list[Tensor]:
         """Return each layer's output. They may be slices of one tensor."""
-        outputs = []
+        outputs: list[Tensor] = []
         for name, widths in self._widths.items():
             product = getattr(self._owner, name)(x)
             outputs += product.split(widths, -1) if widths else [product]

@@ -30,7 +30,8 @@ class GpuElementwise(Elementwise):
         ]
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return self._run("norms", _kind(norm), lambda ops, x: ops.norm(x, norm), x)
+        out: Tensor = self._run("norms", _kind(norm), lambda ops, x: ops.norm(x, norm), x)
+        return out
 
     def add_and_norm(self, x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         def call(ops: Elementwise, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
