@@ -21,7 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: serve fleet test test-slow test-clients test-engines test-fleet test-page test-sglang test-vllm
 .PHONY: test-lm-eval test-arm test-arm-clang test-arm-gcc test-arm-plain
 .PHONY: test-vllm-live test-sglang-live vllm-specs vllm-plugins sglang-plugins
-.PHONY: bench-setup bench-sglang bench-specs bench-vllm check-gpu compile-kernels endurance fuzz lint
+.PHONY: bench-setup bench-sglang bench-specs bench-vllm check-gpu check-install compile-kernels endurance fuzz lint
 
 serve: $(VENV)/installed
 	$(VENV)/bin/warmturn serve $(MODEL) $(FLAGS)
@@ -124,6 +124,10 @@ bench-vllm bench-sglang: bench-%: %-plugins
 # The planner's sizes beside vLLM's cache specs, for the configs in the folder that FLAGS names.
 bench-specs: vllm-plugins
 	PYTHONPATH=$(abspath $(VENV))/vllm/$(SPECS_RELEASE) $(ISOLATED) $(VENV)/vllm/bin/python -m benchmarks.specs $(FLAGS)
+
+# Builds a wheel, installs it, and has it answer outside the clone.
+check-install: $(VENV)/installed-dev
+	VENV=$(VENV) .ci/check-install
 
 # A million seeded steps of forks, evictions, cancels, restarts and damaged stores.
 endurance: $(VENV)/installed-dev

@@ -1,10 +1,13 @@
 import gc
+import logging
 import os
 
 import pytest
 
 # Test models are tiny and test processes many, so a second thread in each only gets in the way.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Some tests do ask for more threads than there are free cores. Those must not spin as they wait.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -13,6 +16,12 @@ def frozen_libraries():
     if not gc.get_freeze_count():
         gc.collect()
         gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def default_log_level():
+    """A command that an earlier file ran in this process has turned on the lines of information."""
+    logging.getLogger("warmturn").setLevel(logging.NOTSET)
 
 
 @pytest.fixture

@@ -121,9 +121,7 @@ class DecodeGraphs:
                 self._capture(batch, network, self._capturing)
             except NotCapturable as error:
                 self.give_up(str(error))
-            except (
-                Exception
-            ) as error:  # CUDA, torch and the libraries each have errors of their own
+            except Exception as error:  # CUDA, torch and each library have errors of their own
                 log.debug("a capture failed", exc_info=True)
                 self.give_up(f"the capture failed ({describe(error)})")
         if self._set is None or not self._set.inputs.can_hold(batch):
