@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import sys
 
 import pytest
 
@@ -8,6 +9,8 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Some tests do ask for more threads than there are free cores. Those must not spin as they wait.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# By default Python looks for cycles after every 700 new objects, which is a few percent of a run.
+gc.set_threshold(100_000, 20, 100)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -22,6 +25,14 @@ def frozen_libraries():
 def default_log_level():
     """A command that an earlier file ran in this process has turned on the lines of information."""
     logging.getLogger("warmturn").setLevel(logging.NOTSET)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def released_ranks():
+    """Open gloo groups hold many files, and their threads keep polling through all later tests."""
+    yield
+    if threaded_ranks := sys.modules.get("threaded_ranks"):
+        threaded_ranks.release()
 
 
 @pytest.fixture

@@ -30,6 +30,7 @@ def server(model):
         yield SimpleNamespace(http=live.http, model_name="served", restart=lambda: None)
 
 
+@pytest.mark.slow
 def test_a_warm_cache_computes_only_what_the_sessions_need(model, server):
     player = Player(server, model.tokenizer, Script(scale=0.03), reply_tokens=1)
     for shape in SHAPES.values():

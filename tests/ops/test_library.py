@@ -99,6 +99,7 @@ def kept(fresh):
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.slow
 def test_a_damaged_library_is_built_again_once(kept, damage):
     kept.write_bytes(DAMAGE[damage](kept.read_bytes()))
     assert start_processes() == [42]

@@ -109,6 +109,7 @@ def test_replies_cannot_multiply_a_request(live, monkeypatch):
     assert "[DONE]" in live.http.post(RAW, json=body | {"stream": True}).text
 
 
+@pytest.mark.slow
 def test_claude_code_with_200_tools_and_200_000_tokens_fits(tmp_path):
     draw = random.Random(0)
 

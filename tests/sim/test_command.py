@@ -30,6 +30,7 @@ def simulate(tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 def test_a_saved_trace_sweeps_to_json_text_and_a_page(simulate, tmp_path):
     trace = tmp_path / "<script>.jsonl"
     page = tmp_path / "report.html"

@@ -100,6 +100,7 @@ def test_replies_that_outgrow_the_device_are_preempted_and_still_end():
 
 
 @pytest.mark.parametrize("serial", [True, False])
+@pytest.mark.slow
 def test_routing_by_cache_keeps_the_hits_that_round_robin_loses(agents, serial):
     def run(routing):
         setup = Setup(64 * GIB, serial=serial, workers=3, routing=routing)

@@ -48,16 +48,27 @@ def scattered_table(layout, kind, first, last, random, pages=PAGES):
     return random.permutation(pages)[: shape[0] * shape[1]].reshape(shape)
 
 
-def carry_out(pool, host, *commands):
-    answers = SimpleQueue()
-    executor = CommandExecutor(pool, [host], answers.put)
-    executor.execute(commands)
-    return answers.get(timeout=60)
+@pytest.fixture
+def carry_out():
+    """Do a copy between a pool and its host tier, and return the answer."""
+    answers, executors = SimpleQueue(), {}
+
+    def run(pool, host, copy):
+        if host not in executors:
+            executors[host] = CommandExecutor(pool, [host], answers.put)
+        executors[host].execute([copy])
+        return answers.get(timeout=60)
+
+    yield run
+    for executor in executors.values():
+        executor.close()
 
 
 @pytest.mark.parametrize("family", ["lara_mini", "gemma4", "kimi_linear"])
 @pytest.mark.parametrize("narrow", [False, True])
-def test_gathered_copies_move_the_same_bytes_as_copies_piece_by_piece(family, narrow, monkeypatch):
+def test_gathered_copies_move_the_same_bytes_as_copies_piece_by_piece(
+    family, narrow, carry_out, monkeypatch
+):
     spec = pair(family)[1].spec
     spec = spec.narrowed("int8", "int8") if narrow else spec
     random = np.random.default_rng(0)
@@ -90,11 +101,11 @@ def test_gathered_copies_move_the_same_bytes_as_copies_piece_by_piece(family, na
             for pool in pools:
                 pool._pages[:, used] = 0
         assert torch.equal(pools[0]._rows, pools[1]._rows)
-    for host in hosts:
-        host.close()
 
 
-def test_a_fragmented_object_crosses_the_link_in_transfers_of_the_staging_size(monkeypatch):
+def test_a_fragmented_object_crosses_the_link_in_transfers_of_the_staging_size(
+    carry_out, monkeypatch
+):
     parts = [
         Part(layer, name, StateClass.FULL, (1, 64), "bfloat16")
         for layer in range(8)
@@ -112,7 +123,6 @@ def test_a_fragmented_object_crosses_the_link_in_transfers_of_the_staging_size(m
         copy = copy_of(pool.layout, StateClass.FULL, 0, 1024, table, 0, 1024, to_device)
         assert carry_out(pool, host, copy).fault is None
     assert sizes == [2**20] * 4
-    host.close()
 
 
 def test_a_load_that_is_revoked_during_its_transfer_leaves_the_pages_alone(monkeypatch):

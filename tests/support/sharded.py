@@ -1,14 +1,9 @@
 """A model that is loaded on several threaded ranks."""
 
-from functools import cache
-
-from threaded_ranks import connected, together
+from threaded_ranks import shared, together
 
 from warmturn.runner.loading import load
 from warmturn.settings import Settings
-
-# Connecting takes longer than a tiny model does, so the tests share their groups.
-_groups = cache(connected)
 
 
 def gap(a, b):
@@ -26,7 +21,7 @@ class Sharded:
     def __init__(self, path, size, **settings):
         defaults = {"device": "cpu", "disk_cache": 0, "tensor_parallel_size": size}
         chosen = Settings(**defaults | settings)
-        self.models = self._together(lambda ranks: load(path, chosen, ranks), _groups(size))
+        self.models = self._together(lambda ranks: load(path, chosen, ranks), shared(size))
         (self.spec,) = {model.spec for model in self.models}
         (self.fingerprint,) = {model.fingerprint for model in self.models}
 
@@ -45,5 +40,5 @@ class Sharded:
         try:
             return together(work, items)
         except BaseException:
-            _groups.cache_clear()  # some rank may have left a collective half done
+            shared.cache_clear()  # some rank may have left a collective half done
             raise

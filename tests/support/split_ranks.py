@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import tiny
 import torch
-from threaded_ranks import connected, together
+from threaded_ranks import shared, together
 
 from warmturn.core.layout import Layout
 from warmturn.core.step import Span
@@ -26,11 +26,6 @@ def saved(family, **overrides):
     return tiny.save(family, folder.name, **overrides), folder
 
 
-@cache
-def _ranks(tensor_size, layer_split):
-    return connected(tensor_size, layer_split)
-
-
 def load(folder, layer_split, tensor_size=1, dtype="float32", kv="auto", **options):
     """Each rank's model."""
 
@@ -38,7 +33,7 @@ def load(folder, layer_split, tensor_size=1, dtype="float32", kv="auto", **optio
         unread = UnreadModel(Path(folder.name), "cpu", dtype, ranks=ranks, **options)
         return with_narrow_state(unread.read(), kv)
 
-    return together(read, _ranks(tensor_size, layer_split))
+    return together(read, shared(tensor_size, layer_split))
 
 
 class SplitDriver:

@@ -241,6 +241,7 @@ time.sleep(60)
 """
 
 
+@pytest.mark.slow
 def test_no_process_outlives_a_killed_program_or_runs_its_script_again(tmp_path):
     script = tmp_path / "no_main_guard.py"
     script.write_text(SCRIPT)

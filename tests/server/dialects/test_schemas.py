@@ -32,6 +32,7 @@ def assert_still_enforces(live, model):
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.slow
 def test_a_long_chain_of_references_gets_a_reply_or_a_400(live, model, dialect):
     api = dialect(live)
     assert post(api, live, chain(1000, holding)).status_code in (200, 400)
@@ -62,6 +63,7 @@ def test_a_pattern_that_takes_for_ever_in_mid_reply_ends_only_that_reply(live, m
     assert_still_enforces(live, model)
 
 
+@pytest.mark.slow
 def test_killed_processes_are_replaced(live, model):
     assert_still_enforces(live, model)
     supervisor = psutil.Process(live.service._replies._compiler._workers._supervisor.pid)
