@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
 from itertools import chain
-from threading import Lock
 from unittest.mock import patch
 
 import numpy as np
@@ -266,24 +265,19 @@ def test_a_broadcast_never_lands_in_the_buffer_that_is_being_read(layers):
 @slow
 def test_the_gpu_kernels_read_the_scratch_and_a_graph_holds_a_decode(interpreter, monkeypatch):
     """On the CPU, in Triton's interpreter, with each replay of a graph run as a plain call."""
-    from triton.runtime.interpreter import GridExecutor
+    from graphed import interpret_in_turns
 
     from warmturn.ops.cuda.backend import GpuBackend
     from warmturn.ops.cuda.graphs import DecodeGraphs
 
     if torch.cuda.is_available():
         pytest.skip("these ranks are on the CPU, so they need the interpreter")
-    one_at_a_time, run = Lock(), GridExecutor.__call__  # the interpreter's state is global
-
-    def run_alone(*arguments, **constants):
-        with one_at_a_time:
-            return run(*arguments, **constants)
 
     def new_backend(*_):
         graphs = DecodeGraphs(lambda device: lambda forward: forward)
         return GpuBackend(graphs, libraries=False, checks=False)
 
-    monkeypatch.setattr(GridExecutor, "__call__", run_alone)
+    interpret_in_turns(monkeypatch)
     monkeypatch.setattr("warmturn.models.loading.choose_backend", new_backend)
     hf_model, folder = saved("llama")
     driver = SplitDriver(load(folder, 2))

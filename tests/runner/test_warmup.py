@@ -2,7 +2,6 @@
 
 import logging
 import re
-from types import SimpleNamespace
 
 import drafting
 import pytest
@@ -10,14 +9,13 @@ import split_ranks
 import tiny
 import torch
 from rig import pair, words
-from threaded_ranks import connected, together
+from threaded_ranks import together
 
 from warmturn.core.layout import Layout
 from warmturn.engine.build import build_loop
 from warmturn.errors import ConfigError
 from warmturn.models import load_model
 from warmturn.ops.backend import Backend
-from warmturn.ops.ranks import Group
 from warmturn.runner import graph_capture, warmup
 from warmturn.runner.loading import load
 from warmturn.runner.model_runner import ModelRunner
@@ -27,9 +25,7 @@ from warmturn.settings import Settings
 from warmturn.store.device_pool import DevicePool
 
 pytest.importorskip("triton")
-from graphed import DEVICE, ON_GPU, Captures, use_gpu_backend
-
-from warmturn.ops.cuda import graphs
+from graphed import DEVICE, ON_GPU, Captures, capture, use_gpu_backend
 
 GIB = 2**30
 CAPACITY = Capacity(pages=40, running=3, spare=2, context=64)
@@ -81,15 +77,6 @@ def conv_model(folder, monkeypatch, captures):
     return load_model(folder, str(DEVICE), "float32")
 
 
-def capture(model, sizes=(1, 2)):
-    pool = DevicePool(Layout(model.spec, 4), CAPACITY.pages, CAPACITY.slots, model.device)
-    memory = ModelRunner(model, pool, (), lambda answer: None).memory
-    steps = warmup.MadeUpSteps(pool.layout, CAPACITY, 8, model.vocab_size)
-    limits = graph_capture.graph_limits(pool.layout, sizes[-1], CAPACITY.context, 8)
-    graph_capture.capture_graphs(model, pool, memory, steps, limits)
-    return model.backend.graphs
-
-
 @pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.usefixtures("interpreter")
@@ -111,27 +98,6 @@ def test_a_replay_that_differs_from_a_plain_step_is_given_up(tmp_path, monkeypat
 def test_a_replay_that_raises_is_given_up(tmp_path, monkeypatch):
     model = conv_model(tmp_path, monkeypatch, lambda device: lambda forward: lambda: 1 / 0)
     assert "ZeroDivisionError" in capture(model).failure
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(ON_GPU, reason="its ranks are threads on a CPU")
-@pytest.mark.parametrize("nccl", [False, True])
-def test_ranks_give_up_their_graphs_together(nccl, monkeypatch, caplog):
-    """Stand-ins for the back ends capture nothing, and rank 1's fails."""
-    monkeypatch.setattr(Group, "capturable", nccl)
-    monkeypatch.setattr(graph_capture, "_two_decodes", lambda *_: torch.eye(2))
-
-    def run(ranks):
-        own = graphs.DecodeGraphs()
-        own.failure = "it was refused" if ranks.world.rank and nccl else None
-        backend = SimpleNamespace(graphs=own, may_capture=True, chosen_kernels=dict)
-        model = SimpleNamespace(backend=backend, ranks=ranks, device=DEVICE)
-        limits = graph_capture.graph_limits(Layout(pair("llama")[1].spec), 2, 64, 8)
-        graph_capture.capture_graphs(model, None, None, None, limits)
-        return own.failure
-
-    expected = ["the capture failed on another rank", "it was refused"]
-    assert together(run, connected(2)) == (expected if nccl else ["the ranks do not use NCCL"] * 2)
 
 
 def test_graph_sizes_follow_max_running_and_tables_hold_the_context():

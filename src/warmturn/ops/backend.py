@@ -51,6 +51,10 @@ class GraphLimits(NamedTuple):
         return next((size for size in self.sizes if size >= sequences), 0)
 
 
+# Takes what has gone wrong on this rank, if anything, and returns what has on any rank.
+Verdict = Callable[[str | None], str | None]
+
+
 class Graphs(Protocol):
     """A back end's captured decode steps. It captures only when it is told to."""
 
@@ -60,8 +64,8 @@ class Graphs(Protocol):
     def sizes(self) -> list[int]:
         """The batch sizes that have a graph."""
 
-    def capturing(self, limits: GraphLimits) -> AbstractContextManager[None]:
-        """Within this, a decode first captures the graph of its size. A failure gives up."""
+    def capturing(self, limits: GraphLimits, verdict: Verdict) -> AbstractContextManager[None]:
+        """Within this, a decode first captures the graph of its size. A bad verdict gives up."""
 
     def clear(self) -> None:
         """Free the graphs. They run only in the `Memory` in which the first one was captured."""

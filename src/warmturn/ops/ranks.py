@@ -1,5 +1,7 @@
 """The ranks that run one model together, and the collectives between them."""
 
+import json
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -14,6 +16,8 @@ from warmturn.errors import RankError
 # Takes a store, a rank and a size, and returns a process group of torch.distributed.
 Connect = Callable[[Any, int, int], Any]
 
+_POLL_SECONDS = 0.005
+
 
 @dataclass(eq=False)
 class Group:
@@ -26,7 +30,9 @@ class Group:
     rank: int = 0
     size: int = 1
     process_group: Any = None  # a group of one needs none
+    store: Any = None  # the one through which its ranks met
     started: int = 0  # collectives. Ranks whose counts differ are out of step.
+    _exchanges: int = 0
 
     @property
     def uses_nccl(self) -> bool:
@@ -75,6 +81,23 @@ class Group:
         wait: Callable[[], object] = self._start().broadcast([x], _from(source)).wait
         return wait
 
+    def exchange(self, value: object, seconds: float | None = None) -> list[Any] | None:
+        """Return every rank's value, through JSON, or None if one is not there within `seconds`.
+
+        This is no collective, so it is safe while other ranks are stuck in one. It is slow.
+        """
+        self._exchanges += 1
+        keys = [f"exchange {self._exchanges} of rank {rank}" for rank in range(self.size)]
+        self.store.set(keys[self.rank], json.dumps(value))
+        began = time.monotonic()
+        # The store's own wait could not be interrupted when a rank is lost.
+        while not self.store.check(keys):
+            self._require_connection()
+            if seconds is not None and time.monotonic() - began > seconds:
+                return None
+            time.sleep(_POLL_SECONDS)
+        return [json.loads(self.store.get(key)) for key in keys]
+
     def leave(self) -> None:
         """Close the connections. Any thread may call this, and it may not return for a while.
 
@@ -88,10 +111,16 @@ class Group:
 
     def _start(self) -> Any:
         """Count a collective, and return the process group to start it on."""
+        process_group = self._require_connection()
+        # A graph's capture only records it, so no other rank waits for it.
+        if not (self.uses_nccl and torch.cuda.is_current_stream_capturing()):
+            self.started += 1
+        return process_group
+
+    def _require_connection(self) -> Any:
         process_group = self.process_group
         if process_group is None:
             raise RankError("the ranks have been disconnected")
-        self.started += 1
         return process_group
 
 
@@ -144,7 +173,7 @@ def join(store: Any, rank: int, tensor_size: int, layer_split: int, connect: Con
         if own_size == 1:
             return Group()
         own_store = dist.PrefixStore(name, store)  # type: ignore[attr-defined]
-        return Group(own_rank, own_size, connect(own_store, own_rank, own_size))
+        return Group(own_rank, own_size, connect(own_store, own_rank, own_size), own_store)
 
     world = group("world", rank, size)
     if layer_split == 1:

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from warmturn.core.layout import Layout
-from warmturn.errors import describe
+from warmturn.errors import ConfigError, RankError, describe
 from warmturn.models import Model
 from warmturn.ops.backend import Backend, GraphLimits, Graphs
 from warmturn.ops.memory import Memory
+from warmturn.ops.ranks import Ranks
+from warmturn.runner.capture_verdicts import verdict
 from warmturn.runner.made_up_steps import MadeUpSteps
 from warmturn.runner.speculation.paired import Paired
 from warmturn.store.device_pool import DevicePool
@@ -58,25 +60,30 @@ def capture_graphs(
     for size in reversed(limits.sizes):
         if problem:
             break
-        problem = _capture_and_check(all_graphs, limits, partial(decode, size), size)
-        if not model.ranks.world.all_agree(not problem):
-            problem = problem or "the capture failed on another rank"
+        problem = _capture_and_check(model.ranks, all_graphs, limits, partial(decode, size), size)
+        problem = verdict(model.ranks, "check", problem)
     if problem:
         for graphs in all_graphs:
             graphs.give_up(problem)
 
 
 def _capture_and_check(
-    all_graphs: Sequence[Graphs], limits: GraphLimits, decode: Callable[[], Tensor], size: int
+    ranks: Ranks,
+    all_graphs: Sequence[Graphs],
+    limits: GraphLimits,
+    decode: Callable[[], Tensor],
+    size: int,
 ) -> str | None:
     """Capture the graphs of one size, and return what went wrong, if anything."""
     try:
         expected = decode()
         with ExitStack() as stack:
             for graphs in all_graphs:
-                stack.enter_context(graphs.capturing(limits))
+                stack.enter_context(graphs.capturing(limits, partial(verdict, ranks, "capture")))
             found = decode()
         differs = _differ(found, expected)
+    except (ConfigError, RankError):
+        raise  # from a verdict: the ranks are out of step
     except Exception as error:  # CUDA, torch and the libraries each have errors of their own
         return f"the check of a replay failed ({describe(error)})"
     for graphs in all_graphs:

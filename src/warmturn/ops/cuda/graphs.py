@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from warmturn.errors import describe
-from warmturn.ops.backend import GraphLimits, Network
+from warmturn.ops.backend import GraphLimits, Network, Verdict
 from warmturn.ops.batch import Batch, HostPlan
 from warmturn.ops.cuda.capture import (
     Capturer,
@@ -88,7 +88,7 @@ class DecodeGraphs:
         """`new_capturer` is called once for each new set of graphs."""
         self._new_capturer = new_capturer
         self._set: _GraphSet | None = None
-        self._capturing: GraphLimits | None = None
+        self._capturing: tuple[GraphLimits, Verdict] | None = None
         self.failure: str | None = None
 
     @property
@@ -96,8 +96,10 @@ class DecodeGraphs:
         return sorted(self._set.graphs) if self._set else []
 
     @contextmanager
-    def capturing(self, limits: GraphLimits) -> Iterator[None]:
-        self._capturing = limits
+    def capturing(
+        self, limits: GraphLimits, verdict: Verdict = lambda problem: problem
+    ) -> Iterator[None]:
+        self._capturing = (limits, verdict)
         try:
             yield
         finally:
@@ -117,24 +119,29 @@ class DecodeGraphs:
         if self.failure is not None or not _is_plain_decode(batch):
             return None
         if self._capturing:
-            try:
-                self._capture(batch, network, self._capturing)
-            except NotCapturable as error:
-                self.give_up(str(error))
-            except Exception as error:  # CUDA, torch and each library have errors of their own
-                log.debug("a capture failed", exc_info=True)
-                self.give_up(f"the capture failed ({describe(error)})")
+            limits, verdict = self._capturing
+            # NCCL requires that all ranks replay a collective, or that none does.
+            if problem := verdict(self._capture(batch, network, limits)):
+                self.give_up(problem)
         if self._set is None or not self._set.inputs.can_hold(batch):
             return None
         size = self._set.limits.size_for(len(batch.spans))
         return self._set.replay(size, batch) if size in self._set.graphs else None
 
-    def _capture(self, batch: Batch, network: Network, limits: GraphLimits) -> None:
-        if self._set is None:
-            self._set = _GraphSet(batch, limits, self._new_capturer(batch.device))
+    def _capture(self, batch: Batch, network: Network, limits: GraphLimits) -> str | None:
+        """Capture the batch's graph, unless it has one. Return what went wrong, if anything."""
         size = limits.size_for(len(batch.spans))
-        if size and size not in self._set.graphs:
-            self._set.capture(size, network)
+        try:
+            if self._set is None:
+                self._set = _GraphSet(batch, limits, self._new_capturer(batch.device))
+            if size and size not in self._set.graphs:
+                self._set.capture(size, network)
+        except NotCapturable as error:
+            return str(error)
+        except Exception as error:  # CUDA, torch and each library have errors of their own
+            log.debug("a capture failed", exc_info=True)
+            return f"the capture failed ({describe(error)})"
+        return None
 
 
 def _is_plain_decode(batch: Batch) -> bool:
