@@ -160,6 +160,11 @@ class Ranks:
         distinct = dict.fromkeys((self.world, self.tensor, self.layers, self.histories))
         return [group for group in distinct if group.size > 1]
 
+    @property
+    def collectives(self) -> tuple[int, ...]:
+        """How many collectives this rank has started, in each of its groups."""
+        return tuple(group.started for group in self.groups)
+
 
 ALONE = Ranks()
 

@@ -4,6 +4,7 @@ A rank that fails half way through a pass has left the others in a collective. I
 would be paired with that one, so the ranks compare notes without any.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from warmturn.errors import ConfigError, RankError
@@ -16,7 +17,7 @@ _PATIENCE_SECONDS = 60.0
 class _Report(NamedTuple):
     problem: str | None
     stage: str
-    collectives: list[int]  # how many the rank has started, in each of its groups
+    collectives: Sequence[int]
 
 
 def verdict(ranks: Ranks, stage: str, problem: str | None) -> str | None:
@@ -26,7 +27,7 @@ def verdict(ranks: Ranks, stage: str, problem: str | None) -> str | None:
     """
     if ranks.world.size == 1:
         return problem
-    own = _Report(problem, stage, [group.started for group in ranks.groups])
+    own = _Report(problem, stage, ranks.collectives)
     notes = ranks.world.exchange(own, _PATIENCE_SECONDS if problem else None)
     reports = [_Report(*note) for note in notes or []]
     places = {(report.stage, *report.collectives) for report in reports}

@@ -127,7 +127,7 @@ class Member:
     @property
     def collectives(self) -> tuple[int, ...]:
         """How many collectives it has started, in each of its groups."""
-        return tuple(group.started for group in self._ranks.groups) if self._ranks else ()
+        return self._ranks.collectives if self._ranks else ()
 
     def settle(self) -> tuple[int, ...]:
         """Return `collectives` once they have all ended. It hangs if the ranks are out of step."""
