@@ -14,6 +14,7 @@ from transformers.utils.generic import ContextManagers
 from warmturn.core.spec import DType
 from warmturn.errors import ConfigError
 from warmturn.models.advice import damaged, unreadable, unsupported
+from warmturn.models.causal_lm import causal_lm_class
 from warmturn.models.families import Family, family_of, text_model_type
 
 _DTYPES = get_args(DType)
@@ -41,6 +42,8 @@ class Config:
     @property
     def hf_class(self) -> Any:
         """transformers' class for the text model."""
+        if self.family.wrapper:
+            return causal_lm_class(self.family.prefix, self.family.wrapper)
         return getattr(transformers, f"{self.family.prefix}ForCausalLM")
 
     def dtype(self, requested: str) -> DType:

@@ -40,6 +40,9 @@ class Family:
     # Fields of its published configs that transformers ignores, each with the one value that its
     # modelling code implements. A config with another value is refused.
     assumed: Mapping[str, object] = field(default_factory=dict)
+    # If transformers has no `{prefix}ForCausalLM`: the `model_type` of the multimodal model that
+    # holds its `{prefix}TextModel`.
+    wrapper: str | None = None
 
 
 _SLIDING = "sliding_attention"
