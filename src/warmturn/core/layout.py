@@ -52,11 +52,13 @@ class Layout:
         if self.is_tight:  # without KV, a page is as large as a snapshot
             return 1 if parts else ceil_div(self.state_bytes, self.page_tokens)
         widest = max((part.nbytes for part in parts), default=1024)
-        if not any(part.is_narrow for part in parts):
-            return widest
-        # With their scales, two parts of half the width just miss sharing a row. So try rows that
-        # are a little wider too, and take the one that makes full KV, and then window KV, smallest.
-        widths = {ceil_div(widest, part.nbytes) * part.nbytes for part in parts}
+        widths = {widest}
+        if any(part.is_narrow for part in parts):
+            # With their scales, two parts of half the width just miss sharing a row.
+            widths |= {ceil_div(widest, part.nbytes) * part.nbytes for part in parts}
+        # Sparse attention's index keys may fill a row best beside their layer's widest part.
+        widths |= {widest + part.nbytes for part in parts if part.name == "index"}
+        # Take the width that makes full KV, and then window KV, smallest.
         return min(
             sorted(widths),
             key=lambda width: [width * _row_count(_place(self.spec.of(k), width)) for k in _KV],

@@ -15,13 +15,14 @@ from torch import Tensor
 from warmturn.ops.batch import Batch
 from warmturn.ops.blocks import Decoder, Fused
 from warmturn.ops.elementwise import Elementwise
-from warmturn.ops.memory import ScanBuffer
+from warmturn.ops.memory import PartKey, ScanBuffer
 from warmturn.ops.quantized import Format
-from warmturn.ops.reference import attention, linear, recurrent
+from warmturn.ops.reference import attention, linear, recurrent, sparse
 from warmturn.ops.reference.experts import Activation, Mixture, mixture
 from warmturn.ops.reference.linear import EmbeddingTable, Grouped, Projection
 from warmturn.ops.reference.quantized import QuantizedMatrix, read_narrow
 from warmturn.ops.reference.recurrent import Gates
+from warmturn.ops.reference.sparse import Attended
 from warmturn.ops.rounding import quantize, rounded_format
 from warmturn.ops.weights import Part, Rows, Source, Weight
 
@@ -233,6 +234,52 @@ class Backend:
         The latent is stored once.
         """
         return attention.latent_attention(self._kernel, batch, layer, q, latent, scale)
+
+    def store_rows(
+        self, batch: Batch, part: PartKey, rows: Tensor, *, in_window: bool = False
+    ) -> None:
+        """Store each token's row [tokens, heads, dim] in a KV part, for the two operators below.
+
+        `in_window` says that the part is window KV. Full KV that is cached is not overwritten.
+        """
+        sparse.store_rows(batch, part, rows, in_window)
+
+    def choose_positions(
+        self,
+        batch: Batch,
+        part: PartKey,
+        q: Tensor,
+        weights: Tensor,
+        *,
+        count: int,
+        stride: int = 1,
+    ) -> Tensor:
+        """Return each query's `count` best positions, up to its own, as int32 [tokens, count].
+
+        `part` is full KV, with an index key [1, dim] at the last of every `stride` positions. A
+        key's score is the sum over the heads of `weights * relu(q @ key)`, where q is [tokens,
+        heads, dim] and `weights` [tokens, heads]. Of equal scores the earlier position wins. The
+        positions ascend, and `NO_POSITION` pads them.
+        """
+        return sparse.choose_positions(batch, part, q, weights, count, stride)
+
+    def sparse_attention(
+        self,
+        batch: Batch,
+        keys: PartKey,
+        values: PartKey,
+        q: Tensor,
+        chosen: Tensor,
+        *,
+        scale: float,
+        in_window: bool = False,
+    ) -> Attended:
+        """Return each query's attention over the stored positions in its row of `chosen`.
+
+        `keys` and `values` have one shape, and are the same part for a latent. `chosen` is int32,
+        and may have `NO_POSITION` anywhere. No other position's KV is used.
+        """
+        return sparse.sparse_attention(batch, keys, values, q, chosen, scale, in_window)
 
     def conv(
         self, batch: Batch, states: Tensor, x: Tensor, taps: Tensor, bias: Tensor | None
