@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import Literal, NamedTuple, Protocol
 
 from warmturn.core.blend import Blend
+from warmturn.core.images import PlacedImage
 from warmturn.core.spec import Tokens
 from warmturn.core.transcript import Culprit, Transcript
 from warmturn.core.verdict import Verdict
@@ -60,6 +61,9 @@ class Prompt:
     is_chunk: bool = False  # it is one chunk of a blended prompt, and no request of its own
     # In a replay: what the recording server made of its content, which the trace lacks.
     verdict: Verdict | None = None
+    # In the order of their positions. The engine then tags `tokens`, as `images.tag` describes.
+    images: tuple[PlacedImage, ...] = ()
+    untagged: Tokens | None = None  # `tokens` before the images' tags. The engine sets this.
 
 
 class Constraint(Protocol):

@@ -1,0 +1,1 @@
+"""Images: how a model wants them in a prompt, its vision tower, and its features in a pass."""
