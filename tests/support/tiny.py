@@ -6,6 +6,8 @@ import pytest
 import torch
 import transformers
 
+from warmturn.models.causal_lm import causal_lm_class
+
 WINDOW = 16
 
 _FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
@@ -164,9 +166,38 @@ _CONFIGS = {
         "use_double_wide_mlp": True,
         "final_logit_softcapping": 30.0,
     },
+    # The text model of Step 3.7, in the fields of its published config. The clamps are low enough
+    # to matter.
+    "step3p5": _HEAD
+    | _DENSE
+    | _WINDOW
+    | _layers(_FULL, _SLIDING, _SLIDING, _FULL)
+    | {
+        "attention_other_setting": {"num_attention_heads": 8},
+        "rope_theta": [5e6, 1e4, 1e4, 5e6],
+        "partial_rotary_factors": [0.5, 1.0, 1.0, 0.5],
+        "rope_scaling": {
+            "rope_type": "llama3",
+            "factor": 2.0,
+            "original_max_position_embeddings": 256,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 32.0,
+        },
+        "moe_layers_enum": "1,2,3",
+        "moe_num_experts": 4,
+        "moe_top_k": 2,
+        "moe_intermediate_size": 32,
+        "share_expert_dim": 48,
+        "moe_router_scaling_factor": 3.0,
+        "swiglu_limits": [0.0, 0.0, 0.7, 0.7],
+        "swiglu_limits_shared": [0.0, 0.0, 0.0, 0.9],
+    },
 }
 _TEXT_ONLY = ("qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_unified")
 FAMILIES = tuple(_CONFIGS)
+
+_STEP = causal_lm_class("Step3p7", "step3p7")
+transformers.AutoModelForCausalLM.register(_STEP.config_class, _STEP, exist_ok=True)
 
 
 def families(quick=("lara_mini", "gemma3")):

@@ -12,7 +12,7 @@ import transformers
 from transformers.utils.generic import ContextManagers
 
 from warmturn.core.spec import DType
-from warmturn.errors import ConfigError
+from warmturn.errors import ConfigError, ModelError
 from warmturn.models.advice import damaged, unreadable, unsupported
 from warmturn.models.causal_lm import causal_lm_class
 from warmturn.models.families import Family, family_of, text_model_type
@@ -76,9 +76,14 @@ def parse_config(raw: dict[str, Any], path: Path) -> Config:
     family = family_of(model_type)
     config_type: Any = raw["model_type"] if "text_config" in raw else model_type
     try:
+        if family.translate:
+            raw = family.translate(raw)
+            config_type = raw["model_type"]
         config_class: Any = transformers.CONFIG_MAPPING[config_type]
         # transformers writes an infinity to JSON in a notation of its own.
         outer = config_class(**config_class._decode_special_floats(copy.deepcopy(raw)))
+    except ModelError:
+        raise
     except Exception as error:  # config classes raise errors of many types
         raise unreadable(f"{path} is not a valid {raw['model_type']} config: {error}") from error
     text = outer.get_text_config()

@@ -4,12 +4,13 @@ This is an allowlist, because another family can run without an error and give w
 family only together with its test against transformers, in tests/support/tiny.py.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from warmturn.errors import ModelError
 from warmturn.models.kimi import KimiDelta, LatentAttention
+from warmturn.models.kimi_config import kimi_text_config
 from warmturn.models.mixers import (
     DeltaNet,
     InterleavedDeltaNet,
@@ -18,6 +19,7 @@ from warmturn.models.mixers import (
     ShortConv,
     StatefulLayer,
 )
+from warmturn.models.step_config import step_text_config
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Family:
     mixers: Mapping[str, type[StatefulLayer]] = field(default_factory=dict)
     # Patterns that rename a multimodal checkpoint's text weights, if transformers has none for it.
     renames: Mapping[str, str] = field(default_factory=dict)
+    # A `model_type` whose rules for weights apply after its own, for another stored layout.
+    other_layout: str | None = None
     # Its attention class, without the prefix.
     attention: str = "Attention"
     # What its RMS norms add to their weights: 1 if they scale by `1 + weight`, and else 0. Set it
@@ -43,6 +47,8 @@ class Family:
     # If transformers has no `{prefix}ForCausalLM`: the `model_type` of the multimodal model that
     # holds its `{prefix}TextModel`.
     wrapper: str | None = None
+    # Turns a parsed config.json into one that transformers reads rightly, or refuses it.
+    translate: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None
 
 
 _SLIDING = "sliding_attention"
@@ -69,6 +75,31 @@ _MINIMAX_M2 = Family(
         "use_routing_bias": True,
     },
 )
+_KIMI_LINEAR = Family(
+    "KimiLinear",
+    (_LINEAR,),
+    {"DeltaAttention": KimiDelta, "Attention": LatentAttention},
+    renames=_UNWRAP_TEXT,
+    assumed={"moe_layer_freq": 1, "moe_router_activation_func": "sigmoid"},
+    translate=kimi_text_config,
+)
+_STEP = Family(
+    "Step3p7",
+    (_SLIDING,),
+    # Its experts are published as stacks, but quantisation tools may store them one by one.
+    renames={r"\.moe\.experts\.": ".mlp.experts."},
+    other_layout="qwen2_moe",
+    assumed={
+        "att_impl_type": "GQA",
+        "gating": True,
+        "moe_router_activation": "sigmoid",
+        "norm_expert_weight": True,
+        "scoring_func": "sigmoid",
+        "zero_centered": True,
+    },
+    wrapper="step3p7",
+    translate=step_text_config,
+)
 # These attention classes read their window from the config, and every layer has it.
 _WINDOW_IN_CONFIG = ("MistralAttention", "Ministral3Attention", "MixtralAttention")
 
@@ -84,9 +115,7 @@ FAMILIES = {
     "glm4_moe": Family("Glm4Moe", norm_offset=0),
     "gpt_oss": Family("GptOss", (_SLIDING,)),
     "granitemoehybrid": Family("GraniteMoeHybrid", (_LINEAR,), {"MambaLayer": Mamba2}),
-    "kimi_linear": Family(
-        "KimiLinear", (_LINEAR,), {"DeltaAttention": KimiDelta, "Attention": LatentAttention}
-    ),
+    "kimi_linear": _KIMI_LINEAR,
     "lara_mini": Family("LaraMini", (_SLIDING, _LINEAR), {"GatedDeltaNet": DeltaNet}),
     "lfm2": Family("Lfm2", ("conv",), {"ShortConv": ShortConv}),
     "lfm2_moe": Family("Lfm2Moe", ("conv",), {"ShortConv": ShortConv}),
@@ -107,6 +136,8 @@ FAMILIES = {
     "qwen3_next": Family(
         "Qwen3Next", (_LINEAR,), {"GatedDeltaNet": InterleavedDeltaNet}, norm_offset=1
     ),
+    "step3p5": _STEP,
+    "step3p7": _STEP,
 }
 
 
@@ -129,7 +160,14 @@ def text_model_type(config: Mapping[str, Any]) -> object:
         return text.get("model_type", "mistral") if isinstance(text, dict) else "mistral"
     if model_type == "mistral" and "layer_types" in config:  # transformers reads it so too
         return "ministral"
+    if model_type == "kimi_k3":  # a multimodal wrapper that transformers does not have
+        return "kimi_linear"
     return model_type
+
+
+def query_heads(attention: Any) -> int:
+    """Return an attention module's number of heads. Step's differs between types of layer."""
+    return int(getattr(attention, "num_heads", None) or attention.config.num_attention_heads)
 
 
 def sliding_window(attention: Any) -> int:

@@ -26,6 +26,7 @@ _CLASS_NAME_ENDINGS = (
     "Qwen3_5Attention",
     "Qwen3_5MoeAttention",
     "Qwen3_5MoeSparseMoeBlock",
+    "Step3p7Attention",
 )
 
 

@@ -21,7 +21,7 @@ from warmturn.ops.reference.linear import EmbeddingTable, Grouped, Projection, d
 _IGNORED_ARGUMENTS = frozenset({"position_ids", "use_cache", "cache"})
 # Routers and the gates of recurrent layers. They are small, and sensitive to rounding.
 NEVER_QUANTISED = re.compile(
-    r"(^|\.)(gate|router|shared_expert_gate|in_proj_(a|b|ba)|b_proj|[fg]_[ab]_proj)(\.|$)"
+    r"(^|\.)(gate|router|shared_expert_gate|in_proj_(a|b|ba)|[bg]_proj|[fg]_[ab]_proj)(\.|$)"
 )
 # By the name of an activation's class: the formula that a kernel can use in its place.
 _FORMULAS: dict[str, Formula] = {
@@ -133,6 +133,8 @@ def _activation_of(hf_experts: Any) -> Activation:
         return Activation(hf_experts._apply_gate, True, "clamped swiglu", alpha, limit)
     act_fn = hf_experts.act_fn
     formula = "silu" if act_fn is F.silu else _FORMULAS.get(type(act_fn).__name__)
+    if getattr(hf_experts, "limit", None) is not None:
+        formula = None  # these experts clamp their gates, and no kernel's formula does
     function = hf_experts._apply_gate if hf_experts.has_gate else act_fn
     return Activation(function, hf_experts.has_gate, formula)
 

@@ -7,7 +7,7 @@ import torch
 
 from warmturn.core.spec import DType, Part, StateClass, StateSpec
 from warmturn.models.config import Config, meta_model
-from warmturn.models.families import sliding_window
+from warmturn.models.families import query_heads, sliding_window
 from warmturn.models.files import find_config
 from warmturn.models.kimi import latent_width
 from warmturn.models.layers import is_experts, kv_layer, replace_mixers
@@ -65,12 +65,12 @@ def cost_of(hf_model: Any, config: Config) -> Cost:
             parameters += count // module.num_experts * _experts_per_token(config.text)
         elif not isinstance(module, torch.nn.Embedding):
             parameters += count
-    head_channels = 0  # of one head, summed over the full attention layers
+    channels = 0  # of all heads of the full attention layers
     for attention in _attention_layers(hf_model, config):
         if not sliding_window(attention):
             is_latent = _is_latent(attention)
-            head_channels += latent_width(attention) if is_latent else attention.head_dim
-    channels = config.text.num_attention_heads * head_channels
+            width = latent_width(attention) if is_latent else attention.head_dim
+            channels += query_heads(attention) * width
     return Cost(parameters, _ATTENTION_FLOPS_PER_CHANNEL * channels)
 
 

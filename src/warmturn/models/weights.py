@@ -33,7 +33,8 @@ _COMPARED_ELEMENTS = 1 << 21
 # Vision and audio towers with their projections, and multi-token-prediction heads.
 _OTHER_NETWORKS = re.compile(
     r"((model|language_model|backbone)\.)*"
-    r"(visual|(vision|audio)_tower|embed_(vision|audio)|vision_embedder|multi_modal_projector|mtp)\."
+    r"(visual|(vision|audio)_tower|embed_(vision|audio)|vision_(embedder|model)"
+    r"|(multi_modal|mm|vit_large)_projector|mtp)\."
 )
 # Older libraries saved these buffers, but they can be computed from the config.
 _ROTARY_BUFFERS = re.compile(r"(rotary_emb\w*|pos_emb)\.(\w*inv_freq|cos_cached|sin_cached)$")
@@ -98,7 +99,7 @@ def _match(
     misshapen: set[str] = set()
     unused: set[str] = set()
     conflicts: set[str] = set()
-    for candidate in convert(weights, hf_model, config.family.renames):
+    for candidate in convert(weights, hf_model, config.family.renames, config.family.other_layout):
         key, value = candidate.key, candidate.value
         if key not in slots:
             # AutoGPTQ gives every layer a bias, which is zero if the model has none.

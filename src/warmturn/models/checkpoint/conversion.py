@@ -11,7 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.conversion_mapping import (
+    get_checkpoint_conversion_mapping,
+    get_model_conversion_mapping,
+)
 from transformers.core_model_loading import (
     Concatenate,
     MergeModulelist,
@@ -39,9 +42,16 @@ class Candidate:
     value: Value | None  # None if those tensors do not fit together
 
 
-def convert(weights: Weights, hf_model: Any, renames: Mapping[str, str]) -> Iterator[Candidate]:
-    """Yield candidates that together use every tensor. `renames` come before transformers' own."""
+def convert(
+    weights: Weights, hf_model: Any, renames: Mapping[str, str], other_layout: str | None = None
+) -> Iterator[Candidate]:
+    """Yield candidates that together use every tensor.
+
+    `renames` come before transformers' own rules, and those of the model type `other_layout` after.
+    """
     rules = get_model_conversion_mapping(hf_model, dict(renames) or None)
+    if other_layout:
+        rules += get_checkpoint_conversion_mapping(other_layout)
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
@@ -75,6 +85,8 @@ def _apply(
     steps = [(type(operation), vars(operation).get("dim")) for operation in rule.operations]
     if steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)]):
         yield Candidate(key, names, _stack_experts(key, groups, weights, len(state[key])))
+    elif steps == [(Concatenate, 1)]:
+        yield Candidate(key, names, _join_stacks(groups, weights))
     elif steps == [(Concatenate, 0)]:
         is_whole = all(len(group) == 1 for group in groups)
         joined = _concatenate([weights[name] for name in names]) if is_whole else None
@@ -105,6 +117,16 @@ def _stack_experts(
     if len({weight.shape for weight in stacks}) > 1:
         return None
     return Weight.concatenate(stacks)
+
+
+def _join_stacks(groups: Sequence[list[str]], weights: Weights) -> Weight | None:
+    """Return stacks that are stored whole, such as gates and ups, with their outputs end to end."""
+    if any(len(group) != 1 for group in groups):
+        return None
+    stacks = [weights[name] for (name,) in groups]
+    if len({tuple(value.shape) for value in stacks}) > 1 or len(stacks[0].shape) != 3:
+        return None
+    return Weight.concatenate([Weight.of(value) for value in stacks])
 
 
 def _concatenate(values: Sequence[Value]) -> Tensor | None:

@@ -50,8 +50,8 @@ _SOFTMAX_ROUTERS = (
 )
 # These have a bias and groups of experts.
 _GROUPED_ROUTERS = ("Glm4MoeTopkRouter", "KimiLinearTopkRouter", "NemotronHTopkRouter")
-# These are given their bias as an argument.
-_SIGMOID_ROUTERS = ("Lfm2MoeTopKRouter", "MiniMaxM2TopKRouter")
+# These have a bias and no groups. The first two are given it as an argument.
+_SIGMOID_ROUTERS = ("Lfm2MoeTopKRouter", "MiniMaxM2TopKRouter", "Step3p7TopKRouter")
 _FLOAT32_ROUTERS = (*_GROUPED_ROUTERS, "LaraMiniTopKRouter")
 _WITH_GATED_SHARED_EXPERT = ("Qwen3_5MoeSparseMoeBlock", "Qwen3NextSparseMoeBlock")
 
@@ -92,14 +92,10 @@ def fuse_router(module: Any, backend: Backend) -> None:
         uses_sigmoid=name not in _SOFTMAX_ROUTERS,
         normalises=bool(getattr(module, "norm_topk_prob", True)),
         scale=getattr(module, "routed_scaling_factor", 1.0),
+        bias=getattr(module, "e_score_correction_bias", None),
     )
     if name in _GROUPED_ROUTERS:
-        routing = replace(
-            routing,
-            bias=module.e_score_correction_bias,
-            groups=module.num_group,
-            top_groups=module.topk_group,
-        )
+        routing = replace(routing, groups=module.num_group, top_groups=module.topk_group)
         if not _has_room(routing):
             return
     weight = module.weight.float() if name in _FLOAT32_ROUTERS else module.weight

@@ -27,6 +27,7 @@ _OFFSETS = {
     "Lfm2RMSNorm": 0,
     "Ministral3RMSNorm": 0,
     "NemotronHRMSNorm": 0,
+    "Step3p7RMSNorm": 1,
 }
 # Mamba-2's norms, which gate first and then norm each group of channels.
 _GROUPED = ("GraniteMoeHybridRMSNormGated", "NemotronHRMSNormGated", "Zamba2RMSNormGated")

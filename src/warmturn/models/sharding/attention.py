@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from warmturn.models.families import query_heads
 from warmturn.models.sharding.matrices import keep, keep_inputs, keep_outputs
 from warmturn.models.sharding.modules import NormAcrossRanks
 from warmturn.models.sharding.share import Share
@@ -9,12 +10,15 @@ from warmturn.models.sharding.share import Share
 
 def cut_attention(attention: Any, share: Share) -> None:
     """Keep some query heads, and the KV heads that they read."""
-    heads = attention.config.num_attention_heads
+    heads = query_heads(attention)
     kv_heads = heads // attention.num_key_value_groups
     attention.num_key_value_groups = len(share.heads(heads)) // len(share.heads(kv_heads))
     for name, count in (("q", heads), ("k", kv_heads), ("v", kv_heads)):
         _cut_input(attention, name, count, share)
     keep(attention, "sinks", share.channels(heads))
+    if hasattr(attention, "g_proj"):  # Step has an output gate for each head
+        keep_outputs(attention.g_proj, share.channels(heads))
+        attention.num_heads = len(share.heads(heads))
     output = "o_proj" if hasattr(attention, "o_proj") else "out_proj"
     value_dim = getattr(attention, output).in_features // heads
     keep_inputs(attention, output, share.channels(heads, value_dim), share)

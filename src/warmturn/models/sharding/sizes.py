@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from warmturn.errors import ConfigError
 from warmturn.models.config import Config, meta_model
-from warmturn.models.families import Family
+from warmturn.models.families import Family, query_heads
 from warmturn.models.sharding.parts import Kind, LayerPart, layer_parts
 
 
@@ -61,7 +61,7 @@ def _counts_in(part: LayerPart) -> list[_Count]:
     module: Any = part.module
     match part.kind:
         case Kind.ATTENTION:
-            heads = module.config.num_attention_heads
+            heads = query_heads(module)
             kv_heads = heads // module.num_key_value_groups
             return [
                 _Count(heads, "attention heads"),
