@@ -43,6 +43,34 @@ _SCALED_QUERIES = {
     "llama_4_scaling_beta": 0.1,
 }
 
+# DeepSeek V3's layers. The first has an MLP, and the others have experts.
+_LATENT = _DENSE | {
+    "num_hidden_layers": 2,
+    "first_k_dense_replace": 1,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 24,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 16,
+    "n_routed_experts": 8,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+}
+# Its YaRN also scales the attention scores.
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 32.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "original_max_position_embeddings": 128,
+}
+# With few heads many scores are exactly zero, and transformers breaks ties in no fixed way.
+_INDEXER = {"index_topk": 8, "index_n_heads": 16, "index_head_dim": 16}
+
 
 def _layers(*kinds):
     return {"layer_types": list(kinds), "num_hidden_layers": len(kinds)}
@@ -151,6 +179,18 @@ _CONFIGS = {
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 32,
         "routed_scaling_factor": 1.2,
+    },
+    "deepseek_v3": _LATENT | {"rope_parameters": _YARN},
+    "deepseek_v32": _LATENT | _INDEXER | {"rope_parameters": _YARN},
+    "glm_moe_dsa": _LATENT
+    | _INDEXER
+    | {
+        "num_hidden_layers": 3,
+        "indexer_types": ["full", "full", "shared"],
+        "qk_nope_head_dim": 12,
+        "v_head_dim": 20,
+        "n_group": 1,
+        "topk_group": 1,
     },
     # The last three layers borrow KV, and full KV is half as wide as window KV.
     "gemma4": _WINDOWED

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from warmturn.errors import ModelError
-from warmturn.models.kimi import KimiDelta, LatentAttention
+from warmturn.models.kimi import KimiDelta
 from warmturn.models.kimi_config import kimi_text_config
+from warmturn.models.latent import LatentAttention, RotaryLatentAttention
 from warmturn.models.mixers import (
     DeltaNet,
     InterleavedDeltaNet,
@@ -19,6 +20,7 @@ from warmturn.models.mixers import (
     ShortConv,
     StatefulLayer,
 )
+from warmturn.models.sparse import GlmSparseAttention, SparseLatentAttention
 from warmturn.models.step_config import step_text_config
 
 
@@ -100,11 +102,33 @@ _STEP = Family(
     wrapper="step3p7",
     translate=step_text_config,
 )
+_DEEPSEEK_ROUTING = {"moe_layer_freq": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+_DEEPSEEK_V3 = Family(
+    "DeepseekV3",
+    mixers={"Attention": RotaryLatentAttention},
+    renames=_UNWRAP_TEXT,
+    # Kimi K2.5 wraps a text config, which could be of any type.
+    assumed=_DEEPSEEK_ROUTING | {"model_type": "deepseek_v3"},
+)
+_DEEPSEEK_V32 = Family(
+    "DeepseekV32",
+    ("indexed_attention",),
+    {"Attention": SparseLatentAttention},
+    assumed=_DEEPSEEK_ROUTING | {"rope_interleave": True, "indexer_rope_interleave": False},
+)
+_GLM_MOE_DSA = Family(
+    "GlmMoeDsa",
+    ("indexed_attention",),
+    {"Attention": GlmSparseAttention},
+    assumed=_DEEPSEEK_ROUTING | {"rope_interleave": True, "indexer_rope_interleave": True},
+)
 # These attention classes read their window from the config, and every layer has it.
 _WINDOW_IN_CONFIG = ("MistralAttention", "Ministral3Attention", "MixtralAttention")
 
 # The keys are the `model_type` of config.json.
 FAMILIES = {
+    "deepseek_v3": _DEEPSEEK_V3,
+    "deepseek_v32": _DEEPSEEK_V32,
     "falcon_h1": Family("FalconH1", ("hybrid",), {"Mixer": ScaledMamba2}),
     "gemma3": _GEMMA3,
     "gemma3_text": _GEMMA3,
@@ -113,8 +137,11 @@ FAMILIES = {
     "gemma4_unified": _GEMMA4_UNIFIED,
     "gemma4_unified_text": _GEMMA4_UNIFIED,
     "glm4_moe": Family("Glm4Moe", norm_offset=0),
+    "glm_moe_dsa": _GLM_MOE_DSA,
     "gpt_oss": Family("GptOss", (_SLIDING,)),
     "granitemoehybrid": Family("GraniteMoeHybrid", (_LINEAR,), {"MambaLayer": Mamba2}),
+    "kimi_k2": replace(_DEEPSEEK_V3, translate=lambda raw: raw | {"model_type": "deepseek_v3"}),
+    "kimi_k25": _DEEPSEEK_V3,
     "kimi_linear": _KIMI_LINEAR,
     "lara_mini": Family("LaraMini", (_SLIDING, _LINEAR), {"GatedDeltaNet": DeltaNet}),
     "lfm2": Family("Lfm2", ("conv",), {"ShortConv": ShortConv}),

@@ -9,7 +9,7 @@ from warmturn.core.spec import DType, Part, StateClass, StateSpec
 from warmturn.models.config import Config, meta_model
 from warmturn.models.families import query_heads, sliding_window
 from warmturn.models.files import find_config
-from warmturn.models.kimi import latent_width
+from warmturn.models.latent import latent_width
 from warmturn.models.layers import is_experts, kv_layer, replace_mixers
 from warmturn.models.mixers import StatefulLayer
 from warmturn.models.sharding.model import Sharding
@@ -19,6 +19,9 @@ from warmturn.ops.ranks import Group
 # For each channel of each head and each earlier token: a multiply and an add for the score, and the
 # same for the weighted value.
 _ATTENTION_FLOPS_PER_CHANNEL = 4
+_INDEX_FLOPS_PER_CHANNEL = 2  # an indexer has only scores
+# These attend to a fixed number of tokens, so only their indexer's cost grows with the history.
+_SPARSE_ATTENTION = ("DeepseekV32Attention", "GlmMoeDsaAttention")
 
 
 class Cost(NamedTuple):
@@ -66,12 +69,17 @@ def cost_of(hf_model: Any, config: Config) -> Cost:
         elif not isinstance(module, torch.nn.Embedding):
             parameters += count
     channels = 0  # of all heads of the full attention layers
+    index_channels = 0  # of all the indexers' heads
     for attention in _attention_layers(hf_model, config):
-        if not sliding_window(attention):
+        if type(attention).__name__ in _SPARSE_ATTENTION:
+            if indexer := attention.indexer:
+                index_channels += indexer.n_heads * indexer.head_dim
+        elif not sliding_window(attention):
             is_latent = _is_latent(attention)
             width = latent_width(attention) if is_latent else attention.head_dim
             channels += query_heads(attention) * width
-    return Cost(parameters, _ATTENTION_FLOPS_PER_CHANNEL * channels)
+    flops = _ATTENTION_FLOPS_PER_CHANNEL * channels + _INDEX_FLOPS_PER_CHANNEL * index_channels
+    return Cost(parameters, flops)
 
 
 def spec_of(hf_model: Any, config: Config, dtype: DType) -> StateSpec:

@@ -58,6 +58,10 @@ def is_text_weight(name: str, config: Config) -> bool:
         shares_kv = layer_count - sharing_layers <= layer < layer_count
         if shares_kv and _KV_WEIGHTS.fullmatch(found[2]):
             return False
+        # A GLM-5 layer that shares an earlier indexer's choice has no use for one of its own.
+        indexer_types = getattr(config.text, "indexer_types", None) or []
+        if indexer_types[layer : layer + 1] == ["shared"] and ".indexer." in name:
+            return False
     return True
 
 

@@ -12,6 +12,8 @@ from warmturn.ops.elementwise import Elementwise, Norm
 
 # These add `mixer(input_layernorm(x))` to x, and then `mlp(post_attention_layernorm(x))`.
 _CLASSES = (
+    "DeepseekV32DecoderLayer",
+    "DeepseekV3DecoderLayer",
     "Glm4MoeDecoderLayer",
     "GptOssDecoderLayer",
     "KimiLinearDecoderLayer",

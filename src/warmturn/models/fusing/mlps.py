@@ -22,10 +22,13 @@ _FUNCTIONS: dict[str, GateFunction] = {
 }
 # These compute `down_proj(act_fn(gate_proj(x)) * up_proj(x))`.
 _GATED_MLPS = (
+    "DeepseekV32MLP",
+    "DeepseekV3MLP",
     "Gemma3MLP",
     "Gemma4TextMLP",
     "Gemma4UnifiedTextMLP",
     "Glm4MoeMLP",
+    "GlmMoeDsaMLP",
     "KimiLinearMLP",
     "LaraMiniMLP",
     "LlamaMLP",
@@ -49,7 +52,14 @@ _SOFTMAX_ROUTERS = (
     "Qwen3NextTopKRouter",
 )
 # These have a bias and groups of experts.
-_GROUPED_ROUTERS = ("Glm4MoeTopkRouter", "KimiLinearTopkRouter", "NemotronHTopkRouter")
+_GROUPED_ROUTERS = (
+    "DeepseekV32TopkRouter",
+    "DeepseekV3TopkRouter",
+    "Glm4MoeTopkRouter",
+    "GlmMoeDsaTopkRouter",
+    "KimiLinearTopkRouter",
+    "NemotronHTopkRouter",
+)
 # These have a bias and no groups. The first two are given it as an argument.
 _SIGMOID_ROUTERS = ("Lfm2MoeTopKRouter", "MiniMaxM2TopKRouter", "Step3p7TopKRouter")
 _FLOAT32_ROUTERS = (*_GROUPED_ROUTERS, "LaraMiniTopKRouter")

@@ -15,10 +15,13 @@ _OFFSETS = {
     for family in FAMILIES.values()
     if family.norm_offset is not None
 } | {
+    "DeepseekV32RMSNorm": 0,
+    "DeepseekV3RMSNorm": 0,
     "FalconH1RMSNorm": 0,
     "Gemma3RMSNorm": 1,
     "Gemma4RMSNorm": 0,
     "Gemma4UnifiedRMSNorm": 0,
+    "GlmMoeDsaRMSNorm": 0,
     "GptOssRMSNorm": 0,
     "GraniteMoeHybridRMSNorm": 0,
     "KimiLinearRMSNorm": 0,

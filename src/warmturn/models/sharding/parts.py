@@ -8,9 +8,11 @@ from torch import nn
 
 from warmturn.models.advice import unsupported
 from warmturn.models.families import Family
-from warmturn.models.kimi import KimiDelta, LatentAttention
+from warmturn.models.kimi import KimiDelta
+from warmturn.models.latent import LatentAttention, RotaryLatentAttention
 from warmturn.models.layers import is_experts
 from warmturn.models.mixers import DeltaNet, InterleavedDeltaNet, Mamba2, ScaledMamba2, ShortConv
+from warmturn.models.sparse import GlmSparseAttention, SparseLatentAttention
 
 
 class Kind(Enum):
@@ -28,6 +30,10 @@ class Kind(Enum):
 # Subclasses are listed too, since a new one may arrange its weights in another way.
 _MIXER_KINDS: dict[type, Kind] = {
     LatentAttention: Kind.LATENT_ATTENTION,
+    RotaryLatentAttention: Kind.LATENT_ATTENTION,
+    # Every rank keeps the whole indexer, and so chooses the same positions.
+    SparseLatentAttention: Kind.LATENT_ATTENTION,
+    GlmSparseAttention: Kind.LATENT_ATTENTION,
     DeltaNet: Kind.DELTA_NET,
     InterleavedDeltaNet: Kind.DELTA_NET,
     KimiDelta: Kind.KIMI_DELTA,
