@@ -18,6 +18,8 @@ Wanted = Callable[[str], object]
 
 # gpt-oss's float experts are saved as [experts, inputs, outputs].
 _GPT_OSS_STACK = re.compile(r"\.experts\.(gate_up|down)_proj$")
+# Buffers that hold integers, which are not quantised weights.
+_INTEGER_BUFFERS = re.compile(r"\.(layer_multipliers|ngram_heads_(vocab_sizes|offsets))$")
 
 
 class Checkpoint(Protocol):
@@ -54,6 +56,8 @@ class _Safetensors:
 
     def weights(self, wanted: Wanted) -> Weights:
         tensors = shards.read_tensors(self.files(), wanted)
+        buffers = [name for name in tensors if _INTEGER_BUFFERS.search(name)]
+        integers = {name: tensors.pop(name).read() for name in buffers}
         if self._scheme is None:
             shards.refuse_quantised(self.path, tensors)
             weights = {name: tensor.as_value() for name, tensor in tensors.items()}
@@ -63,7 +67,7 @@ class _Safetensors:
             for name, tensor in tensors.items():
                 if _GPT_OSS_STACK.search(name) and tensor.is_float and len(tensor.shape) == 3:
                     weights[name] = transposed(tensor)
-        return weights
+        return weights | integers
 
 
 class _Gguf:

@@ -40,23 +40,28 @@ class RecurrentLayer(StatefulLayer):
     """
 
     conv_name: ClassVar[str] = "conv1d"  # the attribute of `hf_layer` that holds the convolution
+    conv_part: ClassVar[str] = "conv"  # the name of its state, which is unique within a layer
 
     def __init__(self, hf_layer: Any, backend: Backend) -> None:
         super().__init__(hf_layer, backend)
         activation = getattr(hf_layer, "activation", "silu")
         if activation not in ("silu", "swish"):
             raise unsupported(f"recurrent layers with activation {activation!r} are not supported")
-        conv = getattr(hf_layer, self.conv_name)
-        self.taps: Tensor = conv.weight[:, 0].T.float().contiguous()
-        self.conv_bias: Tensor | None = None if conv.bias is None else conv.bias.float()
+        self.taps, self.conv_bias = self.convolution()
         self.silu = backend.batch_invariant(F.silu)
         self.sigmoid = backend.batch_invariant(torch.sigmoid)
         self.elementwise = backend.elementwise
 
+    def convolution(self) -> tuple[Tensor, Tensor | None]:
+        """Return the taps, [width, channels] with the oldest first, and the bias, in float32."""
+        conv = getattr(self.hf_layer, self.conv_name)
+        bias = None if conv.bias is None else conv.bias.float()
+        return conv.weight[:, 0].T.float().contiguous(), bias
+
     def state_shapes(self) -> dict[str, tuple[int, ...]]:
         """Return the shape of each part of one sequence's state, by the part's name."""
         width, channels = self.taps.shape
-        return {"conv": (width - 1, channels)}
+        return {self.conv_part: (width - 1, channels)}
 
     def scan_inputs(self) -> ScanInputs | None:
         return None
@@ -78,7 +83,7 @@ class RecurrentLayer(StatefulLayer):
 
     def convolve(self, batch: Batch, x: Tensor) -> Tensor:
         """Run `Backend.conv` on this layer's state, and record the update if there is a tape."""
-        states = batch.memory.tensors[self.layer, "conv"]
+        states = batch.memory.tensors[self.layer, self.conv_part]
         if batch.tape is not None:
             batch.tape.append(lambda accepted, rows: self.convolve(accepted, x[rows]))
         return self.backend.conv(batch, states, x, self.taps, self.conv_bias)
@@ -142,7 +147,12 @@ class DeltaNet(RecurrentLayer):
         arguments = self.elementwise.delta_inputs(mixed, beta_logits, dt_logits, decay, key_shape)
         y = self.scan(batch, *arguments)
         norm = Norm(self.norm_weight, hf_layer.norm.variance_epsilon)
-        out: Tensor = hf_layer.out_proj(self.elementwise.delta_output(y, gate, norm))
+        if hf_layer.norm.activation == "sigmoid":  # qwen4_exp may have this in place of SiLU
+            by_head = gate.unflatten(1, y.shape[1:])
+            gated = self.elementwise.gated_norm(y, by_head, "sigmoid", norm, gate_first=False)
+        else:
+            gated = self.elementwise.delta_output(y, gate, norm)
+        out: Tensor = hf_layer.out_proj(gated.flatten(1))
         return out
 
 

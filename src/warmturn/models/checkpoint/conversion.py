@@ -87,6 +87,8 @@ def _apply(
         yield Candidate(key, names, _stack_experts(key, groups, weights, len(state[key])))
     elif steps == [(Concatenate, 1)]:
         yield Candidate(key, names, _join_stacks(groups, weights))
+    elif steps == [(Concatenate, 0)] and "shard_*" in rule.source_patterns[0]:
+        yield Candidate(key, names, _join_shards(names, weights))
     elif steps == [(Concatenate, 0)]:
         is_whole = all(len(group) == 1 for group in groups)
         joined = _concatenate([weights[name] for name in names]) if is_whole else None
@@ -127,6 +129,17 @@ def _join_stacks(groups: Sequence[list[str]], weights: Weights) -> Weight | None
     if len({tuple(value.shape) for value in stacks}) > 1 or len(stacks[0].shape) != 3:
         return None
     return Weight.concatenate([Weight.of(value) for value in stacks])
+
+
+def _join_shards(names: Sequence[str], weights: Weights) -> Weight | None:
+    """Return a table that is stored as numbered runs of its rows. It is too large to read here."""
+    numbers = [name.rpartition("shard_")[2].partition(".")[0] for name in names]
+    shards = [weights[name] for name in names]
+    if numbers != [str(number) for number in range(len(names))]:
+        return None
+    if len({tuple(shard.shape[1:]) for shard in shards}) > 1 or len(shards[0].shape) != 2:
+        return None
+    return Weight.concatenate([Weight.of(shard) for shard in shards])
 
 
 def _concatenate(values: Sequence[Value]) -> Tensor | None:

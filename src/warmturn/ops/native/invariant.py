@@ -68,6 +68,7 @@ class BatchInvariantMode(TorchFunctionMode):
             F.linear: self._linear,
             torch.bmm: self._bmm,
             Tensor.sum: _sum,
+            Tensor.mean: _mean,
         }
 
     def wrap(self, function: Callable[..., T]) -> Callable[..., T]:
@@ -138,3 +139,10 @@ def _sum(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     for other in others:
         total += other
     return total.to(x.dtype)
+
+
+def _mean(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The same for a mean."""
+    if dim is None or dim in (-1, x.ndim - 1):
+        return x.mean(dim, keepdim)
+    return (_sum(x.float(), dim, keepdim) / x.shape[dim]).to(x.dtype)
