@@ -144,7 +144,7 @@ def test_a_window_as_long_as_the_context_is_full_kv():
 
 @pytest.mark.parametrize("name", ["window_heads", "shared_index", "compressed", "no_kv"])
 def test_parts_of_any_widths_take_exactly_their_size(plan, name):
-    layout = Layout(plan(name).shape.spec, is_tight=True)
+    layout = Layout(plan(name).shape.engine_spec, is_tight=True)
     assert tuple(layout.token_bytes.values()) == SIZES[name][:2]
     assert layout.slot_bytes - layout.state_bytes < layout.page_bytes
 
@@ -174,7 +174,7 @@ def test_an_unknown_type_is_planned_by_its_architecture_or_its_declared_layers(s
         ("dense", OWN_CODE | {"kv_compression_factor": 4}, "kv_compression_factor"),
         ("dense", OWN_CODE | {"mamba_d_state": 16}, "mamba_d_state"),
         ("dense", OWN_CODE | {"index_topk": 64}, "index_topk"),
-        ("latent", {"kv_compression_factor": 4}, "kv_compression_factor"),
+        ("latent", OWN_CODE | {"kv_compression_factor": 4}, "kv_compression_factor"),
         ("dense", {"is_encoder_decoder": True}, "an encoder"),
         ("dense", {"model_type": None, "architectures": None}, "no model_type"),
         ("dense", {"num_key_value_heads": 3}, "multiple of the 3 KV heads"),

@@ -69,7 +69,7 @@ def plan_model(
     if served:
         requested = find_kv_type(kv_cache_dtype)
         spec, copies = _own_state(served.config, architecture, storage, requested)
-        shape = Shape(model, spec, *served.cost)
+        shape = Shape(model, spec, *served.cost, sparse=_sparse_cost(architecture, storage))
         context = served.config.context_length
     else:
         shape = _unserved_shape(model, architecture, storage)
