@@ -30,10 +30,15 @@ KERNELS = ("auto", "torch", "native", "triton")
 OFFLOADING_BACKENDS = ("native", "lmcache")
 _LMCACHE_URL = "lmcache://localhost:5555"  # where vLLM looks for LMCache's server
 # The settings that are sizes in bytes.
-SIZE_SETTINGS = ("device_cache", "host_cache", "disk_cache", "packed_cache", "weight_offload_size")
+SIZE_SETTINGS = (
+    *("device_cache", "host_cache", "disk_cache", "packed_cache", "weight_offload_size"),
+    *("max_image_bytes", "max_total_image_bytes"),
+)
 _MAX_BYTES = 2**60
 _MAX_RUNNING = 2**20  # the engine lists a slot for each running request when it starts
 _MAX_THREADS = 1024
+_MAX_PIXELS = 178_956_970  # Pillow opens no larger image
+_HOST = re.compile(r"(?:[\w-]{1,63}(?:\.[\w-]{1,63})*|\[[\da-f:.]+\])(?::(\d{1,5}))?", re.I | re.A)
 _MAX_RANKS = 64  # they are all processes on one machine
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
@@ -127,6 +132,15 @@ def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
         listed = f"{', '.join(choices[:-1])} or {choices[-1]}"
         raise ConfigError(f"{name} must be {listed}, not {value!r}")
+
+
+def _check_host(name: str, entry: str) -> None:
+    found = _HOST.fullmatch(entry)
+    if not found or int(found[1] or 0) > 65535:
+        raise ConfigError(
+            f"{name} has {entry!r}: give each host in full, such as images.example.com or "
+            "127.0.0.1:9000, with no scheme, path or wildcard"
+        )
 
 
 def _check_path(name: str, path: Path | None) -> None:
@@ -227,6 +241,13 @@ class Settings:
     chat_template: Path | None = None
     # Show tools in the order of their names, and give a template a date that does not change.
     stable_prompts: bool = False
+    # The limits on a request's images: their count, each one's bytes and pixels, and all bytes.
+    max_images: int = 512
+    max_image_bytes: int = 20 << 20
+    max_image_pixels: int = 64_000_000
+    max_total_image_bytes: int = 64 << 20
+    # The hosts from which an image's URL may be fetched, each as HOST or HOST:PORT.
+    allowed_media_domains: tuple[str, ...] = ()
 
     @property
     def world_size(self) -> int:
@@ -249,6 +270,10 @@ class Settings:
             "draft_tokens": 1,
             "max_running": 1,
             "max_queue": 1,
+            "max_images": 0,
+            "max_image_bytes": 1,
+            "max_image_pixels": 1,
+            "max_total_image_bytes": 1,
         }
         for name, bound in minimums.items():
             value = getattr(self, name)
@@ -256,6 +281,7 @@ class Settings:
                 raise ConfigError(f"{name} must be at least {bound}, not {value}")
         maximums = dict.fromkeys(SIZE_SETTINGS, _MAX_BYTES)
         maximums |= {"max_running": _MAX_RUNNING, "threads": _MAX_THREADS}
+        maximums |= {"max_image_pixels": _MAX_PIXELS}
         for name, bound in maximums.items():
             value = getattr(self, name)
             if value is not None and value > bound:
@@ -271,6 +297,8 @@ class Settings:
             raise ConfigError(
                 f"rank_address must be an IP address such as 127.0.0.1, not {self.rank_address!r}"
             ) from None
+        for entry in self.allowed_media_domains:
+            _check_host("allowed_media_domains", entry)
         _check_path("cache_dir", self.cache_dir)
         _check_path("record_trace", self.record_trace)
         _check_path("chat_template", self.chat_template)
