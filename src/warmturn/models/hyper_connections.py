@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from warmturn.models.advice import damaged
 from warmturn.ops.backend import Backend
 
 
@@ -68,6 +69,8 @@ class DeepseekV4Layer:
     """The forward pass of one of DeepSeek V4's decoder layers."""
 
     def __init__(self, layer: Any, backend: Backend) -> None:
+        if layer.mlp.is_hash:
+            _check_experts_by_token(layer.mlp.gate)
         self._layer = layer
         self._to_attention = HyperConnection(layer.attn_hc, backend)
         self._to_experts = HyperConnection(layer.ffn_hc, backend)
@@ -82,3 +85,10 @@ class DeepseekV4Layer:
         # The first layers choose their experts by the token's id.
         update = layer.mlp(layer.post_attention_layernorm(x[None]), input_ids=input_ids)
         return HyperConnection.write(streams, update[0], mixing)[None]
+
+
+def _check_experts_by_token(router: Any) -> None:
+    """A hash router's table comes from the checkpoint, and the kernels trust what is in it."""
+    lowest, highest = router.tid2eid.aminmax()
+    if lowest < 0 or highest >= router.num_experts:
+        raise damaged(f"tid2eid names an expert that is not among the {router.num_experts}")
