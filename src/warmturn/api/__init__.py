@@ -14,7 +14,10 @@ A request passes through the modules in this order:
   calls that chat templates take.
 - `content` reads each part of a message as text, with `attachments` for the files in it.
   `surrogates` parses JSON whose text is not whole Unicode.
-- `service` owns the loaded model, and drives the next five steps.
+- `image_parts` finds the image in a part, and leaves it unread.
+- `service` owns the loaded model, and drives the next six steps.
+- `image_loader` reads and checks the images, if the model sees. `image_fetcher` gets those that are
+  given by URL, and `image_errors` names the field that holds a bad one.
 - `prompts` renders the conversation with the chat template and tokenises it.
 - `transcripts` records where each message lies in the prompt, so that the cache can explain a miss.
   `digests` has the digests of messages and tools that it needs.

@@ -1,5 +1,6 @@
 """Who sent a request, and what the client said about caching it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from threading import Event
 
@@ -19,6 +20,9 @@ class Caller:
     salt: str = ""
     # Set by the code that holds the connection, once the client has gone.
     hung_up: Event = field(default_factory=Event, compare=False, repr=False)
+    # The files of the request's image URLs. If one is missing, `FetchNeeded` is raised, so that a
+    # server can wait for it without a thread. With None, the calling thread fetches and waits.
+    fetched: Mapping[str, bytes] | None = field(default=None, compare=False, repr=False)
 
     def raise_if_hung_up(self) -> None:
         """Raise RequestError if the client has hung up. Call this between pieces of slow work."""

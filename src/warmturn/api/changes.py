@@ -10,6 +10,7 @@ from collections.abc import Callable
 from warmturn.api.prompts import RenderedPrompt
 from warmturn.api.results import Change
 from warmturn.chat.conversation import SYSTEM_ROLES
+from warmturn.chat.prompt.image_tags import first_tag
 from warmturn.core.edits import EditKind
 from warmturn.core.transcript import Culprit
 
@@ -33,6 +34,9 @@ _TOOL_ORDER_ADVICE = (
 )
 _TIME_ADVICE = (
     "The text that changed is a time or a date. Leave it out, or put it in the newest message."
+)
+_IMAGE_ADVICE = (
+    "An image is not the same file as before. Send earlier images again exactly as they were."
 )
 # 12:30:05 with any fraction, 2026-01-31, 1/31/2026, or a Unix time of this century.
 _TIME = re.compile(
@@ -61,6 +65,8 @@ def locate_in_conversation(rendered: RenderedPrompt, token: int, culprit: Culpri
     offset = _offset_in_message(rendered, culprit, position)
     role = rendered.original.messages[culprit].role
     advice = _TIME_ADVICE if role in SYSTEM_ROLES and _is_in_time(rendered, token) else None
+    if _is_in_image(rendered, token):
+        advice = _IMAGE_ADVICE
     return Change(token, "message", culprit, role, offset, advice)
 
 
@@ -99,6 +105,13 @@ def _is_in_time(rendered: RenderedPrompt, token: int) -> bool:
     end = rendered.encoded.start(token + 1)
     times = _TIME.finditer(rendered.encoded.text, max(0, start - _TIME_LENGTH), end + _TIME_LENGTH)
     return any(time.start() < end and start < time.end() for time in times)
+
+
+def _is_in_image(rendered: RenderedPrompt, token: int) -> bool:
+    images = rendered.encoded.text.images
+    return images is not None and rendered.encoded.tokens[token : token + 1].tolist() == [
+        images.token
+    ]
 
 
 def _is_in_messages(rendered: RenderedPrompt, position: int) -> bool:
@@ -151,14 +164,18 @@ def _is_in_tools(rendered: RenderedPrompt, position: int) -> bool:
 
 
 def _offset_in_message(rendered: RenderedPrompt, index: int, position: int) -> int | None:
-    """Return a position's offset in a message's content, or None in its reasoning or tool calls."""
+    """Return a position's offset in a message's content, or None in its reasoning or tool calls.
+
+    It is None past the message's first image too, since an image has no length in characters.
+    """
     outline = rendered.outline
     message = rendered.conversation.sent[index]
     content = message.parts[0]
+    image_start = first_tag(content)
     if index in outline.starts:
         offset = max(0, position - outline.starts[index])
-        return min(offset, len(content))
-    if index not in outline.ends:
+        return None if 0 <= image_start < offset else min(offset, len(content))
+    if index not in outline.ends or image_start >= 0:
         return None
     # The outline has only the end of an assistant message's content, so count back from there.
     end = outline.ends[index]

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from warmturn.api.content import MAX_PARTS, Content, Part, adaptations_of
+from warmturn.api.content import MAX_PARTS, Content, Part, adaptations_of, attachments_of
 from warmturn.api.options import Fields
 from warmturn.api.tools import (
     CUSTOM_INPUT,
@@ -111,6 +111,7 @@ class ChatMessage(Fields):
             name=self.name,
             has_foreign_text=any(part.adaptations for part in self.content),
             marked=any(part.marked for part in self.content),
+            attachments=attachments_of(self.parts()),
         )
 
 

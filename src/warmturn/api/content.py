@@ -1,18 +1,23 @@
-"""Reads the parts of a message's content, in any dialect, as text for a model that sees only text.
+"""Reads the parts of a message's content, in any dialect, as text.
 
 A client resends its whole history, so refusing one part would end its session. Every part therefore
 becomes text: its own if it has any, and otherwise a placeholder. That text depends on the part
 alone, so the next turn's prompt has the same tokens.
+
+An image is also kept beside its placeholder, as an `Attachment`. A model that sees gets the image
+in the placeholder's place.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field, SkipValidation, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from warmturn.api.attachments import attached_text
+from warmturn.api.image_parts import find_image, image_in_file
 from warmturn.api.options import MAX_FIELDS, Fields
+from warmturn.chat.conversation import Attachment, ImageSource
 
 MAX_PARTS = 4096  # content parts, or tool calls, in one message
 
@@ -29,10 +34,9 @@ HOSTED_TOOL_AS_TEXT = "A hosted tool's call or result was shown as plain text."
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 _FILE_TYPES = ("file", "input_file", "container_upload")
+_IMAGE_WORDS = ("image", "screenshot")  # the type of an image's part has one of these in it
 # By a word in a part's type: what its placeholder calls it, and the adaptation.
 _MEDIA = {
-    "image": ("image", IMAGE_OMITTED),
-    "screenshot": ("image", IMAGE_OMITTED),
     "audio": ("audio", AUDIO_OMITTED),
     "video": ("video", VIDEO_OMITTED),
 }
@@ -45,6 +49,7 @@ class Reading(NamedTuple):
 
     text: str
     adaptations: tuple[str, ...] = ()
+    attachments: tuple[Attachment, ...] = ()
 
 
 class Part(Fields):
@@ -54,7 +59,9 @@ class Part(Fields):
     text: str = ""
     cache_control: dict[str, Any] | None = None
     prompt_cache_breakpoint: dict[str, Any] | None = None
-    adaptations: SkipJsonSchema[SkipValidation[tuple[str, ...]]] = ()  # never from the client
+    # These two are never from the client.
+    adaptations: SkipJsonSchema[SkipValidation[tuple[str, ...]]] = ()
+    attachments: SkipJsonSchema[SkipValidation[tuple[Attachment, ...]]] = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -64,9 +71,9 @@ class Part(Fields):
         if not isinstance(part, Mapping) or len(part) > MAX_FIELDS:
             return part  # `Fields` refuses it
         reading = cls.read(part)
-        # A message's parts are joined with nothing between them.
-        ending = "\n" if reading.adaptations else ""
-        return {**part, "text": reading.text + ending, "adaptations": reading.adaptations}
+        if reading.adaptations:
+            reading = _with_line_break(reading)
+        return {**part, **reading._asdict()}
 
     @staticmethod
     def read(part: Mapping[str, Any]) -> Reading:
@@ -100,6 +107,26 @@ def adaptations_of(parts: Iterable[Part | Reading]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(sentence for part in parts for sentence in part.adaptations))
 
 
+def attachments_of(parts: Iterable[Part]) -> tuple[Attachment, ...]:
+    """Return the attachments of a message that has these parts."""
+    return tuple(
+        attachment._replace(part=index)
+        for index, part in enumerate(parts)
+        for attachment in part.attachments
+    )
+
+
+def after_parts(count: int, attachments: Sequence[Attachment]) -> tuple[Attachment, ...]:
+    """Return a message's attachments, for when `count` more parts are put before its own."""
+    return tuple(attachment._replace(part=attachment.part + count) for attachment in attachments)
+
+
+def read_image(source: ImageSource, what: str = "image", label: Any = None) -> Reading:
+    """Return an image's placeholder, with the image attached."""
+    text = placeholder(what, label)
+    return Reading(text, (IMAGE_OMITTED,), (Attachment(source, 0, len(text)),))
+
+
 def placeholder(what: str, label: Any = None) -> str:
     """Return the text that stands for something that the model cannot be shown."""
     if isinstance(label, str) and label:
@@ -120,10 +147,12 @@ def read_part(part: Mapping[str, Any], depth: int = 0) -> Reading:
         return _read_document(part, depth)
     if part_type == "search_result":
         body = read_content(part.get("content"), depth + 1)
-        text = join_lines("[search result]", part.get("title"), part.get("source"), body.text)
-        return Reading(text, (SEARCH_RESULT_AS_TEXT, *body.adaptations))
+        heading = join_lines("[search result]", part.get("title"), part.get("source"))
+        return join_readings([Reading(heading, (SEARCH_RESULT_AS_TEXT,)), body])
     if part_type in _FILE_TYPES:
         return _read_file(part)
+    if any(word in part_type for word in _IMAGE_WORDS):
+        return read_image(find_image(part))
     for word, (what, adaptation) in _MEDIA.items():
         if word in part_type:
             return Reading(placeholder(what), (adaptation,))
@@ -143,12 +172,40 @@ def read_content(content: Any, depth: int = 0) -> Reading:
             readings.append(Reading(entry))
         elif isinstance(entry, Mapping) and "type" in entry:
             readings.append(read_part(entry, depth))
-    return Reading(join_lines(*(reading.text for reading in readings)), adaptations_of(readings))
+    return join_readings(readings)
+
+
+def join_readings(readings: Sequence[Reading]) -> Reading:
+    """Join readings, each on a new line."""
+    attachments = []
+    line_start = 0
+    for reading in readings:
+        attachments += [
+            each._replace(start=line_start + each.start, end=line_start + each.end)
+            for each in reading.attachments
+        ]
+        if reading.text:
+            line_start += len(reading.text) + 1
+    text = join_lines(*(reading.text for reading in readings))
+    return Reading(text, adaptations_of(readings), tuple(attachments))
 
 
 def join_lines(*values: Any) -> str:
     """Join those of the values that are text, each on a new line."""
     return "\n".join(value for value in values if isinstance(value, str) and value)
+
+
+def _with_line_break(reading: Reading) -> Reading:
+    """End a part's text with a line break, since a message's parts may be joined without one.
+
+    After a placeholder it counts as the placeholder's own, so that it does not follow a real image.
+    """
+    text = reading.text + "\n"
+    attachments = tuple(
+        each._replace(end=len(text)) if each.end == len(reading.text) else each
+        for each in reading.attachments
+    )
+    return Reading(text, reading.adaptations, attachments)
 
 
 def _read_document(document: Mapping[str, Any], depth: int) -> Reading:
@@ -161,13 +218,15 @@ def _read_document(document: Mapping[str, Any], depth: int) -> Reading:
         body = Reading(_string(source, "data"))
     elif source.get("type") == "content":
         body = read_content(source.get("content"), depth + 1)
+    elif image := image_in_file(source.get("data"), source.get("media_type")):
+        return read_image(image, "file", title)
     else:
         text = attached_text(source.get("data"), source.get("media_type"))
         if text is None:
             return Reading(placeholder("file", title), (FILE_OMITTED,))
         body = Reading(text)
-    text = join_lines("[document]", title, document.get("context"), body.text)
-    return Reading(text, (DOCUMENT_AS_TEXT, *body.adaptations))
+    heading = join_lines("[document]", title, document.get("context"))
+    return join_readings([Reading(heading, (DOCUMENT_AS_TEXT,)), body])
 
 
 def _read_file(part: Mapping[str, Any]) -> Reading:
@@ -175,7 +234,10 @@ def _read_file(part: Mapping[str, Any]) -> Reading:
     nested = part.get("file")
     file = nested if isinstance(nested, Mapping) else part
     name = file.get("filename")
-    text = attached_text(file.get("file_data") or _data_url(file.get("file_url")))
+    data = file.get("file_data") or _data_url(file.get("file_url"))
+    if image := image_in_file(data):
+        return read_image(image, "file", name)
+    text = attached_text(data)
     if text is None:
         return Reading(placeholder("file", name), (FILE_OMITTED,))
     return Reading(join_lines("[document]", name, text), (DOCUMENT_AS_TEXT,))
@@ -190,7 +252,7 @@ def _read_unknown(part: Mapping[str, Any], depth: int) -> Reading:
     """Read a type that the APIs have added since. They keep text in the same two fields."""
     body = read_content(part.get("text") or part.get("content"), depth + 1)
     if body.text:
-        return Reading(body.text, (UNKNOWN_AS_TEXT, *body.adaptations))
+        return body._replace(adaptations=(UNKNOWN_AS_TEXT, *body.adaptations))
     return Reading(placeholder("content of type", part["type"]), (UNKNOWN_OMITTED,))
 
 

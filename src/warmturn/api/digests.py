@@ -8,6 +8,7 @@ from xxhash import xxh3_64_intdigest
 
 from warmturn.chat.conversation import Conversation, Message
 from warmturn.chat.pacing import Pacer
+from warmturn.chat.prompt.image_tags import without_tags
 from warmturn.core.transcript import ReplyDigests
 
 _WHITE_SPACE = b" \t\r\n"
@@ -39,7 +40,7 @@ def digest_conversation(adapted: Conversation, pacer: Pacer) -> Digests:
         if message.role != "assistant":
             return MessageDigests(whole)
         reply = reply_digests(text, message.reasoning or "", calls)
-        return MessageDigests(whole, reply.words, reply.reasoning, len(text.strip()))
+        return MessageDigests(whole, reply.words, reply.reasoning, len(without_tags(text).strip()))
 
     work = adapted.work
     return Digests(

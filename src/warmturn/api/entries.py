@@ -12,6 +12,9 @@ from warmturn.errors import RequestError
 
 _MIN_ENTRIES = 8  # a shorter history is validated as quickly as it is found
 _ENTRY_BYTES = 256  # for an entry's place in the table
+# A larger entry usually holds an image. It is validated as quickly as it is found, and a history of
+# them would push every other out of the memo.
+_MAX_ENTRY_BYTES = 64 << 10
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -51,12 +54,15 @@ def validate_history(model: type[_Model], data: Any, field: str, memo: Memo) -> 
         entry_type: type = type(entry)
         for name in _cached_properties(entry_type):
             getattr(entry, name)  # so that its value is measured too
-    batch = _Batch(measure([*new, *validated]) + _ENTRY_BYTES * len(new))
-    known.update((key, (entry, batch)) for key, entry in zip(new, validated, strict=True))
+    fresh = dict(zip(new, validated, strict=True))
+    kept = {key: entry for key, entry in fresh.items() if len(key or b"") <= _MAX_ENTRY_BYTES}
+    batch = _Batch(measure([*kept, *kept.values()]) + _ENTRY_BYTES * len(kept))
+    known.update((key, (entry, batch)) for key, entry in kept.items())
     batches = {batch for _, batch in known.values()}
     work.put("entries", known, sum(batch.nbytes for batch in batches))
     work.keep()
-    return request.model_copy(update={field: [known[key][0] for key in keys]})
+    whole = [fresh[key] if key in fresh else known[key][0] for key in keys]
+    return request.model_copy(update={field: whole})
 
 
 @cache

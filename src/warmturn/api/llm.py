@@ -11,6 +11,7 @@ from pydantic import ConfigDict
 
 from warmturn.api.caller import Caller
 from warmturn.api.generation import Deliver, Event, Generation
+from warmturn.api.image_errors import ImageError
 from warmturn.api.keywords import read_settings
 from warmturn.api.messages import History
 from warmturn.api.options import Options, validate
@@ -66,6 +67,8 @@ class LLM:
     def chat(self, messages: _Messages, *, stream: bool = False, **options: Any) -> Result | Stream:
         """Reply to messages in OpenAI's form.
 
+        An image may also be a Pillow image or a file's bytes, as `{"type": "image", "image": ...}`.
+
         `options` are `tools`, `tool_choice`, `parallel_tool_calls`, `response_format`,
         `reasoning_effort`, `chat_template_kwargs`, `continue_final_message`,
         `add_generation_prompt` and those of `complete`.
@@ -75,7 +78,10 @@ class LLM:
         validated = validate(_StrictOptions, options)
         caller = Caller(cacheable=validated.cache_store)
         start = partial(self._service.chat, conversation, validated, caller=caller)
-        return self._run(start, stream)
+        try:
+            return self._run(start, stream)
+        except ImageError as error:
+            raise error.with_field({"messages": messages}) from None
 
     @overload
     def complete(

@@ -11,6 +11,7 @@ from warmturn.chat.prompt.outline import Outline, find_outline
 from warmturn.chat.prompt.template import Template
 from warmturn.chat.tokens.markers import PromptText
 from warmturn.chat.tokens.tokenizer import Encoded, Tokenizer
+from warmturn.core.images import ImageFormat, PlacedImage
 from warmturn.core.request import Mark
 
 
@@ -46,6 +47,17 @@ def render(
     adapted.work.keep()
     dates = template.clock.dates()
     return RenderedPrompt(conversation, adapted, encoded, outline, marks, digests, dates, memo)
+
+
+def place_images(encoded: Encoded, image_format: ImageFormat | None) -> tuple[PlacedImage, ...]:
+    """Return where a prompt's images lie in its tokens."""
+    if image_format is None or encoded.text.images is None:
+        return ()
+    placed: list[PlacedImage] = []
+    for shown in encoded.text.images.shown:
+        start = placed[-1].end if placed else 0
+        placed.append(image_format.place(shown.image, encoded.tokens, start))
+    return tuple(placed)
 
 
 def render_text(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from warmturn.chat.memo import NO_WORK, Work
+from warmturn.core.images import Image, Placeholder
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 SYSTEM_ROLES: tuple[Role, ...] = ("system", "developer")
@@ -28,6 +29,41 @@ class Span(NamedTuple):
     end: int
 
 
+class ImageSource(NamedTuple):
+    """An image as a client sent it."""
+
+    # A URL or base64. In the Python API, it may also be a file's bytes or a Pillow image. It is
+    # None where another server's item says only that there was an image.
+    content: Any
+    refusal: str = ""  # why it cannot be shown, if that is known without reading it
+
+
+class Attachment(NamedTuple):
+    """An image that has not been read, and the placeholder that stands for it in a message."""
+
+    source: ImageSource
+    start: int  # the placeholder's range of characters, in the part with the index `part`
+    end: int
+    part: int = 0
+
+    def __repr__(self) -> str:
+        return f"Attachment(part={self.part}, start={self.start})"  # never the image's bytes
+
+
+class ImagePart(NamedTuple):
+    """Says that one of a message's parts is an image. That part's text is empty."""
+
+    part: int
+    key: str  # in `Conversation.images`
+
+
+class ShownImage(NamedTuple):
+    """An image that has been read and checked, and what stands for it in the prompt."""
+
+    image: Image
+    placeholder: Placeholder
+
+
 @dataclass(frozen=True)
 class Message:
     role: Role
@@ -45,6 +81,10 @@ class Message:
     # Some of the content is from elsewhere, such as a web page that a hosted tool fetched. No tag
     # in it is then taken for a marker that the model sampled.
     has_foreign_text: bool = False
+    # A dialect gives `attachments`. For a model that sees, `ImageLoader` turns them into `images`,
+    # which `Template.adapt` turns into tags in the text: see `prompt/image_tags.py`.
+    attachments: tuple[Attachment, ...] = ()
+    images: tuple[ImagePart, ...] = ()
     # The character positions of the markers that the model sampled as single tokens.
     # `Template.adapt` sets these: see `prompt/sampled_markers.py`.
     sampled_in_content: tuple[int, ...] = ()
@@ -85,6 +125,8 @@ class Conversation:
     # A short sentence for each way in which the history is not as the client sent it. None of them
     # quotes the client's text. A dialect may give some, and `Template.adapt` adds its own.
     adaptations: tuple[str, ...] = ()
+    # The images of its messages, by the SHA-256 of each one's file in hexadecimal.
+    images: Mapping[str, ShownImage] = field(default_factory=dict)
     # The fields from here to `size` constrain the reply.
     tool_choice: Literal["auto", "none", "required"] = "auto"
     required_tool: str | None = None  # the name of the one function that the reply must call

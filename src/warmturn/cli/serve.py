@@ -18,11 +18,16 @@ from warmturn.errors import WarmturnError
 from warmturn.server.access import Access, read_keys
 from warmturn.server.address import is_loopback, listen, url_of
 from warmturn.server.sites import AllowedSites
-from warmturn.settings import Settings
+from warmturn.settings import Settings, format_size, naming, parse_size
 
 log = logging.getLogger(__name__)
 
 _EXIT_SECONDS = 20
+
+
+def _size(name: str, text: str) -> int:
+    with naming(name):
+        return parse_size(text)
 
 
 @with_settings
@@ -85,6 +90,26 @@ def serve(
     idle_prefill: Annotated[
         bool, option("Prompts", "While idle, prefill history that the template will rewrite.")
     ] = Settings.idle_prefill,
+    max_images: Annotated[
+        int, option("Images", "The most images in one request.")
+    ] = Settings.max_images,
+    max_image_bytes: Annotated[
+        str, option("Images", "The largest file of one image.", metavar="SIZE")
+    ] = format_size(Settings.max_image_bytes),
+    max_total_image_bytes: Annotated[
+        str, option("Images", "The most bytes in all of one request's images.", metavar="SIZE")
+    ] = format_size(Settings.max_total_image_bytes),
+    max_image_pixels: Annotated[
+        int, option("Images", "The most pixels in one image.")
+    ] = Settings.max_image_pixels,
+    allowed_media_domains: Annotated[
+        list[str] | None,
+        option(
+            "Images",
+            "A host from which image URLs are fetched. Repeat it for more.",
+            metavar="HOST[:PORT]",
+        ),
+    ] = None,
 ) -> None:
     """Serve a model through the OpenAI and Anthropic APIs."""
     settings = replace(
@@ -95,6 +120,11 @@ def serve(
         system_in_place=system_in_place,
         markers_as_text=markers_as_text,
         idle_prefill=idle_prefill,
+        max_images=max_images,
+        max_image_bytes=_size("max_image_bytes", max_image_bytes),
+        max_total_image_bytes=_size("max_total_image_bytes", max_total_image_bytes),
+        max_image_pixels=max_image_pixels,
+        allowed_media_domains=tuple(allowed_media_domains or ()),
     )
     options.check_drain(drain_seconds)
     access = Access(read_keys(api_key or (), api_keys_file), metrics_key)

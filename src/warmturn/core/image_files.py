@@ -35,7 +35,7 @@ def stored_size(data: bytes) -> tuple[int, int]:
 
 
 def decode(data: bytes) -> Image.Image:
-    """Return a file's image, or its first frame, as `to_rgb` would. Raise RequestError if damaged.
+    """Return a file's image, or its first frame, upright and in RGB. Raise RequestError if damaged.
 
     The file's content decides its format. Check `stored_size` first, since a small file may hold a
     huge image.
@@ -45,10 +45,20 @@ def decode(data: bytes) -> Image.Image:
         image.verify()
     with _opened(data) as image:
         image.load()
-        return to_rgb(image)
+        return _to_rgb(image)
 
 
-def to_rgb(image: Image.Image) -> Image.Image:
+def encode(image: Image.Image) -> bytes:
+    """Return a PNG file of an image that a program has opened or made, or raise RequestError."""
+    file = io.BytesIO()
+    try:
+        _to_rgb(image).save(file, "PNG", compress_level=1)
+    except (OSError, SyntaxError, ValueError) as error:  # Pillow reads its own file only now
+        raise RequestError(f"it is damaged or truncated: {error}") from None
+    return file.getvalue()
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
     """Return a copy that is upright, has three 8-bit channels, and is white where it was clear."""
     transposition = _upright_transposition(image)
     if image.mode.startswith("I"):

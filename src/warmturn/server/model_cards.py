@@ -10,10 +10,10 @@ from warmturn.server.dialects.base import Json
 class ModelCards:
     """Owns the model's description. Anthropic's clients get their own fields beside OpenAI's."""
 
-    def __init__(self, name: str, context_length: int) -> None:
+    def __init__(self, name: str, context_length: int, takes_images: bool = False) -> None:
         self._name = name
         created = int(time.time())
-        self._openai_card = {
+        self._openai_card: Json = {
             "id": name,
             "object": "model",
             "created": created,
@@ -29,6 +29,14 @@ class ModelCards:
             "max_input_tokens": context_length - 1,
             "max_tokens": context_length - 1,
         }
+        if takes_images:
+            # OpenAI's card has no field for this, so clients read OpenRouter's.
+            self._openai_card["architecture"] = {
+                "modality": "text+image->text",
+                "input_modalities": ["text", "image"],
+                "output_modalities": ["text"],
+            }
+            self._anthropic_card["capabilities"] = {"image_input": {"supported": True}}
 
     def card(self, headers: Mapping[str, str]) -> Json:
         return self._anthropic_card if _is_anthropic(headers) else self._openai_card

@@ -10,6 +10,8 @@ sampled_markers.py    decides which markers in an earlier reply the model sample
 guard.py              stops a rendering that is abandoned, cannot fit, or does not end
 renderer.py           gives the template its variables, and stamps the markers that it writes
 fields.py             writes a message in the form that the template reads
+image_tags.py         stands for images in a message's text, up to its rendering
+images.py             writes the images' placeholders into the rendered text
 compiled.py           runs the template's Jinja in counted steps that can be interrupted
 runs.py               the state of one run of that
 loop_inputs.py        finds all that one of a template's outermost loops can depend on

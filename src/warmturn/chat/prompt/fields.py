@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from warmturn.chat import probes
-from warmturn.chat.conversation import Message, ToolCall
+from warmturn.chat.conversation import Message, Role, ToolCall
+from warmturn.chat.prompt.image_tags import as_blocks, first_tag
 from warmturn.chat.tokens.markers import Markers
 
 Fields = Mapping[str, Any]  # a message, a tool or a call, as a template sees it
@@ -44,6 +45,8 @@ class Form:
     # The template leaves out the text beside calls. This is what it writes before the first call's
     # name, and the text is put in before it: see `insert_texts`.
     calls_opening: str | None = None
+    # A message with an image is given as a list of parts in these roles: see `images.py`.
+    roles_with_image_parts: frozenset[Role] = frozenset()
 
 
 # Renders messages and tools in a form. The text is empty if the template refuses them.
@@ -79,11 +82,12 @@ def message_fields(message: Message, form: Form, markers: Markers) -> Fields:
     if form.reasoning_key:
         fields[form.reasoning_key] = reasoning
     fields = {key: value for key, value in fields.items() if value is not None}
+    has_image_parts = message.role in form.roles_with_image_parts and first_tag(text) >= 0
+    blocks = as_blocks(text) if has_image_parts else [{"type": "text", "text": text}]
     if reasoning and form.reasoning_as_block and message.role == "assistant":
-        thinking = {"type": "thinking", "thinking": reasoning}
-        fields["content"] = [thinking, {"type": "text", "text": text}]
-    elif form.content_as_blocks:
-        fields["content"] = [{"type": "text", "text": text}]
+        fields["content"] = [{"type": "thinking", "thinking": reasoning}, *blocks]
+    elif form.content_as_blocks or has_image_parts:
+        fields["content"] = blocks
     elif form.null_content_with_calls and message.tool_calls and not text:
         fields["content"] = None
     return fields

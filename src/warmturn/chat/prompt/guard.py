@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from warmturn.chat.conversation import Conversation
 from warmturn.chat.pacing import Pacer
+from warmturn.chat.prompt.image_tags import without_tags
 from warmturn.chat.tokens.markers import Markers
 from warmturn.chat.tokens.tokenizer import Tokenizer
 from warmturn.errors import ContextOverflowError, RequestError
@@ -47,6 +48,7 @@ class Guard:
     ) -> None:
         self._size = conversation.size
         self._message_count = len(conversation.messages)
+        self._has_images = bool(conversation.images)
         self._tokenizer = tokenizer
         self._markers = markers
         self._limit = limit
@@ -77,6 +79,8 @@ class Guard:
         self._next_estimate_step = steps + steps // 2
         try:
             text = self._markers.unstamp("".join(pieces))
+            if self._has_images:
+                text = without_tags(text)
             self._tokenizer.refuse_if_huge(text, limit, overshoot=limit)
         except ContextOverflowError as error:
             raise self._overflow(error.tokens, limit) from None

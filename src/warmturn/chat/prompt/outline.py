@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from warmturn.chat.conversation import Conversation, Message
 from warmturn.chat.pacing import UNPACED, Pacer
 from warmturn.chat.prompt.adapting.edits import edited_bytes, with_stamps
+from warmturn.chat.prompt.image_tags import first_tag
 from warmturn.chat.prompt.template import Template
 from warmturn.chat.tokens.markers import Markers
 from warmturn.errors import RequestError
@@ -58,12 +59,14 @@ def find_outline(
     position = 0
     for piece, letter, digits in zip(parts[::3], parts[1::3], parts[2::3], strict=False):
         pacer.pause()
+        index = int(digits)
+        if letter == _START and conversation.images and not text.startswith(piece, position):
+            piece = _as_before_an_image(piece, conversation.sent[index])
         piece_end = _find_end(piece, text, position)
         if piece_end is None:
             position += len(piece)
             continue
         position = piece_end
-        index = int(digits)
         if letter == _START:
             content = conversation.sent[index].parts[0]
             outline.starts.setdefault(index, position - _leading_space(content, text, position))
@@ -107,6 +110,11 @@ def _with_tags(
         tagged_name = f"{nonce}{_TOOLS}0x{function['name']}"
         tools[0] = {**tools[0], "function": {**function, "name": tagged_name}}
     return replace(conversation, messages=tuple(messages), shown_tools=tuple(tools))
+
+
+def _as_before_an_image(header: str, message: Message) -> str:
+    """Return a header without the space that SmolVLM's template writes only if text comes first."""
+    return header.removesuffix(" ") if first_tag(message.parts[0]) == 0 else header
 
 
 def _find_end(piece: str, text: str, position: int) -> int | None:

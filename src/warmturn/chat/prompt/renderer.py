@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
@@ -11,7 +11,7 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from warmturn.chat import probes
-from warmturn.chat.conversation import Message
+from warmturn.chat.conversation import Message, Role
 from warmturn.chat.memo import NO_WORK, Work
 from warmturn.chat.pacing import UNPACED, Pacer
 from warmturn.chat.prompt.compiled import MAIN_RENDERING, CompiledTemplate, strftime_now, strings_in
@@ -24,7 +24,7 @@ from warmturn.chat.prompt.fields import (
     message_fields,
 )
 from warmturn.chat.prompt.runs import Watch
-from warmturn.chat.tokens.markers import NO_MARKERS, Markers, find_markers
+from warmturn.chat.tokens.markers import NO_MARKERS, Markers, find_markers, only_markers
 
 FIXED_DATE = date(2025, 1, 1)
 
@@ -44,10 +44,17 @@ class Renderer:
     All the text that it returns is stamped: see `tokens/markers.py`.
     """
 
-    def __init__(self, source: Any, hf_tokenizer: Any, markers_as_text: bool) -> None:
+    def __init__(
+        self,
+        source: Any,
+        hf_tokenizer: Any,
+        markers_as_text: bool,
+        image_tokens: Collection[str] = (),
+    ) -> None:
         """`source` is one template, several by name, or None.
 
-        Without `markers_as_text` nothing is stamped, so a client's text can spell markers.
+        Without `markers_as_text` a client's text can spell markers. Only `image_tokens` are then
+        stamped, since a spelled one would take a real image's features.
         """
         by_name = source if isinstance(source, dict) else {"default": source}
         # An editor may have saved a byte order mark, which would start every prompt.
@@ -59,11 +66,14 @@ class Renderer:
         self._hf_tokenizer = hf_tokenizer
         self._strings = self._template_strings()
         literal_text = "\0".join(self._strings)
-        markers = find_markers(hf_tokenizer, literal_text) if markers_as_text else NO_MARKERS
+        if markers_as_text:
+            markers = find_markers(hf_tokenizer, literal_text, image_tokens)
+        else:
+            markers = only_markers(hf_tokenizer, image_tokens) if image_tokens else NO_MARKERS
         self._compile(markers, marker_prefixes=set())
         self._form = find_form(self._try_form)
         if markers_as_text:
-            self._stamp_assembled_markers(literal_text)
+            self._stamp_assembled_markers(literal_text, image_tokens)
         # The unstamped text of a probe with a tool. It is empty if the template shows no tools.
         with_tools = self.markers.unstamp(self.probe([probes.USER], [probes.TOOL]))
         self.prompt_with_tools = with_tools if "probe" in with_tools else ""
@@ -84,6 +94,10 @@ class Renderer:
         return work.map(
             f"fields of {rendering}", convert, messages, fields_bytes, f"fields of {MAIN_RENDERING}"
         )
+
+    def give_images_as_parts(self, roles: frozenset[Role]) -> None:
+        """Set the roles whose images the template takes. Call this before the first request."""
+        self._form = replace(self._form, roles_with_image_parts=roles)
 
     def reads(self, variable: str) -> bool:
         """Return whether any of the templates may read the variable."""
@@ -150,11 +164,11 @@ class Renderer:
         """As `try_render`, for messages that are not yet fields."""
         return self.try_render(self.fields(messages), tools, variables=variables)
 
-    def _stamp_assembled_markers(self, literal_text: str) -> None:
+    def _stamp_assembled_markers(self, literal_text: str, image_tokens: Collection[str]) -> None:
         # Some templates assemble a marker from pieces, as in '<|' + role + '|>'. Such a marker
         # comes out of a probe without a stamp. Its first piece then has to be stamped.
         probed_text = "\0".join(self.probe(messages, tools) for messages, tools in _PROBES)
-        markers = find_markers(self._hf_tokenizer, literal_text + probed_text)
+        markers = find_markers(self._hf_tokenizer, literal_text + probed_text, image_tokens)
         if assembled := markers.unstamped_in(probed_text):
             prefixes = [_first_piece(marker, self._strings) for marker in assembled]
             self._compile(markers, {prefix for prefix in prefixes if prefix is not None})

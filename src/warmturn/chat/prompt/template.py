@@ -1,13 +1,13 @@
 """Renders a conversation with the model's own chat template, or with the user's."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from warmturn.chat.conversation import Conversation, Message
+from warmturn.chat.conversation import Conversation, Message, Role
 from warmturn.chat.intake import check_and_measure
 from warmturn.chat.memo import NO_MEMO, NO_WORK, Memo
 from warmturn.chat.pacing import UNPACED, Pacer
@@ -18,13 +18,15 @@ from warmturn.chat.prompt.adapting.system_prompts import without_attribution
 from warmturn.chat.prompt.clock import Clock
 from warmturn.chat.prompt.compiled import MAIN_RENDERING
 from warmturn.chat.prompt.guard import Guard, StoppedError
+from warmturn.chat.prompt.image_tags import count_tags, without_tags
+from warmturn.chat.prompt.images import ImageTokens, ImageWriter
 from warmturn.chat.prompt.prefill import render_open
 from warmturn.chat.prompt.renderer import Renderer
 from warmturn.chat.prompt.runs import Watch
 from warmturn.chat.prompt.sampled_markers import ReplyMarkers, SampledMarkerFinder
 from warmturn.chat.prompt.source import checkpoint_template, read_template_file
 from warmturn.chat.prompt.system_messages import SystemMessagePlacer
-from warmturn.chat.tokens.markers import PromptText
+from warmturn.chat.tokens.markers import PromptImages, PromptText
 from warmturn.chat.tokens.tokenizer import Tokenizer
 from warmturn.errors import RequestError
 
@@ -45,16 +47,26 @@ class Template:
         markers_as_text: bool = True,
         chat_template: Path | None = None,
         stable_prompts: bool = False,
+        image_tokens: ImageTokens | None = None,
     ) -> None:
-        """`path` is the model's. The options are the `Settings` of the same names."""
+        """`path` is the model's, and so are `image_tokens` if it sees.
+
+        The other options are the `Settings` of the same names.
+        """
         hf_tokenizer = tokenizer.hf_tokenizer
         self._tokenizer = tokenizer
         if chat_template is None:
             self.source = checkpoint_template(path, hf_tokenizer)
         else:
             self.source = read_template_file(chat_template)
-        self._renderer = Renderer(self.source, hf_tokenizer, markers_as_text)
+        spellings = (image_tokens.marker, image_tokens.feature) if image_tokens else ()
+        self._renderer = Renderer(self.source, hf_tokenizer, markers_as_text, spellings)
         self.markers = self._renderer.markers
+        self._image_writer = ImageWriter(self._renderer, image_tokens) if image_tokens else None
+        trimming_roles: Collection[Role] = ()
+        if self._image_writer:
+            self._renderer.give_images_as_parts(self._image_writer.roles_with_parts)
+            trimming_roles = self._image_writer.roles_with_trimmed_parts
         # transformers takes these names as its own arguments, so they cannot be variables.
         self._reserved_names = {"self", "messages", "conversations"}.union(
             inspect.signature(hf_tokenizer.apply_chat_template).parameters
@@ -66,7 +78,7 @@ class Template:
                 self._try_messages, self.markers, self.clock.probe_dates
             )
         kept_roles = self._system_placer.kept_roles if self._system_placer else ()
-        self._adapter = Adapter(self._renderer, kept_roles, stable_prompts)
+        self._adapter = Adapter(self._renderer, kept_roles, stable_prompts, trimming_roles)
         self._drop_attribution = drop_attribution
         self._effort = EffortAdapter(self._renderer)
 
@@ -74,6 +86,11 @@ class Template:
     def has_call_notation(self) -> bool:
         """Whether a call is rendered as the model writes one. If not, it is only described."""
         return self._adapter.has_call_notation
+
+    @property
+    def shows_images(self) -> bool:
+        """Whether a conversation may have `images`."""
+        return self._image_writer is not None and self._image_writer.shows_images
 
     def use_reply_markers(self, tags: ReplyMarkers) -> None:
         """Set which tags the model samples in a reply. Call this before the first request."""
@@ -101,7 +118,11 @@ class Template:
         _check_last_message(conversation)
         noted: set[str] = set()
         variables = self._used_variables(conversation.variables, noted)
-        first, *later = conversation.messages
+        # An unread image is shown as its placeholder, and the memo must not keep its bytes.
+        first, *later = [
+            replace(message, attachments=()) if message.attachments else message
+            for message in conversation.messages
+        ]
         stripped = without_attribution(first) if self._drop_attribution else first
         # The attribution line may be all that the first message has.
         hides_first = bool(later and first.parts) and not (stripped.parts or first.loaded_tools)
@@ -115,6 +136,8 @@ class Template:
             adapted = self._adapter.adapt(checked, hides_first, noted, new_watch, pacer)
         except StoppedError as stopped:
             raise stopped.reason from None
+        if self._has_image_in_text(adapted):
+            noted.add(notes.IMAGE_IN_TEXT)
         adaptations = tuple(dict.fromkeys([*conversation.adaptations, *sorted(noted)]))
         return replace(adapted, adaptations=adaptations)
 
@@ -136,13 +159,23 @@ class Template:
 
         It may stop early with ContextOverflowError, once the text has twice `limit` tokens.
         """
-        stamped = self.render_stamped(conversation, MAIN_RENDERING, pacer, limit)
-        return PromptText(stamped, self.markers)
+        stamped, images = self._render(conversation, MAIN_RENDERING, pacer, limit)
+        if images:
+            sent = sum(count_tags(message.parts[0]) for message in conversation.messages)
+            if len(images.shown) < sent:
+                raise RequestError("the model's chat template leaves out an image", "messages")
+        return PromptText(stamped, self.markers, images)
 
     def render_stamped(
         self, conversation: Conversation, name: str, pacer: Pacer, limit: int | None = None
     ) -> str:
         """As `render`, for a variation of a prompt. Each kind of variation has its own `name`."""
+        stamped, _ = self._render(conversation, name, pacer, limit)
+        return stamped
+
+    def _render(
+        self, conversation: Conversation, name: str, pacer: Pacer, limit: int | None
+    ) -> tuple[str, PromptImages | None]:
         work = conversation.work
         tools = list(conversation.shown_tools or conversation.tools) if conversation.tools else []
         variables = {**conversation.variables, **self.clock.variables}
@@ -167,16 +200,24 @@ class Template:
                 stamped = render_open(conversation.messages, render_messages, self.markers)
             else:
                 stamped = render_messages(conversation.messages, conversation.add_generation_prompt)
+            if self._image_writer and conversation.images:
+                return self._image_writer.write(stamped, conversation.images)
         except StoppedError as stopped:
             raise stopped.reason from None
         except Exception as error:  # a template is a program, and can fail in any way
             pacer.pause()  # this raises again if the cause was that the client has left
             # The error may quote a message with a tag in it, which the next turn will use again.
-            cause = self.markers.unstamp(str(error)).replace(work.nonce(), "")
+            cause = self.markers.unstamp(without_tags(str(error))).replace(work.nonce(), "")
             raise RequestError(
                 f"the model's chat template refused the conversation: {cause}", "messages"
             ) from None
-        return stamped
+        return stamped, None
+
+    def _has_image_in_text(self, adapted: Conversation) -> bool:
+        if not (self._image_writer and adapted.images):
+            return False
+        roles = {message.role for message in adapted.messages if count_tags(message.parts[0])}
+        return not roles <= self._image_writer.roles_with_parts
 
     def _used_variables(self, variables: Mapping[str, Any], noted: set[str]) -> dict[str, Any]:
         """Return the variables that the template reads. Raise if any has a reserved name."""

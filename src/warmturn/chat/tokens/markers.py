@@ -9,9 +9,10 @@ filter of the template, or through the normaliser), and the client's text needs 
 """
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
+from warmturn.chat.conversation import ShownImage
 from warmturn.chat.searching import any_of
 
 _FIRST_SURROGATE = 0xD800
@@ -57,6 +58,18 @@ class Markers:
         return set(self._pattern.findall(stamped))
 
 
+class PromptImages(NamedTuple):
+    """The images in a rendered text.
+
+    An image has thousands of tokens, nearly all the same. The text spells each run of that token
+    once, and the tokenizer repeats it.
+    """
+
+    shown: tuple[ShownImage, ...]  # in order
+    token: int
+    runs: tuple[int, ...]  # how many tokens each spelling stands for
+
+
 class PromptText(str):
     """Rendered text that remembers which of its markers are stamped.
 
@@ -65,25 +78,33 @@ class PromptText(str):
 
     stamped: str  # the same text, of the same length, with its stamps
     markers: Markers
+    images: PromptImages | None
 
-    def __new__(cls, stamped: str, markers: Markers) -> Self:
+    def __new__(cls, stamped: str, markers: Markers, images: PromptImages | None = None) -> Self:
         text = super().__new__(cls, markers.unstamp(stamped))
         text.stamped = stamped
         text.markers = markers
+        text.images = images
         return text
 
 
 NO_MARKERS = Markers({})
 
 
-def find_markers(hf_tokenizer: Any, template_text: str) -> Markers:
+def only_markers(hf_tokenizer: Any, spellings: Collection[str]) -> Markers:
+    """Return the added tokens that have these spellings, as markers."""
+    added = hf_tokenizer.added_tokens_decoder.items()
+    return Markers({number: token.content for number, token in added if token.content in spellings})
+
+
+def find_markers(hf_tokenizer: Any, template_text: str, known: Collection[str] = ()) -> Markers:
     """Return the markers among the added tokens of a transformers tokenizer.
 
     `template_text` is all the text that the template is known to write. An added token that is not
     special is a marker only if it is a tag in that text, or a well-known tag. Other added tokens,
-    such as runs of white space or HTML tags, are ordinary text.
+    such as runs of white space or HTML tags, are ordinary text, unless they are in `known`.
     """
-    declared = set(hf_tokenizer.chat_control_tokens or ())
+    declared = {*(hf_tokenizer.chat_control_tokens or ()), *known}
     spellings = {}
     for token_id, token in hf_tokenizer.added_tokens_decoder.items():
         text = token.content

@@ -15,12 +15,12 @@ from warmturn.chat.memo import NO_MEMO, Memo
 from warmturn.chat.pacing import UNPACED, Pacer
 from warmturn.chat.tokens.estimate import estimate_tokens
 from warmturn.chat.tokens.formats.loading import load_tokenizer
-from warmturn.chat.tokens.markers import NO_MARKERS, Markers, PromptText
+from warmturn.chat.tokens.markers import NO_MARKERS, Markers, PromptImages, PromptText
 from warmturn.chat.tokens.plain import PlainEncoder
 from warmturn.chat.tokens.reuse import EncodedSlice, SliceMemo
 from warmturn.chat.tokens.slices import SLICE, TokenRun, encode_in_slices, join_runs
 from warmturn.core.spec import Tokens
-from warmturn.errors import ContextOverflowError
+from warmturn.errors import ContextOverflowError, RequestError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # The error for a prompt that is too long says how long it is. The count is exact for up to this
@@ -172,7 +172,8 @@ class Tokenizer:
             if limit is not None and count > limit + overshoot and run.ends[-1] + SLICE < len(text):
                 raise ContextOverflowError(count * len(text) // int(run.ends[-1]), limit)
         slices.keep()
-        return join_runs(runs)
+        whole = join_runs(runs)
+        return _with_image_runs(whole, text.images) if text.images else whole
 
     def _encode_slice(
         self, markers: Markers, pacer: Pacer, stamped: str, as_plain: bool
@@ -202,6 +203,16 @@ class Tokenizer:
             tokens = np.array(ids, np.int32)
             ends = np.fromiter((end for _, end in offsets), np.int64)
         return EncodedSlice(TokenRun(tokens, np.maximum.accumulate(ends)), first_forgery)
+
+
+def _with_image_runs(run: TokenRun, images: PromptImages) -> TokenRun:
+    """Repeat each image token as often as its one spelling in the text stands for."""
+    places = np.flatnonzero(run.tokens == images.token)
+    if len(places) != len(images.runs):
+        raise RequestError("the model's chat template writes an image's token where there is none")
+    counts = np.ones(len(run.tokens), np.int64)
+    counts[places] = images.runs
+    return TokenRun(run.tokens.repeat(counts), run.ends.repeat(counts))
 
 
 def _special_tokens_around_text(backend: Any) -> tuple[list[int], list[int]]:

@@ -23,6 +23,7 @@ from warmturn.chat.prompt.adapting.tool_schemas import ToolAdapter
 from warmturn.chat.prompt.adapting.turns import TurnOrder, with_a_user
 from warmturn.chat.prompt.adapting.written_calls import CallWriter
 from warmturn.chat.prompt.fields import Fields
+from warmturn.chat.prompt.image_tags import tagged_parts
 from warmturn.chat.prompt.renderer import Renderer
 from warmturn.chat.prompt.runs import Watch
 from warmturn.chat.prompt.sampled_markers import SampledMarkerFinder
@@ -38,8 +39,13 @@ class Adapter:
         renderer: Renderer,
         kept_roles: Collection[Role],
         sort_tools: bool,
+        trimming_roles: Collection[Role] = (),
     ) -> None:
-        """`kept_roles` are the system roles that the template itself shows in mid-conversation."""
+        """`kept_roles` are the system roles that the template itself shows in mid-conversation.
+
+        In `trimming_roles`, it trims each text part of a message that has images.
+        """
+        self._trimming_roles = trimming_roles
         self._renderer = renderer
         self._kept_roles = kept_roles
         self._without_tools = Abilities(partial(renderer.probe, tools=[]))
@@ -181,10 +187,18 @@ class Adapter:
             if message.tool_calls and role != "assistant":
                 noted.add(notes.CALLS_OF_OTHER_ROLES)
                 message = replace(message, tool_calls=())
+            if message.images:
+                message = self._with_image_tags(message, role)
             content = self._part_separator.join(message.parts)
             spans = (Span(index, 0, len(content)),)
             joined.append(replace(message, role=role, parts=(content,), spans=spans))
         return joined
+
+    def _with_image_tags(self, message: Message, role: Role) -> Message:
+        parts = tagged_parts(message.parts, message.images)
+        if role in self._trimming_roles:
+            parts = [part.strip() for part in parts]  # once joined, they could not be told apart
+        return replace(message, parts=tuple(parts), images=())
 
 
 def _part_separator(renderer: Renderer) -> str:

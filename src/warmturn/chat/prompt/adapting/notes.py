@@ -10,6 +10,7 @@ MESSAGES_JOINED = "Messages in a row from one role are joined."
 USER_ADDED = "A short user message is added where the template needs one."
 ASSISTANT_ADDED = "A short assistant message is added where the template needs one."
 EMPTY_FILLED = "An empty message is shown as a placeholder."
+IMAGE_IN_TEXT = "An image is written into its message's text, where the template takes none."
 
 CALLS_AS_TEXT = "Tool calls are written into the assistant's text."
 CALLS_OF_OTHER_ROLES = "Tool calls in a message that is not the assistant's are left out."

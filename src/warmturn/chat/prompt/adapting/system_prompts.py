@@ -24,8 +24,9 @@ def without_attribution(message: Message) -> Message:
     if not line:
         return message
     if after_line := first_part[line.end() :]:
-        parts.insert(0, after_line)
-    return replace(message, parts=tuple(parts))
+        return replace(message, parts=(after_line, *parts))
+    images = tuple(image._replace(part=image.part - 1) for image in message.images)
+    return replace(message, parts=tuple(parts), images=images)
 
 
 def adapt_system_prompts(

@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from warmturn.api.content import MAX_PARTS, Part, Reading, string_or_list
+from warmturn.api.content import MAX_PARTS, Part, Reading, after_parts, string_or_list
 from warmturn.api.options import Fields
 from warmturn.api.surrogates import mend
 from warmturn.api.tools import Arguments, read_arguments
-from warmturn.chat.conversation import Message, Role, ToolCall
+from warmturn.chat.conversation import Attachment, Message, Role, ToolCall
 from warmturn.server.dialects.anthropic.hosted import is_hosted, read_hosted
 from warmturn.server.dialects.anthropic.tools import Definition
 from warmturn.server.dialects.base import Json, unpack_reasoning
@@ -224,7 +224,8 @@ class BlockReader:
             self.messages.append(self.read(turn.role, other_blocks))
 
     def read(self, role: Role, blocks: Sequence[Block]) -> Message:
-        texts = []
+        texts: list[str] = []
+        attachments: list[Attachment] = []
         thoughts = []
         calls = []
         loaded: list[Json] = []
@@ -238,6 +239,7 @@ class BlockReader:
                 texts.append(text)
                 loaded += definitions
             elif isinstance(block, OtherBlock):
+                attachments += after_parts(len(texts), block.attachments)
                 texts.append(block.text)
             elif isinstance(block, Thought):
                 thoughts.append(block.thinking or unpack_reasoning(block.signature))
@@ -252,6 +254,7 @@ class BlockReader:
             tool_calls=tuple(calls),
             loaded_tools=tuple(loaded),
             has_foreign_text=has_foreign_text,
+            attachments=tuple(attachments),
             marked=any(block.cache_control for block in blocks),
         )
 
@@ -261,6 +264,7 @@ class BlockReader:
         return replace(
             message,
             parts=(*preface, *message.parts),
+            attachments=after_parts(len(preface), message.attachments),
             tool_call_id=result.tool_use_id,
             is_error=result.is_error or result.status == "failed",
             marked=message.marked or bool(result.cache_control),

@@ -81,7 +81,7 @@ class _ClearToolUses(Fields):
                 is_cleared = clears_input and position in positions
                 calls.append(replace(call, arguments={}) if is_cleared else call)
             if message.role == "tool" and latest_position.get(message.tool_call_id) in positions:
-                yield replace(message, parts=(_CLEARED_RESULT,))
+                yield replace(message, parts=(_CLEARED_RESULT,), attachments=())
             else:
                 yield replace(message, tool_calls=tuple(calls))
 

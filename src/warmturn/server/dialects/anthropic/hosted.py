@@ -12,11 +12,12 @@ from warmturn.api.content import (
     FILE_OMITTED,
     HOSTED_TOOL_AS_TEXT,
     Reading,
-    adaptations_of,
-    join_lines,
+    join_readings,
     placeholder,
+    read_image,
     read_part,
 )
+from warmturn.chat.conversation import ImageSource
 
 # These fields mean nothing to the model, and nor do those whose names begin with "encrypted_".
 _OPAQUE_FIELDS = ("type", "tool_use_id", "cache_control", "caller", "signature")
@@ -34,13 +35,14 @@ def read_hosted(block: Mapping[str, Any]) -> Reading:
         arguments = json.dumps(block.get("input", {}), ensure_ascii=False)
         return Reading(f"[call to {block.get('name')}] {arguments}", (HOSTED_TOOL_AS_TEXT,))
     heading = Reading(f"[{block['type']}]", (HOSTED_TOOL_AS_TEXT,))
-    lines = [heading, *_read_fields(block)]
-    return Reading(join_lines(*(line.text for line in lines)), adaptations_of(lines))
+    return join_readings([heading, *_read_fields(block)])
 
 
 def _read_fields(fields: Mapping[str, Any]) -> Iterator[Reading]:
     for name, value in fields.items():
-        if name == "content" and fields.get("file_type", "text") != "text":
+        if name == "content" and fields.get("file_type") == "image" and isinstance(value, str):
+            yield read_image(ImageSource(value), "file")
+        elif name == "content" and fields.get("file_type", "text") != "text":
             yield Reading(placeholder("file"), (FILE_OMITTED,))  # the content is base64
         elif name not in _OPAQUE_FIELDS and not name.startswith("encrypted_"):
             yield from _read_value(name, value)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from warmturn.api.content import MAX_PARTS
+from warmturn.api.content import MAX_PARTS, after_parts
 from warmturn.api.messages import Format
 from warmturn.chat.conversation import SYSTEM_ROLES, Message
 from warmturn.errors import RequestError
@@ -125,6 +125,7 @@ def _join(previous: Message, message: Message) -> Message:
     return replace(
         previous,
         parts=parts,
+        attachments=previous.attachments + after_parts(len(previous.parts), message.attachments),
         tool_calls=calls,
         marked=previous.marked or message.marked,
         has_foreign_text=previous.has_foreign_text or message.has_foreign_text,

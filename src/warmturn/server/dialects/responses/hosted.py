@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 
 from warmturn.api.content import (
     HOSTED_TOOL_AS_TEXT,
-    IMAGE_OMITTED,
     UNKNOWN_AS_TEXT,
     UNKNOWN_OMITTED,
     Reading,
+    join_readings,
     placeholder,
     read_content,
+    read_image,
 )
-from warmturn.chat.conversation import Role
+from warmturn.api.image_parts import find_image
+from warmturn.chat.conversation import ImageSource, Role
 
 COMPACTION_OMITTED = "A summary that another server encrypted was replaced by a placeholder."
 NOTICE_AS_TEXT = "Another server's notice was shown as plain text."
@@ -26,7 +28,7 @@ class _Form(NamedTuple):
 
     role: Role
     keys: str  # those of the fields to show, at any depth, in order, with spaces between them
-    has_image: bool = False
+    image_key: str | None = None  # the field that holds an image
 
 
 _MCP_KEYS = "server_label name arguments output error message content text"
@@ -36,11 +38,11 @@ _FORMS = {
     ),
     "file_search_call": _Form("assistant", "queries results filename text"),
     "code_interpreter_call": _Form("assistant", "code outputs logs"),
-    "image_generation_call": _Form("assistant", "revised_prompt error message", has_image=True),
+    "image_generation_call": _Form("assistant", "revised_prompt error message", "result"),
     "computer_call": _Form(
         "assistant", "action actions type button path x y scroll_x scroll_y keys text"
     ),
-    "computer_call_output": _Form("user", "", has_image=True),
+    "computer_call_output": _Form("user", "", "output"),
     "mcp_list_tools": _Form("assistant", "server_label tools name error"),
     "mcp_call": _Form("assistant", _MCP_KEYS),
     "mcp_approval_request": _Form("assistant", _MCP_KEYS),
@@ -66,11 +68,17 @@ def read_hosted(item: Mapping[str, Any]) -> tuple[Role, Reading]:
         return _unknown_role(item), _read_unknown(item)
     fields = {key: value for key, value in item.items() if key != "type"}
     lines = [f"[{item_type}]", *_lines("", fields, form.keys.split())]
-    adaptations = [NOTICE_AS_TEXT if form.role == "developer" else HOSTED_TOOL_AS_TEXT]
-    if form.has_image:
-        lines.append(placeholder("image"))
-        adaptations.append(IMAGE_OMITTED)
-    return form.role, Reading("\n".join(lines), tuple(adaptations))
+    adaptation = NOTICE_AS_TEXT if form.role == "developer" else HOSTED_TOOL_AS_TEXT
+    readings = [Reading("\n".join(lines), (adaptation,))]
+    if form.image_key:
+        readings.append(read_image(_hosted_image(item.get(form.image_key))))
+    return form.role, join_readings(readings)
+
+
+def _hosted_image(value: Any) -> ImageSource:
+    """Return the image in base64 or in a part. The other server may have kept it, as a file."""
+    source = find_image(value if isinstance(value, Mapping) else {"data": value or None})
+    return ImageSource(None) if source.refusal else source
 
 
 def _lines(label: str, value: Any, keys: list[str]) -> Iterator[str]:
@@ -90,7 +98,7 @@ def _read_unknown(item: Mapping[str, Any]) -> Reading:
     """Read a type that the API has added since, from the fields in which it keeps text."""
     body = read_content(item.get("content") or item.get("output") or item.get("text"))
     if body.text:
-        return Reading(body.text, (UNKNOWN_AS_TEXT, *body.adaptations))
+        return body._replace(adaptations=(UNKNOWN_AS_TEXT, *body.adaptations))
     return Reading(placeholder("item of type", item["type"]), (UNKNOWN_OMITTED,))
 
 

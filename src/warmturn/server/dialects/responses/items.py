@@ -9,7 +9,15 @@ from pydantic import BeforeValidator, Field, GetCoreSchemaHandler, SkipValidatio
 from pydantic.json_schema import SkipJsonSchema
 from pydantic_core import CoreSchema, core_schema
 
-from warmturn.api.content import MAX_PARTS, Content, Parts, Reading, adaptations_of, join_lines
+from warmturn.api.content import (
+    MAX_PARTS,
+    Content,
+    Parts,
+    Reading,
+    adaptations_of,
+    attachments_of,
+    join_lines,
+)
 from warmturn.api.messages import MAX_MESSAGES, Format
 from warmturn.api.options import Fields
 from warmturn.api.tools import CUSTOM_INPUT, MAX_TOOLS, Arguments, read_arguments
@@ -56,6 +64,7 @@ class _MessageItem(SpokenItem):
             tuple(part.text for part in self.content),
             marked=any(part.marked for part in self.content),
             has_foreign_text=bool(self.adaptations()),
+            attachments=attachments_of(self.content),
         )
 
     def adaptations(self) -> tuple[str, ...]:
@@ -140,9 +149,13 @@ class _OutputItem(ResultItem):
     output: Content
 
     def to_message(self) -> Message:
-        parts = tuple(part.text for part in self.output)
-        marked = any(part.marked for part in self.output)
-        return Message("tool", parts, tool_call_id=self.call_id, marked=marked)
+        return Message(
+            "tool",
+            tuple(part.text for part in self.output),
+            tool_call_id=self.call_id,
+            marked=any(part.marked for part in self.output),
+            attachments=attachments_of(self.output),
+        )
 
     def adaptations(self) -> tuple[str, ...]:
         return adaptations_of(self.output)
@@ -206,7 +219,8 @@ class HostedItem(SpokenItem):
     def to_message(self) -> Message:
         # More of a reply may follow, and some templates put nothing between a message's parts.
         ending = "\n" if self.role == "assistant" else ""
-        return Message(self.role, (self.reading.text + ending,), has_foreign_text=True)
+        text, _, attachments = self.reading
+        return Message(self.role, (text + ending,), has_foreign_text=True, attachments=attachments)
 
     def adaptations(self) -> tuple[str, ...]:
         return self.reading.adaptations
