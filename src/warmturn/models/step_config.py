@@ -25,6 +25,8 @@ def step_text_config(raw: Mapping[str, Any]) -> dict[str, Any]:
     text["model_type"] = "step3p5"
     _respell(text)
     _check_rotary(text)
+    if not text.get("sliding_window"):  # transformers' forward pass needs one, for any layers
+        raise unsupported("Step models without a sliding_window are not supported")
     # "swigluoai" is how some checkpoints declare SiLU with a clamp.
     if text.get("hidden_act", "silu") not in ("silu", "swigluoai"):
         raise unsupported(f"Step models with hidden_act: {text['hidden_act']!r} are not supported")
