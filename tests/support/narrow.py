@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from types import SimpleNamespace
 
 import torch
 from transformers import AttentionInterface
@@ -41,6 +42,8 @@ def rounding_kv(hf_model, kind):
     for module in hf_model.modules():
         if hasattr(module, "kv_lora_rank"):
             module.expand_kv = _rounding_latents(module.expand_kv, kind)
+        if hasattr(module, "index_kpool") or hasattr(module, "compress_ratio"):
+            module.forward = _rounding_pooled_keys(module.forward, kind)
     return hf_model
 
 
@@ -50,6 +53,15 @@ def _rounding_latents(expand_kv, kind):
         return expand_kv(*latent.split([piece.shape[-1] for piece in pieces], -1))
 
     return expand
+
+
+def _rounding_pooled_keys(run_indexer, kind):
+    """The indexer scores the keys that its cache returns. This one has no history."""
+    cache = SimpleNamespace(
+        get_compression_tail=lambda layer: None,
+        update_compressed_states=lambda keys, *_, **__: rounded(keys, kind),
+    )
+    return lambda **arguments: run_indexer(**arguments | {"cache": cache})
 
 
 def poisoned_pool(kind, shape, page, pages, names="kv", device="cpu"):

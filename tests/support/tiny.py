@@ -192,6 +192,51 @@ _CONFIGS = {
         "n_group": 1,
         "topk_group": 1,
     },
+    # Its third layer takes the second's choice. The clamp is low enough to matter.
+    "glm5_next": _DENSE
+    | _layers(_LINEAR, _FULL, _FULL, _FULL)
+    | {
+        "indexer_types": ["full", "full", "shared", "full"],
+        "mlp_layer_types": ["dense", "sparse", "dense", "sparse"],
+        "num_key_value_heads": 4,
+        "q_lora_rank": 32,
+        "kv_lora_rank": 24,
+        "qk_nope_head_dim": 16,
+        "v_head_dim": 12,
+        "index_n_heads": 32,
+        "index_head_dim": 8,
+        "index_topk": 8,
+        "index_kpool": 4,
+        "linear_num_heads": 4,
+        "linear_head_dim": 8,
+        "hc_sinkhorn_iters": 3,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "swiglu_limit": 1.0,
+    },
+    # Its groups of 3 tokens straddle the pages. It has many index heads, so that no score is 0.
+    "qwen4_exp": _HEAD
+    | _SPARSE
+    | _DELTA
+    | _HYBRID
+    | {
+        "rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5},
+        "output_gate_type": "sigmoid",
+        "hc_lowrank": 16,
+        "indexer_n_heads": 32,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 12,
+        "indexer_budget": 9,
+        "indexer_compress_ratio": 3,
+        "ple_layer_ids": [3],
+        "ple_embed_dim": 32,
+        "ple_conv_kernel_size": 3,
+        "heads_per_ngram": 2,
+        "ngram_vocab_size_base": 50,
+        "make_ngram_vocab_size_divisible_by": 12,
+        "split_ngram_parts": 12,
+    },
     # The last three layers borrow KV, and full KV is half as wide as window KV.
     "gemma4": _WINDOWED
     | _layers(_SLIDING, _FULL, _SLIDING, _FULL, _SLIDING, _SLIDING, _FULL)
@@ -233,11 +278,19 @@ _CONFIGS = {
         "swiglu_limits_shared": [0.0, 0.0, 0.0, 0.9],
     },
 }
-_TEXT_ONLY = ("qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_unified")
+_TEXT_ONLY = (
+    "qwen3_5",
+    "qwen3_5_moe",
+    "gemma3",
+    "gemma4",
+    "gemma4_unified",
+    "glm5_next",
+    "qwen4_exp",
+)
 FAMILIES = tuple(_CONFIGS)
 
-_STEP = causal_lm_class("Step3p7", "step3p7")
-transformers.AutoModelForCausalLM.register(_STEP.config_class, _STEP, exist_ok=True)
+for _class in (causal_lm_class("Step3p7", "step3p7"), causal_lm_class("Glm5Next", "glm5_next")):
+    transformers.AutoModelForCausalLM.register(_class.config_class, _class, exist_ok=True)
 
 
 def families(quick=("lara_mini", "gemma3")):
@@ -270,6 +323,12 @@ def sensitise(model, seed=0):
     for name, bias in model.named_buffers():
         if name.endswith(("e_score_correction_bias", "expert_bias")):  # they steer the routers
             bias.copy_(0.2 * torch.randn(bias.shape, generator=generator))
+    if model.config.model_type.startswith("glm5_next"):
+        for name, weight in model.named_parameters():  # its decay is a sigmoid of their product
+            if name.endswith("A_log"):
+                weight.add_(2.7).mul_(0.3)
+            elif name.endswith("dt_bias"):
+                weight.sub_(3.5)
     if model.config.model_type.startswith("gemma4"):
         for name, weight in model.state_dict().items():
             if name.endswith("q_norm.weight"):  # nothing else scales its attention scores

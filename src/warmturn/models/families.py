@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from warmturn.errors import ModelError
+from warmturn.models.glm5_next import BoundedDelta, PooledLatentAttention
 from warmturn.models.kimi import KimiDelta
 from warmturn.models.kimi_config import kimi_text_config
 from warmturn.models.latent import LatentAttention, RotaryLatentAttention
@@ -20,6 +21,8 @@ from warmturn.models.mixers import (
     ShortConv,
     StatefulLayer,
 )
+from warmturn.models.ngrams import PerLayerEmbedding
+from warmturn.models.qwen4_exp import GroupSparseAttention
 from warmturn.models.sparse import GlmSparseAttention, SparseLatentAttention
 from warmturn.models.step_config import step_text_config
 
@@ -122,6 +125,24 @@ _GLM_MOE_DSA = Family(
     {"Attention": GlmSparseAttention},
     assumed=_DEEPSEEK_ROUTING | {"rope_interleave": True, "indexer_rope_interleave": True},
 )
+_GLM5_NEXT = Family(
+    "Glm5Next",
+    (_LINEAR, "indexed_attention"),
+    {"TextLinearAttention": BoundedDelta, "TextAttention": PooledLatentAttention},
+    attention="TextAttention",
+    assumed=_DEEPSEEK_ROUTING | {"mhc": True},
+    wrapper="glm5_next",
+)
+_QWEN4_EXP = Family(
+    "Qwen4Exp",
+    (_LINEAR, "indexed_attention"),
+    {
+        "TextGatedDeltaNet": DeltaNet,
+        "TextAttention": GroupSparseAttention,
+        "TextPLELayer": PerLayerEmbedding,
+    },
+    attention="TextAttention",
+)
 # These attention classes read their window from the config, and every layer has it.
 _WINDOW_IN_CONFIG = ("MistralAttention", "Ministral3Attention", "MixtralAttention")
 
@@ -137,6 +158,8 @@ FAMILIES = {
     "gemma4_unified": _GEMMA4_UNIFIED,
     "gemma4_unified_text": _GEMMA4_UNIFIED,
     "glm4_moe": Family("Glm4Moe", norm_offset=0),
+    "glm5_next": _GLM5_NEXT,
+    "glm5_next_text": _GLM5_NEXT,
     "glm_moe_dsa": _GLM_MOE_DSA,
     "gpt_oss": Family("GptOss", (_SLIDING,)),
     "granitemoehybrid": Family("GraniteMoeHybrid", (_LINEAR,), {"MambaLayer": Mamba2}),
@@ -163,6 +186,8 @@ FAMILIES = {
     "qwen3_next": Family(
         "Qwen3Next", (_LINEAR,), {"GatedDeltaNet": InterleavedDeltaNet}, norm_offset=1
     ),
+    "qwen4_exp": _QWEN4_EXP,
+    "qwen4_exp_text": _QWEN4_EXP,
     "step3p5": _STEP,
     "step3p7": _STEP,
 }

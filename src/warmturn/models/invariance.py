@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from warmturn.models.glm5_next import Glm5NextLayer
 from warmturn.ops.backend import Backend
 
 _ACTIVATION_PACKAGES = ("transformers.activations", "torch.nn.modules.activation")
@@ -20,12 +21,16 @@ _ACTIVATION_PACKAGES = ("transformers.activations", "torch.nn.modules.activation
 _CLASS_NAME_ENDINGS = (
     "Router",
     "RMSNormGated",
+    "Glm5NextTextHyperHead",  # for its mean over an outer dimension
     # These have a sigmoid gate.
+    "Glm5NextTextForgetGate",
     "Qwen3NextAttention",
     "Qwen3NextSparseMoeBlock",
     "Qwen3_5Attention",
     "Qwen3_5MoeAttention",
     "Qwen3_5MoeSparseMoeBlock",
+    "Qwen4ExpTextGatedResidual",
+    "Qwen4ExpTextSparseMoeBlock",
     "Step3p7Attention",
 )
 
@@ -33,6 +38,8 @@ _CLASS_NAME_ENDINGS = (
 def make_batch_invariant(module: nn.Module, backend: Backend) -> None:
     """Wrap the modules that need it, from `module` down."""
     kind = type(module)
+    if kind.__name__ == "Glm5NextTextDecoderLayer":
+        module.forward = Glm5NextLayer(module, backend)
     if kind.__module__ in _ACTIVATION_PACKAGES or kind.__name__.endswith(_CLASS_NAME_ENDINGS):
         module.forward = backend.batch_invariant(module.forward)
     elif kind.__name__ in ("Lfm2MLP", "Lfm2MoeMLP") and not backend.fuses_elementwise:

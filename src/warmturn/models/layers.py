@@ -21,8 +21,8 @@ from warmturn.ops.reference.linear import EmbeddingTable, Grouped, Projection, d
 _IGNORED_ARGUMENTS = frozenset({"position_ids", "use_cache", "cache"})
 # Routers, and the gates of recurrent layers and of indexers. They are small and sensitive.
 NEVER_QUANTISED = re.compile(
-    r"(^|\.)(gate|router|shared_expert_gate|in_proj_(a|b|ba)|[bg]_proj|[fg]_[ab]_proj|weights_proj)"
-    r"(\.|$)"
+    r"(^|\.)(gate|router|shared_expert_gate|in_proj_(a|b|ba)|[bg]_proj|[fg]_[ab]_proj|weights_proj"
+    r"|block_inject_weight)(\.|$)"
 )
 # By the name of an activation's class: the formula that a kernel can use in its place.
 _FORMULAS: dict[str, Formula] = {
@@ -132,6 +132,8 @@ def _activation_of(hf_experts: Any) -> Activation:
     if type(hf_experts).__name__ == "GptOssExperts":
         alpha, limit = hf_experts.alpha, hf_experts.limit
         return Activation(hf_experts._apply_gate, True, "clamped swiglu", alpha, limit)
+    if hasattr(hf_experts, "swiglu_limit"):  # glm5_next's clamp as no kernel's formula does
+        return Activation(hf_experts._apply_gate, True)
     act_fn = hf_experts.act_fn
     formula = "silu" if act_fn is F.silu else _FORMULAS.get(type(act_fn).__name__)
     if getattr(hf_experts, "limit", None) is not None:

@@ -21,7 +21,12 @@ from warmturn.ops.ranks import Group
 _ATTENTION_FLOPS_PER_CHANNEL = 4
 _INDEX_FLOPS_PER_CHANNEL = 2  # an indexer has only scores
 # These attend to a fixed number of tokens, so only their indexer's cost grows with the history.
-_SPARSE_ATTENTION = ("DeepseekV32Attention", "GlmMoeDsaAttention")
+_SPARSE_ATTENTION = (
+    "DeepseekV32Attention",
+    "Glm5NextTextAttention",
+    "GlmMoeDsaAttention",
+    "Qwen4ExpTextAttention",
+)
 
 
 class Cost(NamedTuple):
@@ -73,7 +78,7 @@ def cost_of(hf_model: Any, config: Config) -> Cost:
     for attention in _attention_layers(hf_model, config):
         if type(attention).__name__ in _SPARSE_ATTENTION:
             if indexer := attention.indexer:
-                index_channels += indexer.n_heads * indexer.head_dim
+                index_channels += _index_channels(indexer)
         elif not sliding_window(attention):
             is_latent = _is_latent(attention)
             width = latent_width(attention) if is_latent else attention.head_dim
@@ -106,6 +111,13 @@ def spec_of(hf_model: Any, config: Config, dtype: DType) -> StateSpec:
 def _attention_layers(hf_model: Any, config: Config) -> list[Any]:
     class_name = config.family.prefix + config.family.attention
     return [module for module in hf_model.modules() if type(module).__name__ == class_name]
+
+
+def _index_channels(indexer: Any) -> int:
+    """Return the channels of all its heads, divided among the tokens that share a key."""
+    if hasattr(indexer, "compress_ratio"):
+        return int(indexer.index_n_heads * indexer.index_head_dim // indexer.compress_ratio)
+    return int(indexer.n_heads * indexer.head_dim // getattr(indexer, "index_kpool", 1))
 
 
 def _experts_per_token(text: Any) -> int:

@@ -41,6 +41,7 @@ _GATED_MLPS = (
     "Qwen3MLP",
     "Qwen3MoeMLP",
     "Qwen3NextMLP",
+    "Qwen4ExpTextMLP",
 )
 _SOFTMAX_ROUTERS = (
     "GptOssTopKRouter",
@@ -50,12 +51,14 @@ _SOFTMAX_ROUTERS = (
     "Qwen3_5MoeTopKRouter",
     "Qwen3MoeTopKRouter",
     "Qwen3NextTopKRouter",
+    "Qwen4ExpTextTopKRouter",
 )
 # These have a bias and groups of experts.
 _GROUPED_ROUTERS = (
     "DeepseekV32TopkRouter",
     "DeepseekV3TopkRouter",
     "Glm4MoeTopkRouter",
+    "Glm5NextTextTopkRouter",
     "GlmMoeDsaTopkRouter",
     "KimiLinearTopkRouter",
     "NemotronHTopkRouter",
@@ -63,7 +66,11 @@ _GROUPED_ROUTERS = (
 # These have a bias and no groups. The first two are given it as an argument.
 _SIGMOID_ROUTERS = ("Lfm2MoeTopKRouter", "MiniMaxM2TopKRouter", "Step3p7TopKRouter")
 _FLOAT32_ROUTERS = (*_GROUPED_ROUTERS, "LaraMiniTopKRouter")
-_WITH_GATED_SHARED_EXPERT = ("Qwen3_5MoeSparseMoeBlock", "Qwen3NextSparseMoeBlock")
+_WITH_GATED_SHARED_EXPERT = (
+    "Qwen3_5MoeSparseMoeBlock",
+    "Qwen3NextSparseMoeBlock",
+    "Qwen4ExpTextSparseMoeBlock",
+)
 
 
 def fuse_mlp(module: Any, backend: Backend) -> None:

@@ -21,6 +21,8 @@ _OFFSETS = {
     "Gemma3RMSNorm": 1,
     "Gemma4RMSNorm": 0,
     "Gemma4UnifiedRMSNorm": 0,
+    "Glm5NextTextRMSNorm": 0,
+    "Glm5NextTextUnweightedRMSNorm": 0,
     "GlmMoeDsaRMSNorm": 0,
     "GptOssRMSNorm": 0,
     "GraniteMoeHybridRMSNorm": 0,
@@ -30,10 +32,13 @@ _OFFSETS = {
     "Lfm2RMSNorm": 0,
     "Ministral3RMSNorm": 0,
     "NemotronHRMSNorm": 0,
+    "Qwen4ExpTextRMSNorm": 1,
     "Step3p7RMSNorm": 1,
 }
 # Mamba-2's norms, which gate first and then norm each group of channels.
 _GROUPED = ("GraniteMoeHybridRMSNormGated", "NemotronHRMSNormGated", "Zamba2RMSNormGated")
+# Those of Kimi's delta attention, which norm each head and then gate it.
+_AFTER_DELTA = ("Glm5NextTextRMSNormGated", "KimiLinearRMSNormGated")
 
 
 def norm_of(module: Any) -> Norm | None:
@@ -42,8 +47,11 @@ def norm_of(module: Any) -> Norm | None:
     if offset is None:
         return None
     epsilon = module.eps if hasattr(module, "eps") else module.variance_epsilon
-    has_weight = getattr(module, "with_scale", True)
-    return Norm(module.weight.float() + offset if has_weight else None, epsilon)
+    if not getattr(module, "with_scale", True) or not hasattr(module, "weight"):
+        return Norm(None, epsilon)
+    weight = module.weight.float() + offset
+    group_size = getattr(module, "group_size", None)  # qwen4_exp norms each stream by itself
+    return Norm(weight.view(-1, group_size) if group_size else weight, epsilon)
 
 
 def known_norm(module: Any) -> Norm:
@@ -58,6 +66,8 @@ def fuse_norm(module: Any, backend: Backend) -> None:
 
 
 def _run_norm(ops: Elementwise, norm: Norm, x: Tensor) -> Tensor:
+    if norm.weight is not None and norm.weight.ndim == 2:
+        return ops.norm(x.reshape(-1, *norm.weight.shape), norm).view(x.shape)
     if x.ndim == 4:  # [1, tokens, heads, dim]
         return ops.norm(x[0], norm)[None]
     return ops.norm(x.reshape(-1, 1, x.shape[-1]), norm).view(x.shape)
@@ -72,7 +82,7 @@ def fuse_gated_norm(module: Any, backend: Backend) -> None:
     elif name == "FalconH1RMSNormGated":
         weight = module.weight.view(module.n_groups, -1)
         gate_first = not module.norm_before_gate
-    elif name == "KimiLinearRMSNormGated" and module.activation in ("silu", "sigmoid"):
+    elif name in _AFTER_DELTA and module.activation in ("silu", "sigmoid"):
         weight = module.weight
         function = module.activation
         gate_first = False

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from warmturn.models.fused import deinterleaved_rows
 from warmturn.models.fusing.joining import Joined
+from warmturn.models.glm5_next import BoundedDelta
 from warmturn.models.kimi import KimiDelta
 from warmturn.models.mixers import DeltaNet, InterleavedDeltaNet
 from warmturn.ops.backend import Backend
@@ -21,6 +22,9 @@ def fuse_recurrent(module: Any, backend: Backend) -> None:
         _fuse_interleaved(module, backend)
     elif kind is KimiDelta:
         _fuse_kimi(module, backend)
+    elif kind is BoundedDelta:
+        names = ["q_proj", "k_proj", "v_proj"]
+        module.project = Joined(module.hf_layer, names, backend).side_by_side
 
 
 def _fuse_interleaved(module: Any, backend: Backend) -> None:

@@ -8,10 +8,13 @@ from torch import nn
 
 from warmturn.models.advice import unsupported
 from warmturn.models.families import Family
+from warmturn.models.glm5_next import BoundedDelta, PooledLatentAttention
 from warmturn.models.kimi import KimiDelta
 from warmturn.models.latent import LatentAttention, RotaryLatentAttention
 from warmturn.models.layers import is_experts
 from warmturn.models.mixers import DeltaNet, InterleavedDeltaNet, Mamba2, ScaledMamba2, ShortConv
+from warmturn.models.ngrams import PerLayerEmbedding
+from warmturn.models.qwen4_exp import GroupSparseAttention
 from warmturn.models.sparse import GlmSparseAttention, SparseLatentAttention
 
 
@@ -28,18 +31,22 @@ class Kind(Enum):
 
 
 # Subclasses are listed too, since a new one may arrange its weights in another way.
-_MIXER_KINDS: dict[type, Kind] = {
+_MIXER_KINDS: dict[type, Kind | None] = {
     LatentAttention: Kind.LATENT_ATTENTION,
     RotaryLatentAttention: Kind.LATENT_ATTENTION,
     # Every rank keeps the whole indexer, and so chooses the same positions.
     SparseLatentAttention: Kind.LATENT_ATTENTION,
     GlmSparseAttention: Kind.LATENT_ATTENTION,
+    PooledLatentAttention: Kind.LATENT_ATTENTION,
+    GroupSparseAttention: Kind.ATTENTION,
     DeltaNet: Kind.DELTA_NET,
     InterleavedDeltaNet: Kind.DELTA_NET,
     KimiDelta: Kind.KIMI_DELTA,
+    BoundedDelta: Kind.KIMI_DELTA,
     Mamba2: Kind.MAMBA2,
     ScaledMamba2: Kind.MAMBA2,
     ShortConv: Kind.SHORT_CONV,
+    PerLayerEmbedding: None,  # it stays whole, but for its table, which is cut as any embedding is
 }
 
 
