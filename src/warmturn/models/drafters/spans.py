@@ -1,0 +1,25 @@
+"""Spans whose attention has a first visible position, which every back end's kernels can do.
+
+A window layer sees nothing before its span's `window_start`. So with a window that never ends, and
+the block table of either class in `Span.window`, a layer sees exactly from that position on.
+"""
+
+from warmturn.core.spec import StateClass, Tokens
+from warmturn.core.step import Span
+
+ENDLESS_WINDOW = 1 << 30
+
+
+def seeing_from(
+    span: Span, kind: StateClass, first_seen: int, start: int, tokens: Tokens, page_tokens: int
+) -> Span:
+    """Return a span of `tokens` at `start`, whose window is `span`'s KV of one class.
+
+    Window KV is always written, so a span over full KV must not start before `span.full_kept`.
+    """
+    table, oldest = (
+        (span.window, span.window_start) if kind is StateClass.WINDOW else (span.full, 0)
+    )
+    first_seen = max(first_seen, oldest)
+    window = table[first_seen // page_tokens - oldest // page_tokens :]
+    return Span(start, tokens, 0, span.slot, span.full, window, first_seen)
