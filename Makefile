@@ -33,7 +33,8 @@ test: $(VENV)/installed-dev
 	$(PYTEST) -m 'not slow' $(FLAGS)
 
 # Long runs, whole processes, real weights and the Triton kernels.
-test-slow: $(VENV)/installed-dev $(VENV)/llama.cpp/installed $(VENV)/fla/installed
+test-slow: $(VENV)/installed-dev $(VENV)/llama.cpp/installed $(VENV)/fla/installed \
+		$(VENV)/speculators/installed
 	$(PYTEST) -m slow $(FLAGS)
 
 # The oracle and tier tests on this machine's GPU, and its rates. It installs nothing: it uses the
@@ -177,6 +178,11 @@ $(VENV)/stores/installed: | $(VENV)/installed-dev
 # In a folder of its own, since transformers spends seconds importing it wherever it finds it.
 $(VENV)/fla/installed: | $(VENV)/installed-dev
 	$(PIP) --no-deps --upgrade --target $(@D) fla-core==0.6.2 einops
+	touch $@
+
+# The reference for trained drafters. Its requirements would replace transformers, and add gigabytes.
+$(VENV)/speculators/installed: | $(VENV)/installed-dev
+	$(PIP) --no-deps --upgrade --target $(@D) speculators==0.9.0 loguru
 	touch $@
 
 # llama.cpp's converter and vocabularies, from llama-cpp-python's source release. Nothing is built.

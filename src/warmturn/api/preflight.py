@@ -9,6 +9,7 @@ from warmturn.chat.prompt.source import read_template_file
 from warmturn.engine.build import check_budgets
 from warmturn.errors import ConfigError, ModelError
 from warmturn.models.config import meta_model
+from warmturn.models.drafters.loading import peek_drafter_config
 from warmturn.models.files import peek_config
 from warmturn.models.loading import require_experts, resolve_device
 from warmturn.models.offload import require_offloading_device
@@ -60,17 +61,21 @@ def check_model(name: str, settings: Settings) -> None:
 
     This downloads no weights, so it cannot check a GGUF model that is still only on the hub.
     """
+    drafter = None
     if settings.draft_model:
         try:
-            peek_config(str(settings.draft_model))
+            drafter = peek_drafter_config(str(settings.draft_model))
+            if drafter is None:
+                peek_config(str(settings.draft_model))
         except ModelError as error:
             raise ModelError(f"draft_model: {error}") from error
     has_limits = settings.max_context or settings.device_cache
-    if not (
-        has_limits or settings.cpu_experts or settings.use_replayssm or settings.world_size > 1
-    ):
+    has_needs = drafter or settings.cpu_experts or settings.use_replayssm
+    if not (has_limits or has_needs or settings.world_size > 1):
         return  # which saves a request to the hub
     if config := peek_config(name, settings.revision):
+        if drafter:
+            drafter.taps(config)
         require_tensor_parallel_size(config, settings.tensor_parallel_size)
         if settings.cpu_experts:
             require_experts(meta_model(config), name)

@@ -15,9 +15,15 @@ class Speculation:
     drafted: int = 0
     accepted: int = 0
     saved_seconds: float = 0.0  # the decode steps that accepted drafts made unnecessary
-    spent_seconds: float = 0.0  # drafting, verifying, rolling back, and the drafter's own prefill
+    drafting_seconds: float = 0.0
+    following_seconds: float = 0.0  # in which a draft network read the target's tokens
+    verifying_seconds: float = 0.0  # what drafts added to the target's passes, and rollbacks
     moved_bytes: float = 0.0  # the drafter's share of copies between tiers
     moved_seconds: float = 0.0
+
+    @property
+    def spent_seconds(self) -> float:
+        return self.drafting_seconds + self.following_seconds + self.verifying_seconds
 
     @property
     def net_seconds(self) -> float:

@@ -109,6 +109,8 @@ class DraftRoom(NamedTuple):
     span: Span  # the decode's one-token span, with block tables that reach past the drafts
     drafts: int
     backup_slot: int | None  # as in `BatchEntry`
+    # A trained drafter stops once its confidence in all of its drafts together is below this.
+    least_confidence: float = 0.0
 
 
 class KeptTokens(NamedTuple):

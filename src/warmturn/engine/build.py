@@ -10,7 +10,12 @@ from warmturn.cache import CacheConfig, CacheManager, make_policy
 from warmturn.core.commands import Answer
 from warmturn.core.layer_split import rank_share
 from warmturn.core.layout import Layout, ceil_div
-from warmturn.engine.drafting.drafters import Drafter, NetworkDrafter, NgramDrafter
+from warmturn.engine.drafting.drafters import (
+    ConfidentDrafter,
+    Drafter,
+    NetworkDrafter,
+    NgramDrafter,
+)
 from warmturn.engine.drafting.speculator import Speculator
 from warmturn.engine.loop import StepLoop
 from warmturn.engine.overlap import wants_overlap
@@ -123,6 +128,8 @@ def check_budgets(config: Config, device_type: str, settings: Settings) -> None:
 def _make_drafter(
     model: Model | Paired, settings: Settings, runner: RunnerClient
 ) -> Drafter | None:
+    if isinstance(model, Paired) and model.knows_confidence:
+        return ConfidentDrafter(runner, model.most_drafts, model.least_room)
     if isinstance(model, Paired):
         return NetworkDrafter(runner)
     return NgramDrafter() if settings.speculate == "ngram" else None

@@ -113,7 +113,7 @@ class Passes:
     def _deliver(self, batch: list[Scheduled], output: StepOutput) -> dict[Sequence, int]:
         """Hand out the tokens of a pass without drafts. Return the call boundaries among them."""
         self._replies.deliver(batch, output)
-        self._cache.ledger.speculation.spent_seconds += output.drafter_seconds
+        self._cache.ledger.speculation.following_seconds += output.drafter_seconds
         if not any(item.span.pieces for item in batch):
             ranges = [(item.span.start, item.span.end) for item in batch]
             self._cache.observe_prefill(ranges, output.seconds)

@@ -1,7 +1,8 @@
 """A picture of the engine between two steps."""
 
+from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from warmturn.core.ledger import Ledger
 from warmturn.core.spec import StateClass
@@ -19,6 +20,12 @@ class Status:
     waiting: int
     allocations: int  # the allocations in the cache, prefetches included
     tiers: tuple[str, ...]  # those with a capacity, and then the remote one
+    drafter_fraction: Mapping[StateClass, float] = field(default_factory=dict)  # of each class
+
+    def held_for_drafter(self, tier: str) -> float:
+        """Return the bytes in a tier that are the draft network's state."""
+        shares = self.drafter_fraction.items()
+        return sum(fraction * self.held.get((tier, kind), 0) for kind, fraction in shares)
 
 
 def capacities(scheduler: Scheduler) -> dict[str, int]:
@@ -39,4 +46,5 @@ def status_of(scheduler: Scheduler, tenant: str | None) -> Status:
         waiting=len(scheduler.waiting),
         allocations=len(scheduler.waiting) + cache.admitted_count,
         tiers=cache.config.source_names,
+        drafter_fraction=cache.config.drafter_fraction,
     )

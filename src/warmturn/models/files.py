@@ -114,6 +114,22 @@ def find_config_file(name: str, revision: str | None = None) -> Path:
     return path
 
 
+def peek_config_file(name: str) -> Path | None:
+    """Return what `find_config_file` would, or None if a GGUF model would have to be downloaded."""
+    return _find_config_file(name, None, may_download_weights=False)
+
+
+def find_plain_checkpoint(name: str) -> Path:
+    """Return a folder with a config and safetensors of any kind, downloading it if need be."""
+    if path := _local_path(name, None):
+        return _find_local(path)
+    repo, _ = _open_repo(name, None)
+    small_files = [CONFIG, shards.INDEX]
+    files = _safetensors_files(repo, repo.download(small_files))
+    repo.require_disk(repo.bytes_to_fetch(files))
+    return repo.download([*small_files, *files])
+
+
 def _find_config(name: str, revision: str | None, may_download_weights: bool) -> Config | None:
     path = _find_config_file(name, revision, may_download_weights)
     if path is None:
@@ -218,9 +234,7 @@ def _download_safetensors(repo: Repo, dtype: str, admit: Admit | None) -> Path:
     read_config(repo.download_file(CONFIG))
     folder = repo.download(_SMALL_FILES)
     checkpoint = open_checkpoint(folder)
-    files = [shards.SINGLE]
-    if shards.SINGLE not in repo.sizes and shards.INDEX in repo.sizes:
-        files = shards.shard_names(folder)
+    files = _safetensors_files(repo, folder)
     if size := repo.bytes_to_fetch(files):
         if admit and checkpoint.is_quantised:
             admit(footprint_of_files(repo.name, repo.size_of(files)))
@@ -231,6 +245,13 @@ def _download_safetensors(repo: Repo, dtype: str, admit: Admit | None) -> Path:
             admit(footprint_of(repo.name, hf_model))
         repo.require_disk(size)
     return repo.download([*_SMALL_FILES, *files])
+
+
+def _safetensors_files(repo: Repo, folder: Path) -> list[str]:
+    """`folder` must have the repository's index, if there is one."""
+    if shards.SINGLE not in repo.sizes and shards.INDEX in repo.sizes:
+        return shards.shard_names(folder)
+    return [shards.SINGLE]
 
 
 def _gguf_files(repo: Repo, tag: str | None) -> list[str]:

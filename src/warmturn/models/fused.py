@@ -1,5 +1,6 @@
 """Runs the layers of Llama-like models as fused blocks, in place of transformers' modules."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -58,6 +59,11 @@ class FusedDecoder(nn.Module):
             return batch.hidden[batch.logit_rows]
         wants_all = all(span.logits == len(span.tokens) for span in batch.spans)
         return self._run(batch, embedded, None if wants_all else batch.logit_rows)
+
+    def tap(self, layers: Sequence[int]) -> None:
+        """Leave these layers' inputs in `batch.hidden` from now on. See `models/taps.py`."""
+        taps = [2 * layer for layer in layers]  # a layer is two blocks
+        self._run = self._backend.fuse(replace(self._decoder, taps=taps))
 
     def store_kv_through(self, batch: Batch, embedded: Tensor, layer: int) -> None:
         """Run the layers up to and including `layer`, for the sake of their KV alone."""

@@ -4,8 +4,9 @@ A block computes `x += out_proj(mix(in_proj(rms_norm(x))))`, where `mix` is atte
 net, an MLP's activation or that of some experts. All tensors here are float32 and contiguous.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from torch import Tensor
 
@@ -13,9 +14,18 @@ from warmturn.ops.batch import Batch
 from warmturn.ops.memory import PartKey
 from warmturn.ops.reference.linear import Projection
 
-# Takes (batch, embedded, wanted), and returns a `Decoder`'s output for the rising rows `wanted`, or
-# for all rows if that is None. It overwrites `embedded`.
-Fused = Callable[[Batch, Tensor, Tensor | None], Tensor]
+
+class Fused(Protocol):
+    """Runs a whole `Decoder`."""
+
+    def __call__(
+        self, batch: Batch, hidden: Tensor, wanted: Tensor | None, embedded: Tensor | None = None
+    ) -> Tensor:
+        """Return the output for the rising rows `wanted`, or for all rows if that is None.
+
+        `hidden` is the first block's input, and may be overwritten. `embedded` is the second input
+        of a block that has a `Join`.
+        """
 
 
 @dataclass(frozen=True)
@@ -79,6 +89,14 @@ class ExpertsMixer:
 
 
 @dataclass(frozen=True)
+class Join:
+    """Gives `in_proj` a token's normed embedding, and then the normed x. EAGLE-3 begins so."""
+
+    embedding_norm: Tensor
+    norms_residual: bool  # whether the block's output is added to the normed x, in place of x
+
+
+@dataclass(frozen=True)
 class Block:
     """One residual block.
 
@@ -91,6 +109,7 @@ class Block:
     in_proj: Projection
     out_proj: Projection
     mixer: AttentionMixer | DeltaMixer | ExpertsMixer | None = None
+    join: Join | None = None
 
     @property
     def parts(self) -> list[PartKey]:
@@ -110,3 +129,6 @@ class Decoder:
     # A token's rotary angles are its position times these. The cosines and sines are then scaled.
     frequencies: Tensor
     rotary_scale: float
+    # The blocks whose inputs are left side by side in `batch.hidden`, for every token. The number
+    # of blocks stands for the input of the last norm.
+    taps: Sequence[int] = ()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from warmturn.errors import ModelError
 from warmturn.models import Model, find_model
+from warmturn.models.drafters.loading import UnreadDrafter, peek_drafter_config
 from warmturn.models.formats import open_checkpoint
 from warmturn.models.layer_split import reserve_scratch
 from warmturn.models.loading import UnreadModel, resolve_device, with_narrow_state
@@ -38,7 +39,10 @@ def load(path: Path, settings: Settings, ranks: Ranks = ALONE) -> Model | Paired
     for_draft = replace(
         settings, revision=None, weight_offload=None, weight_offload_size=0, cpu_experts=False
     )
-    if settings.draft_model:
+    trained = None
+    if settings.draft_model and (config := peek_drafter_config(str(settings.draft_model))):
+        trained = UnreadDrafter(config, open_checkpoint(path).config)
+    elif settings.draft_model:
         draft = find(str(settings.draft_model), for_draft)
         if not same_vocabulary(draft, path):
             raise ModelError(
@@ -49,6 +53,12 @@ def load(path: Path, settings: Settings, ranks: Ranks = ALONE) -> Model | Paired
         require_head(path)
     unread = _open(path, settings, ranks)
     model = _read(unread, settings)
+    if trained:
+        # Each rank has all of it, and none of it is packed in files.
+        ranks_footprint = trained.footprint.times(settings.tensor_parallel_size)
+        require_fit(ranks_footprint, replace(for_draft, packed_cache=0))
+        digests = _digests(settings) if settings.disk_cache != 0 else None
+        return Paired(model, trained.read(model, settings, digests))
     if draft:
         unread_draft = _open(draft, for_draft, _draft_ranks(draft, ranks))
         return Paired(model, DraftModel(_read(unread_draft, for_draft)))
@@ -66,6 +76,10 @@ def _draft_ranks(draft: Path, ranks: Ranks) -> Ranks:
         return ranks
     log.info("%d ranks cannot divide the draft model's heads, so each runs all of it", size)
     return replace(ranks, tensor=Group())
+
+
+def _digests(settings: Settings) -> Path:
+    return cache_folder(settings.cache_dir) / "digests"
 
 
 def _open(path: Path, settings: Settings, ranks: Ranks) -> UnreadModel:
@@ -89,7 +103,7 @@ def _read(model: UnreadModel, settings: Settings) -> Model:
     require_fit(footprint, settings)
     packed = packed_options(footprint, settings) if model.packs else None
     uses_disk = settings.disk_cache != 0 or packed is not None
-    digests = cache_folder(settings.cache_dir) / "digests" if uses_disk else None
+    digests = _digests(settings) if uses_disk else None
     exact = model.read(digests, packed)
     narrowed = with_narrow_state(exact, settings.kv_cache_dtype, settings.snapshot_dtype)
     reserve_scratch(narrowed, settings.max_context)

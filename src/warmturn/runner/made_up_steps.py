@@ -131,8 +131,11 @@ class MadeUpSteps:
         if rows:
             yield from self._steps([self.span(0, 0, rows, rows)], _HEAVIEST, LogitsUse.SCORE)
 
-    def drafts(self, most: int, has_network: bool) -> Iterator[StepInput]:
-        """Yield steps that make drafts, check them and roll them back."""
+    def drafts(self, most: int, has_network: bool, least_room: int = 0) -> Iterator[StepInput]:
+        """Yield steps that make drafts, check them and roll them back.
+
+        The draft network writes at least `least_room` positions after a span.
+        """
         backups: Sequence[int | None] = [None] * self.sequences
         if self._layout.slot_bytes:
             backups = self._capacity.spare_slots()[: self.sequences]
@@ -140,10 +143,11 @@ class MadeUpSteps:
         for drafts in sorted({min(1, most), most} - {0}):
             count = min(len(backups), self._step_tokens // (1 + drafts))
             spans = [self._deep_span(index, 1 + drafts, 1 + drafts) for index in range(count)]
-            if has_network:
+            if has_network and least_room < self._capacity.context:
+                longer = [self._deep_span(i, 1 + max(drafts, least_room)) for i in range(count)]
                 rooms = [
-                    DraftRoom(replace(span, tokens=span.tokens[:1], logits=1), drafts, backup)
-                    for span, backup in zip(spans, backups, strict=False)
+                    DraftRoom(replace(span, tokens=span.tokens[:1]), drafts, backup)
+                    for span, backup in zip(longer, backups, strict=False)
                 ]
                 yield StepInput(draft_requests=rooms)
             kept = dict.fromkeys(range(count), KeptTokens(drafts))

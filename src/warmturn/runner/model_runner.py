@@ -154,11 +154,10 @@ class ModelRunner:
 
     def _draft(self, requests: Sequence[DraftRoom]) -> list[list[int]]:
         assert self._paired is not None
-        asked = [(request.span, request.drafts) for request in requests]
         if not self._paired.drafter.disturbs_state:
-            return self._paired.draft(asked, self.memory)
+            return self._paired.draft(requests, self.memory)
         with self._rollback.preserving_state(requests):
-            return self._paired.draft(asked, self.memory)
+            return self._paired.draft(requests, self.memory)
 
     def _run_batch(self, step: StepInput, fed: Tensor | None, output: StepOutput) -> None:
         started = Moment(self._pool.device)

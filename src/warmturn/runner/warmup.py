@@ -73,8 +73,10 @@ def rehearse(
     kinds = [steps.prefills(), steps.decodes(), steps.scoring()]
     if not isinstance(model, Paired):
         kinds.append(steps.overlapped())
-    if isinstance(model, Paired) or settings.speculate:
-        kinds.append(steps.drafts(settings.draft_tokens, has_network=isinstance(model, Paired)))
+    if isinstance(model, Paired):
+        kinds.append(steps.drafts(settings.draft_tokens, True, model.least_room))
+    elif settings.speculate:
+        kinds.append(steps.drafts(settings.draft_tokens, has_network=False))
     failure = None
     for step in chain(*kinds):
         if failure and not step.removed:

@@ -12,6 +12,7 @@ from links import EagerStream, LateLink
 from serving import save_model
 from sharded import Sharded, gap, load_alone
 
+from warmturn.core.step import DraftRoom
 from warmturn.errors import ConfigError, ModelError
 from warmturn.models import fingerprint, offload
 from warmturn.models.config import parse_config
@@ -122,7 +123,8 @@ def assert_same_drafts(folder, drive, tokens, size, **settings):
         driver = drive(model)
         place = driver.open(len(tokens) + 8)
         logits = driver.run(driver.span(tokens, 0, 40, *place))
-        return logits, model.draft([(driver.span(tokens, 40, 41, *place), 4)], driver.memory)
+        room = DraftRoom(driver.span(tokens, 40, 41, *place), 4, None)
+        return logits, model.draft([room], driver.memory)
 
     alone = load_alone(folder, **settings)
     expected_logits, expected = drafts(alone)

@@ -19,11 +19,13 @@ _CANDIDATES = 256  # only the latest occurrences of the last two tokens are comp
 
 
 class Drafter(Protocol):
+    least_room: int  # the positions that it needs after a decode, however few its drafts
+
     def chances(self, sequence: Sequence, most: int) -> list[float]:
         """For each of up to `most` drafts, the chance that it and those before it are accepted."""
 
     def propose(self, rooms: Mapping[Sequence, DraftRoom]) -> list[list[int]]:
-        """Return as many drafts for each sequence as it has room for."""
+        """Return at least one draft for each sequence, and no more than it has room for."""
 
     def learn(self, sequence: Sequence, drafted: int, produced: Tokens) -> None:
         """The step after `chances` has verified `drafted` drafts, and has produced these tokens."""
@@ -59,6 +61,8 @@ class NgramDrafter:
     It owns the acceptance rates, and each sequence's latest guess. A guess is checked against the
     real tokens even if it was not drafted, so learning costs nothing.
     """
+
+    least_room = 0
 
     def __init__(self) -> None:
         # By the length of a match: the chance that it goes on for one more token.
@@ -111,6 +115,7 @@ def look_up(tokens: Tokens, count: int) -> Guess:
 class NetworkDrafter:
     """Asks the runner's draft model or prediction head. It owns each sequence's acceptance rate."""
 
+    least_room = 0
     _PRIOR = 0.7
     # A step without drafts moves the rate back towards the prior by this weight. Otherwise a
     # sequence that had stopped drafting would never try again.
@@ -137,3 +142,16 @@ class NetworkDrafter:
 
     def forget(self, sequence: Sequence) -> None:
         self._rates.pop(sequence, None)
+
+
+class ConfidentDrafter(NetworkDrafter):
+    """Asks a trained drafter, which knows how sure it is of each draft, and so when to stop."""
+
+    def __init__(self, runner: RunnerClient, most_drafts: int, least_room: int) -> None:
+        super().__init__(runner)
+        self._most_drafts = most_drafts
+        self.least_room = least_room
+
+    def chances(self, sequence: Sequence, most: int) -> list[float]:
+        # Any later draft may turn out to be as likely as the first, so there must be room for it.
+        return super().chances(sequence, 1) * min(most, self._most_drafts)

@@ -23,14 +23,22 @@ class DraftPacer:
         return min(0.95, self._draft_cost * batch * self._speed_up)
 
     def observe(
-        self, batch: int, drafted: int, accepted: int, seconds: float, drafter_seconds: float
+        self,
+        batch: int,
+        drafted: int,
+        accepted: int,
+        seconds: float,
+        following_seconds: float,
+        drafting_seconds: float = 0.0,
     ) -> None:
-        """Learn from a decode step, of which the draft network took `drafter_seconds` to read."""
+        """Learn from a decode step. The last two are parts of its `seconds`, as in the ledger."""
+        self._account.following_seconds += following_seconds
+        # A draft network follows the target with or without drafts, so that is no cost of theirs.
+        seconds = max(1e-9, seconds - following_seconds)
         if drafted:
-            self._observe_drafts(batch, drafted, accepted, seconds)
+            self._observe_drafts(batch, drafted, accepted, seconds, drafting_seconds)
         else:
-            self._observe_plain(batch, max(1e-9, seconds - drafter_seconds))
-            self._account.spent_seconds += drafter_seconds
+            self._observe_plain(batch, seconds)
 
     def _observe_plain(self, batch: int, seconds: float) -> None:
         self._steps_since_plain = 0
@@ -40,7 +48,9 @@ class DraftPacer:
         self._speed_up = _blend(self._speed_up, 1.0)
         self._draft_cost *= 0.998  # otherwise one slow step could end drafting for good
 
-    def _observe_drafts(self, batch: int, drafted: int, accepted: int, seconds: float) -> None:
+    def _observe_drafts(
+        self, batch: int, drafted: int, accepted: int, seconds: float, drafting_seconds: float
+    ) -> None:
         plain = self._plain_seconds.setdefault(batch, seconds)
         self._steps_since_plain += 1
         extra = max(0.0, seconds - plain)
@@ -50,7 +60,8 @@ class DraftPacer:
         self._account.drafted += drafted
         self._account.accepted += accepted
         self._account.saved_seconds += accepted / batch * plain
-        self._account.spent_seconds += extra
+        self._account.drafting_seconds += drafting_seconds
+        self._account.verifying_seconds += max(0.0, extra - drafting_seconds)
 
 
 def _blend(mean: float, value: float) -> float:

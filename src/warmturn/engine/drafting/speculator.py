@@ -16,10 +16,11 @@ from warmturn.engine.runner_client import RunnerClient
 from warmturn.scheduler import Scheduled, Scheduler, Sequence
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Plan:
     rooms: dict[Sequence, DraftRoom]  # of the sequences that get drafts, which may be none
     started: float
+    drafting_seconds: float = 0.0
 
 
 class Speculator:
@@ -51,12 +52,25 @@ class Speculator:
         step = batches[0]
         started = time.monotonic()
         threshold = self.pacer.threshold(len(step))
-        wanted = []
+        worthwhile = {}  # the chances of each sequence's drafts
         for sequence, _, _ in step:
             most = min(self._most_drafts, sequence.max_length - sequence.length - 1)
             chances = self.drafter.chances(sequence, most)
-            wanted.append(len([chance for chance in chances if chance > threshold]))
-        self._plan = _Plan(self._scheduler.reserve_drafts(step, wanted, started), started)
+            worthwhile[sequence] = [chance for chance in chances if chance > threshold]
+        least_room = self.drafter.least_room
+        wanted = [
+            max(len(chances), least_room) if chances else 0 for chances in worthwhile.values()
+        ]
+        rooms = {}
+        for sequence, room in self._scheduler.reserve_drafts(step, wanted, started).items():
+            if room.drafts >= least_room:
+                chances = worthwhile[sequence]
+                # One more draft is worthwhile if its own chance, times the confidence in those
+                # before it, is above the threshold.
+                rooms[sequence] = room._replace(
+                    drafts=min(room.drafts, len(chances)), least_confidence=threshold / chances[0]
+                )
+        self._plan = _Plan(rooms, started)
 
     @property
     def backup_slots(self) -> dict[Sequence, int]:
@@ -70,6 +84,7 @@ class Speculator:
         if not rooms:
             return batch
         drafts = dict(zip(rooms, self.drafter.propose(rooms), strict=True))
+        self._plan.drafting_seconds = time.monotonic() - self._plan.started
         extended = []
         for item in batch:
             if room := rooms.get(item.sequence):
@@ -115,7 +130,14 @@ class Speculator:
             self._runner.execute(rollbacks=rollbacks)
         drafted = sum(len(item.span.tokens) - 1 for item in batch)
         seconds = time.monotonic() - self._plan.started
-        self.pacer.observe(len(batch), drafted, sum(accepted.values()), seconds, drafter_seconds)
+        self.pacer.observe(
+            len(batch),
+            drafted,
+            sum(accepted.values()),
+            seconds,
+            following_seconds=drafter_seconds,
+            drafting_seconds=self._plan.drafting_seconds,
+        )
         return shortened, captures
 
     def forget(self, sequence: Sequence) -> None:

@@ -54,6 +54,11 @@ static void store(const void *context, int64_t index, int thread) {
     }
 }
 
+void store_kv(const Attention *a, const Step *step, const Pool *pools, Rows k, Rows v) {
+    const Call call = {{*a, pools->dtype, step, pools}, k, v};
+    parallel_for(divide_up(step->rows, STORED_TOKENS), 1, store, &call);
+}
+
 /* Returns the task of some of a span's queries, with every head and every key that they see. */
 static Task task_for(const Attention *a, const Span *span, int64_t first, int64_t tokens) {
     const int64_t position = span->start + first;
@@ -151,7 +156,7 @@ int wt_attention(const Attention *a, const Step *step, const Pool *pools, Rows q
         next += p->parts * p->folds * pitch_of(a);
     }
     const Call call = {{*a, pools->dtype, step, pools, q, out}, k, v, plans, memory, rows};
-    parallel_for(divide_up(step->rows, STORED_TOKENS), 1, store, &call);
+    store_kv(a, step, pools, k, v);
     /* A task of narrow KV prefetches the whole of the next block's keys, so in a decode the same
      * thread should go on to that block. */
     const int in_shares = is_narrow(pools->dtype) && !is_prefill;

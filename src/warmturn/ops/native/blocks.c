@@ -32,6 +32,9 @@ typedef struct {
 
     Routing routing;
     const Matrix *shared_in, *shared_out;
+
+    const float *embedding_norm; /* only a block with a `Join` has this */
+    int64_t norms_residual;
 } Block;
 
 /* `_Decoder` in blocks.py has the same fields in the same order. */
@@ -41,6 +44,8 @@ typedef struct {
     const float *norm, *frequencies;
     int64_t frequency_count;
     double rotary_scale;
+    const int64_t *taps;
+    int64_t tap_count;
 } Decoder;
 
 /* A block, and the activations of the step that it runs. Every block reuses the same buffers. */
@@ -53,6 +58,7 @@ typedef struct {
     Rows normed, projected, mixed, convolved, gates;
     Choices by_token, by_expert;
     const Decoder *decoder;
+    Rows embedded, tapped;
 } Work;
 
 typedef void (*RowFunction)(const Work *work, int64_t row);
@@ -88,6 +94,16 @@ static Product output_product(const Work *w, const Matrix *matrix) {
 static void norm_row(const Work *w, int64_t row) {
     const Block *b = w->block;
     rms_norm(row_of(w->hidden, row), row_of(w->normed, row), b->norm, w->normed.stride, b->epsilon);
+}
+
+/* Takes the place of `norm_row` in a block with a `Join`. */
+static void join_row(const Work *w, int64_t row) {
+    const Block *b = w->block;
+    const int64_t width = w->hidden.stride;
+    float *hidden = row_of(w->hidden, row), *normed = row_of(w->normed, row);
+    rms_norm(row_of(w->embedded, row), normed, b->embedding_norm, width, b->epsilon);
+    rms_norm(hidden, normed + width, b->norm, width, b->epsilon);
+    if (b->norms_residual) memcpy(hidden, normed + width, width * sizeof(float));
 }
 
 static void swiglu_row(const Work *w, int64_t row) {
@@ -177,7 +193,7 @@ static void gate_attention_row(const Work *w, int64_t row) {
     for (int64_t i = 0; i < size; i++) out[i] *= sigmoid(gate[i]);
 }
 
-static int run_attention(Work *w) {
+static int run_attention(Work *w, int only_stores) {
     const Block *b = w->block;
     const Attention *a = &b->attention;
     const int64_t size = a->heads * a->dim;
@@ -185,6 +201,7 @@ static int run_attention(Work *w) {
     if (error) return error;
     each_row(w, w->rows, size, rotate_row);
     const Rows k = from_column(w->projected, size), v = from_column(k, a->kv_heads * a->dim);
+    if (only_stores) return store_kv(a, w->step, w->pools, k, v), 0;
     w->mixed.stride = size;
     if ((error = wt_attention(a, w->step, w->pools, w->projected, k, v, w->mixed))) return error;
     if (b->gated) each_row(w, w->rows, size, gate_attention_row);
@@ -259,9 +276,10 @@ static void *take(uintptr_t workspace, int64_t *used, int64_t bytes) {
 
 /* Points the buffers of `w` into a workspace, with room for any of the blocks. Returns their bytes. */
 static int64_t place_buffers(Work *w, const Block *blocks, int64_t count, uintptr_t workspace) {
-    int64_t projected = 0, mixed = 0, convolved = 0, gates = 0, top_k = 0, used = 0;
+    int64_t normed = 0, projected = 0, mixed = 0, convolved = 0, gates = 0, top_k = 0, used = 0;
     for (const Block *b = blocks; b < blocks + count; b++) {
         const int64_t copies = b->kind == EXPERTS ? b->routing.top_k : 1;
+        normed = greatest(normed, b->in->inputs);
         projected = greatest(projected, copies * b->in->outputs);
         mixed = greatest(mixed, copies * b->out->inputs);
         if (b->shared_in) {
@@ -274,8 +292,7 @@ static int64_t place_buffers(Work *w, const Block *blocks, int64_t count, uintpt
     }
     const int64_t column_bytes = w->rows * sizeof(float), pairs = w->rows * top_k;
     w->turns.data = take(workspace, &used, column_bytes * w->turns.stride);
-    w->normed.stride = blocks->in->inputs;
-    w->normed.data = take(workspace, &used, column_bytes * w->normed.stride);
+    w->normed.data = take(workspace, &used, column_bytes * normed);
     w->projected.data = take(workspace, &used, column_bytes * projected);
     w->mixed.data = take(workspace, &used, column_bytes * mixed);
     w->convolved.data = take(workspace, &used, column_bytes * convolved);
@@ -315,6 +332,30 @@ static void keep_rows(Work *w, const int64_t *wanted, int64_t count) {
     w->rows = count;
 }
 
+/* Copies the hidden states to the columns of each tap that is before block `index`. */
+static void tap(const Work *w, int64_t index) {
+    const Decoder *d = w->decoder;
+    const int64_t width = w->hidden.stride;
+    for (int64_t i = 0; i < d->tap_count; i++)
+        for (int64_t row = 0; d->taps[i] == index && row < w->rows; row++)
+            memcpy(row_of(w->tapped, row) + i * width, row_of(w->hidden, row), width * sizeof(float));
+}
+
+/* Returns how many of the blocks must run for every row. No state depends on the last block, so it
+ * can leave out the rows that are not wanted, unless a tap follows it. */
+static int64_t blocks_for_all_rows(const Decoder *d) {
+    int64_t count = d->count - 1;
+    for (int64_t i = 0; i < d->tap_count; i++) count = greatest(count, d->taps[i]);
+    return count;
+}
+
+/* Returns whether nothing reads the output of block `index`, if no row is wanted. */
+static int is_output_unread(const Decoder *d, int64_t index) {
+    for (int64_t i = 0; i < d->tap_count; i++)
+        if (d->taps[i] > index) return 0;
+    return index == d->count - 2;
+}
+
 /* Returns the bytes of the workspace that `wt_decoder` needs for this many rows. */
 int64_t wt_decoder_workspace(const Decoder *d, int64_t rows) {
     Work w = {.rows = rows, .turns.stride = 2 * d->frequency_count};
@@ -325,25 +366,32 @@ int64_t wt_decoder_workspace(const Decoder *d, int64_t rows) {
  * `outputs` rising rows in `wanted` are finished, and they end up first. NULL stands for all rows.
  *
  * `pools` has 1 + SCAN_POOLS entries for each block. If `kept` is not NULL, each delta block appends
- * to it the rows that `wt_recur` takes. Returns 0 or NO_MEMORY. */
+ * to it the rows that `wt_recur` takes. A block with a `Join` reads `embedded`, and the taps fill
+ * `tapped`. Returns 0 or NO_MEMORY. */
 int wt_decoder(const Decoder *d, const Pool *pools, const Step *step, float *hidden,
-               const int64_t *wanted, int64_t outputs, float *kept, char *workspace) {
+               const int64_t *wanted, int64_t outputs, float *kept, float *embedded, float *tapped,
+               char *workspace) {
     Work w = {.decoder = d, .step = step, .rows = step->rows};
-    w.hidden = (Rows){hidden, d->blocks->in->inputs};
+    const int64_t width = d->blocks->out->outputs, for_all_rows = blocks_for_all_rows(d);
+    w.hidden = (Rows){hidden, width};
+    w.embedded = (Rows){embedded, width};
+    w.tapped = (Rows){tapped, d->tap_count * width};
     w.turns.stride = 2 * d->frequency_count;
     place_buffers(&w, d->blocks, d->count, (uintptr_t)workspace);
     each_row(&w, w.rows, 1 + ANGLE_ELEMENTS * d->frequency_count, turn_row);
     int error = 0;
-    for (int64_t i = 0; i < d->count && !error; i++) {
-        /* No state depends on the last block, so it can leave out the other rows. */
-        if (i == d->count - 1) keep_rows(&w, wanted, outputs);
+    for (int64_t i = 0; !error; i++) {
+        tap(&w, i);
+        if (i == for_all_rows) keep_rows(&w, wanted, outputs);
         if (!w.rows) return 0;
+        if (i == d->count) break;
         const Block *b = w.block = d->blocks + i;
         w.pools = pools + (1 + SCAN_POOLS) * i;
-        each_row(&w, w.rows, w.normed.stride, norm_row);
+        w.normed.stride = b->in->inputs;
+        each_row(&w, w.rows, w.normed.stride, b->embedding_norm ? join_row : norm_row);
         if (b->kind == MLP) error = run_mlp(&w, b->in, b->out, NULL);
         else if (b->kind == EXPERTS) error = run_experts(&w);
-        else if (b->kind == ATTENTION) error = run_attention(&w);
+        else if (b->kind == ATTENTION) error = run_attention(&w, !outputs && is_output_unread(d, i));
         else error = run_delta(&w, &kept);
     }
     if (!error) each_row(&w, w.rows, w.hidden.stride, last_norm_row);

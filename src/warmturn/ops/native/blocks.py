@@ -63,6 +63,8 @@ class _Block(ctypes.Structure):
         ("routing", _Routing),
         ("shared_in", c_void_p),
         ("shared_out", c_void_p),
+        ("embedding_norm", c_void_p),
+        ("norms_residual", c_int64),
     )
 
 
@@ -76,6 +78,8 @@ class _Decoder(ctypes.Structure):
         ("frequencies", c_void_p),
         ("frequency_count", c_int64),
         ("rotary_scale", c_double),
+        ("taps", c_void_p),
+        ("tap_count", c_int64),
     )
 
 
@@ -95,6 +99,7 @@ class FusedBlocks:
         self._decoder = decoder
         blocks = decoder.blocks
         self._structs = (_Block * len(blocks))(*map(_to_struct, blocks))
+        self._taps = (c_int64 * len(decoder.taps))(*decoder.taps)
         self._struct = _Decoder(
             blocks=ctypes.addressof(self._structs),
             count=len(blocks),
@@ -102,6 +107,8 @@ class FusedBlocks:
             frequencies=address(decoder.frequencies),
             frequency_count=len(decoder.frequencies),
             rotary_scale=decoder.rotary_scale,
+            taps=ctypes.addressof(self._taps),
+            tap_count=len(self._taps),
         )
         self._pools: WeakKeyDictionary[Memory, ctypes.Array[calls.Pool]] = WeakKeyDictionary()
         self._workspace = torch.empty(0, dtype=torch.uint8)
@@ -113,9 +120,15 @@ class FusedBlocks:
             if struct.kind == _DELTA
         }
 
-    def __call__(self, batch: Batch, embedded: Tensor, wanted: Tensor | None) -> Tensor:
-        hidden = embedded.float().contiguous()
+    def __call__(
+        self, batch: Batch, hidden: Tensor, wanted: Tensor | None, embedded: Tensor | None = None
+    ) -> Tensor:
+        hidden = hidden.float().contiguous()
+        embedded = None if embedded is None else embedded.float().contiguous()
         step = kernel_step(batch)
+        tapped = None
+        if self._taps:
+            batch.hidden = tapped = hidden.new_empty(step.rows, len(self._taps) * hidden.shape[1])
         saved = None
         if batch.tape is not None and self._saved_widths:
             # The C call below fills this buffer, one delta block after another.
@@ -132,6 +145,8 @@ class FusedBlocks:
             address(wanted),
             outputs,
             address(saved),
+            address(embedded),
+            address(tapped),
             self._workspace_for(step.rows),
         )
         calls.check(status)
@@ -181,6 +196,9 @@ def _to_struct(block: Block) -> _Block:
         in_proj=_matrix_address(block.in_proj),
         out_proj=_matrix_address(block.out_proj),
     )
+    if block.join:
+        struct.embedding_norm = address(block.join.embedding_norm)
+        struct.norms_residual = block.join.norms_residual
     mixer = block.mixer
     if isinstance(mixer, AttentionMixer):
         struct.kind = _ATTENTION

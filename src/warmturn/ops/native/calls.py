@@ -77,6 +77,8 @@ def declare_signatures(library: ctypes.CDLL) -> None:
         c_int64,
         c_void_p,
         c_void_p,
+        c_void_p,
+        c_void_p,
     )
     library.wt_decoder_workspace.argtypes = (c_void_p, c_int64)
     library.wt_decoder_workspace.restype = c_int64

@@ -23,6 +23,9 @@ typedef struct {
 int wt_attention(const Attention *attention, const Step *step, const Pool *pools, Rows q, Rows k,
                  Rows v, Rows out);
 
+/* Only the part of `wt_attention` that writes the new keys and values to their pages. */
+void store_kv(const Attention *attention, const Step *step, const Pool *pools, Rows k, Rows v);
+
 void wt_conv(const Conv *conv, const Step *step, const Pool *states, Rows x, Rows out);
 
 /* A scan's pools, in the order of `ScanBuffer` in ops/memory.py. Without a buffer, the data of all

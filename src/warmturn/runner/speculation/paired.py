@@ -5,8 +5,9 @@ with the rest. For that to work, the draft network reads every token that the ta
 """
 
 import hashlib
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -15,7 +16,9 @@ import torch
 from torch import Tensor
 
 from warmturn.core.spec import StateClass, StateSpec
-from warmturn.core.step import Span
+from warmturn.core.step import DraftRoom, Span
+from warmturn.models.drafters.base import TrainedDrafter
+from warmturn.models.drafters.vocabulary import Guess
 from warmturn.models.model import Model
 from warmturn.ops.batch import Batch, Redo
 from warmturn.ops.memory import Memory
@@ -71,7 +74,7 @@ class DraftModel:
 class Paired:
     """Has the attributes and the `forward` of a `Model`, and can also draft."""
 
-    def __init__(self, target: Model, drafter: DraftNetwork) -> None:
+    def __init__(self, target: Model, drafter: DraftNetwork | TrainedDrafter) -> None:
         self.target = target
         self.drafter = drafter
         parts = (replace(part, layer=part.layer + _FIRST_LAYER) for part in drafter.spec.parts)
@@ -89,8 +92,16 @@ class Paired:
         self.context_length = target.context_length
         self.backend = target.backend
         self.backends = [target.backend]  # a prediction head shares the target's
-        if isinstance(drafter, DraftModel):
+        if isinstance(drafter, DraftModel | TrainedDrafter):
             self.backends.append(drafter.backend)
+        self.knows_confidence = False  # whether `draft` heeds a room's `least_confidence`
+        # `TrainedDrafter` describes these two.
+        self.most_drafts = sys.maxsize
+        self.least_room = 0
+        if isinstance(drafter, TrainedDrafter):
+            self.knows_confidence = True
+            self.most_drafts = drafter.most_drafts
+            self.least_room = drafter.least_room
         self.ranks = target.ranks
         self.drafter_seconds = 0.0  # the draft network's part of the last forward pass
         # The last memory that was passed in, and the draft network's view of it.
@@ -124,27 +135,50 @@ class Paired:
         return logits
 
     @torch.inference_mode()
-    def draft(self, asked: Sequence[tuple[Span, int]], memory: Memory) -> list[list[int]]:
-        """Return that many greedy drafts for each one-token span. This writes KV past the spans."""
+    def draft(self, rooms: Sequence[DraftRoom], memory: Memory) -> list[list[int]]:
+        """Return up to so many greedy drafts for each room. This writes KV past the spans."""
         # With the most drafts first, each round's spans are a prefix of the last round's.
-        order = sorted(range(len(asked)), key=lambda index: -asked[index][1])
-        spans = [asked[index][0] for index in order]
+        order = sorted(range(len(rooms)), key=lambda index: -rooms[index].drafts)
+        most = min(rooms[order[0]].drafts, self.most_drafts)
+        rounds = [sum(room.drafts > made for room in rooms) for made in range(most)]
+        spans = [rooms[index].span for index in order]
+        if isinstance(self.drafter, TrainedDrafter):
+            guesses = self.drafter.guesses(self._batch(spans, memory), rounds)
+        else:
+            guesses = self._guesses(self.drafter, spans, rounds, memory)
+
+        drafts: list[list[int]] = [[] for _ in rooms]
+        confidences = dict.fromkeys(order, 1.0)  # in all of its drafts, for each that goes on
+        for guess in guesses:
+            for index, token, confidence in zip(order, *guess, strict=False):
+                if index in confidences:
+                    drafts[index].append(token)
+                    confidences[index] *= confidence
+                    room = rooms[index]
+                    is_full = len(drafts[index]) == room.drafts
+                    if is_full or confidences[index] < room.least_confidence:
+                        del confidences[index]
+            if not confidences:
+                break
+        return drafts
+
+    def _guesses(
+        self, network: DraftNetwork, spans: list[Span], rounds: Sequence[int], memory: Memory
+    ) -> Iterator[Guess]:
+        """Do for a `DraftNetwork` what `TrainedDrafter.guesses` does. It is never unsure."""
         carried = None
-        drafts: list[list[int]] = [[] for _ in asked]
-        for made in range(asked[order[0]][1]):
-            spans = spans[: sum(count > made for _, count in asked)]
-            carried = None if carried is None else carried[: len(spans)]
-            logits, carried = self.drafter.guess(self._batch(spans, memory), carried)
+        for count in rounds:
+            spans = spans[:count]
+            carried = None if carried is None else carried[:count]
+            logits, carried = network.guess(self._batch(spans, memory), carried)
             best = logits[:, : self.vocab_size].argmax(-1)
             # Ranks that each compute the whole draft might round it differently, and then disagree.
             tokens = self.ranks.world.broadcast(best, 0).tolist()
-            for index, token in zip(order, tokens, strict=False):
-                drafts[index].append(token)
+            yield Guess(tokens, [1.0] * count)
             spans = [
                 replace(span, start=span.end, tokens=np.array([token], np.int32))
                 for span, token in zip(spans, tokens, strict=True)
             ]
-        return drafts
 
     def _batch(
         self, spans: Sequence[Span], memory: Memory, tape: list[Redo] | None = None

@@ -62,7 +62,7 @@ class Rollback:
     @contextmanager
     def preserving_state(self, requests: Sequence[DraftRoom]) -> Iterator[None]:
         """Undo what a draft network with recurrent state does to it while drafting."""
-        slots = [(span.slot, backup) for span, _, backup in requests if backup is not None]
+        slots = [(span.slot, backup) for span, _, backup, _ in requests if backup is not None]
         for slot, backup in slots:
             self._pool.copy_slot(slot, backup)
         yield

@@ -91,6 +91,8 @@ def _gauges(status: Status) -> Iterator[Metric]:
         for state_class in StateClass
     ]
     yield gauge("cache_bytes", "State that each tier holds.", ["tier", "class"], held)
+    shares = [([tier], status.held_for_drafter(tier)) for tier in status.capacity]
+    yield gauge("drafter_cache_bytes", "The drafter's share of that state.", ["tier"], shares)
     for name, help_text, value in (
         ("requests_running", "Replies that are being computed.", status.running),
         ("requests_waiting", "Replies in the queue.", status.waiting),
