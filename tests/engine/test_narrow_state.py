@@ -76,7 +76,13 @@ def test_every_family_rounds_as_the_oracle_does_and_hits_as_a_cold_run(family):
 
     rig = NarrowRig(family, "int8")
     turn = two_turns(rig)
-    assert TOLERANCE < rig.error(turn) < rounding
+    error = rig.error(turn)
+    assert error > TOLERANCE
+    if any(part.name == "index" for part in rig.model.spec.parts):
+        # Any rounding may change what an index chooses, which outweighs how fine it is.
+        assert rig.error(turn, narrow.rounding_kv(rig.hf_model, "int8")) < error / 5
+    else:
+        assert error < rounding
     rig.assert_equals_a_cold_run(turn)
     rig.settle()
 

@@ -76,7 +76,8 @@ def test_a_capture_resumes_at_its_own_token_and_no_other(saved, drive, tokens):
         assert gap(logits, expected[position:]) < 1e-4
     if model.spec.of(StateClass.RECURRENT):
         for damaged in (stale.slot, driver.open(1)[0]):
-            logits = driver.run(driver.span(tokens, 21, 48, damaged, table, full_kept=48))
+            # No KV is kept, since a compressor's state shows only in the KV that is made from it.
+            logits = driver.run(driver.span(tokens, 21, 48, damaged, table))
             assert gap(logits, expected[21:]) > 0.05
 
 

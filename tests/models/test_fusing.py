@@ -41,7 +41,8 @@ def test_a_fused_model_matches_the_oracle(family, tmp_path, monkeypatch):
     torch.testing.assert_close(logits, tiny.oracle(oracle, tokens), atol=1e-4, rtol=0)
     for name, module in model.network.named_modules():
         kind = type(module).__name__
-        if kind.endswith("RMSNorm") or (kind.endswith("Router") and family != "gemma4"):
+        is_fused_router = kind.endswith("Router") and family not in ("deepseek_v4", "gemma4")
+        if kind.endswith("RMSNorm") or is_fused_router:
             assert "ops" in module.forward.func.__annotations__, f"{name} is not fused"
 
 

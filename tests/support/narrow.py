@@ -31,7 +31,11 @@ def rounding_kv(hf_model, kind):
 
     def attend(module, q, k, v, *others, **options):
         eager = sys.modules[type(module).__module__].eager_attention_forward
-        if not hasattr(module, "kv_lora_rank"):
+        if compressor := getattr(module, "compressor", None):
+            window, entries = k.tensor_split([q.shape[2]], 2)
+            entries = _rounded_slices(entries, compressor.compress_rate, kind)
+            k = v = torch.cat([rounded(window, kind), entries], 2)
+        elif not hasattr(module, "kv_lora_rank"):
             k, v = rounded(k, kind), rounded(v, kind)
         return eager(module, q, k, v, *others, **options)
 
@@ -44,7 +48,22 @@ def rounding_kv(hf_model, kind):
             module.expand_kv = _rounding_latents(module.expand_kv, kind)
         if hasattr(module, "index_kpool") or hasattr(module, "compress_ratio"):
             module.forward = _rounding_pooled_keys(module.forward, kind)
+        if hasattr(module, "scorer"):
+            _round_index_keys(module, kind)
     return hf_model
+
+
+def _rounded_slices(entries, rate, kind):
+    """Each token holds a slice of a compressed entry, with a scale of its own."""
+    return rounded(entries.unflatten(-1, (rate, -1)), kind).flatten(-2)
+
+
+def _round_index_keys(indexer, kind):
+    def before_scoring(_, inputs):
+        q, keys, x = inputs
+        return q, _rounded_slices(keys, indexer.compress_rate, kind), x
+
+    indexer.scorer.register_forward_pre_hook(before_scoring)
 
 
 def _rounding_latents(expand_kv, kind):

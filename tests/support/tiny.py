@@ -149,6 +149,29 @@ _CONFIGS = {
         "moe_intermediate_size": 32,
         "moe_shared_expert_intermediate_size": 32,
     },
+    # Each kind of attention and of router. The index keeps 4 entries, and the clamp is low enough
+    # to matter.
+    "deepseek_v4": _layers(_SLIDING, "compressed_sparse_attention", "heavily_compressed_attention")
+    | {
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "qk_rope_head_dim": 8,
+        "q_lora_rank": 32,
+        "o_groups": 2,
+        "o_lora_rank": 32,
+        "sliding_window": 8,
+        "compress_rate_hca": 8,
+        "index_n_heads": 32,
+        "index_head_dim": 16,
+        "index_topk": 4,
+        "hc_sinkhorn_iters": 3,
+        "num_hash_layers": 1,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "swiglu_limit": 1.5,
+        "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 256},
+    },
     "falcon_h1": _DENSE
     | {
         "num_hidden_layers": 2,
@@ -323,6 +346,8 @@ def sensitise(model, seed=0):
     for name, bias in model.named_buffers():
         if name.endswith(("e_score_correction_bias", "expert_bias")):  # they steer the routers
             bias.copy_(0.2 * torch.randn(bias.shape, generator=generator))
+        elif name.endswith("tid2eid"):  # a hash router's experts for each token
+            bias.random_(model.config.n_routed_experts, generator=generator)
     if model.config.model_type.startswith("glm5_next"):
         for name, weight in model.named_parameters():  # its decay is a sigmoid of their product
             if name.endswith("A_log"):

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from warmturn.errors import ModelError
+from warmturn.models.compressed import CompressedAttention
+from warmturn.models.deepseek_v4_config import deepseek_v4_config
 from warmturn.models.glm5_next import BoundedDelta, PooledLatentAttention
 from warmturn.models.kimi import KimiDelta
 from warmturn.models.kimi_config import kimi_text_config
@@ -125,6 +127,19 @@ _GLM_MOE_DSA = Family(
     {"Attention": GlmSparseAttention},
     assumed=_DEEPSEEK_ROUTING | {"rope_interleave": True, "indexer_rope_interleave": True},
 )
+_DEEPSEEK_V4 = Family(
+    "DeepseekV4",
+    (_SLIDING, "compressed_sparse_attention", "heavily_compressed_attention"),
+    {"Attention": CompressedAttention},
+    assumed={
+        "attention_bias": False,
+        "n_shared_experts": 1,
+        "norm_topk_prob": True,
+        "num_key_value_heads": 1,
+        "topk_method": "noaux_tc",
+    },
+    translate=deepseek_v4_config,
+)
 _GLM5_NEXT = Family(
     "Glm5Next",
     (_LINEAR, "indexed_attention"),
@@ -148,6 +163,7 @@ _WINDOW_IN_CONFIG = ("MistralAttention", "Ministral3Attention", "MixtralAttentio
 
 # The keys are the `model_type` of config.json.
 FAMILIES = {
+    "deepseek_v4": _DEEPSEEK_V4,
     "deepseek_v3": _DEEPSEEK_V3,
     "deepseek_v32": _DEEPSEEK_V32,
     "falcon_h1": Family("FalconH1", ("hybrid",), {"Mixer": ScaledMamba2}),
@@ -210,6 +226,8 @@ def text_model_type(config: Mapping[str, Any]) -> object:
     text = config.get("text_config")
     if model_type == "mistral3":  # a multimodal wrapper around any of Mistral's text models
         return text.get("model_type", "mistral") if isinstance(text, dict) else "mistral"
+    if model_type == "deepseek_ref" and config.get("architectures") == ["DeepseekV4ForCausalLM"]:
+        return "deepseek_v4"
     if model_type == "mistral" and "layer_types" in config:  # transformers reads it so too
         return "ministral"
     if model_type == "kimi_k3":  # a multimodal wrapper that transformers does not have

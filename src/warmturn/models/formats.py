@@ -19,7 +19,7 @@ Wanted = Callable[[str], object]
 # gpt-oss's float experts are saved as [experts, inputs, outputs].
 _GPT_OSS_STACK = re.compile(r"\.experts\.(gate_up|down)_proj$")
 # Buffers that hold integers, which are not quantised weights.
-_INTEGER_BUFFERS = re.compile(r"\.(layer_multipliers|ngram_heads_(vocab_sizes|offsets))$")
+_INTEGER_BUFFERS = re.compile(r"\.(tid2eid|layer_multipliers|ngram_heads_(vocab_sizes|offsets))$")
 
 
 class Checkpoint(Protocol):

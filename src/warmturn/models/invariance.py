@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from warmturn.models.deepseek_v4_layer import DeepseekV4Layer
 from warmturn.models.glm5_next import Glm5NextLayer
 from warmturn.ops.backend import Backend
 
@@ -21,6 +22,7 @@ _ACTIVATION_PACKAGES = ("transformers.activations", "torch.nn.modules.activation
 _CLASS_NAME_ENDINGS = (
     "Router",
     "RMSNormGated",
+    "DeepseekV4HyperHead",
     "Glm5NextTextHyperHead",  # for its mean over an outer dimension
     # These have a sigmoid gate.
     "Glm5NextTextForgetGate",
@@ -38,7 +40,9 @@ _CLASS_NAME_ENDINGS = (
 def make_batch_invariant(module: nn.Module, backend: Backend) -> None:
     """Wrap the modules that need it, from `module` down."""
     kind = type(module)
-    if kind.__name__ == "Glm5NextTextDecoderLayer":
+    if kind.__name__ == "DeepseekV4DecoderLayer":
+        module.forward = DeepseekV4Layer(module, backend)
+    elif kind.__name__ == "Glm5NextTextDecoderLayer":
         module.forward = Glm5NextLayer(module, backend)
     if kind.__module__ in _ACTIVATION_PACKAGES or kind.__name__.endswith(_CLASS_NAME_ENDINGS):
         module.forward = backend.batch_invariant(module.forward)

@@ -19,10 +19,10 @@ from warmturn.ops.reference.linear import EmbeddingTable, Grouped, Projection, d
 
 # Arguments that transformers passes down to attention, and that do not affect its result.
 _IGNORED_ARGUMENTS = frozenset({"position_ids", "use_cache", "cache"})
-# Routers, and the gates of recurrent layers and of indexers. They are small and sensitive.
+# Routers, compressors, and the gates of recurrent layers and of indexers: small and sensitive.
 NEVER_QUANTISED = re.compile(
     r"(^|\.)(gate|router|shared_expert_gate|in_proj_(a|b|ba)|[bg]_proj|[fg]_[ab]_proj|weights_proj"
-    r"|block_inject_weight)(\.|$)"
+    r"|block_inject_weight|compressor\.(indexer\.)?(kv|gate)_proj)(\.|$)"
 )
 # By the name of an activation's class: the formula that a kernel can use in its place.
 _FORMULAS: dict[str, Formula] = {

@@ -21,6 +21,8 @@ from warmturn.ops.reference.recurrent import Gates
 class StatefulLayer(nn.Module):
     """A layer that declares the state that it needs. It owns `hf_layer`, which it replaces."""
 
+    window = 0  # how many tokens it sees, if it declares window KV
+
     def __init__(self, hf_layer: Any, backend: Backend) -> None:
         super().__init__()
         self.hf_layer: Any = hf_layer

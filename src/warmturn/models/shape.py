@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from warmturn.core.spec import DType, Part, StateClass, StateSpec
+from warmturn.models.compressed import flops_per_position
 from warmturn.models.config import Config, meta_model
 from warmturn.models.families import query_heads, sliding_window
 from warmturn.models.files import find_config
@@ -75,8 +76,11 @@ def cost_of(hf_model: Any, config: Config) -> Cost:
             parameters += count
     channels = 0  # of all heads of the full attention layers
     index_channels = 0  # of all the indexers' heads
+    compressed_flops = 0
     for attention in _attention_layers(hf_model, config):
-        if type(attention).__name__ in _SPARSE_ATTENTION:
+        if _is_compressed(attention):
+            compressed_flops += flops_per_position(attention)
+        elif type(attention).__name__ in _SPARSE_ATTENTION:
             if indexer := attention.indexer:
                 index_channels += _index_channels(indexer)
         elif not sliding_window(attention):
@@ -84,20 +88,22 @@ def cost_of(hf_model: Any, config: Config) -> Cost:
             width = latent_width(attention) if is_latent else attention.head_dim
             channels += query_heads(attention) * width
     flops = _ATTENTION_FLOPS_PER_CHANNEL * channels + _INDEX_FLOPS_PER_CHANNEL * index_channels
-    return Cost(parameters, flops)
+    return Cost(parameters, flops + compressed_flops)
 
 
 def spec_of(hf_model: Any, config: Config, dtype: DType) -> StateSpec:
     """Return the state that a model needs. Its mixers must be replaced, and nothing else."""
     parts: list[Part] = []
+    window = 0
     for module in hf_model.modules():
         if isinstance(module, StatefulLayer):
             parts += module.parts(dtype)
-    window = 0
+            window = module.window or window
     for attention in _attention_layers(hf_model, config):
-        # Latent attention declared its own part above. A layer that shares KV has none of its own.
-        if _is_latent(attention) or kv_layer(attention) != attention.layer_idx:
-            continue
+        if _is_latent(attention) or _is_compressed(attention):
+            continue  # it declared its own parts above
+        if kv_layer(attention) != attention.layer_idx:
+            continue  # it shares another layer's KV
         kind = StateClass.FULL
         if sliding_window(attention):
             kind = StateClass.WINDOW
@@ -126,3 +132,7 @@ def _experts_per_token(text: Any) -> int:
 
 def _is_latent(attention: Any) -> bool:
     return hasattr(attention, "kv_lora_rank")
+
+
+def _is_compressed(attention: Any) -> bool:
+    return hasattr(attention, "compressor")

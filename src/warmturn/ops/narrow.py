@@ -34,17 +34,29 @@ def write_rows(pool: Tensor, rows: slice | Tensor, values: Tensor) -> None:
     if not is_narrow(pool):
         pool[rows] = values.to(pool.dtype)
         return
+    codes, scales = _encode(values, pool.dtype)
+    # As bytes, since torch cannot index fp8 on every device.
+    pool.view(torch.uint8)[rows] = codes.view(torch.uint8)
+    scales_of(pool)[rows] = scales
+
+
+def rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return, in float32, what a narrow pool of this type gives back for `values`."""
+    codes, scales = _encode(values, dtype)
+    return codes.float().mul_(scales[..., None])
+
+
+def _encode(values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Return the codes of `values`, and a scale for each vector along the last dimension."""
     values = values.float()
-    scales = (values.abs().amax(-1) / LARGEST_CODE[pool.dtype]).clamp_(LEAST_SCALE).bfloat16()
+    scales = (values.abs().amax(-1) / LARGEST_CODE[dtype]).clamp_(LEAST_SCALE).bfloat16()
     # bfloat16 may round a scale down, but by too little for a code to exceed the largest.
     codes = values / scales[..., None]
-    if pool.dtype == torch.int8:
+    if dtype == torch.int8:
         codes.round_()
     else:
         codes.masked_fill_(codes.abs() < LEAST_FP8_CODE, 0)
-    # As bytes, since torch cannot index fp8 on every device.
-    pool.view(torch.uint8)[rows] = codes.to(pool.dtype).view(torch.uint8)
-    scales_of(pool)[rows] = scales
+    return codes.to(dtype), scales
 
 
 def read_rows(pool: Tensor, rows: slice | Tensor, dtype: torch.dtype) -> Tensor:

@@ -192,7 +192,7 @@ def converted(tmp_path_factory):
 
 
 def test_every_family_that_llama_cpp_converts_has_a_case():
-    not_converted = {"lara_mini", "ministral", "step3p5"}
+    not_converted = {"deepseek_v4", "lara_mini", "ministral", "step3p5"}
     not_converted |= {"deepseek_v3", "deepseek_v32", "glm_moe_dsa"}  # not served from GGUF
     not_converted |= {"glm5_next", "qwen4_exp"}  # nor are these
     assert {case.family for case in CASES.values()} >= set(tiny.FAMILIES) - not_converted

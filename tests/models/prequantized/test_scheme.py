@@ -93,7 +93,7 @@ def test_the_format_of_zero_points_may_be_only_in_the_tools_own_file(tmp_path):
         ({"bits": 4, "group_size": 64}, "unnamed"),
         ("fp8", "not a JSON object"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
-        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype"),
+        ({"quant_method": "fp8", "expert_dtype": "int4"}, "expert_dtype"),
         ({"quant_method": "fp8", "weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
         ({"quant_method": "fp8", "weight_block_size": [128]}, "weight_block_size"),
         ({"quant_method": "fp8", "weight_block_size": [0, 128]}, "0 x 128"),

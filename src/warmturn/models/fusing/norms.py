@@ -17,6 +17,8 @@ _OFFSETS = {
 } | {
     "DeepseekV32RMSNorm": 0,
     "DeepseekV3RMSNorm": 0,
+    "DeepseekV4RMSNorm": 0,
+    "DeepseekV4UnweightedRMSNorm": 0,
     "FalconH1RMSNorm": 0,
     "Gemma3RMSNorm": 1,
     "Gemma4RMSNorm": 0,

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from warmturn.core.layer_split import homes, is_worth_dividing, rank_share
 from warmturn.core.spec import StateClass, StateSpec
+from warmturn.models.compressed import CompressedAttention
 from warmturn.models.layer_split.histories import SENT, Histories, in_memory, plan_reads
 from warmturn.models.layer_split.passes import DividedPass, WholePass
 from warmturn.models.layer_split.scratch import Scratch
@@ -41,7 +42,11 @@ class LayerSplit:
         self._ranks = model.ranks
         self._device = model.device
         self._owners = {layer: home.owner for layer, home in self.homes.items()}
-        self._reads = plan_reads(_kv_layers_in_order(model), self._owners)
+        # The owner of such a layer attends for every rank, so its KV is never broadcast.
+        compressed = [m for m in model.network.modules() if isinstance(m, CompressedAttention)]
+        self._undivided = {attention.layer for attention in compressed}
+        sent = [layer for layer in _kv_layers_in_order(model) if layer not in self._undivided]
+        self._reads = plan_reads(sent, self._owners)
         self._scratch: tuple[StateSpec, Scratch] | None = None  # with the share that it suits
         # The results of `_memory_by_layer`. They must not keep a closed runner's pool alive.
         self._views: WeakKeyDictionary[Memory, Memory] = WeakKeyDictionary()
@@ -55,6 +60,8 @@ class LayerSplit:
                 mixer: Any = module
                 mixer.convolve = partial(self._convolve, mixer.layer, mixer.convolve)
                 mixer.scan = partial(self._scan, mixer.layer, mixer.scan)
+        for mixer in compressed:
+            mixer.attend = partial(self._attend_on_owner, mixer.layer, mixer.attend)
 
     def scratch(self, share: StateSpec, context: int) -> Scratch:
         """Return the scratch for a rank whose state is `share`. The first call allocates it."""
@@ -63,7 +70,7 @@ class LayerSplit:
                 replace(part, layer=layer, layers=1)
                 for layer, home in self.homes.items()
                 for part in share.parts
-                if part.layer == home.kept_as
+                if part.layer == home.kept_as and layer not in self._undivided
             )
             self._scratch = share, Scratch(replace(share, parts=parts), context, self._device)
         return self._scratch[1]
@@ -120,7 +127,7 @@ class LayerSplit:
         for redo in tape:
             redo(renamed, rows)
 
-    # Outside a pass these three change nothing. A rollback and an MTP head call them there.
+    # Outside a pass these change nothing. A rollback and an MTP head call them there.
 
     def _attend(
         self,
@@ -136,6 +143,16 @@ class LayerSplit:
         if self._pass is None:
             return operator(batch, inputs)
         return self._pass.attend(layer, operator, inputs)
+
+    def _attend_on_owner(
+        self, layer: int, attend: Callable[..., Tensor], batch: Batch, q: Tensor, *others: Tensor
+    ) -> Tensor:
+        def operator(batch: Batch, inputs: Sequence[Tensor]) -> Tensor:
+            return attend(batch, *inputs)
+
+        if self._pass is None:
+            return attend(batch, q, *others)
+        return self._pass.recur(layer, operator, [q, *others], q.shape[1:])
 
     def _convolve(
         self, layer: int, convolve: Callable[..., Tensor], batch: Batch, x: Tensor, **options: Any

@@ -21,7 +21,7 @@ _POWERS = torch.tensor([2.0 ** (byte - 127) for byte in range(255)] + [torch.nan
 
 def fp8_source(module: Module) -> Source:
     module.allow_only("weight", "weight_scale", "weight_scale_inv", "weight_zero_point")
-    codes = _codes(module, "weight", dtype=torch.float8_e4m3fn)
+    codes = _codes(module, "weight", dtypes=(torch.float8_e4m3fn,))
     # Despite its name, weight_scale_inv multiplies too.
     scales = module.part("weight_scale", "weight_scale_inv", dtypes=FLOAT_SCALES + _EXPONENTS)
     encoding = module.encoding("FP8", 8, codes.shape, scales.shape)
@@ -45,7 +45,7 @@ def fp8_source(module: Module) -> Source:
 def nvfp4_source(module: Module) -> Source:
     global_names = ("weight_global_scale", "weight_scale_2")
     module.allow_only("weight", "weight_packed", "weight_scale", *global_names)
-    codes = _codes(module, "weight", "weight_packed", dtype=torch.uint8)
+    codes = _codes(module, "weight", "weight_packed", dtypes=(torch.uint8,))
     *stack, outputs, row_bytes = codes.shape
     shape = (*stack, outputs, 2 * row_bytes)
     scales = module.part("weight_scale", dtypes=(torch.float8_e4m3fn,))
@@ -71,7 +71,8 @@ def nvfp4_source(module: Module) -> Source:
 
 
 def mxfp4_source(module: Module) -> Source:
-    module.allow_only("weight", "weight_packed", "blocks", "weight_scale", "scales")
+    scale_names = ("weight_scale", "weight_scale_inv", "scales")
+    module.allow_only("weight", "weight_packed", "blocks", *scale_names)
     if "blocks" in module.parts:
         # gpt-oss gives the 16 bytes of each group a dimension of their own.
         codes = module.part("blocks", "weight", dtypes=(torch.uint8,))
@@ -79,9 +80,9 @@ def mxfp4_source(module: Module) -> Source:
             raise module.error(f"{codes.name} must be [experts, outputs, groups, 16]")
         codes = replace(codes, shape=(*codes.shape[:2], prod(codes.shape[2:])))
     else:
-        codes = _codes(module, "weight", "weight_packed", dtype=torch.uint8)
+        codes = _codes(module, "weight", "weight_packed", dtypes=(torch.uint8, torch.int8))
     shape = (*codes.shape[:-1], 2 * codes.shape[-1])
-    scales = module.part("weight_scale", "scales", dtypes=_EXPONENTS)
+    scales = module.part(*scale_names, dtypes=_EXPONENTS)
     encoding = module.encoding("MXFP4", 4, shape, scales.shape)
     form = Format(4, encoding.block[1], _POWERS.dtype, levels=DOUBLED_FP4)
 
@@ -99,7 +100,7 @@ def integer_source(module: Module) -> Source:
     module.allow_only("weight", "weight_packed", *others)
     is_packed = "weight_packed" in module.parts
     codes = _codes(
-        module, "weight", "weight_packed", dtype=torch.int32 if is_packed else torch.int8
+        module, "weight", "weight_packed", dtypes=(torch.int32 if is_packed else torch.int8,)
     )
     shape, bits = _unpacked_shape(module, codes) if is_packed else (codes.shape, 8)
     inputs = shape[-1]
@@ -133,8 +134,8 @@ def integer_source(module: Module) -> Source:
     return Source(module.source_name(encoding), shape, form, read)
 
 
-def _codes(module: Module, *names: str, dtype: torch.dtype) -> FileTensor:
-    codes = module.part(*names, dtypes=(dtype,))
+def _codes(module: Module, *names: str, dtypes: tuple[torch.dtype, ...]) -> FileTensor:
+    codes = module.part(*names, dtypes=dtypes)
     if len(codes.shape) not in (2, 3) or 0 in codes.shape:
         raise module.error(f"{codes.name} is neither a matrix nor a stack of them")
     return codes

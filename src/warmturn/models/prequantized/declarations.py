@@ -39,6 +39,8 @@ def read_scheme(raw_config: dict[str, Any], folder: Path) -> Scheme | None:
     if found is None:
         return None
     path, settings = found
+    if "expert_dtype" in raw_config:  # DeepSeek V4 has it beside its other settings
+        settings = {"expert_dtype": raw_config["expert_dtype"] or "fp8"} | settings
     method = _method_of(settings)
     try:
         if method not in METHODS:

@@ -41,7 +41,7 @@ class _Fp8(Struct):
 def _fp8(settings: Settings) -> Iterator[Encoding]:
     fp8 = convert(settings, _Fp8)
     _require("FP8 with the fmt", fp8.fmt, "e4m3", "float8_e4m3fn")
-    _require("FP8 with the expert_dtype", fp8.expert_dtype, "fp8")
+    _require("FP8 with the expert_dtype", fp8.expert_dtype, "fp8", "fp4")
     # GPTQModel names its tensors as transformers does, but divides by the scales.
     _require("FP8 with the weight_scale_semantics", settings.get("weight_scale_semantics"), None)
     if fp8.weight_block_size:
@@ -50,6 +50,11 @@ def _fp8(settings: Settings) -> Iterator[Encoding]:
     # `modules_to_convert` lists embeddings, which always have one scale.
     if not settings.get("weight_block_size") or settings.get("modules_to_convert"):
         yield _FP8_PER_TENSOR
+    # DeepSeek V4 has FP4 experts beside its FP8 matrices, and NVIDIA's copies convert only those.
+    if settings.get("moe_quant_algo"):
+        yield from _modelopt(settings)
+    elif fp8.expert_dtype == "fp4":
+        yield _MXFP4
 
 
 class _CompressedWeights(Struct):

@@ -68,12 +68,19 @@ def _by_matrix(tensors: Mapping[str, FileTensor]) -> dict[str, dict[str, FileTen
         module, _, last = name.rpartition(".")
         if last in _PARTS:
             matrices[f"{module}.weight"][last] = tensor
+        elif last == "scale" and _is_quantised(tensors.get(f"{module}.weight")):
+            # This is DeepSeek V4's name. Other modules have a parameter of their own that has it.
+            matrices[f"{module}.weight"]["weight_scale"] = tensor
         elif module.endswith(".experts") and (found := _STACK_PART.fullmatch(name)):
             part = "weight_scale_inv" if found[2] == "scale_inv" else found[2]
             matrices[found[1]][part] = tensor
         elif not _ACTIVATION_PART.fullmatch(last):
             matrices[name]["weight"] = tensor
     return matrices
+
+
+def _is_quantised(codes: FileTensor | None) -> bool:
+    return codes is not None and not codes.is_float
 
 
 def _source(module: Module, read_band: Callable[[TransposedMatrix, int], Band]) -> Source:
@@ -88,11 +95,13 @@ def _source(module: Module, read_band: Callable[[TransposedMatrix, int], Band]) 
         raise module.error("it has no scales")
     if codes.dtype == torch.float8_e4m3fn:
         return by_rows.fp8_source(module)
+    scales = parts.get("weight_scale") or parts.get("weight_scale_inv")
+    if codes.dtype == torch.int8 and scales and not scales.is_float:
+        return by_rows.mxfp4_source(module)  # DeepSeek V4 stores its pairs of FP4 codes as int8
     if codes.dtype in (torch.int8, torch.int32):
         return by_rows.integer_source(module)
     if codes.dtype != torch.uint8:
         raise module.error(f"weights of the type {codes.dtype} are not supported")
-    scales = parts.get("weight_scale")
     if scales and scales.dtype == torch.float8_e4m3fn:
         return by_rows.nvfp4_source(module)
     return by_rows.mxfp4_source(module)

@@ -47,3 +47,16 @@ def cut_latent_attention(attention: Any, share: Share) -> None:
     for linear in (to_queries, attention.kv_b_proj):
         keep_outputs(linear, share.channels(heads, linear.out_features // heads))
     keep_inputs(attention, "o_proj", share.channels(heads, attention.v_head_dim), share)
+
+
+def cut_compressed_attention(attention: Any, share: Share) -> None:
+    """Keep some groups of heads. Every rank has the whole window, compressor and indexer."""
+    heads = attention.num_heads
+    attention.num_heads = len(share.heads(heads))
+    keep_outputs(attention.q_b_proj, share.channels(heads, attention.head_dim))
+    keep(attention, "sinks", share.channels(heads))
+    by_group = attention.o_a_proj
+    channels = share.channels(by_group.n_groups, by_group.out_features // by_group.n_groups)
+    by_group.n_groups = len(share.heads(by_group.n_groups))
+    keep_outputs(by_group, channels)
+    keep_inputs(attention, "o_b_proj", channels, share)

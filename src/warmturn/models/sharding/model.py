@@ -8,7 +8,11 @@ import torch
 from torch import nn
 
 from warmturn.models.families import Family
-from warmturn.models.sharding.attention import cut_attention, cut_latent_attention
+from warmturn.models.sharding.attention import (
+    cut_attention,
+    cut_compressed_attention,
+    cut_latent_attention,
+)
 from warmturn.models.sharding.matrices import keep_outputs
 from warmturn.models.sharding.mlps import cut_experts, cut_mixture, cut_mlp
 from warmturn.models.sharding.modules import ShardedEmbedding, ShardedHead, add_up_output
@@ -107,6 +111,8 @@ def _cut(part: LayerPart, share: Share, turn: int) -> Any:
             cut_attention(module, share)
         case Kind.LATENT_ATTENTION:
             cut_latent_attention(module, share)
+        case Kind.COMPRESSED_ATTENTION:
+            cut_compressed_attention(module, share)
         case Kind.DELTA_NET:
             cut_delta_net(module, share)
         case Kind.KIMI_DELTA:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from warmturn.models.advice import unsupported
+from warmturn.models.compressed import CompressedAttention
 from warmturn.models.families import Family
 from warmturn.models.glm5_next import BoundedDelta, PooledLatentAttention
 from warmturn.models.kimi import KimiDelta
@@ -21,6 +22,7 @@ from warmturn.models.sparse import GlmSparseAttention, SparseLatentAttention
 class Kind(Enum):
     ATTENTION = auto()
     LATENT_ATTENTION = auto()
+    COMPRESSED_ATTENTION = auto()
     DELTA_NET = auto()
     KIMI_DELTA = auto()
     MAMBA2 = auto()
@@ -39,6 +41,7 @@ _MIXER_KINDS: dict[type, Kind | None] = {
     GlmSparseAttention: Kind.LATENT_ATTENTION,
     PooledLatentAttention: Kind.LATENT_ATTENTION,
     GroupSparseAttention: Kind.ATTENTION,
+    CompressedAttention: Kind.COMPRESSED_ATTENTION,
     DeltaNet: Kind.DELTA_NET,
     InterleavedDeltaNet: Kind.DELTA_NET,
     KimiDelta: Kind.KIMI_DELTA,

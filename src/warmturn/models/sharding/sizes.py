@@ -69,6 +69,11 @@ def _counts_in(part: LayerPart) -> list[_Count]:
             ]
         case Kind.LATENT_ATTENTION:
             return [_Count(module.num_heads, "attention heads")]
+        case Kind.COMPRESSED_ATTENTION:
+            return [
+                _Count(module.num_heads, "attention heads"),
+                _Count(module.o_a_proj.n_groups, "groups of attention heads"),
+            ]
         case Kind.DELTA_NET:
             return [
                 _Count(module.num_v_heads, "heads in a recurrent layer"),
