@@ -2,11 +2,7 @@
 
 In a prompt's tokens an image is a *placeholder*: text in which one token is repeated. At those
 positions the model reads the rows that its vision tower makes of the image, the *features*.
-
-Two images of one size have the same placeholder, so the cache must be shown more. It sees five
-tokens from an image's first position on, the *head*, replaced by a digest of the image, the *tags*.
-Every tier then tells images apart without knowing of them. A prompt never resumes inside a head, so
-a hit that has any of an image's state has matched all 145 bits of its tags.
+`image_tags.py` says how the cache tells images apart.
 """
 
 import hashlib
@@ -17,15 +13,16 @@ from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from warmturn.core.spec import Tokens
 from warmturn.errors import RequestError
 
-# Stored keys depend on these three.
-_VERSION = b"warmturn images 1"
+# So many tokens carry an image's digest in the cache. Stored keys depend on it.
 HEAD_TOKENS = 5
-# A tag is this bit and 29 bits of the digest: above every token id, and below blending's tags.
-_TAGGED = 1 << 29
+# A row for each image token, as the bytes of the model's type. With DeepStack, each row goes on
+# with what is added after each of the first layers.
+Features = NDArray[np.uint8]
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +68,11 @@ class PlacedImage:
     def end(self) -> int:
         return self.runs[-1].stop
 
+    @property
+    def rotary_shift(self) -> int:
+        """How it moves later tokens' rotary positions. A grid takes up only its longer side."""
+        return 0 if self.grid is None else max(self.grid) - (self.end - self.start)
+
 
 class ImageFormat(Protocol):
     """How a model wants images in its prompts. Any thread may use it, and it reads no pixels."""
@@ -103,40 +105,12 @@ def check_images(images: Sequence[PlacedImage], length: int) -> None:
     for placed in images:
         if placed.start < end:
             raise RequestError(f"{placed.image.name} overlaps the image before it", "prompt")
-        if max(placed.end, placed.start + HEAD_TOKENS) > length:
+        # The last token must be text, since a decode's span and drafts may be made of it.
+        if max(placed.end, placed.start + HEAD_TOKENS) >= length:
             raise RequestError(
                 f"the prompt ends too soon after {placed.image.name}: add some text", "prompt"
             )
         end = placed.end
-
-
-def tag(tokens: Tokens, images: Sequence[PlacedImage]) -> Tokens:
-    """Return a prompt's tokens as the cache is to see them.
-
-    The head of a very small image reaches into the text after it, or into the next image's head.
-    So the digest also covers the tokens and tags that it replaces.
-    """
-    tagged = tokens.copy()
-    for placed in images:
-        head = tagged[placed.start : placed.start + HEAD_TOKENS]
-        bounds = [(run.start - placed.start, len(run)) for run in placed.runs]
-        digest = hashlib.shake_256(_VERSION + placed.key + head.astype("<i4").tobytes())
-        digest.update(np.array(bounds, "<i4").tobytes())
-        values = np.frombuffer(digest.digest(4 * HEAD_TOKENS), "<u4")
-        head[:] = _TAGGED + values % _TAGGED
-    return tagged
-
-
-def resume_position(images: Sequence[PlacedImage], position: int) -> int:
-    """Move a position back to the nearest one at which a prompt may resume."""
-    for index in reversed(range(bisect_left(images, position, key=lambda placed: placed.start))):
-        placed = images[index]
-        if run := whole_run_at([placed], position):
-            position = run.start
-        if position >= placed.start + HEAD_TOKENS:
-            break
-        position = placed.start
-    return position
 
 
 def whole_run_at(images: Sequence[PlacedImage], position: int) -> range | None:

@@ -61,7 +61,7 @@ class Prompt:
     is_chunk: bool = False  # it is one chunk of a blended prompt, and no request of its own
     # In a replay: what the recording server made of its content, which the trace lacks.
     verdict: Verdict | None = None
-    # In the order of their positions. The engine then tags `tokens`, as `images.tag` describes.
+    # In the order of their positions. The engine then tags `tokens`, as `image_tags.py` says.
     images: tuple[PlacedImage, ...] = ()
     untagged: Tokens | None = None  # `tokens` before the images' tags. The engine sets this.
 

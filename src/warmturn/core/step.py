@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from warmturn.core.blend import Piece
 from warmturn.core.commands import Command
+from warmturn.core.images import Features
 from warmturn.core.request import Sampling, Token
 from warmturn.core.spec import PageTable, StateClass, Tokens
 
@@ -29,6 +30,21 @@ class ReusedPiece(NamedTuple):
     piece: Piece
     table: PageTable  # the block table of its chunk
     offset: int  # the position of its first token in that chunk
+
+
+class ImageRun(NamedTuple):
+    """Consecutive tokens of a span, in whose place the model reads an image's features."""
+
+    start: int  # the position of the first
+    features: Features  # a row for each
+    first: int = 0  # how many of the image's features come before them
+    grid: tuple[int, int] | None = None  # as in `PlacedImage`
+    # Whether each attends to all the later ones. They then reach to the end of the image's run.
+    is_bidirectional: bool = False
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.features)
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +71,9 @@ class Span:
     full_kept: int = 0
     # Whole pieces among its tokens, in order. The runner turns such a span into plain ones.
     pieces: tuple[ReusedPiece, ...] = ()
+    images: tuple[ImageRun, ...] = ()  # in order
+    # What the images that end before the span add to its rotary positions. It is never positive.
+    rotary_shift: int = 0
 
     @property
     def end(self) -> int:
