@@ -2,11 +2,12 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from ipaddress import ip_address
 from pathlib import Path
+from typing import Any
 
 from warmturn.errors import ConfigError
 
@@ -188,6 +189,10 @@ class Settings:
     use_replayssm: bool = False
     # Capture no CUDA graphs.
     enforce_eager: bool = False
+    # Load no vision tower, and refuse images.
+    language_model_only: bool = False
+    # Settings of the model's image processor that replace the checkpoint's, such as `max_pixels`.
+    mm_processor_kwargs: Mapping[str, Any] | None = None
     # The budgets of three tiers, and the disk tier's folder.
     device_cache: int | None = None
     host_cache: int = 0
@@ -313,6 +318,10 @@ class Settings:
             raise ConfigError(f"dtype must be one of {', '.join(DTYPES)}, not {self.dtype!r}")
         if self.speculate not in (None, "ngram", "mtp"):
             raise ConfigError(f"speculate must be ngram or mtp, not {self.speculate!r}")
+        if not isinstance(self.mm_processor_kwargs, Mapping | None):
+            raise ConfigError(
+                'mm_processor_kwargs must be an object such as {"max_pixels": 1000000}'
+            )
         if self.speculate and self.draft_model:
             raise ConfigError("give speculate or draft_model, not both")
         if self.quantization not in (None, *QUANTIZATIONS):

@@ -111,6 +111,8 @@ _CONFIGS = {
     },
     "qwen3_5": _HEAD | _DENSE | _DELTA | _HYBRID,
     "qwen3_5_moe": _HEAD | _SPARSE | _DELTA | _HYBRID,
+    "qwen3_vl": _HEAD | _DENSE | {"num_hidden_layers": 2},
+    "qwen3_vl_moe": _HEAD | _ROUTED | {"num_hidden_layers": 2},
     "qwen3_next": _HEAD | _DENSE | _SPARSE | _DELTA | _HYBRID,
     "gemma3": _WINDOWED | {"query_pre_attn_scalar": 24},
     "gpt_oss": _WINDOWED
@@ -308,11 +310,18 @@ _TEXT_ONLY = (
     "gemma4",
     "gemma4_unified",
     "glm5_next",
+    "qwen3_vl",
+    "qwen3_vl_moe",
     "qwen4_exp",
 )
 FAMILIES = tuple(_CONFIGS)
 
-for _class in (causal_lm_class("Step3p7", "step3p7"), causal_lm_class("Glm5Next", "glm5_next")):
+for _class in (
+    causal_lm_class("Step3p7", "step3p7"),
+    causal_lm_class("Glm5Next", "glm5_next"),
+    causal_lm_class("Qwen3VL", "qwen3_vl"),
+    causal_lm_class("Qwen3VLMoe", "qwen3_vl_moe"),
+):
     transformers.AutoModelForCausalLM.register(_class.config_class, _class, exist_ok=True)
 
 

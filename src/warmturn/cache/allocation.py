@@ -109,7 +109,8 @@ class Allocation:
 
     def query(self) -> Query:
         records = self.remote.records
-        return Query(self.node, self.inserted, self.reusable, records, self.prompt.blend)
+        tokens = self.tokens.ids
+        return Query(self.node, self.inserted, self.reusable, records, tokens, self.prompt.blend)
 
     def extend_path(self, tree: Tree, position: int) -> None:
         """Add its tokens up to `position` to the tree."""

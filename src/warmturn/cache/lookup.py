@@ -8,8 +8,9 @@ from warmturn.cache.index.tier_set import TierSet
 from warmturn.cache.policy.costs import Costs
 from warmturn.core.blend import Blend
 from warmturn.core.commands import DEVICE, Record
+from warmturn.core.image_tags import cut_before
 from warmturn.core.layout import Layout
-from warmturn.core.spec import StateClass
+from warmturn.core.spec import StateClass, Tokens
 
 # The deepest hit is used unless another saves more than this many seconds. The estimates are rough,
 # and a load, unlike a prefill, leaves the device free for other requests.
@@ -23,6 +24,7 @@ class Query(NamedTuple):
     inserted: int  # how many of its tokens that path holds
     reusable: int  # the deepest position at which it could resume
     remote_records: list[Record]  # what the remote tier has for it; the last ends at a point
+    tokens: Tokens
     blend: Blend | None = None
 
 
@@ -94,7 +96,7 @@ def find_hit(query: Query, readable: TierSet, layout: Layout, costs: Costs) -> H
     if layout.replay_tokens is not None:
         # This model can also resume without a snapshot, from the end of any tier's full KV.
         for tier, kv_end in enumerate(cold.kv_end):
-            position = min(kv_end, query.reusable)
+            position = cut_before(query.tokens, min(kv_end, query.reusable))
             if query.blend is not None:
                 position = query.blend.resume_position(position)
             if tier in readable and position > layout.replay_tokens:

@@ -1,6 +1,7 @@
 """The engine's flags, which `serve`, `worker` and `fleet` share."""
 
 import inspect
+import json
 import os
 from collections.abc import Callable
 from functools import wraps
@@ -9,6 +10,7 @@ from typing import Annotated, Any
 
 from warmturn.cli import options
 from warmturn.cli.options import option, size_of, tokens_of
+from warmturn.errors import ConfigError
 from warmturn.settings import Settings, lmcache_url, offloads_to_lmcache, parse_kv_cache_dtype
 
 # llama.cpp's and vLLM's ways to ask for the default context, and llama.cpp's for every CPU.
@@ -50,6 +52,8 @@ def flags_for(settings: Settings) -> list[str]:
         flag = name.replace("_", "-")
         if isinstance(value, bool):
             flags.append(f"--{flag}" if value else f"--no-{flag}")
+        elif name == "mm_processor_kwargs":
+            flags.append(f"--{flag}={json.dumps(value)}")
         else:
             flags.append(f"--{flag}={value}")
     return flags
@@ -91,6 +95,14 @@ def _build_settings(
     enforce_eager: Annotated[
         bool, option("Model", "Capture no CUDA graphs.", "--enforce-eager")
     ] = Settings.enforce_eager,
+    language_model_only: Annotated[
+        bool,
+        option("Model", "Load no vision tower, and refuse images.", "--language-model-only"),
+    ] = Settings.language_model_only,
+    mm_processor_kwargs: Annotated[
+        str | None,
+        option("Model", "Settings of the image processor, such as max_pixels.", metavar="JSON"),
+    ] = None,
     max_context: Annotated[
         str | None, option("Model", "The most tokens in a prompt and its reply.", metavar="TOKENS")
     ] = None,
@@ -178,6 +190,8 @@ def _build_settings(
         rank_address=rank_address,
         use_replayssm=use_replayssm,
         enforce_eager=enforce_eager,
+        language_model_only=language_model_only,
+        mm_processor_kwargs=_json_of("mm_processor_kwargs", mm_processor_kwargs),
         device_cache=size_of("device_cache", device_cache),
         host_cache=size_of("host_cache", host_cache or None) or 0,
         disk_cache=size_of("disk_cache", disk_cache),
@@ -203,3 +217,10 @@ def _build_settings(
         policy=policy,
         record_trace=record_trace,
     )
+
+
+def _json_of(name: str, text: str | None) -> Any:
+    try:
+        return None if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{name} is not valid JSON: {error}") from None

@@ -61,6 +61,7 @@ ALIASES = _each(
         "--offload-backend": Alias("--weight-offload"),
         "--cpu-offload-gb": _in_unit("--weight-offload-size", "GiB"),
         "-cmoe --cpu-moe": Alias("--cpu-experts"),
+        "--no-mmproj": Alias("--language-model-only"),
         "-tp --tp --tp-size": Alias("--tensor-parallel-size"),
         "--disable-cuda-graph": Alias("--enforce-eager"),
         "--kv-cache-memory-bytes": Alias("--device-cache", _vllm_bytes),
@@ -81,7 +82,7 @@ TRUE_OF_ENGINE: dict[str, tuple[str, ...]] = _each(
     {
         "--enable-prefix-caching --cache-prompt": (),
         "--enable-chunked-prefill -cb --cont-batching": (),
-        "-kvu --kv-unified --no-context-shift --no-mmproj --language-model-only": (),
+        "-kvu --kv-unified --no-context-shift": (),
         "-pp --pipeline-parallel-size -dp --data-parallel-size": ("1",),
         "-fa --flash-attn": ("auto",),
     }

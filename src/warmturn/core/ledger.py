@@ -52,6 +52,7 @@ class Ledger:
     generated: int = 0  # tokens
     preemptions: int = 0
     prefetched: int = 0  # tokens
+    images_encoded: int = 0  # how often the vision tower has run to its end
     restored: Counter[str] = field(default_factory=Counter)  # tokens, by tier
     computed: Counter[Cause] = field(default_factory=Counter)  # tokens
     moved: Counter[tuple[StateClass, str, str]] = field(default_factory=Counter)  # bytes, from, to

@@ -17,6 +17,7 @@ from warmturn.engine.drafting.drafters import (
     NgramDrafter,
 )
 from warmturn.engine.drafting.speculator import Speculator
+from warmturn.engine.images import ImageFeeder
 from warmturn.engine.loop import StepLoop
 from warmturn.engine.overlap import wants_overlap
 from warmturn.engine.ranks.member import Budgets, Member, Stage
@@ -28,6 +29,7 @@ from warmturn.errors import ConfigError
 from warmturn.models import Model
 from warmturn.models.config import Config
 from warmturn.models.shape import spec_from
+from warmturn.runner.image_encoder import ImageEncoder, vision_of
 from warmturn.runner.scan_buffers import layout_for, require_scans
 from warmturn.runner.speculation.paired import Paired
 from warmturn.scheduler import Scheduler, SchedulerConfig, divide
@@ -105,8 +107,12 @@ def build_loop(
     if settings.record_trace:
         header = header_of(scheduler, settings, on_cpu=model.device.type == "cpu")
         recorder = Recorder(settings.record_trace.expanduser(), header)
+    images = None
+    if not isinstance(vision := vision_of(model), str):
+        encoder = ImageEncoder(vision.tower, wake)
+        images = ImageFeeder(encoder, cache.ledger, budgets.scheduler.longest_span)
     return StepLoop(
-        scheduler, runner, model.vocab_size, wake, speculator, events, recorder, overlap
+        scheduler, runner, model.vocab_size, wake, speculator, events, recorder, overlap, images
     )
 
 
@@ -148,18 +154,21 @@ def _choose_budgets(
     on_cpu = model.device.type == "cpu"
     step_tokens = _step_tokens(on_cpu, settings)
     context = _context(model.context_length, settings)
+    vision = vision_of(model)
+    whole_run = 0 if isinstance(vision, str) else vision.longest_whole_run
+    longest_span = max(step_tokens, whole_run)
     host_bytes = settings.host_cache
     device_bytes = settings.device_cache
     if device_bytes is None:
         measure = partial(
-            Member.default_budget, layout=layout, step_tokens=step_tokens, context=context
+            Member.default_budget, layout=layout, step_tokens=longest_span, context=context
         )
         device_bytes = min(each(measure)) * ranks
     if on_cpu and not separate_host:
         # Both budgets are the same RAM, and one pool needs no copies between them.
         device_bytes += host_bytes
         host_bytes = 0
-    capacity = _capacity(layout, device_bytes, ranks, step_tokens, context, settings)
+    capacity = _capacity(layout, device_bytes, ranks, longest_span, context, settings)
     if capacity.context < context:
         log.warning(
             "a device cache of %s holds %d tokens, which limits the model's context of %d. "
@@ -169,9 +178,14 @@ def _choose_budgets(
             context,
         )
     if overlap:
-        capacity = with_backups(capacity, layout, step_tokens)
+        capacity = with_backups(capacity, layout, longest_span)
     config = SchedulerConfig(
-        capacity, step_tokens, settings.decode_interval, settings.queue_timeout, settings.scheduling
+        capacity,
+        step_tokens,
+        settings.decode_interval,
+        settings.queue_timeout,
+        settings.scheduling,
+        whole_run,
     )
     return Budgets(config, device_bytes // ranks, host_bytes // ranks)
 

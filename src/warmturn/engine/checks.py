@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from warmturn.cache import CacheManager
+from warmturn.core.images import check_images
 from warmturn.core.request import Prompt, Request, Sampling
 from warmturn.errors import ContextOverflowError, RequestError
 from warmturn.models import Model
@@ -38,6 +39,17 @@ def check_request(request: Request, vocab_size: int, context_length: int) -> Non
             f"min_tokens must be less than the context length, {context_length}", "min_tokens"
         )
     check_sampling(request.sampling, vocab_size)
+
+
+def check_prompt_images(prompt: Prompt, refusal: str | None) -> None:
+    """`refusal` says why the engine takes no images, if it takes none."""
+    if not prompt.images:
+        return
+    if refusal:
+        raise RequestError(f"images are not accepted: {refusal}", "prompt")
+    if prompt.blend is not None:
+        raise RequestError("blend: a prompt with images cannot be blended", "blend")
+    check_images(prompt.images, len(prompt.tokens))
 
 
 def check_room_to_blend(prompt: Prompt, cache: CacheManager) -> None:

@@ -13,9 +13,15 @@ from threading import Event, Lock, Thread, current_thread
 from typing import Any, Self
 
 from warmturn.core.commands import Answer
+from warmturn.core.images import ImageFormat
 from warmturn.core.request import Prompt, Request
 from warmturn.engine.build import build_loop
-from warmturn.engine.checks import blend_refusal_of, check_request, check_room_to_blend
+from warmturn.engine.checks import (
+    blend_refusal_of,
+    check_prompt_images,
+    check_request,
+    check_room_to_blend,
+)
 from warmturn.engine.failures import BrokenModelError
 from warmturn.engine.ranks.team import Team
 from warmturn.engine.status import Status, capacities, status_of
@@ -23,6 +29,7 @@ from warmturn.engine.watchdog import Watchdog
 from warmturn.errors import OverloadedError, RankError, RequestError, WarmturnError
 from warmturn.models import Model
 from warmturn.runner.devices import on_device, rank_devices
+from warmturn.runner.image_encoder import vision_of
 from warmturn.runner.loading import load
 from warmturn.runner.speculation.paired import Paired, approximations_of
 from warmturn.scheduler import Scheduler
@@ -61,6 +68,10 @@ class Engine:
         self.vocab_size = model.vocab_size
         self.context_length = self.scheduler_config.capacity.context
         self.blend_refusal = blend_refusal_of(model)  # no prompt may have a blend, if this is set
+        vision = vision_of(model)
+        # How a prompt must show its images, or else why it may have none.
+        self.image_format: ImageFormat | None = None if isinstance(vision, str) else vision.format
+        self.image_refusal = vision if isinstance(vision, str) else None
         self.approximations = approximations_of(model)  # which every reply names
         self.summary = _summary(model, self._loop.scheduler)
         self.failure: str | None = None  # why it stopped, if nobody asked it to
@@ -103,6 +114,7 @@ class Engine:
         """Queue all of one tenant's requests, or raise and queue none."""
         for request in requests:
             check_request(request, self.vocab_size, self.context_length)
+            check_prompt_images(request.prompt, self.image_refusal)
             check_room_to_blend(request.prompt, self._loop.cache)
         if len(requests) > self._max_queue:
             raise RequestError(f"{len(requests)} replies exceed the queue's {self._max_queue}", "n")
@@ -126,7 +138,9 @@ class Engine:
 
     def prefill_when_idle(self, prompt: Prompt, after: Request) -> None:
         """While idle, compute `prompt`, with which the turn after an ended request should begin."""
-        self._inbox.put(partial(self._loop.prefill_when_idle, prompt, after))
+        with suppress(RequestError):  # such as a prompt that ends with an image
+            check_prompt_images(prompt, self.image_refusal)
+            self._inbox.put(partial(self._loop.prefill_when_idle, prompt, after))
 
     def when_uploaded(self, request: Request, done: Callable[[], object]) -> None:
         """Call `done`, on the engine's thread, once an ended request's remote writes are over."""
@@ -321,4 +335,6 @@ def _summary(model: Model | Paired, scheduler: Scheduler) -> str:
     parts += [f"{name} cache {format_size(size)}" for name, size in capacities(scheduler).items()]
     if scheduler.cache.config.remote:
         parts.append("and a remote cache")
+    if not isinstance(vision := vision_of(model), str):
+        parts.insert(1, f"vision tower {format_size(vision.tower.weight_bytes)}")
     return ", ".join(parts)

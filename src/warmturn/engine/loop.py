@@ -7,9 +7,11 @@ from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from warmturn.cache import Visit
+from warmturn.core import image_tags
 from warmturn.core.request import FinishReason, Outcome, Prompt, Request, Reuse
 from warmturn.engine.drafting.speculator import Speculator
 from warmturn.engine.failures import HealthProbe, Suspects
+from warmturn.engine.images import ImageFeeder
 from warmturn.engine.overlap import Overlap
 from warmturn.engine.passes import Pass, Passes
 from warmturn.engine.progress import PrefillProgress
@@ -42,6 +44,7 @@ class StepLoop:
         events: Publisher | None = None,
         recorder: Recorder | None = None,
         overlap: bool = False,
+        images: ImageFeeder | None = None,
     ) -> None:
         """`wake` is called, from any thread, when `step` has work that it did not have before.
 
@@ -53,6 +56,7 @@ class StepLoop:
         self._speculator = speculator
         self.events = events
         self._recorder = recorder
+        self._images = images
         self._replies = Replies(runner, self.cache.ledger, wake)
         self.sequences = self._replies.sequences  # of the requests that have not ended
         self._ended_visits: WeakKeyDictionary[Request, Visit] = WeakKeyDictionary()
@@ -104,6 +108,7 @@ class StepLoop:
             # After a preemption it may need a chunk again, beside all of its reply.
             room = longest_sequence(blend, self.cache) - len(prompt.tokens)
             max_tokens = room if max_tokens is None else min(max_tokens, room)
+        prompt = _with_image_tags(prompt)
         sequence = self.scheduler.add(prompt, time.monotonic(), max_tokens)
         announce_chunks(sequence, self.cache, time.monotonic())
         self._replies.add(request, sequence)
@@ -129,7 +134,7 @@ class StepLoop:
     def prefill_when_idle(self, prompt: Prompt, after: Request) -> None:
         """Expect the turn after an ended request to begin with `prompt`."""
         if visit := self._ended_visits.get(after):
-            self._idle.offer(prompt, visit)
+            self._idle.offer(_with_image_tags(prompt), visit)
 
     def when_uploaded(self, request: Request, done: Callable[[], object]) -> None:
         """Call `done` once an ended request's writes to the remote tier are over."""
@@ -144,6 +149,8 @@ class StepLoop:
         self._runner.execute()
 
     def close(self) -> None:
+        if self._images:
+            self._images.close()
         self._runner.close()
         if self._recorder:
             self._recorder.close()
@@ -159,11 +166,13 @@ class StepLoop:
         self._replies.resume_masked()
         self._passes.save_call_boundaries(self._replies.take_call_boundaries(), {})
         self._end_sequences(self._take_endings())
+        self._end_sequences(self._take_features())
         self._probe.start_if_due(time.monotonic())
         if not self.busy:
             self._idle.start(time.monotonic())
 
         step = self._start_replies(self.scheduler.schedule(time.monotonic()))
+        self._request_features()
         batches = self._suspects.split(step, time.monotonic())
         if self._speculator:
             self._speculator.plan(batches)
@@ -174,11 +183,22 @@ class StepLoop:
         """Plan the step after the one in flight, or return nothing if that must be read first."""
         if not self._may_overlap():
             return []
+        if self._take_features():
+            return []  # an image has failed. `_schedule` ends its sequence, once that has landed.
         self._refuse_timed_out()
         step = self._start_replies(self._overlap.plan(time.monotonic()))
+        self._request_features()
         if step:
             self._queue_commands(is_stepping=True)
         return step
+
+    def _take_features(self) -> dict[Sequence, Ending]:
+        """Give the sequences what the vision tower has finished. Return those that failed."""
+        return dict(self._images.deliver()) if self._images else {}
+
+    def _request_features(self) -> None:
+        if self._images:
+            self._images.request(self.scheduler.running)
 
     def _may_overlap(self) -> bool:
         """Whether the next step is sure to be one pass, whose tokens need nothing from the host."""
@@ -285,6 +305,13 @@ class StepLoop:
             failure = WarmturnError(f"generation failed: {describe(error)}")
             self._end(self._replies.request_of(sequence), failure, keep=False)
             self._probe.request(after=sequence)
+
+
+def _with_image_tags(prompt: Prompt) -> Prompt:
+    if not prompt.images:
+        return prompt
+    tagged = image_tags.tag(prompt.tokens, prompt.images)
+    return replace(prompt, tokens=tagged, untagged=prompt.tokens)
 
 
 def _outcome(sequence: Sequence, reason: FinishReason | WarmturnError) -> Outcome | WarmturnError:

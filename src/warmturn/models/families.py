@@ -70,6 +70,14 @@ _UNWRAP_TEXT = {
 _GEMMA3 = Family("Gemma3", (_SLIDING,), renames=_UNWRAP_TEXT)
 _GEMMA4 = Family("Gemma4", (_SLIDING,), renames=_UNWRAP_TEXT, attention="TextAttention")
 _GEMMA4_UNIFIED = replace(_GEMMA4, prefix="Gemma4Unified")
+_QWEN3_VL = Family("Qwen3VL", attention="TextAttention", norm_offset=0, wrapper="qwen3_vl")
+_QWEN3_VL_MOE = replace(_QWEN3_VL, prefix="Qwen3VLMoe", wrapper="qwen3_vl_moe")
+_SMOLVLM = Family(
+    "Llama",
+    renames={r"^model\.text_model\.": "model."},
+    norm_offset=0,
+    assumed={"model_type": "llama"},  # the wrapper takes a text config of any type
+)
 _MINIMAX_M2 = Family(
     "MiniMaxM2",
     norm_offset=0,
@@ -179,6 +187,7 @@ FAMILIES = {
     "glm_moe_dsa": _GLM_MOE_DSA,
     "gpt_oss": Family("GptOss", (_SLIDING,)),
     "granitemoehybrid": Family("GraniteMoeHybrid", (_LINEAR,), {"MambaLayer": Mamba2}),
+    "idefics3": _SMOLVLM,
     "kimi_k2": replace(_DEEPSEEK_V3, translate=lambda raw: raw | {"model_type": "deepseek_v3"}),
     "kimi_k25": _DEEPSEEK_V3,
     "kimi_linear": _KIMI_LINEAR,
@@ -202,8 +211,13 @@ FAMILIES = {
     "qwen3_next": Family(
         "Qwen3Next", (_LINEAR,), {"GatedDeltaNet": InterleavedDeltaNet}, norm_offset=1
     ),
+    "qwen3_vl": _QWEN3_VL,
+    "qwen3_vl_moe": _QWEN3_VL_MOE,
+    "qwen3_vl_moe_text": _QWEN3_VL_MOE,
+    "qwen3_vl_text": _QWEN3_VL,
     "qwen4_exp": _QWEN4_EXP,
     "qwen4_exp_text": _QWEN4_EXP,
+    "smolvlm": _SMOLVLM,
     "step3p5": _STEP,
     "step3p7": _STEP,
 }

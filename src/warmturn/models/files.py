@@ -33,6 +33,7 @@ _SMALL_FILES = [
     "chat_template.json",
     "generation_config.json",
     "merges.txt",
+    "preprocessor_config.json",
     "processor_config.json",
     "special_tokens_map.json",
     "tiktoken.model",

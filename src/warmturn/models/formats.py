@@ -10,6 +10,7 @@ from warmturn.models.checkpoint import shards
 from warmturn.models.checkpoint.stacks import transposed
 from warmturn.models.checkpoint.tensors import Weights
 from warmturn.models.config import Config, parse_config, read_json
+from warmturn.models.vision_source import VisionSource, folder_source
 
 CONFIG = "config.json"
 
@@ -37,6 +38,10 @@ class Checkpoint(Protocol):
 
     def weights(self, wanted: Wanted) -> Weights: ...
 
+    def vision(self) -> VisionSource | None:
+        """Return its vision tower, if it has one. This reads no weights."""
+        ...
+
 
 def open_checkpoint(path: Path) -> Checkpoint:
     return _Gguf(path) if path.is_file() else _Safetensors(path)
@@ -45,7 +50,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
 class _Safetensors:
     def __init__(self, folder: Path) -> None:
         self.path = folder
-        raw = read_json(folder / CONFIG)
+        self._raw = raw = read_json(folder / CONFIG)
         self.config = parse_config(raw, folder / CONFIG)
         self._scheme = prequantized.read_scheme(raw, folder)
         self.is_quantised = self._scheme is not None
@@ -69,6 +74,9 @@ class _Safetensors:
                     weights[name] = transposed(tensor)
         return weights | integers
 
+    def vision(self) -> VisionSource | None:
+        return folder_source(self.path, self._raw, self.weights)
+
 
 class _Gguf:
     is_quantised = True
@@ -84,3 +92,6 @@ class _Gguf:
     def weights(self, wanted: Wanted) -> Weights:
         weights = gguf.read_gguf_weights(self.path, self.config.text)
         return {name: weights[name] for name in weights if wanted(name)}
+
+    def vision(self) -> VisionSource | None:
+        return None

@@ -57,6 +57,8 @@ class FusedDecoder(nn.Module):
         if self.keeps_hidden:
             batch.hidden = self._run(batch, embedded, None)
             return batch.hidden[batch.logit_rows]
+        if batch.overrides.added is not None:
+            return self._run(batch, embedded, None)[batch.logit_rows]
         wants_all = all(span.logits == len(span.tokens) for span in batch.spans)
         return self._run(batch, embedded, None if wants_all else batch.logit_rows)
 

@@ -11,8 +11,11 @@ from warmturn.core.spec import StateSpec
 from warmturn.core.step import Span
 from warmturn.models.checkpoint.packed import PackedCache
 from warmturn.models.shape import Cost
+from warmturn.models.vision.bidirectional import BidirectionalBackend
+from warmturn.models.vision.inputs import ImageInputs, by_frequency
+from warmturn.models.vision.loading import NO_TOWER, Vision
 from warmturn.ops.backend import Backend
-from warmturn.ops.batch import Batch, Redo
+from warmturn.ops.batch import Batch, Overrides, Redo
 from warmturn.ops.memory import Memory
 from warmturn.ops.ranks import ALONE, Ranks
 from warmturn.store.names import ModelName
@@ -38,6 +41,8 @@ class Model:
     name: ModelName | None = None  # for people, who cannot tell a model by its fingerprint
     # With several ranks, this is one rank's share, and they must all call `forward` together.
     ranks: Ranks = ALONE
+    # What makes features of images, or why nothing does. Every rank can read features in a span.
+    vision: Vision | str = NO_TOWER
 
     @property
     def mapped_bytes(self) -> int:
@@ -67,17 +72,37 @@ class Model:
     def run(self, batch: Batch) -> Tensor:
         """Return the batch's logits, computed directly and never by replaying a captured graph."""
         network: Any = self.network
+        images = None
+        if batch.has_images:
+            images = ImageInputs(batch, network.config.hidden_size, self.dtype)
         if hasattr(network, "fused_decoder"):
-            embedded = network.get_input_embeddings()(batch.tokens)
-            return cast(Tensor, network.lm_head(network.fused_decoder(batch, embedded)))
+            return self._run_fused(batch, images)
+        backend: Backend | BidirectionalBackend = self.backend
+        if images is None:
+            inputs = {"input_ids": batch.tokens[None], "position_ids": batch.rotary_positions[None]}
+        else:
+            inputs = images.arguments(network)
+            if images.are_bidirectional:
+                backend = BidirectionalBackend(self.backend, network.config)
         # transformers sees the packed tokens as one sequence, and passes `batch` and `backend`
         # down to the layers that replace its own.
         logits: Tensor = network(
-            input_ids=batch.tokens[None],
-            position_ids=batch.positions[None],
+            **inputs,
             logits_to_keep=batch.logit_rows,
             use_cache=False,
             batch=batch,
-            backend=self.backend,
+            backend=backend,
         ).logits
         return logits[0].float()
+
+    def _run_fused(self, batch: Batch, images: ImageInputs | None) -> Tensor:
+        network: Any = self.network
+        if images is not None:
+            embedded = images.embed(network)
+            positions = by_frequency(images.positions(), network)
+            batch.overrides = Overrides(positions, images.deep_stack())
+        else:
+            embedded = network.get_input_embeddings()(batch.tokens)
+            if any(span.rotary_shift for span in batch.spans):
+                batch.overrides = Overrides(by_frequency(batch.rotary_positions, network))
+        return cast(Tensor, network.lm_head(network.fused_decoder(batch, embedded)))

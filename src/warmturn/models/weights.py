@@ -33,7 +33,7 @@ _COMPARED_ELEMENTS = 1 << 21
 # Vision and audio towers with their projections, and multi-token-prediction heads.
 _OTHER_NETWORKS = re.compile(
     r"((model|language_model|backbone)\.)*"
-    r"(visual|(vision|audio)_tower|embed_(vision|audio)|vision_(embedder|model)"
+    r"(visual|(vision|audio)_tower|embed_(vision|audio)|vision_(embedder|model)|connector"
     r"|(multi_modal|mm|vit_large)_projector|mtp)\."
 )
 # Older libraries saved these buffers, but they can be computed from the config.

@@ -28,11 +28,21 @@ class HostPlan(Protocol):
         """Prepare for these spans. The graph's other rows are padding."""
 
 
+class Overrides(NamedTuple):
+    """What images change in a fused decoder's pass. Both are float32 and contiguous."""
+
+    # [tokens, frequencies]: what multiplies each rotary frequency, in place of the position.
+    positions: Tensor | None = None
+    # [layers, tokens, width]: what to add to the first layers' outputs. Every row must be wanted.
+    added: Tensor | None = None
+
+
 class _Inputs(NamedTuple):
     """All that a step sends to the device."""
 
     tokens: Tensor
     positions: Tensor
+    rotary_positions: Tensor
     logit_rows: Tensor
     metadata: StepMetadata
 
@@ -61,6 +71,8 @@ class Batch:
         self.tape = tape
         self.fed = fed
         self.hidden: Tensor | None = None  # the last layer's output, which a drafter may need
+        self.overrides = Overrides()
+        self.has_images = any(span.images for span in spans)
         self._shared: dict[Hashable, Any] = {}
 
     def __iter__(self) -> Iterator[tuple[int, Span]]:
@@ -74,6 +86,11 @@ class Batch:
     @property
     def positions(self) -> Tensor:
         return self._inputs.positions
+
+    @property
+    def rotary_positions(self) -> Tensor:
+        """The positions with `Span.rotary_shift` added. They are right up to a span's images."""
+        return self._inputs.rotary_positions
 
     @property
     def logit_rows(self) -> Tensor:
@@ -91,14 +108,16 @@ class Batch:
         arrays = [
             np.concatenate([span.tokens for span in self.spans]),
             _ranges([span.end for span in self.spans], counts),
+            _ranges([span.end + span.rotary_shift for span in self.spans], counts),
             _ranges(ends, [span.logits for span in self.spans]),
             *metadata_arrays(self.spans),
         ]
-        tokens, positions, logit_rows, spans, stops, full, window = upload(arrays, self.device)
+        tokens, positions, rotary, logit_rows, *tables = upload(arrays, self.device)
+        spans, stops, full, window = tables
         if self.fed is not None:
             tokens = fill_in(tokens, self.fed)
         metadata = StepMetadata(spans, stops, full, window, longest=max(counts))
-        return _Inputs(tokens, positions, logit_rows, metadata)
+        return _Inputs(tokens, positions, rotary, logit_rows, metadata)
 
     def indices(self, values: ArrayLike) -> Tensor:
         """Return `values` as an int64 tensor on the batch's device. The host does not wait."""

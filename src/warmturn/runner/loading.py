@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from warmturn.errors import ModelError
+from warmturn.errors import ConfigError, ModelError
 from warmturn.models import Model, find_model
 from warmturn.models.drafters.loading import UnreadDrafter, peek_drafter_config
 from warmturn.models.formats import open_checkpoint
@@ -13,6 +13,7 @@ from warmturn.models.layer_split import reserve_scratch
 from warmturn.models.loading import UnreadModel, resolve_device, with_narrow_state
 from warmturn.models.offload import require_offloading_device
 from warmturn.models.sharding.sizes import tensor_parallel_sizes
+from warmturn.models.vision.loading import Vision, load_vision
 from warmturn.models.vocabulary import same_vocabulary
 from warmturn.ops.ranks import ALONE, Group, Ranks
 from warmturn.runner.fit import packed_options, require_fit
@@ -53,6 +54,9 @@ def load(path: Path, settings: Settings, ranks: Ranks = ALONE) -> Model | Paired
         require_head(path)
     unread = _open(path, settings, ranks)
     model = _read(unread, settings)
+    if ranks.world.rank == 0:  # the others get images' features with their spans
+        model = replace(model, vision=_vision(path, model, settings))
+        unread.require_unchanged()
     if trained:
         # Each rank has all of it, and none of it is packed in files.
         ranks_footprint = trained.footprint.times(settings.tensor_parallel_size)
@@ -67,6 +71,22 @@ def load(path: Path, settings: Settings, ranks: Ranks = ALONE) -> Model | Paired
         unread.require_unchanged()
         return Paired(model, head)
     return model
+
+
+def _vision(path: Path, model: Model, settings: Settings) -> Vision | str:
+    """Load the model's vision tower, or return why it takes no images."""
+    overrides = settings.mm_processor_kwargs
+    vision: Vision | str
+    if settings.language_model_only:
+        vision = "the server was started with --language-model-only"
+    elif settings.layer_split > 1:
+        vision = "the server was started with --layer-split, which serves text only"
+    else:
+        digests = _digests(settings) if settings.disk_cache != 0 else None
+        vision = load_vision(open_checkpoint(path), model.device, model.dtype, overrides, digests)
+    if overrides and isinstance(vision, str):
+        raise ConfigError(f"mm_processor_kwargs is set, but {vision}: leave it out")
+    return vision
 
 
 def _draft_ranks(draft: Path, ranks: Ranks) -> Ranks:

@@ -17,6 +17,7 @@ from warmturn.errors import ConfigError
 from warmturn.models import Model
 from warmturn.runner.free_memory import gpu_memory
 from warmturn.runner.graph_capture import capture_graphs, free_graphs, graph_limits
+from warmturn.runner.image_encoder import vision_of
 from warmturn.runner.made_up_steps import MadeUpSteps
 from warmturn.runner.model_runner import ModelRunner
 from warmturn.runner.speculation.paired import Paired
@@ -126,6 +127,8 @@ def profiled_budget(
         return least_free  # whoever divides it says how much more is needed
     pages = MadeUpSteps(layout, most, step_tokens, model.vocab_size).pages
     needed = free - _free_at_peak(model, layout, replace(most, pages=pages), settings, step_tokens)
+    if not isinstance(vision := vision_of(model), str):
+        needed += vision.tower.working_bytes  # it runs at the same time as the steps
     gc.collect()
     torch.accelerator.empty_cache()
     log.info("steps need %s of the GPU's memory, besides weights and cache", format_size(needed))

@@ -14,6 +14,7 @@ from warmturn.core.step import Capture, DraftRoom, ReusedPiece, Span
 from warmturn.scheduler.blending import Blender, work_of
 from warmturn.scheduler.config import SchedulerConfig
 from warmturn.scheduler.fairness import FairShare
+from warmturn.scheduler.images import image_runs, rotary_shift, span_end
 from warmturn.scheduler.sequence import Sequence
 
 # Idle prefill runs in steps of about this many seconds, so that a request never waits long for it,
@@ -123,12 +124,12 @@ class Batcher:
             if sequence is oldest:
                 reserved = 0
             if budget > reserved and (item := self._next_span(sequence, budget - reserved, now)):
-                budget = max(reserved, budget - _work(item.span))  # a piece may overdraw
+                budget = max(reserved, budget - _work(item.span))  # it may overdraw
                 step.append(item)
         return step
 
     def _next_span(self, sequence: Sequence, most_tokens: int, now: float) -> Scheduled | None:
-        """Return a sequence's next span, or None if it must wait for pages or for a chunk."""
+        """Return a sequence's next span, or None if it waits for pages, a chunk or an image."""
         start = sequence.planned
         most_tokens = self._limit_span(sequence, most_tokens)
         # No step is planned ahead of a blended prompt's spans, so one in flight is past its pieces.
@@ -143,7 +144,7 @@ class Batcher:
     def _span_to(
         self, sequence: Sequence, end: int, now: float, pieces: tuple[ReusedPiece, ...] = ()
     ) -> Scheduled | None:
-        """Return a span that goes no further than `end`, or None if there are no pages for it."""
+        """Return a span up to about `end`, or None if it lacks pages or an image's features."""
         allocation = sequence.allocation
         slot = sequence.slot
         assert slot is not None and allocation.hit is not None
@@ -151,6 +152,10 @@ class Batcher:
         if allocation.unscored is not None:
             # The last token gets a span of its own, since its logits are for the reply.
             end = min(end, allocation.unscored + self._scored_rows, sequence.length - 1)
+        if sequence.prompt.images:
+            end = span_end(sequence, start, end)
+            if end == start:
+                return None  # it waits for the vision tower
         inside = [position for position in allocation.captures if start < position < end]
         spare = len(self._spare_slots)
         if self._is_recurrent and len(inside) > spare:
@@ -178,6 +183,8 @@ class Batcher:
             captures=captures if self._is_recurrent else (),
             full_kept=allocation.hit.kv_reused,
             pieces=pieces,
+            images=image_runs(sequence, start, end),
+            rotary_shift=rotary_shift(sequence, start),
         )
         if end in allocation.captures:
             captures += (Capture(end, slot),)

@@ -302,7 +302,7 @@ class Scheduler:
     def _start(self, sequence: Sequence, hit: Hit, now: float) -> AdmitResult:
         """Give a waiting sequence a free slot, if the cache has pages for it."""
         slot = self._free_slots[-1]
-        result = self.cache.admit(sequence.allocation, hit, slot, self.config.step_tokens, now)
+        result = self.cache.admit(sequence.allocation, hit, slot, self.config.longest_span, now)
         if result is AdmitResult.ADMITTED:
             self.waiting.remove(sequence)
             self.running.append(sequence)

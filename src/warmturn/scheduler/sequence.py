@@ -8,6 +8,7 @@ import numpy as np
 
 from warmturn.cache import Allocation, Phase
 from warmturn.core.blend import without_tags
+from warmturn.core.images import Features
 from warmturn.core.request import Prompt
 from warmturn.core.spec import Tokens
 from warmturn.core.tokens import TokenBuffer
@@ -50,6 +51,9 @@ class Sequence:
     # or holds. If it is such a chunk: the sequence that needs it.
     chunks: dict[int, "Sequence"] = field(default_factory=dict)
     owner: "Sequence | None" = None
+    # By index in `prompt.images`: the features of those that it is about to compute, once they are
+    # ready. The engine's `ImageFeeder` writes this.
+    features: dict[int, Features] = field(default_factory=dict)
 
     @property
     def length(self) -> int:
@@ -98,6 +102,9 @@ class Sequence:
         if self.in_flight is not None and self.in_flight.placeholder is not None:
             return np.array([self.in_flight.placeholder], np.int32)
         tokens = self.tokens.ids[start:end]
+        untagged = self.prompt.untagged
+        if untagged is not None and start < len(untagged):
+            return np.concatenate((untagged[start:end], tokens[len(untagged) - start :]))
         return tokens if self.prompt.blend is None else without_tags(tokens)
 
     def append(self, token: int) -> None:

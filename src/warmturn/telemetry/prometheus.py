@@ -35,6 +35,7 @@ def counters(ledger: Ledger, tiers: Sequence[str]) -> Iterator[Metric]:
         ("drafter_moved_bytes", "The drafter's share of moved state.", drafts.moved_bytes),
         ("drafter_moved_seconds", "The time to move that share.", drafts.moved_seconds),
         ("preemptions", "Replies that were paused for lack of memory.", ledger.preemptions),
+        ("images_encoded", "Images that the vision tower has read.", ledger.images_encoded),
     ):
         yield counter(name, text, (), [((), value)])
     if "remote" in tiers:

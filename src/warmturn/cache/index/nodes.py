@@ -54,7 +54,8 @@ class Node:
     abandoned: bool = False
 
     # Written by `Tree`.
-    children: dict[int, Node] = field(default_factory=dict)  # by first token
+    # By first token, or by all of an image's tags if the child begins with those.
+    children: dict[int | bytes, Node] = field(default_factory=dict)
     points: list[Point] = field(default_factory=list)  # ascending, above `start`
     ref_count: int = 0  # the allocations whose paths end here
     visit: Visit | None = None  # the latest to pass through

@@ -9,6 +9,7 @@ from warmturn.cache.config import CacheConfig
 from warmturn.cache.index.nodes import Node, Point, Visit
 from warmturn.cache.pages import PagePool, no_pages
 from warmturn.core.commands import DEVICE
+from warmturn.core.image_tags import cut_after, cut_before
 from warmturn.core.spec import Tokens
 from warmturn.core.tokens import common_length
 
@@ -66,13 +67,12 @@ class Tree:
         node = node.ancestor_at(position)
         while position - first < len(tokens):
             if position == node.end:
-                child = node.children.get(int(tokens[position - first]))
+                child = node.children.get(_edge(tokens[position - first :]))
                 if child is None:
                     break
                 node = child
-            position += common_length(
-                node.tokens[position - node.start :], tokens[position - first :]
-            )
+            rest = tokens[position - first :]
+            position += cut_before(rest, common_length(node.tokens[position - node.start :], rest))
             if position < node.end:
                 break
         return node, position
@@ -87,7 +87,7 @@ class Tree:
         overhangs = bool(node.kv_objects) and node.kv_objects[-1].record.end > position
         if node.children or node.parent is None or overhangs:
             child = self._new_node(node, node.root, position, tokens.copy())
-            node.children[int(tokens[0])] = child
+            node.children[_edge(tokens)] = child
             return child
         node.tokens = np.concatenate((node.tokens, tokens))
         node.end += len(tokens)
@@ -183,7 +183,7 @@ class Tree:
         self._ghost_bytes_left += self._ghosts.pop(node, 0)
         # A visit may keep the object alive, so let go of all that is large.
         node.removed = True
-        node.tokens = node.tokens[:1].copy()
+        node.tokens = node.tokens[: cut_after(node.tokens, 1)].copy()
         node.kv_objects = []
         node.rank_serials.clear()
         for dirty in self.dirty:
@@ -191,7 +191,7 @@ class Tree:
         if node.parent is None:
             del self.roots[node.root]
             return
-        del node.parent.children[int(node.tokens[0])]
+        del node.parent.children[_edge(node.tokens)]
         if node.parent.visited_child is node:
             node.parent.visited_child = None
         self._update_ghost(node.parent)
@@ -215,13 +215,13 @@ class Tree:
         assert parent is not None
         cut = position - lower.start
         upper = self._new_node(parent, lower.root, lower.start, lower.tokens[:cut].copy())
-        parent.children[int(upper.tokens[0])] = upper
+        parent.children[_edge(upper.tokens)] = upper
         if parent.visited_child is lower:
             parent.visited_child = upper
         lower.parent = upper
         lower.start = position
         lower.tokens = lower.tokens[cut:].copy()
-        upper.children[int(lower.tokens[0])] = lower
+        upper.children[_edge(lower.tokens)] = lower
         upper.visit = lower.visit
         upper.visited_child = lower
         if lower.running_hash is not None and lower.running_hash[0] <= position:
@@ -276,6 +276,12 @@ class Tree:
         if lower.losses and self._layout.replay_tokens is not None:
             # This model can resume wherever it has full KV, so the upper half's end was lost too.
             upper.losses.setdefault(upper.end, lower.losses[max(lower.losses)])
+
+
+def _edge(tokens: Tokens) -> int | bytes:
+    """Return the key in `Node.children` of a child that begins with these tokens."""
+    length = cut_after(tokens, 1)
+    return int(tokens[0]) if length == 1 else tokens[:length].astype("<i4").tobytes()
 
 
 def _is_ghost(node: Node) -> bool:

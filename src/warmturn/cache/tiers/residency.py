@@ -20,6 +20,7 @@ from warmturn.cache.snapshots import thin
 from warmturn.cache.tiers.occupancy import PackedBytes
 from warmturn.cache.tiers.transfers import Transfers
 from warmturn.core.commands import DEVICE, Record
+from warmturn.core.image_tags import cut_after, cut_before
 from warmturn.core.request import Cause
 from warmturn.core.spec import StateClass
 
@@ -312,9 +313,10 @@ class Residency:
         if node.kv_objects and not node.kv_objects[0].wanted:
             node.kv_objects.clear()  # the first began in an ancestor, which has dropped it
         start = node.kv_objects[-1].record.end if node.kv_objects else node.start
-        for first in range(start, end, self._object_tokens):
-            record = kv_record(node, first, min(end, first + self._object_tokens), self._layout)
+        while start < end:
+            record = kv_record(node, start, self._range_end(node, start, end), self._layout)
             node.kv_objects.append(self._transfers.object_for(record, node))
+            start = record.end
         for stored in node.kv_objects:
             if stored.first >= end:
                 break
@@ -325,6 +327,12 @@ class Residency:
                 pages = self._rows_of(stored.record, table)
             self._transfers.want(stored, tier, pages)
         self._set_kv_end(node, tier, end)
+
+    def _range_end(self, node: Node, start: int, end: int) -> int:
+        """Return where to end a stored range of a node's KV: never among an image's tags."""
+        tokens = node.tokens[start - node.start : end - node.start]
+        length = min(len(tokens), self._object_tokens)
+        return start + (cut_before(tokens, length) or cut_after(tokens, length))
 
     def _rows_of(self, record: Record, table: Handles) -> Handles:
         """Return the rows of a path's block table that hold a range of its full KV."""

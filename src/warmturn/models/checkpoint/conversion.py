@@ -19,6 +19,7 @@ from transformers.core_model_loading import (
     Concatenate,
     MergeModulelist,
     Split,
+    Transpose,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
@@ -26,7 +27,7 @@ from transformers.core_model_loading import (
 )
 
 from warmturn.models.advice import unsupported
-from warmturn.models.checkpoint.stacks import stack
+from warmturn.models.checkpoint.stacks import stack, transposed_source
 from warmturn.models.checkpoint.tensors import Weights
 from warmturn.ops.weights import Weight
 
@@ -93,6 +94,9 @@ def _apply(
         is_whole = all(len(group) == 1 for group in groups)
         joined = _concatenate([weights[name] for name in names]) if is_whole else None
         yield Candidate(key, names, joined)
+    elif steps == [(Transpose, None)] and _swaps_last_two_if_needed(rule.operations[0]):
+        for name in names:
+            yield Candidate(key, [name], _with_shape(weights[name], tuple(state[key].shape)))
     elif steps == [(Split, 0)]:
         keys = [key.replace(rule.target_patterns[0], target) for target in rule.target_patterns]
         sizes = [len(state[key]) for key in keys]
@@ -140,6 +144,19 @@ def _join_shards(names: Sequence[str], weights: Weights) -> Weight | None:
     if len({tuple(shard.shape[1:]) for shard in shards}) > 1 or len(shards[0].shape) != 2:
         return None
     return Weight.concatenate([Weight.of(shard) for shard in shards])
+
+
+def _swaps_last_two_if_needed(transpose: Any) -> bool:
+    return bool(transpose.check_dims) and (transpose.dim0, transpose.dim1) == (1, 2)
+
+
+def _with_shape(value: Value, shape: tuple[int, ...]) -> Value:
+    """Return a stack of experts with its inputs last. Qwen3-VL's are published the other way."""
+    if tuple(value.shape) == shape or len(value.shape) != 3:
+        return value
+    source, *others = Weight.of(value).sources
+    is_float = isinstance(source.format, torch.dtype)
+    return transposed_source(source) if is_float and not others else value
 
 
 def _concatenate(values: Sequence[Value]) -> Tensor | None:

@@ -32,18 +32,25 @@ def stack(matrices: Sequence[Weight], name: str) -> Weight:
 
 def transposed(tensor: FileTensor) -> Weight:
     """Return [experts, outputs, inputs] from a float stack that has its inputs first."""
-    experts, inputs, outputs = tensor.shape
+    return transposed_source(tensor.as_source())
+
+
+def transposed_source(source: Source) -> Weight:
+    """As `transposed`, for a stack that is already a source of rows."""
+    experts, inputs, outputs = source.shape
 
     # Each output's weights are spread over the whole matrix, so it is kept between reads.
     @lru_cache(maxsize=1)
     def matrix(expert: int) -> Tensor:
-        return tensor.read_rows(expert, torch.arange(inputs)).T
+        rows = source.read(expert, torch.arange(inputs))
+        assert isinstance(rows, Tensor)
+        return rows.T
 
     def read(expert: int, rows: Tensor) -> Tensor:
         return matrix(expert)[rows].contiguous()
 
-    name = f"{tensor.name} transposed"
-    return Weight.of(Source(name, (experts, outputs, inputs), tensor.dtype, read))
+    name = source.name and f"{source.name} transposed"
+    return Weight.of(Source(name, (experts, outputs, inputs), source.format, read))
 
 
 def _as_one_source(matrix: Weight) -> Source:

@@ -35,6 +35,8 @@ _CLASSES = (
     "Qwen2Attention",
     "Qwen3Attention",
     "Qwen3MoeAttention",
+    "Qwen3VLMoeTextAttention",
+    "Qwen3VLTextAttention",
 )
 
 

@@ -30,6 +30,8 @@ _CLASSES = (
     "Qwen3DecoderLayer",
     "Qwen3MoeDecoderLayer",
     "Qwen3NextDecoderLayer",
+    "Qwen3VLMoeTextDecoderLayer",
+    "Qwen3VLTextDecoderLayer",
 )
 
 

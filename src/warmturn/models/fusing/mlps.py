@@ -41,6 +41,8 @@ _GATED_MLPS = (
     "Qwen3MLP",
     "Qwen3MoeMLP",
     "Qwen3NextMLP",
+    "Qwen3VLMoeTextMLP",
+    "Qwen3VLTextMLP",
     "Qwen4ExpTextMLP",
 )
 _SOFTMAX_ROUTERS = (
@@ -51,6 +53,7 @@ _SOFTMAX_ROUTERS = (
     "Qwen3_5MoeTopKRouter",
     "Qwen3MoeTopKRouter",
     "Qwen3NextTopKRouter",
+    "Qwen3VLMoeTextTopKRouter",
     "Qwen4ExpTextTopKRouter",
 )
 # These have a bias and groups of experts.

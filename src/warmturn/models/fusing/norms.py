@@ -34,6 +34,8 @@ _OFFSETS = {
     "Lfm2RMSNorm": 0,
     "Ministral3RMSNorm": 0,
     "NemotronHRMSNorm": 0,
+    "Qwen3VLMoeTextRMSNorm": 0,
+    "Qwen3VLTextRMSNorm": 0,
     "Qwen4ExpTextRMSNorm": 1,
     "Step3p7RMSNorm": 1,
 }

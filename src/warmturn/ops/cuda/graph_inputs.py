@@ -1,6 +1,6 @@
 """The static buffers from which decode graphs read their inputs.
 
-Before each replay the host sends five numbers for each sequence, and the rows of the block tables
+Before each replay the host sends six numbers for each sequence, and the rows of the block tables
 that have changed. The graph derives all of the step's other metadata from them, on the device.
 """
 
@@ -29,13 +29,14 @@ class _Sequence(NamedTuple):
 
     token: int
     position: int
+    rotary_position: int
     slot: int
     full_kept: int
     window_start: int
 
 
 # This row lives in an integer tensor, so a negative slot is what marks it as padding.
-_PADDING = _Sequence(token=0, position=0, slot=-1, full_kept=0, window_start=0)
+_PADDING = _Sequence(token=0, position=0, rotary_position=0, slot=-1, full_kept=0, window_start=0)
 
 
 class _NoSpans:
@@ -57,6 +58,7 @@ class _GraphBatch(Batch):
         metadata: StepMetadata,
         tokens: Tensor,
         positions: Tensor,
+        rotary_positions: Tensor,
         rows: Tensor,
     ) -> None:
         super().__init__((), memory, tokens.device)
@@ -65,6 +67,7 @@ class _GraphBatch(Batch):
         self._metadata = metadata
         self._tokens = tokens
         self._positions = positions
+        self._rotary_positions = rotary_positions
         self._rows = rows
 
     @property
@@ -74,6 +77,10 @@ class _GraphBatch(Batch):
     @property
     def positions(self) -> Tensor:
         return self._positions
+
+    @property
+    def rotary_positions(self) -> Tensor:
+        return self._rotary_positions
 
     @property
     def logit_rows(self) -> Tensor:
@@ -160,8 +167,9 @@ class GraphInputs:
         sequences = [_PADDING] * size
         for index, span in enumerate(spans):
             slot = max(span.slot, 0)  # a model without recurrent state may give its spans no slot
+            rotary = span.start + span.rotary_shift
             sequences[index] = _Sequence(
-                int(span.tokens[0]), span.start, slot, span.full_kept, span.window_start
+                int(span.tokens[0]), span.start, rotary, slot, span.full_kept, span.window_start
             )
         full = self._full.changes([span.full for span in spans])
         window = self._window.changes([span.window for span in spans])
@@ -174,7 +182,7 @@ class GraphInputs:
 
     def batch(self, size: int, host_plans: dict[Hashable, HostPlan]) -> Batch:
         """Build a batch from the buffers alone, with operations that a graph can hold."""
-        tokens, positions, slots, full_kept, window_start = self._fields[:, :size]
+        tokens, positions, rotary, slots, full_kept, window_start = self._fields[:, :size]
         rows = torch.arange(size, device=self._device)
         token_counts = (slots >= 0).long()  # one for a sequence, and none for padding
         slots = slots.clamp(min=0)
@@ -197,6 +205,6 @@ class GraphInputs:
             window=self._window.tensor[: size * self._window.blocks],
             longest=1,
         )
-        batch = _GraphBatch(self._memory, metadata, tokens, positions, rows)
+        batch = _GraphBatch(self._memory, metadata, tokens, positions, rotary, rows)
         batch.host_plans = host_plans
         return batch

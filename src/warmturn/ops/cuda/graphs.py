@@ -145,5 +145,7 @@ class DecodeGraphs:
 
 
 def _is_plain_decode(batch: Batch) -> bool:
-    """Return whether a graph can hold the batch: one token for each sequence, and no drafts."""
-    return batch.tape is None and all(len(span.tokens) == 1 for span in batch.spans)
+    """Return whether a graph can hold the batch: one text token a sequence, and no drafts."""
+    if batch.tape is not None or batch.has_images:
+        return False
+    return all(len(span.tokens) == 1 for span in batch.spans)

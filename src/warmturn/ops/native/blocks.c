@@ -41,6 +41,9 @@ typedef struct {
 typedef struct {
     const Block *blocks;
     int64_t count;
+    /* These three are set for each call, from `Overrides` in ops/batch.py. Pointers may be NULL. */
+    const float *positions, *added;
+    int64_t added_layers;
     const float *norm, *frequencies;
     int64_t frequency_count;
     double rotary_scale;
@@ -313,10 +316,19 @@ static void turn_row(const Work *w, int64_t row) {
     const float position = span->start + row - span->row, scale = d->rotary_scale;
     float *cosines = row_of(w->turns, row), *sines = cosines + d->frequency_count;
     for (int64_t i = 0; i < d->frequency_count; i++) {
-        const float angle = position * d->frequencies[i];
+        const float at = d->positions ? d->positions[row * d->frequency_count + i] : position;
+        const float angle = at * d->frequencies[i];
         cosines[i] = cosf(angle) * scale;
         sines[i] = sinf(angle) * scale;
     }
+}
+
+/* Adds to the output of a layer, whose second block has just run. */
+static void add_to_layer_row(const Work *w, int64_t row) {
+    const int64_t width = w->hidden.stride, layer = (w->block - w->decoder->blocks) / 2;
+    const float *added = w->decoder->added + (layer * w->rows + row) * width;
+    float *hidden = row_of(w->hidden, row);
+    for (int64_t i = 0; i < width; i++) hidden[i] += added[i];
 }
 
 static void last_norm_row(const Work *w, int64_t row) {
@@ -393,6 +405,7 @@ int wt_decoder(const Decoder *d, const Pool *pools, const Step *step, float *hid
         else if (b->kind == EXPERTS) error = run_experts(&w);
         else if (b->kind == ATTENTION) error = run_attention(&w, !outputs && is_output_unread(d, i));
         else error = run_delta(&w, &kept);
+        if (i % 2 && i / 2 < d->added_layers) each_row(&w, w.rows, w.hidden.stride, add_to_layer_row);
     }
     if (!error) each_row(&w, w.rows, w.hidden.stride, last_norm_row);
     return error;

@@ -74,6 +74,9 @@ class _Decoder(ctypes.Structure):
     _fields_ = (
         ("blocks", c_void_p),
         ("count", c_int64),
+        ("positions", c_void_p),
+        ("added", c_void_p),
+        ("added_layers", c_int64),
         ("norm", c_void_p),
         ("frequencies", c_void_p),
         ("frequency_count", c_int64),
@@ -137,6 +140,11 @@ class FusedBlocks:
             for index, inputs in zip(self._saved_widths, saved.split(sizes), strict=True):
                 batch.tape.append(partial(self._redo, index, inputs.view(step.rows, -1)))
         outputs = step.rows if wanted is None else len(wanted)
+        positions, added = batch.overrides
+        assert added is None or wanted is None
+        self._struct.positions = address(positions)
+        self._struct.added = address(added)
+        self._struct.added_layers = 0 if added is None else len(added)
         status = self._library.wt_decoder(
             ctypes.byref(self._struct),
             self._pools_in(batch.memory),

@@ -65,7 +65,10 @@ class DraftModel:
     def _run(self, batch: Batch, logits: int) -> Tensor:
         last = self._model.vocab_size - 1  # the target's embedding may have more padding
         spans = [
-            replace(span, tokens=np.minimum(span.tokens, last), logits=logits)
+            # It has no use for the target's features, and reads an image's tokens as text.
+            replace(
+                span, tokens=np.minimum(span.tokens, last), logits=logits, images=(), rotary_shift=0
+            )
             for span in batch.spans
         ]
         return self._model.forward(spans, batch.memory, batch.tape)

@@ -18,6 +18,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from warmturn.core.commands import Find, Record, Survey
+from warmturn.core.image_tags import cut_after
 from warmturn.core.layout import Layout
 from warmturn.core.spec import StateClass, Tokens
 from warmturn.store.remote.objects import Objects, name
@@ -39,6 +40,7 @@ class PromptKeys:
         self._root = root
         self._layout = layout
         self._cell_tokens = cell_tokens
+        self._tokens = tokens
         self._token_bytes = tokens.astype("<i4").tobytes()
         self._point_kinds = (StateClass.FULL, *layout.snapshot_kinds)  # in the order of writing
         self._cell_hashes = [hashlib.sha256(root)]
@@ -86,7 +88,9 @@ class PromptKeys:
         return Record(key, self._root, self._root, kind, start, end, np.empty(0, np.int32), size)
 
     def _key(self, position: int, label: str) -> bytes:
-        prefix = self._hash_up_to(position, position // self._cell_tokens).digest()
+        # A cell may end among an image's tags. Its key must still have all of them.
+        end = cut_after(self._tokens, position)
+        prefix = self._hash_up_to(end, position // self._cell_tokens).digest()
         return hashlib.sha256(prefix + label.encode()).digest()
 
     def _hash_up_to(self, position: int, cell: int) -> "hashlib._Hash":
