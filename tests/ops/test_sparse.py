@@ -1,12 +1,17 @@
+from dataclasses import replace
+
 import pytest
 import sparse_steps
 import torch
-from attending import TOLERANCES, Layer
+from attending import TOLERANCES, Layer, Sequence, Step
+from parameters import slow
 from sparse_steps import best_positions, index_scores, random_step
 
 from warmturn.core.layout import Layout
 from warmturn.core.spec import Part, StateClass, StateSpec
 from warmturn.ops.backend import Backend
+from warmturn.ops.batch import Batch
+from warmturn.ops.native.backend import NativeBackend
 from warmturn.ops.reference import sparse
 
 INDEX = (0, "latent")
@@ -87,3 +92,37 @@ def test_index_keys_share_rows_with_the_latents(narrow, indexers, most_waste):
     spec = StateSpec(tuple(parts)).narrowed(narrow)
     held = Layout(spec).token_bytes[StateClass.FULL]
     assert held <= spec.nbytes(StateClass.FULL) * (1 + most_waste)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer(5, dim=20, latent=True, dtype=torch.bfloat16),
+        *slow(Layer(70, dim=8, latent=True, page=5), Layer(3, dim=40, latent=True, narrow="int8")),
+    ],
+)
+def test_the_c_kernels_give_the_same_bits_however_a_sequence_is_cut(compiled, layer):
+    backend = NativeBackend(layer.dtype, compiled)
+    # It has more scores than the kernel holds at once.
+    whole = Step(layer, [Sequence(4000, 1200)], device=sparse_steps.CPU)
+    sparse_steps.store(backend, whole)
+    weights = torch.randn(whole.q.shape[:2], generator=torch.Generator().manual_seed(0))
+
+    def run(*cuts):
+        (span,) = whole.spans
+        spans = [replace(span, start=span.start + a, tokens=span.tokens[a:b]) for a, b in cuts]
+        rows = torch.cat([torch.arange(*cut) for cut in cuts])
+        batch, q = Batch(spans, whole.memory, whole.device), whole.q[rows]
+        chosen = backend.choose_positions(batch, INDEX, q, weights[rows], count=270)
+        return rows, chosen, *backend.sparse_attention(batch, INDEX, INDEX, q, chosen, scale=0.3)
+
+    _, *expected = run((0, 1200))
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        pieces = [run((1199, 1200)), run((0, 1), (950, 953)), run((900, 1010), (7, 8))]
+    finally:
+        torch.set_num_threads(threads)
+    for rows, *found in pieces:
+        for own, right in zip(found, expected, strict=True):
+            assert torch.equal(own, right[rows])

@@ -276,8 +276,8 @@ class Backend:
     ) -> Attended:
         """Return each query's attention over the stored positions in its row of `chosen`.
 
-        `keys` and `values` have one shape, and are the same part for a latent. `chosen` is int32,
-        and may have `NO_POSITION` anywhere. No other position's KV is used.
+        `keys` and `values` are parts of one layer and shape, or one latent twice. `chosen` is
+        int32, and may have `NO_POSITION` anywhere. No other position's KV is used.
         """
         return sparse.sparse_attention(batch, keys, values, q, chosen, scale, in_window)
 

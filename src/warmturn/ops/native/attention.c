@@ -27,7 +27,11 @@ typedef struct {
 
 typedef struct {
     Layer layer;
-    Rows k, v;
+    Rows k, v; /* `v.data` is NULL if there is only one part to store */
+} Store;
+
+typedef struct {
+    Layer layer;
     const Plan *plans;
     float *scratch;
     int64_t scratch_rows;
@@ -41,7 +45,7 @@ INLINE void write_entry(const Layer *l, const float *from, char *entry) {
 
 /* Writes some of the step's keys and values to their pages. Full KV that is cached is left alone. */
 static void store(const void *context, int64_t index, int thread) {
-    const Call *c = context;
+    const Store *c = context;
     const Layer *l = &c->layer;
     const int64_t end = least((index + 1) * STORED_TOKENS, l->step->rows);
     const Span *span = l->step->spans;
@@ -50,13 +54,13 @@ static void store(const void *context, int64_t index, int thread) {
         const int64_t position = span->start + row - span->row;
         if (!l->a.window && position < span->full_kept) continue;
         write_entry(l, row_of(c->k, row), entry_at(l, span, l->pools, position));
-        write_entry(l, row_of(c->v, row), entry_at(l, span, l->pools + 1, position));
+        if (c->v.data) write_entry(l, row_of(c->v, row), entry_at(l, span, l->pools + 1, position));
     }
 }
 
 void store_kv(const Attention *a, const Step *step, const Pool *pools, Rows k, Rows v) {
-    const Call call = {{*a, pools->dtype, step, pools}, k, v};
-    parallel_for(divide_up(step->rows, STORED_TOKENS), 1, store, &call);
+    const Store new_kv = {{*a, pools->dtype, step, pools}, k, v};
+    parallel_for(divide_up(step->rows, STORED_TOKENS), 1, store, &new_kv);
 }
 
 /* Returns the task of some of a span's queries, with every head and every key that they see. */
@@ -67,11 +71,11 @@ static Task task_for(const Attention *a, const Span *span, int64_t first, int64_
 }
 
 /* `wanted` is the number of tasks that would keep the threads busy. */
-static Plan plan(const Attention *a, const Span *span, int64_t wanted) {
+static Plan plan(const Attention *a, const Span *span, int64_t wanted, int may_split) {
     const int64_t group = group_of(a), rows = span->tokens * group;
     Plan p = {task_for(a, span, 0, span->tokens), .tokens = span->tokens, .kv_heads = 1};
     if (!span->tokens) return p;
-    if (rows <= SPLIT_ROWS || span->tokens == 1) {
+    if (may_split && (rows <= SPLIT_ROWS || span->tokens == 1)) {
         p.parts = divide_up(p.whole.end, BLOCK_KEYS) - p.whole.low / BLOCK_KEYS;
         p.split = p.parts > 1;
         p.folds = p.split ? rows_of(a, &p.whole) : 0;
@@ -131,8 +135,10 @@ static void fold_row(const void *context, int64_t row, int thread) {
     restore_denormals(mode);
 }
 
-int wt_attention(const Attention *a, const Step *step, const Pool *pools, Rows q, Rows k, Rows v,
-                 Rows out) {
+/* Attends over pools that hold the step's KV already. */
+static int attend(const Layer *l, int may_split) {
+    const Attention *a = &l->a;
+    const Step *step = l->step;
     Plan *plans = malloc(step->count * sizeof *plans);
     if (!plans) return NO_MEMORY;
     const int64_t threads = thread_count();
@@ -140,7 +146,7 @@ int wt_attention(const Attention *a, const Step *step, const Pool *pools, Rows q
     int64_t rows = 0, tasks = 0, folds = 0, partial_floats = 0, work = 0;
     int is_prefill = 0;
     for (int64_t i = 0; i < step->count; i++) {
-        const Plan p = plans[i] = plan(a, step->spans + i, wanted);
+        const Plan p = plans[i] = plan(a, step->spans + i, wanted, may_split);
         rows = greatest(rows, p.kv_heads * p.tokens * group_of(a));
         is_prefill |= p.parts > 1 && !p.split;
         tasks += p.tasks;
@@ -155,14 +161,59 @@ int wt_attention(const Attention *a, const Step *step, const Pool *pools, Rows q
         p->partials = next;
         next += p->parts * p->folds * pitch_of(a);
     }
-    const Call call = {{*a, pools->dtype, step, pools, q, out}, k, v, plans, memory, rows};
-    store_kv(a, step, pools, k, v);
+    const Call call = {*l, plans, memory, rows};
     /* A task of narrow KV prefetches the whole of the next block's keys, so in a decode the same
      * thread should go on to that block. */
-    const int in_shares = is_narrow(pools->dtype) && !is_prefill;
+    const int in_shares = is_narrow(l->dtype) && !is_prefill;
     (in_shares ? parallel_in_shares : parallel_for)(tasks, work > SHARED_WORK, run_task, &call);
     parallel_for(folds, partial_floats > SHARED_WORK / 2, fold_row, &call);
     free(memory);
     free(plans);
     return 0;
+}
+
+int wt_attention(const Attention *a, const Step *step, const Pool *pools, Rows q, Rows k, Rows v,
+                 Rows out) {
+    store_kv(a, step, pools, k, v);
+    return attend(&(Layer){*a, pools->dtype, step, pools, q, out}, 1);
+}
+
+void wt_store_rows(const Attention *a, const Step *step, const Pool *pool, Rows rows) {
+    store_kv(a, step, pool, rows, (Rows){0});
+}
+
+/* Makes a span of one query, which follows its chosen positions as a decode follows its history.
+ * It copies them to `listed` without their padding. With none, the span has no token. */
+static Span span_of_query(const Step *step, const Span *span, int64_t row, const int32_t *chosen,
+                          int64_t width, int32_t *listed) {
+    int64_t count = 0;
+    for (int64_t i = 0; i < width; i++)
+        if (chosen[i] >= 0) listed[count++] = chosen[i];
+    /* With a `window_start` of 0, the window's table must seem to begin at position 0. */
+    const int64_t window_row = span->window_row - span->window_start / step->page_tokens;
+    return (Span){row, count - 1, count > 0, .full_row = span->full_row, .window_row = window_row};
+}
+
+int wt_sparse_attention(const Attention *a, const Step *step, const Pool *pools, Rows q,
+                        const int32_t *chosen, int64_t width, Rows out, Rows lse) {
+    Span *queries = malloc(step->rows * (sizeof *queries + width * sizeof *chosen));
+    if (!queries) return NO_MEMORY;
+    int32_t *listed = (int32_t *)(queries + step->rows);
+    for (const Span *span = step->spans; span < step->spans + step->count; span++)
+        for (int64_t row = span->row; row < span->row + span->tokens; row++) {
+            const int64_t at = row * width;
+            queries[row] = span_of_query(step, span, row, chosen + at, width, listed + at);
+            if (queries[row].tokens) continue;
+            memset(row_of(out, row), 0, a->heads * a->dim * sizeof *out.data);
+            for (int64_t head = 0; head < a->heads; head++) row_of(lse, row)[head] = -INFINITY;
+        }
+    Step by_query = *step;
+    by_query.spans = queries;
+    by_query.count = step->rows;
+    Layer layer = {*a, pools->dtype, &by_query, pools, q, out, listed, width, lse};
+    if (a->window) layer.a.window = INT32_MAX; /* it picks the block table, and must hide no key */
+    /* Many queries keep the threads busy by themselves, and their partial results would be large. */
+    const int status = attend(&layer, step->rows < 4 * thread_count());
+    free(queries);
+    return status;
 }

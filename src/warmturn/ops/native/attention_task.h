@@ -29,6 +29,11 @@ typedef struct {
     const Step *step;
     const Pool *pools;
     Rows q, out;
+    /* For sparse attention, or else NULL: `most_chosen` positions for each row of the step. Each
+     * span is then one query, whose keys are numbered by their place among its positions. */
+    const int32_t *chosen;
+    int64_t most_chosen;
+    Rows lse; /* for the logsumexp of each head's scores, if `data` is not NULL */
 } Layer;
 
 typedef struct {
@@ -96,10 +101,15 @@ OUTLINE void list_entries(const Layer *l, const Task *t, const Pool *pool, int64
                           const char **entries) {
     const int64_t page = l->step->page_tokens, stride = pool->stride;
     const int64_t low = greatest(t->low, first), end = least(t->end, first + count);
-    for (int64_t position = low; position < end;) {
-        const char *entry = entry_at(l, t->span, pool, position);
-        const int64_t stop = least(end, position + page - (uint32_t)position % (uint32_t)page);
-        for (; position < stop; position++, entry += stride) entries[position - first] = entry;
+    if (l->chosen) {
+        const int32_t *chosen = l->chosen + t->span->row * l->most_chosen;
+        for (int64_t i = low; i < end; i++) entries[i - first] = entry_at(l, t->span, pool, chosen[i]);
+    } else {
+        for (int64_t position = low; position < end;) {
+            const char *entry = entry_at(l, t->span, pool, position);
+            const int64_t stop = least(end, position + page - (uint32_t)position % (uint32_t)page);
+            for (; position < stop; position++, entry += stride) entries[position - first] = entry;
+        }
     }
     for (int64_t i = 0; i < low - first; i++) entries[i] = entries[low - first];
     for (int64_t i = end - first; i < count; i++) entries[i] = entries[end - first - 1];
@@ -320,6 +330,10 @@ OUTLINE void finish(const Layer *l, const Task *t, int64_t row, float *restrict 
     const float scale = result_factor(l->dtype) / total[width_of(a) + WEIGHT];
     for (int64_t i = 0; i < a->dim; i += PAIR) restore_order(total + i, l->dtype);
     for (int64_t i = 0; i < a->dim; i++) to[i] = total[i] * scale;
+    if (!l->lse.data) return;
+    const float *summary = total + width_of(a);
+    const float in_base_2 = summary[TOP] + log2f(summary[WEIGHT]);
+    row_of(l->lse, t->span->row + token)[head_of(a, t, row)] = in_base_2 / LOG2_E;
 }
 
 /* Writes the outputs of a task that has all the keys that its queries see. */

@@ -11,7 +11,7 @@ from warmturn.ops.backend import UNQUANTIZED, CpuBackend
 from warmturn.ops.batch import Batch
 from warmturn.ops.blocks import Decoder, Fused
 from warmturn.ops.memory import PartKey, ScanBuffer
-from warmturn.ops.native import calls, scans
+from warmturn.ops.native import calls, scans, sparse
 from warmturn.ops.native.arena import Arena, PackedMemory
 from warmturn.ops.native.blocks import FusedBlocks
 from warmturn.ops.native.calls import address, as_pool, as_rows, kernel_step
@@ -19,6 +19,7 @@ from warmturn.ops.native.invariant import BatchInvariantMode
 from warmturn.ops.native.linear import PackedMatrix
 from warmturn.ops.reference.linear import Grouped
 from warmturn.ops.reference.recurrent import Gates
+from warmturn.ops.reference.sparse import Attended
 from warmturn.ops.weights import Weight
 
 
@@ -37,6 +38,7 @@ class NativeBackend(CpuBackend):
         self._dtype = dtype
         calls.declare_signatures(library)
         scans.declare_signatures(library)
+        sparse.declare_signatures(library)
 
     def projection(
         self,
@@ -109,6 +111,36 @@ class NativeBackend(CpuBackend):
         activations = map(as_rows, (q, k, v, out))
         calls.check(self.library.wt_attention(layer, kernel_step(batch), pools, *activations))
         return out.to(q.dtype)
+
+    def store_rows(
+        self, batch: Batch, part: PartKey, rows: Tensor, *, in_window: bool = False
+    ) -> None:
+        sparse.store_rows(self.library, batch, part, rows, in_window)
+
+    def choose_positions(
+        self,
+        batch: Batch,
+        part: PartKey,
+        q: Tensor,
+        weights: Tensor,
+        *,
+        count: int,
+        stride: int = 1,
+    ) -> Tensor:
+        return sparse.choose_positions(self.library, batch, part, q, weights, count, stride)
+
+    def sparse_attention(
+        self,
+        batch: Batch,
+        keys: PartKey,
+        values: PartKey,
+        q: Tensor,
+        chosen: Tensor,
+        *,
+        scale: float,
+        in_window: bool = False,
+    ) -> Attended:
+        return sparse.attend(self.library, batch, keys, values, q, chosen, scale, in_window)
 
     def conv(
         self, batch: Batch, states: Tensor, x: Tensor, taps: Tensor, bias: Tensor | None

@@ -26,6 +26,16 @@ int wt_attention(const Attention *attention, const Step *step, const Pool *pools
 /* Only the part of `wt_attention` that writes the new keys and values to their pages. */
 void store_kv(const Attention *attention, const Step *step, const Pool *pools, Rows k, Rows v);
 
+/* In these two, `window` only says whether the pools are window KV. */
+void wt_store_rows(const Attention *attention, const Step *step, const Pool *pool, Rows rows);
+/* `chosen` is [rows, width]. Returns 0 or NO_MEMORY. */
+int wt_sparse_attention(const Attention *attention, const Step *step, const Pool *pools, Rows q,
+                        const int32_t *chosen, int64_t width, Rows out, Rows lse);
+
+/* `index` gives the heads and their dimension. `chosen` is [rows, count]. Returns 0 or NO_MEMORY. */
+int wt_choose_positions(const Attention *index, const Step *step, const Pool *pool, Rows q,
+                        Rows weights, int64_t stride, int64_t count, int32_t *chosen);
+
 void wt_conv(const Conv *conv, const Step *step, const Pool *states, Rows x, Rows out);
 
 /* A scan's pools, in the order of `ScanBuffer` in ops/memory.py. Without a buffer, the data of all

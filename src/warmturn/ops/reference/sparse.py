@@ -117,7 +117,8 @@ def read_positions(
     inside = flat.clamp(min=first)
     rows = pages[inside // page_tokens - first // page_tokens] * page_tokens + inside % page_tokens
     found = narrow.read_rows(batch.memory.tensors[part], rows, torch.float32).float()
-    return found.masked_fill_((flat < 0)[:, None, None], 0).unflatten(0, positions.shape)
+    found.masked_fill_((flat < 0)[:, None, None], 0)
+    return found.view(*positions.shape, *found.shape[1:])
 
 
 def _tiles(row: int, span: Span, elements_for_each: int) -> Iterator[slice]:
