@@ -93,6 +93,11 @@ class Sequences:
     [
         ("qwen3_5_moe", ["linear_attention"], ONE_DELTA_HEAD | {"num_experts": 3}),
         ("gemma3", ["sliding_attention"], {"sliding_window": 3}),
+        (
+            "glm_moe_dsa",
+            ["indexed_attention"],
+            {"index_topk": 4, "indexer_types": ["full"], "num_key_value_heads": 2},
+        ),
     ],
 )
 def test_a_decode_runs_in_a_padded_graph(family, layers, config, tmp_path, monkeypatch):

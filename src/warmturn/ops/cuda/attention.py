@@ -59,7 +59,7 @@ class GpuAttention(Backend):
         return self._attend(Call(batch, layer, readable(q), {"latent": readable(latent)}, scale))
 
     def _attend(self, call: Call) -> Tensor:
-        signature = _signature(call)
+        signature = signature_of(call)
         if signature not in self._readers:
             self._readers[signature] = self._choose_readers(call, signature)
         readers = self._readers[signature]
@@ -128,7 +128,7 @@ class GpuAttention(Backend):
         return trial.run(attend)
 
 
-def _signature(call: Call) -> Hashable:
+def signature_of(call: Call) -> Hashable:
     """Return all that decides which kernels can run, and how they are compiled."""
     keys, values = call.pools()
     pools = [

@@ -50,8 +50,8 @@ SMALLEST_TILES = Tiles(queries=MIN_TILE, keys=MIN_TILE, warps=4, stages=1)
 def tiles_for(call: Call, chip: Chip, is_decode: bool) -> Tiles:
     """Return the largest tiles that fit the chip's registers and shared memory."""
     keys, values = call.pools()
-    k_width = sum(_head_tiles(keys.rows.shape[2]))
-    v_width = sum(_head_tiles(values.rows.shape[2]))
+    k_width = sum(head_tiles(keys.rows.shape[2]))
+    v_width = sum(head_tiles(values.rows.shape[2]))
     if call.q.dtype == torch.float32:
         # These products do not run on tensor cores, and large ones take long to compile.
         width = max(k_width, v_width)
@@ -86,7 +86,7 @@ def _largest_tile(fitting: int, most: int) -> int:
 
 
 @cache
-def _head_tiles(dim: int) -> tuple[int, int]:
+def head_tiles(dim: int) -> tuple[int, int]:
     """Return the widths of the two tiles that hold a head. The second is 0 if one is as good."""
     whole = block_size(dim)
     first = whole // 2
@@ -137,8 +137,8 @@ class TritonReader:
         partials = q.new_empty(rows, splits, v_dim, dtype=torch.float32)
         logsumexps = q.new_empty(rows, splits, dtype=torch.float32)
         arguments += (q, q.stride(0), q.stride(1), call.sinks, out, partials, logsumexps)
-        k_block, k_rest_block = _head_tiles(shapes["K"])
-        v_block, v_rest_block = _head_tiles(v_dim)
+        k_block, k_rest_block = head_tiles(shapes["K"])
+        v_block, v_rest_block = head_tiles(v_dim)
         launch(
             attend,
             (query_tiles, run.spans, splits * kv_heads),
@@ -157,16 +157,7 @@ class TritonReader:
             num_stages=self._tiles.stages,
         )
         if splits > 1:
-            launch(
-                merge_splits,
-                (
-                    ceil_div(rows, _MERGE_TILE["ROW_BLOCK"]),
-                    ceil_div(v_dim, _MERGE_TILE["DIM_BLOCK"]),
-                ),
-                (partials, logsumexps, out, run.first_row * heads, rows, splits),
-                V=v_dim,
-                **_MERGE_TILE,
-            )
+            merge(partials, logsumexps, out, run.first_row * heads)
 
     def _splits(self, programs: int, keys: int) -> int:
         """Return among how many programs to divide each query's keys, so that the GPU is busy.
@@ -179,6 +170,18 @@ class TritonReader:
             # Always split, so that a decode makes the same launches at every size.
             return max(2, min(most, ceil_div(_DECODE_PROGRAMS * self._chip.processors, programs)))
         return max(1, min(most, _PREFILL_PROGRAMS * self._chip.processors // programs))
+
+
+def merge(partials: Tensor, logsumexps: Tensor, out: Tensor, first_row: int) -> None:
+    """Combine `partials` [rows, splits, dim] into `out`. A row is one head of one token."""
+    rows, splits, dim = partials.shape
+    launch(
+        merge_splits,
+        (ceil_div(rows, _MERGE_TILE["ROW_BLOCK"]), ceil_div(dim, _MERGE_TILE["DIM_BLOCK"])),
+        (partials, logsumexps, out, first_row, rows, splits),
+        V=dim,
+        **_MERGE_TILE,
+    )
 
 
 def write_page_list(batch: Batch, run: Run, column: int, pages: Tensor) -> None:
@@ -219,10 +222,17 @@ def _paging(call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
         "K": keys.rows.shape[2],
         "V": values.rows.shape[2],
     }
-    return (step.spans, table, table.shape[1], *_arguments(keys), *_arguments(values)), shapes
+    return (
+        step.spans,
+        table,
+        table.shape[1],
+        *pool_arguments(keys),
+        *pool_arguments(values),
+    ), shapes
 
 
-def _arguments(pool: Pool) -> tuple[Tensor, int, int]:
+def pool_arguments(pool: Pool) -> tuple[Tensor, int, int]:
+    """Return a pool as the kernels take it: its rows, their stride and its column."""
     rows = pool.rows
     if rows.dtype == torch.float8_e4m3fn:
         rows = rows.view(torch.uint8)  # Triton has this type only on the newest GPUs

@@ -10,9 +10,10 @@ from warmturn.ops.cuda.elementwise import GpuElementwise
 from warmturn.ops.cuda.graphs import DecodeGraphs
 from warmturn.ops.cuda.products import GpuProducts
 from warmturn.ops.cuda.recurrent import GpuRecurrent
+from warmturn.ops.cuda.sparse import GpuSparse
 
 
-class GpuBackend(GpuAttention, GpuRecurrent, GpuProducts):
+class GpuBackend(GpuAttention, GpuSparse, GpuRecurrent, GpuProducts):
     """Owns one model's choice of kernels, and its decode graphs. Its bases have the operators."""
 
     fuses_elementwise = True
