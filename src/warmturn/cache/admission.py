@@ -223,6 +223,9 @@ class Admission:
             allocation.move_fork(fork)
             protected.add(fork)
         marks = [mark.position for mark in allocation.prompt.marks]
+        for placed in allocation.prompt.images:
+            # A later prompt may have another image here, or other text after this one.
+            marks += [placed.start, placed.end]
         length = allocation.visit.prompt_length
         captures = place(hit.kv_reused, length, marks, protected, self._config.interval)
         if captures and allocation.purpose is Purpose.IDLE:

@@ -109,8 +109,8 @@ class Allocation:
 
     def query(self) -> Query:
         records = self.remote.records
-        tokens = self.tokens.ids
-        return Query(self.node, self.inserted, self.reusable, records, tokens, self.prompt.blend)
+        tagged = self.tokens.ids if self.prompt.images else None
+        return Query(self.node, self.inserted, self.reusable, records, self.prompt.blend, tagged)
 
     def extend_path(self, tree: Tree, position: int) -> None:
         """Add its tokens up to `position` to the tree."""

@@ -85,6 +85,8 @@ class CacheConfig:
     drafter_fraction: Mapping[StateClass, float] = field(default_factory=dict)
     # A store that other servers use too. The tree does not index it, and it has no budget here.
     remote: TierConfig | None = None
+    # Whether tokens may be images' tags. In a trace or a plug-in they are hashes of any value.
+    has_image_tags: bool = False
     # Keep track of changes to resume points, for `CacheManager.take_events`.
     report_events: bool = False
     # Fill freed pages with NaN, so that a test notices any use of them.

@@ -10,7 +10,6 @@ from warmturn.cache.pages import PagePool
 from warmturn.cache.sessions.sessions import Sessions
 from warmturn.cache.tiers.residency import Residency
 from warmturn.core.commands import DEVICE, Command, SaveState
-from warmturn.core.image_tags import cut_before
 from warmturn.core.layout import Layout
 from warmturn.core.ledger import Ledger
 from warmturn.core.request import Cause
@@ -116,7 +115,7 @@ class Growth:
             return None
         if position < allocation.hit.kv_reused:
             return None  # it is still rebuilding its window KV, so its state is not exact yet
-        if cut_before(allocation.tokens.ids, position) != position:
+        if self._tree.cut_before(allocation.tokens.ids, position) != position:
             return None  # a key for this position would have only a part of an image's digest
         self.insert(allocation, position)
         point = self._residency.add_device_kv(allocation.node, position, allocation.tables.full)

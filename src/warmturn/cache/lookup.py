@@ -24,8 +24,8 @@ class Query(NamedTuple):
     inserted: int  # how many of its tokens that path holds
     reusable: int  # the deepest position at which it could resume
     remote_records: list[Record]  # what the remote tier has for it; the last ends at a point
-    tokens: Tokens
     blend: Blend | None = None
+    tagged: Tokens | None = None  # its tokens, if it has images
 
 
 @dataclass(slots=True, eq=False)
@@ -96,7 +96,9 @@ def find_hit(query: Query, readable: TierSet, layout: Layout, costs: Costs) -> H
     if layout.replay_tokens is not None:
         # This model can also resume without a snapshot, from the end of any tier's full KV.
         for tier, kv_end in enumerate(cold.kv_end):
-            position = cut_before(query.tokens, min(kv_end, query.reusable))
+            position = min(kv_end, query.reusable)
+            if query.tagged is not None:
+                position = cut_before(query.tagged, position)
             if query.blend is not None:
                 position = query.blend.resume_position(position)
             if tier in readable and position > layout.replay_tokens:

@@ -34,7 +34,6 @@ from warmturn.cache.tiers.transfers import Transfers
 from warmturn.cache.tiers.writeback import Writeback
 from warmturn.cache.working_set import WorkingSet
 from warmturn.core.commands import DEVICE, Answer, Command, Copied, Fault, Find, Found, Record
-from warmturn.core.image_tags import cut_before
 from warmturn.core.ledger import Ledger
 from warmturn.core.request import Cause, Handover, Prompt
 from warmturn.core.routing import Reach
@@ -379,7 +378,7 @@ class CacheManager:
         position = prefetch.position
         if position < visit.node.end:
             node = visit.node.ancestor_at(position)
-            position = node.start + cut_before(node.tokens, position - node.start)
+            position = node.start + self._tree.cut_before(node.tokens, position - node.start)
         # The visit's path is in the tree already, so only the number of these tokens matters.
         prompt = Prompt(np.zeros(position + 1, np.int32))
         tokens = TokenBuffer(prompt.tokens)

@@ -3,7 +3,7 @@
 Window KV and recurrent state cannot be cut back to an earlier position, as full KV can. So a later
 prompt needs a snapshot of them at the position where it resumes. A sequence takes one:
 
-- during its prefill, at the positions that `place` chooses;
+- during its prefill, at the positions that `place` chooses. An image's two ends count as marks;
 - where a waiting request's prompt diverges from its own, so that the two compute their shared
   prefix once (`CacheManager.request_snapshot`);
 - in its reply, where a tool call may begin, since a call often comes back with other white space or

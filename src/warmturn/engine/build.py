@@ -83,6 +83,7 @@ def build_loop(
         remote=tiers.remote_config,
         depth_scale=model.cost.depth_scale,
         drafter_fraction=model.drafter_fraction if isinstance(model, Paired) else {},
+        has_image_tags=True,  # even without a tower, since the disk may hold an earlier run's
         report_events=bool(settings.kv_events),
         ranks=ranks,
     )

@@ -8,8 +8,8 @@ import numpy as np
 from warmturn.cache.config import CacheConfig
 from warmturn.cache.index.nodes import Node, Point, Visit
 from warmturn.cache.pages import PagePool, no_pages
+from warmturn.core import image_tags
 from warmturn.core.commands import DEVICE
-from warmturn.core.image_tags import cut_after, cut_before
 from warmturn.core.spec import Tokens
 from warmturn.core.tokens import common_length
 
@@ -37,6 +37,7 @@ class Tree:
     def __init__(self, config: CacheConfig, pool: PagePool) -> None:
         self._layout = config.layout
         self._pool = pool
+        self._has_image_tags = config.has_image_tags
         self._tier_count = len(config.tier_names)
         self.roots: dict[bytes, Node] = {}
         # By tier: the nodes whose eviction scores are out of date. A dict keeps them in order.
@@ -58,6 +59,14 @@ class Tree:
             self.roots[key].salt = salt
         return self.roots[key]
 
+    def cut_before(self, tokens: Tokens, position: int) -> int:
+        """Return the last place up to `position` where a node, a point or a range may end."""
+        return image_tags.cut_before(tokens, position) if self._has_image_tags else position
+
+    def cut_after(self, tokens: Tokens, position: int) -> int:
+        """Return the first such place from `position` on."""
+        return image_tags.cut_after(tokens, position) if self._has_image_tags else position
+
     def match(self, node: Node, position: int, tokens: Tokens) -> tuple[Node, int]:
         """Follow `tokens` down from `position` on the path to `node`, as far as the tree has them.
 
@@ -67,12 +76,13 @@ class Tree:
         node = node.ancestor_at(position)
         while position - first < len(tokens):
             if position == node.end:
-                child = node.children.get(_edge(tokens[position - first :]))
+                child = node.children.get(self._edge(tokens[position - first :]))
                 if child is None:
                     break
                 node = child
             rest = tokens[position - first :]
-            position += cut_before(rest, common_length(node.tokens[position - node.start :], rest))
+            common = common_length(node.tokens[position - node.start :], rest)
+            position += self.cut_before(rest, common)
             if position < node.end:
                 break
         return node, position
@@ -87,7 +97,7 @@ class Tree:
         overhangs = bool(node.kv_objects) and node.kv_objects[-1].record.end > position
         if node.children or node.parent is None or overhangs:
             child = self._new_node(node, node.root, position, tokens.copy())
-            node.children[_edge(tokens)] = child
+            node.children[self._edge(tokens)] = child
             return child
         node.tokens = np.concatenate((node.tokens, tokens))
         node.end += len(tokens)
@@ -169,6 +179,11 @@ class Tree:
             if _is_ghost(node):
                 self._remove(node)
 
+    def _edge(self, tokens: Tokens) -> int | bytes:
+        """Return the key in `Node.children` of a child that begins with these tokens."""
+        length = self.cut_after(tokens, 1)
+        return int(tokens[0]) if length == 1 else tokens[:length].astype("<i4").tobytes()
+
     def _update_ghost(self, node: Node) -> None:
         """Make `node` the newest ghost if nothing uses it, and otherwise no ghost."""
         self._ghost_bytes_left += self._ghosts.pop(node, 0)
@@ -183,7 +198,7 @@ class Tree:
         self._ghost_bytes_left += self._ghosts.pop(node, 0)
         # A visit may keep the object alive, so let go of all that is large.
         node.removed = True
-        node.tokens = node.tokens[: cut_after(node.tokens, 1)].copy()
+        node.tokens = node.tokens[: self.cut_after(node.tokens, 1)].copy()
         node.kv_objects = []
         node.rank_serials.clear()
         for dirty in self.dirty:
@@ -191,7 +206,7 @@ class Tree:
         if node.parent is None:
             del self.roots[node.root]
             return
-        del node.parent.children[_edge(node.tokens)]
+        del node.parent.children[self._edge(node.tokens)]
         if node.parent.visited_child is node:
             node.parent.visited_child = None
         self._update_ghost(node.parent)
@@ -215,13 +230,13 @@ class Tree:
         assert parent is not None
         cut = position - lower.start
         upper = self._new_node(parent, lower.root, lower.start, lower.tokens[:cut].copy())
-        parent.children[_edge(upper.tokens)] = upper
+        parent.children[self._edge(upper.tokens)] = upper
         if parent.visited_child is lower:
             parent.visited_child = upper
         lower.parent = upper
         lower.start = position
         lower.tokens = lower.tokens[cut:].copy()
-        upper.children[_edge(lower.tokens)] = lower
+        upper.children[self._edge(lower.tokens)] = lower
         upper.visit = lower.visit
         upper.visited_child = lower
         if lower.running_hash is not None and lower.running_hash[0] <= position:
@@ -276,12 +291,6 @@ class Tree:
         if lower.losses and self._layout.replay_tokens is not None:
             # This model can resume wherever it has full KV, so the upper half's end was lost too.
             upper.losses.setdefault(upper.end, lower.losses[max(lower.losses)])
-
-
-def _edge(tokens: Tokens) -> int | bytes:
-    """Return the key in `Node.children` of a child that begins with these tokens."""
-    length = cut_after(tokens, 1)
-    return int(tokens[0]) if length == 1 else tokens[:length].astype("<i4").tobytes()
 
 
 def _is_ghost(node: Node) -> bool:

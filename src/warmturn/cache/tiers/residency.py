@@ -20,7 +20,6 @@ from warmturn.cache.snapshots import thin
 from warmturn.cache.tiers.occupancy import PackedBytes
 from warmturn.cache.tiers.transfers import Transfers
 from warmturn.core.commands import DEVICE, Record
-from warmturn.core.image_tags import cut_after, cut_before
 from warmturn.core.request import Cause
 from warmturn.core.spec import StateClass
 
@@ -332,7 +331,8 @@ class Residency:
         """Return where to end a stored range of a node's KV: never among an image's tags."""
         tokens = node.tokens[start - node.start : end - node.start]
         length = min(len(tokens), self._object_tokens)
-        return start + (cut_before(tokens, length) or cut_after(tokens, length))
+        length = self._tree.cut_before(tokens, length) or self._tree.cut_after(tokens, length)
+        return start + length
 
     def _rows_of(self, record: Record, table: Handles) -> Handles:
         """Return the rows of a path's block table that hold a range of its full KV."""
