@@ -153,5 +153,9 @@ class ConfidentDrafter(NetworkDrafter):
         self.least_room = least_room
 
     def chances(self, sequence: Sequence, most: int) -> list[float]:
+        first = super().chances(sequence, 1)
+        # After a hit, a prompt's last token looks like a decode. In a cold run it gets no drafts.
+        if sequence.length == len(sequence.prompt.tokens):
+            return []
         # Any later draft may turn out to be as likely as the first, so there must be room for it.
-        return super().chances(sequence, 1) * min(most, self._most_drafts)
+        return first * min(most, self._most_drafts)

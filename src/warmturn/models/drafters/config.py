@@ -26,9 +26,10 @@ _ACTIVATIONS: dict[str, GateFunction] = {
 }
 # The others change their frequencies as a sequence grows.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-# A model that sets one of these passes more than one hidden state from a layer to the next.
+# The fields that turn on hyper-connections, or attention over earlier layers' outputs.
 _SEVERAL_STREAMS = ("hc_mult", "hc_count", "attn_res_block_size")
-_MOST_LAYERS = 64
+# These two are checked before transformers builds anything of their size.
+_LIMITS = {"num_hidden_layers": 64, "head_dim": 1024}
 _LARGEST_BLOCK = 64
 
 
@@ -110,7 +111,7 @@ class DrafterConfig:
             taps = self.options.eagle_aux_hidden_state_layer_ids or [2, count // 2, count - 3]
         else:
             taps = self.options.aux_hidden_state_layer_ids
-        if any(getattr(text, field, None) for field in _SEVERAL_STREAMS):
+        if has_several_streams(text):
             raise ModelError(
                 f"a trained drafter cannot read the layers of {text.model_type} models, which "
                 "pass on several hidden states: use --speculate ngram"
@@ -127,6 +128,11 @@ class DrafterConfig:
             f"the drafter {self.name} was trained for another model: {fault}. Choose one that "
             "was trained for this model, or use --speculate ngram"
         )
+
+
+def has_several_streams(text: Any) -> bool:
+    """Return whether a model passes more than one hidden state from each layer to the next."""
+    return any(getattr(text, field, None) for field in _SEVERAL_STREAMS)
 
 
 def parse_drafter_config(raw: dict[str, Any], path: Path, name: str) -> DrafterConfig:
@@ -152,9 +158,9 @@ def _layer_config(options: Options, path: Path, name: str) -> Any:
     model_type = fields.pop("model_type", "qwen3")
     if model_type not in ("llama", "qwen3"):
         raise _not_supported(name, f"layers of the type {model_type!r}")
-    layers = fields.get("num_hidden_layers")
-    if isinstance(layers, int) and not 0 < layers <= _MOST_LAYERS:
-        raise _not_supported(name, f"{layers} layers")
+    for field, limit in _LIMITS.items():
+        if isinstance(fields.get(field), int) and not 0 < fields[field] <= limit:
+            raise _not_supported(name, f"a {field} of {fields[field]}")
     try:
         # Of rotary settings for each type of layer, the format gives all layers the sliding ones.
         if "sliding_attention" in (fields.get("rope_parameters") or {}):

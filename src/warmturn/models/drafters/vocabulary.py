@@ -2,12 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from warmturn.models.advice import damaged
 from warmturn.models.drafters.config import DrafterConfig
-from warmturn.models.drafters.weights import EMBEDDING, HEAD, OFFSETS, DrafterWeights
+from warmturn.models.drafters.weights import EMBEDDING, HEAD, DrafterWeights
 from warmturn.models.layers import Embedding
 from warmturn.models.model import Model
 from warmturn.ops.backend import AT_LEAST_INT8
@@ -38,10 +36,7 @@ class DraftVocabulary:
             self._head = weights.projection("lm_head", least_bits=AT_LEAST_INT8)
         self._target_ids = list(range(config.layer.vocab_size))  # by the drafter's id
         if config.has_own_vocabulary:
-            offsets = weights.small(OFFSETS, torch.int64).tolist()
-            self._target_ids = [own + offset for own, offset in enumerate(offsets)]
-            if min(self._target_ids) < 0 or max(self._target_ids) >= config.layer.vocab_size:
-                raise damaged(f"the drafter {config.name} has a {OFFSETS} that names no token")
+            self._target_ids = weights.target_ids()
 
     def embed(self, tokens: Tensor) -> Tensor:
         if self._table is not None:

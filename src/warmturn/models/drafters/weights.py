@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from warmturn.models.advice import damaged
 from warmturn.models.checkpoint import shards
 from warmturn.models.checkpoint.faults import refuse
 from warmturn.models.checkpoint.tensors import FileTensor
@@ -18,7 +19,7 @@ _Shapes = dict[str, tuple[int, ...]]
 
 EMBEDDING = "embed_tokens.weight"
 HEAD = "lm_head.weight"
-OFFSETS = "d2t"  # for each token that it drafts: the target's id, less its own
+_OFFSETS = "d2t"  # for each token that it drafts: the target's id, less its own
 # Only training reads these.
 _UNUSED = frozenset({"t2d", "verifier_lm_head.weight", "verifier_norm.weight"})
 
@@ -31,17 +32,21 @@ def checked_tensors(folder: Path, config: DrafterConfig, taps: int) -> dict[str,
     tensors = shards.read_tensors(shards.weight_files(folder), lambda name: name not in _UNUSED)
     for name in _replaced_by_target(config):
         tensors.pop(name, None)
-    shapes = _shapes(config, taps)
+    shapes = shapes_of(config, taps)
     refuse(folder, "not a part of the drafter that its config describes", tensors.keys() - shapes)
     misshapen = [name for name, tensor in tensors.items() if tensor.shape != shapes[name]]
     refuse(folder, "not of the shape that the config gives", misshapen)
-    shards.refuse_quantised(folder, {n: t for n, t in tensors.items() if n != OFFSETS})
+    shards.refuse_quantised(folder, {n: t for n, t in tensors.items() if n != _OFFSETS})
     for name in tensors.keys() & {EMBEDDING, HEAD}:
         # The format leaves these two filled with NaN if it was given no values for them.
         if tensors[name].read_rows(0, torch.tensor([0])).isnan().any():
             del tensors[name]
     optional = {EMBEDDING, *_replaced_by_target(config)}
     refuse(folder, "missing", shapes.keys() - tensors.keys() - optional)
+    if _OFFSETS in tensors:
+        ids = _target_ids(tensors[_OFFSETS])
+        if min(ids) < 0 or max(ids) >= config.layer.vocab_size:
+            raise damaged(f"in {folder}, {_OFFSETS} names a token that is not in the vocabulary")
     return tensors
 
 
@@ -80,9 +85,17 @@ class DrafterWeights:
     def table(self, name: str) -> EmbeddingTable:
         return self.backend.embedding(self._matrix([name]))
 
+    def target_ids(self) -> list[int]:
+        """Return the target's id for each token of the drafter's own vocabulary."""
+        return _target_ids(self._tensors[_OFFSETS])
+
     def _matrix(self, names: Sequence[str]) -> Weight:
         matrices = [Weight.of(self._tensors[name].as_source()) for name in names]
         return Weight.concatenate(matrices).to(self._dtype)
+
+
+def _target_ids(offsets: FileTensor) -> list[int]:
+    return [own + offset for own, offset in enumerate(offsets.read().long().tolist())]
 
 
 def _replaced_by_target(config: DrafterConfig) -> list[str]:
@@ -90,11 +103,12 @@ def _replaced_by_target(config: DrafterConfig) -> list[str]:
     is_eagle = isinstance(config.options, EagleOptions)
     names = [] if is_eagle else [EMBEDDING]
     if not config.has_own_vocabulary:
-        names += [OFFSETS] if is_eagle else [OFFSETS, HEAD]
+        names += [_OFFSETS] if is_eagle else [_OFFSETS, HEAD]
     return names
 
 
-def _shapes(config: DrafterConfig, taps: int) -> _Shapes:
+def shapes_of(config: DrafterConfig, taps: int) -> _Shapes:
+    """Return the shape of each tensor, for a drafter that reads so many layers."""
     options, width = config.options, config.width
     shapes: _Shapes = {
         EMBEDDING: (config.layer.vocab_size, width),
@@ -103,7 +117,7 @@ def _shapes(config: DrafterConfig, taps: int) -> _Shapes:
         "norm.weight": (width,),
     }
     if config.has_own_vocabulary:
-        shapes[OFFSETS] = (options.draft_vocab_size,)
+        shapes[_OFFSETS] = (options.draft_vocab_size,)
     for layer in range(config.layer.num_hidden_layers):
         shapes |= {f"layers.{layer}.{name}": at for name, at in _layer(config, layer).items()}
     if not isinstance(options, EagleOptions):
