@@ -11,6 +11,7 @@ import torch
 from drafting import DRAFTERS, rig_with, with_head
 from parameters import slow
 from rig import TOLERANCE, Rig, pair, words
+from trained import KINDS
 
 from warmturn.core.ledger import Speculation
 from warmturn.core.request import Mark
@@ -56,7 +57,7 @@ def always_guess(rig):
     half_right(rig)
 
 
-@pytest.mark.parametrize("drafter", ["mtp", *slow("ngram", "model")])
+@pytest.mark.parametrize("drafter", ["mtp", *slow("ngram", "model", *KINDS)])
 def test_rejected_drafts_leave_nothing_in_any_class_or_tier(drafter, tmp_path, eager):
     rig = rig_with(drafter, tmp_path)
     always_guess(rig)
@@ -73,7 +74,7 @@ def test_rejected_drafts_leave_nothing_in_any_class_or_tier(drafter, tmp_path, e
     assert bool(rig.ledger.speculation.moved_bytes) == (drafter != "ngram")
 
 
-@pytest.mark.parametrize("drafter", ["ngram", *slow("model", "mtp")])
+@pytest.mark.parametrize("drafter", ["ngram", *slow("model", "mtp", *KINDS)])
 def test_concurrent_prefills_and_drafts_under_an_odd_budget(drafter, eager):
     rig, marks = rig_with(drafter, step_tokens=11), [Mark(at, anchor=True) for at in (9, 26)]
     always_guess(rig)

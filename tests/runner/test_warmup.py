@@ -53,7 +53,7 @@ def test_the_made_up_steps_are_sound(capacity):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("drafter", ["model", "mtp"])
+@pytest.mark.parametrize("drafter", ["model", "mtp", "eagle3", "dspark"])
 def test_a_draft_network_is_rehearsed(drafter):
     outputs = rehearse(drafting.rig_with(drafter).model, draft_tokens=3)
     assert {len(output.drafts[0]) for output in outputs if output.drafts} == {1, 3}

@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 
 import tiny
+import trained
 import transformers
 from rig import Rig, pair
 from safetensors.torch import load_file, save_file
@@ -14,7 +15,7 @@ from warmturn.runner.loading import load
 from warmturn.runner.speculation.paired import DraftModel, Paired
 from warmturn.settings import Settings
 
-DRAFTERS = ["ngram", "model", "mtp"]
+DRAFTERS = ["ngram", "model", "mtp", *trained.KINDS]
 
 
 def save_with_head(folder):
@@ -51,6 +52,8 @@ def rig_with(drafter, folder=None, **options):
     """A rig that verifies up to four drafts at every step, whatever they cost."""
     if drafter == "mtp":
         rig = Rig("qwen3_5", folder, model=with_head()[1], draft_tokens=4, **options)
+    elif drafter in trained.KINDS:
+        rig = trained.rig_of(drafter, "lara_mini", folder, draft_tokens=4, **options)
     elif drafter == "model":
         model = Paired(pair("lara_mini")[1], DraftModel(pair("lfm2")[1]))
         rig = Rig(folder=folder, model=model, draft_tokens=4, **options)
