@@ -41,10 +41,11 @@ _QWEN_PROCESSOR = {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge"
 _GEMMA4_PROCESSOR = {"patch_size": 2, "pooling_kernel_size": 2, "max_soft_tokens": 70}
 
 
-def _qwen(text, sections, **tower):
+def _qwen(text, sections, changes=(), **tower):
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": sections}
     fields = {"vision_config": _QWEN_TOWER | tower, "video_token_id": 124}
-    return text, {"rope_parameters": rope, "partial_rotary_factor": 1.0}, fields, _QWEN_PROCESSOR
+    changes = {"rope_parameters": rope, "partial_rotary_factor": 1.0} | dict(changes)
+    return text, changes, fields, _QWEN_PROCESSOR
 
 
 def _smolvlm():
@@ -62,6 +63,7 @@ _MODELS = {
     "qwen3_5_moe": _qwen("qwen3_5_moe", [3, 3, 2]),
     "qwen3_vl": _qwen("qwen3_vl", [3, 3, 2], deepstack_visual_indexes=[0, 1]),
     "qwen3_vl_moe": _qwen("qwen3_vl_moe", [3, 3, 2], deepstack_visual_indexes=[1]),
+    "qwen4_exp": _qwen("qwen4_exp", [3, 3, 2], {"indexer_head_dim": 16}),
     "gemma3": (
         "gemma3",
         {},

@@ -67,6 +67,8 @@ class ImageInputs:
             # Gemma 4 looks up each layer's own input by token, and takes an image's as padding.
             padded = tokens.index_fill(0, self._rows, network.config.pad_token_id)
             arguments["per_layer_inputs"] = network.base_model.get_per_layer_inputs(padded[None])
+        if getattr(network.config, "ple_layer_ids", None):
+            arguments["ple_input_ids"] = tokens[None]  # for qwen4_exp's n-grams
         return arguments
 
 

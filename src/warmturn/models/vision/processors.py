@@ -260,6 +260,7 @@ PROCESSORS: dict[str, type[Processor]] = {
     "qwen3_5_moe": Qwen,
     "qwen3_vl": Qwen,
     "qwen3_vl_moe": Qwen,
+    "qwen4_exp": Qwen,
     "smolvlm": SmolVlm,
 }
 
