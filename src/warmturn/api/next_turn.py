@@ -13,10 +13,11 @@ from dataclasses import replace
 from threading import BoundedSemaphore
 
 from warmturn.api.caller import Caller
-from warmturn.api.prompts import RenderedPrompt, render, render_text
+from warmturn.api.prompts import RenderedPrompt, place_images, render, render_text
 from warmturn.api.results import Chunk
 from warmturn.chat.conversation import Message
 from warmturn.chat.pacing import GilShare, SharingPacer
+from warmturn.chat.prompt.image_tags import count_tags
 from warmturn.chat.prompt.template import Template
 from warmturn.chat.tokens.tokenizer import Tokenizer
 from warmturn.core.request import Request
@@ -73,6 +74,8 @@ class NextTurnPredictor:
         answer = Message("assistant", (text,), reasoning or None)
         if this_turn.continue_final_message:
             begun = rendered.conversation.sent[-1]
+            if count_tags(begun.parts[0]):
+                return  # its images have become tags, which cannot be adapted again
             whole_reasoning = (begun.reasoning or "") + reasoning
             answer = replace(
                 begun, parts=(begun.parts[0] + text,), reasoning=whole_reasoning or None
@@ -103,7 +106,10 @@ class NextTurnPredictor:
         # The real question is not known, so prefill only up to the last mark before it.
         known_tokens = predicted.encoded.count(question_start)
         marks = [mark for mark in predicted.marks if mark.position <= known_tokens]
-        if marks:
-            tokens = predicted.encoded.tokens[: marks[-1].position]
-            prompt = replace(request.prompt, tokens=tokens, marks=tuple(marks[:-1]))
-            self._engine.prefill_when_idle(prompt, request)
+        if not marks:
+            return
+        tokens = predicted.encoded.tokens[: marks[-1].position]
+        # Without the earlier reasoning, the images have moved.
+        images = place_images(predicted.encoded, self._engine.image_format)
+        prompt = replace(request.prompt, tokens=tokens, marks=tuple(marks[:-1]), images=images)
+        self._engine.prefill_when_idle(prompt, request)

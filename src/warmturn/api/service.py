@@ -1,5 +1,6 @@
 """A loaded model. It turns a conversation or a raw prompt into a running `Generation`."""
 
+import logging
 import threading
 import time
 from collections.abc import Sequence
@@ -15,15 +16,17 @@ from warmturn.api.caller import DEFAULT_CALLER, Caller
 from warmturn.api.changes import locate_in_conversation, locate_in_raw_prompt
 from warmturn.api.generation import Deliver, Generation, GenerationSpec, OutputProcessor
 from warmturn.api.guides import Guides
+from warmturn.api.image_loader import ImageLoader
 from warmturn.api.next_turn import NextTurnPredictor
 from warmturn.api.options import MAX_REPLIES, Options
-from warmturn.api.prompts import render, render_text
+from warmturn.api.prompts import place_images, render, render_text
 from warmturn.api.reply import OutputProcessorFactory
 from warmturn.api.report import Observer
 from warmturn.api.transcripts import transcribe
 from warmturn.chat.conversation import Conversation
 from warmturn.chat.memo import Memo, MemoStore
 from warmturn.chat.pacing import GilShare, Pacer, SharingPacer
+from warmturn.chat.prompt.images import ImageTokens
 from warmturn.chat.prompt.sampling_defaults import default_sampling
 from warmturn.chat.prompt.template import Template
 from warmturn.chat.tokens.tokenizer import Tokenizer
@@ -34,7 +37,13 @@ from warmturn.errors import ContextOverflowError, RequestError
 from warmturn.runner.loading import find
 from warmturn.settings import Settings
 
+log = logging.getLogger(__name__)
+
 _NO_GUIDES = Guides()
+_TEMPLATE_HAS_NO_IMAGES = (
+    "Images will be replaced by placeholders, since the chat template does not write the token %s "
+    "for one. Give --chat-template one that does"
+)
 
 
 class Service:
@@ -49,7 +58,8 @@ class Service:
         self.settings = settings
         self.observers: list[Observer] = []
         self.tokenizer = Tokenizer(path)
-        self._template = Template(
+        make_template = partial(
+            Template,
             path,
             self.tokenizer,
             settings.system_in_place,
@@ -58,10 +68,20 @@ class Service:
             settings.chat_template,
             settings.stable_prompts,
         )
+        self._template = make_template()  # a bad template is reported before the model is loaded
         # The template's source: a text, several of them by name, or None.
         self.chat_template = self._template.source
         self._default_sampling = default_sampling(path, self.tokenizer)
         self.engine = Engine.open(path, settings)
+        self.images: ImageLoader | None = None  # None unless the model is shown images
+        if image_format := self.engine.image_format:
+            feature = self.tokenizer.token_bytes(image_format.token_id).decode()
+            tokens = ImageTokens(image_format.marker, feature, image_format.token_id)
+            self._template = make_template(image_tokens=tokens)
+            if self._template.shows_images:
+                self.images = ImageLoader(image_format, settings)
+            else:
+                log.warning(_TEMPLATE_HAS_NO_IMAGES, image_format.marker)
         end_tokens = self._default_sampling.stop_tokens
         self._replies = OutputProcessorFactory(
             self.tokenizer, self._template, self.engine.vocab_size, end_tokens
@@ -98,6 +118,8 @@ class Service:
                 self.engine.close()
                 self._next_turn.close()
                 self._replies.close()
+                if self.images:
+                    self.images.fetcher.close()
 
     def memo(self, caller: Caller, salt: str) -> Memo:
         """Return the work on earlier prompts that a request may reuse."""
@@ -108,6 +130,9 @@ class Service:
         pacer = self._counting_pacer(caller)
         memo = self.memo(caller, caller.salt)
         try:
+            conversation = self._load_images(
+                conversation, self._longest_prompt, caller, pacer, memo
+            )
             text = render_text(self._template, conversation, self._longest_prompt, pacer, memo)
             return self.tokenizer.count(text, self._longest_prompt, pacer, memo)
         except ContextOverflowError as error:
@@ -120,6 +145,7 @@ class Service:
         """Return the prompt that `chat` would use. Past `limit`, raise ContextOverflowError."""
         pacer = self._counting_pacer(caller)
         memo = self.memo(caller, caller.salt)
+        conversation = self._load_images(conversation, limit, caller, pacer, memo)
         text = render_text(self._template, conversation, limit, pacer, memo)
         tokens: list[int] = self.tokenizer.encode(text, limit, pacer, memo).tokens.tolist()
         return tokens
@@ -157,9 +183,14 @@ class Service:
         pacer = self._pacer(caller)
         memo = self.memo(caller, options.cache_salt)
         limit = self._longest_prompt
+        conversation = self._load_images(conversation, limit, caller, pacer, memo)
         rendered = render(self._template, self.tokenizer, conversation, limit, pacer, memo)
         prompt = _engine_prompt(rendered.encoded.tokens, rendered.marks, options, caller)
-        prompt = replace(prompt, transcript=transcribe(self._template, rendered, pacer))
+        prompt = replace(
+            prompt,
+            transcript=transcribe(self._template, rendered, pacer),
+            images=place_images(rendered.encoded, self.engine.image_format),
+        )
         [prompt] = self._with_chunks([prompt], options, pacer)
         samplings = [
             options.sampling(self._default_sampling, number) for number in range(options.n)
@@ -227,6 +258,14 @@ class Service:
     def _longest_prompt(self) -> int:
         """The most tokens that a prompt may have and still leave room to generate one."""
         return self.engine.context_length - 1
+
+    def _load_images(
+        self, conversation: Conversation, limit: int, caller: Caller, pacer: Pacer, memo: Memo
+    ) -> Conversation:
+        """Return the conversation with its images, if the model sees. If not, they stay unread."""
+        if self.images is None:
+            return conversation
+        return self.images.load(conversation, limit, caller, pacer, memo)
 
     def _with_chunks(self, prompts: list[Prompt], options: Options, pacer: Pacer) -> list[Prompt]:
         """Return the prompts with the chunks that the request marks for blending, if any."""

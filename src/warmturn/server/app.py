@@ -45,7 +45,7 @@ def create_app(service: Service, name: str, access: Access | None = None) -> Fas
     handler = RequestHandler(ServedModel(service, name), access.multi_tenant, max_requests)
     app = FastAPI(openapi_url=None)
     app.include_router(start_monitoring(service, access, name))
-    cards = ModelCards(name, service.engine.context_length)
+    cards = ModelCards(name, service.engine.context_length, service.images is not None)
 
     async def authenticate(request: Request) -> str:
         return access.tenant(request.headers)

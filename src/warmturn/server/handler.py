@@ -1,10 +1,11 @@
 """Takes a request from its route to its response: reads the body, generates, and answers."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
@@ -12,6 +13,8 @@ from fastapi.responses import StreamingResponse
 from warmturn.api.caller import Caller
 from warmturn.api.entries import validate_history
 from warmturn.api.generation import Generation
+from warmturn.api.image_errors import ImageError
+from warmturn.api.image_loader import BASE64_GROWTH, FetchNeeded
 from warmturn.api.results import Chunk, collect
 from warmturn.api.service import Service
 from warmturn.errors import OverloadedError, RequestError, WarmturnError
@@ -22,14 +25,18 @@ from warmturn.server.dialects.base import ErrorInfo, Json, ServedModel, Translat
 from warmturn.server.dialects.responses import FailedStream
 from warmturn.server.hints import read_caller
 from warmturn.server.preparation import CpuMeter, Job, PreparationThreads
-from warmturn.server.quota import Quota
+from warmturn.server.quota import Quota, Take
 
+# For a model that sees, all three grow to make room for a conversation's images.
 MAX_BODY = 16 << 20  # bytes of one request's body
 MAX_ARRIVING = 128 << 20  # bytes of all the bodies that are still being read
 MAX_HELD = 1 << 30  # bytes of all the bodies that have been read, until their responses end
 MAX_LOGPROBS = 2**20  # in a response that is not streamed, which is held in memory as a whole
 KEEP_ALIVE = 10.0  # the longest silence in a stream, in seconds
 
+# The two quotas grow by this many requests' worth of images.
+_LARGEST_BODIES_ARRIVING = 4
+_LARGEST_BODIES_HELD = 8
 _PARSED_VALUE_BYTES = 64  # about the memory that a parsed JSON value takes, besides its text
 _STREAM_TYPE = "text/event-stream"
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -37,11 +44,26 @@ _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _Result = TypeVar("_Result")
 
 
-class _Body(NamedTuple):
-    """A request body that has been read, and not yet parsed."""
+class _Body:
+    """Owns a request's body, from when it has been read until the request has started."""
 
-    size: int  # in bytes
-    parse: Callable[[], Any]  # call this once, on a worker thread
+    def __init__(self, size: int, parse: Callable[[], Any], take_bytes: Take) -> None:
+        self.size = size  # in bytes
+        self.take_bytes = take_bytes  # from the quota for open requests
+        self.fetched: dict[str, bytes] = {}  # the files of its image URLs
+        self._parse = parse
+        self._parsed: list[Any] = []  # empty until it has been parsed
+
+    def data(self) -> Any:
+        """Return the parsed JSON. Make the first call on a worker thread."""
+        if not self._parsed:
+            self._parsed.append(self._parse())
+        return self._parsed[0]
+
+    def clear(self) -> None:
+        """Free the memory. An error's traceback may keep this object alive for a long time."""
+        self._parsed.clear()
+        self.fetched.clear()
 
 
 class RequestHandler:
@@ -50,10 +72,15 @@ class RequestHandler:
     def __init__(self, model: ServedModel, multi_tenant: bool, max_requests: int) -> None:
         self._model = model
         self._open_requests = Quota(max_requests, multi_tenant, f"{max_requests} open requests")
+        self._image_room = 0  # the bytes that a conversation's body may have beyond `MAX_BODY`
+        if model.service.images:
+            self._image_room = int(BASE64_GROWTH * model.service.settings.max_total_image_bytes)
+        arriving = MAX_ARRIVING + _LARGEST_BODIES_ARRIVING * self._image_room
+        held = MAX_HELD + _LARGEST_BODIES_HELD * self._image_room
         self._arriving_bytes = Quota(
-            MAX_ARRIVING, multi_tenant, f"{MAX_ARRIVING >> 20} MiB of unread bodies"
+            arriving, multi_tenant, f"{arriving >> 20} MiB of unread bodies"
         )
-        self._held_bytes = Quota(MAX_HELD, multi_tenant, f"{MAX_HELD >> 20} MiB of open requests")
+        self._held_bytes = Quota(held, multi_tenant, f"{held >> 20} MiB of open requests")
         self._generating: set[ChunkQueue] = set()  # one for each request that is being answered
         self._threads = PreparationThreads(multi_tenant, lambda: bool(self._generating))
         # The event loop keeps only weak references to its tasks.
@@ -64,7 +91,8 @@ class RequestHandler:
         queue = ChunkQueue()
         try:
             async with self._admit(request, tenant, queue, dialect.takes_token_ids) as body:
-                translator, generation = await self._start(request, tenant, dialect, body, queue)
+                start = partial(self._start, request, tenant, dialect, body, queue)
+                translator, generation = await self._with_fetching(start, body, queue)
         except FailedStream as failure:
             return Response(failure.events, 200, _STREAM_HEADERS, _STREAM_TYPE)
         queue.attach(generation)
@@ -117,11 +145,33 @@ class RequestHandler:
                 # All of this is charged, unlike the tokenising in `_start`. Tokenising takes a core
                 # from the running requests, and a client that only counts never waits for a reply,
                 # so it could otherwise keep every core busy.
-                data = body.parse()
+                data = body.data()
                 caller = read_caller(tenant, request.headers, data)
-                return work(data, replace(caller, hung_up=queue.hung_up))
+                return work(data, replace(caller, hung_up=queue.hung_up, fetched=body.fetched))
 
-            return await self._threads.run(tenant, Job.COUNT, body.size, queue.hung_up, run)
+            job = partial(self._threads.run, tenant, Job.COUNT, body.size, queue.hung_up, run)
+            return await self._with_fetching(job, body, queue)
+
+    async def _with_fetching(
+        self, prepare: Callable[[], Awaitable[_Result]], body: _Body, queue: ChunkQueue
+    ) -> _Result:
+        """Prepare a request. If it stops for its image URLs, fetch them and prepare it again.
+
+        The wait holds no worker thread, so a slow host delays no other request.
+        """
+        try:
+            try:
+                return await prepare()
+            except FetchNeeded as needed:
+                wanted = needed.wanted
+            assert self._model.service.images is not None
+            fetching = self._model.service.images.fetcher.fetch(
+                wanted, queue.hung_up, body.take_bytes
+            )
+            body.fetched.update(await asyncio.wrap_future(fetching))
+            return await prepare()
+        except ImageError as error:
+            raise await asyncio.to_thread(error.with_field, body.data()) from None
 
     async def _start(
         self,
@@ -148,8 +198,9 @@ class RequestHandler:
             return translator, generation
 
         def parse_and_maybe_start(meter: CpuMeter) -> tuple[Translator, Generation] | None:
-            data = body.parse()
-            caller = replace(read_caller(tenant, request.headers, data), hung_up=queue.hung_up)
+            data = body.data()
+            caller = read_caller(tenant, request.headers, data)
+            caller = replace(caller, hung_up=queue.hung_up, fetched=body.fetched)
             translator = dialect(self._model, data, caller)
             parsed.append((translator, caller))
             if translator.needs_grammar:
@@ -175,7 +226,8 @@ class RequestHandler:
         them until its response is over.
         """
         with self._arriving_bytes.claim(tenant) as take_arriving_bytes:
-            raw_body = await read_body(request, MAX_BODY, take_arriving_bytes)
+            max_bytes = MAX_BODY if takes_token_ids else MAX_BODY + self._image_room
+            raw_body = await read_body(request, max_bytes, take_arriving_bytes)
 
         with ExitStack() as claims:
             take_requests = claims.enter_context(self._open_requests.claim(tenant))
@@ -193,10 +245,12 @@ class RequestHandler:
             watcher = asyncio.create_task(self._close_on_disconnect(request, queue))
             self._disconnect_watchers.add(watcher)
             watcher.add_done_callback(self._disconnect_watchers.discard)
+            body = _Body(len(raw_body), parse, take_bytes)
             try:
-                yield _Body(len(raw_body), parse)
+                yield body
             finally:
                 raw_body.clear()
+                body.clear()
             lasting_claims = claims.pop_all()
             watcher.add_done_callback(lambda _: lasting_claims.close())
 
