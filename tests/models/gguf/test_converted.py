@@ -192,9 +192,10 @@ def converted(tmp_path_factory):
 
 
 def test_every_family_that_llama_cpp_converts_has_a_case():
-    not_converted = {"deepseek_v4", "lara_mini", "ministral", "step3p5"}
+    not_converted = {"deepseek_v4", "lara_mini", "ministral"}
     not_converted |= {"deepseek_v3", "deepseek_v32", "glm_moe_dsa"}  # not served from GGUF
-    not_converted |= {"glm5_next", "qwen4_exp"}  # nor are these
+    not_converted |= {"glm5_next", "qwen4_exp", "step3p5"}  # nor are these
+    not_converted |= {"qwen3_vl", "qwen3_vl_moe"}  # test_converted_projectors.py has these
     assert {case.family for case in CASES.values()} >= set(tiny.FAMILIES) - not_converted
 
 

@@ -29,6 +29,13 @@ def name_of(path: Path) -> str:
     return os.path.normpath(whole).encode(errors="replace").decode()
 
 
+def snapshot_of(path: Path) -> Path | None:
+    """Return the copy of a repository that a file is in, if it was downloaded from the hub."""
+    whole = path.absolute().as_posix()
+    found = _SNAPSHOT.search(whole)
+    return Path(whole.removesuffix(found["file"] or "")) if found else None
+
+
 class Repo:
     """One revision of a repository. Without the hub, it has the files that were downloaded."""
 

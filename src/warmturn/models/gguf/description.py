@@ -45,17 +45,13 @@ _HADAMARD_KEYS = "prism.hadamard."
 _MAX_LAYERS = 1024
 
 
-class Description:
-    """Keys are named without the architecture's prefix. One without a default is required."""
+class Keys:
+    """The keys under one prefix, which are named without it. One without a default is required."""
 
-    def __init__(self, model: GgufModel, architecture: str) -> None:
+    def __init__(self, model: GgufModel, prefix: str) -> None:
         self.model = model
-        self._prefix = f"{architecture}."
+        self._prefix = f"{prefix}."
         self._read: set[str] = set()
-        # Prediction heads are stored as further layers.
-        self.layer_count = self.integer("block_count") - self.integer("nextn_predict_layers", 0)
-        if not 0 < self.layer_count <= _MAX_LAYERS:
-            raise self.unsupported(f"it has {self.layer_count} layers")
 
     def __contains__(self, key: str) -> bool:
         return self._prefix + key in self.model.metadata
@@ -81,10 +77,14 @@ class Description:
 
     def real(self, key: str, default: float | None = None) -> float:
         """Return the shortest decimal that rounds to the stored float32, as a config has it."""
-        value = self.value(key, default)
-        if not isinstance(value, int | float) or not np.isfinite(value):
+        return self._as_real(key, self.value(key, default))
+
+    def reals(self, key: str, count: int) -> list[float]:
+        """Return a list of `count` numbers, each as `real` would."""
+        values = self.value(key)
+        if not isinstance(values, list) or len(values) != count:
             raise self._wrong_value(key)
-        return float(str(np.float32(value)))
+        return [self._as_real(key, value) for value in values]
 
     def require(self, key: str, expected: object) -> None:
         """Raise if the key is there with another value."""
@@ -94,6 +94,41 @@ class Description:
     def ignore(self, start: str) -> None:
         """Accept any value of the keys that start like this."""
         self._read.update(key for key in self._own_keys() if key.startswith(start))
+
+    def refuse_unread(self) -> None:
+        for key in self._own_keys():
+            if key in self._read or key in _REDUNDANT_KEYS:
+                continue
+            if self.value(key) not in _NEUTRAL_VALUES.get(key, ()):
+                raise self._wrong_value(key)
+        if any(key.startswith(_HADAMARD_KEYS) for key in self.model.metadata):
+            raise self.unsupported(f"its weights are rotated ({_HADAMARD_KEYS}*)")
+
+    def unsupported(self, reason: str) -> ModelError:
+        return unsupported(f"{self.model.path} is not supported: {reason}")
+
+    def _as_real(self, key: str, value: object) -> float:
+        if not isinstance(value, int | float) or not np.isfinite(value):
+            raise self._wrong_value(key)
+        return float(str(np.float32(value)))
+
+    def _own_keys(self) -> list[str]:
+        own = [key for key in self.model.metadata if key.startswith(self._prefix)]
+        return [key.removeprefix(self._prefix) for key in own]
+
+    def _wrong_value(self, key: str) -> ModelError:
+        return self.unsupported(f"its {self._prefix}{key} is {self.value(key)!r:.80}")
+
+
+class Description(Keys):
+    """A text model's keys, whose prefix is its architecture, and the tensors of its layers."""
+
+    def __init__(self, model: GgufModel, architecture: str) -> None:
+        super().__init__(model, architecture)
+        # Prediction heads are stored as further layers.
+        self.layer_count = self.integer("block_count") - self.integer("nextn_predict_layers", 0)
+        if not 0 < self.layer_count <= _MAX_LAYERS:
+            raise self.unsupported(f"it has {self.layer_count} layers")
 
     def layers_with(self, name: str) -> list[bool]:
         """Return whether each layer has a tensor, such as "attn_q.bias"."""
@@ -113,22 +148,3 @@ class Description:
         """Return the number of inputs of a matrix, such as "ffn_down", or 0 if no layer has it."""
         name = f"{matrix}.weight"
         return self.shape(name)[-1] if self.has(name) else 0
-
-    def refuse_unread(self) -> None:
-        for key in self._own_keys():
-            if key in self._read or key in _REDUNDANT_KEYS:
-                continue
-            if self.value(key) not in _NEUTRAL_VALUES.get(key, ()):
-                raise self._wrong_value(key)
-        if any(key.startswith(_HADAMARD_KEYS) for key in self.model.metadata):
-            raise self.unsupported(f"its weights are rotated ({_HADAMARD_KEYS}*)")
-
-    def unsupported(self, reason: str) -> ModelError:
-        return unsupported(f"{self.model.path} is not supported: {reason}")
-
-    def _own_keys(self) -> list[str]:
-        own = [key for key in self.model.metadata if key.startswith(self._prefix)]
-        return [key.removeprefix(self._prefix) for key in own]
-
-    def _wrong_value(self, key: str) -> ModelError:
-        return self.unsupported(f"its {self._prefix}{key} is {self.value(key)!r:.80}")

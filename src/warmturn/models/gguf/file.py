@@ -17,7 +17,7 @@ SPLIT_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gg
 
 _NOT_MODELS = {
     "adapter": "a LoRA adapter: merge it into its model with llama-export-lora",
-    "mmproj": "a vision or audio projector: give the model's own file, which is usually beside it",
+    "mmproj": "a vision or audio projector, which --mmproj takes",
     "imatrix": "an importance matrix: give the model's own file",
 }
 
@@ -55,6 +55,12 @@ def open_gguf(path: Path) -> GgufModel:
             f"they have {len(tensors)} tensors, and should have {expected}"
         )
     return GgufModel(tuple(files), metadata, tensors)
+
+
+def open_file(path: Path) -> GgufModel:
+    """Return the contents of one file, whether or not they are a model."""
+    metadata, tensors = _header(path)
+    return GgufModel((path,), metadata, {tensor.name: tensor for tensor in tensors})
 
 
 def gguf_files(path: Path) -> list[Path]:

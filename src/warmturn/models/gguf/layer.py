@@ -81,6 +81,16 @@ class Layer:
             raise ValueError(f"{name} has {outputs} outputs, and not {expected}")
 
 
+def renamed(name: str, names: Mapping[str, str]) -> str | None:
+    """Look up a tensor's whole name, or else the name of the module whose weight or bias it is."""
+    module, _, kind = name.rpartition(".")
+    if name in names:
+        return names[name]
+    if module in names and kind in ("weight", "bias"):
+        return f"{names[module]}.{kind}"
+    return None
+
+
 def outputs_of(value: Value) -> int:
     """Return the outputs of a matrix, or of a bias, in which they are the last dimension."""
     return value.shape[-2] if isinstance(value, Weight) else value.shape[-1]

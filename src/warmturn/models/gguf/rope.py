@@ -21,6 +21,8 @@ _LLAMA3: dict[str, Any] = {
 }
 # Gemma 4 divides by 1e30 the frequencies of the channels that it does not rotate.
 _STOPPED = 1e29
+# llama.cpp has room for a fourth axis, which no served family uses.
+_AXES = 3
 
 
 def rope_parameters(file: Description, head_dim: int) -> dict[str, Any]:
@@ -33,6 +35,14 @@ def partial_rope_parameters(file: Description, head_dim: int) -> dict[str, Any]:
     """Return the parameters of a family that may rotate only the first channels of each head."""
     channels = file.integer("rope.dimension_count", head_dim)
     return _frequencies(file, channels) | {"partial_rotary_factor": _fraction(channels, head_dim)}
+
+
+def axis_sections(file: Description) -> list[int]:
+    """Return how many frequencies turn with an image's time, with its rows and with its columns."""
+    sections = file.value("rope.dimension_sections")
+    if not isinstance(sections, list) or len(sections) < _AXES or any(sections[_AXES:]):
+        raise file.unsupported(f"its rotary positions have the sections {sections!r:.80}")
+    return sections[:_AXES]
 
 
 def _frequencies(file: Description, channels: int) -> dict[str, Any]:

@@ -24,7 +24,7 @@ def choose_gguf(file_names: Iterable[str], tag: str) -> list[str]:
     models = models_among(file_names)
     if not models:
         raise ModelError("there is no GGUF model, so leave the tag out")
-    wanted = _stem(tag.lower())
+    wanted = stem_of(tag.lower())
     tags = {stem: tag_of(stem) for stem in models}
     words = re.compile(rf"(^|[-./]){re.escape(wanted)}($|[-./])")
     matches = (
@@ -48,13 +48,13 @@ def models_among(file_names: Iterable[str]) -> dict[str, list[str]]:
     models = defaultdict(list)
     for name in sorted(file_names):
         if name.lower().endswith(".gguf"):
-            stem = _stem(name)
+            stem = stem_of(name)
             if _is_model(PurePosixPath(stem).name.lower()):
                 models[stem].append(name)
     return models
 
 
-def _stem(name: str) -> str:
+def stem_of(name: str) -> str:
     if part := SPLIT_NAME.fullmatch(name):
         return part["stem"]
     return name[: -len(".gguf")] if name.lower().endswith(".gguf") else name

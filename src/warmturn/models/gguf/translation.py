@@ -16,7 +16,7 @@ from warmturn.models.gguf.architectures.common import Architecture
 from warmturn.models.gguf.description import Description
 from warmturn.models.gguf.file import GgufModel, open_gguf
 from warmturn.models.gguf.header import GgufTensor
-from warmturn.models.gguf.layer import Layer, Value
+from warmturn.models.gguf.layer import Layer, Value, renamed
 from warmturn.models.gguf.rope import DIVISORS
 from warmturn.models.gguf.sources import read_floats, report_widened, source_of, with_scales
 from warmturn.ops.weights import Weight
@@ -85,7 +85,7 @@ def read_gguf_weights(path: Path, text_config: Any) -> Weights:
             ) from error
         names = _names(architecture, index, is_prediction_head)
         for name, value in layer.tensors.items():
-            if (new_name := _renamed(name, names)) and new_name not in weights:
+            if (new_name := renamed(name, names)) and new_name not in weights:
                 weights[new_name] = value
             elif not is_prediction_head:
                 unknown.append(name if index == _OUTSIDE else f"blk.{index}.{name}")
@@ -162,13 +162,3 @@ def _names(architecture: Architecture, index: int, is_prediction_head: bool) -> 
     start = "mtp.layers.0" if is_prediction_head else f"model.layers.{index}"
     names = {name: f"{start}.{new_name}" for name, new_name in architecture.layer_names.items()}
     return names | dict(architecture.head_names) if is_prediction_head else names
-
-
-def _renamed(name: str, names: Mapping[str, str]) -> str | None:
-    """Look up a tensor's whole name, or else the name of the module whose weight or bias it is."""
-    module, _, kind = name.rpartition(".")
-    if name in names:
-        return names[name]
-    if module in names and kind in ("weight", "bias"):
-        return f"{names[module]}.{kind}"
-    return None

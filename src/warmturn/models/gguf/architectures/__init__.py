@@ -26,4 +26,6 @@ ARCHITECTURES = {
     "qwen35moe": delta_net.QWEN3_5_MOE,
     "qwen3moe": transformer.QWEN3_MOE,
     "qwen3next": delta_net.QWEN3_NEXT,
+    "qwen3vl": transformer.QWEN3_VL,
+    "qwen3vlmoe": transformer.QWEN3_VL_MOE,
 }

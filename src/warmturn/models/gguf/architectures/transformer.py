@@ -23,7 +23,7 @@ from warmturn.models.gguf.architectures.common import (
 )
 from warmturn.models.gguf.description import Description
 from warmturn.models.gguf.layer import Layer
-from warmturn.models.gguf.rope import partial_rope_parameters, rope_parameters
+from warmturn.models.gguf.rope import axis_sections, partial_rope_parameters, rope_parameters
 
 
 def _fields(file: Description, model_type: str, partial_rope: bool = False) -> Fields:
@@ -87,6 +87,21 @@ def _qwen3_moe_config(file: Description) -> Fields:
     }
 
 
+def _with_image_axes(file: Description, fields: Fields, model_type: str) -> Fields:
+    """Make a Qwen3 model the text model of Qwen3-VL, whose rotary positions have three axes."""
+    file.ignore("n_deepstack_layers")  # the projector is checked against it
+    fields["rope_parameters"]["mrope_section"] = axis_sections(file)
+    return fields | {"model_type": model_type}
+
+
+def _qwen3_vl_config(file: Description) -> Fields:
+    return _with_image_axes(file, _qwen3_config(file), "qwen3_vl_text")
+
+
+def _qwen3_vl_moe_config(file: Description) -> Fields:
+    return _with_image_axes(file, _qwen3_moe_config(file), "qwen3_vl_moe_text")
+
+
 def _glm4_moe_config(file: Description) -> Fields:
     file.require("expert_gating_func", SIGMOID)
     expert_width = file.inputs_of("ffn_down_exps")
@@ -147,6 +162,8 @@ MISTRAL3 = Architecture(_mistral3_config, LLAMA_NAMES, restore_rotary_halves)
 QWEN2 = Architecture(_qwen2_config, LLAMA_NAMES, restore_projections)
 QWEN3 = Architecture(_qwen3_config, LLAMA_NAMES, restore_projections)
 QWEN3_MOE = Architecture(_qwen3_moe_config, LLAMA_NAMES, restore_projections)
+QWEN3_VL = Architecture(_qwen3_vl_config, LLAMA_NAMES, restore_projections)
+QWEN3_VL_MOE = Architecture(_qwen3_vl_moe_config, LLAMA_NAMES, restore_projections)
 GLM4_MOE = Architecture(_glm4_moe_config, _GLM4_MOE_NAMES, restore_projections)
 MINIMAX_M2 = Architecture(_minimax_m2_config, _MINIMAX_M2_NAMES, restore_projections)
 GPT_OSS = Architecture(_gpt_oss_config, _GPT_OSS_NAMES, _restore_gpt_oss)
