@@ -191,6 +191,8 @@ class Settings:
     enforce_eager: bool = False
     # Load no vision tower, and refuse images.
     language_model_only: bool = False
+    # A GGUF model's projector file, which has its vision tower. By default, the one beside it.
+    mmproj: Path | None = None
     # Settings of the model's image processor that replace the checkpoint's, such as `max_pixels`.
     mm_processor_kwargs: Mapping[str, Any] | None = None
     # The budgets of three tiers, and the disk tier's folder.
@@ -307,6 +309,7 @@ class Settings:
         _check_path("cache_dir", self.cache_dir)
         _check_path("record_trace", self.record_trace)
         _check_path("chat_template", self.chat_template)
+        _check_path("mmproj", self.mmproj)
         # Written with `not`, so that NaN is refused too.
         if not self.queue_timeout > 0:
             raise ConfigError(f"queue_timeout must be above 0, not {self.queue_timeout}")

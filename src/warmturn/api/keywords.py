@@ -61,7 +61,7 @@ def _validate(keywords: Mapping[str, Any]) -> Settings:
         # pydantic would read True as 1, and an empty path as the working folder.
         if value is True and known[name].type not in (bool, bool | None):
             raise ConfigError(f"{name} needs a value, not True")
-        if name in ("cache_dir", "record_trace", "chat_template") and value == "":
+        if name in ("cache_dir", "record_trace", "chat_template", "mmproj") and value == "":
             raise ConfigError(f"{name} is an empty path")
         if name in SIZE_SETTINGS:
             given[name] = _size_in_bytes(name, value)

@@ -99,6 +99,9 @@ def _build_settings(
         bool,
         option("Model", "Load no vision tower, and refuse images.", "--language-model-only"),
     ] = Settings.language_model_only,
+    mmproj: Annotated[
+        Path | None, option("Model", "A GGUF model's projector, for images.", metavar="FILE")
+    ] = None,
     mm_processor_kwargs: Annotated[
         str | None,
         option("Model", "Settings of the image processor, such as max_pixels.", metavar="JSON"),
@@ -191,6 +194,7 @@ def _build_settings(
         use_replayssm=use_replayssm,
         enforce_eager=enforce_eager,
         language_model_only=language_model_only,
+        mmproj=mmproj,
         mm_processor_kwargs=_json_of("mm_processor_kwargs", mm_processor_kwargs),
         device_cache=size_of("device_cache", device_cache),
         host_cache=size_of("host_cache", host_cache or None) or 0,

@@ -61,6 +61,7 @@ ALIASES = _each(
         "--offload-backend": Alias("--weight-offload"),
         "--cpu-offload-gb": _in_unit("--weight-offload-size", "GiB"),
         "-cmoe --cpu-moe": Alias("--cpu-experts"),
+        "-mm": Alias("--mmproj"),
         "--no-mmproj": Alias("--language-model-only"),
         "-tp --tp --tp-size": Alias("--tensor-parallel-size"),
         "--disable-cuda-graph": Alias("--enforce-eager"),
@@ -167,7 +168,8 @@ ADVICE = _each(
             "change config.json in a copy of the model's folder, and serve that"
         ),
         "--lora --enable-lora --lora-modules": "merge the adapter into the model, and serve that",
-        "-mm --mmproj --limit-mm-per-prompt": "leave it out, since only text is served",
+        "-mmu --mmproj-url": "download the file, and give --mmproj FILE",
+        "--limit-mm-per-prompt": "leave it out, since only text is served",
         "--kv-events-config": "give --kv-events ENDPOINT",
         "--kv-transfer-config": (
             "give --remote-cache URL. For an LMCache server, that is lmcache://HOST:PORT"

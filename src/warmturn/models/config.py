@@ -38,6 +38,9 @@ class Config:
     # The method with which the checkpoint itself is quantised. This is not `--quantization`.
     quantization: str | None
     context_length: int
+    # What the fingerprint covers in place of `text`, if fields that only images depend on have been
+    # added to that. So a GGUF model's state of text has the same keys with a projector and without.
+    keyed_text: Any = None
 
     @property
     def hf_class(self) -> Any:

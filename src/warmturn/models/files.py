@@ -14,7 +14,9 @@ from warmturn.models.checkpoint.hub import Repo
 from warmturn.models.config import Config, meta_model, read_config
 from warmturn.models.footprint import Footprint, footprint_of, footprint_of_files
 from warmturn.models.formats import CONFIG, open_checkpoint
+from warmturn.models.gguf.header import read_streamed_header
 from warmturn.models.gguf.preview import preview_gguf
+from warmturn.models.gguf.projectors import choose_projector, is_supported
 from warmturn.models.gguf.tags import models_among, tag_of
 
 # Raises if a model of this size cannot be served.
@@ -46,11 +48,17 @@ _VOCABULARY_FILES = ("tiktoken.model", "tokenizer.json", "tokenizer.model", "voc
 
 
 def find_model(
-    name: str, revision: str | None = None, *, dtype: str = "auto", admit: Admit | None = None
+    name: str,
+    revision: str | None = None,
+    *,
+    dtype: str = "auto",
+    admit: Admit | None = None,
+    with_projector: bool = False,
 ) -> Path:
     """Return a model's folder or its first GGUF file, downloading it if `name` is a hub id.
 
     Before any weights are downloaded, `admit` is given their footprint when run in `dtype`.
+    `with_projector` also downloads a GGUF model's projector, if its repository has one.
     """
     if path := _local_path(name, revision):
         path = _find_local(path)
@@ -58,6 +66,8 @@ def find_model(
         repo, tag = _open_repo(name, revision)
         if _wants_gguf(repo, tag):
             path = _download_gguf(repo, tag, admit)
+            if with_projector:
+                _download_projector(repo, tag)
         else:
             path = _download_safetensors(repo, dtype, admit)
     first_file, *_ = open_checkpoint(path).files()  # raises if any is missing
@@ -269,6 +279,19 @@ def _download_gguf(repo: Repo, tag: str | None, admit: Admit | None) -> Path:
             admit(footprint_of_files(name, narrow_bytes, floats.weights, _sizes_by_tag(repo)))
         repo.require_disk(size)
     return repo.download([glob.escape(file) for file in files]) / files[0]
+
+
+def _download_projector(repo: Repo, tag: str | None) -> None:
+    file = choose_projector(repo.sizes, _gguf_files(repo, tag)[0])
+    if file is None:
+        return
+    if size := repo.bytes_to_fetch([file]):
+        with repo.streaming(file) as stream:
+            metadata, _ = read_streamed_header(Path(file), stream)
+        if not is_supported(metadata):
+            return
+        repo.require_disk(size)
+    repo.download([glob.escape(file)])
 
 
 def _sizes_by_tag(repo: Repo) -> dict[str, int]:

@@ -34,7 +34,8 @@ def fingerprint(checkpoint: Checkpoint, hashes: Sequence[str], dtype: str, arith
     `arithmetic` names the back end, any quantisation and any sharding, since each rounds
     differently.
     """
-    text = checkpoint.config.text.to_dict()
+    config = checkpoint.config
+    text = (config.keyed_text or config.text).to_dict()
     fields = {key: value for key, value in text.items() if key not in _IGNORED_FIELDS}
     identity = [_STATE_VERSION, fields, sorted(hashes), dtype, arithmetic]
     if checkpoint.decoding:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
@@ -10,6 +11,7 @@ from warmturn.models.checkpoint import shards
 from warmturn.models.checkpoint.stacks import transposed
 from warmturn.models.checkpoint.tensors import Weights
 from warmturn.models.config import Config, parse_config, read_json
+from warmturn.models.gguf.projectors import Projector
 from warmturn.models.vision_source import VisionSource, folder_source
 
 CONFIG = "config.json"
@@ -43,8 +45,9 @@ class Checkpoint(Protocol):
         ...
 
 
-def open_checkpoint(path: Path) -> Checkpoint:
-    return _Gguf(path) if path.is_file() else _Safetensors(path)
+def open_checkpoint(path: Path, projector: Projector | None = None) -> Checkpoint:
+    """`projector` is only for a GGUF model, whose vision tower is in a file of its own."""
+    return _Gguf(path, projector) if path.is_file() else _Safetensors(path)
 
 
 class _Safetensors:
@@ -81,9 +84,14 @@ class _Safetensors:
 class _Gguf:
     is_quantised = True
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, projector: Projector | None) -> None:
         self.path = path
-        self.config = parse_config(gguf.read_gguf_config(path), path)
+        self._projector = projector
+        raw = gguf.read_gguf_config(path)
+        self.config = parse_config(raw, path)
+        if projector:
+            with_images = parse_config(projector.text_config(raw), path)
+            self.config = replace(with_images, keyed_text=self.config.text)
         self.decoding: list[str] = []
 
     def files(self) -> list[Path]:
@@ -94,4 +102,8 @@ class _Gguf:
         return {name: weights[name] for name in weights if wanted(name)}
 
     def vision(self) -> VisionSource | None:
-        return None
+        projector = self._projector
+        if projector is None:
+            return None
+        files = [projector.path]
+        return VisionSource(projector.config, projector.processor, files, projector.weights)

@@ -20,6 +20,7 @@ from warmturn.models.footprint import footprint_of
 from warmturn.models.formats import open_checkpoint
 from warmturn.models.fused import FusedDecoder
 from warmturn.models.fusing import fuse_layers
+from warmturn.models.gguf.projectors import Projector
 from warmturn.models.layer_split import split_layers
 from warmturn.models.model import Model
 from warmturn.models.shape import cost_of, spec_of
@@ -90,10 +91,11 @@ class UnreadModel:
         weight_offload: str | None = None,
         weight_offload_size: int = 0,
         cpu_experts: bool = False,
+        projector: Projector | None = None,
         ranks: Ranks = ALONE,
     ) -> None:
         self._ranks = ranks
-        self._checkpoint = open_checkpoint(path)
+        self._checkpoint = open_checkpoint(path, projector)
         config = self._checkpoint.config
         self._device = resolve_device(device)
         self._dtype_name = config.dtype(dtype)

@@ -9,6 +9,7 @@ from warmturn.errors import ConfigError, ModelError
 from warmturn.models import Model, find_model
 from warmturn.models.drafters.loading import UnreadDrafter, peek_drafter_config
 from warmturn.models.formats import open_checkpoint
+from warmturn.models.gguf.projectors import Projector
 from warmturn.models.layer_split import reserve_scratch
 from warmturn.models.loading import UnreadModel, resolve_device, with_narrow_state
 from warmturn.models.offload import require_offloading_device
@@ -17,6 +18,7 @@ from warmturn.models.vision.loading import Vision, load_vision
 from warmturn.models.vocabulary import same_vocabulary
 from warmturn.ops.ranks import ALONE, Group, Ranks
 from warmturn.runner.fit import packed_options, require_fit
+from warmturn.runner.projector import projector_for, text_only_flag
 from warmturn.runner.speculation.mtp import PredictionHead, require_head
 from warmturn.runner.speculation.paired import DraftModel, Paired
 from warmturn.settings import Settings
@@ -30,7 +32,10 @@ def find(name: str, settings: Settings) -> Path:
     if settings.weight_offload_size:
         require_offloading_device(resolve_device(settings.device))
     admit = partial(require_fit, settings=settings)
-    return find_model(name, settings.revision, dtype=settings.dtype, admit=admit)
+    with_projector = not (settings.mmproj or text_only_flag(settings))
+    return find_model(
+        name, settings.revision, dtype=settings.dtype, admit=admit, with_projector=with_projector
+    )
 
 
 def load(path: Path, settings: Settings, ranks: Ranks = ALONE) -> Model | Paired:
@@ -44,7 +49,7 @@ def load(path: Path, settings: Settings, ranks: Ranks = ALONE) -> Model | Paired
     if settings.draft_model and (config := peek_drafter_config(str(settings.draft_model))):
         trained = UnreadDrafter(config, open_checkpoint(path).config)
     elif settings.draft_model:
-        draft = find(str(settings.draft_model), for_draft)
+        draft = find(str(settings.draft_model), replace(for_draft, language_model_only=True))
         if not same_vocabulary(draft, path):
             raise ModelError(
                 f"the draft model {settings.draft_model} has another tokenizer: choose one of the "
@@ -52,10 +57,11 @@ def load(path: Path, settings: Settings, ranks: Ranks = ALONE) -> Model | Paired
             )
     if settings.speculate == "mtp":
         require_head(path)
-    unread = _open(path, settings, ranks)
+    projector = projector_for(path, settings)
+    unread = _open(path, settings, ranks, projector)
     model = _read(unread, settings)
     if ranks.world.rank == 0:  # the others get images' features with their spans
-        model = replace(model, vision=_vision(path, model, settings))
+        model = replace(model, vision=_vision(path, projector, model, settings))
         unread.require_unchanged()
     if trained:
         # Each rank has all of it, and none of it is packed in files.
@@ -73,19 +79,23 @@ def load(path: Path, settings: Settings, ranks: Ranks = ALONE) -> Model | Paired
     return model
 
 
-def _vision(path: Path, model: Model, settings: Settings) -> Vision | str:
+def _vision(
+    path: Path, projector: Projector | None, model: Model, settings: Settings
+) -> Vision | str:
     """Load the model's vision tower, or return why it takes no images."""
     overrides = settings.mm_processor_kwargs
     vision: Vision | str
-    if settings.language_model_only:
-        vision = "the server was started with --language-model-only"
-    elif settings.layer_split > 1:
-        vision = "the server was started with --layer-split, which serves text only"
+    if flag := text_only_flag(settings):
+        vision = f"the server was started with {flag}, which serves text only"
+    elif path.is_file() and projector is None:
+        vision = "a GGUF model needs a projector file for images, which --mmproj names"
     else:
         digests = _digests(settings) if settings.disk_cache != 0 else None
-        vision = load_vision(open_checkpoint(path), model.device, model.dtype, overrides, digests)
-    if overrides and isinstance(vision, str):
-        raise ConfigError(f"mm_processor_kwargs is set, but {vision}: leave it out")
+        checkpoint = open_checkpoint(path, projector)
+        vision = load_vision(checkpoint, model.device, model.dtype, overrides, digests)
+    for name in ("mmproj", "mm_processor_kwargs"):
+        if getattr(settings, name) and isinstance(vision, str):
+            raise ConfigError(f"{name} is set, but {vision}: leave it out")
     return vision
 
 
@@ -102,7 +112,9 @@ def _digests(settings: Settings) -> Path:
     return cache_folder(settings.cache_dir) / "digests"
 
 
-def _open(path: Path, settings: Settings, ranks: Ranks) -> UnreadModel:
+def _open(
+    path: Path, settings: Settings, ranks: Ranks, projector: Projector | None = None
+) -> UnreadModel:
     return UnreadModel(
         path,
         settings.device,
@@ -112,6 +124,7 @@ def _open(path: Path, settings: Settings, ranks: Ranks) -> UnreadModel:
         weight_offload=settings.weight_offload,
         weight_offload_size=settings.weight_offload_size,
         cpu_experts=settings.cpu_experts,
+        projector=projector,
         ranks=ranks,
     )
 

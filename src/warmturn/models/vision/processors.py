@@ -129,7 +129,8 @@ class Gemma3(Processor):
 
     def placeholder(self, width: int, height: int) -> Placeholder:
         count = self._config.mm_tokens_per_image
-        tokens = "<image_soft_token>" * count
+        # A GGUF file's vocabulary may lack the usual token, and its projector then names another.
+        tokens = getattr(self._config, "image_token", "<image_soft_token>") * count
         return Placeholder(f"\n\n{self.marker}{tokens}<end_of_image>\n\n", count)
 
     def encode(self, model: Any, inputs: Inputs) -> Tensor:
