@@ -109,15 +109,15 @@ def drafts_of(rig, *prompts, new=6, **prompt):
     A guess is the drafts, their logits and their confidences. Random drafters are hardly ever
     right, so some of the drafts are then corrected, as the history alone decides.
     """
-    vocabulary, drafter = rig.model.drafter.vocabulary, rig.loop._speculator.drafter
-    choose, propose = vocabulary.choose, drafter.propose
+    network, drafter = rig.model.drafter, rig.loop._speculator.drafter
+    guesses, propose = network.guesses, drafter.propose
     rounds = []
     guessed = {}
 
-    def noted(logits, *confidences):
-        guess = choose(logits, *confidences)
-        rounds.append((logits.cpu(), guess.confidences))
-        return guess
+    def noted(*arguments):
+        for guess in guesses(*arguments):
+            rounds.append((guess.logits.cpu(), guess.confidences))
+            yield guess
 
     def corrected(rooms):
         rounds.clear()
@@ -134,13 +134,13 @@ def drafts_of(rig, *prompts, new=6, **prompt):
                 tokens[index] = int(tiny.oracle(rig.hf_model, known)[-1].argmax())
         return drafts
 
-    vocabulary.choose, drafter.propose = noted, corrected
+    network.guesses, drafter.propose = noted, corrected
     rig.loop._speculator.pacer.threshold = lambda batch: 0.0
     try:
         turns = [rig.send(tokens, new, temperature=0, **prompt) for tokens in prompts]
         rig.until(lambda: all(turn.outcome for turn in turns))
     finally:
-        del vocabulary.choose
+        del network.guesses
         drafter.propose = propose
     assert guessed
     return turns, guessed

@@ -165,7 +165,7 @@ def _layer_config(options: Options, path: Path, name: str) -> Any:
         # Of rotary settings for each type of layer, the format gives all layers the sliding ones.
         if "sliding_attention" in (fields.get("rope_parameters") or {}):
             fields["rope_parameters"] = fields["rope_parameters"]["sliding_attention"]
-        layer = transformers.AutoConfig.for_model(model_type, **fields)
+        layer: Any = transformers.AutoConfig.for_model(model_type, **fields)
         LlamaRotaryEmbedding(layer)
     except Exception as error:  # config classes raise errors of many types
         raise unreadable(f"{path} has no valid transformer_layer_config: {error}") from error

@@ -7,6 +7,8 @@ Position 0 has no such pair. Its KV is filled, so that stored bytes are defined,
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import starmap
+from typing import cast
 
 import numpy as np
 import torch
@@ -21,8 +23,11 @@ from warmturn.models.drafters.layers import decoder_of, kv_parts
 from warmturn.models.drafters.spans import ENDLESS_WINDOW, seeing_from
 from warmturn.models.drafters.vocabulary import Guess
 from warmturn.ops.batch import Batch
-from warmturn.ops.blocks import AttentionMixer, Decoder, Fused
+from warmturn.ops.blocks import AttentionMixer, Decoder
 from warmturn.ops.elementwise import Norm
+from warmturn.ops.native.backend import NativeBackend
+from warmturn.ops.native.eagle import EagleHead, FusedEagle
+from warmturn.ops.native.linear import PackedMatrix
 from warmturn.ops.stepwise import Stepwise
 
 
@@ -38,10 +43,12 @@ class Eagle3(TrainedDrafter):
         self._mix_norm = _mix_norm(ingredients, options)
 
         decoder = decoder_of(config, weights)
-        self._follow = self._runner(_with_window(decoder, self._window or ENDLESS_WINDOW))
+        self._follow_decoder = _with_window(decoder, self._window or ENDLESS_WINDOW)
         # In training, a window stays where it was for the first draft. `guesses` does the same.
         taps = () if options.norm_output else (len(decoder.blocks),)
-        self._guess = self._runner(replace(_with_window(decoder, ENDLESS_WINDOW), taps=taps))
+        self._guess_decoder = replace(_with_window(decoder, ENDLESS_WINDOW), taps=taps)
+        self._follow = Stepwise(self.backend, self._follow_decoder, config.activation)
+        self._guess = Stepwise(self.backend, self._guess_decoder, config.activation)
         self._no_rows = torch.empty(0, dtype=torch.int64, device=self.backend.device)
 
         kv = StateSpec(kv_parts(config, ingredients.dtype)).narrowed(ingredients.kv_cache_dtype)
@@ -118,11 +125,38 @@ class Eagle3(TrainedDrafter):
     def _embed(self, batch: Batch) -> Tensor:
         return self.vocabulary.embed(batch.tokens).to(self._dtype)
 
-    def _runner(self, decoder: Decoder) -> Fused:
-        activation = self._ingredients.config.activation
-        if self.backend.fuses and activation == "silu":
-            return self.backend.fuse(decoder)
-        return Stepwise(self.backend, decoder, activation)
+
+class NativeEagle3(Eagle3):
+    """Runs wholly in the native kernels, if it is on one rank and its MLP has a SiLU."""
+
+    def __init__(self, ingredients: Ingredients, options: EagleOptions) -> None:
+        super().__init__(ingredients, options)
+        assert isinstance(self.backend, NativeBackend)
+        head = EagleHead(
+            follow=self._follow_decoder,
+            guess=self._guess_decoder,
+            mix=cast(PackedMatrix, self._mix),
+            mix_norm=self._mix_norm,
+            embedding=cast(PackedMatrix, self.vocabulary.table),
+            head=self.vocabulary.head,
+            target_ids=self.vocabulary.target_ids,
+            hidden_parts=self._hidden.parts,
+            window=self._window,
+        )
+        self._fused = FusedEagle(self.backend.library, head)
+
+    @staticmethod
+    def can_run(ingredients: Ingredients) -> bool:
+        is_native = isinstance(ingredients.weights.backend, NativeBackend)
+        is_alone = ingredients.target.ranks.world.size == 1
+        return is_native and is_alone and ingredients.config.activation == "silu"
+
+    def follow(self, batch: Batch, hidden: Tensor | None) -> None:
+        assert hidden is not None
+        self._fused.follow(batch, hidden)
+
+    def guesses(self, batch: Batch, rounds: Sequence[int]) -> Iterator[Guess]:
+        return starmap(Guess, self._fused.guesses(batch, rounds))
 
 
 def _mix_norm(ingredients: Ingredients, options: EagleOptions) -> Norm | None:

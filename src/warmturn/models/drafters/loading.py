@@ -6,6 +6,7 @@ from math import prod
 from pathlib import Path
 
 import msgspec
+import torch
 
 from warmturn.errors import ModelError
 from warmturn.models.advice import unreadable
@@ -21,7 +22,7 @@ from warmturn.models.drafters.config import (
 )
 from warmturn.models.drafters.dflash import DFlash
 from warmturn.models.drafters.dspark import DSpark
-from warmturn.models.drafters.eagle import Eagle3
+from warmturn.models.drafters.eagle import Eagle3, NativeEagle3
 from warmturn.models.drafters.weights import DrafterWeights, checked_tensors
 from warmturn.models.files import find_plain_checkpoint, peek_config_file
 from warmturn.models.fingerprint import hash_files
@@ -66,7 +67,11 @@ class UnreadDrafter:
         """Return the drafter, and tap the target's layers for it. Each rank reads all of it."""
         # A back end of its own, since the target's finds packed weights by their names alone.
         backend = choose_backend(target.device, target.dtype, kernels=settings.kernels)
-        backend.bits = BITS[settings.quantization] if settings.quantization else None
+        if settings.quantization:
+            backend.bits = BITS[settings.quantization]
+        elif backend.fuses and target.dtype != torch.float32:
+            # On a CPU a draft takes as long as reading these weights. It never changes a reply.
+            backend.bits = BITS["int8"]
         backend.may_capture = False
         options = self._config.options
         try:
@@ -96,7 +101,8 @@ class UnreadDrafter:
 def _build(ingredients: Ingredients) -> TrainedDrafter:
     options = ingredients.config.options
     if isinstance(options, EagleOptions):
-        return Eagle3(ingredients, options)
+        kind = NativeEagle3 if NativeEagle3.can_run(ingredients) else Eagle3
+        return kind(ingredients, options)
     if isinstance(options, DSparkOptions):
         return DSpark(ingredients, options)
     return DFlash(ingredients, options)

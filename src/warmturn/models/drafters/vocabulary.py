@@ -17,6 +17,7 @@ class Guess(NamedTuple):
     tokens: list[int]
     # The drafter's own estimate of each one's chance, given that the drafts before it are accepted.
     confidences: list[float]
+    logits: Tensor  # by the drafter's own ids
 
 
 class DraftVocabulary:
@@ -25,28 +26,31 @@ class DraftVocabulary:
     def __init__(self, config: DrafterConfig, weights: DrafterWeights, target: Model) -> None:
         network: Any = target.network
         self._world = target.ranks.world
-        self._table = weights.table(EMBEDDING) if EMBEDDING in weights else None
         self._target_embedding = network.get_input_embeddings()
-        # Gemma scales its embeddings, but a drafter is trained on the rows as they are stored.
-        modules = self._target_embedding.modules()
-        self._scale = next(module.scale for module in modules if isinstance(module, Embedding))
+        # With several ranks, a module that joins their parts is around this one.
+        own_part = next(m for m in self._target_embedding.modules() if isinstance(m, Embedding))
+        self._scale = own_part.scale
+        # The embedding's rows, unless the target's are divided among ranks.
+        self.table = own_part.table if own_part is self._target_embedding else None
+        if EMBEDDING in weights:
+            self.table = weights.table(EMBEDDING)
 
-        self._head = network.lm_head
+        self.head = network.lm_head
         if HEAD in weights:
-            self._head = weights.projection("lm_head", least_bits=AT_LEAST_INT8)
-        self._target_ids = list(range(config.layer.vocab_size))  # by the drafter's id
+            self.head = weights.projection("lm_head", least_bits=AT_LEAST_INT8)
+        self.target_ids = list(range(config.layer.vocab_size))  # by the drafter's own id
         if config.has_own_vocabulary:
-            self._target_ids = weights.target_ids()
+            self.target_ids = weights.target_ids()
 
     def embed(self, tokens: Tensor) -> Tensor:
-        if self._table is not None:
-            return self._table.rows(tokens)
+        """Return the rows as they are stored. Gemma scales them, but not for its drafters."""
+        if self.table is not None:
+            return self.table.rows(tokens)
         embedded: Tensor = self._target_embedding(tokens)
         return embedded if self._scale is None else embedded.float() / self._scale
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Return float32 logits, by the drafter's own ids."""
-        logits: Tensor = self._head(hidden).float()
+        logits: Tensor = self.head(hidden).float()
         return logits
 
     def choose(self, logits: Tensor, confidences: Tensor | None = None) -> Guess:
@@ -56,4 +60,4 @@ class DraftVocabulary:
         # Each rank runs the whole drafter. They might round it differently, and then disagree.
         own_ids = self._world.broadcast(best, 0).tolist()
         confidences = self._world.broadcast(confidences, 0)
-        return Guess([self._target_ids[own] for own in own_ids], confidences.tolist())
+        return Guess([self.target_ids[own] for own in own_ids], confidences.tolist(), logits)

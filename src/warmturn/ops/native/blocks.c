@@ -1,5 +1,7 @@
 /* Runs whole residual blocks, so that a step needs no Python between them. ops/blocks.py says what
  * they compute. */
+#include "blocks.h"
+
 #include "experts.h"
 #include "linear.h"
 #include "mixing.h"
@@ -38,7 +40,7 @@ typedef struct {
 } Block;
 
 /* `_Decoder` in blocks.py has the same fields in the same order. */
-typedef struct {
+struct Decoder {
     const Block *blocks;
     int64_t count;
     /* These three are set for each call, from `Overrides` in ops/batch.py. Pointers may be NULL. */
@@ -49,7 +51,7 @@ typedef struct {
     double rotary_scale;
     const int64_t *taps;
     int64_t tap_count;
-} Decoder;
+};
 
 /* A block, and the activations of the step that it runs. Every block reuses the same buffers. */
 typedef struct {

@@ -113,6 +113,7 @@ class FusedBlocks:
             taps=ctypes.addressof(self._taps),
             tap_count=len(self._taps),
         )
+        self.address = ctypes.addressof(self._struct)  # for kernels that call `wt_decoder`
         self._pools: WeakKeyDictionary[Memory, ctypes.Array[calls.Pool]] = WeakKeyDictionary()
         self._workspace = torch.empty(0, dtype=torch.uint8)
         # For each delta block, by index: the floats to save for each token, so that the block's
@@ -147,7 +148,7 @@ class FusedBlocks:
         self._struct.added_layers = 0 if added is None else len(added)
         status = self._library.wt_decoder(
             ctypes.byref(self._struct),
-            self._pools_in(batch.memory),
+            self.pools_in(batch.memory),
             step,
             address(hidden),
             address(wanted),
@@ -155,7 +156,7 @@ class FusedBlocks:
             address(saved),
             address(embedded),
             address(tapped),
-            self._workspace_for(step.rows),
+            self.workspace_for(step.rows),
         )
         calls.check(status)
         return hidden if wanted is None else hidden[:outputs]
@@ -163,18 +164,18 @@ class FusedBlocks:
     def _redo(self, index: int, inputs: Tensor, batch: Batch, rows: Tensor) -> None:
         """Update the state of delta block `index` for `batch`, from some rows of saved inputs."""
         block = ctypes.byref(self._structs[index])
-        pools = self._pools_in(batch.memory)[_POOLS_PER_BLOCK * index]
-        workspace = self._workspace_for(len(rows))
+        pools = self.pools_in(batch.memory)[_POOLS_PER_BLOCK * index]
+        workspace = self.workspace_for(len(rows))
         self._library.wt_recur(block, pools, kernel_step(batch), as_rows(inputs[rows]), workspace)
 
-    def _workspace_for(self, rows: int) -> int:
+    def workspace_for(self, rows: int) -> int:
         """Return the buffer's address. It is kept, since fresh pages cost a fault each."""
         size = self._library.wt_decoder_workspace(ctypes.byref(self._struct), rows)
         if size > self._workspace.nbytes:
             self._workspace = Arena().take(size)
         return self._workspace.data_ptr()
 
-    def _pools_in(self, memory: Memory) -> "ctypes.Array[calls.Pool]":
+    def pools_in(self, memory: Memory) -> "ctypes.Array[calls.Pool]":
         """Return the array of every block's pools, which is built once for each `Memory`."""
         if memory not in self._pools:
             pools = (calls.Pool * (_POOLS_PER_BLOCK * len(self._structs)))()

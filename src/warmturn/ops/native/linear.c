@@ -212,7 +212,6 @@ static void lookup_job(const void *context, int64_t row, int thread) {
     for (int64_t i = 0; i < inputs; i++) out[part->columns ? part->columns[i] : i] = values[i] * scale;
 }
 
-/* Unpacks rows of a matrix that has one part, for an embedding. Returns 0 or BAD_INDEX. */
 int wt_linear_rows(const Matrix *m, const int64_t *indices, float *out, int64_t count) {
     for (int64_t i = 0; i < count; i++)
         if (indices[i] < 0 || indices[i] >= m->parts->outputs) return BAD_INDEX;

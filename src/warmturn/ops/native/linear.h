@@ -65,3 +65,6 @@ typedef struct {
 /* A row's result does not depend on the other rows or on the number of threads.
  * Starts its own threads. Returns 0, NO_MEMORY or BAD_INDEX. */
 int multiply(Product product);
+
+/* Unpacks rows of a matrix that has one part, for an embedding. Returns 0 or BAD_INDEX. */
+int wt_linear_rows(const Matrix *m, const int64_t *indices, float *out, int64_t count);

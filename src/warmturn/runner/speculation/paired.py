@@ -19,6 +19,7 @@ from warmturn.core.spec import StateClass, StateSpec
 from warmturn.core.step import DraftRoom, Span
 from warmturn.models.drafters.base import TrainedDrafter
 from warmturn.models.drafters.vocabulary import Guess
+from warmturn.models.layer_split.histories import in_memory
 from warmturn.models.model import Model
 from warmturn.ops.batch import Batch, Redo
 from warmturn.ops.memory import Memory
@@ -123,8 +124,20 @@ class Paired:
         batch = Batch(spans, memory, self.device, tape)
         logits = self.backend.step(batch, self.target.run)
         started = time.monotonic()
+        if isinstance(self.drafter, TrainedDrafter):
+            # It has no recurrent state to redo, and can use the tables that the target's pass made.
+            self.drafter.follow(in_memory(batch, self._own_memory(memory)), batch.hidden)
+        else:
+            self._follow(batch)
+        self.drafter_seconds = time.monotonic() - started
+        return logits
+
+    def _follow(self, batch: Batch) -> None:
+        tape = batch.tape
         drafter_tape: list[Redo] = []
-        drafter_batch = self._batch(spans, memory, None if tape is None else drafter_tape)
+        drafter_batch = self._batch(
+            batch.spans, batch.memory, None if tape is None else drafter_tape
+        )
         self.drafter.follow(drafter_batch, batch.hidden)
 
         def redo(accepted: Batch, rows: Tensor) -> None:
@@ -134,8 +147,6 @@ class Paired:
 
         if tape is not None:
             tape.append(redo)
-        self.drafter_seconds = time.monotonic() - started
-        return logits
 
     @torch.inference_mode()
     def draft(self, rooms: Sequence[DraftRoom], memory: Memory) -> list[list[int]]:
@@ -153,7 +164,9 @@ class Paired:
         drafts: list[list[int]] = [[] for _ in rooms]
         confidences = dict.fromkeys(order, 1.0)  # in all of its drafts, for each that goes on
         for guess in guesses:
-            for index, token, confidence in zip(order, *guess, strict=False):
+            for index, token, confidence in zip(
+                order, guess.tokens, guess.confidences, strict=False
+            ):
                 if index in confidences:
                     drafts[index].append(token)
                     confidences[index] *= confidence
@@ -177,7 +190,7 @@ class Paired:
             best = logits[:, : self.vocab_size].argmax(-1)
             # Ranks that each compute the whole draft might round it differently, and then disagree.
             tokens = self.ranks.world.broadcast(best, 0).tolist()
-            yield Guess(tokens, [1.0] * count)
+            yield Guess(tokens, [1.0] * count, logits)
             spans = [
                 replace(span, start=span.end, tokens=np.array([token], np.int32))
                 for span, token in zip(spans, tokens, strict=True)
@@ -186,7 +199,10 @@ class Paired:
     def _batch(
         self, spans: Sequence[Span], memory: Memory, tape: list[Redo] | None = None
     ) -> Batch:
-        """Make a batch for the draft network, in whose memory its layers count from 0."""
+        return Batch(spans, self._own_memory(memory), self.device, tape)
+
+    def _own_memory(self, memory: Memory) -> Memory:
+        """Return the draft network's view of the memory, in which its layers count from 0."""
         if self._memories is None or self._memories[0] is not memory:
             keys = {
                 (part.layer, part.name): (part.layer + _FIRST_LAYER, part.name)
@@ -197,7 +213,7 @@ class Paired:
                 own: memory.columns[key] for own, key in keys.items() if key in memory.columns
             }
             self._memories = memory, replace(memory, tensors=tensors, columns=columns)
-        return Batch(spans, self._memories[1], self.device, tape)
+        return self._memories[1]
 
 
 def approximations_of(model: Model | Paired) -> tuple[str, ...]:
