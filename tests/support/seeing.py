@@ -4,11 +4,13 @@ import io
 import json
 import re
 import tempfile
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
+import drafting
 import numpy as np
 import PIL.Image
 import pytest
@@ -16,6 +18,7 @@ import rig
 import tiny
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from warmturn.core.images import Image
 from warmturn.runner.image_encoder import vision_of
@@ -26,6 +29,7 @@ IMAGE_TOKEN = 127
 _IMAGE_TOKENS = ("<|image_pad|>", "<image_soft_token>", "<|image|>", "<image>")
 _BORDER = 126  # every other special token of a placeholder
 _NEWLINE = 125
+_VIDEO_TOKEN = 124
 
 _VIT = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "patch_size": 4}
 _QWEN_TOWER = {
@@ -43,7 +47,7 @@ _GEMMA4_PROCESSOR = {"patch_size": 2, "pooling_kernel_size": 2, "max_soft_tokens
 
 def _qwen(text, sections, changes=(), **tower):
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": sections}
-    fields = {"vision_config": _QWEN_TOWER | tower, "video_token_id": 124}
+    fields = {"vision_config": _QWEN_TOWER | tower, "video_token_id": _VIDEO_TOKEN}
     changes = {"rope_parameters": rope, "partial_rotary_factor": 1.0} | dict(changes)
     return text, changes, fields, _QWEN_PROCESSOR
 
@@ -82,6 +86,7 @@ _MODELS = {
             "vision_config": _VIT
             | {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
             | {"patch_size": 2, "pooling_kernel_size": 2, "position_embedding_size": 160}
+            | {"use_clipped_linears": True, "standardize": True}
         },
         _GEMMA4_PROCESSOR,
     ),
@@ -124,7 +129,11 @@ def save(family, folder, seed=0, **text_changes):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
-    tiny.sensitise(model.eval(), seed).save_pretrained(folder)
+    tiny.sensitise(model.eval(), seed)
+    for name, buffer in model.named_buffers():  # Gemma 4's tower clips, and shifts its output
+        if name.endswith(("put_max", "std_bias")):
+            buffer.fill_(0.8)
+    model.save_pretrained(folder)
     (Path(folder) / "preprocessor_config.json").write_text(json.dumps(processor))
     return model
 
@@ -138,6 +147,16 @@ def pair(family, kernels="auto"):
     """transformers' multimodal model, and the same checkpoint as warmturn loads it."""
     with tempfile.TemporaryDirectory() as folder:
         return save(family, folder), load(Path(folder), settings(kernels=kernels))
+
+
+def with_head(folder):
+    """`pair("qwen3_5")`, with the prediction head of `drafting.py`."""
+    drafting.save_with_head(folder / "text")
+    save("qwen3_5", folder)
+    text, weights = (load_file(path / "model.safetensors") for path in (folder / "text", folder))
+    weights |= {name: weight for name, weight in text.items() if name.startswith("mtp.")}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return load(folder, settings(speculate="mtp"))
 
 
 def picture(seed, width=40, height=24):
@@ -238,11 +257,13 @@ def build_prompt(model, parts):
 class Seeing:
     """Makes a rig's prompts lists of token ids and `Image`s."""
 
-    def send(self, parts, new=3, marks=(), salt="", **prompt):
+    def send(self, parts, new=3, marks=(), salt="", *, kind=rig.Turn, sampling=None, **prompt):
+        """`kind` is a subclass of `Turn`, and `sampling` has fields of `Sampling`."""
         tokens, images = build_prompt(self.model, parts)
-        turn = rig.Turn(tokens, new, marks, salt, seed=len(self.turns), images=images, **prompt)
+        turn = kind(tokens, new, marks, salt, seed=len(self.turns), images=images, **prompt)
         # transformers would take a sampled image token for a part of an image.
-        object.__setattr__(turn.request.sampling, "logit_bias", {IMAGE_TOKEN: -100, 124: -100})
+        never = {IMAGE_TOKEN: -100, _VIDEO_TOKEN: -100}
+        turn.request.sampling = replace(turn.request.sampling, logit_bias=never, **sampling or {})
         turn.parts, turn.images = list(parts), images
         self.add(turn)
         return turn
@@ -263,6 +284,11 @@ class Seeing:
         images = [placed.image for placed in turn.images]
         expected = oracle(self.hf_model, turn.history[:-1], images)[len(turn.prompt) - 1 :]
         return (torch.stack(turn.logits) - expected).abs().nan_to_num(torch.inf).max().item()
+
+
+def following(turn, *parts):
+    """The prompt of the turn after this one."""
+    return [*turn.parts, *turn.reply, *parts]
 
 
 class Rig(Seeing, rig.Rig):

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import PIL.Image
 import torch
 import transformers
 
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 _FEATURES_VERSION = 1
 # These fields of a multimodal config do not affect features. The keys' root covers the text model.
 _IGNORED_FIELDS = ("text_config", "audio_config", "_name_or_path", "transformers_version")
+_TRIAL_SIZE = (64, 48)
 
 NO_TOWER = "the model has no vision tower that warmturn can run"
 
@@ -55,8 +57,7 @@ def load_vision(
     except ConfigError:
         raise
     except Exception as error:  # transformers' configs and processors raise errors of many types
-        cause = str(error) if isinstance(error, ModelError) else describe(error)
-        log.warning("serving text only, since the vision tower cannot be loaded: %s", cause)
+        log.warning("serving text only, since the vision tower cannot be loaded: %s", _cause(error))
         return "the model's vision tower could not be loaded: see the server's log"
 
 
@@ -103,4 +104,17 @@ def _processor(
         raise ConfigError(
             f"mm_processor_kwargs: this model's image processor has no {', '.join(unknown)}"
         )
-    return kind(hf_config, copy.deepcopy({**settings, **overrides}))
+    try:
+        processor = kind(hf_config, copy.deepcopy({**settings, **overrides}))
+        processor.placeholder(*_TRIAL_SIZE)
+        if overrides:  # transformers checks most settings only when it uses them
+            processor.preprocess(PIL.Image.new("RGB", _TRIAL_SIZE))
+    except Exception as error:
+        if not overrides:
+            raise
+        raise ConfigError(f"mm_processor_kwargs: {_cause(error)}") from error
+    return processor
+
+
+def _cause(error: Exception) -> str:
+    return str(error) if isinstance(error, ModelError) else describe(error)

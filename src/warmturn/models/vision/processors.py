@@ -145,6 +145,11 @@ class Gemma4(Processor):
     _folder = "gemma4"
     _class_name = "Gemma4ImageProcessorPil"
 
+    def __init__(self, config: Any, settings: Mapping[str, Any]) -> None:
+        super().__init__(config, settings)
+        for name in ("patch_size", "pooling_kernel_size"):
+            _require_equal(name, getattr(self._processor, name), getattr(self._vision, name))
+
     @property
     def longest_whole_run(self) -> int:
         is_bidirectional = self._config.text_config.use_bidirectional_attention == "vision"
