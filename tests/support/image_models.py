@@ -74,16 +74,17 @@ def hf_inputs(processor, messages, tools=None, more_images=(), **variables):
     files = []
     for message in messages:
         content = message.get("content", "")
+        for call in message.get("tool_calls", ()):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+        if isinstance(content, str) and "is string" in processor.chat_template:
+            message["content"] = content
+            continue
         parts = [content] if isinstance(content, str) else content
         files += [part for part in parts if isinstance(part, bytes)]
         message["content"] = [
             {"type": "image"} if isinstance(part, bytes) else {"type": "text", "text": part}
             for part in parts
         ]
-        for call in message.get("tool_calls", ()):
-            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-        if "tool_calls" in message and not content:
-            message["content"] = ""  # as a client sends it
     text = processor.tokenizer.apply_chat_template(
         messages,
         tools=tools,
