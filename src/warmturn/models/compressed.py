@@ -187,8 +187,8 @@ def _window_positions(batch: Batch, window: int) -> Tensor:
 
 def _rotated(x: Tensor, angles: Angles) -> Tensor:
     """Rotate the last channels of each head of x [tokens, heads, dim]."""
-    rotated: Tensor = apply_rotary_pos_emb(x, *angles)
-    return rotated
+    cos, sin = angles
+    return apply_rotary_pos_emb(x, cos, sin)
 
 
 def _in_one_softmax(attended: list[Attended], sinks: Tensor) -> Tensor:

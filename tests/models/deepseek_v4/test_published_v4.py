@@ -13,7 +13,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from warmturn.core.layout import Layout
 from warmturn.core.spec import StateClass
 from warmturn.errors import ModelError
-from warmturn.models import load_model
+from warmturn.models import load_model, read_spec
 from warmturn.models.config import parse_config
 from warmturn.models.shape import spec_from
 from warmturn.plan.planner import plan_model
@@ -37,6 +37,12 @@ NVFP4 = {
     "quant_algo": "MIXED_PRECISION",
     "quantized_layers": {"layers.0.ffn.experts": {"group_size": 16, "quant_algo": "NVFP4"}},
 }
+# transformers saves most tensors under their published names, but not these.
+_NOT_RENAMED_BACK = {
+    "embed_tokens.": "embed.",
+    "hc_head.hc_": "hc_head_",
+    "attn.norm": "attn.kv_norm",
+}
 _EXPERT = re.compile(r"layers\.\d+\.ffn\.experts\.\d+\.w\d")
 _IN_FP8 = re.compile(r"layers\.\d+\.(attn\.(w\w+|indexer\.wq_b)|ffn\.shared_experts\.w\d)")
 
@@ -47,14 +53,16 @@ _IN_FP8 = re.compile(r"layers\.\d+\.(attn\.(w\w+|indexer\.wq_b)|ffn\.shared_expe
 )
 def test_compressed_kv_takes_compressed_room(tmp_path, raw, indexed, others):
     (tmp_path / "config.json").write_text(json.dumps(raw))
-    shape = plan_model(str(tmp_path), kv_cache_dtype="auto").shape
-    spec = shape.spec
-    assert shape.is_served
+    shape = plan_model(str(tmp_path), kv_cache_dtype="bfloat16").shape
+    spec = read_spec(str(tmp_path))
     assert spec.nbytes(FULL) == 2 * (indexed * (512 + 128) // 4 + others * 512 // 128)
     assert spec.nbytes(WINDOW) == 2 * 512 * raw["num_hidden_layers"]
     assert spec.window == 128
     assert spec.nbytes(RECURRENT) == 4 * (indexed * 10 * (512 + 128) + others * 4 * 512)
     assert Layout(spec).token_bytes[FULL] < 1.05 * spec.nbytes(FULL)
+    # vLLM differs only in its index keys, which are 128 fp8 codes and a scale.
+    assert shape.engine_spec.nbytes(FULL) == spec.nbytes(FULL) - indexed * (256 - 132) // 4
+    assert shape.engine_spec.nbytes(WINDOW) == spec.nbytes(WINDOW)
 
 
 def test_sglangs_name_for_the_family_is_read():
@@ -84,7 +92,7 @@ def published_tensors(folder):
     tiny.save("deepseek_v4", folder)
     stored = load_file(folder / "model.safetensors")
     tensors = {name.removeprefix("model."): tensor.clone() for name, tensor in stored.items()}
-    for theirs, published in (("embed_tokens.", "embed."), ("hc_head.hc_", "hc_head_")):
+    for theirs, published in _NOT_RENAMED_BACK.items():
         tensors = {name.replace(theirs, published): tensor for name, tensor in tensors.items()}
     return tensors
 

@@ -64,10 +64,10 @@ class Entries:
                 continue
             keys = self._read_all(batch, span)
             for rows, seen in self._tiles(batch, row, span, heads * len(keys)):
-                # [queries, keys, heads], so that the sum over the heads is over the last dimension.
-                products = self._bmm(keys.expand(len(seen), -1, -1), q[rows].float().mT)
-                scores = products.relu_().mul_(weights[rows, None]).sum(-1)
-                chosen[rows] = top_columns(scores, seen, count)
+                # [keys, queries, heads]: only a sum over the last dimension is batch-invariant.
+                products = self._bmm(keys[None], q[rows].float().flatten(0, 1).T[None])
+                scores = products.view(len(keys), -1, heads).relu_().mul_(weights[rows]).sum(-1)
+                chosen[rows] = top_columns(scores.T, seen, count)
         return chosen
 
     def attend(self, batch: Batch, q: Tensor, chosen: Tensor | None, scale: float) -> Attended:
