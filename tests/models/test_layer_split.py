@@ -82,6 +82,8 @@ def assert_matches_transformers(family, models):
         pytest.param("kimi_linear", 4, {}, marks=slow),  # latents, and ranks that own no layer
         pytest.param("gpt_oss", 3, {"kernels": "torch"}, marks=slow),  # sinks
         pytest.param("falcon_h1", 2, {"tensor_size": 2}, marks=slow),  # two classes in a layer
+        ("glm_moe_dsa", 2, {}),  # an index, and a choice that another layer takes over
+        pytest.param("deepseek_v32", 2, {"kernels": "torch", "tensor_size": 2}, marks=slow),
     ],
 )
 def test_ranks_give_the_logits_of_transformers(family, ranks, options):
@@ -97,6 +99,24 @@ def test_narrow_kv_gives_the_bits_of_one_rank():
     if "compiled" not in split("gemma3", 1, kv="fp8")[0].backend.name:
         pytest.skip("only the native kernels round a token alike in any batch")
     assert torch.equal(torch.cat(found), torch.cat(expected))
+
+
+@slow
+def test_sparse_attention_gives_the_bits_of_one_rank_where_the_scratch_is_short(monkeypatch):
+    """The owner attends for one prefill, whose positions are too large for bfloat16."""
+    monkeypatch.setattr("warmturn.core.layer_split._SCRATCH_SPARE_TOKENS", 2 * PAGE)
+    logits = []
+    for ranks in (2, 1):
+        models = load(saved("glm_moe_dsa")[1], ranks, dtype="bfloat16", kv="int8")
+        if "compiled" not in models[0].backend.name:
+            pytest.skip("only the native kernels round a token alike in any batch")
+        for model in models:
+            reserve_scratch(model, 400)
+        driver = SplitDriver(models)
+        texts = [driver.open(words(400, seed)) for seed in range(2)]
+        driver.run(*(text.span(0, 380) for text in texts))
+        logits.append(torch.cat(driver.run(*(text.span(380, 400, 9) for text in texts))))
+    assert torch.equal(*logits)
 
 
 def test_the_owner_attends_for_prefills_that_the_scratch_cannot_hold(monkeypatch):
@@ -156,6 +176,38 @@ def test_a_rank_computes_its_share_while_the_next_layer_arrives():
     start, wait = ["broadcast"] * 2, ["wait"] * 2
     assert order == [*start, 0, *start, *wait, 1, 2, *start, *wait, 3, *wait, 4]
     assert [owner for name, owner, _ in events if name == "broadcast"] == [0, 0, 0, 0, 1, 1]
+
+
+def test_the_indexer_works_while_the_latents_arrive():
+    models = split("glm_moe_dsa", 2)  # its last layer has no indexer
+    driver = SplitDriver(models)
+    text = driver.open(words(100, 0))
+    driver.run(text.span(0, 40))
+    backend = models[1].backend
+    with watched(models[1]) as events, ExitStack() as stack:
+        for name in ("choose_positions", "sparse_attention"):
+
+            def noted(*inputs, name=name, operator=getattr(backend, name), **options):  # noqa: B008
+                result = operator(*inputs, **options)
+                events.append((name, None, None))
+                return result
+
+            stack.enter_context(patch.object(backend, name, noted))
+        driver.run(text.span(40, 100))
+
+    parts = {40 * 16 * 4: "index", 40 * 32 * 4: "latent"}  # by their bytes
+    order = [f"{name} {parts[size]}" if size in parts else name for name, _, size in events]
+    start = ["broadcast index", "broadcast latent"]
+    attend = ["wait latent", "sparse_attention", "mlp"]
+    choose_and_attend = ["wait index", "choose_positions", *attend]
+    assert order == [
+        *start,
+        *start,
+        *choose_and_attend,
+        "broadcast latent",
+        *choose_and_attend,
+        *attend,
+    ]
 
 
 def test_only_the_pages_that_prefills_read_are_broadcast_and_counted():

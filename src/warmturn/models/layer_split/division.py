@@ -62,6 +62,8 @@ class RowExchange:
         """Do `gather` for several tensors in one collective."""
         if not self._most:
             return list(tensors)
+        if not all(x.is_floating_point() for x in tensors):  # floats would round the integers
+            return [self.gather(x) for x in tensors]
         flat = [x.flatten(1) for x in tensors]
         gathered = self.gather(torch.cat(flat, 1)).split([x.shape[1] for x in flat], 1)
         return [

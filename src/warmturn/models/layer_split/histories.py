@@ -15,7 +15,7 @@ from warmturn.core.step import Span
 from warmturn.models.layer_split.division import RowExchange
 from warmturn.models.layer_split.scratch import PageMap, Scratch
 from warmturn.ops.batch import Batch
-from warmturn.ops.memory import Memory
+from warmturn.ops.memory import Memory, PartKey
 from warmturn.ops.narrow import write_rows
 from warmturn.ops.ranks import Group
 from warmturn.ops.reference.paging import AttentionConfig, plan_writes
@@ -77,23 +77,44 @@ class Histories:
         self._pool_reader = Batch(pieces, whole.memory, whole.device)
         self._start_next()
 
-    def arrive(self, layer: int, new_kv: Sequence[Tensor], rows: RowExchange) -> Batch:
-        """Complete a layer's KV, given this rank's rows of it, and start on the next layer's.
-
-        Return a batch of this rank's pieces, in the memory that now has all that they attend to:
-        the owner's pool, or another rank's scratch.
-        """
-        read = self._reads[self._next]
-        assert read.layer == layer, f"attention read layer {layer} in place of {read.layer}"
-        self._next += 1
-        self._start_next()
-        is_owner = read.owner == self._group.rank
+    def arrive(self, layer: int, new_kv: Sequence[Tensor], rows: RowExchange) -> None:
+        """Complete a layer's KV, given this rank's rows of it."""
+        read = self._advance(layer)
         if not read.is_held:
             gathered = rows.gather_together(new_kv)
             self._scratch.buffers[read.buffer].wait()
-            writer = self._whole if is_owner else self._writers[read.buffer]
-            _store(writer, self._scratch.parts[layer], gathered)
-        return self._pool_reader if is_owner else self._readers[read.buffer]
+            _store(self._writer(read), self._scratch.parts[layer], gathered)
+
+    def await_part(self, part: PartKey) -> Batch:
+        """Wait for the history of one part, and return the batch with which to store its new rows.
+
+        The layer's other parts go on arriving. So sparse attention's indexer works meanwhile.
+        """
+        layer, name = part
+        if self._next == 0 or self._reads[self._next - 1].layer != layer:
+            self._advance(layer)
+        read = self._current(layer)
+        self._scratch.buffers[read.buffer].wait_for(name)
+        return self._writer(read)
+
+    def reader(self, layer: int) -> Batch:
+        """Return this rank's pieces in the memory with the layer's KV: the pool, or the scratch."""
+        read = self._current(layer)
+        return self._pool_reader if read.owner == self._group.rank else self._readers[read.buffer]
+
+    def _writer(self, read: Read) -> Batch:
+        return self._whole if read.owner == self._group.rank else self._writers[read.buffer]
+
+    def _advance(self, layer: int) -> Read:
+        """Go on to a layer's attention, and start the broadcast of the next layer's KV."""
+        self._next += 1
+        self._start_next()
+        return self._current(layer)
+
+    def _current(self, layer: int) -> Read:
+        read = self._reads[self._next - 1]
+        assert read.layer == layer, f"attention read layer {layer} in place of {read.layer}"
+        return read
 
     def _start_next(self) -> None:
         if self._next == len(self._reads):
@@ -113,7 +134,7 @@ class Histories:
                 key = (part.layer, part.name)
                 pages = self._whole.indices(history[:, memory.columns[key]])
                 _copy_pages(memory.tensors[key], pages, rows)
-            buffer.expect(self._group.start_broadcast(rows, read.owner))
+            buffer.expect(part.name, self._group.start_broadcast(rows, read.owner))
             self._sent[part.kind] += rows.nbytes
 
     def _in_scratch(self, spans: Sequence[Span]) -> Sequence[Span]:

@@ -20,6 +20,7 @@ from warmturn.models.compressed import CompressedAttention
 from warmturn.models.layer_split.histories import SENT, Histories, in_memory, plan_reads
 from warmturn.models.layer_split.passes import DividedPass, WholePass
 from warmturn.models.layer_split.scratch import Scratch
+from warmturn.models.layer_split.sparse import SplitSparseOperators
 from warmturn.models.layers import kv_layer
 from warmturn.models.mixers import RecurrentLayer
 from warmturn.models.model import Model
@@ -55,6 +56,10 @@ class LayerSplit:
         backend: Any = model.backend
         backend.attention = partial(self._attend, backend.attention)
         backend.latent_attention = partial(self._attend, backend.latent_attention)
+        sparse = SplitSparseOperators(backend, self._pass_of)
+        backend.store_rows = sparse.store_rows
+        backend.choose_positions = sparse.choose_positions
+        backend.sparse_attention = sparse.sparse_attention
         for module in model.network.modules():
             if isinstance(module, RecurrentLayer):
                 mixer: Any = module
@@ -117,6 +122,10 @@ class LayerSplit:
             return WholePass(whole, self._owners, group)
         start = partial(Histories, scratch=scratch, reads=self._reads, group=self._ranks.histories)
         return DividedPass(whole, self._owners, group, prefills, in_scratch, start)
+
+    def _pass_of(self, layer: int) -> WholePass | None:
+        """Return the running pass, unless the layer's whole attention is run by its owner."""
+        return None if layer in self._undivided else self._pass
 
     def _by_layer(self, batch: Batch) -> Batch:
         return in_memory(batch, self._memory_by_layer(batch.memory))

@@ -14,10 +14,13 @@ from warmturn.core.step import Span
 from warmturn.models.layer_split.division import Division
 from warmturn.models.layer_split.histories import Histories
 from warmturn.ops.batch import Batch
+from warmturn.ops.memory import PartKey
 from warmturn.ops.ranks import Group
 
 # Runs an operator on a batch, given tensors that have a row for each of that batch's tokens.
 Operator = Callable[[Batch, Sequence[Tensor]], Tensor]
+# Stores a row for each of a batch's tokens.
+Store = Callable[[Batch, Tensor], None]
 
 
 class WholePass:
@@ -33,6 +36,23 @@ class WholePass:
         """Return a layer's attention. `inputs` are the queries, and then the new KV."""
         queries = inputs[0]
         return self._from_owner(layer, operator, self._whole, inputs, queries.shape, queries.dtype)
+
+    def store(self, part: PartKey, store: Store, rows: Tensor) -> None:
+        """Store one part of a sparse attention layer's new KV."""
+        if self._owners[part[0]] == self._group.rank:
+            store(self._whole, rows)
+
+    def read(
+        self,
+        layer: int,
+        operator: Operator,
+        inputs: Sequence[Tensor],
+        shape: Sequence[int],
+        dtype: torch.dtype,
+    ) -> Tensor:
+        """Run an operator that reads what `store` has stored, and gives `shape` for each token."""
+        shape = (len(inputs[0]), *shape)
+        return self._from_owner(layer, operator, self._whole, inputs, shape, dtype)
 
     def recur(
         self, layer: int, operator: Operator, inputs: Sequence[Tensor], shape: Sequence[int]
@@ -102,13 +122,27 @@ class DividedPass(WholePass):
 
     def attend(self, layer: int, operator: Operator, inputs: Sequence[Tensor]) -> Tensor:
         queries, *new_kv = inputs
-        pieces = self._histories.arrive(layer, new_kv, self._rows)
-        own = operator(pieces, [x[-self._own_rows :] for x in inputs])
+        self._histories.arrive(layer, new_kv, self._rows)
+        return self.read(layer, operator, inputs, queries.shape[1:], queries.dtype)
+
+    def store(self, part: PartKey, store: Store, rows: Tensor) -> None:
+        gathered = self._rows.gather(rows)
+        store(self._histories.await_part(part), gathered)
+
+    def read(
+        self,
+        layer: int,
+        operator: Operator,
+        inputs: Sequence[Tensor],
+        shape: Sequence[int],
+        dtype: torch.dtype,
+    ) -> Tensor:
+        own = operator(self._histories.reader(layer), [x[-self._own_rows :] for x in inputs])
         if self._owner_rows is None:
             return own
         gathered = self._owner_rows.gather_together([x[: -self._own_rows] for x in inputs])
-        shape = gathered[0].shape
-        out = self._from_owner(layer, operator, self._for_owner, gathered, shape, queries.dtype)
+        shape = (len(gathered[0]), *shape)
+        out = self._from_owner(layer, operator, self._for_owner, gathered, shape, dtype)
         return torch.cat([self._owner_rows.select(out), own])
 
     def recur(

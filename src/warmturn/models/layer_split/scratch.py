@@ -22,20 +22,25 @@ class ScratchBuffer:
 
     def __init__(self, size: int, device: torch.device) -> None:
         self._bytes = torch.empty(size, dtype=torch.uint8, device=device)
-        self._waits: list[Callable[[], object]] = []
+        self._waits: dict[str, Callable[[], object]] = {}  # by the name of a part
 
     def planes(self, parts: Sequence[Part], rows: int) -> list[Tensor]:
         """Return the bytes of each of a layer's parts, as [rows, bytes of a token]."""
         sizes = [rows * part.nbytes for part in parts]
         return [plane.view(rows, -1) for plane in self._bytes[: sum(sizes)].split(sizes)]
 
-    def expect(self, wait: Callable[[], object]) -> None:
-        self._waits.append(wait)
+    def expect(self, name: str, wait: Callable[[], object]) -> None:
+        self._waits[name] = wait
+
+    def wait_for(self, name: str) -> None:
+        """Let one part's broadcast finish before later work. On a GPU the host does not wait."""
+        if wait := self._waits.pop(name, None):
+            wait()
 
     def wait(self) -> None:
-        """Let its broadcasts finish before any later work. On a GPU the host does not wait."""
-        while self._waits:
-            self._waits.pop()()
+        """Do `wait_for` for all its parts."""
+        for name in list(self._waits):
+            self.wait_for(name)
 
 
 class Scratch:
