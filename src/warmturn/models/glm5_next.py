@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from warmturn.core.spec import DType, Part
 from warmturn.models.advice import unsupported
 from warmturn.models.hyper_connections import HyperConnection
 from warmturn.models.kimi import KimiDelta
@@ -78,6 +79,11 @@ class PooledLatentAttention(LatentAttention):
                 f"indexer_types has layer {self.layer} share the choice of the layer just before "
                 "it, which has no indexer"
             )
+
+    def parts(self, dtype: DType) -> list[Part]:
+        indexer = self.hf_layer.indexer
+        index = [] if indexer is None else [indexer.index_part(dtype)]
+        return [*index, *super().parts(dtype)]
 
     def forward(
         self,

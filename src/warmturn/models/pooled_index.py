@@ -42,9 +42,9 @@ class PooledIndexer(RecurrentLayer):
         self._chosen_groups = budget // group_size
         self._sees_unfinished_group = sees_unfinished_group
 
-    def parts(self, dtype: DType) -> list[Part]:
-        index = Part(self.layer, "index", StateClass.FULL, (1, self.key_dim), dtype)
-        return [index, *super().parts(dtype)]
+    def index_part(self, dtype: DType) -> Part:
+        """Its attention declares this before any other KV. A layer split sends them in order."""
+        return Part(self.layer, "index", StateClass.FULL, (1, self.key_dim), dtype)
 
     def choose(self, batch: Batch, keys: Tensor, q: Tensor, weights: Tensor) -> Tensor:
         """Store the keys of the groups that end in this batch, and return each query's positions.

@@ -66,7 +66,8 @@ class GroupSparseAttention(StatefulLayer):
         hf_layer.indexer = MeanPoolIndexer(hf_layer.indexer, backend, rotary_dim)
 
     def parts(self, dtype: DType) -> list[Part]:
-        return []  # the indexer declares its own, and `shape.spec_of` any attention's KV
+        # `shape.spec_of` adds the keys and values, as for any attention.
+        return [self.hf_layer.indexer.index_part(dtype)]
 
     def forward(
         self, hidden_states: Tensor, position_embeddings: Angles, *, batch: Batch, **_: Any
