@@ -6,10 +6,11 @@ import pytest
 import tiny
 import torch
 from parameters import slow
-from rig import TOLERANCE, Rig, words
+from rig import TOLERANCE, Rig, pair, words
 
 from warmturn.engine.drafting.pacing import DraftPacer
 from warmturn.models import load_model
+from warmturn.runner.speculation.paired import DraftModel, Paired
 
 FAMILIES = ["glm_moe_dsa", *slow("deepseek_v32", "deepseek_v3")]
 HOST = {"host_cache": 2**24, "separate_host": True, "save_delay": 100}
@@ -97,13 +98,17 @@ def test_a_hit_has_a_cold_runs_bits_where_most_scores_are_tied(dtype, tmp_path):
     rig.close(flush=False)
 
 
-@pytest.mark.slow
-def test_rejected_drafts_leave_no_index_key_behind(tmp_path, monkeypatch):
+@pytest.mark.parametrize("drafter", slow("ngram", "deepseek_v32"))
+def test_rejected_drafts_leave_no_index_key_behind(drafter, tmp_path, monkeypatch):
     monkeypatch.setattr(DraftPacer, "threshold", lambda self, batch: 0.0)
-    rig = Rig("glm_moe_dsa", tmp_path, speculate="ngram", draft_tokens=4)
+    if drafter == "ngram":
+        rig = Rig("glm_moe_dsa", tmp_path, speculate="ngram", draft_tokens=4)
+    else:
+        model = Paired(pair("glm_moe_dsa")[1], DraftModel(pair(drafter)[1]))
+        rig = Rig("glm_moe_dsa", tmp_path, model=model, draft_tokens=4)
     # Every token has been seen before, so there is always a guess.
     prompt = [*range(128), *words(20, 1)]
-    first = rig.ask(prompt, new=60, temperature=0)
+    first = rig.ask(prompt, new=20, temperature=0)
     account = rig.ledger.speculation
     assert account.accepted < account.drafted
     rig.restart()
