@@ -49,7 +49,7 @@ def test_every_family_is_right_or_refused(family):
         assert refusal is None
         reorder(BlendRig(family))
     else:
-        assert "recurrent" in refusal or "sliding-window" in refusal
+        assert any(cause in refusal for cause in ("recurrent", "sliding-window", "latent"))
 
 
 def rope(kind, **fields):

@@ -46,7 +46,7 @@ def rounding_kv(hf_model, kind):
     for module in hf_model.modules():
         if hasattr(module, "kv_lora_rank"):
             module.expand_kv = _rounding_latents(module.expand_kv, kind)
-        if hasattr(module, "index_kpool") or hasattr(module, "compress_ratio"):
+        if hasattr(module, "wk") or hasattr(module, "compress_ratio"):
             module.forward = _rounding_pooled_keys(module.forward, kind)
         if hasattr(module, "scorer"):
             _round_index_keys(module, kind)

@@ -47,6 +47,8 @@ def blend_refusal(model: Model) -> str | None:
         return "the model has recurrent layers, whose state cannot be moved to another position"
     if model.spec.of(StateClass.WINDOW):
         return "the model has sliding-window layers, which do not keep a whole chunk's KV"
+    if any(part.name in ("latent", "index") for part in model.spec.parts):
+        return "the model has latent or sparse attention, and only plain keys can be moved"
     if network.config.model_type not in _FAMILIES or model.vocab_size > MAX_VOCABULARY:
         return f"it is not supported for this {network.config.model_type} model"
     return None

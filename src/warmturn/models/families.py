@@ -188,7 +188,7 @@ FAMILIES = {
     "gpt_oss": Family("GptOss", (_SLIDING,)),
     "granitemoehybrid": Family("GraniteMoeHybrid", (_LINEAR,), {"MambaLayer": Mamba2}),
     "idefics3": _SMOLVLM,
-    "kimi_k2": replace(_DEEPSEEK_V3, translate=lambda raw: raw | {"model_type": "deepseek_v3"}),
+    "kimi_k2": replace(_DEEPSEEK_V3, translate=lambda raw: {**raw, "model_type": "deepseek_v3"}),
     "kimi_k25": _DEEPSEEK_V3,
     "kimi_linear": _KIMI_LINEAR,
     "lara_mini": Family("LaraMini", (_SLIDING, _LINEAR), {"GatedDeltaNet": DeltaNet}),
