@@ -42,6 +42,7 @@ def check(monkeypatch, drive, tokens):
     ("family", "options"),
     [
         ("gemma4", {}),
+        ("deepseek_v4", {}),
         ("kimi_linear", {}),
         ("lara_mini", {"quantization": "int8"}),
         ("gpt_oss", {"quantization": "int4"} | IN_PLACE),

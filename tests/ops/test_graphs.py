@@ -172,8 +172,16 @@ def test_an_operator_that_needs_the_host_keeps_a_model_eager(kind, tmp_path, mon
     assert "on the host" in caplog.text
 
 
+def test_compressed_attention_is_never_captured(tmp_path, monkeypatch):
+    config = {"layer_types": ["compressed_sparse_attention"], "index_topk": 1}
+    run = Sequences("deepseek_v4", tmp_path, monkeypatch, **SMALL | config)
+    run.advance({0: 9})
+    run.capture({0: 1, 1: 1})
+    assert (run.captures.captured, run.graphs.failure) == (0, None)
+
+
 @needs_gpu
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", [each for each in tiny.FAMILIES if each != "deepseek_v4"])
 def test_every_family_decodes_in_graphs(family, tmp_path, monkeypatch):
     run = Sequences(family, tmp_path, monkeypatch)
     run.advance({0: 15, 1: 3})
