@@ -10,6 +10,7 @@ import pytest
 import rig as plain_rig
 import seeing
 import torch
+import trained
 from memory_store import MemoryStore
 from parameters import slow
 from ranked import RankedRig
@@ -22,6 +23,7 @@ from warmturn.engine import Engine, images
 from warmturn.engine.drafting.pacing import DraftPacer
 from warmturn.errors import RequestError
 from warmturn.models.vision.tower import Tower
+from warmturn.runner.loading import load
 from warmturn.runner.speculation.paired import DraftModel, Paired
 from warmturn.scheduler import batching
 
@@ -317,7 +319,7 @@ def test_scores_penalties_and_traces_have_no_tags(family, tmp_path, monkeypatch)
     assert entry["prompt"] == len(turn.prompt)
 
 
-@pytest.mark.parametrize("drafter", ["ngram", *slow("model", "mtp")])
+@pytest.mark.parametrize("drafter", ["ngram", *slow("model", "mtp", "eagle3", "dflash")])
 def test_drafts_after_images(drafter, monkeypatch, tmp_path):
     monkeypatch.setattr(DraftPacer, "threshold", lambda self, batch: 0.0)
     model = None
@@ -325,6 +327,9 @@ def test_drafts_after_images(drafter, monkeypatch, tmp_path):
         model = Paired(seeing.pair("qwen3_5")[1], DraftModel(plain_rig.pair("llama")[1]))
     elif drafter == "mtp":
         model = seeing.with_head(tmp_path)
+    elif drafter != "ngram":
+        seeing.save("qwen3_5", tmp_path)
+        model = load(tmp_path, seeing.settings(draft_model=trained.usual_folder(drafter)))
     rig = Rig(model=model, speculate="ngram" if drafter == "ngram" else None, draft_tokens=4)
     # An n-gram of the first image's border has that image's head after it.
     parts = [7, 8, picture(1), *words(5, 1), picture(2), *words(4, 2), 7, 8]

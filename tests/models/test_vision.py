@@ -11,7 +11,7 @@ import pytest
 import seeing
 from parameters import slow
 from safetensors.torch import load_file, save_file
-from seeing import Rig, picture, words
+from seeing import Rig, picture, rig_of, words
 
 from warmturn.core.images import Image
 from warmturn.errors import ConfigError, RequestError
@@ -100,9 +100,7 @@ def test_text_is_served_without_the_tower(fault, tmp_path, caplog):
     model = load(tmp_path, seeing.settings(language_model_only=fault == "flag"))
     assert ("--language-model-only" if fault == "flag" else "could not be loaded") in model.vision
     assert ("serving text only" in caplog.text) == (fault != "flag")
-    rig = Rig(model=model)
-    rig.hf_model = hf_model
-    rig.ask(words(20, 1))
+    rig_of(hf_model, model).ask(words(20, 1))
 
 
 @pytest.mark.slow
@@ -110,9 +108,7 @@ def test_experts_that_are_stored_with_their_inputs_first_as_qwen3_vls_are(tmp_pa
     hf_model = seeing.save("qwen3_vl_moe", tmp_path, moe_intermediate_size=24)
     stacks = {name: w for name, w in hf_model.state_dict().items() if ".experts." in name}
     change_weights(tmp_path, lambda old: old | {k: w.mT.contiguous() for k, w in stacks.items()})
-    rig = Rig(model=load(tmp_path, seeing.settings()))
-    rig.hf_model = hf_model
-    rig.ask(PARTS)
+    rig_of(hf_model, load(tmp_path, seeing.settings())).ask(PARTS)
 
 
 class Fusing(Backend):
@@ -122,10 +118,11 @@ class Fusing(Backend):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", seeing.FAMILIES)
 def test_a_gpus_fused_layers_read_images(family, tmp_path, monkeypatch):
-    seeing.save(family, tmp_path)
-    seeing.pair(family)
-    monkeypatch.setattr(loading, "choose_backend", lambda *_: Fusing())
-    Rig(family, model=load(tmp_path, seeing.settings()), step_tokens=13).ask(PARTS)
+    hf_model = seeing.save(family, tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(loading, "choose_backend", lambda *_: Fusing())
+        model = load(tmp_path, seeing.settings())
+    rig_of(hf_model, model, step_tokens=13).ask(PARTS)
 
 
 @pytest.mark.slow
@@ -156,11 +153,11 @@ def test_tritons_kernels_and_graphs(family, tmp_path, monkeypatch):
     if family == "gemma3":
         small["layer_types"] = ["sliding_attention", "full_attention"]
     hf_model = seeing.save(family, tmp_path, **small)
-    seeing.pair(family)
     captures = graphed.Captures()
-    graphed.use_gpu_backend(monkeypatch, captures)
-    rig = Rig(family, model=load(tmp_path, seeing.settings()), async_scheduling=True)
-    rig.hf_model = hf_model
+    with monkeypatch.context() as patch:
+        graphed.use_gpu_backend(patch, captures)
+        model = load(tmp_path, seeing.settings())
+    rig = rig_of(hf_model, model, async_scheduling=True)
     with rig.model.backend.graphs.capturing(GraphLimits((1,), 16, 16), lambda problem: problem):
         rig.ask([5, 6, picture(1), 7, 8])
     assert captures.replayed >= 2

@@ -142,11 +142,22 @@ def settings(**fields):
     return Settings(**{"disk_cache": 0, "device_cache": 2**25} | fields)
 
 
-@cache
 def pair(family, kernels="auto"):
     """transformers' multimodal model, and the same checkpoint as warmturn loads it."""
+    return _pair(family, kernels)
+
+
+@cache
+def _pair(family, kernels):
     with tempfile.TemporaryDirectory() as folder:
         return save(family, folder), load(Path(folder), settings(kernels=kernels))
+
+
+def rig_of(hf_model, model, **options):
+    """A rig for a model that the test has loaded itself."""
+    made = Rig(model=model, **options)
+    made.hf_model = hf_model
+    return made
 
 
 def with_head(folder):

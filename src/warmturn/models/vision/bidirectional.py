@@ -68,8 +68,7 @@ def _as_decodes(batch: Batch, window: int) -> _Decodes:
                 rows.append(row + position - span.start)
                 last_rows.append(row + run.end - 1 - span.start)
             longest = max(longest, len(run.features))
-    # A GPU's kernels are chosen for each length of window, so there should be few lengths.
-    wide = window + (1 << longest.bit_length()) if window else 0
+    wide = window + longest if window else 0
     decodes = Batch(spans, batch.memory, batch.device)
     return _Decodes(decodes, batch.indices(rows), batch.indices(last_rows), wide)
 
