@@ -84,6 +84,9 @@ def assert_matches_transformers(family, models):
         pytest.param("falcon_h1", 2, {"tensor_size": 2}, marks=slow),  # two classes in a layer
         ("glm_moe_dsa", 2, {}),  # an index, and a choice that another layer takes over
         pytest.param("deepseek_v32", 2, {"kernels": "torch", "tensor_size": 2}, marks=slow),
+        # The groups of an index, and n-grams, that straddle the ranks' pieces.
+        pytest.param("glm5_next", 2, {}, marks=slow),
+        pytest.param("qwen4_exp", 3, {}, marks=slow),
     ],
 )
 def test_ranks_give_the_logits_of_transformers(family, ranks, options):
@@ -208,6 +211,30 @@ def test_the_indexer_works_while_the_latents_arrive():
         *choose_and_attend,
         *attend,
     ]
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "widths"), [("glm5_next", 2, [8, 24]), ("qwen4_exp", 3, [12, 32, 32])]
+)
+@slow
+def test_an_index_of_groups_is_sent_first_and_scored_while_the_rest_arrives(family, ranks, widths):
+    models = split(family, ranks)
+    driver = SplitDriver(models)
+    text = driver.open(words(70, 0))
+    driver.run(text.span(0, 40))
+    backend = models[1].backend
+    choose = backend.choose_positions
+
+    def noted(*inputs, **options):
+        events.append(("choose", None, None))
+        return choose(*inputs, **options)
+
+    with watched(models[1]) as events, patch.object(backend, "choose_positions", noted):
+        driver.run(text.span(40, 70))
+    index, *others = sizes = [40 * width * 4 for width in widths]
+    assert [size for name, _, size in events if name == "broadcast"][: len(sizes)] == sizes
+    order = [size or name for name, _, size in events if name in ("wait", "choose")]
+    assert order[: len(sizes) + 1] == [index, "choose", *others]
 
 
 def test_only_the_pages_that_prefills_read_are_broadcast_and_counted():

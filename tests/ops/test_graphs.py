@@ -98,6 +98,12 @@ class Sequences:
             ["indexed_attention"],
             {"index_topk": 4, "indexer_types": ["full"], "num_key_value_heads": 2},
         ),
+        (
+            "glm5_next",
+            ["indexed_attention"],
+            {"index_topk": 4, "indexer_types": ["full"], "num_key_value_heads": 2}
+            | {"mlp_layer_types": ["dense"]},
+        ),
     ],
 )
 def test_a_decode_runs_in_a_padded_graph(family, layers, config, tmp_path, monkeypatch):
