@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from memory_store import MemoryStore
 from rig import TOLERANCE, Rig, pair, words
 from serving import GREEDY, save_model
 from split_ranks import SplitDriver, load, saved
@@ -54,6 +55,18 @@ def test_an_evicted_history_is_right_after_a_restore_whose_copies_are_late(tmp_p
     rig.wait(turn)
     assert turn.reuse.restored == {name: 62}
     rig.close(flush=False)
+
+
+@slow
+def test_another_server_resumes_inside_a_group_from_the_remote_tier(monkeypatch):
+    store = MemoryStore()
+    monkeypatch.setattr("warmturn.store.remote.tier.connect", lambda url: store)
+    writer, reader = (Rig(FAMILY, remote_cache="redis://unused", patience=60) for _ in range(2))
+    history = writer.ask(words(40, 1)).history
+    writer.settle()
+    assert reader.ask(history + words(9, 2)).reuse.restored == {"remote": 42}
+    for rig in (writer, reader):
+        rig.close(flush=False)
 
 
 @slow
