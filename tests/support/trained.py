@@ -103,11 +103,11 @@ def rig_of(kind, family, folder=None, **options):
     return Rig(family, folder, model=usual(kind, family), **{"draft_tokens": 3} | options)
 
 
-def drafts_of(rig, *prompts, new=6, **prompt):
+def drafts_of(rig, *prompts, new=6, corrects=True, **prompt):
     """Ask for greedy replies together. Return the turns, and what was guessed after each history.
 
     A guess is the drafts, their logits and their confidences. Random drafters are hardly ever
-    right, so some of the drafts are then corrected, as the history alone decides.
+    right, so by default some of the drafts are then corrected, as the history alone decides.
     """
     network, drafter = rig.model.drafter, rig.loop._speculator.drafter
     guesses, propose = network.guesses, drafter.propose
@@ -129,7 +129,7 @@ def drafts_of(rig, *prompts, new=6, **prompt):
             logits = torch.stack([logits[row] for logits, _ in own])
             confidences = torch.tensor([confidences[row] for _, confidences in own])
             guessed[history] = (list(tokens), logits, confidences)
-            for index in range(min(len(tokens), sum(history) % 4)):
+            for index in range(min(len(tokens), sum(history) % 4) if corrects else 0):
                 known = [*history, *tokens[:index]]
                 tokens[index] = int(tiny.oracle(rig.hf_model, known)[-1].argmax())
         return drafts
