@@ -165,8 +165,9 @@ def test_useless_drafts_die_down_and_good_ones_lengthen():
 
     account = Speculation()
     pacer = DraftPacer(account)
-    assert pacer.threshold(1) == 1  # nothing is drafted until a plain step has been timed
-    pacer.observe(1, 0, 0, 1.0, 0.0)
+    assert pacer.threshold(1) == 1  # nothing is drafted until plain steps have been timed
+    for _ in range(3):
+        pacer.observe(1, 0, 0, 1.0, 0.0)
     for _ in range(20):
         pacer.observe(1, 4, 3, 1.2, 0.0)
     assert account.net_seconds == pytest.approx(20 * (3 - 0.2))

@@ -153,7 +153,7 @@ def _build_settings(
         str | None, option("Speculation", "Draft by ngram lookup, or the checkpoint's mtp head.")
     ] = None,
     draft_model: Annotated[
-        str | None, option("Speculation", "Draft with this model, of the same tokenizer.")
+        str | None, option("Speculation", "Draft with this trained drafter or small model.")
     ] = None,
     draft_tokens: Annotated[
         int, option("Speculation", "The most drafts verified in one step.")
