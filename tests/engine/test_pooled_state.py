@@ -5,9 +5,11 @@ import time
 import pytest
 import tiny
 import torch
+from memory_store import MemoryStore
 from parameters import slow
 from rig import Rig, pair, words
 
+from warmturn.core.request import Handover
 from warmturn.engine.drafting.pacing import DraftPacer
 from warmturn.ops.native.backend import NativeBackend
 from warmturn.runner.speculation.paired import DraftModel, Paired
@@ -57,6 +59,18 @@ def test_an_evicted_history_comes_back_late_from_each_tier(family, tmp_path):
         assert turn.cached % rig.hf_model.config.index_group_size
     assert_equals_a_cold_run(turn, family)
     rig.close(flush=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["glm5_next", "qwen4_exp"])
+def test_a_handover_within_a_group(family, monkeypatch):
+    store = MemoryStore()
+    monkeypatch.setattr("warmturn.store.remote.tier.connect", lambda *url, **kind: store)
+    prefill, decode = (Rig(family, remote_cache="redis://store", pack="none") for _ in range(2))
+    prefill.ask(words(42, 1), 1, handover=Handover.SEND)
+    prefill.settle()
+    turn = decode.ask(words(42, 1), 12, handover=Handover.RECEIVE)
+    assert turn.reuse.restored == {"remote": 41}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -96,7 +96,7 @@ class PerLayerEmbedding(RecurrentLayer):
 
 
 def _check_tables(hf_layer: Any) -> None:
-    """The checkpoint says where each head's rows lie, and a kernel would read wherever that is."""
+    """The checkpoint says where each head's rows lie. If it is wrong, fail now, not in a step."""
     sizes, offsets = hf_layer.ngram_heads_vocab_sizes, hf_layer.ngram_heads_offsets
     if sizes.is_meta:
         return
