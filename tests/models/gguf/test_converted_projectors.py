@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import llama_cpp
 import pytest
 import seeing
+import tiny
 from gguf import GGMLQuantizationType as Type
 from gguf_files import Contents
 from safetensors.torch import load_file, save_file
@@ -30,8 +31,12 @@ class Case:
 
 
 _QWEN_SIZE = {"size": {"shortest_edge": 64, "longest_edge": 64 * 64}}
-_QWEN3_5 = Case("<|image_pad|>", processor=_QWEN_SIZE, flags=("--no-mtp",))
-_QWEN3_VL = Case("<|image_pad|>", processor=_QWEN_SIZE)
+# Sections that divide a tiny head's frequencies in another way than transformers' default does.
+_AXES = {
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [5, 2, 1]}
+}
+_QWEN3_5 = Case("<|image_pad|>", _AXES, _QWEN_SIZE, ("--no-mtp",))
+_QWEN3_VL = Case("<|image_pad|>", _AXES, _QWEN_SIZE)
 _GEMMA3_TEXT = {
     "query_pre_attn_scalar": 16,
     "num_hidden_layers": 6,
@@ -54,6 +59,9 @@ CASES = {
 def _save(family, folder):
     """Save a model with all that the converter needs, and return it."""
     model = seeing.save(family, folder, **CASES[family].text)
+    if family == "gemma4":
+        model = _clipped_and_standardised(model)
+        model.save_pretrained(folder)
     if family == "gemma3":  # the converter always rounds this matrix to float16
         projection = model.model.multi_modal_projector.mm_input_projection_weight
         projection.data = projection.data.half().float()
@@ -70,6 +78,19 @@ def _save(family, folder):
     if family.startswith("gemma"):  # the converter cuts the embedding to the vocabulary
         vocabulary = {"model": {"vocab": list(range(128))}, "added_tokens": []}
         (folder / "tokenizer.json").write_text(json.dumps(vocabulary))
+    return model
+
+
+def _clipped_and_standardised(model):
+    """Return a Gemma 4 whose tower has both of the options that the published ones use."""
+    model.config.vision_config.use_clipped_linears = True
+    model.config.vision_config.standardize = True
+    model = tiny.sensitise(type(model)(model.config).eval())
+    values = {"input_min": -1.1, "input_max": 1.2, "output_min": -1.3, "output_max": 1.4}
+    values |= {"std_bias": 0.3, "std_scale": 0.8}
+    for name, buffer in model.named_buffers():
+        if value := values.get(name.rpartition(".")[2]):
+            buffer.fill_(value)
     return model
 
 

@@ -27,6 +27,7 @@ def small_projector(seed=0):
         f"{name}.bias": shape[:1] for name, shape in shapes.items()
     }
     shapes |= {"v.position_embd.weight": (4, _WIDTH), "mm.model.fc.weight": (32, 4 * _WIDTH)}
+    shapes["a.blk.0.attn_q.weight"] = (2, 2)  # of an audio tower
     generator = np.random.default_rng(seed)
     tensors = {name: generator.standard_normal(shape, np.float32) for name, shape in shapes.items()}
     keys = {

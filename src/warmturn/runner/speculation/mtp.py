@@ -38,7 +38,8 @@ class PredictionHead:
     mapped_bytes = 0  # the target counts them, since the two share a back end
 
     def __init__(self, path: Path, target: Model, kv_cache_dtype: str = "auto") -> None:
-        stored = find_heads(open_checkpoint(path))
+        checkpoint = open_checkpoint(path)
+        stored = find_heads(checkpoint)
         self._heads = [Head(each, index, target, path) for index, each in enumerate(stored)]
         self.weight_bytes = sum(head.weight_bytes for head in self._heads)
         self.spec = _spec_of(self._heads).narrowed(kv_cache_dtype)
@@ -48,7 +49,7 @@ class PredictionHead:
         if stored[0].takes_normed:
             _keep_normed_output(self._target)
         else:
-            tap_layers(target, [len(self._target.base_model.layers)])
+            tap_layers(target, [checkpoint.config.text.num_hidden_layers])
         # As a convolution, these taps give each token the hidden state of the one before.
         width = self._heads[0].width
         self._delay = torch.tensor([[1.0], [0.0]], device=target.device).repeat(1, width)
