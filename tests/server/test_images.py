@@ -409,6 +409,21 @@ def test_a_slow_host_holds_up_no_other_request(live, files, monkeypatch):
         assert [each.result() for each in waiting] == [200] * count
 
 
+def test_a_fetch_ends_with_its_client_or_with_the_server(files, monkeypatch):
+    monkeypatch.setattr(files, "release", threading.Event())
+    fetcher = image_fetcher.ImageFetcher(Settings(allowed_media_domains=(files.host,)))
+    wanted = image_fetcher.Wanted({f"http://{files.host}/held/ended": "image 1"}, room=1 << 20)
+    hung_up = threading.Event()
+    abandoned = fetcher.fetch(wanted, hung_up)
+    waiting = fetcher.fetch(wanted, threading.Event())
+    wait_for(lambda: files.paths.count("/held/ended") == 2)
+    hung_up.set()
+    assert "closed the connection" in str(abandoned.exception(10)) and not waiting.done()
+    fetcher.close()
+    assert "shutting down" in str(waiting.exception(10))
+    files.release.set()
+
+
 def test_a_host_must_be_given_in_full():
     for entry in ("*", "*.example.com", "https://example.com", "a/b", "a:99999", "", "a,b"):
         with pytest.raises(ConfigError, match="allowed_media_domains has"):

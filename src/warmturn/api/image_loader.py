@@ -3,7 +3,7 @@
 import binascii
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from threading import Lock
 from typing import Any, NamedTuple
@@ -212,6 +212,8 @@ def _base64_in(text: str) -> str:
 
 def _from_base64(text: str) -> bytes:
     """Decode base64, which may have line breaks, lack its padding, or use the URL-safe letters."""
+    with suppress(ValueError):
+        return binascii.a2b_base64(text, strict_mode=True)  # the usual form needs no copies
     try:
         letters = text.encode("ascii").translate(_URL_SAFE, delete=b" \t\r\n").rstrip(b"=")
         return binascii.a2b_base64(letters + b"=" * (-len(letters) % 4), strict_mode=True)

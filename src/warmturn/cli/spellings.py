@@ -169,7 +169,7 @@ ADVICE = _each(
         ),
         "--lora --enable-lora --lora-modules": "merge the adapter into the model, and serve that",
         "-mmu --mmproj-url": "download the file, and give --mmproj FILE",
-        "--limit-mm-per-prompt": "leave it out, since only text is served",
+        "--limit-mm-per-prompt": "give --max-images, the most images in one request",
         "--kv-events-config": "give --kv-events ENDPOINT",
         "--kv-transfer-config": (
             "give --remote-cache URL. For an LMCache server, that is lmcache://HOST:PORT"

@@ -17,6 +17,7 @@ from warmturn.api.service import Service
 from warmturn.chat.memo import NO_MEMO, MemoStore
 from warmturn.chat.pacing import UNPACED
 from warmturn.chat.prompt.adapting import notes
+from warmturn.errors import ContextOverflowError
 from warmturn.settings import Settings
 
 WIDE = file_of(noise(0, 64, 24))
@@ -55,9 +56,9 @@ def model(request, tmp_path_factory):
         yield model
 
 
-def rendered(service, messages, tools=None, memo=NO_MEMO, **variables):
+def rendered(service, messages, tools=None, memo=NO_MEMO, fields=(), **variables):
     body = {"messages": in_dialect(messages), "tools": tools, "chat_template_kwargs": variables}
-    conversation = validate(History, body).conversation()
+    conversation = validate(History, body | dict(fields)).conversation()
     loaded = service.images.load(conversation, LIMIT, DEFAULT_CALLER, UNPACED, memo)
     return render(service._template, service.tokenizer, loaded, LIMIT, memo=memo)
 
@@ -156,6 +157,23 @@ def test_a_message_that_begins_with_an_image_has_its_mark(model):
     assert placed.start - 3 <= content_start <= placed.start
     assert any(content_start - 3 <= mark.position <= content_start for mark in prompt.marks)
     assert prompt.encoded.count(prompt.outline.ends[2]) > placed.end
+
+
+def test_a_reply_that_is_continued_keeps_the_images(model):
+    messages = [user(WIDE, "And?"), {"role": "assistant", "content": "It is"}]
+    prompt = rendered(model.service, messages, fields={"continue_final_message": True})
+    assert prompt.encoded.text.endswith("It is") and files_in(model.service, prompt) == [WIDE]
+
+
+@pytest.mark.slow
+def test_a_long_rendering_with_images_is_still_measured(tmp_path):
+    """The guard estimates the tokens of a text that still has its images' tags."""
+    save_seeing_model(tmp_path)
+    messages = [user(*[WIDE] * 400, "file " * 20_000), *[user("line")] * 4000]
+    with open_service(tmp_path) as service:
+        conversation = validate(History, {"messages": in_dialect(messages)}).conversation()
+        with pytest.raises(ContextOverflowError):
+            service.tokenize_conversation(conversation, limit=6000)
 
 
 def test_the_memo_changes_nothing(model):

@@ -19,7 +19,7 @@ Body = Mapping[str, Any]
 NOTE = "warmturn"  # in `extra_args` and `engine_data`, the key of what workers tell each other
 
 _MAX_QUOTED_NAME = 64
-_NO_MEDIA = "warmturn reads only text: send no images, audio or video"
+_NO_MEDIA = "a Dynamo worker reads only text: send no images, audio or video"
 # With any of these, the client or a router before Dynamo's has chosen among the workers.
 _PINS = ("backend_instance_id", "prefill_worker_id", "decode_worker_id", "allowed_worker_ids")
 
