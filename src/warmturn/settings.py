@@ -189,7 +189,7 @@ class Settings:
     use_replayssm: bool = False
     # Capture no CUDA graphs.
     enforce_eager: bool = False
-    # Load no vision tower, and refuse images.
+    # Load no vision tower, so that a request's images become placeholders.
     language_model_only: bool = False
     # A GGUF model's projector file, which has its vision tower. By default, the one beside it.
     mmproj: Path | None = None

@@ -97,7 +97,7 @@ def _build_settings(
     ] = Settings.enforce_eager,
     language_model_only: Annotated[
         bool,
-        option("Model", "Load no vision tower, and refuse images.", "--language-model-only"),
+        option("Model", "Load no vision tower, and serve only text.", "--language-model-only"),
     ] = Settings.language_model_only,
     mmproj: Annotated[
         Path | None, option("Model", "A GGUF model's projector, for images.", metavar="FILE")
