@@ -42,6 +42,12 @@ class AttentionMixer:
     q_norm: Tensor | None
     k_norm: Tensor | None
     gated: bool
+    # The heads may be cut into equal slices, which keep their KV as the layers from `layer` on.
+    slices: int = 1
+
+    @property
+    def layers(self) -> range:
+        return range(self.layer, self.layer + self.slices)
 
 
 @dataclass(frozen=True)
@@ -116,8 +122,9 @@ class Block:
         """The keys in `Memory.tensors` of the state that the block reads and writes."""
         if self.mixer is None or isinstance(self.mixer, ExpertsMixer):
             return []
-        names = ("k", "v") if isinstance(self.mixer, AttentionMixer) else ("conv", "scan")
-        return [(self.mixer.layer, name) for name in names]
+        if isinstance(self.mixer, AttentionMixer):
+            return [(layer, name) for layer in self.mixer.layers for name in ("k", "v")]
+        return [(self.mixer.layer, name) for name in ("conv", "scan")]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Runs a `Decoder` of attention and MLP blocks one operator at a time, on any back end."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -22,14 +23,14 @@ class Stepwise:
         backend: Backend,
         decoder: Decoder,
         activation: GateFunction = "silu",
-        attend: Attend | None = None,
+        attention: Attend | None = None,
     ) -> None:
-        """`activation` is that of the MLPs. `attend` takes the place of causal attention."""
+        """`activation` is that of the MLPs. `attention` takes the place of causal attention."""
         self._backend = backend
         self._ops = backend.elementwise
         self._decoder = decoder
         self._activation = activation
-        self._attend = attend or self._attend_causally
+        self._attend = attention or partial(attend, backend)
 
     def __call__(
         self, batch: Batch, hidden: Tensor, wanted: Tensor | None, embedded: Tensor | None = None
@@ -80,13 +81,6 @@ class Stepwise:
         q, k = self._ops.rotate(q, k, *turns, norms)
         return q, k, v
 
-    def _attend_causally(
-        self, batch: Batch, mixer: AttentionMixer, q: Tensor, k: Tensor, v: Tensor
-    ) -> Tensor:
-        return self._backend.attention(
-            batch, mixer.layer, q, k, v, scale=mixer.scale, window=mixer.window
-        )
-
 
 def rotary_turns(decoder: Decoder, positions: Tensor) -> tuple[Tensor, Tensor]:
     """Return the cosines and the sines for `Elementwise.rotate`."""
@@ -94,7 +88,20 @@ def rotary_turns(decoder: Decoder, positions: Tensor) -> tuple[Tensor, Tensor]:
     return angles.cos() * decoder.rotary_scale, angles.sin() * decoder.rotary_scale
 
 
+def attend(
+    backend: Backend, batch: Batch, mixer: AttentionMixer, q: Tensor, k: Tensor, v: Tensor
+) -> Tensor:
+    """Run `Backend.attention` for each slice of a layer's heads."""
+    slices = zip(mixer.layers, *(x.chunk(mixer.slices, 1) for x in (q, k, v)), strict=True)
+    outputs = [
+        backend.attention(batch, layer, *inputs, scale=mixer.scale, window=mixer.window)
+        for layer, *inputs in slices
+    ]
+    return outputs[0] if mixer.slices == 1 else torch.cat(outputs, 1)
+
+
 def store_kv(backend: Backend, batch: Batch, mixer: AttentionMixer, k: Tensor, v: Tensor) -> None:
-    """Write a layer's new keys and values to their pages, as its attention would."""
-    backend.store_rows(batch, (mixer.layer, "k"), k, in_window=bool(mixer.window))
-    backend.store_rows(batch, (mixer.layer, "v"), v, in_window=bool(mixer.window))
+    """Write a layer's new keys and values to their pages, as `attend` would."""
+    for name, rows in (("k", k), ("v", v)):
+        for layer, own in zip(mixer.layers, rows.chunk(mixer.slices, 1), strict=True):
+            backend.store_rows(batch, (layer, name), own, in_window=bool(mixer.window))

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from trained import config_of, paired, save, usual, usual_folder, windows
 
 from warmturn.api.preflight import check_model
+from warmturn.core.layout import Layout
 from warmturn.errors import ModelError
 from warmturn.models import load_model
 from warmturn.models.config import parse_config
@@ -100,6 +101,15 @@ def test_without_an_embedding_it_shares_the_targets():
     tokens = torch.tensor([3, 127])
     expected = pair("llama")[0].get_input_embeddings()(tokens)
     assert torch.equal(shared.drafter.vocabulary.embed(tokens.to(shared.device)).cpu(), expected)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU puts up with wider rows")
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "int8"])
+def test_its_state_does_not_widen_the_rows_of_the_pool(kv_cache_dtype):
+    folder = save("eagle3", layer=windows(1, 1) | {"num_key_value_heads": 8})
+    model = paired(folder, "llama", kv_cache_dtype=kv_cache_dtype)
+    assert Layout(model.spec).row_bytes == Layout(model.target.spec).row_bytes
+    assert Layout(model.spec).replay_tokens == 3 * 5  # its two layers, and its hidden states
 
 
 def test_the_fingerprint_has_its_weights_and_options_but_not_its_place():

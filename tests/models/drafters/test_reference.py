@@ -20,6 +20,7 @@ def with_nan_embedding(folder):
 QWEN3 = {"model_type": "qwen3"}
 BIASES = {"attention_bias": True, "mlp_bias": True}
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0}
+WIDE = {"num_key_value_heads": 4, "head_dim": 32}  # four times the target's KV
 GELU = {"hidden_act": "gelu_pytorch_tanh"}
 SHARED = {"edit": with_nan_embedding}
 RNN = {"markov_head_type": "rnn"}
@@ -30,12 +31,12 @@ CASES = {
     "eagle, whole vocabulary": ("eagle3", {"draft_vocab_size": 128}),
     "eagle, scaled embedding": ("eagle3", {"family": "gemma3", "layer": GELU} | SHARED),
     "eagle, default taps": ("eagle3", {"family": "gemma4", "taps": None}),
-    "eagle, two layers": ("eagle3", {"layer": BIASES | {"num_hidden_layers": 2}}),
+    "eagle, two layers": ("eagle3", {"layer": BIASES | WIDE | {"num_hidden_layers": 2}}),
     "eagle, windows": ("eagle3", {"layer": QWEN3 | windows(1, 1) | {"rope_parameters": YARN}}),
     "dflash": ("dflash", {"family": "qwen3_5"}),
     "dflash, from the anchor": ("dflash", {"sample_from_anchor": True, "block_size": 3}),
     "dflash, the target's head": ("dflash", {"family": "gemma3", "draft_vocab_size": 128}),
-    "dflash, windows": ("dflash", {"layer": windows(1, 0, 1) | BIASES | GELU}),
+    "dflash, windows": ("dflash", {"layer": windows(1, 0, 1) | BIASES | GELU | WIDE}),
     "dflash, non-causal windows": (
         "dflash",
         {"layer": windows(1, 1) | {"model_type": "llama"}, "sliding_window_non_causal": True},

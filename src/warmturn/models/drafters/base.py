@@ -9,7 +9,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from warmturn.core.spec import DType, StateSpec
+from warmturn.core.spec import DType, StateClass, StateSpec
 from warmturn.models.drafters.config import DrafterConfig
 from warmturn.models.drafters.vocabulary import DraftVocabulary, Guess
 from warmturn.models.drafters.weights import DrafterWeights
@@ -32,6 +32,13 @@ class Ingredients:
     @property
     def dtype(self) -> DType:
         return cast(DType, str(self.target.dtype).removeprefix("torch."))
+
+    @property
+    def target_row_bytes(self) -> int:
+        """The size of the widest part of the target's KV, and so of a row of the pool."""
+        parts = self.target.spec.parts
+        sizes = [part.nbytes for part in parts if part.kind is not StateClass.RECURRENT]
+        return max(sizes, default=sys.maxsize)
 
 
 class TrainedDrafter(ABC):

@@ -20,7 +20,7 @@ from warmturn.models.drafters.vocabulary import Guess
 from warmturn.ops.batch import Batch
 from warmturn.ops.blocks import AttentionMixer
 from warmturn.ops.elementwise import Norm
-from warmturn.ops.stepwise import Stepwise, rotary_turns, store_kv
+from warmturn.ops.stepwise import Stepwise, attend, rotary_turns, store_kv
 
 
 class DFlash(TrainedDrafter):
@@ -34,22 +34,21 @@ class DFlash(TrainedDrafter):
         self.most_drafts = options.block_size - self._first_place
         self.least_room = options.block_size - 1
 
-        self._decoder = decoder_of(config, weights)
+        self._decoder = decoder_of(ingredients)
         self._mixers = mixers_of(self._decoder)
         self._run = Stepwise(self.backend, self._decoder, config.activation, self._attend)
         epsilon = config.layer.rms_norm_eps
         self._mix = weights.projection("fc")
         self._mix_norm = Norm(weights.small("hidden_norm.weight"), epsilon)
         # Every layer's keys, and then every layer's values.
-        layers = [f"layers.{mixer.layer}.self_attn" for mixer in self._mixers]
+        layers = [f"layers.{index}.self_attn" for index in range(len(self._mixers))]
         self._kv = weights.projection(*(f"{layer}.{n}_proj" for n in "kv" for layer in layers))
         key_norms = torch.stack([weights.small(f"{layer}.k_norm.weight") for layer in layers])
         self._key_norm = Norm(key_norms.repeat_interleave(self._mixers[0].kv_heads, 0), epsilon)
 
         # A block sees a whole window before its anchor, and a spec's window includes the token.
         window = max(config.windows) + 1 if any(config.windows) else 0
-        spec = StateSpec(kv_parts(config, ingredients.dtype), window)
-        self.spec = spec.narrowed(ingredients.kv_cache_dtype)
+        self.spec = StateSpec(tuple(kv_parts(ingredients, self._decoder)), window)
 
     def follow(self, batch: Batch, hidden: Tensor | None) -> None:
         assert hidden is not None
@@ -84,13 +83,11 @@ class DFlash(TrainedDrafter):
         self, blocks: Batch, mixer: AttentionMixer, q: Tensor, k: Tensor, v: Tensor
     ) -> Tensor:
         """Attend from each block. Its own KV goes in the pages after its sequence's end."""
-        window = ENDLESS_WINDOW if mixer.window else 0
         if mixer.window:
             blocks = blocks.shared(_within_window, mixer.window)
-        if mixer.window and not self._options.sliding_window_non_causal:
-            return self.backend.attention(
-                blocks, mixer.layer, q, k, v, scale=mixer.scale, window=window
-            )
+            mixer = replace(mixer, window=ENDLESS_WINDOW)
+            if not self._options.sliding_window_non_causal:
+                return attend(self.backend, blocks, mixer, q, k, v)
         # Every query sees what the block's last token does. So all of a block's queries run as more
         # heads of that token, which also reads the history only once.
         store_kv(self.backend, blocks, mixer, k, v)
@@ -98,15 +95,8 @@ class DFlash(TrainedDrafter):
         shape = (-1, size, mixer.kv_heads, mixer.heads // mixer.kv_heads, mixer.dim)
         by_kv_head = q.reshape(shape).transpose(1, 2)
         last = slice(size - 1, None, size)
-        out = self.backend.attention(
-            blocks.shared(_last_tokens),
-            mixer.layer,
-            by_kv_head.flatten(1, 3),
-            k[last],
-            v[last],
-            scale=mixer.scale,
-            window=window,
-        )
+        queries = by_kv_head.flatten(1, 3)
+        out = attend(self.backend, blocks.shared(_last_tokens), mixer, queries, k[last], v[last])
         return out.reshape(by_kv_head.shape).transpose(1, 2).reshape(q.shape)
 
 

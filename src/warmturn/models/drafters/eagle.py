@@ -42,7 +42,7 @@ class Eagle3(TrainedDrafter):
         self._mix = weights.projection("fc")
         self._mix_norm = _mix_norm(ingredients, options)
 
-        decoder = decoder_of(config, weights)
+        decoder = decoder_of(ingredients)
         self._follow_decoder = _with_window(decoder, self._window or ENDLESS_WINDOW)
         # In training, a window stays where it was for the first draft. `guesses` does the same.
         taps = () if options.norm_output else (len(decoder.blocks),)
@@ -51,15 +51,12 @@ class Eagle3(TrainedDrafter):
         self._guess = Stepwise(self.backend, self._guess_decoder, config.activation)
         self._no_rows = torch.empty(0, dtype=torch.int64, device=self.backend.device)
 
-        kv = StateSpec(kv_parts(config, ingredients.dtype)).narrowed(ingredients.kv_cache_dtype)
-        parts = (*ingredients.target.spec.parts, *kv.parts)
-        row_bytes = max(part.nbytes for part in parts if part.kind is not StateClass.RECURRENT)
+        kv = kv_parts(ingredients, decoder)
         # They count as one more layer, since a replay must recompute one more token for them.
         self._hidden = hidden_states.HiddenStates(
-            config.layer.num_hidden_layers, config.width, ingredients.dtype, row_bytes
+            kv[-1].layer + 1, config.width, ingredients.dtype, ingredients.target_row_bytes
         )
-        window = max(self._window, hidden_states.WINDOW)
-        self.spec = StateSpec((*kv.parts, *self._hidden.parts), window)
+        self.spec = StateSpec((*kv, *self._hidden.parts), max(self._window, hidden_states.WINDOW))
 
     def follow(self, batch: Batch, hidden: Tensor | None) -> None:
         assert hidden is not None

@@ -26,7 +26,7 @@ typedef struct {
 
     Attention attention;
     const float *q_norm, *k_norm;
-    int64_t norm_spans_heads, gated;
+    int64_t norm_spans_heads, gated, slices;
 
     Conv conv;
     Scan scan;
@@ -50,7 +50,7 @@ struct Decoder {
     int64_t frequency_count;
     double rotary_scale;
     const int64_t *taps;
-    int64_t tap_count;
+    int64_t tap_count, pools_per_block;
 };
 
 /* A block, and the activations of the step that it runs. Every block reuses the same buffers. */
@@ -198,6 +198,22 @@ static void gate_attention_row(const Work *w, int64_t row) {
     for (int64_t i = 0; i < size; i++) out[i] *= sigmoid(gate[i]);
 }
 
+/* Runs one slice of the heads, from `projected` to `mixed`. */
+static int attend(const Work *w, int64_t slice, int only_stores) {
+    const Attention *whole = &w->block->attention;
+    Attention a = *whole;
+    a.heads /= w->block->slices;
+    a.kv_heads /= w->block->slices;
+    const int64_t first = slice * a.heads * a.dim;
+    const Rows q = from_column(w->projected, first), out = from_column(w->mixed, first);
+    const Rows k = from_column(w->projected, (whole->heads + slice * a.kv_heads) * a.dim);
+    const Rows v = from_column(k, whole->kv_heads * a.dim);
+    const Pool *pools = w->pools + 2 * slice;
+    if (!only_stores) return wt_attention(&a, w->step, pools, q, k, v, out);
+    store_kv(&a, w->step, pools, k, v);
+    return 0;
+}
+
 static int run_attention(Work *w, int only_stores) {
     const Block *b = w->block;
     const Attention *a = &b->attention;
@@ -205,10 +221,9 @@ static int run_attention(Work *w, int only_stores) {
     int error = project(w, b->in, w->normed, &w->projected);
     if (error) return error;
     each_row(w, w->rows, size, rotate_row);
-    const Rows k = from_column(w->projected, size), v = from_column(k, a->kv_heads * a->dim);
-    if (only_stores) return store_kv(a, w->step, w->pools, k, v), 0;
     w->mixed.stride = size;
-    if ((error = wt_attention(a, w->step, w->pools, w->projected, k, v, w->mixed))) return error;
+    for (int64_t slice = 0; slice < b->slices && !error; slice++) error = attend(w, slice, only_stores);
+    if (error || only_stores) return error;
     if (b->gated) each_row(w, w->rows, size, gate_attention_row);
     return multiply(output_product(w, b->out));
 }
@@ -379,7 +394,7 @@ int64_t wt_decoder_workspace(const Decoder *d, int64_t rows) {
 /* Turns the embeddings in `hidden`, which is contiguous, into the decoder's output. Only the
  * `outputs` rising rows in `wanted` are finished, and they end up first. NULL stands for all rows.
  *
- * `pools` has 1 + SCAN_POOLS entries for each block. If `kept` is not NULL, each delta block appends
+ * `pools` has `pools_per_block` entries for each block. If `kept` is not NULL, each delta block appends
  * to it the rows that `wt_recur` takes. A block with a `Join` reads `embedded`, and the taps fill
  * `tapped`. Returns 0 or NO_MEMORY. */
 int wt_decoder(const Decoder *d, const Pool *pools, const Step *step, float *hidden,
@@ -400,7 +415,7 @@ int wt_decoder(const Decoder *d, const Pool *pools, const Step *step, float *hid
         if (!w.rows) return 0;
         if (i == d->count) break;
         const Block *b = w.block = d->blocks + i;
-        w.pools = pools + (1 + SCAN_POOLS) * i;
+        w.pools = pools + d->pools_per_block * i;
         w.normed.stride = b->in->inputs;
         each_row(&w, w.rows, w.normed.stride, b->embedding_norm ? join_row : norm_row);
         if (b->kind == MLP) error = run_mlp(&w, b->in, b->out, NULL);

@@ -21,8 +21,8 @@ from warmturn.ops.reference.linear import Projection
 
 # The kinds of block, as blocks.c numbers them.
 _MLP, _ATTENTION, _DELTA, _EXPERTS = range(4)
-# Keys and values, or the convolution's state and the scan's pools. The rest are left empty.
-_POOLS_PER_BLOCK = 1 + SCAN_POOLS
+# The convolution's state and the scan's pools. Attention has keys and values for each slice.
+_DELTA_POOLS = 1 + SCAN_POOLS
 
 
 class _Routing(ctypes.Structure):
@@ -55,6 +55,7 @@ class _Block(ctypes.Structure):
         ("k_norm", c_void_p),
         ("norm_spans_heads", c_int64),
         ("gated", c_int64),
+        ("slices", c_int64),
         ("conv", calls.Conv),
         ("scan", calls.Scan),
         ("decay_rate", c_void_p),
@@ -83,6 +84,7 @@ class _Decoder(ctypes.Structure):
         ("rotary_scale", c_double),
         ("taps", c_void_p),
         ("tap_count", c_int64),
+        ("pools_per_block", c_int64),
     )
 
 
@@ -103,6 +105,7 @@ class FusedBlocks:
         blocks = decoder.blocks
         self._structs = (_Block * len(blocks))(*map(_to_struct, blocks))
         self._taps = (c_int64 * len(decoder.taps))(*decoder.taps)
+        self._pools_per_block = max(_DELTA_POOLS, *(len(block.parts) for block in blocks))
         self._struct = _Decoder(
             blocks=ctypes.addressof(self._structs),
             count=len(blocks),
@@ -112,6 +115,7 @@ class FusedBlocks:
             rotary_scale=decoder.rotary_scale,
             taps=ctypes.addressof(self._taps),
             tap_count=len(self._taps),
+            pools_per_block=self._pools_per_block,
         )
         self.address = ctypes.addressof(self._struct)  # for kernels that call `wt_decoder`
         self._pools: WeakKeyDictionary[Memory, ctypes.Array[calls.Pool]] = WeakKeyDictionary()
@@ -164,7 +168,7 @@ class FusedBlocks:
     def _redo(self, index: int, inputs: Tensor, batch: Batch, rows: Tensor) -> None:
         """Update the state of delta block `index` for `batch`, from some rows of saved inputs."""
         block = ctypes.byref(self._structs[index])
-        pools = self.pools_in(batch.memory)[_POOLS_PER_BLOCK * index]
+        pools = self.pools_in(batch.memory)[self._pools_per_block * index]
         workspace = self.workspace_for(len(rows))
         self._library.wt_recur(block, pools, kernel_step(batch), as_rows(inputs[rows]), workspace)
 
@@ -178,11 +182,11 @@ class FusedBlocks:
     def pools_in(self, memory: Memory) -> "ctypes.Array[calls.Pool]":
         """Return the array of every block's pools, which is built once for each `Memory`."""
         if memory not in self._pools:
-            pools = (calls.Pool * (_POOLS_PER_BLOCK * len(self._structs)))()
+            pools = (calls.Pool * (self._pools_per_block * len(self._structs)))()
             self._pools[memory] = pools
             for index, block in enumerate(self._decoder.blocks):
                 for offset, pool in enumerate(_pools_of(block, memory)):
-                    pools[_POOLS_PER_BLOCK * index + offset] = pool
+                    pools[self._pools_per_block * index + offset] = pool
         return self._pools[memory]
 
 
@@ -218,6 +222,7 @@ def _to_struct(block: Block) -> _Block:
         struct.k_norm = address(mixer.k_norm)
         struct.norm_spans_heads = mixer.q_norm is not None and len(mixer.q_norm) > mixer.dim
         struct.gated = mixer.gated
+        struct.slices = mixer.slices
     elif isinstance(mixer, DeltaMixer):
         struct.kind = _DELTA
         struct.gates = _matrix_address(mixer.gates)
