@@ -11,6 +11,13 @@ def argument_parser(docstring: str | None) -> argparse.ArgumentParser:
     )
 
 
+def count(text: str) -> int:
+    """Parse the value of a flag that counts something."""
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1, not {text!r}")
+    return int(text)
+
+
 def table_row(cells: Iterable[object]) -> str:
     return "| " + " | ".join(map(str, cells)) + " |"
 
