@@ -139,7 +139,8 @@ def test_stored_bytes_depend_only_on_the_tokens(kind, narrow):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "flag"), [("eagle3", "layer_split"), ("dspark", "tensor_parallel_size")]
+    ("kind", "flag"),
+    [("eagle3", "layer_split"), ("dflash", "layer_split"), ("dspark", "tensor_parallel_size")],
 )
 def test_ranks_draft_as_one_does(kind, flag, tmp_path):
     folder = save(kind, draft_vocab_size=128)  # DSpark then uses the target's divided head

@@ -117,8 +117,8 @@ def kernel_step(batch: Batch) -> KernelStep:
 
 
 def _build_kernel_step(batch: Batch) -> KernelStep:
-    metadata = batch.metadata  # the batch keeps these tensors alive
-    return KernelStep(
+    metadata = batch.metadata
+    step = KernelStep(
         spans=metadata.spans.data_ptr(),
         stops=metadata.stops.data_ptr(),
         full=metadata.full.data_ptr(),
@@ -129,3 +129,5 @@ def _build_kernel_step(batch: Batch) -> KernelStep:
         window_columns=metadata.window.shape[1],
         page_tokens=batch.memory.page_tokens,
     )
+    step.owner = metadata  # a copy of the batch shares this step, and may outlive the batch
+    return step
