@@ -71,7 +71,9 @@ def test_of_equal_scores_the_earlier_position_wins(backend, seed):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.parametrize(("count", "longest"), [(8, 90), (300, 400)])
+@pytest.mark.parametrize(
+    ("count", "longest"), [(8, 90), pytest.param(300, 400, marks=pytest.mark.slow)]
+)
 def test_attention_is_over_the_chosen_positions(backend, name, count, longest):
     layer = LAYERS[name]
     step = random_step(layer, seed=count, longest=longest)
