@@ -43,6 +43,7 @@ def check(monkeypatch, drive, tokens):
     [
         ("gemma4", {}),
         ("deepseek_v4", {}),
+        ("glm_moe_dsa", {}),
         ("kimi_linear", {}),
         ("lara_mini", {"quantization": "int8"}),
         ("gpt_oss", {"quantization": "int4"} | IN_PLACE),
