@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import tiny
-from transformers import DeepseekV3Config
+from transformers import Phi3Config
 from typer.testing import CliRunner
 
 from warmturn.cli import app
@@ -107,7 +107,7 @@ def test_a_cancelled_request_is_not_shown_as_refused(simulate):
 
 
 def test_a_model_that_warmturn_cannot_serve_is_pointed_out(simulate, tmp_path):
-    DeepseekV3Config(num_hidden_layers=2).save_pretrained(tmp_path)
+    Phi3Config(num_hidden_layers=2).save_pretrained(tmp_path)
     flags = "--generate 1 --serial --policy lru --pack none --json --model"
     [note] = json.loads(simulate(flags, tmp_path))["notes"]
     assert "cannot serve this model" in note
