@@ -72,6 +72,7 @@ def test_keys_cover_the_tower_and_the_processor_and_text_keys_do_not_change(tmp_
     assert load(tmp_path, seeing.settings()).fingerprint != model.fingerprint
 
 
+@pytest.mark.slow
 def test_the_processors_settings_can_be_replaced(tmp_path):
     seeing.save("qwen3_5", tmp_path)
     # As newer checkpoints keep them.
@@ -87,7 +88,7 @@ def test_the_processors_settings_can_be_replaced(tmp_path):
             load(tmp_path, seeing.settings(mm_processor_kwargs=overrides))
 
 
-@pytest.mark.parametrize("fault", ["flag", "no processor", *slow("no tower", "bad processor")])
+@pytest.mark.parametrize("fault", ["no processor", *slow("flag", "no tower", "bad processor")])
 def test_text_is_served_without_the_tower(fault, tmp_path, caplog):
     hf_model = seeing.save("qwen3_5", tmp_path)
     processor = tmp_path / "preprocessor_config.json"
@@ -161,3 +162,9 @@ def test_tritons_kernels_and_graphs(family, tmp_path, monkeypatch):
     with rig.model.backend.graphs.capturing(GraphLimits((1,), 16, 16), lambda problem: problem):
         rig.ask([5, 6, picture(1), 7, 8])
     assert captures.replayed >= 2
+
+
+@pytest.mark.slow
+def test_a_layer_split_takes_no_images(tmp_path):
+    seeing.save("qwen3_5", tmp_path)
+    assert "--layer-split" in load(tmp_path, seeing.settings(layer_split=2)).vision

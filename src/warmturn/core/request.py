@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
+from itertools import accumulate
 from typing import Literal, NamedTuple, Protocol
 
 from warmturn.core.blend import Blend
@@ -64,6 +66,11 @@ class Prompt:
     # In the order of their positions. The engine then tags `tokens`, as `image_tags.py` says.
     images: tuple[PlacedImage, ...] = ()
     untagged: Tokens | None = None  # `tokens` before the images' tags. The engine sets this.
+
+    @cached_property
+    def rotary_shifts(self) -> list[int]:
+        """By number: what that many of its first images add to later rotary positions."""
+        return list(accumulate((placed.rotary_shift for placed in self.images), initial=0))
 
 
 class Constraint(Protocol):

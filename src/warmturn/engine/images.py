@@ -56,7 +56,7 @@ class ImageFeeder:
     def deliver(self) -> dict[Sequence, Exception]:
         """Hand out the features that are ready. Return the sequences with an image that failed."""
         self._ledger.images_encoded = self._encoder.encoded
-        failed = {}
+        failed: dict[Sequence, Exception] = {}
         for sequence, images in self._wanted.items():
             if sequence.slot is None:
                 continue  # it has ended, or has been preempted

@@ -49,4 +49,6 @@ def image_runs(sequence: Sequence, start: int, end: int) -> tuple[ImageRun, ...]
 
 def rotary_shift(sequence: Sequence, position: int) -> int:
     """Return `Span.rotary_shift` for a span that starts here. No cached state is needed for it."""
-    return sum(placed.rotary_shift for placed in sequence.prompt.images if placed.end <= position)
+    prompt = sequence.prompt
+    passed = bisect_right(prompt.images, position, key=lambda placed: placed.end)
+    return prompt.rotary_shifts[passed]

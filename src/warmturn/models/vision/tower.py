@@ -14,6 +14,7 @@ from transformers.utils.generic import ContextManagers
 
 from warmturn.core.images import Features, Image
 from warmturn.errors import WarmturnError
+from warmturn.models.checkpoint.conversion import as_tensor
 from warmturn.models.checkpoint.tensors import Weights
 from warmturn.models.config import BUILDING, Config
 from warmturn.models.vision.decoding import decode
@@ -60,12 +61,12 @@ class Tower:
         attach_weights(hf_model, weights, config, self.device, path)
         for name, module in list(hf_model.named_modules()):
             if isinstance(module, nn.Linear):
-                stored = module.weight.floats(self._dtype).to(self.device)  # type: ignore[operator]
+                stored = as_tensor(module.weight, self._dtype).to(self.device)
                 linear = _Linear(stored, module.bias, self._compute_dtype)
                 linear.register_forward_pre_hook(self._stop_if_cancelled)
                 hf_model.set_submodule(name, linear)
             elif isinstance(module, nn.Embedding):
-                table = module.weight.floats(self._compute_dtype)  # type: ignore[operator]
+                table = as_tensor(module.weight, self._compute_dtype)
                 module.weight = nn.Parameter(table.to(self.device), requires_grad=False)
 
     @torch.inference_mode()
