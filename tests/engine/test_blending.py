@@ -17,6 +17,7 @@ from warmturn.scheduler.blending import longest_sequence
 
 A, B, C = words(45, 1), words(60, 2), words(37, 3)
 BLENDS = ["glm4_moe", "llama", "minimax_m2", "ministral3", "mixtral", "qwen2", "qwen3", "qwen3_moe"]
+BLENDS += ["qwen3_vl", "qwen3_vl_moe"]
 
 
 def recomputed(blend):

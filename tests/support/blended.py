@@ -51,7 +51,7 @@ def _moved_kv(hf_model, tokens, distance):
     rotary = hf_model.base_model.rotary_emb
     turns = rotary(torch.zeros(1), torch.tensor([[distance]]))
     cos, sin = (each / rotary.attention_scaling for each in turns)
-    rotate = sys.modules[type(hf_model).__module__].apply_rotary_pos_emb
+    rotate = sys.modules[type(hf_model.base_model).__module__].apply_rotary_pos_emb
     found = {}
 
     def note(layer, k, v):

@@ -32,6 +32,8 @@ _FAMILIES = frozenset(
         "qwen2",
         "qwen3",
         "qwen3_moe",
+        "qwen3_vl_moe_text",
+        "qwen3_vl_text",
     ]
 )
 

@@ -90,7 +90,7 @@ def parse_config(raw: dict[str, Any], path: Path) -> Config:
     except Exception as error:  # config classes raise errors of many types
         raise unreadable(f"{path} is not a valid {raw['model_type']} config: {error}") from error
     text = outer.get_text_config()
-    text.tie_word_embeddings = bool(outer.tie_word_embeddings)
+    text.tie_word_embeddings = bool(getattr(outer, "tie_word_embeddings", False))
     _check_task(raw.get("architectures") or [])
     _check_attention(text, family)
     _check_assumed(text, family)

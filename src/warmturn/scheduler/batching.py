@@ -160,8 +160,9 @@ class Batcher:
         spare = len(self._spare_slots)
         if self._is_recurrent and len(inside) > spare:
             # Each snapshot inside a span needs a spare slot, but one at the span's end does not.
-            end = inside[spare]
-            inside = inside[:spare]
+            # If an image may not be cut there, the span passes the snapshots that have no slot.
+            end = span_end(sequence, start, inside[spare])
+            inside = [position for position in inside[:spare] if position < end]
         if not self._cache.grow(allocation, end, now):
             self.lacked_pages = True
             return None
