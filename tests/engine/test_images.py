@@ -18,7 +18,7 @@ from seeing import Rig, following, picture, words
 
 from warmturn.core import image_tags
 from warmturn.core.images import HEAD_TOKENS, Image
-from warmturn.core.request import Cause, Handover, Prompt
+from warmturn.core.request import Cause, Handover, Mark, Prompt
 from warmturn.engine import Engine, images
 from warmturn.engine.drafting.pacing import DraftPacer
 from warmturn.errors import RequestError
@@ -137,7 +137,7 @@ def test_lost_positions_or_features_would_show(monkeypatch):
 
 
 @pytest.mark.parametrize("tier", ["disk", *slow("device", "remote")])
-@pytest.mark.parametrize("family", ["qwen3_vl", *slow("qwen3_5")])
+@pytest.mark.parametrize("family", ["qwen3_5", *slow("qwen3_vl")])
 def test_tags_that_agree_but_for_the_last_share_nothing(
     family, tier, tmp_path, remote, monkeypatch
 ):
@@ -338,6 +338,15 @@ def test_drafts_after_images(drafter, monkeypatch, tmp_path):
     again = rig.ask(parts, new=12, sampling=sampling)
     assert again.reply == first.reply and again.cached == len(first.prompt) - 1
     assert rig.ledger.speculation.drafted
+
+
+@pytest.mark.slow
+def test_a_drafters_snapshots_never_cut_an_image_that_attends_both_ways():
+    model = Paired(seeing.pair("gemma3")[1], DraftModel(plain_rig.pair("lfm2")[1]))
+    rig = Rig("gemma3", model=model, draft_tokens=2)
+    assert rig.layout.state_pages  # so each snapshot inside a span takes one of a few slots
+    marks = [Mark(position, anchor=True) for position in range(4, 40)]
+    rig.ask([*words(5, 1), picture(1), *words(9, 2)], marks=marks)
 
 
 class SeeingRanks(seeing.Seeing, RankedRig):
