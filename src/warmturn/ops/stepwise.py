@@ -29,7 +29,7 @@ class Stepwise:
         self._backend = backend
         self._ops = backend.elementwise
         self._decoder = decoder
-        self._activation = activation
+        self._gate = backend.batch_invariant(partial(self._ops.gate, function=activation))
         self._attend = attention or partial(attend, backend)
 
     def __call__(
@@ -56,7 +56,7 @@ class Stepwise:
                 mixed = self._attend(batch, block.mixer, q, k, v)
             else:
                 gate, up = projected[:, None].chunk(2, 2)
-                mixed = self._ops.gate(up, gate, self._activation)
+                mixed = self._gate(up, gate)
             hidden = hidden + block.out_proj(mixed.flatten(1))
             inputs.append(hidden)
         if decoder.taps:

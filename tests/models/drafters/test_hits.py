@@ -101,6 +101,7 @@ def test_losing_any_part_of_its_state_would_show(kind, family, monkeypatch):
     ("kind", "family", "layer", "replayed"),
     [
         ("eagle3", "llama", {"num_hidden_layers": 2}, 1),
+        ("eagle3", "llama", {"num_hidden_layers": 2, "hidden_act": "gelu_pytorch_tanh"}, 1),
         ("dflash", "llama", (), 0),
         pytest.param("eagle3", "llama", windows(1, 1), 3 * 5, marks=pytest.mark.slow),
         pytest.param("eagle3", "gemma3", (), 3 * (tiny.WINDOW - 1), marks=pytest.mark.slow),

@@ -28,6 +28,7 @@ CASES = {
     "eagle": ("eagle3", {}),
     "eagle, norms": ("eagle3", {"norm_before_residual": True, "norm_before_fc": True}),
     "eagle 3.1": ("eagle3", {"fc_norm": True, "norm_output": True, "taps": (2, 0)}),
+    "eagle, odd vocabulary": ("eagle3", {"draft_vocab_size": 13}),
     "eagle, whole vocabulary": ("eagle3", {"draft_vocab_size": 128}),
     "eagle, scaled embedding": ("eagle3", {"family": "gemma3", "layer": GELU} | SHARED),
     "eagle, default taps": ("eagle3", {"family": "gemma4", "taps": None}),

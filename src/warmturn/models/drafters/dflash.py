@@ -104,9 +104,7 @@ def _within_window(blocks: Batch, window: int) -> Batch:
     """Return the blocks for a window layer, in which all of a block sees equally far back."""
     page_tokens = blocks.memory.page_tokens
     spans = [
-        seeing_from(
-            span, StateClass.WINDOW, span.start - window, span.start, span.tokens, page_tokens
-        )
+        seeing_from(span, StateClass.WINDOW, span.start - window, page_tokens)
         for span in blocks.spans
     ]
     return Batch(spans, blocks.memory, blocks.device)

@@ -72,36 +72,26 @@ class Eagle3(TrainedDrafter):
             return
         previous = self._hidden.previous(Batch(pieces, batch.memory, batch.device))
         page_tokens = batch.memory.page_tokens
-        spans = [
-            seeing_from(
-                piece, self._kind, min(1, piece.start), piece.start, piece.tokens, page_tokens
-            )
-            for piece in pieces
-        ]
+        spans = [seeing_from(each, self._kind, min(1, each.start), page_tokens) for each in pieces]
         own = Batch(spans, batch.memory, batch.device)
         self._follow(own, previous.to(self._dtype), self._no_rows, self._embed(own))
 
     def guesses(self, batch: Batch, rounds: Sequence[int]) -> Iterator[Guess]:
         hidden = self._hidden.previous(batch).to(self._dtype)
-        tokens = [int(span.tokens[0]) for span in batch.spans]
-        for made, count in enumerate(rounds):
-            spans = [
-                seeing_from(
-                    span,
-                    self._kind,
-                    self._first_seen(span.start),
-                    span.start + made,
-                    np.array([token], np.int32),
-                    batch.memory.page_tokens,
-                )
-                for span, token in zip(batch.spans[:count], tokens, strict=False)
-            ]
-            own = Batch(spans, batch.memory, batch.device)
+        spans = [
+            seeing_from(span, self._kind, self._first_seen(span.start), batch.memory.page_tokens)
+            for span in batch.spans
+        ]
+        for count in rounds:
+            own = Batch(spans[:count], batch.memory, batch.device)
             normed = self._guess(own, hidden[:count], None, self._embed(own))
             hidden = normed if own.hidden is None else own.hidden
             guess = self.vocabulary.choose(self.vocabulary.logits(normed))
-            tokens = guess.tokens
             yield guess
+            spans = [
+                replace(span, start=span.end, tokens=np.array([token], np.int32))
+                for span, token in zip(own.spans, guess.tokens, strict=True)
+            ]
 
     def _pieces_to_store(self, span: Span) -> list[Span]:
         """Return the tokens whose KV is not cached. Position 0 is a piece of its own."""

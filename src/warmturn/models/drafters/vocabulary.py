@@ -9,6 +9,7 @@ from warmturn.models.drafters.weights import EMBEDDING, HEAD, DrafterWeights
 from warmturn.models.layers import Embedding
 from warmturn.models.model import Model
 from warmturn.ops.backend import AT_LEAST_INT8
+from warmturn.ops.reference.linear import EmbeddingTable
 
 
 class Guess(NamedTuple):
@@ -31,7 +32,8 @@ class DraftVocabulary:
         own_part = next(m for m in self._target_embedding.modules() if isinstance(m, Embedding))
         self._scale = own_part.scale
         # The embedding's rows, unless the target's are divided among ranks.
-        self.table = own_part.table if own_part is self._target_embedding else None
+        is_whole = own_part is self._target_embedding
+        self.table: EmbeddingTable | None = own_part.table if is_whole else None
         if EMBEDDING in weights:
             self.table = weights.table(EMBEDDING)
 

@@ -113,7 +113,8 @@ int wt_eagle_follow(const Eagle *e, const Pool *kv, const Pool *pieces, const St
         if (end > 1) add_span(e, &p, span, 1, greatest(start, 1), end);
     }
     if (!error && p.step.rows)
-        error = wt_decoder(e->follow, kv, &p.step, p.hidden, NULL, 0, NULL, p.embedded, NULL, workspace);
+        error = wt_decoder(e->follow, kv, &p.step, p.hidden, NULL, 0, NULL, p.embedded, NULL,
+                           workspace);
     free(mixed);
     free_pass(&p);
     return error;
@@ -121,9 +122,12 @@ int wt_eagle_follow(const Eagle *e, const Pool *kv, const Pool *pieces, const St
 
 /* Returns the index of the greatest logit, and writes its probability to `confidence`. */
 static int64_t choose(const float *logits, int64_t count, float *confidence) {
-    float top = -INFINITY, sum = 0;
-#pragma omp simd reduction(max : top)
-    for (int64_t i = 0; i < count; i++) top = logits[i] > top ? logits[i] : top;
+    const int64_t whole = count / LANES * LANES;
+    Floats tops = spread(-INFINITY);
+    for (int64_t i = 0; i < whole; i += LANES)
+        tops = greater_lanes(*(const Floats *)(logits + i), tops);
+    float top = greatest_lane(tops), sum = 0;
+    for (int64_t i = whole; i < count; i++) top = logits[i] > top ? logits[i] : top;
 #pragma omp simd reduction(+ : sum)
     for (int64_t i = 0; i < count; i++) sum += exponential(logits[i] - top);
     *confidence = 1 / sum;

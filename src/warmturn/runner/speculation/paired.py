@@ -133,12 +133,11 @@ class Paired:
         return logits
 
     def _follow(self, batch: Batch) -> None:
+        """Have a `DraftNetwork` read the batch, and put its updates on the batch's tape."""
         tape = batch.tape
         drafter_tape: list[Redo] = []
-        drafter_batch = self._batch(
-            batch.spans, batch.memory, None if tape is None else drafter_tape
-        )
-        self.drafter.follow(drafter_batch, batch.hidden)
+        own = self._batch(batch.spans, batch.memory, None if tape is None else drafter_tape)
+        self.drafter.follow(own, batch.hidden)
 
         def redo(accepted: Batch, rows: Tensor) -> None:
             in_drafter_memory = self._batch(accepted.spans, accepted.memory)
@@ -164,16 +163,14 @@ class Paired:
         drafts: list[list[int]] = [[] for _ in rooms]
         confidences = dict.fromkeys(order, 1.0)  # in all of its drafts, for each that goes on
         for guess in guesses:
-            for index, token, confidence in zip(
-                order, guess.tokens, guess.confidences, strict=False
-            ):
-                if index in confidences:
-                    drafts[index].append(token)
-                    confidences[index] *= confidence
-                    room = rooms[index]
-                    is_full = len(drafts[index]) == room.drafts
-                    if is_full or confidences[index] < room.least_confidence:
-                        del confidences[index]
+            for row, index in enumerate(order[: len(guess.tokens)]):
+                if index not in confidences:
+                    continue
+                drafts[index].append(guess.tokens[row])
+                confidences[index] *= guess.confidences[row]
+                is_full = len(drafts[index]) == rooms[index].drafts
+                if is_full or confidences[index] < rooms[index].least_confidence:
+                    del confidences[index]
             if not confidences:
                 break
         return drafts
