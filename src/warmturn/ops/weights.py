@@ -7,6 +7,7 @@ So no matrix is ever whole in memory in two forms, and one that is already packe
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from math import prod
 
@@ -17,6 +18,9 @@ from warmturn.ops.quantized import Format, Quantized
 
 # Some rows of one matrix: floats [rows, inputs], or quantised.
 Rows = Tensor | Quantized
+# The numbers of some rows, as int64. Consecutive ones are a range, which takes no memory: a table
+# of n-grams has hundreds of millions of rows.
+RowNumbers = Tensor | range
 
 # About this many weights are read at a time.
 _TILE_ELEMENTS = 1 << 21
@@ -73,7 +77,12 @@ class Part:
     """The rows of a `Weight` that have one format."""
 
     source: Source
-    outputs: Tensor  # int64, rising: the weight's output that each row of the source gives
+    places: RowNumbers  # rising: the weight's output that each row of the source gives
+
+    @cached_property
+    def outputs(self) -> Tensor:
+        """`places`, as a tensor."""
+        return _listed(self.places)
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +94,7 @@ class Weight:
 
     sources: tuple[Source, ...]
     # For each output, its row among those of all the sources laid end to end.
-    order: Tensor
+    order: RowNumbers
 
     @staticmethod
     def of(value: "Weight | Source | Tensor") -> "Weight":
@@ -93,17 +102,28 @@ class Weight:
             return value
         if isinstance(value, Tensor):
             value = _in_memory(value)
-        return Weight((value,), torch.arange(value.outputs))
+        return Weight((value,), range(value.outputs))
 
     @staticmethod
     def concatenate(weights: Sequence["Weight"]) -> "Weight":
         """Return a weight with the outputs of all `weights`, which take the same inputs."""
-        sources: list[Source] = []
+        sources = tuple(source for weight in weights for source in weight.sources)
+        if all(weight.is_in_order for weight in weights):
+            return Weight(sources, range(_row_count(sources)))
         orders = []
+        first = 0
         for weight in weights:
-            orders.append(weight.order + sum(source.outputs for source in sources))
-            sources += weight.sources
-        return Weight(tuple(sources), torch.cat(orders))
+            orders.append(_listed(weight.order) + first)
+            first += _row_count(weight.sources)
+        return Weight(sources, torch.cat(orders))
+
+    @property
+    def is_in_order(self) -> bool:
+        """Whether its outputs are all the rows of its sources, in their own order."""
+        every_row = range(_row_count(self.sources))
+        if isinstance(self.order, range):
+            return self.order == every_row
+        return len(self.order) == len(every_row) and self.order.equal(_listed(every_row))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -114,9 +134,13 @@ class Weight:
     def nbytes(self) -> int:
         return sum(part.source.nbytes for part in self.parts())
 
-    def take(self, outputs: Tensor) -> "Weight":
+    def take(self, outputs: RowNumbers) -> "Weight":
         """Return a weight with these outputs of this one, in this order."""
-        return replace(self, order=self.order[outputs])
+        if isinstance(outputs, Tensor):
+            return replace(self, order=_picked(self.order, outputs))
+        if outputs.start < 0 or outputs.stop > len(self.order):
+            raise IndexError(f"{outputs} is outside the weight's {len(self.order)} outputs")
+        return replace(self, order=self.order[outputs.start : outputs.stop : outputs.step])
 
     def to(self, dtype: torch.dtype) -> "Weight":
         """Return the weight with its float rows in `dtype`. Quantised rows stay as they are."""
@@ -135,14 +159,15 @@ class Weight:
             # Each reordered source may have an order of its own, so it shares with no other.
             is_reordered = isinstance(source.format, Format) and source.format.reordered
             sharing.setdefault(index if is_reordered else source.format, []).append(index)
-        starts = torch.tensor([0, *accumulate(source.outputs for source in self.sources)])
-        owners = torch.bucketize(self.order, starts, right=True) - 1
-        rows = self.order - starts[owners]
+        if len(sharing) == 1 and len(self.order):
+            return [Part(_gathered(self.sources, self.order), range(len(self.order)))]
+        order = _listed(self.order)
+        owners, _ = _located(self.sources, order)
         parts = []
         for indices in sharing.values():
             outputs = torch.isin(owners, torch.tensor(indices)).nonzero()[:, 0]
             if len(outputs):
-                parts.append(Part(_gathered(self.sources, owners[outputs], rows[outputs]), outputs))
+                parts.append(Part(_gathered(self.sources, order[outputs]), outputs))
         return parts
 
     def floats(self, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -169,25 +194,56 @@ def _in_memory(tensor: Tensor) -> Source:
     )
 
 
-def _gathered(sources: Sequence[Source], owners: Tensor, rows: Tensor) -> Source:
-    """Return a source whose row i is row `rows[i]` of `sources[owners[i]]`."""
+def _row_count(sources: Sequence[Source]) -> int:
+    return sum(source.outputs for source in sources)
+
+
+def _listed(numbers: RowNumbers) -> Tensor:
+    if isinstance(numbers, Tensor):
+        return numbers
+    return torch.arange(numbers.start, numbers.stop, numbers.step)
+
+
+def _picked(numbers: RowNumbers, places: Tensor) -> Tensor:
+    """Return `numbers[places]`."""
+    if isinstance(numbers, Tensor):
+        return numbers[places]
+    if ((places < 0) | (places >= len(numbers))).any():
+        raise IndexError(f"an index is outside the weight's {len(numbers)} outputs")
+    return numbers.start + numbers.step * places.long()
+
+
+def _located(sources: Sequence[Source], numbers: Tensor) -> tuple[Tensor, Tensor]:
+    """For rows of the sources laid end to end, return each one's source, and its row in that."""
+    starts = torch.tensor([0, *accumulate(source.outputs for source in sources)])
+    owners = torch.bucketize(numbers.contiguous(), starts, right=True) - 1
+    return owners, numbers - starts[owners]
+
+
+def _gathered(sources: Sequence[Source], order: RowNumbers) -> Source:
+    """Return a source whose row i is row `order[i]` of the sources laid end to end."""
 
     def read(expert: int, wanted: Tensor) -> Rows:
         # One read from each source, after which the rows are put back in the wanted order.
-        sorted_owners, places = owners[wanted].sort(stable=True)
+        owners, rows = _located(sources, _picked(order, wanted))
+        sorted_owners, places = owners.sort(stable=True)
         used, counts = sorted_owners.unique_consecutive(return_counts=True)
-        by_source = rows[wanted][places].split(counts.tolist())
+        by_source = rows[places].split(counts.tolist())
         pairs = zip(used.tolist(), by_source, strict=True)
         joined = _joined([sources[owner].read(expert, own_rows) for owner, own_rows in pairs])
-        return joined if sorted_owners.equal(owners[wanted]) else joined[places.argsort()]
+        return joined if sorted_owners.equal(owners) else joined[places.argsort()]
 
     names = [source.name for source in sources]
-    name = None
-    if all(names):
-        choice = hashlib.sha256(owners.numpy().tobytes() + rows.numpy().tobytes()).hexdigest()
-        name = f"rows {choice} of {names}"
-    first = sources[int(owners[0])]
-    return Source(name, (*first.shape[:-2], len(rows), first.inputs), first.format, read)
+    name = f"rows {_name_of(order)} of {names}" if all(names) else None
+    first_owner, _ = _located(sources, _listed(order[:1]))
+    first = sources[int(first_owner)]
+    return Source(name, (*first.shape[:-2], len(order), first.inputs), first.format, read)
+
+
+def _name_of(numbers: RowNumbers) -> str:
+    if isinstance(numbers, range):
+        return str(numbers)
+    return hashlib.sha256(numbers.numpy().tobytes()).hexdigest()
 
 
 def _joined(pieces: list[Rows]) -> Rows:

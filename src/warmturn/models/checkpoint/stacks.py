@@ -55,7 +55,7 @@ def transposed_source(source: Source) -> Weight:
 
 def _as_one_source(matrix: Weight) -> Source:
     first, *others = matrix.sources
-    if not others and matrix.order.equal(torch.arange(first.outputs)):
+    if not others and matrix.is_in_order:
         return first
     part, *other_parts = matrix.parts()
     if not other_parts:

@@ -27,6 +27,7 @@ from warmturn.models.sharding.share import Share
 from warmturn.models.sharding.sizes import require_divisible
 from warmturn.ops.backend import Backend
 from warmturn.ops.ranks import Group
+from warmturn.ops.weights import RowNumbers
 
 _STATELESS = (Kind.MLP, Kind.EXPERTS, Kind.MIXTURE)
 
@@ -70,7 +71,7 @@ class Sharding:
         head = self._hf_model.lm_head
         whole = head.weight
         self._vocab_size = head.out_features
-        keep_outputs(head, self._rows(head.out_features))
+        keep_outputs(head, self._padded_rows(head.out_features))
         module: Any
         for name, module in self._hf_model.named_modules():
             if isinstance(module, nn.Embedding):
@@ -91,7 +92,12 @@ class Sharding:
         if self._vocab_size is not None:
             hf_model.lm_head = ShardedHead(hf_model.lm_head, self._vocab_size, group)
 
-    def _rows(self, vocab_size: int) -> torch.Tensor:
+    def _rows(self, vocab_size: int) -> RowNumbers:
+        """As `_padded_rows`, but a range if the rank has no padding, since a table may be huge."""
+        tokens = self._share.tokens(vocab_size)
+        return tokens if tokens.stop <= vocab_size else self._padded_rows(vocab_size)
+
+    def _padded_rows(self, vocab_size: int) -> torch.Tensor:
         """Return the rank's rows of a vocabulary. Copies of the last one serve as padding."""
         tokens = self._share.tokens(vocab_size)
         return torch.arange(tokens.start, tokens.stop).clamp_(max=vocab_size - 1)

@@ -57,7 +57,8 @@ class PackedMatrix:
 
     A stack's `bias` is [experts, outputs]. `address` points to the C `Matrix`, for kernels that
     call `multiply` themselves. Integer weights multiply activations that are rounded to int8,
-    unless it `keeps_inputs`, which is several times slower.
+    unless it `keeps_inputs`, which is several times slower. With `only_rows` it cannot multiply,
+    and saves the 8 bytes for each row that say where a product's outputs go.
     """
 
     def __init__(
@@ -68,7 +69,9 @@ class PackedMatrix:
         bias: Tensor | None,
         *,
         keeps_inputs: bool = False,
+        only_rows: bool = False,
     ) -> None:
+        self._only_rows = only_rows
         self.outputs, self.inputs = weight.shape[-2:]
         self._experts = weight.sources[0].experts
         self._target = Target(library.wt_linear_panel(), bool(library.wt_linear_takes_unsigned()))
@@ -114,14 +117,16 @@ class PackedMatrix:
     def _pack(self, part: Part, memory: PackedMemory) -> _Part:
         packing = Packing(part.source, self._target)
         packed = memory.obtain(packing.key, packing.nbytes, packing.write)
-        targets = part.outputs.contiguous()
-        self._tensors += [packed, targets]
+        self._tensors.append(packed)
         struct = _Part(
             weights=packed.data_ptr(),
-            targets=targets.data_ptr(),
             outputs=part.source.outputs,
             panel_bytes=packing.panel_bytes,
         )
+        if not self._only_rows:
+            targets = part.outputs.contiguous()
+            self._tensors.append(targets)
+            struct.targets = targets.data_ptr()
         if packing.row_scales_at is not None:
             struct.row_scales = packed.data_ptr() + packing.row_scales_at
         if packing.columns_at is not None:
@@ -130,6 +135,7 @@ class PackedMatrix:
         return struct
 
     def _multiply(self, x: Tensor, experts_address: int | None) -> Tensor:
+        assert not self._only_rows
         if x.dtype is torch.float16:  # the kernel takes only float32 and bfloat16 activations
             return self._multiply(x.float(), experts_address).half()
         *leading, inputs = x.shape
