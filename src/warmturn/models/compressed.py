@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import apply_rotary_pos_emb
 
+from warmturn.core.layout import ceil_div
 from warmturn.core.spec import DType, Part, StateClass
-from warmturn.models.advice import unsupported
 from warmturn.models.mixers import StatefulLayer
 from warmturn.ops.backend import Backend
 from warmturn.ops.batch import Batch
@@ -37,16 +37,12 @@ class Compressor:
         self._layer: int = hf_compressor.layer_idx
         self._rate, self._channels = hf_compressor.position_bias.shape
         self._dim: int = hf_compressor.head_dim
-        if self._dim % self._rate:
-            raise unsupported(
-                f"compressed attention with heads of {self._dim} channels at a rate of "
-                f"{self._rate} is not supported: the rate must divide the channels"
-            )
         latest = (self._layer, f"{name}_latest")
         self.entries = Entries(backend, (self._layer, name), latest, self._rate)
 
     def parts(self, dtype: DType) -> list[Part]:
-        slices = Part(self._layer, self._name, StateClass.FULL, (1, self._dim // self._rate), dtype)
+        slice_shape = (1, ceil_div(self._dim, self._rate))
+        slices = Part(self._layer, self._name, StateClass.FULL, slice_shape, dtype)
         recurrent = [
             Part(self._layer, name, StateClass.RECURRENT, shape, "float32")
             for name, shape in self._state_shapes().items()

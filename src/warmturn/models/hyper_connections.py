@@ -58,7 +58,8 @@ class HyperConnection:
         Columns come first and last. They are summed as the rows of the transpose, since only
         torch's sum over the last dimension is the same in any batch.
         """
-        for _ in range(2 * self._hf.hc_sinkhorn_iters - 1):
+        rounds = max(1, self._hf.hc_sinkhorn_iters)  # transformers always scales the columns once
+        for _ in range(2 * rounds - 1):
             matrices = matrices.mT.contiguous()
             matrices /= matrices.sum(-1, keepdim=True).add_(self._hf.hc_eps)
         return matrices.mT

@@ -1,5 +1,6 @@
 """DeepSeek V4's attention against transformers: what it chooses, keeps and reads."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from parameters import slow
 from rig import TOLERANCE, pair, words
 from split_ranks import PAGE, SplitDriver, load, saved
+from transformers.models.deepseek_v4 import modeling_deepseek_v4
 
 from warmturn.core.spec import StateClass
 from warmturn.core.step import Capture
@@ -58,6 +60,30 @@ def test_a_top_k_of_8_over_64_tokens_chooses_as_transformers_does(drive, monkeyp
     ours = torch.cat(choices).tolist()
     assert [sorted(row) for row in ours] == [sorted(row) for row in theirs]
     assert ours[-1] not in (list(range(8)), list(range(8, 16)))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"compress_rate_csa": 3, "compress_rate_hca": 40},  # the second is longer than a head
+        *slow({"hc_sinkhorn_iters": 0}, {"hc_mult": 1, "sliding_window": 1, "o_groups": 1}),
+    ],
+    ids=lambda overrides: next(iter(overrides)),
+)
+def test_other_shapes_of_the_family(tmp_path, drive, overrides):
+    tokens = words(90, 0)
+    expected = tiny.oracle(tiny.save(FAMILY, tmp_path, **overrides), tokens)
+    assert_close(drive(load_model(tmp_path)).logits(tokens), expected)
+
+
+@pytest.mark.slow
+def test_ties_in_the_index_go_as_in_transformers_deterministic_choice(tmp_path, drive, monkeypatch):
+    """With one head, about half of the scores are exactly zero."""
+    select = partial(modeling_deepseek_v4.select_topk_indices, deterministic=True)
+    monkeypatch.setattr(modeling_deepseek_v4, "select_topk_indices", select)
+    tokens = words(90, 0)
+    expected = tiny.oracle(tiny.save(FAMILY, tmp_path, index_n_heads=1), tokens)
+    assert_close(drive(load_model(tmp_path)).logits(tokens), expected)
 
 
 def test_queries_in_several_tiles_give_the_same_logits(drive, monkeypatch, tokens):

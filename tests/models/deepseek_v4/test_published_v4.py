@@ -66,20 +66,21 @@ def test_compressed_kv_takes_compressed_room(tmp_path, raw, indexed, others):
 
 
 def test_sglangs_name_for_the_family_is_read():
-    config = parse_config(FLASH | {"model_type": "deepseek_ref"}, "config.json")
-    assert config.text.to_dict() == parse_config(FLASH, "config.json").text.to_dict()
+    raw = FLASH | {"num_hidden_layers": 4}
+    config = parse_config(raw | {"model_type": "deepseek_ref"}, "config.json")
+    assert config.text.to_dict() == parse_config(raw, "config.json").text.to_dict()
 
 
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
         ({"compress_ratios": [0, 2, 4]}, "compress_ratios has 2"),
-        ({"compress_rate_hca": 96}, "512 channels at a rate of 96"),
+        ({"index_topk": 0}, "index_topk must be at least 1"),
         ({"sliding_window": 0}, "has a window"),
         ({"n_shared_experts": 2}, "n_shared_experts: 2"),
         ({"norm_topk_prob": False}, "norm_topk_prob: False"),
         ({"num_key_value_heads": 2}, "num_key_value_heads: 2"),
-        ({"model_type": "deepseek_ref"}, "routed_scaling_factor"),
+        ({"model_type": "deepseek_ref", "hidden_size": 7168}, "routed_scaling_factor"),
     ],
 )
 def test_a_config_that_would_be_served_wrongly_is_refused(fields, message):

@@ -9,6 +9,7 @@ through the next group. At a rate of 4:
     row         -  -  -  A0  A1  A2  A3  B0  B1  B2  B3  C0
 
 The latest entry is not yet whole in the rows, so it is read from the compressor's recurrent state.
+If the rate does not divide an entry's channels, zeros fill up its last slices.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from warmturn.core.step import Span
 from warmturn.ops import narrow
@@ -48,7 +50,7 @@ class Entries:
 
     def store(self, batch: Batch, latest: Tensor) -> None:
         """Store each token's slice of the latest entry that is complete at it, [tokens, dim]."""
-        slices = latest.unflatten(1, (self._rate, -1))
+        slices = self._sliced(latest)
         own = ((batch.positions + 1) % self._rate)[:, None, None]
         self._backend.store_rows(batch, self._part, slices.take_along_dim(own, 1))
 
@@ -125,11 +127,17 @@ class Entries:
         positions.masked_fill_(is_latest | (numbers < 0), NO_POSITION)
         stored = read_positions(batch, span, self._part, positions).flatten(-3)
         latest = batch.memory.tensors[self._latest][span.slot]
+        dim = len(latest)
         pool = batch.memory.tensors[self._part]
         if narrow.is_narrow(pool):
             # Or an entry's value would depend on whether the span ends before it is all stored.
-            latest = narrow.rounded(latest.view(rate, -1), pool.dtype).flatten()
-        return torch.where(is_latest, latest, stored)
+            latest = narrow.rounded(self._sliced(latest), pool.dtype).flatten()[:dim]
+        return torch.where(is_latest, latest, stored[..., :dim])
+
+    def _sliced(self, entries: Tensor) -> Tensor:
+        """Return entries [..., dim] as [..., rate, channels of a slice]."""
+        padding = -entries.shape[-1] % self._rate
+        return F.pad(entries, (0, padding)).unflatten(-1, (self._rate, -1))
 
     def _tiles(self, batch: Batch, row: int, span: Span, elements: int) -> Iterator[_Queries]:
         """Yield a span's queries a few at a time, if each needs this many elements."""
