@@ -6,13 +6,14 @@ from functools import cache
 import pytest
 import tiny
 import torch
+from memory_store import MemoryStore
 from parameters import slow
 from ranked import RankedRig
 from rig import PAGE, TOLERANCE, Rig, words
 from safetensors.torch import load_file, save_file
 from step_heads import HEADS, reference_guesses, save_with_heads, with_heads
 
-from warmturn.core.request import Mark
+from warmturn.core.request import Handover, Mark
 from warmturn.engine.drafting.pacing import DraftPacer
 from warmturn.errors import ModelError
 from warmturn.runner.loading import load
@@ -100,6 +101,27 @@ def test_the_heads_guess_as_the_reference_cold_and_after_a_hit(tier, tmp_path, m
     restored = Guesses(rig, monkeypatch)
     assert rig.ask(history, new=6, temperature=0).reuse.restored == {tier: len(history) - 1}
     assert restored.error() < TOLERANCE
+
+
+@pytest.mark.parametrize("is_handover", slow(False, True))
+def test_another_server_guesses_as_the_reference_from_the_remote_tier(is_handover, monkeypatch):
+    store = MemoryStore()
+    monkeypatch.setattr("warmturn.store.remote.tier.connect", lambda *url, **kind: store)
+    writer, reader = (rig_with_heads(remote_cache="redis://store", patience=60) for _ in range(2))
+    prompt = words(LONG + 2, 1)
+    if is_handover:
+        writer.ask(prompt, new=1, handover=Handover.SEND)
+        options = {"handover": Handover.RECEIVE}
+    else:
+        prompt = writer.ask(prompt, new=9, temperature=0).history
+        options = {}
+    writer.settle()
+    guesses = Guesses(reader, monkeypatch)
+    turn = reader.ask(prompt, new=8, temperature=0, **options)
+    assert turn.reuse.restored == {"remote": len(prompt) - 1}
+    assert guesses.error() < TOLERANCE
+    for rig in (writer, reader):
+        rig.close(flush=False)
 
 
 @pytest.mark.parametrize("lost", slow((0, "hidden"), (2, "hidden"), (1, "v")))
