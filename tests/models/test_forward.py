@@ -83,7 +83,13 @@ def test_a_capture_resumes_at_its_own_token_and_no_other(saved, drive, tokens):
 
 @pytest.mark.parametrize(
     ("dtype", "arithmetic"),
-    [("bfloat16", "native"), ("bfloat16", "widened"), ("bfloat16", None), ("float16", None)],
+    [
+        ("bfloat16", "native"),
+        ("bfloat16", "widened"),
+        ("bfloat16", None),
+        ("float16", None),
+        ("float16", "native"),
+    ],
 )
 @pytest.mark.slow
 def test_sixteen_bits_stay_close(saved, drive, tokens, dtype, arithmetic):

@@ -76,12 +76,9 @@ def attach_weights(
     slots: dict[str, Tensor] = hf_model.state_dict(keep_vars=True)
     values = _match(hf_model, weights, config, slots, path)
     _compute_buffers(hf_model, slots)
-    float32_names = (*_FLOAT32_PARAMETERS, *(hf_model._keep_in_fp32_modules_strict or ()))
-    if hf_model.config.dtype == torch.float16:  # some families' norms would overflow in it
-        float32_names += tuple(hf_model.base_model._keep_in_fp32_modules)
     matrices: dict[int, Weight] = {}  # by the id of their value, so that tied weights stay one
     for key, slot in slots.items():
-        dtype = torch.float32 if any(name in key for name in float32_names) else slot.dtype
+        dtype = torch.float32 if _stays_in_float32(hf_model, key) else slot.dtype
         module, attribute = _owner(hf_model, key)
         value = values[key]
         if _is_matrix(hf_model, key):
@@ -92,6 +89,15 @@ def attach_weights(
         else:
             setattr(module, attribute, as_tensor(value, dtype))
     hf_model.eval().to(device)
+
+
+def _stays_in_float32(hf_model: Any, key: str) -> bool:
+    names = (*_FLOAT32_PARAMETERS, *(hf_model._keep_in_fp32_modules_strict or ()))
+    # Some families' norms would overflow in float16. Others list matrices here, but torch can
+    # multiply those only in the type of their inputs.
+    if hf_model.config.dtype == torch.float16 and not _is_matrix(hf_model, key):
+        names += tuple(hf_model.base_model._keep_in_fp32_modules)
+    return any(name in key for name in names)
 
 
 def _match(
