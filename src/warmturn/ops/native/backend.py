@@ -58,7 +58,7 @@ class NativeBackend(CpuBackend):
 
     def embedding(self, weight: Weight | Tensor) -> PackedMatrix:
         accepted = self._accept(weight, UNQUANTIZED)
-        return PackedMatrix(self.library, self.memory, accepted, None)
+        return PackedMatrix(self.library, self.memory, accepted, None, only_rows=True)
 
     def batch_invariant(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return BatchInvariantMode(self.library).wrap(function)
