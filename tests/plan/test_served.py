@@ -34,6 +34,12 @@ def test_only_the_engines_take_the_type_of_kv_from_the_checkpoint(save, ranks):
     assert described["in_warmturn"]["bytes_per_token"] == 4 * 2 * 2 * 32 * 2
 
 
+@pytest.mark.parametrize(("activation", "is_served"), [("silu", True), ("gelu", False)])
+def test_a_model_that_only_a_layer_refuses_is_still_planned(save, activation, is_served):
+    path = save("pooled_index", hidden_act=activation)
+    assert plan_model(path).to_json()["served"] == is_served
+
+
 def test_a_field_that_the_server_ignores_gets_a_note(save):
     assert "ignore 'kv_cache_bits'" in plan_model(save("dense", kv_cache_bits=16)).lines()[-1]
 

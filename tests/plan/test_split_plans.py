@@ -58,6 +58,20 @@ def test_a_split_speeds_up_a_prefill_and_not_a_decode(plan):
     assert split.step([(999, 1000)] * 8) == pytest.approx(alone.step([(999, 1000)] * 8))
 
 
+def test_compressed_attention_has_no_scratch_or_broadcast_and_its_owner_attends(plan):
+    alone, split = (plan("compressed", gpu=H100, layer_split=ranks) for ranks in (1, 2))
+    described = split.to_json()
+    assert described["each_gpu"]["scratch_bytes"] == described["broadcast_bytes_per_token"] == 0
+    assert split.device_cache() == 2 * alone.device_cache()
+    assert "no KV is broadcast" in " ".join(split.lines())
+
+    def seconds_for_depth(plan):
+        timer = Timer(plan.shape, Machine().with_gpus(plan.gpus))
+        return timer.step([(200_000, 204_096)]) - timer.step([(100_000, 104_096)])
+
+    assert seconds_for_depth(split) == pytest.approx(seconds_for_depth(alone))
+
+
 def test_a_replay_counts_the_broadcasts_and_other_engines_refuse(save, tmp_path):
     # Two prompts of 1,024 and 1,536 tokens, of which the second extends the first.
     turns = [

@@ -177,6 +177,7 @@ class CompressedAttention(Mixer):
     """DeepSeek V4: a window of latents, and before it one latent for every `ratio` tokens."""
 
     is_replicated = True
+    broadcasts_kv = False
 
     heads: int
     width: int
@@ -252,6 +253,8 @@ class CompressedAttention(Mixer):
 @dataclass(frozen=True)
 class SharedCompressedAttention(CompressedAttention):
     """DeepSeek V4.1: only a few layers compress, and the layers after each read its latents."""
+
+    broadcasts_kv = True  # those layers have other owners
 
     has_kv: bool
 

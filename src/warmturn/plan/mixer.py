@@ -44,6 +44,7 @@ class Mixer:
     """The part of a layer that looks at earlier tokens."""
 
     is_replicated: ClassVar[bool] = False  # whether every rank has the same latents
+    broadcasts_kv: ClassVar[bool] = True  # as in the simulator's `Shape`
 
     layer: int
     hidden: int

@@ -86,7 +86,8 @@ class Plan:
         if self._is_split:
             lines += self._describe_split()
         if self.gpu and (left := self._left(ranks)):
-            weights = "the weights, the scratch buffers" if self._is_split else "the weights"
+            has_scratch = self.placement.scratch_bytes > 0
+            weights = "the weights, the scratch buffers" if has_scratch else "the weights"
             lines.append(
                 f"{gpus} x {self.gpu.name} at {self.utilization:.0%} leaves {format_size(left)} "
                 f"for the cache, after {weights} and {format_size(self._activations * gpus)} "
@@ -182,11 +183,9 @@ class Plan:
             f"{format_size(gpu.memory)} each"
         )
         if self._is_split:
-            scratch = format_size(self.placement.scratch_bytes // self.gpus)
-            problem += (
-                f". --layer-split does not divide the weights, and takes {scratch} of scratch "
-                "buffers on each GPU"
-            )
+            problem += ". --layer-split does not divide the weights"
+        if scratch := self.placement.scratch_bytes // self.gpus:
+            problem += f", and takes {format_size(scratch)} of scratch buffers on each GPU"
         for ranks in self.architecture.rank_counts():
             if self._left(ranks):
                 gpus = ranks * self.placement.layer_split
@@ -229,13 +228,18 @@ class Plan:
         holdings = [f"{placement.token_bytes // self.gpus:,} bytes of a token's full KV"]
         if self._weight_bytes:
             holdings.insert(0, f"{format_size(self._weight_bytes // self.gpus)} of weights")
+        scratch = "no scratch buffers"
+        if placement.broadcasts_kv:
+            size = format_size(placement.scratch_bytes // self.gpus)
+            scratch = f"{size} of scratch buffers for a context of {placement.context:,} tokens"
         text = (
             f"With the layers split {placement.layer_split} ways, each GPU has "
-            f"{', '.join(holdings)}, and {format_size(placement.scratch_bytes // self.gpus)} of "
-            f"scratch buffers for a context of {placement.context:,} tokens."
+            f"{', '.join(holdings)}, and {scratch}."
         )
         if (padding := placement.padding) >= _LEAST_PADDING_SHOWN:
             text += f" The layers do not divide evenly, so {padding:.0%} of the KV is padding."
+        if not placement.broadcasts_kv:
+            return [text, "A layer's owner attends for all the GPUs, so no KV is broadcast."]
         history = min(_EXAMPLE_HISTORY, placement.context // 2)
         tokens = min(_EXAMPLE_TOKENS, history)
         sent = self._broadcasts.of_prefill(history, history + tokens).total()

@@ -7,8 +7,10 @@ from typing import NamedTuple, cast, get_args
 from warmturn.core.spec import DType, StateClass, StateSpec
 from warmturn.errors import ConfigError, ModelError
 from warmturn.models.config import Config, meta_model, parse_config
+from warmturn.models.layers import replace_mixers
 from warmturn.models.shape import Cost, cost_of, spec_from
 from warmturn.models.sharding.sizes import tensor_parallel_sizes
+from warmturn.ops.backend import Backend
 from warmturn.plan.architecture import Architecture, Weights, read_architecture
 from warmturn.plan.gpus import Gpu
 from warmturn.plan.kv_types import AUTO, FP8, INT8, KvType, find_kv_type
@@ -76,7 +78,8 @@ def plan_model(
         copies = 1
         context = architecture.config.fields.count("max_position_embeddings") or _ASSUMED_CONTEXT
     unsplit = shape.spec.narrowed(snapshot_dtype=snapshot_dtype)
-    placement = Placement(unsplit, copies, layer_split, context, shape.is_served)
+    broadcasts_kv = all(mixer.broadcasts_kv for mixer in architecture.mixers)
+    placement = Placement(unsplit, copies, layer_split, context, shape.is_served, broadcasts_kv)
     shape = replace(
         shape,
         spec=placement.summed,
@@ -84,6 +87,7 @@ def plan_model(
         engine_spec=summed_split(architecture.state(storage), layer_split),
         ranks=storage.ranks,
         layer_split=layer_split,
+        broadcasts_kv=broadcasts_kv,
     )
     if weights and architecture.quantization.name:
         shape = replace(shape, weight_bytes=weights.active)
@@ -130,7 +134,10 @@ def _as_served(source: Source) -> _Served | None:
     """Return the config and the cost that `warmturn serve` would have, if it serves the model."""
     try:
         config = parse_config(source.config, source.path)
-        return _Served(config, cost_of(meta_model(config), config))
+        hf_model = meta_model(config)
+        cost = cost_of(hf_model, config)
+        replace_mixers(hf_model, config.family, Backend())  # these refuse some sizes too
+        return _Served(config, cost)
     except ModelError:
         return None
 

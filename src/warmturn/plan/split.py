@@ -34,6 +34,7 @@ class Placement:
     layer_split: int
     context: int  # the model's, which sizes the scratch buffers
     is_served: bool
+    broadcasts_kv: bool  # as in `Shape`
 
     @property
     def summed(self) -> StateSpec:
@@ -46,7 +47,7 @@ class Placement:
 
     @property
     def scratch_bytes(self) -> int:
-        if self.layer_split == 1:
+        if self.layer_split == 1 or not self.broadcasts_kv:
             return 0
         return SCRATCH_BUFFERS * scratch_buffer_bytes(self.unsplit, self.context) * self._pools
 

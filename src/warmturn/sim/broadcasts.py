@@ -23,6 +23,8 @@ class Broadcasts:
             kind: sum(part.nbytes * part.layers for part in shape.spec.of(kind)) // self._ranks
             for kind in (StateClass.FULL, StateClass.WINDOW)
         }
+        if not shape.broadcasts_kv:
+            self.token_bytes = dict.fromkeys(self.token_bytes, 0)
 
     def of_prefill(self, start: int, end: int) -> Counter[StateClass]:
         """Return the bytes that are broadcast to compute the tokens from `start` to `end`."""

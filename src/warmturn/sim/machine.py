@@ -82,6 +82,9 @@ class Shape:
     weight_bytes: int | None = None  # that one token reads, if the weights are quantised
     sparse: SparseCost | None = None
     layer_split: int = 1  # a worker has this many times `ranks` GPUs
+    # Under a layer split, whether every rank gets a layer's KV and attends for its own tokens. If
+    # not, the layer's owner attends for all of them.
+    broadcasts_kv: bool = True
 
     @property
     def parameter_bytes(self) -> int:
@@ -105,15 +108,18 @@ class Timer:
     def __init__(self, shape: Shape, machine: Machine) -> None:
         self._machine = machine
         self._split = shape.layer_split
-        # The seconds for a token's projections, for its attention to one other token, for reading
-        # the weights, and for reading one token's KV.
+        # The seconds for a token's projections, for its attention to those that an index selects
+        # and to one other token, for reading the weights, and for reading one token's KV.
         dense = SparseCost(shape.spec.nbytes(StateClass.FULL), 0)
         read_bytes, selected_flops = shape.sparse or dense
         weight_bytes = shape.weight_bytes or shape.parameters * shape.parameter_bytes
-        self._token = (2 * shape.parameters + selected_flops) / machine.flops
+        self._token = 2 * shape.parameters / machine.flops
+        self._selected = selected_flops / machine.flops
         self._pair = shape.attention_flops / machine.flops
         self._weights = weight_bytes / machine.memory_rate
         self._read = read_bytes / machine.memory_rate
+        # How many times longer a divided prefill's attention takes, if one rank does all of it.
+        self._attention_factor = 1 if shape.broadcasts_kv else shape.layer_split
 
     def step(self, ranges: Iterable[tuple[int, int]]) -> float:
         """Seconds to compute these ranges of tokens together."""
@@ -121,10 +127,11 @@ class Timer:
         memory = self._weights
         overhead = self._machine.step_overhead
         for start, end in ranges:
-            seconds = (end - start) * (self._token + self._pair * (start + end) / 2)
+            attention = self._selected + self._pair * (start + end) / 2
             if self._split > 1 and not is_worth_dividing(end - start, 1, self._split):
-                seconds *= self._split
-            compute += seconds
+                compute += (end - start) * (self._token + attention) * self._split
+            else:
+                compute += (end - start) * (self._token + attention * self._attention_factor)
             memory += end * self._read
             overhead += self._machine.sequence_overhead
         return max(compute, memory * self._split) + overhead
