@@ -51,6 +51,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for flag, (default, meaning) in counts.items():
         parser.add_argument(flag, type=count, default=default, help=f"{meaning} ({default})")
     options = parser.parse_args(arguments)
+    if options.shards * options.conversations < 2:
+        parser.error("there must be at least two conversations, since one is held out")
     try:
         path = find_model(options.model)
         config = _supported_config(path)
@@ -147,5 +149,6 @@ def _new_head(
 
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    logging.getLogger("httpx").setLevel(logging.WARNING)
     torch.set_flush_denormal(True)  # a softmax's tiny gradients would slow every product
     main()
