@@ -11,6 +11,7 @@ from rig import Rig, pair, words
 
 from warmturn.core.request import Handover
 from warmturn.engine.drafting.pacing import DraftPacer
+from warmturn.models import load_model
 from warmturn.ops.native.backend import NativeBackend
 from warmturn.runner.speculation.paired import DraftModel, Paired
 
@@ -58,6 +59,24 @@ def test_an_evicted_history_comes_back_late_from_each_tier(family, tmp_path):
         assert set(delayed) == {"full", "recurrent"}
         assert turn.cached % rig.hf_model.config.index_group_size
     assert_equals_a_cold_run(turn, family)
+    rig.close(flush=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("glm5_next", {"index_kpool": 1}),
+        ("qwen4_exp", {"indexer_compress_ratio": 1, "ple_layer_ids": None}),
+    ],
+)
+def test_groups_of_one_token_with_no_other_recurrent_state(family, fields, tmp_path):
+    hf_model = tiny.save(family, tmp_path / "model", layer_types=["full_attention"] * 4, **fields)
+    rig = Rig(family, tmp_path / "cache", model=load_model(tmp_path / "model"))
+    rig.hf_model = hf_model
+    history = rig.ask(words(30, 1)).history
+    rig.restart()
+    assert rig.ask(history + words(5, 2)).reuse.restored == {"disk": len(history) - 1}
     rig.close(flush=False)
 
 

@@ -48,7 +48,7 @@ class GatedPoolIndexer(PooledIndexer):
         x has the keys, and beside them the logits of their weights.
         """
         states = batch.memory.tensors[self.layer, self.conv_part]
-        keys, logits = latest_inputs(batch, states, x).chunk(2, 2)
+        keys, logits = latest_inputs(batch, states, x)[:, -self.group_size :].chunk(2, 2)
         super().convolve(batch, x)  # to advance the state
         logits = logits + self.hf_layer.index_kpool_compress_ape
         weights = logits.sub_(logits.amax(1, keepdim=True)).exp_()

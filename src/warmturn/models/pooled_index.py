@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from warmturn.core.spec import DType, Part, StateClass
 from warmturn.models.advice import unsupported
@@ -37,6 +38,9 @@ class PooledIndexer(RecurrentLayer):
         if budget < group_size:
             raise unsupported(f"the indexer's {budget} tokens are not even one group of them")
         super().__init__(hf_layer, backend)
+        if group_size == 1:
+            # The cache cannot keep a recurrent state of no bytes, so add a tap that has no effect.
+            self.taps = F.pad(self.taps, (0, 0, 1, 0))
         self.key_dim = key_dim
         self.group_size = group_size
         self._chosen_groups = budget // group_size
