@@ -35,6 +35,7 @@ def colour_of(data):
         (file_of(plain("1", 1)), WHITE),
         (file_of(plain("L", 90), "JPEG"), (90, 90, 90)),
         (file_of(plain("I;16", 90 * 257)), (90, 90, 90)),
+        (encode(plain("I", 90)), (90, 90, 90)),  # as Pillow makes of an array of integers
         # What is clear is white, whatever colour lies under it.
         (file_of(plain("RGBA", (0, 0, 0, 0))), WHITE),
         (file_of(plain("RGBA", (0, 0, 0, 128)), "WEBP", lossless=True), (127, 127, 127)),

@@ -18,10 +18,13 @@ from warmturn.chat.conversation import Conversation, ImagePart, ImageSource, Mes
 from warmturn.chat.memo import Memo
 from warmturn.chat.pacing import Pacer
 from warmturn.core import image_files
-from warmturn.core.images import Image, ImageFormat
+from warmturn.core.images import Image, ImageFormat, Placeholder
 from warmturn.errors import ContextOverflowError, RequestError, WarmturnError
 from warmturn.settings import Settings
 
+# Of the formats, only PNG allows more pixels on a side. Resizing takes memory in proportion to the
+# side, so a small file that holds one line of pixels could take gigabytes.
+MAX_SIDE = 65_535
 MAX_REMEMBERED = 1 << 16  # files that are known to be whole, at about 400 bytes each
 # The most characters that a byte takes as base64 in JSON: 4/3, and more for escaped line breaks
 # and slashes.
@@ -78,22 +81,17 @@ class ImageLoader:
         if not sent and IMAGE_OMITTED not in conversation.adaptations:
             return conversation
         files = self._read_files(sent, caller, pacer)
+        # Decoding is slow, so it begins only once the headers are known to be within the limits.
+        as_stored = self._read_headers(sent, files, limit, pacer)
         shown: dict[str, ShownImage] = {}
         keys = []
-        features = 0
-        for each, data in zip(sent, files, strict=True):
+        for each, stored in zip(sent, as_stored, strict=True):
             pacer.pause()
-            image = self._checked(each, data, pacer, memo)
+            image = self._decoded(each, stored, pacer, memo)
             key = image.digest.hex()
             if key not in shown:
-                try:
-                    shown[key] = ShownImage(image, self._format.placeholder(image))
-                except RequestError as error:  # it names the image
-                    raise ImageError(str(error), each.source.content) from None
+                shown[key] = ShownImage(image, self._placeholder(each, image))
             keys.append(key)
-            features += shown[key].placeholder.features
-            if features > 2 * limit:
-                raise ContextOverflowError(features * len(sent) // len(keys), limit)
         return _with_images(conversation, keys, shown)
 
     def _read_files(self, sent: list[_Sent], caller: Caller, pacer: Pacer) -> list[bytes]:
@@ -142,18 +140,38 @@ class ImageLoader:
         check_file_size(least_size, least_size, self._settings)
         return _from_base64(_base64_in(content))
 
-    def _checked(self, sent: _Sent, data: bytes, pacer: Pacer, memo: Memo) -> Image:
-        """Return a file as an image, and decode it unless that has been done before."""
-        with _naming(sent):
-            stored_size = image_files.stored_size(data)
-            self._check_pixels(stored_size)
-            image = Image(data, *stored_size, sent.name)
-            with pacer.unlocked():  # hashing and decoding both release the GIL
-                key = (memo.tenant, memo.salt, image.digest)
-                size = self._sizes.get(key) or image_files.decode(data).size
+    def _read_headers(
+        self, sent: list[_Sent], files: list[bytes], limit: int, pacer: Pacer
+    ) -> list[Image]:
+        """Return the files as images of the sizes in their headers, from before any rotation."""
+        images = []
+        features = 0
+        for each, data in zip(sent, files, strict=True):
+            pacer.pause()
+            with _naming(each):
+                size = image_files.stored_size(data)
+                self._check_pixels(size)
+            images.append(Image(data, *size, each.name))
+            features += self._placeholder(each, images[-1]).features
+            if features > 2 * limit:
+                raise ContextOverflowError(features * len(sent) // len(images), limit)
+        return images
+
+    def _placeholder(self, sent: _Sent, image: Image) -> Placeholder:
+        try:
+            return self._format.placeholder(image)
+        except RequestError as error:  # it names the image
+            raise ImageError(str(error), sent.source.content) from None
+
+    def _decoded(self, sent: _Sent, stored: Image, pacer: Pacer, memo: Memo) -> Image:
+        """Return an image with its upright size. Decode it, unless that has been done before."""
+        with _naming(sent), pacer.unlocked():  # hashing and decoding both release the GIL
+            key = (memo.tenant, memo.salt, stored.digest)
+            size = self._sizes.get(key) or image_files.decode(stored.data).size
         if memo.may_store:
             self._remember(key, size)
-        return image if size == stored_size else Image(data, *size, sent.name)
+        is_turned = size != (stored.width, stored.height)
+        return Image(stored.data, *size, sent.name) if is_turned else stored
 
     def _remember(self, key: tuple[str, str, bytes], size: tuple[int, int]) -> None:
         with self._lock:
@@ -168,6 +186,11 @@ class ImageLoader:
             raise RequestError(
                 f"it has {width} x {height} pixels, and the limit is "
                 f"{self._settings.max_image_pixels} in all (--max-image-pixels): scale it down"
+            )
+        if max(size) > MAX_SIDE:
+            raise RequestError(
+                f"it has {width} x {height} pixels, and the limit is {MAX_SIDE} on each side: "
+                "scale it down"
             )
 
 

@@ -61,7 +61,7 @@ def encode(image: Image.Image) -> bytes:
 def _to_rgb(image: Image.Image) -> Image.Image:
     """Return a copy that is upright, has three 8-bit channels, and is white where it was clear."""
     transposition = _upright_transposition(image)
-    if image.mode.startswith("I"):
+    if image.mode.startswith("I;16"):
         # `convert` would clip 16-bit grey, and leave nearly all of it white.
         levels = np.asarray(image).clip(0, 0xFFFF) >> 8
         image = Image.fromarray(levels.astype(np.uint8))
