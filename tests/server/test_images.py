@@ -1,7 +1,6 @@
 """Images through each API: what the model sees, what hits, and what is refused."""
 
 import base64
-import json
 import logging
 import socket
 import threading
@@ -33,6 +32,7 @@ from warmturn.api import image_fetcher
 from warmturn.api.content import IMAGE_OMITTED
 from warmturn.core import image_files
 from warmturn.errors import ConfigError, RequestError
+from warmturn.server import handler
 from warmturn.server.handler import MAX_BODY
 from warmturn.server.preparation import THREADS
 from warmturn.settings import Settings
@@ -319,13 +319,27 @@ def test_each_limit_is_served_and_one_more_is_refused(live, monkeypatch):
     assert "limit of 100 KiB (--max-image-bytes)" in refusal(live, padded(largest + 1))
     message = refusal(live, padded(largest), padded(largest), padded(rest + 1))
     assert "image 3" in message and "--max-total-image-bytes" in message
-    assert "1000 x 1001" in refusal(live, image_part(file_of(PIL.Image.new("1", (1000, 1001)))))
+    # Not even the images before the one at fault are decoded.
+    unseen = image_part(file_of(noise(99)))
+    for size, cause in [((1000, 1001), "1000 x 1001"), ((1, 65_536), "65535 on each side")]:
+        assert cause in refusal(live, unseen, image_part(file_of(PIL.Image.new("1", size))))
+    monkeypatch.setattr(live.service.engine, "context_length", 20)
+    assert "too long" in refusal(live, *[unseen] * 12)
 
 
-def test_a_body_has_room_for_its_images(live):
-    body = json.dumps({"messages": in_dialect([user(FIRST)]), "max_tokens": 1})
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_a_body_has_room_for_its_images_and_for_no_more_text(live, monkeypatch, dialect):
+    limit = 4096
+    monkeypatch.setattr(handler, "MAX_BODY", limit)
+    large = FIRST.ljust(LIMITS["max_image_bytes"], b"\0")
+    post(live, dialect, in_dialect([user(large, large)], dialect)).raise_for_status()
+    for text in ("a " * limit, data_url(large)):
+        response = post(live, dialect, in_dialect([user(FIRST, text)], dialect))
+        assert response.status_code == 413 and "apart from its images" in response.text
+
+
+def test_a_body_past_that_room_is_not_read(live):
     room = LIMITS["max_total_image_bytes"] * 3 // 2
-    assert live.http.post(Chat.path, content=body.ljust(MAX_BODY + room)).status_code == 200
     for path, size in [(Chat.path, MAX_BODY + room + 1), ("/v1/completions", MAX_BODY + 1)]:
         with socket.create_connection(live.address, timeout=30) as connection:
             connection.sendall(head(path, size))

@@ -8,6 +8,7 @@ from fastapi import Request
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from warmturn.api.image_parts import image_characters
 from warmturn.api.messages import MAX_MESSAGES
 from warmturn.api.surrogates import parse_json
 from warmturn.errors import RequestError
@@ -39,6 +40,7 @@ _PROMPT_FIELDS = (
 _PART_FIELDS = ("content", "tool_calls", "output", "summary")
 # This much of each body is outside the quota, so that large bodies cannot lock small ones out.
 _QUOTA_FREE_BYTES = 32 << 10
+_ESCAPED_GROWTH = 1.125  # the bytes for a character of base64, whose slashes JSON may escape
 _SLICE_BYTES = 128 << 10  # how much text `count_values` looks at in one step
 # Counting needs only quotes, commas and opening brackets. These are all the other bytes.
 _IRRELEVANT_BYTES = bytes(byte for byte in range(256) if byte not in b'",[{')
@@ -104,6 +106,13 @@ def parse_body(body: bytearray, takes_token_ids: bool) -> tuple[Any, int]:
         values += count_values(arguments.encode(errors="replace")).values
         _check_count(values, max_values, "JSON values, with those in its tool calls' arguments")
     return data, values
+
+
+def check_size_without_images(data: Any, size: int, max_bytes: int) -> None:
+    """Raise if a parsed body of `size` bytes has over `max_bytes` that are not images."""
+    if size > max_bytes and size - _ESCAPED_GROWTH * image_characters(data) > max_bytes:
+        limit = f"the limit of {max_bytes >> 20} MiB"
+        raise HTTPException(413, f"apart from its images, the body is larger than {limit}")
 
 
 def _parse(body: bytearray) -> Any:

@@ -18,7 +18,7 @@ from warmturn.api.image_loader import BASE64_GROWTH, FetchNeeded
 from warmturn.api.results import Chunk, collect
 from warmturn.api.service import Service
 from warmturn.errors import OverloadedError, RequestError, WarmturnError
-from warmturn.server.body import parse_body, read_body
+from warmturn.server.body import check_size_without_images, parse_body, read_body
 from warmturn.server.chunk_queue import ChunkQueue, count_logprobs
 from warmturn.server.dialects import anthropic
 from warmturn.server.dialects.base import ErrorInfo, Json, ServedModel, Translator, to_json
@@ -238,6 +238,7 @@ class RequestHandler:
             def parse() -> Any:
                 self._check_healthy()
                 data, value_count = parse_body(raw_body, takes_token_ids)
+                check_size_without_images(data, len(raw_body), MAX_BODY)
                 raw_body.clear()
                 take_bytes(value_count * _PARSED_VALUE_BYTES)
                 return data
