@@ -1,6 +1,7 @@
 """Prompts with images, through the real step loop, against transformers' multimodal forward."""
 
 import json
+import logging
 import random
 import threading
 from dataclasses import replace
@@ -21,6 +22,7 @@ from warmturn.core.images import HEAD_TOKENS, Image
 from warmturn.core.request import Cause, Handover, Mark, Prompt
 from warmturn.engine import Engine, images
 from warmturn.engine.drafting.pacing import DraftPacer
+from warmturn.engine.progress import PrefillProgress
 from warmturn.errors import RequestError
 from warmturn.models.vision.tower import Tower
 from warmturn.runner.loading import load
@@ -246,6 +248,24 @@ def test_replies_go_on_while_the_tower_runs_and_a_cancel_frees_it(gate):
     rig.wait(*waiting)
     rig.close()
     assert rig.ledger.images_encoded == 1
+
+
+def test_the_log_keeps_the_towers_time_out_of_a_prefills_rate(gate, caplog):
+    caplog.set_level(logging.INFO, "warmturn.engine.progress")
+    rig = Rig(step_tokens=5)
+    progress = PrefillProgress(lambda start, end: end - start)
+    turn = rig.send([*words(9, 1), picture(1), *words(40, 2), picture(2), *words(5, 3)])
+    for position, now in [(5, 0), (10, 1), (10, 100)]:
+        rig.until(lambda position=position: turn.computed == position)
+        progress.observe(rig.scheduler.running, now)
+    gate.set()
+    rig.until(lambda: turn.computed == 15)
+    progress.observe(rig.scheduler.running, 105)
+    assert [line.partition("%), ")[2] for line in caplog.messages[-2:]] == [
+        "waiting for the vision tower, with 2 images left",
+        "1 tokens/s, about 73 s left, besides 1 image for the vision tower",
+    ]
+    rig.wait(turn)
 
 
 @pytest.mark.parametrize("overlap", [False, True])

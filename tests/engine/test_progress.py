@@ -56,7 +56,8 @@ def test_the_time_left_counts_attention_and_not_waiting(caplog, depth_scale, lef
     caplog.set_level(logging.INFO, "warmturn.engine.progress")
     allocation = SimpleNamespace(position=0, visit=SimpleNamespace(history_id=1))
     fields = {"length": 9000, "uncomputed": 8940, "is_ready": True, "is_idle_work": False}
-    sequence = type("Sequence", (), {"allocation": allocation, **fields})()
+    fields |= {"allocation": allocation, "prompt": SimpleNamespace(images=())}
+    sequence = type("Sequence", (), fields)()
     progress = PrefillProgress(partial(CacheConfig.work, SimpleNamespace(depth_scale=depth_scale)))
     for now, allocation.position in [(0, 0), (60, 0), (61, 10), (66, 60)]:
         progress.observe([sequence], now)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from warmturn.scheduler import Sequence
+from warmturn.scheduler.images import awaited_images
 
 log = logging.getLogger(__name__)
 
@@ -15,6 +16,7 @@ _INTERVAL = 5.0
 class _Reading(NamedTuple):
     position: int
     time: float
+    logged: float  # the time of the prefill's last line, or of its start
 
 
 class PrefillProgress:
@@ -35,24 +37,44 @@ class PrefillProgress:
 
     def _advance(self, sequence: Sequence, now: float) -> _Reading:
         """Log a line if one is due, and return the reading to keep."""
-        current = _Reading(sequence.allocation.position, now)
+        position = sequence.allocation.position
         last = self._readings.get(sequence)
-        if last is None or current.position <= last.position:
-            return current  # it has just started, or is waiting for its turn
-        if now - last.time < _INTERVAL:
-            return last
+        if last is None:
+            return _Reading(position, now, now)
+        images = awaited_images(sequence) if sequence.prompt.images else []
+        if images and sequence.prompt.images[images[0]].start <= sequence.planned:
+            # The wait for the tower says nothing of the rate, which is measured anew after it.
+            if now - last.logged < _INTERVAL:
+                return _Reading(position, now, last.logged)
+            _log(sequence, f"waiting for the vision tower, with {_images(len(images))} left")
+            return _Reading(position, now, now)
+        if position <= last.position:
+            return _Reading(position, now, last.logged)  # it is waiting for its turn
         seconds = now - last.time
-        work_rate = self._work(last.position, current.position) / seconds
-        log.info(
-            "history %s | prefill %d of %d tokens (%d%%), %.0f tokens/s, about %s left",
-            sequence.allocation.visit.history_id,
-            current.position,
-            sequence.length,
-            100 * current.position // sequence.length,
-            (current.position - last.position) / seconds,
-            _duration(self._work(current.position, sequence.length) / work_rate),
-        )
-        return current
+        if seconds < _INTERVAL:
+            return last
+        rate = (position - last.position) / seconds
+        work_rate = self._work(last.position, position) / seconds
+        left = _duration(self._work(position, sequence.length) / work_rate)
+        besides = f", besides {_images(len(images))} for the vision tower" if images else ""
+        _log(sequence, f"{rate:.0f} tokens/s, about {left} left{besides}")
+        return _Reading(position, now, now)
+
+
+def _log(sequence: Sequence, outlook: str) -> None:
+    position = sequence.allocation.position
+    log.info(
+        "history %s | prefill %d of %d tokens (%d%%), %s",
+        sequence.allocation.visit.history_id,
+        position,
+        sequence.length,
+        100 * position // sequence.length,
+        outlook,
+    )
+
+
+def _images(count: int) -> str:
+    return "1 image" if count == 1 else f"{count} images"
 
 
 def _duration(seconds: float) -> str:

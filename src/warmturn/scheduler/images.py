@@ -29,6 +29,12 @@ def span_end(sequence: Sequence, start: int, end: int) -> int:
     return end
 
 
+def awaited_images(sequence: Sequence) -> list[int]:
+    """Return the indices of the images ahead of a sequence whose features are not ready."""
+    ahead = images_between(sequence, sequence.planned, sequence.length)
+    return [index for index in ahead if index not in sequence.features]
+
+
 def image_runs(sequence: Sequence, start: int, end: int) -> tuple[ImageRun, ...]:
     """Return the features that a span reads."""
     runs = []
