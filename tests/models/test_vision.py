@@ -17,6 +17,7 @@ from warmturn.core.images import Image
 from warmturn.errors import ConfigError, RequestError
 from warmturn.models import load_model, loading
 from warmturn.ops.backend import Backend, GraphLimits
+from warmturn.runner import fit
 from warmturn.runner.loading import load
 
 PARTS = [*words(9, 1), picture(1), *words(6, 2)]
@@ -83,6 +84,11 @@ def test_the_processors_settings_can_be_replaced(tmp_path):
     vision = load(tmp_path, seeing.settings(mm_processor_kwargs={"max_pixels": 256})).vision
     assert vision.format.placeholder(picture(1)).grid == (1, 2)
     assert len(vision.tower.encode(picture(1))) == 2
+    whole["image_processor"]["max_pixels"] = 4096  # an older name, which must not win
+    (tmp_path / "processor_config.json").write_text(json.dumps(whole))
+    size = {"size": {"shortest_edge": 64, "longest_edge": 256}}
+    vision = load(tmp_path, seeing.settings(mm_processor_kwargs=size)).vision
+    assert vision.format.placeholder(picture(1)).grid == (1, 2)
     for overrides in ({"max_pixel": 256}, {"patch_size": 5}, {"max_pixels": "many"}):
         with pytest.raises(ConfigError, match="mm_processor_kwargs"):
             load(tmp_path, seeing.settings(mm_processor_kwargs=overrides))
@@ -102,6 +108,22 @@ def test_text_is_served_without_the_tower(fault, tmp_path, caplog):
     assert ("--language-model-only" if fault == "flag" else "could not be loaded") in model.vision
     assert ("serving text only" in caplog.text) == (fault != "flag")
     rig_of(hf_model, model).ask(words(20, 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])
+def test_a_tower_that_does_not_fit_is_not_read(family, tmp_path, monkeypatch, caplog):
+    seeing.save(family, tmp_path)
+    settings = seeing.settings(dtype="bfloat16")
+    tower = load(tmp_path, settings).vision.tower
+    tensors = [*tower._hf_model.parameters(), *tower._hf_model.buffers()]
+    assert tower.weight_bytes == sum(tensor.nbytes for tensor in tensors)
+
+    monkeypatch.setattr("warmturn.runner.loading.require_fit", lambda *_: None)
+    monkeypatch.setattr(fit, "host_room_for_weights", lambda are_mapped: tower.weight_bytes - 1)
+    monkeypatch.delattr(type(tower), "read")
+    assert "could not be loaded" in load(tmp_path, settings).vision
+    assert "and the text model leaves" in caplog.text
 
 
 @pytest.mark.slow

@@ -50,6 +50,19 @@ def require_fit(footprint: Footprint, settings: Settings) -> None:
         )
 
 
+def require_room_for_tower(size: int, device: torch.device) -> None:
+    """Raise if a vision tower's weights cannot fit beside the text model, which has been loaded."""
+    if device.type in ("cpu", "mps"):
+        room = host_room_for_weights(are_mapped=False)
+    else:
+        room, _ = gpu_memory(device)
+    if size > room:
+        raise ModelError(
+            f"its weights need {format_size(size)} of memory on {device}, and the text model "
+            f"leaves {format_size(room)}. Try --quantization, or a smaller model"
+        )
+
+
 def packed_options(footprint: Footprint, settings: Settings) -> PackedOptions | None:
     """Return how the native kernels should use the packed cache, or None if they should not."""
     size = footprint.total[settings.quantization]

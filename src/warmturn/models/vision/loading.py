@@ -4,7 +4,7 @@ import copy
 import hashlib
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,16 +44,18 @@ def load_vision(
     dtype: torch.dtype,
     overrides: Mapping[str, Any] | None = None,
     digests: Path | None = None,
+    admit: Callable[[int], None] = lambda size: None,
 ) -> Vision | str:
     """Return a checkpoint's vision, or why it has none. A faulty tower leaves its text usable.
 
-    `overrides` are settings of the image processor, and `digests` is as for `hash_files`.
+    `overrides` are settings of the image processor, and `digests` is as for `hash_files`. Before
+    the tower's weights are read, `admit` is given their bytes, and may raise ModelError.
     """
     try:
         source = checkpoint.vision()
         if source is None or source.config.get("model_type") not in PROCESSORS:
             return NO_TOWER
-        return _load(checkpoint, source, device, dtype, overrides or {}, digests)
+        return _load(checkpoint, source, device, dtype, overrides or {}, digests, admit)
     except ConfigError:
         raise
     except Exception as error:  # transformers' configs and processors raise errors of many types
@@ -68,6 +70,7 @@ def _load(
     dtype: torch.dtype,
     overrides: Mapping[str, Any],
     digests: Path | None,
+    admit: Callable[[int], None],
 ) -> Vision:
     if not source.processor:
         raise ModelError(f"{checkpoint.path} has no {PROCESSOR_FILE}")
@@ -78,6 +81,7 @@ def _load(
         raise ModelError(f"the image token {hf_config.image_token_id} is not in the vocabulary")
     processor = _processor(hf_config, source.processor, overrides)
     tower = Tower(hf_config, processor, device, dtype)
+    admit(tower.weight_bytes)
     hashes = hash_files(source.files, digests, Group(), device) if source.files else []
     tower.read(source.weights(), checkpoint.config, next(iter(source.files), checkpoint.path))
 
@@ -104,6 +108,8 @@ def _processor(
         raise ConfigError(
             f"mm_processor_kwargs: this model's image processor has no {', '.join(unknown)}"
         )
+    if "size" in overrides:  # Qwen's older names for it would take precedence
+        settings = {key: settings[key] for key in settings.keys() - {"min_pixels", "max_pixels"}}
     try:
         processor = kind(hf_config, copy.deepcopy({**settings, **overrides}))
         processor.placeholder(*_TRIAL_SIZE)

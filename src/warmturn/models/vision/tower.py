@@ -39,11 +39,7 @@ class Tower:
         self._processor = processor
         self._hf_model = _without_text_model(hf_config, self._compute_dtype)
         self._cancelled = Event()  # that of the image which is being encoded
-
-    @property
-    def weight_bytes(self) -> int:
-        tensors = (*self._hf_model.parameters(), *self._hf_model.buffers())
-        return sum(tensor.nbytes for tensor in tensors)
+        self.weight_bytes = self._bytes_once_read()
 
     @property
     def working_bytes(self) -> int:
@@ -82,6 +78,14 @@ class Tower:
         if not features.isfinite().all():
             raise WarmturnError("the tower's output is not finite: try --dtype float32")
         return features.contiguous().view(torch.uint8).cpu().numpy()
+
+    def _bytes_once_read(self) -> int:
+        """Call this before `read`, which narrows the matrices to the text model's type."""
+        hf_model = self._hf_model
+        as_built = sum(tensor.nbytes for tensor in (*hf_model.parameters(), *hf_model.buffers()))
+        matrices = [each.weight for each in hf_model.modules() if isinstance(each, nn.Linear)]
+        saved = sum(matrix.nbytes - matrix.numel() * self._dtype.itemsize for matrix in matrices)
+        return as_built - saved
 
     def _to_device(self, tensor: Tensor) -> Tensor:
         dtype = self._compute_dtype if tensor.is_floating_point() else tensor.dtype
