@@ -17,7 +17,7 @@ from warmturn.models.sharding.sizes import tensor_parallel_sizes
 from warmturn.models.vision.loading import Vision, load_vision
 from warmturn.models.vocabulary import same_vocabulary
 from warmturn.ops.ranks import ALONE, Group, Ranks
-from warmturn.runner.fit import packed_options, require_fit
+from warmturn.runner.fit import packed_options, require_fit, require_room_for_tower
 from warmturn.runner.projector import projector_for, text_only_flag
 from warmturn.runner.speculation.mtp import PredictionHead, require_head
 from warmturn.runner.speculation.paired import DraftModel, Paired
@@ -92,7 +92,8 @@ def _vision(
     else:
         digests = _digests(settings) if settings.disk_cache != 0 else None
         checkpoint = open_checkpoint(path, projector)
-        vision = load_vision(checkpoint, model.device, model.dtype, overrides, digests)
+        admit = partial(require_room_for_tower, device=model.device)
+        vision = load_vision(checkpoint, model.device, model.dtype, overrides, digests, admit)
     for name in ("mmproj", "mm_processor_kwargs"):
         if getattr(settings, name) and isinstance(vision, str):
             raise ConfigError(f"{name} is set, but {vision}: leave it out")
