@@ -45,6 +45,7 @@ class Tapped:
                 hooks.enter_context(layer.register_forward_hook(lambda _, x, y: outputs.append(y)))
             result = self.hf_model(ids, use_cache=False)
         outputs = [output[0] if isinstance(output, tuple) else output for output in outputs]
+        outputs = [output.mean(2) if output.ndim == 4 else output for output in outputs]  # streams
         embedded = self.hf_model.get_input_embeddings()(ids)
         expected = torch.cat([outputs[-1], embedded, outputs[0]], 2)[0]
         torch.testing.assert_close(batch.hidden.cpu(), expected, atol=TOLERANCE, rtol=1e-5)

@@ -65,6 +65,7 @@ class Part:
     # Only for the state of a scan. It sizes the scan's buffer, and is no property of stored state.
     scan_inputs: ScanInputs | None = field(default=None, compare=False, repr=False)
     # With `--layer-split`, each rank keeps another layer here. This is how many layers that makes.
+    # It is 0 for a drafter's window KV that adds nothing to a replay.
     layers: int = 1
 
     @property

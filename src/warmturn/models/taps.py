@@ -1,8 +1,10 @@
 """Has a model hand out the hidden states of some of its layers, which a trained drafter reads."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from warmturn.models.model import Model
@@ -42,8 +44,19 @@ class _Tap:
         self._keep(kwargs["batch"], result[0] if isinstance(result, tuple) else result)
 
     def _keep(self, batch: Batch, hidden: Tensor) -> None:
+        if hidden.ndim == 4:
+            hidden = _mean_of_streams(hidden)
         _, tokens, width = hidden.shape
         if batch.hidden is None:
             batch.hidden = hidden.new_empty(tokens, self._count * width)
         # A copy, since a layer may change its input in place.
         batch.hidden.narrow(1, self._index * width, width).copy_(hidden[0])
+
+
+def _mean_of_streams(streams: Tensor) -> Tensor:
+    """Join hyper-connections' streams [1, tokens, streams, width], as vLLM does for its drafters.
+
+    They are added one by one, since torch's own mean may round differently in another batch.
+    """
+    total = reduce(torch.add, streams.float().unbind(2))
+    return (total / streams.shape[2]).to(streams.dtype)

@@ -106,6 +106,8 @@ def test_losing_any_part_of_its_state_would_show(kind, family, monkeypatch):
         pytest.param("eagle3", "llama", windows(1, 1), 3 * 5, marks=pytest.mark.slow),
         pytest.param("eagle3", "gemma3", (), 3 * (tiny.WINDOW - 1), marks=pytest.mark.slow),
         pytest.param("dspark", "llama", windows(1, 0), 6, marks=pytest.mark.slow),
+        pytest.param("dflash", "llama", windows(0, 1, 1, 1), 6, marks=pytest.mark.slow),
+        pytest.param("dflash", "gemma3", windows(1, 1), 3 * 15, marks=pytest.mark.slow),
     ],
 )
 def test_a_fork_resumes_from_full_kv_alone(kind, family, layer, replayed):

@@ -65,9 +65,29 @@ def test_a_config_is_refused_before_any_weights_are_needed(kind, options, said, 
 
 
 def test_a_target_with_several_residual_streams_is_refused(tmp_path):
-    target = parse_config(tiny.config("llama").to_dict() | {"hc_mult": 4}, tmp_path)
+    target = parse_config(tiny.config("llama").to_dict() | {"hc_count": 4}, tmp_path)
     with pytest.raises(ModelError, match="several hidden states"):
         peek_drafter_config(str(usual_folder("eagle3"))).taps(target)
+
+
+@pytest.mark.parametrize(
+    "fields", [{"draft_vocab_size": 40}, {"dflash_config": {"target_layer_ids": [0, 1]}}]
+)
+def test_a_drafter_in_its_authors_own_format_is_not_taken_for_a_model(fields, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(tiny.config("llama").to_dict() | fields))
+    with pytest.raises(ModelError, match="not in the format of the speculators package"):
+        check_model(str(checkpoint("llama")), Settings(draft_model=tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("proposed", "given", "expected"),
+    [(4, {}, False), (5, {}, True), (4, {"sample_from_anchor": True}, True)],
+)
+def test_an_early_dspark_drafts_after_its_anchor(proposed, given, expected, tmp_path):
+    about = {"proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": proposed}]}
+    config = config_of("dspark", block_size=5, speculators_config=about, **given)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert peek_drafter_config(str(tmp_path)).options.sample_from_anchor is expected
 
 
 def with_tensor(name, value):

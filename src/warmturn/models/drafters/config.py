@@ -26,8 +26,10 @@ _ACTIVATIONS: dict[str, GateFunction] = {
 }
 # The others change their frequencies as a sequence grows.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-# The fields that turn on hyper-connections, or attention over earlier layers' outputs.
-_SEVERAL_STREAMS = ("hc_mult", "hc_count", "attn_res_block_size")
+# The fields that turn on qwen4_exp's gated streams, and Kimi K3's attention over earlier outputs.
+_SEVERAL_STREAMS = ("hc_count", "attn_res_block_size")
+# Only a drafter in its authors' own format has one of these at the top of its config.
+_OTHER_FORMATS = ("draft_vocab_size", "dflash_config", "target_layer_ids", "eagle_config")
 # These two are checked before transformers builds anything of their size.
 _LIMITS = {"num_hidden_layers": 64, "head_dim": 1024}
 _LARGEST_BLOCK = 64
@@ -131,8 +133,17 @@ class DrafterConfig:
 
 
 def has_several_streams(text: Any) -> bool:
-    """Return whether a model passes more than one hidden state from each layer to the next."""
+    """Return whether a model's layers pass on several hidden states, which a tap cannot join."""
     return any(getattr(text, field, None) for field in _SEVERAL_STREAMS)
+
+
+def refuse_other_formats(raw: dict[str, Any], name: str) -> None:
+    """Raise if a config without `KIND_FIELD` is a trained drafter's, and not a whole model's."""
+    if any(raw.get(field) for field in _OTHER_FORMATS):
+        raise ModelError(
+            f"the drafter {name} is not in the format of the speculators package, since its config "
+            f"has no {KIND_FIELD}. Use one that is, or convert it with `speculators convert`"
+        )
 
 
 def parse_drafter_config(raw: dict[str, Any], path: Path, name: str) -> DrafterConfig:
@@ -145,12 +156,27 @@ def parse_drafter_config(raw: dict[str, Any], path: Path, name: str) -> DrafterC
         options: Options = msgspec.convert(raw, Options)
     except msgspec.ValidationError as error:
         raise unreadable(f"{path} is not a valid drafter's config: {error}") from error
+    if isinstance(options, DSparkOptions) and _is_early_dspark(raw, options.block_size):
+        options = msgspec.structs.replace(options, sample_from_anchor=False)
     config = DrafterConfig(name, options, _layer_config(options, path, name))
     if fault := _contradiction(config):
         raise unreadable(f"{path} is not a valid drafter's config: {fault}")
     if feature := _missing_feature(config):
         raise _not_supported(name, feature)
     return config
+
+
+def _is_early_dspark(raw: dict[str, Any], block_size: int) -> bool:
+    """Return whether a DSpark was saved before the format had `sample_from_anchor`.
+
+    Its anchor drafts nothing, so with today's default each draft would be one place off. It shows
+    this by proposing one draft fewer than its block has places.
+    """
+    match raw.get("speculators_config"):
+        case {"proposal_methods": [{"speculative_tokens": int(drafts)}, *_]}:
+            return "sample_from_anchor" not in raw and drafts == block_size - 1
+        case _:
+            return False
 
 
 def _layer_config(options: Options, path: Path, name: str) -> Any:

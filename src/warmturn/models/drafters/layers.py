@@ -29,12 +29,18 @@ def mixers_of(decoder: Decoder) -> list[AttentionMixer]:
 
 
 def kv_parts(ingredients: Ingredients, decoder: Decoder) -> list[Part]:
+    """Return the parts. Their `layers` say how many windows a replay must recompute for them."""
+    # An EAGLE-3 layer's KV comes from the layer before it. All of DFlash's comes straight from the
+    # target's states, so one window restores every layer.
+    is_stacked = isinstance(ingredients.config.options, EagleOptions)
+    windowed = [mixer.layer for mixer in mixers_of(decoder) if mixer.window]
+    replayed = windowed if is_stacked else windowed[:1]
     parts = []
     for mixer in mixers_of(decoder):
         like = _kv_part(ingredients, mixer.slices)
         kind = StateClass.WINDOW if mixer.window else StateClass.FULL
         for layer in mixer.layers:
-            count = 1 if layer == mixer.layer else 0  # for a replay, the slices are one layer
+            count = 1 if layer in replayed else 0  # a layer's first slice counts for all of them
             parts += [replace(like, layer=layer, name=n, kind=kind, layers=count) for n in "kv"]
     return parts
 

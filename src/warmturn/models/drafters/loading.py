@@ -19,6 +19,7 @@ from warmturn.models.drafters.config import (
     DSparkOptions,
     EagleOptions,
     parse_drafter_config,
+    refuse_other_formats,
 )
 from warmturn.models.drafters.dflash import DFlash
 from warmturn.models.drafters.dspark import DSpark
@@ -44,7 +45,10 @@ def peek_drafter_config(name: str) -> DrafterConfig | None:
     if path is None or path.suffix != ".json":
         return None
     raw = read_json(path)
-    return parse_drafter_config(raw, path, name) if KIND_FIELD in raw else None
+    if KIND_FIELD in raw:
+        return parse_drafter_config(raw, path, name)
+    refuse_other_formats(raw, name)
+    return None
 
 
 class UnreadDrafter:
