@@ -1,5 +1,6 @@
 """qwen4_exp's sparse attention, whose indexer chooses among groups of tokens."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,6 +13,17 @@ from warmturn.models.mixers import StatefulLayer
 from warmturn.models.pooled_index import PooledIndexer
 from warmturn.ops.backend import Backend
 from warmturn.ops.batch import Batch
+
+
+def require_indexer(raw: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a config.json unchanged. transformers accepts one with no indexer, and fails later."""
+    text = raw.get("text_config") or raw
+    if text.get("indexer_n_heads") is None:
+        raise unsupported(
+            "a qwen4_exp config needs indexer_n_heads, indexer_kv_heads, indexer_head_dim, "
+            "indexer_budget and indexer_compress_ratio"
+        )
+    return dict(raw)
 
 
 class MeanPoolIndexer(PooledIndexer):
