@@ -262,7 +262,7 @@ _NO_INDEXER = dict.fromkeys(
         ("glm5_next", {"index_topk": 0}, "not even one group"),
         ("glm5_next", {"scoring_func": "softmax"}, "scoring_func"),
         ("glm5_next", {"hidden_act": "gelu"}, "activation 'gelu'"),
-        ("qwen4_exp", _NO_INDEXER, "does not describe a valid model"),
+        ("qwen4_exp", _NO_INDEXER, "needs indexer_n_heads"),
         ("qwen4_exp", {"rope_parameters": _YARN | {"rope_type": "proportional"}}, "proportional"),
     ],
 )

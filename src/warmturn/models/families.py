@@ -24,7 +24,7 @@ from warmturn.models.mixers import (
     StatefulLayer,
 )
 from warmturn.models.ngrams import PerLayerEmbedding
-from warmturn.models.qwen4_exp import GroupSparseAttention
+from warmturn.models.qwen4_exp import GroupSparseAttention, require_indexer
 from warmturn.models.sparse import GlmSparseAttention, SparseLatentAttention
 from warmturn.models.step_config import step_text_config
 
@@ -165,6 +165,7 @@ _QWEN4_EXP = Family(
         "TextPLELayer": PerLayerEmbedding,
     },
     attention="TextAttention",
+    translate=require_indexer,
 )
 # These attention classes read their window from the config, and every layer has it.
 _WINDOW_IN_CONFIG = ("MistralAttention", "Ministral3Attention", "MixtralAttention")

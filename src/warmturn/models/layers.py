@@ -132,7 +132,7 @@ def _activation_of(hf_experts: Any) -> Activation:
     if type(hf_experts).__name__ == "GptOssExperts":
         alpha, limit = hf_experts.alpha, hf_experts.limit
         return Activation(hf_experts._apply_gate, True, "clamped swiglu", alpha, limit)
-    if hasattr(hf_experts, "swiglu_limit"):  # glm5_next's clamp as no kernel's formula does
+    if hasattr(hf_experts, "swiglu_limit"):  # glm5_next has a clamp that no kernel's formula has
         return Activation(hf_experts._apply_gate, True)
     act_fn = hf_experts.act_fn
     formula = "silu" if act_fn is F.silu else _FORMULAS.get(type(act_fn).__name__)
