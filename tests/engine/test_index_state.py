@@ -5,9 +5,12 @@ import time
 import pytest
 import tiny
 import torch
+from memory_store import MemoryStore
 from parameters import slow
 from rig import TOLERANCE, Rig, pair, words
+from sharing import shared
 
+from warmturn.core.request import Handover
 from warmturn.engine.drafting.pacing import DraftPacer
 from warmturn.models import load_model
 from warmturn.runner.speculation.paired import DraftModel, Paired
@@ -59,6 +62,21 @@ def test_a_history_that_comes_back_layer_by_layer_answers_as_if_cold(family, tmp
         assert turn.reuse.restored == {tier: restored}
         assert set(planes) == set(range(rig.layout.planes))
     rig.close(flush=False)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_another_engine_resumes_from_the_remote_tier(family, monkeypatch):
+    store = MemoryStore()
+    monkeypatch.setattr("warmturn.store.remote.tier.connect", lambda url: store)
+    first, second = (Rig(family, remote_cache="redis://unused", patience=60) for _ in range(2))
+    prompt = shared(first, words(41, 1), new=1, handover=Handover.SEND).prompt
+    turn = shared(second, prompt, new=9, handover=Handover.RECEIVE)
+    assert turn.reuse.restored == {"remote": 40}
+
+    first.restart(flush=False)  # it has no disk
+    assert first.ask(turn.history + words(5, 2)).reuse.restored == {"remote": 49}
+    for rig in (first, second):
+        rig.close(flush=False)
 
 
 @pytest.mark.parametrize("family", ["glm_moe_dsa", *slow("deepseek_v32")])

@@ -28,6 +28,8 @@ DEEPSEEK_YARN = {
 DEEPSEEK = {"rope_scaling": DEEPSEEK_YARN, "max_position_embeddings": 163840}
 GLM_5_2 = {"head_dim": 192, "index_topk_freq": 4, "index_skip_topk_offset": 3}
 
+ODD_WIDTHS = {"kv_lora_rank": 27, "v_head_dim": 7, "index_head_dim": 11, "index_n_heads": 19}
+
 
 def edit_config(folder, **fields):
     path = folder / "config.json"
@@ -77,6 +79,7 @@ def test_only_the_indexers_cost_grows_with_the_history(tmp_path):
         ("deepseek_v3", {"q_lora_rank": None, "attention_bias": True}),
         ("deepseek_v3", {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 2.827}),
         ("deepseek_v32", {"index_topk": 10**12}),
+        ("deepseek_v32", ODD_WIDTHS),
         ("glm_moe_dsa", {"indexer_types": None, "index_topk_pattern": "FSF"}),
     ],
 )
