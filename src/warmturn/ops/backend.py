@@ -277,7 +277,8 @@ class Backend:
         """Return each query's attention over the stored positions in its row of `chosen`.
 
         `keys` and `values` are parts of one layer and shape, or one latent twice. `chosen` is
-        int32, and may have `NO_POSITION` anywhere. No other position's KV is used.
+        int32. A row has no position twice, and may have `NO_POSITION` anywhere. No other
+        position's KV is used.
         """
         return sparse.sparse_attention(batch, keys, values, q, chosen, scale, in_window)
 

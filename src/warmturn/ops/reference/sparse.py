@@ -91,8 +91,11 @@ def sparse_attention(
     out = q.new_empty(q.shape, dtype=torch.float32)
     lse = out.new_empty(tokens, heads)
     for row, span in batch:
-        for queries in _tiles(row, span, chosen.shape[1] * max(kv_heads * dim, heads)):
+        width = min(chosen.shape[1], span.end)
+        for queries in _tiles(row, span, width * max(kv_heads * dim, heads)):
             positions = chosen[queries]
+            if width < chosen.shape[1]:  # in a short history, the rest can only be padding
+                positions = positions.topk(width).values
             # Both are [queries, positions, KV heads, dim].
             k = read_positions(batch, span, keys, positions, in_window)
             v = k if values == keys else read_positions(batch, span, values, positions, in_window)
