@@ -361,6 +361,29 @@ def test_drafts_after_images(drafter, monkeypatch, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "family"), [("eagle3", "qwen3_vl"), ("dflash", "gemma3"), ("dspark", "qwen3_5")]
+)
+def test_a_trained_drafter_drafts_as_if_cold_after_a_hit_past_an_image(kind, family, tmp_path):
+    seeing.save(family, tmp_path / "model")
+    model = load(tmp_path / "model", seeing.settings(draft_model=trained.usual_folder(kind)))
+    rig = Rig(family, tmp_path / "cache", model=model, draft_tokens=3)
+
+    def drafts(**prompt):
+        [turn], guessed = trained.drafts_of(rig, two_images(), corrects=False, **prompt)
+        rig.wait(turn)
+        return turn, guessed
+
+    _, cold = drafts(cacheable=False)
+    rig.ask(two_images()[:-3], new=0)
+    rig.restart()
+    turn, restored = drafts()
+    assert turn.reuse.restored["disk"] >= turn.images[1].end
+    assert restored.keys() == cold.keys()
+    assert trained.difference(restored, cold) < plain_rig.TOLERANCE
+
+
+@pytest.mark.slow
 def test_a_drafters_snapshots_never_cut_an_image_that_attends_both_ways():
     model = Paired(seeing.pair("gemma3")[1], DraftModel(plain_rig.pair("lfm2")[1]))
     rig = Rig("gemma3", model=model, draft_tokens=2)

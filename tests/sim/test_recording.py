@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import seeing
 from rig import Turn, pair, words
 
 from warmturn.core.layout import Layout
@@ -104,6 +105,19 @@ def test_a_replay_hits_as_the_live_engine_did_under_eviction(tmp_path, monkeypat
         assert result.hits == [turn.cached for turn in turns]
         assert result.hit_rate == result.recorded_hit_rate < result.ceiling
         assert result.computed == dict(engine._loop.cache.ledger.computed)
+
+
+@pytest.mark.slow
+def test_a_replay_tells_images_apart(tmp_path):
+    path = tmp_path / "trace.jsonl"
+    rig = seeing.Rig("qwen3_vl", record_trace=path)
+    turns = [
+        rig.ask([*seeing.words(40, 1), seeing.picture(seed), *seeing.words(20, 2)])
+        for seed in (1, 2, 1)
+    ]
+    rig.close()
+    hits = [0, turns[0].images[0].start, len(turns[0].prompt) - 1]
+    assert simulate(path, rig.model, serial=True).hits == [turn.cached for turn in turns] == hits
 
 
 def test_a_trace_is_private_holds_no_tokens_and_survives_a_restart(tmp_path):

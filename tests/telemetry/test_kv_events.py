@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import msgspec
 import pytest
+import seeing
 import zmq
 from rig import Rig, words
 
@@ -64,7 +65,8 @@ def truth(rig):
             ends = range(BLOCK_TOKENS, point.position + 1, BLOCK_TOKENS)
             for group, kept in ((0, ends), (1, ends[-1:]), (2, ends[-1:])):
                 found[tier, group].update(tokens[:end] for end in kept)
-    return {key: prefixes for key, prefixes in found.items() if prefixes}
+    absent = () if rig.layout.spec.window else (1,)
+    return {key: prefixes for key, prefixes in found.items() if prefixes and key[1] not in absent}
 
 
 @pytest.fixture
@@ -83,6 +85,19 @@ def test_kv_without_its_snapshot_is_not_announced(endpoint):
     router.catch_up(rig)
     assert max(map(len, router.view()[0, 0])) == 64
     assert rig.ask(prompt, salt="pepper").cached == 70
+    rig.close()
+
+
+@pytest.mark.slow
+def test_two_images_with_the_same_tokens_are_announced_apart(endpoint):
+    rig, router = seeing.Rig(kv_events=endpoint), Router(endpoint)
+    for seed in range(2):
+        turn = rig.ask([*seeing.words(40, 1), seeing.picture(seed), *seeing.words(20, 2)])
+    router.catch_up(rig)
+    first, second = (tokens for tokens in router.view()[0, 0] if len(tokens) == 64)
+    start = turn.images[0].start
+    assert [i for i in range(64) if first[i] != second[i]] == list(range(start, start + 5))
+    assert first[start + 5 :] == tuple(turn.prompt[start + 5 : 64])
     rig.close()
 
 
