@@ -109,9 +109,8 @@ def _is_in_time(rendered: RenderedPrompt, token: int) -> bool:
 
 def _is_in_image(rendered: RenderedPrompt, token: int) -> bool:
     images = rendered.encoded.text.images
-    return images is not None and rendered.encoded.tokens[token : token + 1].tolist() == [
-        images.token
-    ]
+    tokens = rendered.encoded.tokens
+    return images is not None and token < len(tokens) and int(tokens[token]) == images.token
 
 
 def _is_in_messages(rendered: RenderedPrompt, position: int) -> bool:
