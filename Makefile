@@ -55,6 +55,7 @@ ARM_TESTS = tests/arm/test_build.py tests/ops/test_linear_native.py
 # The plain build differs from gcc's other one only in the products.
 test-arm-clang test-arm-gcc: ARM_TESTS += tests/ops/test_attention.py tests/ops/test_recurrent.py \
 	tests/ops/test_narrow_attention.py tests/ops/test_invariance.py tests/ops/test_scan_buffers.py \
+	tests/ops/test_sparse.py tests/models/drafters/test_hits.py::test_a_hit_from_each_tier \
 	tests/models/test_forward.py::test_fused_layers_follow_the_config \
 	'tests/models/test_invariance.py::test_every_family_at_every_weight_type[qwen3_5_moe]'
 
