@@ -65,7 +65,7 @@ def load_on_meta(config: Config, kernels: str, quantization: str | None = None) 
     backend.device = META
     checkpoint = _EmptyCheckpoint(config)
     stand_ins: dict[str, Any] = {
-        "open_checkpoint": lambda path: checkpoint,
+        "open_checkpoint": lambda path, projector: checkpoint,
         "resolve_device": lambda name: META,
         "choose_backend": lambda *options: backend,
     }

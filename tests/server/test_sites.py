@@ -46,6 +46,7 @@ def command(live, monkeypatch, *flags):
             super().run_until_stopped(listener)
 
     service = Mock(wraps=live.service, engine=live.service.engine, observers=[], failure=None)
+    service.images = live.service.images
     service.close = service.drain = Mock()
     monkeypatch.setattr("warmturn.api.service.Service", lambda *_: service)
     monkeypatch.setattr("gc.freeze", lambda: None)

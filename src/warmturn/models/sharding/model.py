@@ -76,7 +76,8 @@ class Sharding:
         for name, module in self._hf_model.named_modules():
             if isinstance(module, nn.Embedding):
                 rows = self._rows(module.num_embeddings)
-                module.weight = head.weight if module.weight is whole else module.weight.take(rows)
+                weight: Any = module.weight  # an unread `Weight`, and not yet a tensor
+                module.weight = head.weight if weight is whole else weight.take(rows)
                 self._embeddings[name] = len(rows)
 
     def join(self) -> None:

@@ -137,7 +137,8 @@ class Entries:
     def _sliced(self, entries: Tensor) -> Tensor:
         """Return entries [..., dim] as [..., rate, channels of a slice]."""
         padding = -entries.shape[-1] % self._rate
-        return F.pad(entries, (0, padding)).unflatten(-1, (self._rate, -1))
+        sliced: Tensor = F.pad(entries, (0, padding)).unflatten(-1, (self._rate, -1))
+        return sliced
 
     def _tiles(self, batch: Batch, row: int, span: Span, elements: int) -> Iterator[_Queries]:
         """Yield a span's queries a few at a time, if each needs this many elements."""
