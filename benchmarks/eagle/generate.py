@@ -45,7 +45,7 @@ class _Lane:
         self.chances.zero_()
 
     def span(self) -> Span:
-        tokens = np.array(self.tokens[self.computed :], dtype=np.int64)
+        tokens = np.array(self.tokens[self.computed :], dtype=np.int32)
         return Span(self.computed, tokens, 1, 0, self._pages, self._pages[:0], 0)
 
     def advance(self, token: int, ends_turn: bool) -> bool:

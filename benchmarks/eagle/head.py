@@ -58,7 +58,8 @@ def _whitener(rows: Tensor, weights: Tensor) -> Tensor:
     """Return the matrix that gives weighted rows unit variance, with the main directions first."""
     variances, directions = torch.linalg.eigh(((rows.T * weights) @ rows).double())
     scales = (variances + _DAMPING * variances.mean()).rsqrt()
-    return (directions * scales).flip(1).float()
+    whitener: Tensor = (directions * scales).flip(1)
+    return whitener.float()
 
 
 def _linear(inputs: int, outputs: int, gain: float = 1.0, bias: bool = False) -> nn.Linear:
@@ -103,7 +104,7 @@ class Head(nn.Module):
 
     def fc_weight(self) -> Tensor:
         """Return the matrix that mixes the tapped states, with their whitening folded in."""
-        by_tap = self.fc.weight.unflatten(1, (-1, self.shape.width)).transpose(0, 1)
+        by_tap = torch.unflatten(self.fc.weight, 1, (-1, self.shape.width)).transpose(0, 1)
         return (by_tap @ self.tap_whiteners.mT).transpose(0, 1).flatten(1)
 
     def begin(

@@ -180,7 +180,7 @@ def main() -> None:
     print()
     _print_acceptance({"Cold": cold, "After a restart": restored})
 
-    if not all(result.same for result in (*timings, cold, restored)):
+    if not (all(timing.same for timing in timings) and cold.same and restored.same):
         sys.exit("a reply changed")
     if not restored.restored:
         sys.exit("nothing was restored from disk")
