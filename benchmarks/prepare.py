@@ -200,6 +200,7 @@ class IdleEngine:
 
     context_length = 1 << 19
     has_requests = False
+    image_format = None
 
     def __init__(self, vocab_size: int) -> None:
         self.vocab_size = vocab_size
