@@ -196,18 +196,22 @@ def test_turns_stay_put_and_outlive_their_workers(model, running, tmp_path):
         assert len(set(homes)) > 1
         assert all(worker.get("health").is_success for worker in alive)
 
-        # They stay put while their worker has a long prefill.
+        # They stay put while their worker has a long prefill. The router may have left a session
+        # alone on a worker, so take two from the fullest one.
+        home = max(homes, key=homes.count)
+        first = homes.index(home)
+        neighbour = homes.index(home, first + 1)
         with ThreadPoolExecutor(1) as pool:
             long = pool.submit(
-                fleet.post, "completions", prompt=histories[0] + words(5000, 98), max_tokens=1
+                fleet.post, "completions", prompt=histories[first] + words(5000, 98), max_tokens=1
             )
             eventually(busy)
-            neighbour = homes.index(homes[0], 1)
             reply = fleet.post("completions", prompt=histories[neighbour], max_tokens=1).json()
-            assert reply["nvext"]["worker_id"]["decode_worker_id"] == homes[0] and not long.done()
-        # The long prompt has thinned out the first session's snapshots, so that one may move.
+            assert reply["nvext"]["worker_id"]["decode_worker_id"] == home and not long.done()
+        # The long prompt has thinned out its own session's snapshots, so that one may move.
         earlier, homes = homes, [reply.worker for reply in turn(2)]
-        assert homes[1:] == earlier[1:]
+        earlier[first] = homes[first]
+        assert homes == earlier
 
         # A client that hangs up cancels its reply, even one that has been referred.
         before = referred()
