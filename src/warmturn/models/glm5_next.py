@@ -101,12 +101,7 @@ class PooledLatentAttention(LatentAttention):
             chosen = hf_layer.indexer.positions(batch, x, query_latent)
         assert chosen is not None
         q, latent = self.queries_and_latent(x, query_latent, None)
-        part = (self.layer, "latent")
-        self.backend.store_rows(batch, part, latent)
-        attended = self.backend.sparse_attention(
-            batch, part, part, q, chosen, scale=hf_layer.scaling
-        )
-        return hf_layer.o_proj(self.values(attended.out.to(x.dtype)))[None], None, chosen
+        return self.attend_to_chosen(batch, q, latent, chosen, x.dtype)[None], None, chosen
 
 
 def _has_indexer(config: Any, layer: int) -> bool:

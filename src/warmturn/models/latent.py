@@ -50,6 +50,19 @@ class LatentAttention(StatefulLayer):
         attended = self.backend.latent_attention(batch, self.layer, q, latent, scale=scale)
         return self.hf_layer.o_proj(self.values(attended))[None], None
 
+    def attend_to_chosen(
+        self, batch: Batch, q: Tensor, latent: Tensor, chosen: Tensor, dtype: torch.dtype
+    ) -> Tensor:
+        """Store the latents, and return the output of attention to the chosen positions alone."""
+        hf_layer = self.hf_layer
+        part = (self.layer, "latent")
+        self.backend.store_rows(batch, part, latent)
+        attended = self.backend.sparse_attention(
+            batch, part, part, q, chosen, scale=hf_layer.scaling
+        )
+        out: Tensor = hf_layer.o_proj(self.values(attended.out.to(dtype)))
+        return out
+
     def query_latent(self, x: Tensor) -> Tensor:
         """Return what the queries are projected from: x, or a narrower form of it."""
         hf_layer = self.hf_layer

@@ -57,12 +57,7 @@ class SparseLatentAttention(RotaryLatentAttention):
             chosen = self._choose(batch, x, query_latent, angles)
         assert chosen is not None
         q, latent = self.queries_and_latent(x, query_latent, angles)
-        part = (self.layer, "latent")
-        self.backend.store_rows(batch, part, latent)
-        attended = self.backend.sparse_attention(
-            batch, part, part, q, chosen, scale=hf_layer.scaling
-        )
-        return hf_layer.o_proj(self.values(attended.out.to(x.dtype))), chosen
+        return self.attend_to_chosen(batch, q, latent, chosen, x.dtype), chosen
 
     def _choose(self, batch: Batch, x: Tensor, query_latent: Tensor, angles: Angles) -> Tensor:
         """Store the tokens' index keys, and return the positions that each attends to."""
